@@ -1,0 +1,16 @@
+//! Sources, routers, fetching and Apache Paimon BLOB sinks for blobflow.
+//!
+//! Everything here uses only the runtime's public API, as any user's operator would.
+
+pub mod blob;
+
+pub mod fetch;
+
+pub mod router;
+
+pub mod sink;
+
+pub mod source;
+
+#[cfg(feature = "testing")]
+pub mod testing;
