@@ -1,1 +1,82 @@
-//! x
+//! A small dataflow runtime with checkpoint barriers, two-phase commit and cancellation.
+//!
+//! Three types make a pipeline. A [`Job`] owns the graph and its durable state, a [`Stream`] is a
+//! typed edge of that graph, and a [`JobHandle`] steers the running job. Your own nodes implement
+//! [`Source`], [`Operator`] or [`Sink`], and never see a barrier.
+//!
+//! ```
+//! use blobflow_runtime::{Job, Outcome, Source, TaskContext, TaskError, async_trait};
+//!
+//! struct Countdown(u32);
+//!
+//! #[async_trait]
+//! impl Source for Countdown {
+//!     type Item = u32;
+//!     type Position = u32;
+//!
+//!     async fn open(&mut self, _: &TaskContext, at: Option<u32>) -> Result<(), TaskError> {
+//!         self.0 = at.unwrap_or(10);
+//!         Ok(())
+//!     }
+//!
+//!     async fn next(&mut self) -> Result<Option<Vec<u32>>, TaskError> {
+//!         let Some(next) = self.0.checked_sub(1) else { return Ok(None) };
+//!         self.0 = next;
+//!         Ok(Some(vec![next]))
+//!     }
+//!
+//!     fn position(&self) -> u32 {
+//!         self.0
+//!     }
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let state_dir = tempfile::tempdir()?;
+//! let job = Job::builder(state_dir.path()).build();
+//! job.source("countdown", Countdown(0))
+//!     .key_by(2, |n| n % 2 == 0)
+//!     .fold("sum", |sum: &mut u32, n| *sum += n)
+//!     .for_each(|(even, sum)| println!("even: {even}, sum: {sum}"));
+//! assert_eq!(job.start().await?.wait().await?, Outcome::Finished);
+//! # Ok(()) }
+//! ```
+
+mod builtin;
+mod context;
+mod engine;
+mod error;
+mod fail_points;
+mod handle;
+mod job;
+mod metrics;
+mod operator;
+mod route;
+mod sink;
+mod source;
+mod spill;
+mod state;
+mod store;
+mod stream;
+
+pub use async_trait::async_trait;
+pub use tokio_util::sync::CancellationToken;
+
+pub use builtin::keyed::KeyedStream;
+pub use context::TaskContext;
+pub use error::{BoxError, Cancelled, JobError, StateError, TaskError};
+#[cfg(feature = "testing")]
+pub use fail_points::FailPoints;
+pub use handle::{JobHandle, Outcome};
+pub use job::{Job, JobBuilder, RestartPolicy};
+pub use metrics::{Counter, Latency, LatencySummary, Metrics};
+pub use operator::{Load, Operator};
+pub use route::{Route, task_for_key};
+pub use sink::{Recovery, Sink, SinkWriter};
+pub use source::Source;
+pub use state::{Saved, Snapshot, State};
+pub use stream::Stream;
+
+/// Locks a mutex whose data stays valid when a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

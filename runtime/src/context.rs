@@ -1,0 +1,135 @@
+//! What the runtime lends to one task of one node.
+
+use std::hash::Hash;
+use std::io;
+use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::path::Path;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use crate::engine::scope::TaskScope;
+use crate::spill::SpillDir;
+use crate::{Cancelled, Counter, Latency, Metrics, TaskError, task_for_key};
+
+/// A task's identity, token, spill directory and metrics. Clones share them.
+#[derive(Clone, Debug)]
+pub struct TaskContext(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    node: String,
+    scope: Arc<TaskScope>,
+    spill: Arc<SpillDir>,
+}
+
+impl TaskContext {
+    pub(crate) fn new(node: &str, scope: Arc<TaskScope>, spill: Arc<SpillDir>) -> Self {
+        Self(Arc::new(Inner { node: node.to_owned(), scope, spill }))
+    }
+
+    /// A context for testing a node outside a job. The node is named `test`.
+    ///
+    /// # Panics
+    /// If no directory can be made in `spill_root`.
+    #[cfg(feature = "testing")]
+    pub fn for_test(spill_root: impl AsRef<Path>, faults: crate::FailPoints) -> Self {
+        use crate::engine::scope::Attempt;
+        let attempt = Attempt::new(CancellationToken::new(), Metrics::default(), Some(faults));
+        let manager = crate::spill::IoManager::new(vec![spill_root.as_ref().to_owned()]);
+        let spill = manager.create(0).expect("the spill root is writable");
+        Self::new("test", TaskScope::new(attempt, 0, 1), Arc::new(spill))
+    }
+
+    /// The node's name.
+    pub fn node(&self) -> &str {
+        &self.0.node
+    }
+
+    /// Which of the node's tasks this is, from 0.
+    pub fn index(&self) -> usize {
+        self.0.scope.index
+    }
+
+    /// How many tasks the node has.
+    pub fn parallelism(&self) -> usize {
+        self.0.scope.parallelism
+    }
+
+    /// Whether routing by hash sends `key` to this task.
+    pub fn owns(&self, key: &impl Hash) -> bool {
+        task_for_key(key, self.parallelism()) == self.index()
+    }
+
+    /// Fires when the task must end. Firing it yourself cancels the job.
+    pub fn token(&self) -> &CancellationToken {
+        &self.0.scope.token
+    }
+
+    /// A private directory that is removed when the task ends, however it ends. Never name its
+    /// files in a checkpoint.
+    pub fn spill_dir(&self) -> &Path {
+        self.0.spill.path()
+    }
+
+    /// All of the job's metrics.
+    pub fn metrics(&self) -> &Metrics {
+        &self.0.scope.attempt.metrics
+    }
+
+    /// The counter `NODE.name`, which the node's tasks share.
+    pub fn counter(&self, name: &str) -> Counter {
+        self.metrics().counter(&format!("{}.{name}", self.node()))
+    }
+
+    /// The histogram `NODE.name`, which the node's tasks share.
+    pub fn latency(&self, name: &str) -> Latency {
+        self.metrics().latency(&format!("{}.{name}", self.node()))
+    }
+
+    /// Fails if a test has put a fault at this name.
+    pub fn fail_point(&self, name: &str) -> io::Result<()> {
+        self.0.scope.attempt.fail_point(name)
+    }
+
+    /// Runs `work` in the background. Its error or panic ends the task, and it is dropped when the
+    /// task ends.
+    pub fn spawn(&self, work: impl Future<Output = Result<(), TaskError>> + Send + 'static) {
+        let scope = self.0.scope.clone();
+        let supervised = async move {
+            let work = AssertUnwindSafe(work).catch_unwind();
+            match scope.token.run_until_cancelled(work).await {
+                Some(Ok(Err(error))) => scope.report(error),
+                Some(Err(panic)) => scope.report(TaskError::from_panic(panic)),
+                Some(Ok(Ok(()))) | None => {}
+            }
+        };
+        self.0.scope.background.spawn(supervised.in_current_span());
+    }
+
+    /// Runs `work` on a thread that may block, and waits for it or for the token.
+    ///
+    /// The work cannot be aborted and the task waits for it before it ends, so long work must check
+    /// [`TaskContext::token`] between chunks. Its panic continues in the caller.
+    pub async fn blocking<R: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> R + Send + 'static,
+    ) -> Result<R, Cancelled> {
+        if self.token().is_cancelled() {
+            return Err(Cancelled);
+        }
+        let (spill, span) = (self.0.spill.clone(), tracing::Span::current());
+        let thread = self.0.scope.background.spawn_blocking(move || {
+            // Keeps the directory even if the async runtime shuts down first.
+            let _spill = spill;
+            span.in_scope(work)
+        });
+        match self.token().run_until_cancelled(thread).await {
+            Some(Ok(result)) => Ok(result),
+            Some(Err(error)) if error.is_panic() => resume_unwind(error.into_panic()),
+            _ => Err(Cancelled),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The steps that one task drives, each calling the next.
+
+use async_trait::async_trait;
+
+use crate::state::Values;
+use crate::{Counter, Load, Operator, Saved, Snapshot, TaskContext, TaskError};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Barrier {
+    pub epoch: u64,
+    /// Tasks end after this barrier.
+    pub last: bool,
+}
+
+/// What the nodes of one task saved at a barrier.
+pub(crate) type Ack = Vec<NodeAck>;
+
+pub(crate) struct NodeAck {
+    pub node: String,
+    pub index: usize,
+    pub state: Values,
+    pub sealed: Values,
+}
+
+/// One task's instance of a named node.
+pub(crate) struct Node {
+    pub context: TaskContext,
+    pub records: Counter,
+    saved: Option<Saved>,
+}
+
+impl Node {
+    pub(crate) fn new(context: TaskContext, saved: Saved) -> Self {
+        Self { records: context.counter("records"), context, saved: Some(saved) }
+    }
+
+    /// Hands the encoded state over, so that it is freed once every task has opened.
+    pub(crate) fn take_saved(&mut self) -> Saved {
+        self.saved.take().unwrap_or_else(|| Saved::new(Default::default(), 0, 1))
+    }
+
+    pub(crate) fn ack(&self, snapshot: Snapshot, sealed: Values) -> NodeAck {
+        let (node, index) = (self.context.node().to_owned(), self.context.index());
+        NodeAck { node, index, state: snapshot.values, sealed }
+    }
+}
+
+/// Every method covers this step and all steps after it.
+#[async_trait]
+pub(crate) trait Step<T: Send + 'static>: Send {
+    async fn open(&mut self) -> Result<(), TaskError> {
+        Ok(())
+    }
+
+    /// Takes a batch that is not empty, even when full.
+    async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError>;
+
+    async fn push_any(&mut self, records: Vec<T>) -> Result<(), TaskError> {
+        if records.is_empty() { Ok(()) } else { self.push(records).await }
+    }
+
+    async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError>;
+
+    fn is_full(&self) -> bool;
+
+    /// Waits until `advance` has work or `is_full` may have changed. Cancel-safe.
+    async fn ready(&mut self);
+
+    async fn advance(&mut self) -> Result<(), TaskError> {
+        Ok(())
+    }
+
+    /// Passes the end of input on as far as steps are idle. It is repeated until it returns true,
+    /// and may be repeated after that.
+    async fn drain(&mut self) -> Result<bool, TaskError>;
+}
+
+pub(crate) struct OperatorStep<O: Operator> {
+    node: Node,
+    operator: O,
+    next: Box<dyn Step<O::Out>>,
+    woken: bool,
+    finished: bool,
+}
+
+impl<O: Operator> OperatorStep<O> {
+    pub(crate) fn new(node: Node, operator: O, next: Box<dyn Step<O::Out>>) -> Self {
+        Self { node, operator, next, woken: false, finished: false }
+    }
+}
+
+#[async_trait]
+impl<O: Operator> Step<O::In> for OperatorStep<O> {
+    async fn open(&mut self) -> Result<(), TaskError> {
+        self.next.open().await?;
+        let saved = self.node.take_saved();
+        self.operator.open(&self.node.context, &saved).await
+    }
+
+    async fn push(&mut self, records: Vec<O::In>) -> Result<(), TaskError> {
+        self.node.records.add(records.len() as u64);
+        let output = self.operator.process(records).await?;
+        self.next.push_any(output).await
+    }
+
+    async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {
+        let mut snapshot = Snapshot::new(barrier.epoch);
+        self.operator.save(&mut snapshot)?;
+        ack.push(self.node.ack(snapshot, Values::default()));
+        self.next.barrier(barrier, ack).await
+    }
+
+    fn is_full(&self) -> bool {
+        self.operator.load() == Load::Full || self.next.is_full()
+    }
+
+    async fn ready(&mut self) {
+        let may_emit = !self.finished && !self.next.is_full();
+        tokio::select! {
+            () = self.operator.ready(), if may_emit => self.woken = true,
+            () = self.next.ready() => {}
+        }
+    }
+
+    async fn advance(&mut self) -> Result<(), TaskError> {
+        if std::mem::take(&mut self.woken) {
+            let output = self.operator.advance().await?;
+            self.next.push_any(output).await?;
+        }
+        self.next.advance().await
+    }
+
+    async fn drain(&mut self) -> Result<bool, TaskError> {
+        if !self.finished {
+            if self.operator.load() != Load::Idle {
+                return Ok(false);
+            }
+            self.finished = true;
+            let output = self.operator.finish().await?;
+            self.next.push_any(output).await?;
+        }
+        self.next.drain().await
+    }
+}

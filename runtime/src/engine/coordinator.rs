@@ -1,0 +1,171 @@
+//! Recovers, then takes one checkpoint at a time and commits it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::chain::{Ack, Barrier};
+use super::commit::Committer;
+use super::scope::{Attempt, TaskScope};
+use crate::state::Values;
+use crate::store::{Checkpoint, Store};
+use crate::{Outcome, Recovery, StateError};
+
+pub(crate) enum Event {
+    Ack(Ack),
+    /// A task's input has ended and its chain holds nothing unfinished.
+    Drained,
+}
+
+#[derive(Debug)]
+pub(crate) enum Command {
+    Checkpoint(oneshot::Sender<u64>),
+}
+
+/// The handle's side of the job, which outlives an attempt.
+pub(crate) struct Control {
+    pub commands: mpsc::UnboundedReceiver<Command>,
+    pub stopping: watch::Receiver<bool>,
+}
+
+pub(crate) struct CommitTask {
+    pub committer: Arc<dyn Committer>,
+    pub scope: Arc<TaskScope>,
+}
+
+/// Its methods return `None` once the attempt has failed or is cancelled.
+pub(crate) struct Coordinator {
+    pub attempt: Arc<Attempt>,
+    pub store: Arc<Store>,
+    pub sinks: Vec<CommitTask>,
+    pub sources: Vec<mpsc::UnboundedSender<Barrier>>,
+    pub events: mpsc::UnboundedReceiver<Event>,
+    pub tasks: usize,
+    pub drained: usize,
+    pub job_id: String,
+    pub epoch: u64,
+}
+
+impl Coordinator {
+    /// Opens the sinks, and commits the last checkpoint if its run did not get that far.
+    pub(crate) async fn recover(
+        &mut self,
+        recoveries: Vec<Recovery>,
+        uncommitted: Option<Checkpoint>,
+    ) -> Option<()> {
+        for (sink, recovery) in self.sinks.iter().zip(recoveries) {
+            sink.scope.guard(sink.committer.open(recovery)).await?;
+        }
+        match uncommitted {
+            Some(checkpoint) => self.commit(&checkpoint).await,
+            None => Some(()),
+        }
+    }
+
+    pub(crate) async fn run(
+        &mut self,
+        interval: Duration,
+        control: &mut Control,
+    ) -> Option<Outcome> {
+        let mut due = Box::pin(tokio::time::sleep(interval));
+        while self.drained < self.tasks {
+            let reply = tokio::select! {
+                biased;
+                () = self.attempt.token.cancelled() => return None,
+                Some(Event::Drained) = self.events.recv() => {
+                    self.drained += 1;
+                    continue;
+                }
+                true = async { control.stopping.wait_for(|stop| *stop).await.is_ok() } => {
+                    return self.checkpoint(true).await.map(|()| Outcome::Stopped);
+                }
+                Some(Command::Checkpoint(reply)) = control.commands.recv() => Some(reply),
+                () = &mut due => None,
+            };
+            self.checkpoint(false).await?;
+            if let Some(reply) = reply {
+                let _ = reply.send(self.epoch);
+            }
+            due.set(tokio::time::sleep(interval));
+        }
+        self.checkpoint(true).await.map(|()| Outcome::Finished)
+    }
+
+    async fn checkpoint(&mut self, last: bool) -> Option<()> {
+        let started = Instant::now();
+        self.epoch += 1;
+        let checkpoint = self.collect(Barrier { epoch: self.epoch, last }).await?;
+        let checkpoint = self
+            .with_store(move |store, attempt| {
+                attempt.fail_point("checkpoint.before_save").map_err(store.fault())?;
+                store.save(&checkpoint, || attempt.fail_point("checkpoint.before_publish"))?;
+                attempt.fail_point("checkpoint.after_save").map_err(store.fault())?;
+                Ok(checkpoint)
+            })
+            .await?;
+        self.commit(&checkpoint).await?;
+        self.attempt.metrics.counter("job.checkpoints").add(1);
+        self.attempt.metrics.latency("job.checkpoint").record(started.elapsed());
+        tracing::debug!(epoch = self.epoch, elapsed = ?started.elapsed(), "checkpoint committed");
+        Some(())
+    }
+
+    async fn collect(&mut self, barrier: Barrier) -> Option<Checkpoint> {
+        let (job_id, epoch) = (self.job_id.clone(), barrier.epoch);
+        let mut checkpoint = Checkpoint { job_id, epoch, ..Checkpoint::default() };
+        for CommitTask { committer, scope } in &self.sinks {
+            let state = scope.guard(committer.save(epoch)).await?;
+            checkpoint.nodes.entry(committer.name().to_owned()).or_default().committer = state;
+        }
+        for source in &self.sources {
+            // A source that is gone has failed the attempt.
+            let _ = source.send(barrier);
+        }
+        let (mut acks, mut waiting) = (Vec::new(), self.tasks);
+        while waiting > 0 {
+            match self.attempt.token.run_until_cancelled(self.events.recv()).await?? {
+                Event::Drained => self.drained += 1,
+                Event::Ack(ack) => {
+                    acks.extend(ack);
+                    waiting -= 1;
+                }
+            }
+        }
+        acks.sort_by_key(|ack| ack.index);
+        for ack in acks {
+            let node = checkpoint.nodes.entry(ack.node).or_default();
+            Arc::make_mut(&mut node.tasks).push(ack.state);
+            node.sealed.extend(ack.sealed);
+        }
+        Some(checkpoint)
+    }
+
+    async fn commit(&mut self, checkpoint: &Checkpoint) -> Option<()> {
+        let (started, epoch, nothing) = (Instant::now(), checkpoint.epoch, Values::default());
+        for CommitTask { committer, scope } in &self.sinks {
+            let sealed = checkpoint.nodes.get(committer.name()).map_or(&nothing, |it| &it.sealed);
+            scope.guard(committer.commit(epoch, sealed)).await?;
+        }
+        self.attempt.metrics.latency("job.commit").record(started.elapsed());
+        self.with_store(move |store, attempt| {
+            attempt.fail_point("commit.after").map_err(store.fault())?;
+            store.record_committed(epoch)?;
+            attempt.fail_point("commit.after_record").map_err(store.fault())
+        })
+        .await
+    }
+
+    /// Store calls are short and are always joined, so that none outlives the attempt.
+    async fn with_store<T: Send + 'static>(
+        &mut self,
+        call: impl FnOnce(&Store, &Attempt) -> Result<T, StateError> + Send + 'static,
+    ) -> Option<T> {
+        let (store, attempt) = (self.store.clone(), self.attempt.clone());
+        let call = tokio::task::spawn_blocking(move || {
+            let live = !attempt.token.is_cancelled();
+            live.then(|| call(&store, &attempt))?.map_err(|error| attempt.fail(error.into())).ok()
+        });
+        super::supervisor::joined(call).await.map_err(|error| self.attempt.fail(error)).ok()?
+    }
+}

@@ -1,0 +1,216 @@
+//! Channels between tasks, bounded by credit.
+//!
+//! A channel carries `(Records | Barrier)* End? Barrier*`. Sending never waits and a receiver
+//! always reads on, so nothing blocks a barrier. A receiver returns a batch's credit only while its
+//! own chain has room, and a sender without credit counts as full. That reaches the source, which
+//! then stops reading.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use async_trait::async_trait;
+use tokio::sync::{Notify, mpsc};
+
+use super::chain::{Ack, Barrier, Step};
+use super::graph::{Head, Outlet, TaskWiring, Wiring};
+use super::task::{Element, Input};
+use crate::{JobError, Route, TaskError, lock};
+
+struct Credit {
+    batches_out: AtomicUsize,
+    capacity: usize,
+    returned: Arc<Notify>,
+}
+
+struct Sender<T> {
+    channel: mpsc::UnboundedSender<Element<T>>,
+    credit: Arc<Credit>,
+}
+
+impl<T> Sender<T> {
+    fn send(&self, element: Element<T>) {
+        // A closed channel means that the receiver failed, and it reports that itself.
+        let _ = self.channel.send(element);
+    }
+}
+
+struct Receiver<T> {
+    channel: mpsc::UnboundedReceiver<Element<T>>,
+    credit: Arc<Credit>,
+    owed: usize,
+    at_barrier: bool,
+    ended: bool,
+}
+
+/// One sending task's channels, one to each receiver.
+struct Fan<T> {
+    senders: Vec<Sender<T>>,
+    credit_returned: Arc<Notify>,
+}
+
+pub(crate) struct Exchange<T> {
+    name: Option<String>,
+    senders: usize,
+    receivers: usize,
+    outlet: Arc<Outlet<T>>,
+    /// Made with the receiving tasks, for the sending tasks that are wired after them.
+    fans: Mutex<Vec<Fan<T>>>,
+}
+
+impl<T: Send + 'static> Exchange<T> {
+    pub(crate) fn new(
+        name: Option<&str>,
+        senders: usize,
+        receivers: usize,
+        outlet: Arc<Outlet<T>>,
+    ) -> Arc<Self> {
+        let name = name.map(str::to_owned);
+        Arc::new(Self { name, senders, receivers, outlet, fans: Mutex::default() })
+    }
+
+    pub(crate) fn output(
+        &self,
+        router: impl Route<T>,
+        wiring: &mut TaskWiring,
+    ) -> Result<Box<dyn Step<T>>, JobError> {
+        let foreign = || JobError::Invalid("a stream ends in another job".to_owned());
+        let fan = lock(&self.fans).pop().ok_or_else(foreign)?;
+        if let Some(name) = &self.name {
+            wiring.scope.label(name);
+        }
+        let targets = fan.senders.iter().map(|_| Vec::new()).collect();
+        Ok(Box::new(Output { router, index: wiring.scope.index, fan, targets, ended: false }))
+    }
+}
+
+impl<T: Send + 'static> Head for Exchange<T> {
+    fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError> {
+        let new_fan = |_| Fan { senders: Vec::new(), credit_returned: Arc::default() };
+        let mut fans: Vec<Fan<T>> = (0..self.senders).map(new_fan).collect();
+        for index in 0..self.receivers {
+            let receivers = fans.iter_mut().map(|fan| fan.add(wiring.channel_capacity)).collect();
+            let mut task = wiring.task(index, self.receivers);
+            let chain = self.outlet.build(&mut task)?;
+            let scope = task.scope;
+            wiring.add_task(scope, Inbox { receivers, turn: 0 }, chain);
+        }
+        *lock(&self.fans) = fans;
+        Ok(())
+    }
+}
+
+impl<T> Fan<T> {
+    fn add(&mut self, capacity: usize) -> Receiver<T> {
+        let returned = self.credit_returned.clone();
+        let credit = Arc::new(Credit { batches_out: AtomicUsize::new(0), capacity, returned });
+        let (sender, channel) = mpsc::unbounded_channel();
+        self.senders.push(Sender { channel: sender, credit: credit.clone() });
+        Receiver { channel, credit, owed: 0, at_barrier: false, ended: false }
+    }
+}
+
+struct Output<T, R> {
+    router: R,
+    index: usize,
+    fan: Fan<T>,
+    targets: Vec<Vec<T>>,
+    ended: bool,
+}
+
+#[async_trait]
+impl<T: Send + 'static, R: Route<T>> Step<T> for Output<T, R> {
+    async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError> {
+        self.router.route(self.index, records, &mut self.targets)?;
+        for (records, sender) in self.targets.iter_mut().zip(&self.fan.senders) {
+            if !records.is_empty() {
+                sender.credit.batches_out.fetch_add(1, Ordering::AcqRel);
+                sender.send(Element::Records(std::mem::take(records)));
+            }
+        }
+        Ok(())
+    }
+
+    async fn barrier(&mut self, barrier: Barrier, _: &mut Ack) -> Result<(), TaskError> {
+        self.fan.senders.iter().for_each(|sender| sender.send(Element::Barrier(barrier)));
+        Ok(())
+    }
+
+    fn is_full(&self) -> bool {
+        let mut credits = self.fan.senders.iter().map(|sender| &sender.credit);
+        credits.any(|credit| credit.batches_out.load(Ordering::Acquire) >= credit.capacity)
+    }
+
+    async fn ready(&mut self) {
+        self.fan.credit_returned.notified().await;
+    }
+
+    async fn drain(&mut self) -> Result<bool, TaskError> {
+        if !std::mem::replace(&mut self.ended, true) {
+            self.fan.senders.iter().for_each(|sender| sender.send(Element::End));
+        }
+        Ok(true)
+    }
+}
+
+/// A task's channels, merged into one with barriers aligned.
+struct Inbox<T> {
+    receivers: Vec<Receiver<T>>,
+    /// The receiver to read first, so that none starves.
+    turn: usize,
+}
+
+impl<T> Inbox<T> {
+    fn poll_next(&mut self, context: &mut Context) -> Poll<Element<T>> {
+        for _ in 0..self.receivers.len() {
+            let index = self.turn;
+            self.turn = (index + 1) % self.receivers.len();
+            // Alignment is just not reading past a barrier. A closed channel is no end of input:
+            // its sender failed, and the token will fire.
+            while let receiver = &mut self.receivers[index]
+                && !receiver.at_barrier
+                && let Poll::Ready(Some(element)) = receiver.channel.poll_recv(context)
+            {
+                let passes = match element {
+                    Element::Records(_) => {
+                        receiver.owed += 1;
+                        true
+                    }
+                    Element::End => {
+                        receiver.ended = true;
+                        self.receivers.iter().all(|receiver| receiver.ended)
+                    }
+                    Element::Barrier(_) => {
+                        receiver.at_barrier = true;
+                        self.release_if_aligned()
+                    }
+                };
+                if passes {
+                    return Poll::Ready(element);
+                }
+            }
+        }
+        Poll::Pending
+    }
+
+    fn release_if_aligned(&mut self) -> bool {
+        let aligned = self.receivers.iter().all(|receiver| receiver.at_barrier);
+        if aligned {
+            self.receivers.iter_mut().for_each(|receiver| receiver.at_barrier = false);
+        }
+        aligned
+    }
+}
+
+impl<T: Send + 'static> Input<T> for Inbox<T> {
+    async fn next(&mut self, has_room: bool) -> Result<Element<T>, TaskError> {
+        for receiver in self.receivers.iter_mut().filter(|it| has_room && it.owed > 0) {
+            let credit = &receiver.credit;
+            let owed = std::mem::take(&mut receiver.owed);
+            if credit.batches_out.fetch_sub(owed, Ordering::AcqRel) >= credit.capacity {
+                credit.returned.notify_one();
+            }
+        }
+        Ok(std::future::poll_fn(|context| self.poll_next(context)).await)
+    }
+}

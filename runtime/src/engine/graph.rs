@@ -1,0 +1,181 @@
+//! The graph as the user built it, and its wiring into tasks for one attempt.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use futures::future::BoxFuture;
+use tokio::sync::mpsc;
+use tracing::Instrument;
+
+use super::chain::{Barrier, Node, Step};
+use super::commit::Committer;
+use super::coordinator::Event;
+use super::scope::{Attempt, TaskScope};
+use super::task::{self, Input, SourceInput};
+use crate::spill::IoManager;
+use crate::store::Checkpoint;
+use crate::{JobError, Saved, Source, StateError, lock};
+
+/// A node at which tasks begin: a source or an exchange.
+pub(crate) trait Head: Send + Sync {
+    fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError>;
+}
+
+#[derive(Default)]
+pub(crate) struct Graph(Mutex<Plan>);
+
+#[derive(Default)]
+pub(crate) struct Plan {
+    /// Each comes after all that feed it.
+    heads: Vec<Arc<dyn Head>>,
+    pub committers: Vec<Arc<dyn Committer>>,
+    names: BTreeSet<String>,
+    mistake: Option<String>,
+}
+
+pub(crate) fn check_name(name: &str) -> Result<(), String> {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    if name.is_empty() || !name.bytes().all(plain) {
+        return Err(format!(
+            "the name {name:?} must be made of ASCII letters, digits, `-` and `_`"
+        ));
+    }
+    Ok(())
+}
+
+impl Graph {
+    pub(crate) fn add_name(&self, name: &str) {
+        let is_new = lock(&self.0).names.insert(name.to_owned());
+        if let Err(mistake) = check_name(name) {
+            self.refuse(mistake);
+        } else if !is_new {
+            self.refuse(format!("two nodes are named `{name}`; names key state, so rename one"));
+        }
+    }
+
+    pub(crate) fn add_head(&self, head: Arc<dyn Head>) {
+        lock(&self.0).heads.push(head);
+    }
+
+    pub(crate) fn add_committer(&self, committer: Arc<dyn Committer>) {
+        lock(&self.0).committers.push(committer);
+    }
+
+    /// Builder methods cannot fail, so the first mistake waits for the start.
+    pub(crate) fn refuse(&self, mistake: String) {
+        lock(&self.0).mistake.get_or_insert(mistake);
+    }
+
+    pub(crate) fn finish(&self) -> Result<Plan, JobError> {
+        let mut plan = std::mem::take(&mut *lock(&self.0));
+        let empty = plan.heads.is_empty().then(|| "it has no source".to_owned());
+        plan.mistake.take().or(empty).map_or(Ok(plan), |mistake| Err(JobError::Invalid(mistake)))
+    }
+}
+
+impl Plan {
+    /// Blocks, because it makes the spill directories.
+    pub(crate) fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError> {
+        let mut nodes = wiring.checkpoint.nodes.iter();
+        match nodes.find(|(name, state)| !state.is_empty() && !self.names.contains(*name)) {
+            Some((name, _)) => Err(StateError::UnknownNode(name.clone()).into()),
+            None => self.heads.iter().rev().try_for_each(|head| head.wire(wiring)),
+        }
+    }
+}
+
+type BuildStep<T> = dyn Fn(&mut TaskWiring) -> Result<Box<dyn Step<T>>, JobError> + Send + Sync;
+
+/// The end of a stream, to which its one consumer connects.
+pub(crate) struct Outlet<T>(OnceLock<Box<BuildStep<T>>>);
+
+impl<T> Default for Outlet<T> {
+    fn default() -> Self {
+        Self(OnceLock::new())
+    }
+}
+
+impl<T> Outlet<T> {
+    pub(crate) fn connect(
+        &self,
+        build: impl Fn(&mut TaskWiring) -> Result<Box<dyn Step<T>>, JobError> + Send + Sync + 'static,
+    ) {
+        // Connecting consumes the stream, so this is the only call.
+        self.0.get_or_init(|| Box::new(build));
+    }
+
+    pub(crate) fn build(&self, wiring: &mut TaskWiring) -> Result<Box<dyn Step<T>>, JobError> {
+        let Some(build) = self.0.get() else {
+            let after = wiring.scope.name();
+            return Err(JobError::Invalid(format!("the stream after `{after}` needs a sink")));
+        };
+        build(wiring)
+    }
+}
+
+/// Collects the tasks of one attempt.
+pub(crate) struct Wiring<'a> {
+    pub attempt: &'a Arc<Attempt>,
+    pub io: &'a IoManager,
+    pub checkpoint: &'a Checkpoint,
+    pub channel_capacity: usize,
+    pub events: mpsc::UnboundedSender<Event>,
+    pub sources: Vec<mpsc::UnboundedSender<Barrier>>,
+    pub tasks: Vec<BoxFuture<'static, ()>>,
+}
+
+impl<'a> Wiring<'a> {
+    pub(crate) fn task(&self, index: usize, parallelism: usize) -> TaskWiring<'a> {
+        let scope = TaskScope::new(self.attempt.clone(), index, parallelism);
+        TaskWiring { scope, io: self.io, checkpoint: self.checkpoint }
+    }
+
+    pub(crate) fn add_task<T: Send + 'static>(
+        &mut self,
+        scope: Arc<TaskScope>,
+        input: impl Input<T>,
+        chain: Box<dyn Step<T>>,
+    ) {
+        let span = tracing::info_span!("task", name = scope.name());
+        let task = task::run(scope, input, chain, self.events.clone());
+        self.tasks.push(Box::pin(task.instrument(span)));
+    }
+}
+
+pub(crate) struct TaskWiring<'a> {
+    pub scope: Arc<TaskScope>,
+    io: &'a IoManager,
+    checkpoint: &'a Checkpoint,
+}
+
+impl TaskWiring<'_> {
+    pub(crate) fn node(&mut self, name: &str) -> Result<Node, JobError> {
+        let tasks = self.checkpoint.nodes.get(name).map(|node| node.tasks.clone());
+        let saved = Saved::new(tasks.unwrap_or_default(), self.scope.index, self.scope.parallelism);
+        Ok(Node::new(self.scope.context(name, self.io)?, saved))
+    }
+}
+
+pub(crate) struct SourceNode<S: Source> {
+    name: String,
+    source: Arc<tokio::sync::Mutex<S>>,
+    outlet: Arc<Outlet<S::Item>>,
+}
+
+impl<S: Source> SourceNode<S> {
+    pub(crate) fn new(name: &str, source: S, outlet: Arc<Outlet<S::Item>>) -> Arc<Self> {
+        Arc::new(Self { name: name.to_owned(), source: Arc::new(source.into()), outlet })
+    }
+}
+
+impl<S: Source> Head for SourceNode<S> {
+    fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError> {
+        let (trigger, barriers) = mpsc::unbounded_channel();
+        let mut task = wiring.task(0, 1);
+        let input = SourceInput::new(task.node(&self.name)?, &self.source, barriers);
+        let chain = self.outlet.build(&mut task)?;
+        wiring.sources.push(trigger);
+        wiring.add_task(task.scope, input, chain);
+        Ok(())
+    }
+}

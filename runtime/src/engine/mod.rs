@@ -1,0 +1,13 @@
+//! Runs a graph.
+//!
+//! The supervisor makes attempts. An attempt wires the graph into tasks, each of which drives one
+//! chain of steps, and runs a coordinator that checkpoints and commits.
+
+pub(crate) mod chain;
+pub(crate) mod commit;
+pub(crate) mod coordinator;
+pub(crate) mod exchange;
+pub(crate) mod graph;
+pub(crate) mod scope;
+pub(crate) mod supervisor;
+pub(crate) mod task;

@@ -1,0 +1,134 @@
+//! The tree of cancellation: a job has attempts, and an attempt has tasks.
+
+use std::io;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex};
+
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::fail_points::FailPoints;
+use crate::spill::{IoManager, SpillDir};
+use crate::{JobError, Metrics, TaskContext, TaskError, lock};
+
+/// One run of the graph, from a restore to its end.
+#[derive(Debug)]
+pub(crate) struct Attempt {
+    pub token: CancellationToken,
+    pub metrics: Metrics,
+    fail_points: Option<FailPoints>,
+    failure: Mutex<Option<JobError>>,
+}
+
+impl Attempt {
+    pub(crate) fn new(
+        token: CancellationToken,
+        metrics: Metrics,
+        fail_points: Option<FailPoints>,
+    ) -> Arc<Self> {
+        Arc::new(Self { token, metrics, fail_points, failure: Mutex::default() })
+    }
+
+    /// The first cause wins: an error after a failure or a cancellation only followed from it.
+    pub(crate) fn fail(&self, error: JobError) {
+        let mut failure = lock(&self.failure);
+        if !self.token.is_cancelled() {
+            *failure = Some(error);
+            self.token.cancel();
+        }
+    }
+
+    pub(crate) fn take_failure(&self) -> Option<JobError> {
+        lock(&self.failure).take()
+    }
+
+    pub(crate) fn fail_point(&self, name: &str) -> io::Result<()> {
+        self.fail_points.as_ref().map_or(Ok(()), |points| points.check(name))
+    }
+}
+
+/// What the nodes of one task share, and what must be cleaned up after them.
+#[derive(Debug)]
+pub(crate) struct TaskScope {
+    pub attempt: Arc<Attempt>,
+    pub index: usize,
+    pub parallelism: usize,
+    pub token: CancellationToken,
+    pub background: TaskTracker,
+    labels: Mutex<Vec<String>>,
+    spill_dirs: Mutex<Vec<Arc<SpillDir>>>,
+}
+
+impl TaskScope {
+    pub(crate) fn new(attempt: Arc<Attempt>, index: usize, parallelism: usize) -> Arc<Self> {
+        Arc::new(Self {
+            token: attempt.token.child_token(),
+            attempt,
+            index,
+            parallelism,
+            background: TaskTracker::new(),
+            labels: Mutex::default(),
+            spill_dirs: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn label(&self, label: &str) {
+        lock(&self.labels).push(label.to_owned());
+    }
+
+    pub(crate) fn name(&self) -> String {
+        let labels = lock(&self.labels);
+        let chain = if labels.is_empty() { "unnamed".to_owned() } else { labels.join(" > ") };
+        if self.parallelism == 1 { chain } else { format!("{chain} #{}", self.index) }
+    }
+
+    pub(crate) fn context(
+        self: &Arc<Self>,
+        node: &str,
+        io: &IoManager,
+    ) -> Result<TaskContext, JobError> {
+        let spill = Arc::new(io.create(self.index)?);
+        lock(&self.spill_dirs).push(spill.clone());
+        self.label(node);
+        Ok(TaskContext::new(node, self.clone(), spill))
+    }
+
+    /// Ends the task for an error of background work. Once the token has fired, such an error is
+    /// only a consequence.
+    pub(crate) fn report(&self, error: TaskError) {
+        match error {
+            TaskError::Failed(cause) if !self.token.is_cancelled() => {
+                self.attempt.fail(JobError::Task { task: self.name(), cause });
+            }
+            _ => self.token.cancel(),
+        }
+    }
+
+    /// Runs `work` until it ends or the token fires. `None` means that the attempt is over.
+    pub(crate) async fn guard<T>(
+        &self,
+        work: impl Future<Output = Result<T, TaskError>>,
+    ) -> Option<T> {
+        match self.token.run_until_cancelled(AssertUnwindSafe(work).catch_unwind()).await {
+            Some(Ok(Ok(value))) if !self.token.is_cancelled() => return Some(value),
+            Some(Ok(Err(error))) => self.report(error),
+            Some(Err(panic)) => self.report(TaskError::from_panic(panic)),
+            _ => {}
+        }
+        self.attempt.token.cancel();
+        None
+    }
+
+    /// Ends and joins background work, and only then removes the directories that it may use.
+    pub(crate) async fn clean_up(&self) {
+        self.token.cancel();
+        self.background.close();
+        self.background.wait().await;
+        let dirs = std::mem::take(&mut *lock(&self.spill_dirs));
+        let removal = tokio::task::spawn_blocking(move || dirs.iter().try_for_each(|d| d.remove()));
+        if let Ok(Err(error)) = removal.await {
+            self.attempt.fail(JobError::Task { task: self.name(), cause: error.into() });
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Starts a job, and makes attempts until one ends it.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use tokio::sync::{mpsc, watch};
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio_util::sync::CancellationToken;
+
+use super::coordinator::{CommitTask, Control, Coordinator};
+use super::graph::{Graph, Plan, Wiring, check_name};
+use super::scope::{Attempt, TaskScope};
+use crate::job::Settings;
+use crate::spill::IoManager;
+use crate::store::{Checkpoint, Restored, Store};
+use crate::{JobError, JobHandle, Metrics, Outcome, Recovery, Saved};
+
+/// A panic in the runtime's own work, or in a factory that it calls.
+pub(crate) async fn joined<T>(work: JoinHandle<T>) -> Result<T, JobError> {
+    work.await.map_err(|error| JobError::Task { task: "coordinator".into(), cause: error.into() })
+}
+
+pub(crate) async fn start(settings: Settings, graph: Arc<Graph>) -> Result<JobHandle, JobError> {
+    settings.name.as_deref().map_or(Ok(()), check_name).map_err(JobError::Invalid)?;
+    let plan = graph.finish()?;
+    let (token, metrics) = (settings.parent_token.child_token(), Metrics::default());
+    let (job_token, job_metrics) = (token.clone(), metrics.clone());
+    let (job, first) = joined(spawn_blocking(move || {
+        let store = Arc::new(Store::open(&settings.state_dir)?);
+        let io = IoManager::new(settings.spill_roots.clone());
+        io.sweep();
+        let job = Supervisor { settings, plan, store, io, token: job_token, metrics: job_metrics };
+        job.prepare().map(|first| (Arc::new(job), first))
+    }))
+    .await??;
+
+    let (commands, received) = mpsc::unbounded_channel();
+    let (stopping, watched) = watch::channel(false);
+    let control = Control { commands: received, stopping: watched };
+    let supervisor = tokio::spawn(job.supervise(first, control));
+    let _cancel_on_drop = token.clone().drop_guard();
+    Ok(JobHandle { commands, stopping, token, metrics, supervisor, _cancel_on_drop })
+}
+
+struct Supervisor {
+    settings: Settings,
+    plan: Plan,
+    store: Arc<Store>,
+    io: IoManager,
+    token: CancellationToken,
+    metrics: Metrics,
+}
+
+/// An attempt that is wired and has not run.
+struct Prepared {
+    coordinator: Coordinator,
+    recoveries: Vec<Recovery>,
+    uncommitted: Option<Checkpoint>,
+    tasks: Vec<BoxFuture<'static, ()>>,
+}
+
+impl Supervisor {
+    async fn supervise(
+        self: Arc<Self>,
+        first: Prepared,
+        mut control: Control,
+    ) -> Result<Outcome, JobError> {
+        let ending = self.attempt_until_ended(first, &mut control).await;
+        // The handle sees the end when `control` goes, and the state must be unlocked by then.
+        drop(self);
+        ending
+    }
+
+    async fn attempt_until_ended(
+        self: &Arc<Self>,
+        mut prepared: Prepared,
+        control: &mut Control,
+    ) -> Result<Outcome, JobError> {
+        let mut restarts = 0;
+        loop {
+            let error = match self.attempt(prepared, control).await {
+                Ok(outcome) => return Ok(outcome),
+                Err(error) => error,
+            };
+            let policy = self.settings.restart;
+            let Some(delay) = policy.and_then(|policy| policy.delay_after(restarts)) else {
+                return Err(error);
+            };
+            tracing::warn!(%error, ?delay, "the job will restart from its last checkpoint");
+            tokio::select! {
+                biased;
+                () = self.token.cancelled() => return Ok(Outcome::Cancelled),
+                true = async { control.stopping.wait_for(|stop| *stop).await.is_ok() } => {
+                    return Err(error);
+                }
+                () = tokio::time::sleep(delay) => {}
+            }
+            restarts += 1;
+            self.metrics.counter("job.restarts").add(1);
+            let job = self.clone();
+            prepared = joined(spawn_blocking(move || job.prepare())).await??;
+        }
+    }
+
+    async fn attempt(
+        &self,
+        prepared: Prepared,
+        control: &mut Control,
+    ) -> Result<Outcome, JobError> {
+        let Prepared { mut coordinator, recoveries, uncommitted, tasks } = prepared;
+        let (mut outcome, mut running) = (None, Vec::new());
+        if coordinator.recover(recoveries, uncommitted).await.is_some() {
+            running.extend(tasks.into_iter().map(tokio::spawn));
+            outcome = coordinator.run(self.settings.checkpoint_interval, control).await;
+        }
+        for task in running {
+            joined(task).await.unwrap_or_else(|error| coordinator.attempt.fail(error));
+        }
+        for sink in &coordinator.sinks {
+            sink.scope.clean_up().await;
+        }
+        coordinator.attempt.take_failure().map_or(Ok(outcome.unwrap_or(Outcome::Cancelled)), Err)
+    }
+
+    /// Blocks.
+    fn prepare(&self) -> Result<Prepared, JobError> {
+        let Restored { checkpoint, committed } = self.store.load()?.unwrap_or_else(|| {
+            let name = self.settings.name.as_deref().unwrap_or_default();
+            let job_id = format!("{name}.{}", uuid::Uuid::new_v4().simple());
+            Restored { checkpoint: Checkpoint { job_id, ..Checkpoint::default() }, committed: true }
+        });
+        let faults = self.settings.fail_points.clone();
+        let attempt = Attempt::new(self.token.child_token(), self.metrics.clone(), faults);
+        let (events, received) = mpsc::unbounded_channel();
+        let mut wiring = Wiring {
+            attempt: &attempt,
+            io: &self.io,
+            checkpoint: &checkpoint,
+            channel_capacity: self.settings.channel_capacity,
+            events,
+            sources: Vec::new(),
+            tasks: Vec::new(),
+        };
+        self.plan.wire(&mut wiring)?;
+        let Wiring { sources, tasks, .. } = wiring;
+
+        let (mut sinks, mut recoveries) = (Vec::new(), Vec::new());
+        for committer in &self.plan.committers {
+            let scope = TaskScope::new(attempt.clone(), 0, 1);
+            recoveries.push(self.recovery(committer.name(), &scope, &checkpoint)?);
+            sinks.push(CommitTask { committer: committer.clone(), scope });
+        }
+        let coordinator = Coordinator {
+            attempt,
+            store: self.store.clone(),
+            sinks,
+            sources,
+            events: received,
+            tasks: tasks.len(),
+            drained: 0,
+            job_id: checkpoint.job_id.clone(),
+            epoch: checkpoint.epoch,
+        };
+        let uncommitted = (!committed).then_some(checkpoint);
+        Ok(Prepared { coordinator, recoveries, uncommitted, tasks })
+    }
+
+    fn recovery(
+        &self,
+        sink: &str,
+        scope: &Arc<TaskScope>,
+        checkpoint: &Checkpoint,
+    ) -> Result<Recovery, JobError> {
+        let context = scope.context(sink, &self.io)?;
+        scope.label("commit");
+        let lineage = self.settings.name.as_ref().map(|job| format!("blobflow.{sink}.{job}."));
+        let state = checkpoint.nodes.get(sink).map(|node| node.committer.clone());
+        Ok(Recovery {
+            context,
+            commit_user: format!("blobflow.{sink}.{}", checkpoint.job_id),
+            lineage,
+            epoch: checkpoint.epoch,
+            saved: Saved::new(Arc::new(state.into_iter().collect()), 0, 1),
+        })
+    }
+}

@@ -1,0 +1,133 @@
+//! The loop that every task runs.
+
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
+
+use super::chain::{Ack, Barrier, Node, Step};
+use super::coordinator::Event;
+use super::scope::TaskScope;
+use crate::state::Values;
+use crate::{Cancelled, Snapshot, Source, TaskError};
+
+pub(crate) enum Element<T> {
+    Records(Vec<T>),
+    Barrier(Barrier),
+    End,
+}
+
+/// Where a task's elements come from: a source, or the channels of an exchange.
+pub(crate) trait Input<T>: Send + 'static {
+    /// Cancel-safe. Without room in the chain, upstream must be held back.
+    fn next(
+        &mut self,
+        has_room: bool,
+    ) -> impl Future<Output = Result<Element<T>, TaskError>> + Send;
+
+    fn open(&mut self) -> impl Future<Output = Result<(), TaskError>> + Send {
+        async { Ok(()) }
+    }
+
+    fn save(&mut self, _epoch: u64, _ack: &mut Ack) -> Result<(), TaskError> {
+        Ok(())
+    }
+}
+
+pub(crate) async fn run<T: Send + 'static>(
+    scope: Arc<TaskScope>,
+    input: impl Input<T>,
+    chain: Box<dyn Step<T>>,
+    events: mpsc::UnboundedSender<Event>,
+) {
+    // Sending fails only once the coordinator has given the attempt up.
+    let tell = |event| drop(events.send(event));
+    let last_ack = scope.guard(drive(input, chain, &tell)).await;
+    scope.clean_up().await;
+    // Sent after the clean-up, whose failure must prevent the last commit.
+    if let Some(ack) = last_ack {
+        tell(Event::Ack(ack));
+    }
+}
+
+/// Returns the acknowledgement of the last barrier.
+async fn drive<T: Send + 'static>(
+    mut input: impl Input<T>,
+    mut chain: Box<dyn Step<T>>,
+    tell: &(impl Fn(Event) + Sync),
+) -> Result<Ack, TaskError> {
+    input.open().await?;
+    chain.open().await?;
+    let (mut ended, mut drained) = (false, false);
+    loop {
+        let has_room = !chain.is_full();
+        let element = tokio::select! {
+            element = input.next(has_room) => Some(element?),
+            () = chain.ready() => None,
+        };
+        match element {
+            None => chain.advance().await?,
+            Some(Element::Records(records)) => chain.push_any(records).await?,
+            Some(Element::End) => ended = true,
+            Some(Element::Barrier(barrier)) => {
+                let mut ack = Ack::new();
+                input.save(barrier.epoch, &mut ack)?;
+                chain.barrier(barrier, &mut ack).await?;
+                if barrier.last {
+                    return Ok(ack);
+                }
+                tell(Event::Ack(ack));
+            }
+        }
+        if ended && !drained && chain.drain().await? {
+            drained = true;
+            tell(Event::Drained);
+        }
+        // A chain that never has to wait must still let its token and other tasks be seen.
+        tokio::task::yield_now().await;
+    }
+}
+
+pub(crate) struct SourceInput<S> {
+    node: Node,
+    source: OwnedMutexGuard<S>,
+    barriers: mpsc::UnboundedReceiver<Barrier>,
+    ended: bool,
+}
+
+impl<S> SourceInput<S> {
+    pub(crate) fn new(
+        node: Node,
+        source: &Arc<Mutex<S>>,
+        barriers: mpsc::UnboundedReceiver<Barrier>,
+    ) -> Self {
+        let source = source.clone().try_lock_owned().expect("the last attempt's tasks have ended");
+        Self { node, source, barriers, ended: false }
+    }
+}
+
+impl<S: Source> Input<S::Item> for SourceInput<S> {
+    async fn open(&mut self) -> Result<(), TaskError> {
+        let position = self.node.take_saved().all()?.pop();
+        self.source.open(&self.node.context, position).await
+    }
+
+    async fn next(&mut self, has_room: bool) -> Result<Element<S::Item>, TaskError> {
+        tokio::select! {
+            biased;
+            barrier = self.barriers.recv() => Ok(Element::Barrier(barrier.ok_or(Cancelled)?)),
+            records = self.source.next(), if has_room && !self.ended => {
+                let records = records?;
+                self.ended = records.is_none();
+                self.node.records.add(records.as_ref().map_or(0, Vec::len) as u64);
+                Ok(records.map_or(Element::End, Element::Records))
+            }
+        }
+    }
+
+    fn save(&mut self, epoch: u64, ack: &mut Ack) -> Result<(), TaskError> {
+        let mut snapshot = Snapshot::new(epoch);
+        snapshot.put(&self.source.position())?;
+        ack.push(self.node.ack(snapshot, Values::default()));
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! How tasks and jobs fail.
+
+use std::any::Any;
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Any error that can cross threads.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A wait ended because its token fired.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("cancelled")]
+pub struct Cancelled;
+
+/// Why a task cannot go on.
+///
+/// `?` converts any error into this type, and keeps [`Cancelled`] apart from failures:
+///
+/// ```
+/// use blobflow_runtime::{Cancelled, TaskError};
+///
+/// assert!(matches!(TaskError::from(Cancelled), TaskError::Cancelled));
+/// assert!(matches!(TaskError::from(std::fmt::Error), TaskError::Failed(_)));
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum TaskError {
+    /// The task was interrupted. The job ends as cancelled and is never restarted.
+    Cancelled,
+    /// The task failed. The job fails, or restarts under its policy.
+    Failed(BoxError),
+}
+
+impl TaskError {
+    /// A failure from a message or a boxed error.
+    pub fn failed(cause: impl Into<BoxError>) -> Self {
+        let cause = cause.into();
+        if cause.is::<Cancelled>() { Self::Cancelled } else { Self::Failed(cause) }
+    }
+
+    pub(crate) fn from_panic(payload: Box<dyn Any + Send>) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied());
+        Self::failed(format!("panic: {}", text.unwrap_or("no message")))
+    }
+}
+
+impl<E: std::error::Error + Send + Sync + 'static> From<E> for TaskError {
+    fn from(cause: E) -> Self {
+        Self::failed(cause)
+    }
+}
+
+/// Why a job did not start or did not end well.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum JobError {
+    /// The graph or a setting is wrong. Fix the program.
+    #[error("invalid job: {0}")]
+    Invalid(String),
+    /// The job's durable state cannot be used.
+    #[error(transparent)]
+    State(#[from] StateError),
+    /// A spill directory cannot be made.
+    #[error("cannot make a spill directory in {root}: {cause}; choose a writable spill directory")]
+    #[non_exhaustive]
+    Spill {
+        /// The configured root.
+        root: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A task failed or panicked. This is the first failure, not one that followed from it.
+    #[error("task `{task}` failed: {cause}")]
+    #[non_exhaustive]
+    Task {
+        /// The task's nodes and its index, such as `parse > count #1`.
+        task: String,
+        /// The error that the node returned. Downcast it to tell the kinds apart.
+        cause: BoxError,
+    },
+    /// The job ended before it could take the checkpoint that was asked for.
+    #[error("the job has ended; `wait` tells how")]
+    Ended,
+}
+
+/// A fault of the checkpoint store.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StateError {
+    /// Another run of this job is alive.
+    #[error("another run of this job holds {0}; wait for it to end, or use another job name")]
+    Busy(PathBuf),
+    /// A checkpoint is damaged or gone. Going back to an older one could repeat rows.
+    #[error(
+        "checkpoint {path} is unusable: {reason}; restore it from a backup, or start a new job"
+    )]
+    #[non_exhaustive]
+    Corrupt {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A later release wrote the checkpoint.
+    #[error("checkpoint {path} has format version {version}; upgrade blobflow to resume this job")]
+    #[non_exhaustive]
+    TooNew {
+        /// The file.
+        path: PathBuf,
+        /// Its format version.
+        version: u32,
+    },
+    /// The checkpoint belongs to a graph with other node names.
+    #[error(
+        "the checkpoint holds state of node `{0}`, which this job lacks; \
+         give the node its old name, or start a new job"
+    )]
+    UnknownNode(String),
+    /// A node's state does not fit the type that the node saves or asks for.
+    #[error("a node's state does not fit its type ({0}); keep the type, or start a new job")]
+    Encoding(String),
+    /// The store cannot be read or written.
+    #[error("cannot use the job state at {path}: {cause}; check the disk and its permissions")]
+    #[non_exhaustive]
+    Io {
+        /// The file or directory.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+}
+
+impl StateError {
+    pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { path: path.to_owned(), cause }
+    }
+}

@@ -1,0 +1,74 @@
+//! Steering a running job.
+
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::engine::coordinator::Command;
+use crate::{JobError, Metrics};
+
+/// How a job ended without a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// All input was processed and committed.
+    Finished,
+    /// Finished work was committed, and the rest waits in the checkpoint.
+    Stopped,
+    /// Nothing after the last checkpoint was committed.
+    Cancelled,
+}
+
+/// A running job. Dropping the handle cancels the job.
+#[derive(Debug)]
+#[must_use = "dropping the handle cancels the job"]
+pub struct JobHandle {
+    pub(crate) commands: mpsc::UnboundedSender<Command>,
+    pub(crate) stopping: watch::Sender<bool>,
+    pub(crate) token: CancellationToken,
+    pub(crate) metrics: Metrics,
+    pub(crate) supervisor: JoinHandle<Result<Outcome, JobError>>,
+    pub(crate) _cancel_on_drop: DropGuard,
+}
+
+impl JobHandle {
+    /// Takes a checkpoint now, commits it, and returns its epoch.
+    ///
+    /// Fails with [`JobError::Ended`] if the job ends first.
+    pub async fn checkpoint(&self) -> Result<u64, JobError> {
+        let (reply, epoch) = oneshot::channel();
+        self.commands.send(Command::Checkpoint(reply)).map_err(|_| JobError::Ended)?;
+        epoch.await.map_err(|_| JobError::Ended)
+    }
+
+    /// Asks the job to take a last checkpoint, commit it and end. Work in flight is abandoned, and
+    /// its records wait in the checkpoint for the next run.
+    pub fn stop(&self) {
+        self.stopping.send_replace(true);
+    }
+
+    /// Asks the job to end at once, with no further commit.
+    pub fn cancel(&self) {
+        self.token.cancel();
+    }
+
+    /// The job's live metrics. A clone stays readable after the job has ended.
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    /// Returns once the job has ended. It is cancel-safe and leaves the handle usable, so it can be
+    /// raced with a signal or a timer.
+    pub async fn ended(&self) {
+        self.commands.closed().await;
+    }
+
+    /// Waits until every task has ended and cleaned up.
+    pub async fn wait(self) -> Result<Outcome, JobError> {
+        match self.supervisor.await {
+            Ok(ending) => ending,
+            Err(error) if error.is_cancelled() => Ok(Outcome::Cancelled),
+            Err(error) => Err(JobError::Task { task: "coordinator".into(), cause: error.into() }),
+        }
+    }
+}

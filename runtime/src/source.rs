@@ -1,0 +1,35 @@
+//! The trait for nodes that start a stream.
+
+use async_trait::async_trait;
+
+use crate::{State, TaskContext, TaskError};
+
+/// Produces records and can resume from a saved position.
+///
+/// A source runs as one task. For parallel reading, add several sources and
+/// [`union`](crate::Stream::union) them. The [crate's example](crate) implements one.
+#[async_trait]
+pub trait Source: Send + 'static {
+    /// The record type.
+    type Item: Send + 'static;
+    /// Where to go on after a restore.
+    type Position: State;
+
+    /// Moves to `position`, or to the beginning for a new job.
+    ///
+    /// It is called again after a restart, so it must reset all that [`Source::next`] changes.
+    async fn open(
+        &mut self,
+        context: &TaskContext,
+        position: Option<Self::Position>,
+    ) -> Result<(), TaskError>;
+
+    /// The next batch of records, or `None` at the end of input.
+    ///
+    /// It must be cancel-safe: the future is dropped whenever the task has other work, and must
+    /// lose no record then.
+    async fn next(&mut self) -> Result<Option<Vec<Self::Item>>, TaskError>;
+
+    /// The position that covers exactly the records that [`Source::next`] has returned.
+    fn position(&self) -> Self::Position;
+}

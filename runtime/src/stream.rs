@@ -1,0 +1,212 @@
+//! The typed edges of a graph, and the methods that add nodes to it.
+
+use std::hash::Hash;
+use std::sync::Arc;
+
+use crate::builtin::asynchronous::{AsyncMap, Order};
+use crate::builtin::stateless::{ForEach, PerBatch, Tee};
+use crate::engine::chain::{OperatorStep, Step};
+use crate::engine::commit::SinkNode;
+use crate::engine::exchange::Exchange;
+use crate::engine::graph::{Graph, Outlet, SourceNode, TaskWiring};
+use crate::{JobError, KeyedStream, Operator, Route, Sink, SinkWriter, Source, State, TaskError};
+
+/// A stream of `T`, produced by one or more parallel tasks.
+///
+/// Nodes run chained in the tasks of the stream that they are added to, until
+/// [`route`](Stream::route), [`union`](Stream::union) or [`key_by`](Stream::key_by) starts new
+/// tasks. Every stream must end in a sink.
+#[must_use = "a stream must end in a sink"]
+pub struct Stream<T> {
+    graph: Arc<Graph>,
+    outlet: Arc<Outlet<T>>,
+    parallelism: usize,
+}
+
+impl<T: Send + 'static> Stream<T> {
+    fn new(graph: Arc<Graph>, parallelism: usize) -> Self {
+        Self { graph, outlet: Arc::default(), parallelism }
+    }
+
+    pub(crate) fn from_source(
+        graph: Arc<Graph>,
+        name: &str,
+        source: impl Source<Item = T>,
+    ) -> Self {
+        let stream = Self::new(graph, 1);
+        stream.graph.add_name(name);
+        stream.graph.add_head(SourceNode::new(name, source, stream.outlet.clone()));
+        stream
+    }
+
+    /// How many tasks produce the stream.
+    pub fn parallelism(&self) -> usize {
+        self.parallelism
+    }
+
+    /// Turns each record into another.
+    pub fn map<U: Send + 'static>(self, f: impl Fn(T) -> U + Send + Sync + 'static) -> Stream<U> {
+        self.per_batch(move |records| records.into_iter().map(&f).collect())
+    }
+
+    /// Keeps the records for which `keep` is true.
+    pub fn filter(self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
+        self.per_batch(move |records| records.into_iter().filter(&keep).collect())
+    }
+
+    /// Turns each record into any number of others.
+    pub fn flat_map<I>(self, f: impl Fn(T) -> I + Send + Sync + 'static) -> Stream<I::Item>
+    where
+        I: IntoIterator<Item: Send + 'static>,
+    {
+        self.per_batch(move |records| records.into_iter().flat_map(&f).collect())
+    }
+
+    /// Runs `f` on up to `limit` records at once in each task, and emits the results in input order.
+    ///
+    /// A checkpoint does not wait for the calls. It saves the unfinished inputs, and a restore
+    /// calls `f` on them again.
+    pub fn map_async<U, F, Work>(self, name: &str, limit: usize, f: F) -> Stream<U>
+    where
+        T: State + Clone,
+        U: Send + 'static,
+        F: Fn(T) -> Work + Send + Sync + 'static,
+        Work: Future<Output = Result<U, TaskError>> + Send + 'static,
+    {
+        self.apply(name, AsyncMap::factory(Order::OfInput, limit, f))
+    }
+
+    /// Like [`Stream::map_async`], but emits each result as soon as it is there.
+    pub fn map_async_unordered<U, F, Work>(self, name: &str, limit: usize, f: F) -> Stream<U>
+    where
+        T: State + Clone,
+        U: Send + 'static,
+        F: Fn(T) -> Work + Send + Sync + 'static,
+        Work: Future<Output = Result<U, TaskError>> + Send + 'static,
+    {
+        self.apply(name, AsyncMap::factory(Order::OfCompletion, limit, f))
+    }
+
+    /// Adds your own operator. `make` is called for each task, and again after a restart.
+    pub fn apply<O: Operator<In = T>>(
+        self,
+        name: &str,
+        make: impl Fn() -> O + Send + Sync + 'static,
+    ) -> Stream<O::Out> {
+        self.graph.add_name(name);
+        let name = name.to_owned();
+        self.chain(move |wiring, next| {
+            Ok(Box::new(OperatorStep::new(wiring.node(&name)?, make(), next.build(wiring)?)))
+        })
+    }
+
+    /// Sends the records to `parallelism` new tasks, as `router` decides.
+    pub fn route(self, name: &str, router: impl Route<T>, parallelism: usize) -> Self {
+        self.graph.add_name(name);
+        Self::exchange(Some(name), vec![self], router, parallelism)
+    }
+
+    /// Merges two streams, into as many tasks as the wider one has. Each sending task's records
+    /// keep their order.
+    pub fn union(self, other: Self) -> Self {
+        if !Arc::ptr_eq(&self.graph, &other.graph) {
+            self.graph.refuse("`union` joins streams of two jobs".to_owned());
+        }
+        let parallelism = self.parallelism.max(other.parallelism);
+        Self::exchange(None, vec![self, other], Forward, parallelism)
+    }
+
+    /// Makes two streams that each get every record.
+    pub fn fork(self) -> (Self, Self)
+    where
+        T: Clone,
+    {
+        let branch = || Self::new(self.graph.clone(), self.parallelism);
+        let (left, right) = (branch(), branch());
+        let outlets = (left.outlet.clone(), right.outlet.clone());
+        self.outlet.connect(move |wiring| {
+            Ok(Box::new(Tee::new(outlets.0.build(wiring)?, outlets.1.build(wiring)?)))
+        });
+        (left, right)
+    }
+
+    /// Sends all records with the same key to the same one of `parallelism` new tasks, for an
+    /// operator with state per key.
+    pub fn key_by<K, F>(self, parallelism: usize, key: F) -> KeyedStream<T, F>
+    where
+        K: Hash + Eq + State,
+        F: Fn(&T) -> K + Send + Sync + 'static,
+    {
+        KeyedStream::new(self, parallelism, key)
+    }
+
+    /// Ends the stream in a sink, with one writer for each task.
+    pub fn sink<S: Sink<Writer: SinkWriter<In = T>>>(self, name: &str, sink: S) {
+        self.graph.add_name(name);
+        let node = SinkNode::new(name, sink);
+        self.graph.add_committer(node.clone());
+        self.outlet.connect(move |wiring| node.step(wiring));
+    }
+
+    /// Ends the stream in a function. After a restore it sees records again.
+    pub fn for_each(self, f: impl Fn(T) + Send + Sync + 'static) {
+        let f = Arc::new(f);
+        self.outlet.connect(move |_| Ok(Box::new(ForEach(f.clone()))));
+    }
+
+    pub(crate) fn exchange(
+        name: Option<&str>,
+        inputs: Vec<Self>,
+        router: impl Route<T>,
+        parallelism: usize,
+    ) -> Self {
+        let output = Self::new(inputs[0].graph.clone(), parallelism);
+        if parallelism == 0 {
+            output.graph.refuse("a parallelism must be at least 1".to_owned());
+        }
+        let senders = inputs.iter().map(|input| input.parallelism).sum();
+        let exchange = Exchange::new(name, senders, parallelism, output.outlet.clone());
+        for input in inputs {
+            let (exchange, router) = (exchange.clone(), router.clone());
+            input.outlet.connect(move |wiring| exchange.output(router.clone(), wiring));
+        }
+        output.graph.add_head(exchange);
+        output
+    }
+
+    fn per_batch<U: Send + 'static>(
+        self,
+        f: impl Fn(Vec<T>) -> Vec<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        let f = Arc::new(f);
+        self.chain(move |wiring, next| Ok(Box::new(PerBatch::new(f.clone(), next.build(wiring)?))))
+    }
+
+    fn chain<U: Send + 'static>(
+        self,
+        step: impl Fn(&mut TaskWiring, &Outlet<U>) -> Result<Box<dyn Step<T>>, JobError>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Stream<U> {
+        let output = Stream::new(self.graph, self.parallelism);
+        let next = output.outlet.clone();
+        self.outlet.connect(move |wiring| step(wiring, &next));
+        output
+    }
+}
+
+#[derive(Clone)]
+struct Forward;
+
+impl<T> Route<T> for Forward {
+    fn route(
+        &mut self,
+        sender: usize,
+        records: Vec<T>,
+        to: &mut [Vec<T>],
+    ) -> Result<(), TaskError> {
+        to[sender % to.len()] = records;
+        Ok(())
+    }
+}
