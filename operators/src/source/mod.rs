@@ -1,1 +1,54 @@
-//! The source module.
+//! Where a job's records come from.
+//!
+//! [`Files`] streams lists in txt, CSV, TSV, JSON, JSON Lines or Parquet as Arrow batches.
+//! [`Iter`] streams anything iterable. Both resume from a checkpoint.
+//!
+//! ```
+//! use blobflow_operators::source::Files;
+//!
+//! let folder = tempfile::tempdir()?;
+//! std::fs::write(folder.path().join("shoes.csv"), "Autumn range\n\nid; URL\n007;http://a/1\n")?;
+//!
+//! let mut lists = Files::new(folder.path()).require("url");
+//! let schema = lists.schema()?;
+//! assert_eq!(schema.field(0).name(), "id");
+//! assert_eq!(schema.field(1).name(), "url");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod bad_records;
+mod columns;
+mod delimited;
+mod error;
+mod files;
+mod format;
+mod iter;
+mod json;
+mod json_frames;
+mod ledger;
+mod list;
+mod listing;
+mod parquet_list;
+mod reader;
+mod shard;
+mod storage;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod text;
+mod text_list;
+
+pub use error::ListError;
+pub use files::Files;
+pub use format::Format;
+pub use iter::{Iter, IterPosition};
+pub use ledger::FilesPosition;
+
+/// The most rows in one batch.
+const BATCH_ROWS: usize = 1024;
+/// A batch ends once it holds about this many bytes.
+const BATCH_BYTES: usize = 1 << 20;
+/// The longest record of a text format.
+const RECORD_LIMIT: usize = 8 << 20;
+/// How many files decide the schema.
+const SAMPLE_FILES: usize = 32;

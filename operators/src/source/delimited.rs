@@ -1,0 +1,290 @@
+//! txt, CSV and TSV.
+//!
+//! Cells are split here because CSV libraries forgive a stray quote by joining lines, which
+//! loses rows without a word. Here it makes one line a bad record, and reading goes on below it.
+
+use std::io;
+
+use arrow_array::ArrayRef;
+use arrow_array::builder::{ArrayBuilder, StringBuilder};
+use arrow_schema::Field;
+use memchr::{memchr, memchr3};
+
+use super::columns::{same_name, text_field, trim};
+use super::error::invalid;
+use super::files::Settings;
+use super::text::{Record, Text, is_line_end};
+use super::{Format, RECORD_LIMIT};
+
+/// How many rows are searched for the header.
+const HEADER_ROWS: usize = 100;
+/// A separator that never occurs within a line.
+const WHOLE_LINE: u8 = b'\n';
+const UNCLOSED: &str = "a quote is never closed; write a quote inside a cell as \"\"";
+const STRAY: &str =
+    "a quoted cell does not end at its closing quote; write a quote inside it as \"\"";
+
+#[derive(Clone, Copy)]
+struct Dialect {
+    separator: u8,
+    quotes: bool,
+}
+
+/// The cells of one record, without their quotes.
+#[derive(Default)]
+struct Cells {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Cells {
+    fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        let starts = std::iter::once(&0).chain(&self.ends);
+        starts.zip(&self.ends).map(|(&start, &end)| &self.bytes[start..end])
+    }
+
+    /// How many cells there are, not counting blank ones at the end.
+    fn filled(&self) -> usize {
+        let last = self.bytes.trim_ascii_end().len();
+        if last == 0 { 0 } else { self.ends.partition_point(|&end| end < last) + 1 }
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.iter().any(|cell| str::from_utf8(cell).is_ok_and(|cell| same_name(cell, name)))
+    }
+}
+
+enum Split {
+    /// The record takes this many bytes.
+    Whole(usize),
+    NeedsMore,
+    Faulty(&'static str),
+}
+
+impl Dialect {
+    fn split(self, input: &[u8], ended: bool, cells: &mut Cells) -> Split {
+        cells.bytes.clear();
+        cells.ends.clear();
+        let spaces = |from: usize| input[from..].iter().take_while(|&&byte| byte == b' ').count();
+        let mut at = 0;
+        loop {
+            if self.quotes && input.get(at + spaces(at)) == Some(&b'"') {
+                at += spaces(at) + 1;
+                loop {
+                    let Some(length) = memchr(b'"', &input[at..]) else {
+                        return if ended { Split::Faulty(UNCLOSED) } else { Split::NeedsMore };
+                    };
+                    let doubled = input.get(at + length + 1) == Some(&b'"');
+                    cells.bytes.extend_from_slice(&input[at..at + length + usize::from(doubled)]);
+                    at += length + 1 + usize::from(doubled);
+                    if !doubled {
+                        break;
+                    }
+                }
+                at += spaces(at);
+            } else {
+                let rest = &input[at..];
+                let length = memchr3(self.separator, b'\n', b'\r', rest).unwrap_or(rest.len());
+                cells.bytes.extend_from_slice(&rest[..length]);
+                at += length;
+            }
+            cells.ends.push(cells.bytes.len());
+            match input.get(at) {
+                None if !ended => return Split::NeedsMore,
+                None | Some(b'\n' | b'\r') => return Split::Whole(at),
+                Some(&byte) if byte == self.separator => at += 1,
+                Some(_) => return Split::Faulty(STRAY),
+            }
+        }
+    }
+
+    /// Reads the next record, blank or not. Returns false at the end.
+    fn read(self, text: &mut Text, record: &mut Record, cells: &mut Cells) -> io::Result<bool> {
+        if text.skip_while(is_line_end)?.is_none() {
+            return Ok(false);
+        }
+        let mut ended = false;
+        let fault = loop {
+            match self.split(text.pending(), ended, cells) {
+                Split::Whole(length) => {
+                    text.begin(record);
+                    record.extend(&text.pending()[..length]);
+                    text.consume(length);
+                    return Ok(true);
+                }
+                Split::NeedsMore if text.pending().len() <= RECORD_LIMIT => ended = !text.fill()?,
+                Split::NeedsMore => {
+                    let limit = RECORD_LIMIT >> 20;
+                    break format!("a quote is not closed within the record limit of {limit} MiB");
+                }
+                Split::Faulty(fault) => break fault.to_owned(),
+            }
+        };
+        text.read_line(record)?;
+        record.fault.get_or_insert(fault);
+        Ok(true)
+    }
+
+    /// The cells of the next record, if it is well formed.
+    fn peek(self, text: &mut Text) -> io::Result<Option<Cells>> {
+        let (mut record, mut cells) = (Record::default(), Cells::default());
+        let found = text.look_ahead(|text| self.read(text, &mut record, &mut cells))?;
+        Ok((found && record.fault.is_none()).then_some(cells))
+    }
+}
+
+pub(super) struct Delimited {
+    dialect: Dialect,
+    names: Vec<String>,
+    cells: Cells,
+    columns: Vec<StringBuilder>,
+}
+
+impl Delimited {
+    /// Reads up to the first row.
+    pub fn open(text: &mut Text, format: Format, settings: &Settings) -> io::Result<Self> {
+        let separators = if format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
+        let quotes = format == Format::Csv || settings.tsv_quotes;
+        let dialects =
+            separators.map(|separator| Dialect { separator, quotes: quotes || separator != b'\t' });
+        let (mut dialect, names) = match (format, &settings.columns[..]) {
+            (Format::Txt, columns) => {
+                let name = if let [name] = columns { name } else { "url" };
+                (Dialect { separator: WHOLE_LINE, quotes: false }, vec![name.to_owned()])
+            }
+            (_, []) => read_header(text, &dialects, settings)?,
+            (_, names) => {
+                let fitting = |cells: &Cells| {
+                    (cells.filled().max(1)..=cells.ends.len()).contains(&names.len())
+                };
+                let found = find_row(text, &dialects, fitting)?;
+                (found.map_or(dialects[0], |(_, dialect)| dialect), names.to_vec())
+            }
+        };
+        // With one column there is nothing to separate, and URLs hold commas.
+        if settings.columns.len() == 1 && dialect.separator != b'\t' {
+            dialect.separator = WHOLE_LINE;
+        }
+        let columns = names.iter().map(|_| StringBuilder::new()).collect();
+        Ok(Self { dialect, names, cells: Cells::default(), columns })
+    }
+
+    pub fn fields(&self) -> Vec<Field> {
+        self.names.iter().map(|name| text_field(name)).collect()
+    }
+
+    /// Reads the next record that is neither blank nor the header again.
+    pub fn read(&mut self, text: &mut Text, record: &mut Record) -> io::Result<bool> {
+        while self.dialect.read(text, record, &mut self.cells)? {
+            if record.fault.is_some() || (self.cells.filled() > 0 && !self.is_header()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn is_header(&self) -> bool {
+        let matches = |(cell, name): (&[u8], &String)| {
+            cell.len() <= name.len() + 8
+                && str::from_utf8(cell).is_ok_and(|cell| same_name(cell, name))
+        };
+        self.cells.filled() == self.names.len() && self.cells.iter().zip(&self.names).all(matches)
+    }
+
+    /// Adds the record just read, which is valid UTF-8, or says what is wrong with it.
+    pub fn append(&mut self) -> Result<(), String> {
+        let (found, expected) = (self.cells.ends.len(), self.names.len());
+        if found < expected || self.cells.filled() > expected {
+            return Err(format!("expected {expected} cells and found {found}"));
+        }
+        if expected == 1 && self.cells.bytes.contains(&0) {
+            return Err("the line holds a NUL byte; save the file as UTF-8".to_owned());
+        }
+        let cells = str::from_utf8(&self.cells.bytes).map_err(|cause| cause.to_string())?;
+        let mut start = 0;
+        for (column, &end) in self.columns.iter_mut().zip(&self.cells.ends) {
+            column.append_option(cells.get(start..end).filter(|cell| !cell.is_empty()));
+            start = end;
+        }
+        Ok(())
+    }
+
+    pub fn finish(&mut self) -> Vec<ArrayRef> {
+        self.columns.iter_mut().map(ArrayBuilder::finish).collect()
+    }
+}
+
+/// Looks for the first row that `accept` takes in some dialect, and counts the lines above it.
+fn find_row(
+    text: &mut Text,
+    dialects: &[Dialect],
+    accept: impl Fn(&Cells) -> bool,
+) -> io::Result<Option<(usize, Dialect)>> {
+    text.look_ahead(|text| {
+        for above in 0..HEADER_ROWS {
+            skip_blank_lines(text)?;
+            let mut best: Option<(usize, Dialect)> = None;
+            for dialect in dialects {
+                if let Some(cells) = dialect.peek(text)?.filter(|cells| accept(cells))
+                    && best.is_none_or(|(most, _)| cells.ends.len() > most)
+                {
+                    best = Some((cells.ends.len(), *dialect));
+                }
+            }
+            if let Some((_, dialect)) = best {
+                return Ok(Some((above, dialect)));
+            }
+            if !text.read_line(&mut Record::default())? {
+                break;
+            }
+        }
+        Ok(None)
+    })
+}
+
+/// Stops at the start of a line, since tabs and spaces there belong to its cells.
+fn skip_blank_lines(text: &mut Text) -> io::Result<()> {
+    let is_padding = |byte: u8| byte.is_ascii_whitespace() && !is_line_end(byte);
+    while text.look_ahead(|text| text.skip_while(is_padding))?.is_some_and(is_line_end) {
+        text.skip_while(is_padding)?;
+        text.skip_while(is_line_end)?;
+    }
+    Ok(())
+}
+
+/// The header is the first row that names the wanted columns, or else the first of several cells.
+fn read_header(
+    text: &mut Text,
+    dialects: &[Dialect],
+    settings: &Settings,
+) -> io::Result<(Dialect, Vec<String>)> {
+    let named = |cells: &Cells| cells.iter().filter(|cell| !cell.trim_ascii().is_empty()).count();
+    let tests: [&dyn Fn(&Cells) -> bool; 4] = [
+        &|cells| settings.wanted().all(|name| cells.has(name)),
+        &|cells| settings.wanted().any(|name| cells.has(name)),
+        &|cells| named(cells) > 1,
+        &|cells| named(cells) > 0,
+    ];
+    let found = tests.iter().find_map(|test| find_row(text, dialects, test).transpose());
+    let (above, mut dialect) = found.transpose()?.unwrap_or((0, dialects[0]));
+    let (mut record, mut cells) = (Record::default(), Cells::default());
+    for _ in 0..above {
+        text.read_line(&mut record)?;
+    }
+    skip_blank_lines(text)?;
+    if !dialect.read(text, &mut record, &mut cells)? {
+        return Ok((dialect, Vec::new()));
+    }
+    let faulty = |fault: &str| invalid(format!("line {}, the header: {fault}", record.line));
+    if let Some(fault) = &record.fault {
+        return Err(faulty(fault));
+    }
+    if cells.ends.len() == 1 && dialect.separator != b'\t' {
+        dialect.separator = WHOLE_LINE;
+    }
+    let name = |cell| match str::from_utf8(cell) {
+        Ok(name) if !name.contains('\0') => Ok(trim(name).to_owned()),
+        _ => Err(faulty("the text is not UTF-8; save the file as UTF-8")),
+    };
+    Ok((dialect, cells.iter().take(cells.filled()).map(name).collect::<Result<_, _>>()?))
+}

@@ -1,0 +1,102 @@
+//! What can be wrong with a list.
+
+use std::io;
+
+use super::SAMPLE_FILES;
+
+/// Why a list could not be read. Each message names the file and the way forward.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields hold")]
+pub enum ListError {
+    /// A setting makes no sense.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Setting { problem: String },
+    /// An input names no list.
+    #[error(
+        "found no list at {input}; check the path. In a folder, only .txt, .csv, .tsv, .json, \
+         .jsonl and .parquet files are read unless --format is given"
+    )]
+    #[non_exhaustive]
+    NoFiles { input: String },
+    /// A file could not be read, or is damaged or of another format.
+    #[error("cannot read {file}: {cause}")]
+    #[non_exhaustive]
+    Unreadable { file: String, cause: io::Error },
+    /// A required column is absent.
+    #[error(
+        "{file} has no column {column:?}; its columns are {found:?}. Name the URL column with \
+         --fetch, or the columns of a file without a header with --columns"
+    )]
+    #[non_exhaustive]
+    MissingColumn { file: String, column: String, found: Vec<String> },
+    /// Two columns have one name.
+    #[error("{file} has more than one column named {column:?}; rename all but one")]
+    #[non_exhaustive]
+    DuplicateColumn { file: String, column: String },
+    /// A file has a column that the schema lacks.
+    #[error(
+        "{file} has the column {column:?}, which the first lists lack. Columns come from the \
+         first {SAMPLE_FILES} files, so name this file as the first input or remove the column"
+    )]
+    #[non_exhaustive]
+    NewColumn { file: String, column: String },
+    /// A file's values do not fit the type that the schema gives their column.
+    #[error(
+        "the column {column:?} of {file} does not fit the type {expected} that it has in other \
+         lists: {problem}. Give it one type in all lists"
+    )]
+    #[non_exhaustive]
+    ColumnType { file: String, column: String, expected: String, problem: String },
+    /// A record is malformed, and there is no file to set it aside in.
+    #[error(
+        "{file}, line {line}: {problem}. To set such records aside and go on, \
+         pass --bad-records FILE"
+    )]
+    #[non_exhaustive]
+    BadRecord { file: String, line: u64, problem: String },
+    /// The file for bad records could not be used.
+    #[error("cannot set bad records aside in {file}: {cause}")]
+    #[non_exhaustive]
+    BadRecordsFile { file: String, cause: io::Error },
+    /// A file differs from when the job began to read it.
+    #[error(
+        "{file} has changed since this job began to read it. Restore the file to resume, or \
+         pass another --job to read all input again, which repeats the rows already committed"
+    )]
+    #[non_exhaustive]
+    Changed { file: String },
+    /// A partly read file is no longer among the inputs.
+    #[error(
+        "{file} was only partly read and is no longer among the inputs. Restore the file to \
+         resume, or pass another --job to start again"
+    )]
+    #[non_exhaustive]
+    Vanished { file: String },
+    /// The job began as another shard.
+    #[error(
+        "this job began as shard {was} and cannot resume as shard {now}, which would lose and \
+         repeat rows. Pass --shard {was}, or another --job to start again"
+    )]
+    #[non_exhaustive]
+    ShardChanged { was: String, now: String },
+    /// The job has already read from standard input or a pipe.
+    #[error(
+        "{file} cannot resume, because it can be read only once. Pass another --job to start \
+         again, or save the list to a file"
+    )]
+    #[non_exhaustive]
+    CannotResume { file: String },
+}
+
+impl ListError {
+    pub(super) fn unreadable(file: &str) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Unreadable { file: file.to_owned(), cause }
+    }
+}
+
+/// An error for content that cannot be read any further.
+pub(super) fn invalid(problem: impl ToString) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem.to_string())
+}

@@ -1,0 +1,220 @@
+//! Works through the inputs one blocking step at a time.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::Duration;
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use blobflow_runtime::{Counter, TaskContext};
+use tokio_util::sync::CancellationToken;
+
+use super::bad_records::BadRecords;
+use super::columns::{Arrangement, into_schema, merge};
+use super::files::Settings;
+use super::ledger::{Entry, Fingerprint, Ledger, Stage};
+use super::list::List;
+use super::listing::Listing;
+use super::storage::{ListFile, is_pipe};
+use super::survey::Survey;
+use super::{ListError, SAMPLE_FILES};
+
+/// The schema, and the pipes that were opened to learn it.
+pub(super) struct Prepared {
+    pub schema: SchemaRef,
+    pub pipes: VecDeque<List>,
+}
+
+impl Prepared {
+    /// Returns `None` while a followed input has nothing to learn the schema from.
+    pub fn new(settings: &Settings, stop: &CancellationToken) -> Result<Option<Self>, ListError> {
+        let listing = Listing::of(settings, stop)?;
+        if let [first, rest @ ..] = &listing.passed_over[..] {
+            let (first, others) = (first.display(), rest.len());
+            tracing::warn!(
+                "not reading {first} and {others} more of no known format; see --format"
+            );
+        }
+        let (mut fields, mut pipes) = (Vec::new(), VecDeque::new());
+        for path in settings.inputs.iter().filter(|path| is_pipe(path)) {
+            let pipe = List::of_pipe(path, settings, stop)?;
+            merge(&mut fields, &pipe.fields);
+            pipes.push_back(pipe);
+        }
+        for file in listing.files.iter().filter(|file| settings.is_ready(file)).take(SAMPLE_FILES) {
+            merge(&mut fields, &List::of_file(file, settings, stop)?.fields);
+        }
+        let is_known = !fields.is_empty() || !settings.columns.is_empty() || !pipes.is_empty();
+        let schema = into_schema(fields, settings);
+        Ok((is_known || settings.follow.is_none()).then_some(Self { schema, pipes }))
+    }
+}
+
+pub(super) enum Step {
+    /// Rows of a file or pipe, with the file's entry for once they have been returned.
+    Rows(RecordBatch, String, Option<Entry>),
+    /// The schema has been learnt.
+    Schema(SchemaRef),
+    /// Something was done that gave no rows.
+    Busy,
+    Idle(Duration),
+    End,
+}
+
+struct Open {
+    list: List,
+    arrangement: Arrangement,
+    /// `None` for a pipe.
+    file: Option<(ListFile, Fingerprint)>,
+}
+
+pub(super) struct Reader {
+    settings: Settings,
+    ledger: Ledger,
+    stop: CancellationToken,
+    prepared: Option<Prepared>,
+    bad_records: BadRecords,
+    queue: VecDeque<ListFile>,
+    open: Option<Open>,
+    surveyed: bool,
+    /// The size of the files that are finished.
+    bytes_behind: u64,
+    bytes_read: Counter,
+    bytes_total: Counter,
+}
+
+impl Reader {
+    pub fn new(
+        settings: Settings,
+        ledger: Ledger,
+        prepared: Option<Prepared>,
+        context: &TaskContext,
+        stop: CancellationToken,
+    ) -> Result<Self, ListError> {
+        // First, since it refuses an input as the file for bad records.
+        let files = Listing::of(&settings, &stop)?.files;
+        let bad_count = context.counter("bad_records");
+        let mut reader = Self {
+            bad_records: BadRecords::open(settings.bad_records.as_deref(), bad_count)?,
+            settings,
+            ledger,
+            stop,
+            prepared,
+            queue: VecDeque::new(),
+            open: None,
+            surveyed: false,
+            bytes_behind: 0,
+            bytes_read: context.counter("bytes_read"),
+            bytes_total: context.counter("bytes_total"),
+        };
+        reader.enqueue(files)?;
+        let finished = reader.ledger.files();
+        let finished = finished.values().filter(|entry| entry.stage == Stage::Finished);
+        reader.bytes_behind = finished.map(|entry| entry.fingerprint.size).sum();
+        reader.count_bytes();
+        Ok(reader)
+    }
+
+    fn survey(&self) -> Survey<'_> {
+        Survey { settings: &self.settings, ledger: &self.ledger, stop: &self.stop }
+    }
+
+    fn enqueue(&mut self, files: Vec<ListFile>) -> Result<(), ListError> {
+        self.queue = self.survey().unread(files)?;
+        self.surveyed = true;
+        Ok(())
+    }
+
+    fn count_bytes(&self) {
+        let queued: u64 = self.queue.iter().map(|file| file.stat.size).sum();
+        self.bytes_total.set(self.bytes_behind + queued);
+        self.bytes_read.set(self.bytes_behind);
+    }
+
+    pub fn step(&mut self) -> Result<Step, ListError> {
+        if let Some(open) = self.open.take() {
+            return self.read(open);
+        }
+        let Some(Prepared { schema, pipes }) = &mut self.prepared else {
+            self.prepared = Prepared::new(&self.settings, &self.stop)?;
+            return Ok(match &self.prepared {
+                Some(prepared) => Step::Schema(prepared.schema.clone()),
+                None => Step::Idle(self.settings.follow.unwrap_or_default()),
+            });
+        };
+        let schema = schema.clone();
+        if let Some(mut list) = pipes.pop_front() {
+            let name = &list.name;
+            tracing::warn!("{name} cannot resume: if this run ends early, it must start again");
+            let arrangement = list.arrange(&schema, &self.stop)?;
+            self.open = Some(Open { list, arrangement, file: None });
+        } else if let Some(file) = self.queue.pop_front() {
+            self.open = self.open_file(file, &schema)?;
+        } else {
+            let Some(interval) = self.settings.follow else { return Ok(Step::End) };
+            if std::mem::take(&mut self.surveyed) {
+                return Ok(Step::Idle(interval));
+            }
+            self.enqueue(Listing::of(&self.settings, &self.stop)?.files)?;
+            self.count_bytes();
+        }
+        Ok(Step::Busy)
+    }
+
+    fn open_file(&self, mut file: ListFile, schema: &SchemaRef) -> Result<Option<Open>, ListError> {
+        let name = file.name();
+        let unreadable = ListError::unreadable(&name);
+        let begun = self.ledger.get(&name).and_then(|entry| match entry.stage {
+            Stage::Reading(cursor) => Some((entry.fingerprint, cursor)),
+            _ => None,
+        });
+        let fingerprint = match begun {
+            Some((fingerprint, _)) => fingerprint,
+            None => {
+                // It may have waited in the queue for hours. A later survey finds it again.
+                let following = self.settings.follow.is_some();
+                match file.stat_now() {
+                    Err(cause) if following && cause.kind() == io::ErrorKind::NotFound => {
+                        return Ok(None);
+                    }
+                    stat => file.stat = stat.map_err(&unreadable)?,
+                }
+                if !self.settings.is_ready(&file) {
+                    return Ok(None);
+                }
+                self.survey().fingerprint(&file).map_err(&unreadable)?
+            }
+        };
+        let mut list = List::of_file(&file, &self.settings, &self.stop)?;
+        let arrangement = list.arrange(schema, &self.stop)?;
+        list.seek(&file, fingerprint.digest, begun.map(|(_, cursor)| cursor))
+            .map_err(unreadable)?;
+        Ok(Some(Open { list, arrangement, file: Some((file, fingerprint)) }))
+    }
+
+    fn read(&mut self, mut open: Open) -> Result<Step, ListError> {
+        let batch = open.list.read(&open.arrangement, &mut self.bad_records);
+        // A change explains any error, and rows read across one must not get out.
+        if let Some((file, fingerprint)) = &mut open.file
+            && let Ok(stat) = file.stat_now()
+            && stat.stamp != std::mem::replace(&mut file.stat, stat).stamp
+        {
+            let confirmed = self.survey().confirm(file, *fingerprint)?;
+            *fingerprint = confirmed.ok_or_else(|| ListError::Changed { file: file.name() })?;
+        }
+        let name = open.list.name.clone();
+        let fingerprint = open.file.as_ref().map(|(_, fingerprint)| *fingerprint);
+        let Some(batch) = batch? else {
+            if let Some(fingerprint) = fingerprint {
+                self.ledger.set(name, Entry { fingerprint, stage: Stage::Finished });
+                self.bytes_behind += fingerprint.size;
+                self.bytes_read.set(self.bytes_behind);
+            }
+            return Ok(Step::Busy);
+        };
+        self.bytes_read.set(self.bytes_behind + open.list.stored_bytes_read());
+        let stage = Stage::Reading(open.list.cursor());
+        self.open = Some(open);
+        Ok(Step::Rows(batch, name, fingerprint.map(|fingerprint| Entry { fingerprint, stage })))
+    }
+}

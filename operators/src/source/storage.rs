@@ -1,0 +1,102 @@
+//! The one place where lists are opened.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tokio_util::sync::CancellationToken;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+/// What can be learnt of a file without reading it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stat {
+    pub size: u64,
+    /// Differs after any write, but also after a touch or a copy.
+    pub stamp: u64,
+    changed: SystemTime,
+}
+
+impl Stat {
+    pub fn of(metadata: &Metadata) -> Self {
+        let times =
+            [metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec()];
+        let facts =
+            times.map(i64::cast_unsigned).into_iter().chain([metadata.ino(), metadata.len()]);
+        let since_epoch =
+            Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
+        Self {
+            size: metadata.len(),
+            stamp: xxh3_64(&facts.flat_map(u64::to_le_bytes).collect::<Vec<_>>()),
+            changed: UNIX_EPOCH + since_epoch,
+        }
+    }
+
+    /// Whether the file has been left alone for `time`.
+    pub fn has_rested(&self, time: Duration) -> bool {
+        self.changed.elapsed().is_ok_and(|age| age >= time)
+    }
+}
+
+/// A list that can be read more than once.
+#[derive(Clone, Debug)]
+pub(super) struct ListFile {
+    pub path: PathBuf,
+    /// As of when it was listed.
+    pub stat: Stat,
+}
+
+impl ListFile {
+    /// Names the file in messages and checkpoints.
+    pub fn name(&self) -> String {
+        self.path.to_string_lossy().into_owned()
+    }
+
+    pub fn open_at(&self, offset: u64) -> io::Result<File> {
+        let mut file = File::open(&self.path)?;
+        file.seek(SeekFrom::Start(offset))?;
+        Ok(file)
+    }
+
+    pub fn stat_now(&self) -> io::Result<Stat> {
+        Ok(Stat::of(&fs::metadata(&self.path)?))
+    }
+
+    /// Hashes the bytes in `ranges`.
+    pub fn digest(
+        &self,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+        stop: &CancellationToken,
+    ) -> io::Result<u64> {
+        let (mut hasher, mut chunk) = (Xxh3::new(), vec![0; 1 << 16]);
+        for range in ranges {
+            let mut part = self.open_at(range.start)?.take(range.end.saturating_sub(range.start));
+            while let length @ 1.. = part.read(&mut chunk)? {
+                check_stop(stop)?;
+                hasher.update(&chunk[..length]);
+            }
+        }
+        Ok(hasher.digest())
+    }
+}
+
+/// Opens standard input or a named pipe. This can block for ever.
+pub(super) fn open_pipe(path: &Path) -> io::Result<Box<dyn Read + Send>> {
+    Ok(if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
+}
+
+/// Whether `path` is something that can be read only once.
+pub(super) fn is_pipe(path: &Path) -> bool {
+    path == "-" || fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir())
+}
+
+pub(super) fn pipe_name(path: &Path) -> String {
+    if path == "-" { "standard input".to_owned() } else { format!("the pipe {}", path.display()) }
+}
+
+/// Ends blocking work whose result nobody awaits any more.
+pub(super) fn check_stop(stop: &CancellationToken) -> io::Result<()> {
+    if stop.is_cancelled() { Err(io::Error::other("the job has ended")) } else { Ok(()) }
+}

@@ -1,0 +1,133 @@
+//! Compares the files that are there with those that the job has read.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::ListError;
+use super::files::Settings;
+use super::ledger::{Entry, Fingerprint, Ledger, Stage};
+use super::list::digest;
+use super::storage::ListFile;
+
+/// File times are coarse, so a write this soon after another may leave the stamp as it was.
+const CLOCK_GRAIN: Duration = Duration::from_secs(2);
+
+pub(super) struct Survey<'a> {
+    pub settings: &'a Settings,
+    pub ledger: &'a Ledger,
+    pub stop: &'a CancellationToken,
+}
+
+impl Survey<'_> {
+    pub fn fingerprint(&self, file: &ListFile) -> io::Result<Fingerprint> {
+        let stamp = file.stat.has_rested(CLOCK_GRAIN).then_some(file.stat.stamp);
+        let digest = digest(file, self.settings, self.stop)?;
+        Ok(Fingerprint { size: file.stat.size, digest, stamp })
+    }
+
+    /// The file's fingerprint, if its content is still `known`.
+    pub fn confirm(
+        &self,
+        file: &ListFile,
+        known: Fingerprint,
+    ) -> Result<Option<Fingerprint>, ListError> {
+        if known.stamp == Some(file.stat.stamp) {
+            return Ok(Some(known));
+        }
+        if known.size != file.stat.size {
+            return Ok(None);
+        }
+        match self.fingerprint(file) {
+            Ok(found) => Ok((found.digest == known.digest).then_some(found)),
+            // Removed just now, which the next survey deals with.
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Some(known)),
+            // It was valid Parquet once.
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Ok(None),
+            Err(cause) => Err(ListError::unreadable(&file.name())(cause)),
+        }
+    }
+
+    /// The files that have rows left to read, starting with one that is partly read.
+    pub fn unread(&self, files: Vec<ListFile>) -> Result<VecDeque<ListFile>, ListError> {
+        let mut absent = self.absent(&files);
+        let mut unread = VecDeque::new();
+        for file in files {
+            let stage = match self.ledger.get(&file.name()) {
+                Some(entry) => self.revisit(&file, entry)?,
+                None => self.trace_move(&file, &mut absent)?,
+            };
+            match stage {
+                Some(Stage::Reading(_)) => unread.push_front(file),
+                None if self.settings.is_ready(&file) => unread.push_back(file),
+                _ => {}
+            }
+        }
+        let mut absent: Vec<_> = absent.into_values().flatten().collect();
+        absent.sort_by(|(left, _), (right, _)| left.cmp(right));
+        if let Some((file, _)) = absent.iter().find(|(_, entry)| entry.stage != Stage::Finished) {
+            return Err(ListError::Vanished { file: file.clone() });
+        }
+        if !absent.is_empty() {
+            self.ledger.mark_removed(absent.into_iter().map(|(name, _)| name));
+        }
+        Ok(unread)
+    }
+
+    /// The files that have gone since the last survey, by size.
+    fn absent(&self, files: &[ListFile]) -> HashMap<u64, Vec<(String, Entry)>> {
+        let present: HashSet<_> = files.iter().map(ListFile::name).collect();
+        let mut absent = HashMap::<_, Vec<_>>::new();
+        for (name, entry) in self.ledger.files().iter() {
+            if !present.contains(name) && !matches!(entry.stage, Stage::Removed(_)) {
+                absent.entry(entry.fingerprint.size).or_default().push((name.clone(), *entry));
+            }
+        }
+        absent
+    }
+
+    /// The stage of a file whose name is known, or `None` if it is a new file of that name.
+    fn revisit(&self, file: &ListFile, entry: Entry) -> Result<Option<Stage>, ListError> {
+        let was_removed = matches!(entry.stage, Stage::Removed(_));
+        let Some(fingerprint) = self.confirm(file, entry.fingerprint)? else {
+            return if was_removed {
+                Ok(None)
+            } else {
+                Err(ListError::Changed { file: file.name() })
+            };
+        };
+        let now =
+            Entry { fingerprint, stage: if was_removed { Stage::Finished } else { entry.stage } };
+        if now != entry {
+            self.ledger.set(file.name(), now);
+        }
+        Ok(Some(now.stage))
+    }
+
+    /// A new name for the content of a file that has just gone is that file, moved.
+    fn trace_move(
+        &self,
+        file: &ListFile,
+        absent: &mut HashMap<u64, Vec<(String, Entry)>>,
+    ) -> Result<Option<Stage>, ListError> {
+        let Some(alike) = absent.get_mut(&file.stat.size) else { return Ok(None) };
+        let fingerprint = match self.fingerprint(file) {
+            Ok(fingerprint) => fingerprint,
+            Err(cause)
+                if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) =>
+            {
+                return Ok(None);
+            }
+            Err(cause) => return Err(ListError::unreadable(&file.name())(cause)),
+        };
+        let same =
+            alike.iter().position(|(_, entry)| entry.fingerprint.digest == fingerprint.digest);
+        Ok(same.map(|index| {
+            let (from, Entry { stage, .. }) = alike.remove(index);
+            self.ledger.rename(&from, file.name(), Entry { fingerprint, stage });
+            stage
+        }))
+    }
+}
