@@ -2,6 +2,8 @@
 //!
 //! Everything here uses only the runtime's public API, as any user's operator would.
 
+mod batch;
+
 pub mod blob;
 
 pub mod fetch;
@@ -11,6 +13,8 @@ pub mod router;
 pub mod sink;
 
 pub mod source;
+
+pub mod table;
 
 #[cfg(feature = "testing")]
 pub mod testing;

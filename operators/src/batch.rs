@@ -1,0 +1,37 @@
+//! Arrow batches as checkpoint state and as keys.
+
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_ipc::reader::StreamReader;
+use arrow_ipc::writer::StreamWriter;
+use arrow_row::{RowConverter, Rows, SortField};
+use arrow_schema::ArrowError;
+use serde::{Deserialize, Serialize};
+
+/// Batches of one schema, in Arrow's IPC stream format.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct SavedRows(#[serde(with = "serde_bytes")] Vec<u8>);
+
+impl SavedRows {
+    pub(crate) fn encode<'a>(
+        batches: impl IntoIterator<Item = &'a RecordBatch>,
+    ) -> Result<Self, ArrowError> {
+        let mut batches = batches.into_iter().peekable();
+        let Some(first) = batches.peek() else { return Ok(Self::default()) };
+        let mut writer = StreamWriter::try_new(Vec::new(), first.schema_ref())?;
+        batches.try_for_each(|batch| writer.write(batch))?;
+        writer.into_inner().map(Self)
+    }
+
+    pub(crate) fn decode(&self) -> Result<Vec<RecordBatch>, ArrowError> {
+        if self.0.is_empty() {
+            return Ok(Vec::new());
+        }
+        StreamReader::try_new(self.0.as_slice(), None)?.collect()
+    }
+}
+
+/// For each row, bytes that are equal exactly when the row's values are.
+pub(crate) fn row_keys(columns: &[ArrayRef]) -> Result<Rows, ArrowError> {
+    let fields = columns.iter().map(|column| SortField::new(column.data_type().clone()));
+    RowConverter::new(fields.collect())?.convert_columns(columns)
+}
