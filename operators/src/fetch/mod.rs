@@ -1,1 +1,50 @@
-//! The fetch module.
+//! Fetches the bytes behind URLs, Paimon descriptors and users' own streams.
+//!
+//! A [`Fetcher`] holds what the whole process shares: slots, connections and the memory budget.
+//! A fetch ends with the whole object or with a [`LinkError`], which a [`NullPolicy`] may turn
+//! into NULL. A cancellation or a [`LocalFault`] never becomes NULL.
+//!
+//! ```
+//! use std::time::Duration;
+//! use blobflow_operators::fetch::Fetcher;
+//!
+//! let fetcher = Fetcher::builder().host_concurrency(16).timeout(Duration::from_secs(60)).build()?;
+//! # Ok::<(), blobflow_operators::fetch::SettingError>(())
+//! ```
+
+#![allow(dead_code, unused_imports)]
+
+mod budget;
+mod builder;
+mod destination;
+mod digest;
+mod error;
+mod fetcher;
+mod file;
+mod guard;
+mod hosts;
+mod http;
+mod limits;
+mod metrics;
+mod opener;
+mod outage;
+mod pace;
+mod session;
+mod spill;
+mod stage;
+mod target;
+mod watch;
+
+#[cfg(test)]
+mod tests;
+
+pub use builder::{FetcherBuilder, SettingError};
+pub use error::{FetchError, LinkError, LocalFault, NullPolicy, Reason};
+pub use fetcher::Fetcher;
+pub use opener::{ByteStream, Opener, StreamError};
+pub use target::ByteRange;
+
+pub(crate) use session::{Admitted, Outcome, Session};
+pub(crate) use spill::SPILL_HEADER;
+pub(crate) use stage::{Content, Staged};
+pub(crate) use target::Location;

@@ -1,0 +1,89 @@
+//! What all the fetches of a process share.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use blobflow_runtime::TaskContext;
+use tokio::sync::Semaphore;
+
+use super::budget::Budget;
+use super::builder::{FetcherBuilder, SettingError, Settings};
+use super::error::NullPolicy;
+use super::hosts::Hosts;
+use super::http::Web;
+use super::limits::Limits;
+use super::outage::FailureWindow;
+use super::session::Session;
+
+/// The slots, connections and memory budget for fetching. Clones share them, so make one for
+/// the process and give it to every operator that fetches.
+#[derive(Clone)]
+pub struct Fetcher(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub settings: Settings,
+    pub limits: Limits,
+    pub hosts: Hosts,
+    pub web: Web,
+    pub budget: Arc<Budget>,
+    pub spill_writes: Semaphore,
+    pub failures: FailureWindow,
+}
+
+impl Fetcher {
+    /// Starts from the defaults.
+    pub fn builder() -> FetcherBuilder {
+        FetcherBuilder::default()
+    }
+
+    pub(super) fn new(settings: Settings) -> Result<Self, SettingError> {
+        let limits = Limits::of_process(settings.concurrency);
+        if limits.fetches < settings.concurrency {
+            tracing::info!("`ulimit -n` leaves room for {} fetches at once", limits.fetches);
+        }
+        Ok(Self(Arc::new(Shared {
+            hosts: Hosts::new(&settings, limits.fetches),
+            web: Web::new(&settings, limits)?,
+            budget: Budget::new(settings.memory),
+            spill_writes: Semaphore::new(limits.spill_writes),
+            failures: FailureWindow::new(settings.max_failure_ratio),
+            limits,
+            settings,
+        })))
+    }
+
+    /// Up to `count` hosts with the most missing objects and fetch failures, worst first.
+    /// The counts are exact for up to 4,096 failing hosts, and lower bounds beyond that.
+    pub fn top_failing_hosts(&self, count: usize) -> Vec<(String, u64)> {
+        self.0.hosts.top_failing(count)
+    }
+
+    pub(crate) fn session(&self, context: &TaskContext, policy: NullPolicy) -> Session {
+        Session::new(self.0.clone(), context, policy)
+    }
+
+    /// The fetches in flight at most, after sizing to the descriptor limit.
+    pub(crate) fn concurrency(&self) -> usize {
+        self.0.limits.fetches
+    }
+
+    pub(crate) fn memory(&self) -> u64 {
+        self.0.settings.memory
+    }
+
+    /// Whether the latest fetches fail at a rate that would soon trip the failure ratio.
+    pub(crate) fn suspects_outage(&self) -> bool {
+        self.0.failures.suspects_outage()
+    }
+}
+
+impl fmt::Debug for Fetcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fetcher").field("concurrency", &self.concurrency()).finish_non_exhaustive()
+    }
+}
+
+/// No lock here guards state that a panic could leave half changed.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

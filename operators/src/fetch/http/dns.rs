@@ -1,0 +1,225 @@
+//! Looks host names up in the process, and passes the addresses through the guard.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use hickory_resolver::TokioResolver;
+use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig, ResolverOpts};
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::net::{DnsError, NetError};
+use hickory_resolver::system_conf::read_system_conf;
+use tokio::sync::{OnceCell, Semaphore};
+use tokio::time::Instant;
+use url::Host;
+
+use super::Setback;
+use crate::fetch::builder::Settings;
+use crate::fetch::error::{LinkError, LocalFault, Reason};
+use crate::fetch::fetcher::lock;
+use crate::fetch::guard;
+use crate::fetch::limits::is_out_of_descriptors;
+use crate::fetch::watch::Watch;
+
+/// An answer is kept at least this long, whatever its time to live.
+const KEEP: Duration = Duration::from_secs(30);
+
+pub(super) struct Names {
+    servers: Vec<SocketAddr>,
+    patience: Duration,
+    resolver: OnceCell<TokioResolver>,
+    in_flight: Semaphore,
+}
+
+/// The latest answer for one host, which all its fetches share.
+#[derive(Default)]
+pub(super) struct Addresses {
+    state: Mutex<State>,
+    looking_up: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    allowed: Vec<IpAddr>,
+    failure: Option<LinkError>,
+    valid_until: Option<Instant>,
+    lookups: u64,
+}
+
+impl State {
+    fn verdict(&self) -> Result<(), Setback> {
+        match self.failure.clone() {
+            None => Ok(()),
+            Some(error) if error.reason() == Reason::Resolver => Err(Setback::Transient(error)),
+            Some(error) => Err(Setback::Final(error.into())),
+        }
+    }
+}
+
+impl Addresses {
+    pub fn latest(&self) -> Vec<IpAddr> {
+        lock(&self.state).allowed.clone()
+    }
+
+    pub fn are_routable(&self) -> bool {
+        self.latest().iter().any(is_routable)
+    }
+}
+
+/// Connecting a UDP socket sends nothing, and fails if the machine has no way to the address.
+fn is_routable(address: &IpAddr) -> bool {
+    let probe = || UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?.connect((*address, 9));
+    address.is_ipv4() || probe().is_ok()
+}
+
+impl Names {
+    pub fn new(settings: &Settings, lookups: usize) -> Self {
+        Self {
+            servers: settings.dns_servers.clone(),
+            patience: 2 * settings.connect_timeout,
+            resolver: OnceCell::new(),
+            in_flight: Semaphore::new(lookups),
+        }
+    }
+
+    /// Makes `addresses` current. Only addresses that pass `public_only`'s guard are kept, and
+    /// `None` turns the guard off.
+    pub async fn resolve(
+        &self,
+        host: Host<&str>,
+        addresses: &Addresses,
+        public_only: Option<bool>,
+        now: Instant,
+        watch: &mut Watch,
+    ) -> Result<(), Setback> {
+        let seen = {
+            let state = lock(&addresses.state);
+            if state.valid_until.is_some_and(|until| until > now) {
+                return state.verdict();
+            }
+            state.lookups
+        };
+        let refresh = async {
+            let _alone = watch.excuse(addresses.looking_up.lock()).await;
+            if lock(&addresses.state).lookups == seen {
+                let found = match host {
+                    Host::Domain(name) => self.look_up(name, watch).await?,
+                    Host::Ipv4(ip) => Ok((vec![ip.into()], KEEP)),
+                    Host::Ipv6(ip) => Ok((vec![ip.into()], KEEP)),
+                };
+                store(&mut lock(&addresses.state), found, public_only);
+            }
+            lock(&addresses.state).verdict()
+        };
+        Box::pin(refresh).await
+    }
+
+    /// The inner error is about the name, and the outer one about this machine.
+    async fn look_up(&self, name: &str, watch: &mut Watch) -> Result<Found, Setback> {
+        let _turn = watch.excuse(self.in_flight.acquire()).await;
+        let resolver = self.resolver.get_or_try_init(|| async { self.new_resolver() }).await?;
+        let trouble = |cause: &dyn std::fmt::Display| {
+            // The resolver reports a socket that it could not open in several ways.
+            shortage()?;
+            Ok(Err(LinkError::new(Reason::Resolver, format!("cannot look up {name}: {cause}"))))
+        };
+        match watch.limit(self.patience, resolver.lookup_ip(name)).await {
+            Ok(Ok(found)) => {
+                let left = found.valid_until().saturating_duration_since(Instant::now().into_std());
+                Ok(Ok((found.iter().collect(), left.max(KEEP))))
+            }
+            Ok(Err(NetError::Dns(DnsError::NoRecordsFound(_)))) => {
+                Ok(Err(LinkError::new(Reason::Dns, format!("no such name: {name}"))))
+            }
+            Ok(Err(NetError::Io(error))) if is_out_of_descriptors(&error) => {
+                Err(Setback::Shortage(error.into()))
+            }
+            Ok(Err(_)) if !is_dns_name(name) => {
+                Ok(Err(LinkError::new(Reason::InvalidUri, "the host is not a valid name")))
+            }
+            Ok(Err(error)) => trouble(&error),
+            Err(_) => trouble(&"the name server did not answer"),
+        }
+    }
+
+    fn new_resolver(&self) -> Result<TokioResolver, Setback> {
+        // A hosts file that could not be opened would be taken as empty for good.
+        shortage()?;
+        let only = |servers: &[SocketAddr]| {
+            let servers = servers.iter().map(|address| {
+                let mut server = NameServerConfig::udp_and_tcp(address.ip());
+                server.connections.iter_mut().for_each(|to| to.port = address.port());
+                server
+            });
+            (ResolverConfig::from_name_servers(servers.collect()), ResolverOpts::default())
+        };
+        let (config, mut options) = match self.servers.is_empty() {
+            // Without settings, the C library asks this machine too.
+            true => {
+                read_system_conf().unwrap_or_else(|_| only(&[(Ipv4Addr::LOCALHOST, 53).into()]))
+            }
+            false => only(&self.servers),
+        };
+        options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
+        options.num_concurrent_reqs = 1;
+        options.max_active_requests = 1024;
+        options.cache_size = 16_384;
+        let builder = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
+        builder.with_options(options).build().map_err(|error| {
+            Setback::Final(LocalFault::new("set up DNS", error, "Pass --dns-server").into())
+        })
+    }
+}
+
+/// Addresses, and how long they hold.
+type Found = Result<(Vec<IpAddr>, Duration), LinkError>;
+
+fn is_dns_name(name: &str) -> bool {
+    hickory_resolver::proto::rr::Name::from_utf8(name).is_ok()
+}
+
+fn shortage() -> Result<(), Setback> {
+    match std::fs::File::open("/dev/null") {
+        Err(error) if is_out_of_descriptors(&error) => Err(Setback::Shortage(error.into())),
+        _ => Ok(()),
+    }
+}
+
+fn store(state: &mut State, found: Found, public_only: Option<bool>) {
+    let keep = match &found {
+        Ok((_, keep)) => *keep,
+        Err(error) if error.reason() == Reason::Resolver => Duration::ZERO,
+        Err(_) => KEEP,
+    };
+    state.lookups += 1;
+    state.valid_until = Some(Instant::now() + keep);
+    let allowed = found.and_then(|(addresses, _)| usable(addresses, public_only));
+    state.failure = allowed.map(|allowed| state.allowed = allowed).err();
+}
+
+fn usable(mut addresses: Vec<IpAddr>, public_only: Option<bool>) -> Result<Vec<IpAddr>, LinkError> {
+    let mut refusal = LinkError::new(Reason::Dns, "the name has no address");
+    if let Some(public_only) = public_only {
+        addresses.retain(|&ip| guard::check(ip, public_only).map_err(|why| refusal = why).is_ok());
+    }
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    match addresses.first() {
+        None => return Err(refusal),
+        Some(IpAddr::V4(_)) => addresses.retain(is_routable),
+        Some(IpAddr::V6(_)) => {}
+    }
+    Ok(addresses)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refused_addresses_are_dropped_from_an_answer() {
+        let [link_local, loopback] = ["169.254.7.7", "127.0.0.1"].map(|ip| ip.parse().unwrap());
+        assert_eq!(usable(vec![link_local, loopback], Some(false)), Ok(vec![loopback]));
+        assert_eq!(usable(vec![link_local], Some(false)).unwrap_err().reason(), Reason::Refused);
+        assert_eq!(usable(vec![loopback], Some(true)).unwrap_err().reason(), Reason::Refused);
+    }
+}

@@ -1,0 +1,89 @@
+//! Bounds the open connections over all hosts, by dropping the clients used longest ago.
+
+use std::sync::{Arc, Mutex};
+
+use lru::LruCache;
+
+use super::transport::Client;
+use crate::fetch::error::LocalFault;
+use crate::fetch::fetcher::lock;
+
+pub(super) struct Pool {
+    limit: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    hosts: LruCache<Arc<str>, Entry>,
+    /// The sum of the entries' `connections`.
+    connections: usize,
+}
+
+#[derive(Default)]
+struct Entry {
+    client: Option<Client>,
+    /// The most exchanges that ran at once, each of which may have left a connection open.
+    connections: usize,
+    leases: Lease,
+}
+
+/// Marks one connection as busy while it lives.
+#[derive(Default)]
+pub(super) struct Lease(Arc<()>);
+
+impl Entry {
+    fn busy(&self) -> usize {
+        Arc::strong_count(&self.leases.0) - 1
+    }
+}
+
+impl Pool {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, state: Mutex::new(State { hosts: LruCache::unbounded(), connections: 0 }) }
+    }
+
+    /// Also tells whether the exchange may get a connection that was used before.
+    pub fn lease(
+        &self,
+        host: &Arc<str>,
+        new_client: impl FnOnce() -> Result<Client, LocalFault>,
+    ) -> Result<(Client, Lease, bool), LocalFault> {
+        let state = &mut *lock(&self.state);
+        let entry = state.hosts.get_or_insert_mut(host.clone(), Entry::default);
+        let (client, used) = match &entry.client {
+            Some(client) => (client.clone(), true),
+            None => (entry.client.insert(new_client()?).clone(), false),
+        };
+        let lease = Lease(entry.leases.0.clone());
+        if entry.busy() > entry.connections {
+            entry.connections += 1;
+            state.connections += 1;
+            state.trim(self.limit);
+        }
+        Ok((client, lease, used))
+    }
+
+    pub fn close_idle(&self) {
+        lock(&self.state).trim(0);
+    }
+}
+
+impl State {
+    fn trim(&mut self, limit: usize) {
+        for _ in 0..self.hosts.len() {
+            if self.connections <= limit {
+                return;
+            }
+            let Some((host, mut entry)) = self.hosts.pop_lru() else { return };
+            let busy = entry.busy();
+            if busy < entry.connections {
+                self.connections -= entry.connections - busy;
+                entry.connections = busy;
+                entry.client = None;
+            }
+            if busy > 0 {
+                self.hosts.put(host, entry);
+            }
+        }
+    }
+}

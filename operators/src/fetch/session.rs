@@ -1,0 +1,219 @@
+//! One element's way from a location to a whole body, a NULL or the end of the task.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use blobflow_runtime::{Cancelled, TaskContext, TaskError};
+use bytes::Bytes;
+use tokio::sync::mpsc::Sender;
+
+use super::destination::{Destination, Output};
+use super::digest::Digests;
+use super::error::{Fault, FetchError, LinkError, NullPolicy};
+use super::fetcher::Shared;
+use super::file::{self, OpenSource};
+use super::hosts::Slot;
+use super::metrics::Metrics;
+use super::stage::{Stage, Staged, Traits};
+use super::target::{ByteRange, Location, Target};
+use super::{http, opener};
+
+/// One task's use of the fetcher.
+#[derive(Clone)]
+pub(crate) struct Session(Arc<Task>);
+
+pub(super) struct Task {
+    pub shared: Arc<Shared>,
+    pub context: TaskContext,
+    pub metrics: Metrics,
+    pub open_source: OpenSource,
+    policy: NullPolicy,
+}
+
+impl Task {
+    pub async fn cancellable<T>(
+        &self,
+        work: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let finished = self.context.token().run_until_cancelled(work).await;
+        finished.unwrap_or(Err(Fault::Cancelled))
+    }
+}
+
+/// How an element ended, short of ending its task.
+#[derive(Debug)]
+pub(crate) enum Outcome<T> {
+    Body(T),
+    Null(LinkError),
+}
+
+impl Session {
+    pub(super) fn new(shared: Arc<Shared>, context: &TaskContext, policy: NullPolicy) -> Self {
+        let (metrics, open_source) = (Metrics::new(context), OpenSource::default());
+        Self(Arc::new(Task { shared, context: context.clone(), metrics, open_source, policy }))
+    }
+
+    /// Waits for a slot at the location's host, and only then for one of the process's.
+    pub async fn admit(&self, location: Location) -> Result<Admitted, Cancelled> {
+        let shared = &self.0.shared;
+        let (target, range) = location.parse(&shared.settings);
+        let slot = tokio::select! {
+            biased;
+            slot = shared.hosts.admit(shared.hosts.of(&target)) => slot?,
+            () = self.0.context.token().cancelled() => return Err(Cancelled),
+        };
+        if self.0.context.token().is_cancelled() {
+            return Err(Cancelled);
+        }
+        Ok(Admitted { task: self.0.clone(), target, range, slot, digests: Digests::default() })
+    }
+}
+
+/// An element that holds its slots. They come free when its body has arrived.
+pub(crate) struct Admitted {
+    task: Arc<Task>,
+    target: Target,
+    range: Option<ByteRange>,
+    slot: Slot,
+    digests: Digests,
+}
+
+impl Admitted {
+    /// Asks for [`Staged::sha256`].
+    pub fn with_sha256(mut self) -> Self {
+        self.digests.enable_sha256();
+        self
+    }
+
+    /// Makes any body without this MD5, SHA-256 or SHA-512 a fetch failure.
+    pub fn expect_digest(mut self, hex: &str) -> Self {
+        if let Err(error) = self.digests.expect(hex) {
+            self.target = Target::Invalid { shown: self.target.redacted(), error };
+        }
+        self
+    }
+
+    /// Fetches the whole body into a stage.
+    pub fn stage(mut self) -> impl Future<Output = Result<Outcome<Staged>, TaskError>> + Send {
+        Box::pin(async move {
+            let started = Instant::now();
+            let staged = self.fill_stage().await;
+            self.settle(staged.map(|staged| (staged.len(), staged)), started, false)
+        })
+    }
+
+    /// Sends the body as it arrives, and gives its length. It is NULL only if nothing was sent.
+    pub fn stream(
+        mut self,
+        chunks: Sender<Bytes>,
+    ) -> impl Future<Output = Result<Outcome<u64>, TaskError>> + Send {
+        Box::pin(async move {
+            let started = Instant::now();
+            // Elements that wait for the output hold slots, so one given up might never return.
+            self.slot.keep_while_waiting();
+            let (sent, result) = match self.target {
+                Target::Custom(..) => (0, self.stage_then_send(&chunks).await),
+                _ => {
+                    let (sent, result) = self.transfer(Output::Direct(&chunks)).await;
+                    (sent, result.map(|_| sent))
+                }
+            };
+            self.settle(result.map(|len| (len, len)), started, sent > 0)
+        })
+    }
+
+    async fn stage_then_send(&mut self, chunks: &Sender<Bytes>) -> Result<u64, Fault> {
+        let staged = self.fill_stage().await?;
+        let len = staged.len();
+        self.task.cancellable(staged.send(&self.task, chunks)).await.map(|()| len)
+    }
+
+    async fn fill_stage(&mut self) -> Result<Staged, Fault> {
+        let task = self.task.clone();
+        let mut stage = Stage::new(&task);
+        match self.transfer(Output::Stage(&mut stage)).await {
+            (len, Ok(traits)) => stage.finish(len, traits).await,
+            (_, Err(Fault::Link(error))) => stage.discard().await.and(Err(error.into())),
+            (_, Err(fault)) => Err(fault),
+        }
+    }
+
+    /// Also tells how many bytes reached `output`.
+    async fn transfer(&mut self, output: Output<'_, '_>) -> (u64, Result<Traits, Fault>) {
+        let (task, range) = (&*self.task, self.range);
+        let settings = &task.shared.settings;
+        let digests = std::mem::take(&mut self.digests);
+        let mut destination = Destination::new(output, digests, settings.max_size);
+        let to = &mut destination;
+        let result = match &self.target {
+            Target::Http(url) => {
+                let download = std::pin::pin!(http::download(task, &mut self.slot, url, range, to));
+                task.cancellable(download).await
+            }
+            Target::File(path) => {
+                task.cancellable(Box::pin(file::read(task, path, range, to))).await
+            }
+            Target::Custom(url, uri) => {
+                let opener = &*settings.openers[url.scheme()];
+                Box::pin(opener::read(task, opener, uri, range, to)).await
+            }
+            Target::Invalid { error, .. } => Err(error.clone().into()),
+        };
+        (destination.len(), result.and_then(|()| Ok(destination.finish()?)))
+    }
+
+    /// Counts the element, once, and applies the policy.
+    fn settle<T>(
+        &self,
+        result: Result<(u64, T), Fault>,
+        started: Instant,
+        partly_sent: bool,
+    ) -> Result<Outcome<T>, TaskError> {
+        let Task { shared, context, metrics, .. } = &*self.task;
+        let settled = match result {
+            Ok((len, body)) => {
+                shared.failures.record(false);
+                metrics.success.add(1);
+                metrics.bytes.add(len);
+                Ok(Outcome::Body(body))
+            }
+            Err(Fault::Cancelled) => return Err(TaskError::Cancelled),
+            // What breaks while a job is being torn down says nothing about the link.
+            Err(_) if context.token().is_cancelled() => return Err(TaskError::Cancelled),
+            Err(Fault::Local(fault)) => {
+                Err(FetchError::Local { url: self.target.redacted(), fault })
+            }
+            Err(Fault::Link(error)) => self.null_or_fatal(error, partly_sent).map(Outcome::Null),
+        };
+        metrics.total.add(1);
+        metrics.latency.record(started.elapsed());
+        settled.map_err(|error| {
+            metrics.fatal.add(1);
+            TaskError::Failed(Box::new(error))
+        })
+    }
+
+    fn null_or_fatal(&self, error: LinkError, partly_sent: bool) -> Result<LinkError, FetchError> {
+        let Task { shared, context, metrics, policy, .. } = &*self.task;
+        context.counter(&format!("fetch.failed.{}", error.reason())).add(1);
+        shared.hosts.count_failure(&self.target);
+        let url = self.target.redacted();
+        if partly_sent {
+            return Err(FetchError::Partial { url, error });
+        }
+        if !policy.covers(&error) {
+            return Err(FetchError::Link { url, error });
+        }
+        let too_many = shared.failures.record(!error.is_missing());
+        match too_many {
+            _ if error.is_missing() => metrics.null_missing.add(1),
+            None => metrics.null_failure.add(1),
+            Some(failures) => {
+                let ratio = shared.settings.max_failure_ratio;
+                return Err(FetchError::Outage { failures, ratio, url, error });
+            }
+        }
+        tracing::debug!(%url, %error, "storing NULL");
+        Ok(error)
+    }
+}

@@ -1,0 +1,227 @@
+//! Holds one body, in memory and then on disk, until it is known to be whole.
+
+use std::mem::take;
+use std::path::Path;
+
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+
+use super::budget::Charge;
+use super::digest::Sha256Sum;
+use super::error::{Fault, LocalFault};
+use super::session::Task;
+use super::spill::SpillFile;
+
+/// A chunk keeps the connection's whole read buffer alive. Chunks below this size are packed into
+/// a buffer of our own. Larger ones are kept, and charged double, since the read buffer grows and
+/// shrinks by halves to fit them.
+const PACK_BELOW: usize = 16 << 10;
+/// How much a spilled body gathers for one write, while the budget allows.
+const BATCH: u64 = 1 << 20;
+
+pub(super) struct Stage<'a> {
+    task: &'a Task,
+    chunks: Vec<Bytes>,
+    packed: Vec<u8>,
+    /// The bytes in `chunks` and `packed`, which follow those in `spill`.
+    buffered: u64,
+    charge: Charge,
+    /// Covers what the connection reads ahead while this body is arriving.
+    read_ahead: Charge,
+    spill: Option<SpillFile>,
+    crc: crc32fast::Hasher,
+}
+
+impl<'a> Stage<'a> {
+    pub fn new(task: &'a Task) -> Self {
+        Self {
+            task,
+            chunks: Vec::new(),
+            packed: Vec::new(),
+            buffered: 0,
+            charge: Charge::new(&task.shared.budget),
+            read_ahead: Charge::new(&task.shared.budget),
+            spill: None,
+            crc: crc32fast::Hasher::new(),
+        }
+    }
+
+    /// `to_come` counts this chunk and all after it, if that is known.
+    pub async fn push(&mut self, chunk: Bytes, to_come: Option<u64>) -> Result<(), Fault> {
+        self.crc.update(&chunk);
+        self.buffered += chunk.len() as u64;
+        if chunk.len() < PACK_BELOW {
+            self.pack(&chunk, to_come);
+        } else {
+            self.seal_packed();
+            self.charge.add(2 * chunk.len() as u64);
+            self.read_ahead.raise_to(2 * chunk.len() as u64);
+            self.chunks.push(chunk);
+        }
+        let shared = &self.task.shared;
+        let room = if self.spill.is_some() { BATCH } else { shared.settings.spill_threshold };
+        if self.buffered > room || (self.buffered >= PACK_BELOW as u64 && shared.budget.is_spent())
+        {
+            self.flush(false).await?;
+        }
+        Ok(())
+    }
+
+    fn pack(&mut self, chunk: &[u8], to_come: Option<u64>) {
+        if self.packed.capacity() - self.packed.len() < chunk.len() {
+            self.seal_packed();
+            let size = to_come.unwrap_or(u64::MAX).clamp(chunk.len() as u64, PACK_BELOW as u64);
+            self.packed.reserve_exact(size as usize);
+            self.charge.add(size);
+        }
+        self.packed.extend_from_slice(chunk);
+    }
+
+    fn seal_packed(&mut self) {
+        if !self.packed.is_empty() {
+            self.chunks.push(take(&mut self.packed).into());
+        }
+    }
+
+    async fn flush(&mut self, last: bool) -> Result<(), Fault> {
+        self.seal_packed();
+        let Task { shared, context, metrics, .. } = self.task;
+        let mut file = self.spill.take().unwrap_or_else(|| {
+            metrics.spills.add(1);
+            SpillFile::new(context)
+        });
+        let chunks = take(&mut self.chunks);
+        let _turn = shared.spill_writes.acquire().await;
+        let write = move || -> Result<SpillFile, Fault> {
+            file.append(&chunks)?;
+            if last {
+                file.close()?;
+            }
+            Ok(file)
+        };
+        self.spill = Some(context.blocking(write).await??);
+        self.buffered = 0;
+        self.charge.clear();
+        Ok(())
+    }
+
+    /// Hashes what is staged so far.
+    pub async fn sha256(&mut self) -> Result<Sha256Sum, Fault> {
+        let mut hash = Sha256::new();
+        let mut position = 0;
+        while let Some(file) = self.spill.take_if(|file| position < file.len()) {
+            let _turn = self.task.shared.spill_writes.acquire().await;
+            let hash_piece = move || -> Result<_, Fault> {
+                let piece = file.read(position)?;
+                Ok((Some(file), hash.chain_update(&piece), position + piece.len() as u64))
+            };
+            (self.spill, hash, position) = self.task.context.blocking(hash_piece).await??;
+        }
+        self.chunks.iter().for_each(|chunk| hash.update(chunk));
+        Ok(hash.chain_update(&self.packed).finalize().into())
+    }
+
+    pub async fn finish(mut self, len: u64, traits: Traits) -> Result<Staged, Fault> {
+        self.read_ahead.clear();
+        if self.spill.is_some() || (len > 0 && self.task.shared.budget.is_spent()) {
+            self.flush(true).await?;
+        }
+        self.seal_packed();
+        let Self { chunks, spill, charge, crc, .. } = self;
+        let spill = spill.map(Box::new);
+        Ok(Staged { chunks, spill, _charge: charge, len, crc: crc.finalize(), traits })
+    }
+
+    pub async fn discard(self) -> Result<(), Fault> {
+        if let Some(file) = self.spill {
+            self.task.context.blocking(move || file.delete()).await??;
+        }
+        Ok(())
+    }
+}
+
+/// What is known of a body besides its bytes.
+#[derive(Default)]
+pub(super) struct Traits {
+    pub content_type: Option<Box<str>>,
+    pub sha256: Option<Sha256Sum>,
+}
+
+/// A whole body. Dropping it frees its memory and, as far as possible, its file.
+pub(crate) struct Staged {
+    chunks: Vec<Bytes>,
+    spill: Option<Box<SpillFile>>,
+    _charge: Charge,
+    len: u64,
+    crc: u32,
+    traits: Traits,
+}
+
+/// Where a staged body is.
+pub(crate) enum Content<'a> {
+    Memory(&'a [Bytes]),
+    /// A closed file, whose payload starts at [`SPILL_HEADER`](super::SPILL_HEADER). It may be
+    /// renamed away.
+    Spilled(&'a Path),
+}
+
+impl Staged {
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The CRC-32 of the payload.
+    pub fn crc(&self) -> u32 {
+        self.crc
+    }
+
+    pub fn content(&self) -> Content<'_> {
+        match &self.spill {
+            Some(file) => Content::Spilled(file.path()),
+            None => Content::Memory(&self.chunks),
+        }
+    }
+
+    /// The response's `Content-Type`.
+    pub fn content_type(&self) -> Option<&str> {
+        self.traits.content_type.as_deref()
+    }
+
+    /// Present if it was asked for before the fetch.
+    pub fn sha256(&self) -> Option<[u8; 32]> {
+        self.traits.sha256
+    }
+
+    /// Deletes the spill file and returns the memory to the budget. Blocks.
+    pub fn release(self) -> Result<(), LocalFault> {
+        self.spill.map_or(Ok(()), |file| file.delete())
+    }
+
+    /// Sends the body piece by piece, and releases it.
+    pub(super) async fn send(
+        mut self,
+        task: &Task,
+        output: &tokio::sync::mpsc::Sender<Bytes>,
+    ) -> Result<(), Fault> {
+        for chunk in take(&mut self.chunks) {
+            output.send(chunk).await.map_err(|_| Fault::Cancelled)?;
+        }
+        let Some(mut file) = self.spill else { return Ok(()) };
+        let mut position = 0;
+        while position < self.len {
+            let read = move || file.read(position).map(|piece| (file, piece));
+            let piece;
+            (file, piece) = task.context.blocking(read).await??;
+            position += piece.len() as u64;
+            output.send(piece).await.map_err(|_| Fault::Cancelled)?;
+        }
+        Ok(task.context.blocking(move || file.delete()).await??)
+    }
+}
+
+impl std::fmt::Debug for Staged {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let spilled = self.spill.is_some();
+        f.debug_struct("Staged").field("len", &self.len).field("spilled", &spilled).finish()
+    }
+}

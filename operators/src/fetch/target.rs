@@ -1,0 +1,128 @@
+//! Turns a row's value into something to open, and into a name that is safe to show.
+
+use std::path::PathBuf;
+
+use url::{ParseError, Position, Url};
+
+use super::builder::Settings;
+use super::error::{LinkError, Reason};
+use crate::blob::Descriptor;
+
+/// Where an element's bytes are.
+#[derive(Clone, Debug)]
+pub(crate) enum Location {
+    Url(String),
+    Descriptor(Descriptor),
+}
+
+/// The part of an object that a descriptor names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ByteRange {
+    /// The first byte's position.
+    pub offset: u64,
+    /// The number of bytes, or `None` for all that follow.
+    pub length: Option<u64>,
+}
+
+pub(super) enum Target {
+    Http(Url),
+    File(PathBuf),
+    /// A registered scheme, with the URI as the row spells it.
+    Custom(Url, String),
+    Invalid {
+        shown: String,
+        error: LinkError,
+    },
+}
+
+impl Location {
+    pub(super) fn parse(self, settings: &Settings) -> (Target, Option<ByteRange>) {
+        match self {
+            Self::Url(text) => (Target::parse(text.trim(), settings), None),
+            Self::Descriptor(descriptor) => {
+                let range = ByteRange { offset: descriptor.offset(), length: descriptor.length() };
+                (Target::parse(descriptor.uri(), settings), Some(range))
+            }
+        }
+    }
+}
+
+impl Target {
+    fn parse(text: &str, settings: &Settings) -> Self {
+        let invalid = |detail: String| Self::Invalid {
+            shown: redact_text(text),
+            error: LinkError::new(Reason::InvalidUri, detail),
+        };
+        match Url::parse(text) {
+            Ok(url) if is_http(&url) => Self::Http(url),
+            Ok(url) if settings.openers.contains_key(url.scheme()) => {
+                Self::Custom(url, text.to_owned())
+            }
+            Ok(url) if url.scheme() == "file" => match url.to_file_path() {
+                Ok(path) => Self::File(path),
+                Err(()) => invalid("a file URL cannot name another host".into()),
+            },
+            Ok(_) => invalid("the scheme is not http, https, file or a registered one".into()),
+            Err(ParseError::RelativeUrlWithoutBase) => {
+                let absolute = text.starts_with('/') && !text.starts_with("//");
+                if absolute || !settings.allowed_dirs.is_empty() {
+                    Self::File(text.into())
+                } else {
+                    invalid("no scheme such as https://".into())
+                }
+            }
+            Err(error) => invalid(error.to_string()),
+        }
+    }
+
+    /// The name to use in messages.
+    pub fn redacted(&self) -> String {
+        match self {
+            Self::Http(url) => redact(url),
+            Self::Custom(url, _) if url.has_host() => redact(url),
+            Self::Custom(_, text) => redact_text(text),
+            Self::File(path) => redact_text(&path.to_string_lossy()),
+            Self::Invalid { shown, .. } => shown.clone(),
+        }
+    }
+}
+
+pub(super) fn is_http(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
+/// The host and port.
+pub(super) fn authority(url: &Url) -> &str {
+    &url[Position::BeforeHost..Position::AfterPort]
+}
+
+fn redact(url: &Url) -> String {
+    shorten(&format!("{}://{}{}", url.scheme(), authority(url), url.path()))
+}
+
+/// In text that is no URL, a password may lie on either side of a `?`, so both sides go.
+fn redact_text(text: &str) -> String {
+    let before_query = text.split(['?', '#']).next().unwrap_or_default();
+    match text.rfind('@') {
+        None => shorten(before_query),
+        Some(at) if at < before_query.len() => shorten(&format!("…{}", &before_query[at..])),
+        Some(_) => "a value that may hold credentials".into(),
+    }
+}
+
+fn shorten(text: &str) -> String {
+    let printable = |c: char| if c.is_control() { '\u{fffd}' } else { c };
+    let mut shown: String = text.chars().take(300).map(printable).collect();
+    shown.extend(text.chars().nth(300).map(|_| '…'));
+    shown
+}
+
+/// Redacts each URL inside a message that someone else wrote.
+pub(super) fn redact_message(message: &str) -> String {
+    let words = message.split_whitespace().map(|word| match word.contains("://") {
+        true => redact_text(word),
+        false => word.to_owned(),
+    });
+    shorten(&words.collect::<Vec<_>>().join(" "))
+}
