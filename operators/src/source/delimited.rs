@@ -28,6 +28,8 @@ const STRAY: &str =
 struct Dialect {
     separator: u8,
     quotes: bool,
+    /// Spaces after a separator are layout, as the header shows by having them too.
+    spaced: bool,
 }
 
 /// The cells of one record, without their quotes.
@@ -83,6 +85,7 @@ impl Dialect {
                 }
                 at += spaces(at);
             } else {
+                at += if self.spaced { spaces(at) } else { 0 };
                 let rest = &input[at..];
                 let length = memchr3(self.separator, b'\n', b'\r', rest).unwrap_or(rest.len());
                 cells.bytes.extend_from_slice(&rest[..length]);
@@ -135,6 +138,7 @@ impl Dialect {
 
 pub(super) struct Delimited {
     dialect: Dialect,
+    has_comments: bool,
     names: Vec<String>,
     cells: Cells,
     columns: Vec<StringBuilder>,
@@ -145,14 +149,24 @@ impl Delimited {
     pub fn open(text: &mut Text, format: Format, settings: &Settings) -> io::Result<Self> {
         let separators = if format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
         let quotes = format == Format::Csv || settings.tsv_quotes;
-        let dialects =
-            separators.map(|separator| Dialect { separator, quotes: quotes || separator != b'\t' });
+        let dialects = separators.map(|separator| Dialect {
+            separator,
+            quotes: quotes || separator != b'\t',
+            spaced: false,
+        });
         let (mut dialect, names) = match (format, &settings.columns[..]) {
             (Format::Txt, columns) => {
                 let name = if let [name] = columns { name } else { "url" };
-                (Dialect { separator: WHOLE_LINE, quotes: false }, vec![name.to_owned()])
+                (
+                    Dialect { separator: WHOLE_LINE, quotes: false, spaced: false },
+                    vec![name.to_owned()],
+                )
             }
-            (_, []) => read_header(text, &dialects, settings)?,
+            (_, []) => {
+                // A header that names its columns only once unquoted shows that quotes enclose.
+                let quoted_tabs = Dialect { separator: b'\t', quotes: true, spaced: false };
+                read_header(text, &[&dialects[..], &[quoted_tabs]].concat(), settings)?
+            }
             (_, names) => {
                 let fitting = |cells: &Cells| {
                     (cells.filled().max(1)..=cells.ends.len()).contains(&names.len())
@@ -166,17 +180,26 @@ impl Delimited {
             dialect.separator = WHOLE_LINE;
         }
         let columns = names.iter().map(|_| StringBuilder::new()).collect();
-        Ok(Self { dialect, names, cells: Cells::default(), columns })
+        Ok(Self {
+            dialect,
+            has_comments: format == Format::Txt,
+            names,
+            cells: Cells::default(),
+            columns,
+        })
     }
 
     pub fn fields(&self) -> Vec<Field> {
         self.names.iter().map(|name| text_field(name)).collect()
     }
 
-    /// Reads the next record that is neither blank nor the header again.
+    /// Reads the next record that is not blank, a comment or the header again.
     pub fn read(&mut self, text: &mut Text, record: &mut Record) -> io::Result<bool> {
         while self.dialect.read(text, record, &mut self.cells)? {
-            if record.fault.is_some() || (self.cells.filled() > 0 && !self.is_header()) {
+            let is_comment = self.has_comments && record.bytes.starts_with(b"#");
+            if record.fault.is_some()
+                || !(self.cells.filled() == 0 || is_comment || self.is_header())
+            {
                 return Ok(true);
             }
         }
@@ -282,6 +305,8 @@ fn read_header(
     if cells.ends.len() == 1 && dialect.separator != b'\t' {
         dialect.separator = WHOLE_LINE;
     }
+    dialect.spaced = cells.filled() > 1
+        && cells.iter().take(cells.filled()).skip(1).all(|cell| cell.starts_with(b" "));
     let name = |cell| match str::from_utf8(cell) {
         Ok(name) if !name.contains('\0') => Ok(trim(name).to_owned()),
         _ => Err(faulty("the text is not UTF-8; save the file as UTF-8")),

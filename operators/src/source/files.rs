@@ -74,7 +74,7 @@ impl Settings {
 /// let lists = Files::new("lists/*.parquet").and("extra.csv.gz").require("url").shard(0, 4);
 /// ```
 pub struct Files {
-    settings: Settings,
+    pub(super) settings: Settings,
     schema: Option<SchemaRef>,
     /// Pipes that [`Files::schema`] has begun to read.
     pipes: VecDeque<List>,

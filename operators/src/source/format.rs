@@ -4,6 +4,8 @@ use std::path::Path;
 use std::str::FromStr;
 
 use super::ListError;
+use super::columns::same_name;
+use super::files::Settings;
 
 /// The format of a list. gzip and zstd are recognised by content, whatever the format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +43,19 @@ impl Format {
         let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
         let mut extensions = name.split_once('.')?.1.rsplit('.').map(str::trim);
         Self::named(extensions.find(|part| !matches!(*part, "gz" | "gzip" | "zst" | "zstd"))?)
+    }
+
+    /// Spreadsheets save tables as `.txt` too, which a header or a list of columns gives away.
+    pub(super) fn of_txt_file(first_line: &[u8], settings: &Settings) -> Self {
+        let line = String::from_utf8_lossy(first_line);
+        let cells: Vec<_> = line.split(['\t', ',', ';', '|']).collect();
+        let has = |name| cells.iter().any(|cell| same_name(cell.trim_matches('"'), name));
+        let is_header = cells.len() > 1 && !line.contains("://") && settings.wanted().all(has);
+        match (is_header || settings.columns.len() > 1, line.contains('\t')) {
+            (false, _) => Self::Txt,
+            (true, true) => Self::Tsv,
+            (true, false) => Self::Csv,
+        }
     }
 
     /// The format of a list whose name does not tell, from its first line.

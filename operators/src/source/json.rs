@@ -2,19 +2,18 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::{fmt, io};
+use std::io;
 
 use arrow_array::ArrayRef;
 use arrow_array::builder::{ArrayBuilder, ListBuilder, MapBuilder, StringBuilder};
 use arrow_schema::{DataType, Field, SchemaRef};
-use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::Format;
 use super::columns::{find, same_name, text_field, trim};
 use super::files::Settings;
 use super::json_frames::Layout;
+use super::json_values::{Key, Members, is_nested, members, parse, standardised, text_of};
 use super::text::{Record, Text};
 
 const SAMPLE_RECORDS: usize = 10_000;
@@ -22,76 +21,6 @@ const SAMPLE_RECORDS: usize = 10_000;
 const PIPE_SAMPLE_RECORDS: usize = 1000;
 /// More keys than this are data, as in an object keyed by id, and not columns.
 const COLUMN_LIMIT: usize = 4096;
-
-#[derive(Deserialize)]
-struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// An object's members in order, with their values as written.
-struct Members<'a>(Vec<(Key<'a>, &'a RawValue)>);
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Members(Vec::with_capacity(8)))
-    }
-}
-
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(member) = map.next_entry()? {
-            self.0.push(member);
-        }
-        Ok(self)
-    }
-}
-
-fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, String> {
-    serde_json::from_str(json).map_err(|cause| {
-        // The parser's own line numbers count from the record, not from the file.
-        let message = cause.to_string();
-        let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
-        format!("invalid JSON record: {problem:.200}")
-    })
-}
-
-/// A record is an object, or a bare URL.
-fn members(record: &str) -> Result<Members<'_>, String> {
-    let record = trim(record);
-    if record.starts_with('"') {
-        return Ok(Members(vec![(Key("url".into()), parse(record)?)]));
-    }
-    parse(record.strip_suffix(',').unwrap_or(record))
-}
-
-fn is_nested(value: &RawValue) -> bool {
-    value.get().starts_with(['[', '{'])
-}
-
-/// A string's content, a number's spelling, or the JSON of anything nested.
-fn text_of(value: &RawValue) -> Result<Option<Cow<'_, str>>, String> {
-    Ok(match value.get() {
-        "null" => None,
-        json if json.starts_with('"') => Some(parse::<Key>(json)?.0),
-        json if is_nested(value) => Some(without_layout(json).into()),
-        json => Some(json.into()),
-    })
-}
-
-/// The same value must give the same text, however its file is indented.
-fn without_layout(json: &str) -> String {
-    let (mut in_string, mut escaped) = (false, false);
-    let is_content = |&c: &char| {
-        in_string ^= c == '"' && !escaped;
-        escaped = c == '\\' && !escaped;
-        in_string || !c.is_ascii_whitespace()
-    };
-    json.chars().filter(is_content).collect()
-}
 
 /// What the sample holds under one key.
 #[derive(Clone, Copy, PartialEq)]
@@ -254,6 +183,7 @@ impl Json {
 
     /// Adds the whole record, or nothing and says what is wrong with it.
     pub fn append(&mut self, record: &str) -> Result<(), String> {
+        let record = &standardised(record);
         let mut row: Vec<Option<Value>> = self.columns.iter().map(|_| None).collect();
         for (usual, (Key(key), value)) in members(record)?.0.into_iter().enumerate() {
             let key = column_name(&key);
@@ -298,7 +228,8 @@ fn sample(text: &mut Text, layout: Layout) -> io::Result<Vec<Field>> {
             Err(cause) if cause.kind() != io::ErrorKind::FileTooLarge => return Err(cause),
             _ => break,
         }
-        let Ok(Ok(Members(all))) = str::from_utf8(&record.bytes).map(members) else { continue };
+        let Ok(json) = str::from_utf8(&record.bytes).map(standardised) else { continue };
+        let Ok(Members(all)) = members(&json) else { continue };
         for (Key(key), value) in &all {
             let key = column_name(key);
             let place = places.get(key).copied().unwrap_or_else(|| {

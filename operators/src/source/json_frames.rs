@@ -21,17 +21,12 @@ pub(super) enum Layout {
 impl Layout {
     /// Either extension is used for either layout, so the first line decides.
     pub fn of(text: &mut Text, format: Format) -> io::Result<Self> {
-        text.look_ahead(|text| {
-            if text.skip_while(|byte| byte.is_ascii_whitespace())? == Some(b'[') {
-                return Ok(Self::Values);
-            }
-            let mut first = Record::default();
-            text.read_line(&mut first)?;
-            let is_whole = serde_json::from_slice::<IgnoredAny>(&first.bytes).is_ok();
-            let spans_lines =
-                first.bytes.trim_ascii() == b"{" || (format == Format::Json && !is_whole);
-            Ok(if spans_lines { Self::Values } else { Self::Lines })
-        })
+        let first = text.first_line()?;
+        let spans_lines = match first.trim_ascii() {
+            [b'[', ..] | [b'{'] => true,
+            line => format == Format::Json && serde_json::from_slice::<IgnoredAny>(line).is_err(),
+        };
+        Ok(if spans_lines { Self::Values } else { Self::Lines })
     }
 
     /// Reads the next record. Returns false at the end.

@@ -35,6 +35,8 @@ struct Progress {
 pub(super) struct Fingerprint {
     pub size: u64,
     pub digest: u64,
+    /// Tells a moved file from a new one with the same content.
+    pub modified: i64,
     /// While the file has this stamp, it need not be hashed again.
     pub stamp: Option<u64>,
 }

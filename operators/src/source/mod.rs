@@ -25,6 +25,7 @@ mod format;
 mod iter;
 mod json;
 mod json_frames;
+mod json_values;
 mod ledger;
 mod list;
 mod listing;

@@ -107,7 +107,7 @@ impl Reader {
             bytes_read: context.counter("bytes_read"),
             bytes_total: context.counter("bytes_total"),
         };
-        reader.enqueue(files)?;
+        reader.enqueue(files, true)?;
         let finished = reader.ledger.files();
         let finished = finished.values().filter(|entry| entry.stage == Stage::Finished);
         reader.bytes_behind = finished.map(|entry| entry.fingerprint.size).sum();
@@ -119,8 +119,8 @@ impl Reader {
         Survey { settings: &self.settings, ledger: &self.ledger, stop: &self.stop }
     }
 
-    fn enqueue(&mut self, files: Vec<ListFile>) -> Result<(), ListError> {
-        self.queue = self.survey().unread(files)?;
+    fn enqueue(&mut self, files: Vec<ListFile>, at_start: bool) -> Result<(), ListError> {
+        self.queue = self.survey().unread(files, at_start)?;
         self.surveyed = true;
         Ok(())
     }
@@ -155,7 +155,7 @@ impl Reader {
             if std::mem::take(&mut self.surveyed) {
                 return Ok(Step::Idle(interval));
             }
-            self.enqueue(Listing::of(&self.settings, &self.stop)?.files)?;
+            self.enqueue(Listing::of(&self.settings, &self.stop)?.files, false)?;
             self.count_bytes();
         }
         Ok(Step::Busy)

@@ -16,6 +16,8 @@ pub(super) struct Stat {
     pub size: u64,
     /// Differs after any write, but also after a touch or a copy.
     pub stamp: u64,
+    /// In nanoseconds. Survives a move.
+    pub modified: i64,
     changed: SystemTime,
 }
 
@@ -30,6 +32,10 @@ impl Stat {
         Self {
             size: metadata.len(),
             stamp: xxh3_64(&facts.flat_map(u64::to_le_bytes).collect::<Vec<_>>()),
+            modified: metadata
+                .mtime()
+                .wrapping_mul(1_000_000_000)
+                .wrapping_add(metadata.mtime_nsec()),
             changed: UNIX_EPOCH + since_epoch,
         }
     }

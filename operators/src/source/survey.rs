@@ -25,7 +25,7 @@ impl Survey<'_> {
     pub fn fingerprint(&self, file: &ListFile) -> io::Result<Fingerprint> {
         let stamp = file.stat.has_rested(CLOCK_GRAIN).then_some(file.stat.stamp);
         let digest = digest(file, self.settings, self.stop)?;
-        Ok(Fingerprint { size: file.stat.size, digest, stamp })
+        Ok(Fingerprint { size: file.stat.size, digest, modified: file.stat.modified, stamp })
     }
 
     /// The file's fingerprint, if its content is still `known`.
@@ -51,13 +51,17 @@ impl Survey<'_> {
     }
 
     /// The files that have rows left to read, starting with one that is partly read.
-    pub fn unread(&self, files: Vec<ListFile>) -> Result<VecDeque<ListFile>, ListError> {
+    pub fn unread(
+        &self,
+        files: Vec<ListFile>,
+        at_start: bool,
+    ) -> Result<VecDeque<ListFile>, ListError> {
         let mut absent = self.absent(&files);
         let mut unread = VecDeque::new();
         for file in files {
             let stage = match self.ledger.get(&file.name()) {
                 Some(entry) => self.revisit(&file, entry)?,
-                None => self.trace_move(&file, &mut absent)?,
+                None => self.trace_move(&file, &mut absent, at_start)?,
             };
             match stage {
                 Some(Stage::Reading(_)) => unread.push_front(file),
@@ -66,6 +70,7 @@ impl Survey<'_> {
             }
         }
         let mut absent: Vec<_> = absent.into_values().flatten().collect();
+        absent.retain(|(_, entry)| !matches!(entry.stage, Stage::Removed(_)));
         absent.sort_by(|(left, _), (right, _)| left.cmp(right));
         if let Some((file, _)) = absent.iter().find(|(_, entry)| entry.stage != Stage::Finished) {
             return Err(ListError::Vanished { file: file.clone() });
@@ -76,12 +81,12 @@ impl Survey<'_> {
         Ok(unread)
     }
 
-    /// The files that have gone since the last survey, by size.
+    /// The known files that are not there, by size.
     fn absent(&self, files: &[ListFile]) -> HashMap<u64, Vec<(String, Entry)>> {
         let present: HashSet<_> = files.iter().map(ListFile::name).collect();
         let mut absent = HashMap::<_, Vec<_>>::new();
         for (name, entry) in self.ledger.files().iter() {
-            if !present.contains(name) && !matches!(entry.stage, Stage::Removed(_)) {
+            if !present.contains(name) {
                 absent.entry(entry.fingerprint.size).or_default().push((name.clone(), *entry));
             }
         }
@@ -106,13 +111,24 @@ impl Survey<'_> {
         Ok(Some(now.stage))
     }
 
-    /// A new name for the content of a file that has just gone is that file, moved.
+    /// The stage of a file with a new name, if it is an absent file that has moved.
+    ///
+    /// Between runs the input may have been copied elsewhere, so content alone decides. Otherwise
+    /// the time of writing must agree too, since a producer may well publish one list twice.
     fn trace_move(
         &self,
         file: &ListFile,
         absent: &mut HashMap<u64, Vec<(String, Entry)>>,
+        at_start: bool,
     ) -> Result<Option<Stage>, ListError> {
-        let Some(alike) = absent.get_mut(&file.stat.size) else { return Ok(None) };
+        let was_removed = |entry: &Entry| matches!(entry.stage, Stage::Removed(_));
+        let may_be = |(_, entry): &(String, Entry)| {
+            entry.fingerprint.modified == file.stat.modified || (at_start && !was_removed(entry))
+        };
+        let Some(alike) = absent.get_mut(&file.stat.size).filter(|all| all.iter().any(may_be))
+        else {
+            return Ok(None);
+        };
         let fingerprint = match self.fingerprint(file) {
             Ok(fingerprint) => fingerprint,
             Err(cause)
@@ -122,10 +138,12 @@ impl Survey<'_> {
             }
             Err(cause) => return Err(ListError::unreadable(&file.name())(cause)),
         };
-        let same =
-            alike.iter().position(|(_, entry)| entry.fingerprint.digest == fingerprint.digest);
-        Ok(same.map(|index| {
-            let (from, Entry { stage, .. }) = alike.remove(index);
+        let is_same = |known: &(String, Entry)| {
+            known.1.fingerprint.digest == fingerprint.digest && may_be(known)
+        };
+        Ok(alike.iter().position(is_same).map(|index| {
+            let (from, entry) = alike.remove(index);
+            let stage = if was_removed(&entry) { Stage::Finished } else { entry.stage };
             self.ledger.rename(&from, file.name(), Entry { fingerprint, stage });
             stage
         }))

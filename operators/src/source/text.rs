@@ -219,6 +219,17 @@ impl Text {
         Ok(false)
     }
 
+    /// The start of the next line that is not blank, which may be of any length. Consumes nothing.
+    pub fn first_line(&mut self) -> io::Result<Vec<u8>> {
+        self.look_ahead(|text| {
+            text.skip_while(|byte| byte.is_ascii_whitespace())?;
+            let end = |text: &Self| memchr2(b'\n', b'\r', text.pending());
+            while end(text).is_none() && text.pending().len() < CHUNK && text.fill()? {}
+            let length = end(text).unwrap_or(usize::MAX).min(text.pending().len()).min(CHUNK);
+            Ok(text.pending()[..length].to_vec())
+        })
+    }
+
     /// Runs `look`, then goes back to where it began.
     pub fn look_ahead<R>(&mut self, look: impl FnOnce(&mut Self) -> R) -> R {
         let before = (self.start, self.place, self.looking_ahead);

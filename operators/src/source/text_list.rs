@@ -30,16 +30,11 @@ pub(super) struct TextList {
 impl TextList {
     pub fn open(mut text: Text, format: Option<Format>, settings: &Settings) -> io::Result<Self> {
         let format = match format {
+            Some(Format::Txt) if settings.format.is_none() => {
+                Format::of_txt_file(&text.first_line()?, settings)
+            }
             Some(format) => format,
-            None => text.look_ahead(|text| {
-                // A JSON array may be one line of any length.
-                if text.skip_while(|byte| byte.is_ascii_whitespace())? == Some(b'[') {
-                    return Ok(Format::Json);
-                }
-                let mut first = Record::default();
-                text.read_line(&mut first)?;
-                io::Result::Ok(Format::of_first_line(&first.bytes, settings.columns.len() > 1))
-            })?,
+            None => Format::of_first_line(&text.first_line()?, settings.columns.len() > 1),
         };
         let parser = match format {
             Format::Json | Format::JsonLines => {

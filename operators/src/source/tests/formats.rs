@@ -23,6 +23,12 @@ async fn the_same_rows_as_people_save_them() {
         ("parts.csv.GZ", [gzip("id,url,caption\n"), gzip(body)].concat()),
         ("rows.csv.zst", zstd::encode_all(clean.as_bytes(), 1).unwrap()),
         ("rows.tsv", tsv.into()),
+        ("excel.txt", utf16(tsv)),
+        (
+            "quoted.tsv",
+            clean.replace("url", "\"url\"").replace(',', "\t").replace("a\t ", "a, ").into(),
+        ),
+        ("spaced.csv", clean.replace(',', ", ").replace(",  ", ", ").into()),
         ("rows.jsonl", format!("{one}\r\n\r\n{two}").into()),
         ("lines.json", format!("{one}\n{two}\n").into()),
         ("array.json", format!("\u{feff}[{one},{two}]").into()),
@@ -45,7 +51,9 @@ async fn the_same_rows_as_people_save_them() {
 async fn a_list_of_one_column_keeps_whole_lines() {
     let folder = Folder::new();
     let urls = "http://a/1,2;3\r\n \r\nhttp://a/\"b\"\n";
-    for (name, header) in [("a.txt", ""), ("b.txt", "URL\n"), ("c.csv", "url\n"), ("d", "")] {
+    for (name, header) in
+        [("a.txt", "# Shoes\n"), ("b.txt", "URL\n"), ("c.csv", "url\n"), ("d", "")]
+    {
         let mut files = folder.list(name, format!("{header}{urls}"));
         assert_eq!(names(&mut files), ["url"]);
         assert_eq!(read(files).await.unwrap(), ["http://a/1,2;3", "http://a/\"b\""], "{name}");
@@ -122,6 +130,14 @@ async fn json_keeps_spelling_and_shape() {
 }
 
 #[tokio::test]
+async fn pythons_numbers_are_read() {
+    let content = r#"{"url": "\"NaN", "a": NaN, "b": [-Infinity, Infinity]}"#;
+    let folder = Folder::new();
+    let rows = read(folder.list("a.jsonl", content)).await.unwrap();
+    assert_eq!(rows, ["\"NaN|~|[-Infinity, Infinity]"]);
+}
+
+#[tokio::test]
 async fn a_json_key_beyond_the_sample_is_not_dropped() {
     let folder = Folder::new();
     let content = "{\"url\":1}\n".repeat(10_000) + r#"{"url":[2],"rare":3}"#;
@@ -170,5 +186,44 @@ async fn damaged_and_foreign_files_are_refused() {
     ] {
         let files = folder.list(name, content).bad_records(folder.path("bad"));
         assert_refused(read(files).await, &[name, hint]);
+    }
+}
+
+#[tokio::test]
+async fn random_cells_survive_quoting_across_reads() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut cell = || -> String {
+        let pieces = ["a", "é", "\"", ",", ";", " ", "\r\n", "\n", "\\", "]", "}", "NaN"];
+        (0..random.usize(0..30)).map(|_| random.choice(pieces).unwrap()).chain(["z"]).collect()
+    };
+    let rows: Vec<_> = (0..4000).map(|_| (cell(), cell())).collect();
+    let quoted = |cell: &str| format!("\"{}\"", cell.replace('"', "\"\""));
+    let table = lines(rows.len(), |n| format!("{},{}\r\n", quoted(&rows[n].0), quoted(&rows[n].1)));
+    let objects: Vec<_> =
+        rows.iter().map(|(a, url)| serde_json::json!({"a": a, "url": url})).collect();
+    let wanted: Vec<_> = rows.iter().map(|(a, url)| format!("{a}|{url}")).collect();
+    let folder = Folder::new();
+    assert!(read(folder.list("a.csv", format!("a,url\n{table}"))).await.unwrap() == wanted);
+    let array = serde_json::to_string_pretty(&objects).unwrap();
+    assert!(read(folder.list("a.json", array)).await.unwrap() == wanted);
+}
+
+#[tokio::test]
+async fn random_damage_gives_rows_or_an_error_that_names_the_file() {
+    let (folder, mut random) = (Folder::new(), fastrand::Rng::with_seed(8));
+    let json = r#"[{"url": ["é", 1], "m": {"k": NaN}}, {"url": "\u00e9\""}]"#;
+    for (name, sample) in
+        [("a.csv", "é\nid,url\n\"1\",\"é\"\"\"\n"), ("a.json", json), ("a.dat", &json[1..])]
+    {
+        for _ in 0..300 {
+            let mut content = sample.as_bytes().to_vec();
+            for _ in 0..random.usize(1..4) {
+                let at = random.usize(..content.len());
+                content[at] = *random.choice(b"\"\\,\t\r\n []{}\0\xff").unwrap();
+            }
+            if let Err(message) = read(folder.list(name, content)).await {
+                assert!(message.contains(name), "{message}");
+            }
+        }
     }
 }

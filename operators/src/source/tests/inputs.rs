@@ -121,6 +121,15 @@ async fn following_takes_files_as_they_appear_and_survives_a_restart() {
     assert_eq!(reading.next().await.unwrap().unwrap(), ["1|m"]);
     publish("a.csv", "id,url\n2,a\n");
     assert_eq!(reading.next().await.unwrap().unwrap(), ["2|a"]);
+    fs::rename(folder.path("m.csv"), folder.path("moved.csv")).unwrap();
+    publish("n.csv", "id,url\n4,n\n");
+    assert_eq!(reading.next().await.unwrap().unwrap(), ["4|n"]);
+    // The same list, published again at another time, is new.
+    fs::remove_file(folder.path("a.csv")).unwrap();
+    let again = folder.write("again.tmp", "id,url\n2,a\n");
+    fs::File::open(&again).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::rename(again, folder.path("b.csv")).unwrap();
+    assert_eq!(reading.next().await.unwrap().unwrap(), ["2|a"]);
     let position = reading.files.position();
     publish("z.csv", "id,url\n3,z\n");
     let mut reading = Reading::open(folder.all().follow(INTERVAL), Some(&position)).await.unwrap();

@@ -108,7 +108,7 @@ async fn files_may_come_and_go_but_not_one_that_is_partly_read() {
 #[test]
 fn the_position_forgets_files_that_went_long_ago() {
     let ledger = Ledger::new(Shard::WHOLE);
-    let fingerprint = Fingerprint { size: 1, digest: 2, stamp: None };
+    let fingerprint = Fingerprint { size: 1, digest: 2, modified: 3, stamp: None };
     ledger.set("kept".to_owned(), Entry { fingerprint, stage: Stage::Finished });
     for day in 0..3 {
         let names = (0..REMOVED_LIMIT).map(|n| format!("{day}/{n}"));
@@ -125,7 +125,7 @@ fn the_position_forgets_files_that_went_long_ago() {
 async fn a_position_of_version_one_still_opens() {
     let folder = Folder::new();
     let digest = xxhash_rust::xxh3::xxh3_64(b"a\nb\n");
-    let entry = (4_u64, digest, None::<u64>, 0_u8, (1_u64, 1_u64, 0_u64, false, false));
+    let entry = (4_u64, digest, 0_i64, None::<u64>, 0_u8, (1_u64, 1_u64, 0_u64, false, false));
     let stored = (0_u8, (0_u64, 1_u64), None::<String>, vec![("/old/a.txt", entry)]);
     let position = postcard::from_bytes(&postcard::to_allocvec(&stored).unwrap()).unwrap();
     assert_eq!(resume(folder.list("a.txt", "a\nb\n"), &position).await.unwrap(), ["b"]);
@@ -144,4 +144,21 @@ async fn an_iterator_resumes_from_every_position() {
         source.next().await.unwrap();
     }
     assert_eq!(all, Vec::from_iter(0..10_000));
+}
+
+#[test]
+fn only_an_unchanged_stamp_spares_the_hash() {
+    use crate::source::storage::{ListFile, Stat};
+
+    let folder = Folder::new();
+    let path = folder.write("a.txt", "a");
+    let file = ListFile { stat: Stat::of(&fs::metadata(&path).unwrap()), path };
+    let (settings, ledger) = (&folder.all().settings, &Ledger::new(Shard::WHOLE));
+    let survey = survey::Survey { settings, ledger, stop: &Default::default() };
+    let other = Fingerprint { size: 1, digest: 0, modified: 0, stamp: Some(file.stat.stamp) };
+    assert_eq!(survey.confirm(&file, other).unwrap(), Some(other));
+
+    fs::File::open(&file.path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    let touched = ListFile { stat: file.stat_now().unwrap(), ..file };
+    assert_eq!(survey.confirm(&touched, other).unwrap(), None);
 }
