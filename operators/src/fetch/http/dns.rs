@@ -5,9 +5,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use hickory_resolver::TokioResolver;
-use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig, ResolverOpts};
+use hickory_resolver::config::{NameServerConfig, ResolverConfig, ResolverOpts};
+use hickory_resolver::lookup_ip::LookupIp;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::net::{DnsError, NetError};
+use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::system_conf::read_system_conf;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::Instant;
@@ -62,14 +64,29 @@ impl Addresses {
     }
 
     pub fn are_routable(&self) -> bool {
-        self.latest().iter().any(is_routable)
+        self.latest().iter().any(|address| address.is_ipv4() || is_routable(address))
     }
 }
 
 /// Connecting a UDP socket sends nothing, and fails if the machine has no way to the address.
 fn is_routable(address: &IpAddr) -> bool {
-    let probe = || UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?.connect((*address, 9));
-    address.is_ipv4() || probe().is_ok()
+    let any: IpAddr =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    UdpSocket::bind((any, 0)).map_or_else(
+        |error| is_out_of_descriptors(&error),
+        |socket| socket.connect((*address, 9)).is_ok(),
+    )
+}
+
+/// One query for most names halves the load on the name server, and some never answer for IPv6.
+async fn ipv4_or_else_ipv6(resolver: &TokioResolver, name: Name) -> Result<LookupIp, NetError> {
+    let ask = async |kind| resolver.lookup(name.clone(), kind).await.map(LookupIp::from);
+    match ask(RecordType::A).await {
+        Ok(v4) if v4.iter().any(|address| is_routable(&address)) => Ok(v4),
+        Ok(v4) => Ok(ask(RecordType::AAAA).await.unwrap_or(v4)),
+        Err(none) if none.is_no_records_found() => ask(RecordType::AAAA).await,
+        Err(trouble) => Err(trouble),
+    }
 }
 
 impl Names {
@@ -116,6 +133,10 @@ impl Names {
 
     /// The inner error is about the name, and the outer one about this machine.
     async fn look_up(&self, name: &str, watch: &mut Watch) -> Result<Found, Setback> {
+        // Already in ASCII. The parser for Unicode would refuse an underscore, which real hosts have.
+        let Ok(query) = Name::from_ascii(name) else {
+            return Ok(Err(LinkError::new(Reason::InvalidUri, "the host is not a valid name")));
+        };
         let _turn = watch.excuse(self.in_flight.acquire()).await;
         let resolver = self.resolver.get_or_try_init(|| async { self.new_resolver() }).await?;
         let trouble = |cause: &dyn std::fmt::Display| {
@@ -123,7 +144,7 @@ impl Names {
             shortage()?;
             Ok(Err(LinkError::new(Reason::Resolver, format!("cannot look up {name}: {cause}"))))
         };
-        match watch.limit(self.patience, resolver.lookup_ip(name)).await {
+        match watch.limit(self.patience, ipv4_or_else_ipv6(resolver, query)).await {
             Ok(Ok(found)) => {
                 let left = found.valid_until().saturating_duration_since(Instant::now().into_std());
                 Ok(Ok((found.iter().collect(), left.max(KEEP))))
@@ -133,9 +154,6 @@ impl Names {
             }
             Ok(Err(NetError::Io(error))) if is_out_of_descriptors(&error) => {
                 Err(Setback::Shortage(error.into()))
-            }
-            Ok(Err(_)) if !is_dns_name(name) => {
-                Ok(Err(LinkError::new(Reason::InvalidUri, "the host is not a valid name")))
             }
             Ok(Err(error)) => trouble(&error),
             Err(_) => trouble(&"the name server did not answer"),
@@ -160,7 +178,6 @@ impl Names {
             }
             false => only(&self.servers),
         };
-        options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
         options.num_concurrent_reqs = 1;
         options.max_active_requests = 1024;
         options.cache_size = 16_384;
@@ -173,10 +190,6 @@ impl Names {
 
 /// Addresses, and how long they hold.
 type Found = Result<(Vec<IpAddr>, Duration), LinkError>;
-
-fn is_dns_name(name: &str) -> bool {
-    hickory_resolver::proto::rr::Name::from_utf8(name).is_ok()
-}
 
 fn shortage() -> Result<(), Setback> {
     match std::fs::File::open("/dev/null") {
@@ -202,13 +215,7 @@ fn usable(mut addresses: Vec<IpAddr>, public_only: Option<bool>) -> Result<Vec<I
     if let Some(public_only) = public_only {
         addresses.retain(|&ip| guard::check(ip, public_only).map_err(|why| refusal = why).is_ok());
     }
-    addresses.sort_by_key(IpAddr::is_ipv6);
-    match addresses.first() {
-        None => return Err(refusal),
-        Some(IpAddr::V4(_)) => addresses.retain(is_routable),
-        Some(IpAddr::V6(_)) => {}
-    }
-    Ok(addresses)
+    if addresses.is_empty() { Err(refusal) } else { Ok(addresses) }
 }
 
 #[cfg(test)]

@@ -129,10 +129,15 @@ impl<'a> Requester<'a> {
         }
     }
 
-    /// Waits, while other hosts use the process's slot.
+    /// Lets other elements use the process's slot until the next request.
+    pub fn step_aside(&mut self) {
+        self.slot.step_aside();
+        self.has_turn = false;
+    }
+
     pub async fn rest(&mut self, delay: Duration) {
         if !delay.is_zero() {
-            self.slot.step_aside();
+            self.step_aside();
             sleep(delay).await;
         }
     }

@@ -56,6 +56,10 @@ pub(super) fn check<'a>(
     url: &'a Url,
 ) -> BoxFuture<'a, Result<(), Fault>> {
     Box::pin(async move {
+        if !host.site.robots.initialized() {
+            // The one element that reads the file may need a slot that the waiting ones hold.
+            requester.step_aside();
+        }
         let rules = host.site.robots.get_or_try_init(|| read(requester, url)).await?;
         match rules.allow(&url[Position::BeforePath..Position::AfterQuery]) {
             Ok(true) => Ok(()),

@@ -1,11 +1,25 @@
 //! One element at a time, against real sockets and files.
 
+mod cancellation;
+mod descriptor_limit;
+mod names;
+mod policy;
+mod proxy;
 mod recovery;
+mod responses;
+mod schedule;
+mod sources;
+mod staging;
+mod tls;
 
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use blobflow_runtime::{TaskContext, TaskError};
+use futures::FutureExt;
+use futures::future::join_all;
 use tempfile::TempDir;
 
 use super::*;
@@ -138,5 +152,35 @@ fn assert_null<T>(fetched: Result<Outcome<T>, TaskError>, reason: Reason) -> Str
     match &fetched {
         Ok(Outcome::Null(error)) if error.reason() == reason => error.to_string(),
         _ => panic!("wanted NULL for {reason}, got {}", summary(&fetched)),
+    }
+}
+
+#[track_caller]
+fn assert_fatal<T>(fetched: Result<Outcome<T>, TaskError>) -> FetchError {
+    match fetched {
+        Err(TaskError::Failed(error)) => *error.downcast().unwrap(),
+        other => panic!("wanted a failure, got {}", summary(&other)),
+    }
+}
+
+#[track_caller]
+fn assert_local<T>(fetched: Result<Outcome<T>, TaskError>, words: &str) {
+    let error = assert_fatal(fetched);
+    assert!(matches!(error, FetchError::Local { .. }), "{error}");
+    assert!(error.to_string().contains(words), "{error}");
+}
+
+/// A port that refuses connections, and stays taken while the socket lives.
+fn closed_port() -> (socket2::Socket, std::net::SocketAddr) {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    let address = socket.local_addr().unwrap().as_socket().unwrap();
+    (socket, address)
+}
+
+/// Lets other tasks run until `holds`, for a state that has no event of its own.
+async fn until(holds: impl Fn() -> bool) {
+    while !holds() {
+        tokio::task::yield_now().await;
     }
 }
