@@ -8,6 +8,8 @@ pub mod blob;
 
 pub mod fetch;
 
+pub mod lookup;
+
 pub mod router;
 
 pub mod sink;

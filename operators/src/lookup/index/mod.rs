@@ -1,0 +1,303 @@
+//! A table's rows by key, on local disk, kept up with the table's snapshots.
+
+mod codec;
+mod layout;
+mod sorter;
+mod store;
+mod view;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow_schema::SchemaRef;
+use arrow_select::filter::filter_record_batch;
+use arrow_select::nullif::nullif;
+use blobflow_runtime::{BoxError, CancellationToken, Counter};
+use futures::TryStreamExt;
+use paimon::DataSplit;
+use paimon::spec::MergeEngine;
+
+use super::error::ReadError;
+use super::resolver::Resolver;
+use super::scan::{Change, Chunk, Mark, Scan};
+use crate::table::Table;
+use layout::Layout;
+pub(crate) use layout::Share;
+use sorter::{RUN_BYTES, Sorter};
+use store::Store;
+pub(crate) use view::{Matches, View};
+
+pub(crate) const DEFAULT_MEMORY: usize = 256 << 20;
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What an index holds, and where.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub keys: Vec<String>,
+    pub dir: PathBuf,
+    /// Turns descriptors into bytes. Without one, the index holds descriptors.
+    pub resolver: Option<Resolver>,
+    /// Without one, the index holds every row.
+    pub share: Option<Share>,
+    /// The size of the store's page cache.
+    pub memory: usize,
+    pub progress: Progress,
+}
+
+/// Counts that only rise.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Progress {
+    pub files_planned: Counter,
+    pub files_read: Counter,
+    pub rows_cached: Counter,
+    /// Loads of a whole snapshot, the first included.
+    pub builds: Counter,
+}
+
+/// The highest sequence number in each bucket of a primary-key table, by the bucket's folder.
+type Sequences = HashMap<String, i64>;
+
+/// Finds a table's rows by key. It is empty until the first [`TableIndex::refresh`].
+///
+/// A refresh reads only the files that new snapshots added. It reads the whole table again when
+/// those cannot say what changed.
+pub(crate) struct TableIndex {
+    scan: Scan,
+    layout: Arc<Layout>,
+    settings: Settings,
+    view: Option<Arc<View>>,
+    mark: Mark,
+    sequences: Sequences,
+    next_ordinal: u64,
+}
+
+impl TableIndex {
+    /// An index of all rows and columns of a table that exists, with its files in `dir`.
+    pub(crate) async fn open(
+        table: &Table,
+        keys: Vec<String>,
+        dir: PathBuf,
+        as_descriptor: bool,
+    ) -> Result<Self, ReadError> {
+        let scan = Scan::open(table).await?;
+        let resolver = (!as_descriptor).then(|| Resolver::of(scan.table()));
+        let (memory, progress) = (DEFAULT_MEMORY, Progress::default());
+        Self::new(scan, Settings { keys, dir, resolver, share: None, memory, progress })
+    }
+
+    /// `scan` must include the keys and the table's primary key.
+    pub(crate) fn new(scan: Scan, settings: Settings) -> Result<Self, ReadError> {
+        let layout = Arc::new(Layout::new(&scan, &settings.keys)?);
+        let (mark, sequences) = Default::default();
+        Ok(Self { scan, layout, settings, view: None, mark, sequences, next_ordinal: 0 })
+    }
+
+    /// Fails if no index can have these keys.
+    pub(crate) fn check(scan: &Scan, keys: &[String]) -> Result<(), ReadError> {
+        Layout::new(scan, keys).map(drop)
+    }
+
+    pub(crate) fn schema(&self) -> &SchemaRef {
+        &self.layout.schema
+    }
+
+    /// How many data files have been opened so far.
+    pub(crate) fn files_read(&self) -> u64 {
+        self.settings.progress.files_read.get()
+    }
+
+    /// The index as it is now, for probes that run beside a refresh.
+    pub(crate) fn view(&self) -> Option<Arc<View>> {
+        self.view.clone()
+    }
+
+    pub(crate) fn disk_bytes(&self) -> Result<u64, ReadError> {
+        let bytes = self.view.as_ref().map_or(Ok(0), |view| view.store.disk_bytes());
+        bytes.map_err(|cause| self.fault(cause.into()))
+    }
+
+    /// Every row for `keys`, as [`View::probe`] finds them.
+    pub(crate) fn probe(&self, keys: &[ArrayRef]) -> Result<Matches, ReadError> {
+        let Some(view) = &self.view else {
+            let rows = RecordBatch::new_empty(self.schema().clone());
+            let probed = keys.first().map_or(0, |key| key.len());
+            return Ok(Matches { rows, keys: Vec::<u32>::new().into(), probed });
+        };
+        view.probe(keys, usize::MAX)
+    }
+
+    /// Moves to the latest snapshot and returns its id, or `None` if the table has none yet.
+    ///
+    /// If it fails or is dropped, probes go on seeing the snapshot before.
+    pub(crate) async fn refresh(&mut self) -> Result<Option<i64>, ReadError> {
+        let caught_up = match self.catch_up().await {
+            Err(ReadError::Expired { .. }) => Err("an expired snapshot"),
+            Err(ReadError::Replaced(_)) => Err("a rollback or a new table"),
+            other => other?,
+        };
+        if let Err(reason) = caught_up {
+            let mark = self.scan.latest().await?;
+            let (table, snapshot) = (self.scan.address().name(), mark.id);
+            tracing::info!(table, snapshot, reason, "loading the whole table into a lookup cache");
+            let parts = self.scan.plan_whole(mark.id).await?;
+            let store = Store::create(&self.settings.dir, self.settings.memory);
+            self.load(Arc::new(store.map_err(|cause| self.fault(cause))?), &parts).await?;
+            (self.mark, self.sequences) = (mark, Sequences::new());
+            note_sequences(&mut self.sequences, &parts);
+            self.settings.progress.builds.add(1);
+        }
+        Ok((self.mark.id > 0).then_some(self.mark.id))
+    }
+
+    /// Applies the new snapshots, or gives the reason why only a whole load will do.
+    async fn catch_up(&mut self) -> Result<Result<(), &'static str>, ReadError> {
+        let Some(view) = self.view.clone() else { return Ok(Err("the first load")) };
+        let latest = self.scan.check_history(&self.mark).await?;
+        let (mut mark, mut parts, mut raised) = (self.mark.clone(), Vec::new(), Sequences::new());
+        while mark.id < latest {
+            let (next, change) = self.scan.step(&mark).await?;
+            mark = next;
+            match change {
+                Change::Rewritten(reason) => return Ok(Err(reason)),
+                _ if !self.last_write_wins() => return Ok(Err("the table's way of merging rows")),
+                Change::Reorganised { moved_blobs: true } if self.settings.resolver.is_none() => {
+                    return Ok(Err("a compaction of BLOB files"));
+                }
+                Change::Reorganised { .. } => continue,
+                Change::Added => {}
+            }
+            let added = self.scan.plan_added(mark.id).await?;
+            let is_late = |part: &DataSplit| {
+                let bucket = part.bucket_path();
+                let highest = raised.get(bucket).or(self.sequences.get(bucket));
+                part.data_files().iter().any(|file| Some(&file.min_sequence_number) <= highest)
+            };
+            if self.scan.has_primary_key() && added.iter().any(is_late) {
+                return Ok(Err("a commit whose sequence numbers are not the newest"));
+            }
+            note_sequences(&mut raised, &added);
+            parts.extend(added);
+        }
+        if !parts.is_empty() {
+            self.load(view.store.clone(), &parts).await?;
+        }
+        self.sequences.extend(raised);
+        self.mark = mark;
+        Ok(Ok(()))
+    }
+
+    /// Whether applying added files in order gives what Paimon's own merge gives.
+    fn last_write_wins(&self) -> bool {
+        let (table, options) = (self.scan.definition(), self.scan.definition().core_options());
+        !self.scan.has_primary_key()
+            || matches!(options.merge_engine(), Ok(MergeEngine::Deduplicate))
+                && options.sequence_fields().is_empty()
+                && !options.deletion_vectors_enabled()
+                && !options.ignore_delete()
+                && options.bucket() >= -1
+                && table.partition_keys().iter().all(|key| table.primary_keys().contains(key))
+    }
+
+    /// Puts the rows of `parts` into `store`, which then serves the probes.
+    async fn load(&mut self, store: Arc<Store>, parts: &[DataSplit]) -> Result<(), ReadError> {
+        let progress = &self.settings.progress;
+        let files = |part: &DataSplit| part.data_files().len() as u64;
+        progress.files_planned.add(parts.iter().map(files).sum());
+        let mut edits = Sorter::new(self.settings.dir.clone(), RUN_BYTES);
+        let (mut ordinal, mut logged) = (self.next_ordinal, Instant::now());
+        for part in parts {
+            let mut chunks = self.scan.read(part)?;
+            while let Some(chunk) = chunks.try_next().await? {
+                edits = self.add(edits, chunk, &mut ordinal).await?;
+                if logged.elapsed() >= LOG_INTERVAL {
+                    logged = Instant::now();
+                    let (read, of) = (progress.files_read.get(), progress.files_planned.get());
+                    let rows = progress.rows_cached.get();
+                    tracing::info!(files = read, of, rows, "loading a lookup cache");
+                }
+                // Decoding seldom waits, and a cancellation is seen only at a wait.
+                tokio::task::yield_now().await;
+            }
+            progress.files_read.add(files(part));
+        }
+        let (target, abandoned) = (store.clone(), CancellationToken::new());
+        let _abandon_on_drop = abandoned.clone().drop_guard();
+        let entries = self.on_disk(move || target.apply(edits, &abandoned)).await?;
+        let (layout, dir) = (self.layout.clone(), self.settings.dir.clone());
+        self.view = Some(Arc::new(View { entries, store, layout, dir }));
+        self.next_ordinal = ordinal;
+        Ok(())
+    }
+
+    async fn add(
+        &self,
+        mut edits: Sorter,
+        (mut rows, kinds): Chunk,
+        ordinal: &mut u64,
+    ) -> Result<Sorter, ReadError> {
+        let mut held = self.layout.held(&rows, kinds.as_ref(), self.settings.share)?;
+        let blobs = self.scan.blob_columns();
+        let resolver = self.settings.resolver.as_ref().filter(|_| !blobs.is_empty());
+        if kinds.is_none() {
+            rows = filter_record_batch(&rows, &held)?;
+            held = vec![true; rows.num_rows()].into();
+        } else if resolver.is_some() {
+            rows = blank(rows, &blobs, &held)?;
+        }
+        let mut done = 0;
+        while done < rows.num_rows() {
+            let mut some = rows.slice(done, rows.num_rows() - done);
+            if let Some(resolver) = resolver {
+                some = resolver.resolve_some(&some, &blobs).await?;
+            }
+            let held = held.slice(done, some.num_rows());
+            self.layout.edit(&mut edits, some.columns(), &held, *ordinal, kinds.is_some())?;
+            self.settings.progress.rows_cached.add(held.true_count() as u64);
+            *ordinal += some.num_rows() as u64;
+            done += some.num_rows();
+            if edits.is_full() {
+                edits = self.on_disk(move || Ok(edits.spill().map(|()| edits)?)).await?;
+            }
+        }
+        Ok(edits)
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, BoxError> + Send + 'static,
+    ) -> Result<T, ReadError> {
+        let done = tokio::task::spawn_blocking(work).await;
+        done.unwrap_or_else(|panic| Err(panic.into())).map_err(|cause| self.fault(cause))
+    }
+
+    fn fault(&self, cause: BoxError) -> ReadError {
+        ReadError::Cache { dir: self.settings.dir.clone(), cause }
+    }
+}
+
+fn note_sequences(sequences: &mut Sequences, parts: &[DataSplit]) {
+    for part in parts {
+        let highest = sequences.entry(part.bucket_path().to_owned()).or_insert(i64::MIN);
+        let numbers = part.data_files().iter().map(|file| file.max_sequence_number);
+        *highest = numbers.fold(*highest, i64::max);
+    }
+}
+
+/// Makes `columns` NULL in the rows that are not `held`, so that their bytes are never read.
+fn blank(
+    rows: RecordBatch,
+    columns: &[usize],
+    held: &BooleanArray,
+) -> Result<RecordBatch, ReadError> {
+    let unwanted = BooleanArray::new(!held.values(), None);
+    let (schema, mut arrays, _) = rows.into_parts();
+    let mut fields = schema.fields().to_vec();
+    for &column in columns {
+        arrays[column] = nullif(&arrays[column], &unwanted)?;
+        fields[column] = fields[column].as_ref().clone().with_nullable(true).into();
+    }
+    Ok(RecordBatch::try_new(Arc::new(arrow_schema::Schema::new(fields)), arrays)?)
+}

@@ -1,0 +1,297 @@
+//! Reads a table's snapshots, whole or one change at a time, with BLOBs as descriptors.
+
+use std::collections::HashMap;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{RecordBatch, StringArray};
+use arrow_schema::SchemaRef;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use paimon::arrow::build_target_arrow_schema;
+use paimon::spec::{
+    CommitKind, DataField, DataFileMeta, DataType, Manifest, ManifestList, Snapshot, TableSchema,
+};
+use paimon::{DataSplit, IncrementalScanMode};
+use serde::{Deserialize, Serialize};
+
+use super::error::{ReadError, find_column};
+use crate::table::Table;
+
+/// A snapshot, with what it takes to judge the next one. The default lies before the first.
+///
+/// It is stored in checkpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    pub id: i64,
+    /// Unique, so it tells this snapshot from one with the same id after a rollback.
+    manifest_list: String,
+    next_row_id: i64,
+    index_manifest: Option<String>,
+}
+
+impl From<&Snapshot> for Mark {
+    fn from(snapshot: &Snapshot) -> Self {
+        Self {
+            id: snapshot.id(),
+            manifest_list: snapshot.delta_manifest_list().to_owned(),
+            next_row_id: snapshot.next_row_id().unwrap_or(0),
+            index_manifest: snapshot.index_manifest().map(str::to_owned),
+        }
+    }
+}
+
+/// What a snapshot did to the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Change {
+    /// It added rows, or upserts and deletes.
+    Added,
+    /// It left every row as it was.
+    Reorganised { moved_blobs: bool },
+    /// It changed rows in a way that added files do not describe.
+    Rewritten(&'static str),
+}
+
+/// Rows, with their kinds (`+I`, `-U`, `+U`, `-D`) if they are changes to a primary-key table.
+pub(crate) type Chunk = (RecordBatch, Option<StringArray>);
+
+/// Some columns of a table, in the schema that it had when it was opened.
+#[derive(Clone, Debug)]
+pub(crate) struct Scan {
+    address: Table,
+    table: paimon::Table,
+    fields: Vec<DataField>,
+    schema: SchemaRef,
+}
+
+impl Scan {
+    /// Opens all columns.
+    pub(crate) async fn open(address: &Table) -> Result<Self, ReadError> {
+        Self::new(address, address.open().await?)
+    }
+
+    pub(super) fn new(address: &Table, table: paimon::Table) -> Result<Self, ReadError> {
+        let fields = table.schema().fields().to_vec();
+        let schema = build_target_arrow_schema(&fields).map_err(address.fault("read"))?;
+        Ok(Self { address: address.clone(), table, fields, schema })
+    }
+
+    /// Keeps these columns, in this order, each once.
+    pub(crate) fn project<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a String>,
+    ) -> Result<Self, ReadError> {
+        let mut kept = Vec::new();
+        for name in names {
+            let column = find_column("table", &self.schema, name)?;
+            if !kept.contains(&column) {
+                kept.push(column);
+            }
+        }
+        let fields = kept.iter().map(|&column| self.fields[column].clone()).collect();
+        Ok(Self { fields, schema: self.schema.project(&kept)?.into(), ..self.clone() })
+    }
+
+    pub(crate) fn address(&self) -> &Table {
+        &self.address
+    }
+
+    pub(crate) fn table(&self) -> &paimon::Table {
+        &self.table
+    }
+
+    pub(crate) fn definition(&self) -> &TableSchema {
+        self.table.schema()
+    }
+
+    pub(crate) fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    pub(crate) fn has_primary_key(&self) -> bool {
+        !self.definition().primary_keys().is_empty()
+    }
+
+    /// A table option that is false unless set.
+    pub(crate) fn flag(&self, option: &str) -> Result<bool, ReadError> {
+        let Some(value) = self.definition().options().get(option) else { return Ok(false) };
+        value.trim().to_ascii_lowercase().parse().map_err(|_| {
+            ReadError::Invalid(format!("the table's {option} is {value:?}; set true or false"))
+        })
+    }
+
+    /// The positions of the BLOB, `ARRAY<BLOB>` and `MAP<K, BLOB>` columns.
+    pub(crate) fn blob_columns(&self) -> Vec<usize> {
+        let is_blob = |column: &usize| {
+            let element = match self.fields[*column].data_type() {
+                DataType::Array(array) => array.element_type(),
+                DataType::Map(map) => map.value_type(),
+                scalar => scalar,
+            };
+            matches!(element, DataType::Blob(_))
+        };
+        (0..self.fields.len()).filter(is_blob).collect()
+    }
+
+    pub(crate) async fn latest(&self) -> Result<Mark, ReadError> {
+        let latest = self.table.snapshot_manager().get_latest_snapshot().await;
+        Ok(latest.map_err(self.fault())?.as_ref().map(Mark::from).unwrap_or_default())
+    }
+
+    pub(crate) async fn mark(&self, id: i64) -> Result<Mark, ReadError> {
+        Ok(Mark::from(&self.snapshot(id).await?))
+    }
+
+    /// Fails with `Replaced` if `mark` is no part of the table's history, and else gives the
+    /// latest snapshot's id.
+    pub(crate) async fn check_history(&self, mark: &Mark) -> Result<i64, ReadError> {
+        let latest = self.table.snapshot_manager().get_latest_snapshot_id().await;
+        let latest = latest.map_err(self.fault())?.unwrap_or(0);
+        match self.mark(mark.id).await {
+            Ok(found) if found == *mark => Ok(latest),
+            Err(ReadError::Expired { .. }) if latest >= mark.id => Ok(latest),
+            Ok(_) | Err(ReadError::Expired { .. }) => Err(self.replaced()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The snapshot after `mark`, and what it did.
+    pub(crate) async fn step(&self, mark: &Mark) -> Result<(Mark, Change), ReadError> {
+        let snapshot = self.snapshot(mark.id + 1).await?;
+        let next = Mark::from(&snapshot);
+        let change = match snapshot.commit_kind() {
+            CommitKind::OVERWRITE => Change::Rewritten("an overwrite"),
+            CommitKind::ANALYZE => Change::Reorganised { moved_blobs: false },
+            CommitKind::COMPACT => {
+                let (files, _) = self.touched_files(&snapshot).await.map_err(self.fault())?;
+                let moved_blobs = files.iter().any(|file| file.file_name.ends_with(".blob"));
+                Change::Reorganised { moved_blobs }
+            }
+            CommitKind::APPEND => {
+                let (files, removes) = self.touched_files(&snapshot).await.map_err(self.fault())?;
+                let is_old = |row_id| row_id < mark.next_row_id;
+                let marks_deletions = !self.has_primary_key()
+                    && self.definition().core_options().deletion_vectors_enabled()
+                    && next.index_manifest != mark.index_manifest;
+                if removes || marks_deletions {
+                    Change::Rewritten("a deletion or an update of rows")
+                } else if files.iter().any(|file| file.first_row_id.is_some_and(is_old)) {
+                    Change::Rewritten("a column update")
+                } else {
+                    Change::Added
+                }
+            }
+        };
+        Ok((next, change))
+    }
+
+    /// The parts that hold all rows of a snapshot.
+    pub(crate) async fn plan_whole(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
+        if id == 0 {
+            return Ok(Vec::new());
+        }
+        let table = self.with_options([ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
+        let plan = table.new_read_builder().new_scan().plan().await.map_err(self.fault())?;
+        Ok(self.in_order(plan.into_splits()))
+    }
+
+    /// The parts that a snapshot added, with the changes to each key in order.
+    pub(crate) async fn plan_added(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
+        let table = self.with_options([ONE_GROUP_A_SPLIT]);
+        let builder = table.new_read_builder();
+        let scan = builder.new_incremental_scan(IncrementalScanMode::Delta, id - 1, id);
+        let splits = scan.plan_combined_delta().await.map_err(self.fault())?.into_splits();
+        if !self.has_primary_key() {
+            return Ok(self.in_order(splits));
+        }
+        let files = splits.iter().flat_map(|split| {
+            split.data_files().iter().map(|file| {
+                DataSplit::builder()
+                    .with_snapshot(id)
+                    .with_partition(split.partition().clone())
+                    .with_bucket(split.bucket())
+                    .with_bucket_path(split.bucket_path().to_owned())
+                    .with_total_buckets(split.total_buckets())
+                    .with_data_files(vec![file.clone()])
+                    .with_streaming(true)
+                    .build()
+            })
+        });
+        Ok(self.in_order(files.collect::<Result<_, _>>().map_err(self.fault())?))
+    }
+
+    /// Streams one part. The same part always gives the same rows in the same order.
+    pub(crate) fn read(
+        &self,
+        part: &DataSplit,
+    ) -> Result<BoxStream<'static, Result<Chunk, ReadError>>, ReadError> {
+        // Whoever wants bytes resolves them, which bounds a batch by its size and not by its rows.
+        let table = self.with_options([("blob-as-descriptor", "true")]);
+        let mut builder = table.new_read_builder();
+        let read = builder.with_read_type(self.fields.clone()).new_read().map_err(self.fault())?;
+        let has_kinds = self.has_primary_key() && part.is_streaming();
+        let part = std::slice::from_ref(part);
+        let batches =
+            if has_kinds { read.to_arrow_with_row_kind(part) } else { read.to_arrow(part) };
+        let scan = self.clone();
+        let chunks = batches.map_err(self.fault())?.map(move |batch| {
+            let mut columns = batch.map_err(scan.fault())?.into_parts().1;
+            let kinds = has_kinds.then(|| columns.remove(0).as_string().clone());
+            Ok((RecordBatch::try_new(scan.schema.clone(), columns)?, kinds))
+        });
+        Ok(chunks.try_filter(|(rows, _)| std::future::ready(rows.num_rows() > 0)).boxed())
+    }
+
+    pub(crate) fn replaced(&self) -> ReadError {
+        ReadError::Replaced(self.address.location().to_owned())
+    }
+
+    async fn snapshot(&self, id: i64) -> Result<Snapshot, ReadError> {
+        self.table.snapshot_manager().get_snapshot(id).await.map_err(self.fault())
+    }
+
+    /// The files that a snapshot added or removed, and whether it removed any.
+    async fn touched_files(
+        &self,
+        snapshot: &Snapshot,
+    ) -> paimon::Result<(Vec<DataFileMeta>, bool)> {
+        let (io, snapshots) = (self.table.file_io(), self.table.snapshot_manager());
+        let list = snapshots.manifest_path(snapshot.delta_manifest_list());
+        let (mut files, mut removes) = (Vec::new(), false);
+        for manifest in ManifestList::read(io, &list).await? {
+            removes |= manifest.num_deleted_files() > 0;
+            let entries =
+                Manifest::read(io, &snapshots.manifest_path(manifest.file_name())).await?;
+            files.extend(entries.iter().map(|entry| entry.file().clone()));
+        }
+        Ok((files, removes))
+    }
+
+    /// Oldest first, by a rule of our own, because saved positions count parts.
+    fn in_order(&self, mut parts: Vec<DataSplit>) -> Vec<DataSplit> {
+        parts.sort_by_cached_key(|part| {
+            let ages = part.data_files().iter().map(|file| {
+                let written = file.creation_time.filter(|_| !self.has_primary_key());
+                (file.first_row_id, written, file.min_sequence_number, file.file_name.clone())
+            });
+            ages.min()
+        });
+        parts
+    }
+
+    fn with_options<const N: usize>(&self, options: [(&str, &str); N]) -> paimon::Table {
+        let owned = options.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        self.table.copy_with_options(HashMap::from(owned))
+    }
+
+    fn fault(&self) -> impl Fn(paimon::Error) -> ReadError {
+        |error| match error {
+            paimon::Error::SnapshotNotExist { snapshot_id: snapshot } => {
+                ReadError::Expired { table: self.address.location().to_owned(), snapshot }
+            }
+            other => self.address.fault("read")(other).into(),
+        }
+    }
+}
+
+/// Makes each split the least set of files that must be read together.
+const ONE_GROUP_A_SPLIT: (&str, &str) = ("source.split.target-size", "1");
