@@ -95,9 +95,9 @@ impl Hosts {
             return host.clone();
         }
         if table.hosts.len() >= table.sweep_at {
-            table
-                .hosts
-                .retain(|_, (host, used)| Arc::strong_count(host) > 1 || tick - *used < REMEMBERED);
+            table.hosts.retain(|_, (host, used)| {
+                Arc::strong_count(host) > 1 || host.site.has_client() || tick - *used < REMEMBERED
+            });
             table.sweep_at = table.hosts.len() + REMEMBERED;
         }
         let host = Arc::new(Host {

@@ -1,21 +1,17 @@
-//! Looks host names up in the process, and passes the addresses through the guard.
+//! Keeps each host's addresses current, and passes them through the guard.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use hickory_resolver::TokioResolver;
-use hickory_resolver::config::{NameServerConfig, ResolverConfig, ResolverOpts};
-use hickory_resolver::lookup_ip::LookupIp;
-use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::net::{DnsError, NetError};
-use hickory_resolver::proto::rr::{Name, RecordType};
-use hickory_resolver::system_conf::read_system_conf;
+use hickory_resolver::proto::rr::Name;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::Instant;
 use url::Host;
 
 use super::Setback;
+use super::resolver::{Resolver, is_routable};
 use crate::fetch::builder::Settings;
 use crate::fetch::error::{LinkError, LocalFault, Reason};
 use crate::fetch::fetcher::lock;
@@ -29,7 +25,7 @@ const KEEP: Duration = Duration::from_secs(30);
 pub(super) struct Names {
     servers: Vec<SocketAddr>,
     patience: Duration,
-    resolver: OnceCell<TokioResolver>,
+    resolver: OnceCell<Resolver>,
     in_flight: Semaphore,
 }
 
@@ -65,27 +61,6 @@ impl Addresses {
 
     pub fn are_routable(&self) -> bool {
         self.latest().iter().any(|address| address.is_ipv4() || is_routable(address))
-    }
-}
-
-/// Connecting a UDP socket sends nothing, and fails if the machine has no way to the address.
-fn is_routable(address: &IpAddr) -> bool {
-    let any: IpAddr =
-        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    UdpSocket::bind((any, 0)).map_or_else(
-        |error| is_out_of_descriptors(&error),
-        |socket| socket.connect((*address, 9)).is_ok(),
-    )
-}
-
-/// One query for most names halves the load on the name server, and some never answer for IPv6.
-async fn ipv4_or_else_ipv6(resolver: &TokioResolver, name: Name) -> Result<LookupIp, NetError> {
-    let ask = async |kind| resolver.lookup(name.clone(), kind).await.map(LookupIp::from);
-    match ask(RecordType::A).await {
-        Ok(v4) if v4.iter().any(|address| is_routable(&address)) => Ok(v4),
-        Ok(v4) => Ok(ask(RecordType::AAAA).await.unwrap_or(v4)),
-        Err(none) if none.is_no_records_found() => ask(RecordType::AAAA).await,
-        Err(trouble) => Err(trouble),
     }
 }
 
@@ -144,7 +119,7 @@ impl Names {
             shortage()?;
             Ok(Err(LinkError::new(Reason::Resolver, format!("cannot look up {name}: {cause}"))))
         };
-        match watch.limit(self.patience, ipv4_or_else_ipv6(resolver, query)).await {
+        match watch.limit(self.patience, resolver.look_up(query)).await {
             Ok(Ok(found)) => {
                 let left = found.valid_until().saturating_duration_since(Instant::now().into_std());
                 Ok(Ok((found.iter().collect(), left.max(KEEP))))
@@ -160,29 +135,10 @@ impl Names {
         }
     }
 
-    fn new_resolver(&self) -> Result<TokioResolver, Setback> {
+    fn new_resolver(&self) -> Result<Resolver, Setback> {
         // A hosts file that could not be opened would be taken as empty for good.
         shortage()?;
-        let only = |servers: &[SocketAddr]| {
-            let servers = servers.iter().map(|address| {
-                let mut server = NameServerConfig::udp_and_tcp(address.ip());
-                server.connections.iter_mut().for_each(|to| to.port = address.port());
-                server
-            });
-            (ResolverConfig::from_name_servers(servers.collect()), ResolverOpts::default())
-        };
-        let (config, mut options) = match self.servers.is_empty() {
-            // Without settings, the C library asks this machine too.
-            true => {
-                read_system_conf().unwrap_or_else(|_| only(&[(Ipv4Addr::LOCALHOST, 53).into()]))
-            }
-            false => only(&self.servers),
-        };
-        options.num_concurrent_reqs = 1;
-        options.max_active_requests = 1024;
-        options.cache_size = 16_384;
-        let builder = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
-        builder.with_options(options).build().map_err(|error| {
+        Resolver::of_system(&self.servers).map_err(|error| {
             Setback::Final(LocalFault::new("set up DNS", error, "Pass --dns-server").into())
         })
     }

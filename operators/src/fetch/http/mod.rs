@@ -8,6 +8,7 @@ mod dns;
 mod pool;
 mod recovery;
 mod request;
+mod resolver;
 mod robots;
 mod route;
 mod tls;
@@ -56,6 +57,13 @@ pub(super) struct Site {
     route: OnceLock<Box<route::Route>>,
     addresses: Arc<dns::Addresses>,
     robots: OnceCell<robots::Rules>,
+}
+
+impl Site {
+    /// Whether a pooled client reads these addresses, and so needs them kept current.
+    pub fn has_client(&self) -> bool {
+        Arc::strong_count(&self.addresses) > 1
+    }
 }
 
 /// How one exchange failed, by what is worth doing next.

@@ -2,7 +2,7 @@
 
 mod cancellation;
 mod descriptor_limit;
-mod names;
+pub(super) mod names;
 mod policy;
 mod proxy;
 mod recovery;

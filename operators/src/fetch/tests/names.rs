@@ -7,7 +7,7 @@ use tokio::net::UdpSocket;
 use super::*;
 
 /// Answers 127.0.0.1, except for names whose first label asks for something else.
-pub(super) struct NameServer {
+pub(in crate::fetch) struct NameServer {
     pub address: SocketAddr,
     /// The first label of each query for an IPv4 address.
     asked: Arc<Mutex<Vec<String>>>,
@@ -42,7 +42,10 @@ fn answer(query: &[u8], asked: &mut Vec<String>) -> Option<Vec<u8>> {
     let end = 12 + query[12..].iter().position(|&byte| byte == 0)? + 5;
     let wants_v4 = query[end - 4..end - 2] == [0, 1];
     asked.extend(wants_v4.then(|| label.clone()));
+    let searched = query[12..end].windows(4).any(|part| part == b"corp");
     let code = match label.as_str() {
+        "inner" if searched => 0,
+        _ if searched || label == "inner" => NXDOMAIN,
         "gone" => NXDOMAIN,
         "broken" => SERVFAIL,
         "half" if wants_v4 => SERVFAIL,

@@ -121,3 +121,11 @@ async fn the_largest_settings_mean_no_limit() {
     let fetched = Rig::new(builder).get(&origin.url(Behaviour::DownOnce, 9, "a")).await;
     assert_body(fetched, &Origin::body("a", 9));
 }
+
+#[test]
+fn the_manual_lists_every_reason() {
+    let manual = include_str!("../../../../docs/failures.md");
+    for reason in Reason::ALL {
+        assert!(manual.contains(&format!("| `{reason}` |")), "{reason}");
+    }
+}

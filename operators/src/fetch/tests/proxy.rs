@@ -65,3 +65,21 @@ async fn the_guard_checks_each_redirect_and_spares_the_proxy() {
     assert_null(rig.get("http://a.test/").await, Reason::Refused);
     assert_eq!(proxy.requests(), 1);
 }
+
+/// Runs its client in a child process, whose environment it can set.
+#[tokio::test]
+async fn the_proxy_variables_are_honoured() {
+    const SPARED: &str = "BLOBFLOW_TEST_SPARED";
+    if let Ok(spared) = std::env::var(SPARED) {
+        let rig = Rig::new(Fetcher::builder());
+        assert_body(rig.get(&spared.replace("127.0.0.1", "localhost")).await, b"proxy");
+        return assert_body(rig.get(&spared).await, b"origin");
+    }
+    let (proxy, _) = scripted(|x| x.reply(200, b"proxy", &[]));
+    let (origin, url) = scripted(|x| x.reply(200, b"origin", &[]));
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap()]).env(SPARED, url);
+    child.env("HTTP_PROXY", format!("http://{}", proxy.address())).env("NO_PROXY", "127.0.0.1");
+    assert!(child.output().unwrap().status.success());
+    assert_eq!((proxy.requests(), origin.requests()), (1, 1));
+}

@@ -149,3 +149,10 @@ async fn connections_are_reused_and_one_that_went_stale_costs_no_retry() {
     }
     assert!(origin.connections() <= 10, "{}", origin.connections());
 }
+
+#[tokio::test]
+async fn a_busy_host_gets_eight_tries_beyond_the_retries() {
+    let (origin, url) = scripted(|x| x.reply(429, b"", &[]));
+    assert_null(Rig::new(quick().retries(1)).get(&url).await, Reason::Http4xx);
+    assert_eq!(origin.requests(), 10);
+}
