@@ -113,7 +113,7 @@ impl Hosts {
 
     pub async fn admit(&self, host: Arc<Host>) -> Result<Slot, Cancelled> {
         let at_host = host.slots.clone().acquire_owned().await.map_err(|_| Cancelled)?;
-        let mut slot = Slot { host: host.clone(), _at_host: at_host, overall: None, keep: false };
+        let mut slot = Slot { _host: host.clone(), _at_host: at_host, overall: None, keep: false };
         // Boxed, since thousands of elements wait above and only a few get here.
         Box::pin(self.take_turn(&mut slot, &host)).await;
         Ok(slot)
@@ -161,7 +161,8 @@ fn worst(mut hosts: Vec<(String, u64)>, count: usize) -> Vec<(String, u64)> {
 
 /// An element's place among its host's fetches, and among the process's.
 pub(super) struct Slot {
-    pub host: Arc<Host>,
+    /// Keeps the host in the table, and so its slots counted.
+    _host: Arc<Host>,
     _at_host: OwnedSemaphorePermit,
     overall: Option<OwnedSemaphorePermit>,
     keep: bool,
