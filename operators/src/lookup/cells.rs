@@ -8,7 +8,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{
     Array, ArrayRef, LargeBinaryArray, ListArray, MapArray, RecordBatch, StructArray, UInt64Array,
 };
-use arrow_schema::{ArrowError, DataType, FieldRef, Schema};
+use arrow_schema::{ArrowError, DataType, FieldRef, Schema, SchemaRef};
 use arrow_select::take::take;
 
 use super::error::{ReadError, ResolveError};
@@ -66,11 +66,12 @@ impl Resolver {
         let batch = batch.slice(0, rows_that_fit(batch, columns)?);
         let every_row = UInt64Array::from_iter_values(0..batch.num_rows() as u64);
         let (schema, mut arrays, rows) = batch.into_parts();
-        let mut fields = schema.fields().to_vec();
+        let schema = self.resolved_schema(&schema, columns);
         for &column in columns {
+            let field = schema.field(column);
             // A slice of a list still holds the other rows' elements.
             let own = take(&arrays[column], &every_row, None)?;
-            let elements = Elements::of(&own, fields[column].name())?;
+            let elements = Elements::of(&own, field.name())?;
             let blobs = elements.descriptors(0..rows).collect::<Result<Vec<_>, _>>()?;
             let found = self.read_all(&blobs).await?;
             if let Some(gone) = found.iter().position(Option::is_none)
@@ -84,37 +85,61 @@ impl Resolver {
             for element in elements.values {
                 values.append_option(element.and_then(|_| found.next().flatten()));
             }
-            arrays[column] = self.with_elements(&own, Arc::new(values.finish()))?;
-            let field = self.loosened(&fields[column]).as_ref().clone();
-            fields[column] = field.with_data_type(arrays[column].data_type().clone()).into();
+            arrays[column] = with_elements(&own, field.data_type(), Arc::new(values.finish()))?;
         }
-        let schema = Schema::new_with_metadata(fields, schema.metadata().clone());
-        Ok(RecordBatch::try_new(schema.into(), arrays)?)
+        Ok(RecordBatch::try_new(schema, arrays)?)
     }
 
-    fn with_elements(&self, column: &ArrayRef, values: ArrayRef) -> Result<ArrayRef, ArrowError> {
-        let nulls = column.nulls().cloned();
-        Ok(match column.data_type() {
-            DataType::List(element) => {
-                let offsets = column.as_list::<i32>().offsets().clone();
-                Arc::new(ListArray::try_new(self.loosened(element), offsets, values, nulls)?)
-            }
-            DataType::Map(entry, sorted) => {
-                let map = column.as_map();
-                let (key, value) = (&map.entries().fields()[0], &map.entries().fields()[1]);
-                let fields = vec![key.clone(), self.loosened(value)].into();
-                let entries = StructArray::try_new(fields, vec![map.keys().clone(), values], None)?;
-                let entry = entry.as_ref().clone().with_data_type(entries.data_type().clone());
-                let offsets = map.offsets().clone();
-                Arc::new(MapArray::try_new(entry.into(), offsets, entries, nulls, *sorted)?)
-            }
-            _ => values,
-        })
+    /// The schema after resolving `columns`, in which a missing file may have left NULL.
+    pub(crate) fn resolved_schema(&self, schema: &SchemaRef, columns: &[usize]) -> SchemaRef {
+        if !self.null_on_missing {
+            return schema.clone();
+        }
+        let mut fields = schema.fields().to_vec();
+        columns.iter().for_each(|&column| fields[column] = with_null_blobs(&fields[column]));
+        Schema::new_with_metadata(fields, schema.metadata().clone()).into()
     }
+}
 
-    fn loosened(&self, field: &FieldRef) -> FieldRef {
-        field.as_ref().clone().with_nullable(field.is_nullable() || self.null_on_missing).into()
-    }
+fn with_null_blobs(field: &FieldRef) -> FieldRef {
+    let own = field.as_ref().clone();
+    let changed = match field.data_type() {
+        DataType::List(element) => DataType::List(with_null_blobs(element)),
+        DataType::Map(entry, sorted) => DataType::Map(with_null_blobs(entry), *sorted),
+        DataType::Struct(entry) if entry.len() == 2 => {
+            DataType::Struct([entry[0].clone(), with_null_blobs(&entry[1])].into())
+        }
+        _ => return own.with_nullable(true).into(),
+    };
+    own.with_data_type(changed).into()
+}
+
+/// A column with the shape of `column`, the type `to`, and these elements.
+fn with_elements(
+    column: &ArrayRef,
+    to: &DataType,
+    values: ArrayRef,
+) -> Result<ArrayRef, ArrowError> {
+    let nulls = column.nulls().cloned();
+    Ok(match to {
+        DataType::List(element) => {
+            let offsets = column.as_list::<i32>().offsets().clone();
+            Arc::new(ListArray::try_new(element.clone(), offsets, values, nulls)?)
+        }
+        DataType::Map(entry, sorted) if let DataType::Struct(fields) = entry.data_type() => {
+            let map = column.as_map();
+            let entries =
+                StructArray::try_new(fields.clone(), vec![map.keys().clone(), values], None)?;
+            Arc::new(MapArray::try_new(
+                entry.clone(),
+                map.offsets().clone(),
+                entries,
+                nulls,
+                *sorted,
+            )?)
+        }
+        _ => values,
+    })
 }
 
 fn rows_that_fit(batch: &RecordBatch, columns: &[usize]) -> Result<usize, ReadError> {

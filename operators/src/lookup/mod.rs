@@ -1,14 +1,44 @@
 //! Joins a stream against a table, and turns BLOB descriptors into bytes.
+//!
+//! A [`LookupJoin`] can cache a table's BLOBs as descriptors, which are small whatever the size of
+//! the objects. A [`Resolver`] then reads the bytes of just the rows that need them.
+//!
+//! ```no_run
+//! use blobflow_operators::lookup::{LookupJoin, Resolver};
+//! use blobflow_operators::source::Files;
+//! use blobflow_operators::table::Table;
+//! use blobflow_runtime::Job;
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let images = Table::new("/data/warehouse", "images")?;
+//! let job = Job::builder("state").build();
+//! let joined = LookupJoin::left(images.clone())
+//!     .on("image_id", "id")
+//!     .blob_as_descriptor(true)
+//!     .route_by_key(4)
+//!     .apply("images", job.source("clicks", Files::new("clicks/*.csv")))
+//!     .await?;
+//! Resolver::open(&images)
+//!     .await?
+//!     .resolve("bytes", joined, ["image"])
+//!     .for_each(|batch| println!("{} rows with their images", batch.num_rows()));
+//! job.start().await?.wait().await?;
+//! # Ok(()) }
+//! ```
 
-#![allow(dead_code)]
-
+mod backlog;
 mod cells;
 mod error;
 pub(crate) mod index;
+mod join;
+mod join_task;
+mod keys;
+mod resolve;
 mod resolver;
 pub(crate) mod scan;
 #[cfg(test)]
 mod tests;
 
 pub use error::{ReadError, ResolveError};
+pub use join::LookupJoin;
 pub use resolver::Resolver;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{RecordBatch, StringArray};
-use arrow_schema::SchemaRef;
+use arrow_schema::{FieldRef, Fields, Schema, SchemaRef};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::arrow::build_target_arrow_schema;
@@ -15,6 +15,7 @@ use paimon::{DataSplit, IncrementalScanMode};
 use serde::{Deserialize, Serialize};
 
 use super::error::{ReadError, find_column};
+use super::resolver::Resolver;
 use crate::table::Table;
 
 /// A snapshot, with what it takes to judge the next one. The default lies before the first.
@@ -66,12 +67,12 @@ pub(crate) struct Scan {
 impl Scan {
     /// Opens all columns.
     pub(crate) async fn open(address: &Table) -> Result<Self, ReadError> {
-        Self::new(address, address.open().await?)
-    }
-
-    pub(super) fn new(address: &Table, table: paimon::Table) -> Result<Self, ReadError> {
+        let table = address.open().await?;
         let fields = table.schema().fields().to_vec();
         let schema = build_target_arrow_schema(&fields).map_err(address.fault("read"))?;
+        // The table's field ids would clash with those of a table that the rows go to.
+        let plain = |field: &FieldRef| field.as_ref().clone().with_metadata(HashMap::new());
+        let schema = Schema::new(schema.fields().iter().map(plain).collect::<Fields>()).into();
         Ok(Self { address: address.clone(), table, fields, schema })
     }
 
@@ -95,10 +96,6 @@ impl Scan {
         &self.address
     }
 
-    pub(crate) fn table(&self) -> &paimon::Table {
-        &self.table
-    }
-
     pub(crate) fn definition(&self) -> &TableSchema {
         self.table.schema()
     }
@@ -111,8 +108,21 @@ impl Scan {
         !self.definition().primary_keys().is_empty()
     }
 
+    /// What turns descriptors into bytes, or nothing if they are to stay descriptors. The user's
+    /// choice goes before the table's `option`.
+    pub(crate) fn resolver(
+        &self,
+        as_descriptor: Option<bool>,
+        option: &str,
+        custom: Option<&Resolver>,
+    ) -> Result<Option<Resolver>, ReadError> {
+        let as_descriptor = as_descriptor.map_or_else(|| self.flag(option), Ok)?;
+        let wanted = !as_descriptor && !self.blob_columns().is_empty();
+        Ok(wanted.then(|| custom.cloned().unwrap_or_else(|| Resolver::of(&self.table))))
+    }
+
     /// A table option that is false unless set.
-    pub(crate) fn flag(&self, option: &str) -> Result<bool, ReadError> {
+    fn flag(&self, option: &str) -> Result<bool, ReadError> {
         let Some(value) = self.definition().options().get(option) else { return Ok(false) };
         value.trim().to_ascii_lowercase().parse().map_err(|_| {
             ReadError::Invalid(format!("the table's {option} is {value:?}; set true or false"))
@@ -241,7 +251,22 @@ impl Scan {
         Ok(chunks.try_filter(|(rows, _)| std::future::ready(rows.num_rows() > 0)).boxed())
     }
 
-    pub(crate) fn replaced(&self) -> ReadError {
+    /// Whether the table still has the schema that was opened. One that was made anew may not.
+    pub(crate) async fn is_same_definition(&self) -> Result<bool, ReadError> {
+        let shape = |it: &TableSchema| {
+            (
+                it.id(),
+                it.fields().to_vec(),
+                it.primary_keys().to_vec(),
+                it.partition_keys().to_vec(),
+            )
+        };
+        let Some(now) = self.address.load().await? else { return Ok(false) };
+        let schemas = now.schema_manager().list_all().await.map_err(self.fault())?;
+        Ok(schemas.iter().any(|schema| shape(schema) == shape(self.definition())))
+    }
+
+    fn replaced(&self) -> ReadError {
         ReadError::Replaced(self.address.location().to_owned())
     }
 

@@ -34,6 +34,7 @@ mod reader;
 mod shard;
 mod storage;
 mod survey;
+mod table;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -44,6 +45,7 @@ pub use files::Files;
 pub use format::Format;
 pub use iter::{Iter, IterPosition};
 pub use ledger::FilesPosition;
+pub use table::{TablePosition, TableSource};
 
 /// The most rows in one batch.
 const BATCH_ROWS: usize = 1024;

@@ -8,6 +8,7 @@ use super::codec::Codec;
 use super::sorter::Sorter;
 use super::store::{DELETE, MOVE, POINTER, PUT, ROW};
 use crate::lookup::error::{ReadError, find_column};
+use crate::lookup::resolver::Resolver;
 use crate::lookup::scan::Scan;
 
 /// What tells apart the rows that share a lookup key.
@@ -39,13 +40,20 @@ pub(super) struct Layout {
 
 impl Layout {
     /// `scan` must include the primary key.
-    pub fn new(scan: &Scan, key_names: &[String]) -> Result<Self, ReadError> {
-        let schema = scan.schema().clone();
+    pub fn new(
+        scan: &Scan,
+        key_names: &[String],
+        resolver: Option<&Resolver>,
+    ) -> Result<Self, ReadError> {
+        let blobs = scan.blob_columns();
+        let schema = match resolver {
+            Some(resolver) => resolver.resolved_schema(scan.schema(), &blobs),
+            None => scan.schema().clone(),
+        };
         let find = |names: &[String]| -> Result<Vec<_>, _> {
             names.iter().map(|name| find_column("table", &schema, name)).collect()
         };
         let (keys, primary) = (find(key_names)?, find(scan.definition().primary_keys())?);
-        let blobs = scan.blob_columns();
         let unfit = |key: &usize| blobs.contains(key) || schema.field(*key).data_type().is_nested();
         if keys.is_empty() || keys.iter().any(unfit) {
             return Err(ReadError::Invalid(format!(

@@ -31,6 +31,7 @@ use store::Store;
 pub(crate) use view::{Matches, View};
 
 pub(crate) const DEFAULT_MEMORY: usize = 256 << 20;
+pub(crate) const DESCRIPTOR_OPTION: &str = "lookup.blob-as-descriptor";
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What an index holds, and where.
@@ -74,6 +75,7 @@ pub(crate) struct TableIndex {
     next_ordinal: u64,
 }
 
+#[allow(dead_code)]
 impl TableIndex {
     /// An index of all rows and columns of a table that exists, with its files in `dir`.
     pub(crate) async fn open(
@@ -83,21 +85,21 @@ impl TableIndex {
         as_descriptor: bool,
     ) -> Result<Self, ReadError> {
         let scan = Scan::open(table).await?;
-        let resolver = (!as_descriptor).then(|| Resolver::of(scan.table()));
+        let resolver = scan.resolver(Some(as_descriptor), DESCRIPTOR_OPTION, None)?;
         let (memory, progress) = (DEFAULT_MEMORY, Progress::default());
         Self::new(scan, Settings { keys, dir, resolver, share: None, memory, progress })
     }
 
     /// `scan` must include the keys and the table's primary key.
     pub(crate) fn new(scan: Scan, settings: Settings) -> Result<Self, ReadError> {
-        let layout = Arc::new(Layout::new(&scan, &settings.keys)?);
+        let layout = Arc::new(Layout::new(&scan, &settings.keys, settings.resolver.as_ref())?);
         let (mark, sequences) = Default::default();
         Ok(Self { scan, layout, settings, view: None, mark, sequences, next_ordinal: 0 })
     }
 
     /// Fails if no index can have these keys.
     pub(crate) fn check(scan: &Scan, keys: &[String]) -> Result<(), ReadError> {
-        Layout::new(scan, keys).map(drop)
+        Layout::new(scan, keys, None).map(drop)
     }
 
     pub(crate) fn schema(&self) -> &SchemaRef {
@@ -135,7 +137,9 @@ impl TableIndex {
     pub(crate) async fn refresh(&mut self) -> Result<Option<i64>, ReadError> {
         let caught_up = match self.catch_up().await {
             Err(ReadError::Expired { .. }) => Err("an expired snapshot"),
-            Err(ReadError::Replaced(_)) => Err("a rollback or a new table"),
+            Err(ReadError::Replaced(_)) if self.scan.is_same_definition().await? => {
+                Err("a rollback or a new table")
+            }
             other => other?,
         };
         if let Err(reason) = caught_up {
@@ -240,7 +244,7 @@ impl TableIndex {
     ) -> Result<Sorter, ReadError> {
         let mut held = self.layout.held(&rows, kinds.as_ref(), self.settings.share)?;
         let blobs = self.scan.blob_columns();
-        let resolver = self.settings.resolver.as_ref().filter(|_| !blobs.is_empty());
+        let resolver = self.settings.resolver.as_ref();
         if kinds.is_none() {
             rows = filter_record_batch(&rows, &held)?;
             held = vec![true; rows.num_rows()].into();

@@ -1,5 +1,6 @@
-//! Tables written through the `paimon` crate, for the index's tests.
+//! Tables written through the `paimon` crate, for tests that need no job.
 
+mod history;
 mod index;
 
 use std::sync::Arc;
@@ -97,7 +98,11 @@ fn numbers(values: impl IntoIterator<Item = i64>) -> ArrayRef {
     Arc::new(Int64Array::from_iter_values(values))
 }
 
-fn rows_of(Matches { rows, .. }: Matches) -> Vec<Row> {
+fn rows_of(matches: Matches) -> Vec<Row> {
+    to_rows(&matches.rows)
+}
+
+fn to_rows(rows: &RecordBatch) -> Vec<Row> {
     let number = |column: usize, row| rows.column(column).as_primitive::<Int64Type>().value(row);
     let images = rows.column(3).as_binary::<i64>().iter().enumerate();
     let day = |row| rows.column(0).as_string::<i32>().value(row).to_owned();

@@ -1,0 +1,90 @@
+//! A stream's join keys in the table's types, and routing by them.
+
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch, UInt64Array};
+use arrow_cast::{can_cast_types, cast};
+use arrow_schema::{ArrowError, DataType};
+use arrow_select::nullif::nullif;
+use arrow_select::take::take_record_batch;
+use blobflow_runtime::{Route, TaskError, task_for_key};
+
+use super::error::{ReadError, find_column};
+use crate::batch::row_keys;
+
+/// The stream's key columns, each with the type of the table's column.
+#[derive(Clone, Debug)]
+pub(super) struct StreamKeys(pub Arc<[(String, DataType)]>);
+
+impl StreamKeys {
+    /// A value that the table's type cannot hold becomes NULL, and so matches nothing.
+    pub fn of(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>, ReadError> {
+        let convert = |(name, wanted): &(String, DataType)| {
+            let column = batch.column(find_column("stream", batch.schema_ref(), name)?);
+            let column = match column.data_type() {
+                DataType::Dictionary(_, values) => cast(column, values)?,
+                _ => column.clone(),
+            };
+            if !are_comparable(column.data_type(), wanted) {
+                let (found, wanted) = (column.data_type().clone(), wanted.clone());
+                return Err(ReadError::KeyType { column: name.clone(), found, wanted });
+            }
+            Ok(cast_exactly(column, wanted)?)
+        };
+        self.0.iter().map(convert).collect()
+    }
+
+    /// Splits a batch among the tasks as the index shares out its rows.
+    pub fn split(&self, batch: &RecordBatch, tasks: usize) -> Result<Vec<RecordBatch>, ReadError> {
+        let mut shares = vec![Vec::new(); tasks];
+        for (row, key) in (0..).zip(&row_keys(&self.of(batch)?)?) {
+            shares[task_for_key(&key.data(), tasks)].push(row);
+        }
+        let take = |rows| Ok(take_record_batch(batch, &UInt64Array::from(rows))?);
+        shares.into_iter().map(take).collect()
+    }
+}
+
+impl Route<RecordBatch> for StreamKeys {
+    fn route(
+        &mut self,
+        _sender: usize,
+        batches: Vec<RecordBatch>,
+        targets: &mut [Vec<RecordBatch>],
+    ) -> Result<(), TaskError> {
+        for batch in batches {
+            let shares = self.split(&batch, targets.len())?;
+            for (target, share) in targets.iter_mut().zip(shares) {
+                target.extend(Some(share).filter(|share| share.num_rows() > 0));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Arrow also casts between kinds, such as a count to a date, where no match would mean anything.
+fn are_comparable(found: &DataType, wanted: &DataType) -> bool {
+    let kinds = [DataType::is_numeric, DataType::is_temporal, DataType::is_binary];
+    let related = found == wanted
+        || found.is_null()
+        || found.is_string()
+        || wanted.is_string()
+        || kinds.iter().any(|is_kind| is_kind(found) && is_kind(wanted));
+    related && can_cast_types(found, wanted)
+}
+
+/// A plain cast would let 1.5 match 1.
+fn cast_exactly(column: ArrayRef, wanted: &DataType) -> Result<ArrayRef, ArrowError> {
+    let found = column.data_type().clone();
+    let converted = cast(&column, wanted)?;
+    let may_round = found != *wanted
+        && (found.is_numeric() || found.is_temporal())
+        && !wanted.is_string()
+        && !(found.is_integer() && wanted.is_integer());
+    if !may_round {
+        return Ok(converted);
+    }
+    let (before, after) = (row_keys(&[column])?, row_keys(&[cast(&converted, &found)?])?);
+    let changed = before.iter().zip(&after).map(|(a, b)| Some(a.data() != b.data()));
+    nullif(&converted, &changed.collect::<BooleanArray>())
+}

@@ -1,0 +1,234 @@
+//! Walks through a table's snapshots, a batch at a time.
+
+use std::sync::Arc;
+
+use arrow_array::{RecordBatch, StringArray};
+use arrow_schema::{DataType, Field, Schema};
+use blobflow_runtime::{Counter, TaskContext};
+use futures::TryStreamExt;
+use futures::stream::BoxStream;
+use paimon::DataSplit;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{Settings, TableSource};
+use crate::lookup::scan::{Change, Chunk, Mark, Scan};
+use crate::lookup::{ReadError, Resolver};
+
+/// It is stored in checkpoints.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Position {
+    New,
+    Inside(Progress),
+    After(Mark),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Progress {
+    mark: Mark,
+    /// All of the snapshot's rows are wanted, and not only those that it added.
+    is_whole: bool,
+    /// A hash of the parts' files. The counts below mean nothing for other parts.
+    plan: u64,
+    parts_done: usize,
+    /// Of the part after those.
+    rows_done: usize,
+}
+
+pub(super) struct Reader {
+    settings: Settings,
+    scan: Scan,
+    resolver: Option<Resolver>,
+    position: Position,
+    /// The parts of the snapshot that the position is inside.
+    parts: Vec<DataSplit>,
+    part: Option<OpenPart>,
+    snapshot: Counter,
+    skipped: Counter,
+}
+
+struct OpenPart {
+    chunks: BoxStream<'static, Result<Chunk, ReadError>>,
+    /// The latest chunk, which ends at this row of the part.
+    chunk: Option<Chunk>,
+    end: usize,
+}
+
+impl Reader {
+    pub async fn open(
+        settings: Settings,
+        context: &TaskContext,
+        position: Position,
+    ) -> Result<Self, ReadError> {
+        if settings.changes_only && settings.follow.is_none() {
+            return Err(ReadError::Invalid("`changes_only` reads nothing without `follow`".into()));
+        }
+        let mut scan = Scan::open(&settings.table).await?;
+        match &settings.columns {
+            Some(names) if names.is_empty() => {
+                return Err(ReadError::Invalid("name at least one column to read".into()));
+            }
+            Some(names) => scan = scan.project(names)?,
+            None => {}
+        }
+        let custom = settings.resolver.as_ref();
+        let resolver = scan.resolver(settings.as_descriptor, "blob-as-descriptor", custom)?;
+        let (snapshot, skipped) =
+            (context.counter("snapshot"), context.counter("skipped_rewrites"));
+        let (parts, part) = (Vec::new(), None);
+        let mut reader =
+            Self { settings, scan, resolver, position, parts, part, snapshot, skipped };
+        match reader.position.clone() {
+            Position::New => reader.start().await?,
+            Position::Inside(progress) => reader.resume(progress).await?,
+            Position::After(mark) => reader.pass(mark),
+        }
+        Ok(reader)
+    }
+
+    pub fn position(&self) -> &Position {
+        &self.position
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.position, Position::After(_)) && self.settings.follow.is_none()
+    }
+
+    /// Moves the position on, with or without rows.
+    pub async fn step(&mut self) -> Result<Option<RecordBatch>, ReadError> {
+        match self.position.clone() {
+            Position::Inside(progress) => return self.read(progress).await,
+            Position::After(mark) => self.follow(mark).await?,
+            Position::New => self.start().await?,
+        }
+        Ok(None)
+    }
+
+    async fn start(&mut self) -> Result<(), ReadError> {
+        let mark = match self.settings.snapshot {
+            Some(id) => self.scan.mark(id).await?,
+            None => self.scan.latest().await?,
+        };
+        if self.settings.changes_only {
+            self.pass(mark);
+            return Ok(());
+        }
+        self.enter(mark, true).await
+    }
+
+    async fn resume(&mut self, progress: Progress) -> Result<(), ReadError> {
+        if progress.mark.id > 0 {
+            self.scan.check_history(&progress.mark).await?;
+            self.scan.mark(progress.mark.id).await?;
+        }
+        if self.plan(&progress.mark, progress.is_whole).await? != progress.plan {
+            return Err(ReadError::Replaced(self.settings.table.location().to_owned()));
+        }
+        Ok(())
+    }
+
+    async fn follow(&mut self, mark: Mark) -> Result<(), ReadError> {
+        while self.scan.check_history(&mark).await? == mark.id {
+            tokio::time::sleep(self.settings.follow.unwrap_or_default()).await;
+        }
+        let (next, change) = self.scan.step(&mark).await?;
+        match change {
+            Change::Added => return self.enter(next, false).await,
+            Change::Reorganised { .. } => {}
+            Change::Rewritten(change) => {
+                let (table, snapshot) = (self.settings.table.location().to_owned(), next.id);
+                if !self.settings.skip_rewrites {
+                    return Err(ReadError::Rewritten { table, snapshot, change });
+                }
+                tracing::warn!(table, snapshot, "skipping {change}");
+                self.skipped.add(1);
+            }
+        }
+        self.pass(next);
+        Ok(())
+    }
+
+    async fn enter(&mut self, mark: Mark, is_whole: bool) -> Result<(), ReadError> {
+        let plan = self.plan(&mark, is_whole).await?;
+        self.settle(Progress { mark, is_whole, plan, parts_done: 0, rows_done: 0 });
+        Ok(())
+    }
+
+    fn settle(&mut self, progress: Progress) {
+        if progress.parts_done < self.parts.len() {
+            self.position = Position::Inside(progress);
+        } else {
+            self.pass(progress.mark);
+        }
+    }
+
+    fn pass(&mut self, mark: Mark) {
+        self.snapshot.set(mark.id.cast_unsigned());
+        (self.position, self.parts) = (Position::After(mark), Vec::new());
+    }
+
+    /// Finds a snapshot's parts, and returns their hash.
+    async fn plan(&mut self, mark: &Mark, is_whole: bool) -> Result<u64, ReadError> {
+        self.parts = match is_whole {
+            true => self.scan.plan_whole(mark.id).await?,
+            false => self.scan.plan_added(mark.id).await?,
+        };
+        let mut hash = Xxh3::new();
+        for part in &self.parts {
+            let mut names: Vec<_> = part.data_files().iter().map(|it| &*it.file_name).collect();
+            names.sort_unstable();
+            hash.update(names.join("/").as_bytes());
+            hash.update(b"\n");
+        }
+        Ok(hash.digest())
+    }
+
+    async fn read(&mut self, mut progress: Progress) -> Result<Option<RecordBatch>, ReadError> {
+        let part = match &mut self.part {
+            Some(part) => part,
+            none => {
+                let chunks = self.scan.read(&self.parts[progress.parts_done])?;
+                none.insert(OpenPart { chunks, chunk: None, end: 0 })
+            }
+        };
+        let Some((mut rows, kinds)) = part.rest_after(progress.rows_done).await? else {
+            self.part = None;
+            self.settle(Progress { parts_done: progress.parts_done + 1, rows_done: 0, ..progress });
+            return Ok(None);
+        };
+        if let Some(resolver) = &self.resolver {
+            rows = resolver.resolve_some(&rows, &self.scan.blob_columns()).await?;
+        }
+        if self.settings.follow.is_some() && self.scan.has_primary_key() {
+            rows = with_kinds(rows, kinds)?;
+        }
+        progress.rows_done += rows.num_rows();
+        self.settle(progress);
+        Ok(Some(rows))
+    }
+}
+
+impl OpenPart {
+    /// The rest of the chunk that holds the first row after `rows`.
+    async fn rest_after(&mut self, rows: usize) -> Result<Option<Chunk>, ReadError> {
+        while self.end <= rows {
+            self.chunk = self.chunks.try_next().await?;
+            let Some((batch, _)) = &self.chunk else { break };
+            self.end += batch.num_rows();
+        }
+        Ok(self.chunk.as_ref().map(|(batch, kinds)| {
+            let count = self.end - rows;
+            let start = batch.num_rows() - count;
+            (batch.slice(start, count), kinds.as_ref().map(|kinds| kinds.slice(start, count)))
+        }))
+    }
+}
+
+fn with_kinds(rows: RecordBatch, kinds: Option<StringArray>) -> Result<RecordBatch, ReadError> {
+    let (schema, mut columns, count) = rows.into_parts();
+    let kinds = kinds.unwrap_or_else(|| StringArray::new_repeated("+I", count));
+    let mut fields = schema.fields().to_vec();
+    fields.push(Field::new(TableSource::ROW_KIND, DataType::Utf8, false).into());
+    columns.push(Arc::new(kinds.slice(0, count)));
+    Ok(RecordBatch::try_new(Schema::new(fields).into(), columns)?)
+}
