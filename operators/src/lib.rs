@@ -6,6 +6,9 @@ mod batch;
 
 pub mod blob;
 
+mod column;
+pub use column::ColumnError;
+
 pub mod fetch;
 
 pub mod lookup;

@@ -27,6 +27,7 @@
 //! | ARRAY payload | i32 magic, u8 version, i32 count, elements, index, i32 index size |
 //! | MAP payload | i32 magic, u8 version, i32 count, keys, values, both indexes, both i32 sizes |
 
+pub(crate) mod arrays;
 mod descriptor;
 mod index;
 mod reader;
@@ -39,6 +40,7 @@ pub use descriptor::Descriptor;
 pub use reader::BlobFileReader;
 pub use value::{BlobValue, Layout};
 pub use writer::BlobFileWriter;
+pub(crate) use writer::Record;
 
 pub(crate) const RECORD_MAGIC: [u8; 4] = 1_481_511_375_i32.to_le_bytes();
 const ARRAY_MAGIC: [u8; 4] = 1_094_861_634_i32.to_le_bytes();

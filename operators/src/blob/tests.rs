@@ -102,7 +102,7 @@ fn a_known_crc_gives_the_same_file() {
         let crc = crc32fast::hash(&bytes);
         match bytes.len() {
             6 => record.put_hashed(&[bytes.slice(..2), bytes.slice(2..)], crc)?,
-            length => record.copy_hashed(&mut bytes.as_ref(), length as u64, crc, || Ok(()))?,
+            length => record.copy_hashed(length as u64, crc, |out| out.write_all(&bytes))?,
         }
         Ok::<_, BlobError>(true)
     });

@@ -1,7 +1,7 @@
 //! Appends values to a `.blob` file.
 
 use std::collections::HashSet;
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, Write};
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
@@ -48,6 +48,10 @@ impl<W: Write> BlobFileWriter<W> {
     /// The size of the records so far.
     pub fn size(&self) -> u64 {
         self.position
+    }
+
+    pub(crate) fn output(&mut self) -> &mut W {
+        &mut self.out
     }
 
     /// Appends a row's value, and returns where each of its elements lies in the file.
@@ -177,28 +181,30 @@ impl<W: Write> Record<'_, W> {
         Ok(chunks.iter().try_for_each(|chunk| self.file.enqueue(chunk.clone()))?)
     }
 
-    /// Copies `length` bytes whose CRC is already known, within the kernel if both ends are files.
-    /// `go_on` is asked between pieces.
+    /// Lets `copy` put `length` bytes, whose CRC is already known, straight into the output.
     pub(crate) fn copy_hashed(
         &mut self,
-        from: &mut impl Read,
         length: u64,
         crc: u32,
-        go_on: impl Fn() -> io::Result<()>,
+        copy: impl FnOnce(&mut W) -> io::Result<()>,
     ) -> Result<(), BlobError> {
         self.account(length, crc);
         self.file.write_queue()?;
-        let end = self.file.position + length;
-        while self.file.position < end {
-            go_on()?;
-            let piece = (end - self.file.position).min(4 * MOST_QUEUED_BYTES);
-            if io::copy(&mut from.by_ref().take(piece), &mut self.file.out)? < piece {
-                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-            }
-            self.file.position += piece;
-        }
-        self.file.written = end;
+        copy(&mut self.file.out)?;
+        self.skip(length);
         Ok(())
+    }
+
+    /// For an output that holds a record's magic and its payload already.
+    pub(crate) fn adopt(&mut self, length: u64, crc: u32) {
+        self.account(length, crc);
+        self.file.framing.clear();
+        self.skip(length);
+    }
+
+    fn skip(&mut self, length: u64) {
+        self.file.position += length;
+        self.file.written = self.file.position;
     }
 
     fn account(&mut self, length: u64, crc: u32) {

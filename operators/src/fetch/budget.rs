@@ -7,11 +7,21 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub(super) struct Budget {
     limit: u64,
     used: AtomicU64,
+    /// The budget of which this one is a share.
+    whole: Option<Arc<Budget>>,
 }
 
 impl Budget {
     pub fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicU64::new(0) })
+        Arc::new(Self { limit, used: AtomicU64::new(0), whole: None })
+    }
+
+    pub fn share(self: &Arc<Self>, limit: u64) -> Arc<Self> {
+        Arc::new(Self { limit, used: AtomicU64::new(0), whole: Some(self.clone()) })
+    }
+
+    fn with_whole(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |budget| budget.whole.as_deref())
     }
 
     pub fn used(&self) -> u64 {
@@ -19,7 +29,7 @@ impl Budget {
     }
 
     pub fn is_spent(&self) -> bool {
-        self.used() > self.limit
+        self.with_whole().any(|budget| budget.used() > budget.limit)
     }
 }
 
@@ -43,13 +53,16 @@ impl Charge {
     }
 
     pub fn add(&mut self, bytes: u64) {
-        self.budget.used.fetch_add(bytes, Relaxed);
+        for budget in self.budget.with_whole() {
+            budget.used.fetch_add(bytes, Relaxed);
+        }
         self.bytes += bytes;
     }
 
     pub fn clear(&mut self) {
-        if self.bytes > 0 {
-            self.budget.used.fetch_sub(std::mem::take(&mut self.bytes), Relaxed);
+        let bytes = std::mem::take(&mut self.bytes);
+        for budget in self.budget.with_whole().filter(|_| bytes > 0) {
+            budget.used.fetch_sub(bytes, Relaxed);
         }
     }
 }

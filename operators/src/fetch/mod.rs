@@ -12,8 +12,6 @@
 //! # Ok::<(), blobflow_operators::fetch::SettingError>(())
 //! ```
 
-#![allow(dead_code, unused_imports)]
-
 mod budget;
 mod builder;
 mod destination;
@@ -27,8 +25,10 @@ mod http;
 mod limits;
 mod metrics;
 mod opener;
+mod operator;
 mod outage;
 mod pace;
+pub(crate) mod rows;
 mod session;
 mod spill;
 mod stage;
@@ -42,6 +42,7 @@ pub use builder::{FetcherBuilder, SettingError};
 pub use error::{FetchError, LinkError, LocalFault, NullPolicy, Reason};
 pub use fetcher::Fetcher;
 pub use opener::{ByteStream, Opener, StreamError};
+pub use operator::Fetch;
 pub use target::ByteRange;
 
 pub(crate) use session::{Admitted, Outcome, Session};

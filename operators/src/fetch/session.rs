@@ -7,6 +7,7 @@ use blobflow_runtime::{Cancelled, TaskContext, TaskError};
 use bytes::Bytes;
 use tokio::sync::mpsc::Sender;
 
+use super::budget::Budget;
 use super::destination::{Destination, Output};
 use super::digest::Digests;
 use super::error::{Fault, FetchError, LinkError, NullPolicy};
@@ -25,6 +26,7 @@ pub(crate) struct Session(Arc<Task>);
 pub(super) struct Task {
     pub shared: Arc<Shared>,
     pub context: TaskContext,
+    pub budget: Arc<Budget>,
     pub metrics: Metrics,
     pub open_source: OpenSource,
     policy: NullPolicy,
@@ -49,8 +51,30 @@ pub(crate) enum Outcome<T> {
 
 impl Session {
     pub(super) fn new(shared: Arc<Shared>, context: &TaskContext, policy: NullPolicy) -> Self {
+        Self::with_budget(shared.budget.clone(), shared, context, policy)
+    }
+
+    /// A session whose stages may take only `memory` of the fetcher's budget.
+    pub fn within(&self, memory: u64) -> Self {
+        let Task { shared, context, policy, .. } = &*self.0;
+        Self::with_budget(shared.budget.share(memory), shared.clone(), context, *policy)
+    }
+
+    fn with_budget(
+        budget: Arc<Budget>,
+        shared: Arc<Shared>,
+        context: &TaskContext,
+        policy: NullPolicy,
+    ) -> Self {
         let (metrics, open_source) = (Metrics::new(context), OpenSource::default());
-        Self(Arc::new(Task { shared, context: context.clone(), metrics, open_source, policy }))
+        Self(Arc::new(Task {
+            shared,
+            context: context.clone(),
+            budget,
+            metrics,
+            open_source,
+            policy,
+        }))
     }
 
     /// Waits for a slot at the location's host, and only then for one of the process's.

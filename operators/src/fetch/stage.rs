@@ -39,8 +39,8 @@ impl<'a> Stage<'a> {
             chunks: Vec::new(),
             packed: Vec::new(),
             buffered: 0,
-            charge: Charge::new(&task.shared.budget),
-            read_ahead: Charge::new(&task.shared.budget),
+            charge: Charge::new(&task.budget),
+            read_ahead: Charge::new(&task.budget),
             spill: None,
             crc: crc32fast::Hasher::new(),
         }
@@ -60,7 +60,8 @@ impl<'a> Stage<'a> {
         }
         let shared = &self.task.shared;
         let room = if self.spill.is_some() { BATCH } else { shared.settings.spill_threshold };
-        if self.buffered > room || (self.buffered >= PACK_BELOW as u64 && shared.budget.is_spent())
+        if self.buffered > room
+            || (self.buffered >= PACK_BELOW as u64 && self.task.budget.is_spent())
         {
             self.flush(false).await?;
         }
@@ -123,7 +124,7 @@ impl<'a> Stage<'a> {
 
     pub async fn finish(mut self, len: u64, traits: Traits) -> Result<Staged, Fault> {
         self.read_ahead.clear();
-        if self.spill.is_some() || (len > 0 && self.task.shared.budget.is_spent()) {
+        if self.spill.is_some() || (len > 0 && self.task.budget.is_spent()) {
             self.flush(true).await?;
         }
         self.seal_packed();

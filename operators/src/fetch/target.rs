@@ -13,6 +13,8 @@ use crate::blob::Descriptor;
 pub(crate) enum Location {
     Url(String),
     Descriptor(Descriptor),
+    /// Bytes that should have been a descriptor, with what is wrong with them.
+    Malformed(String),
 }
 
 /// The part of an object that a descriptor names.
@@ -40,6 +42,10 @@ impl Location {
     pub(super) fn parse(self, settings: &Settings) -> (Target, Option<ByteRange>) {
         match self {
             Self::Url(text) => (Target::parse(text.trim(), settings), None),
+            Self::Malformed(problem) => {
+                let error = LinkError::new(Reason::InvalidUri, problem);
+                (Target::Invalid { shown: "a binary value".into(), error }, None)
+            }
             Self::Descriptor(descriptor) => {
                 let range = ByteRange { offset: descriptor.offset(), length: descriptor.length() };
                 (Target::parse(descriptor.uri(), settings), Some(range))

@@ -1,1 +1,21 @@
-//! The sink module.
+//! Writes rows and the bytes that they point to into a Paimon table, exactly once.
+//!
+//! ```text
+//! dispatcher ─▶ writer: lane ─▶ fetch ─▶ appender thread ─▶ .blob files ─┐
+//!     ▲                 └─ ledger of rows ─────────────▶ Parquet files ──┴─▶ committer
+//!     └──────────────────────── route table ◀────────────────────────────────────┘
+//! ```
+
+mod builder;
+mod committer;
+mod error;
+mod plan;
+mod routing;
+mod schema;
+mod write;
+
+pub use builder::{BlobSink, Detail, Staging};
+pub use error::SinkError;
+pub use routing::retention::{Retention, TimeUnit};
+pub use write::sealed::SealedFiles;
+pub use write::writer::BlobWriter;

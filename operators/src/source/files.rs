@@ -65,6 +65,7 @@ impl Settings {
 /// |---|---|
 /// | `NODE.bytes_total` | The size of the files as stored. A pipe adds nothing |
 /// | `NODE.bytes_read` | How much of that lies behind, earlier runs included |
+/// | `NODE.bytes_skipped` | How much of that earlier runs had read |
 /// | `NODE.rows` | Rows sent by this run |
 /// | `NODE.bad_records` | Records set aside by this run |
 ///

@@ -81,6 +81,7 @@ pub(super) struct Reader {
     bytes_behind: u64,
     bytes_read: Counter,
     bytes_total: Counter,
+    bytes_skipped: Counter,
 }
 
 impl Reader {
@@ -106,11 +107,13 @@ impl Reader {
             bytes_behind: 0,
             bytes_read: context.counter("bytes_read"),
             bytes_total: context.counter("bytes_total"),
+            bytes_skipped: context.counter("bytes_skipped"),
         };
         reader.enqueue(files, true)?;
         let finished = reader.ledger.files();
         let finished = finished.values().filter(|entry| entry.stage == Stage::Finished);
         reader.bytes_behind = finished.map(|entry| entry.fingerprint.size).sum();
+        reader.bytes_skipped.set(reader.bytes_behind);
         reader.count_bytes();
         Ok(reader)
     }
@@ -189,6 +192,9 @@ impl Reader {
         let arrangement = list.arrange(schema, &self.stop)?;
         list.seek(&file, fingerprint.digest, begun.map(|(_, cursor)| cursor))
             .map_err(unreadable)?;
+        if begun.is_some() {
+            self.bytes_skipped.add(list.stored_bytes_read());
+        }
         Ok(Some(Open { list, arrangement, file: Some((file, fingerprint)) }))
     }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::time::Duration;
 
-use blobflow_runtime::Recovery;
+use blobflow_runtime::{Counter, Recovery};
 use paimon::spec::Snapshot;
 use paimon::{CommitMessage, TableCommit};
 
@@ -16,6 +16,7 @@ pub(crate) struct Committer {
     user: String,
     /// The last epoch that an earlier run may have committed.
     recovered_epoch: u64,
+    snapshot: Counter,
 }
 
 impl Committer {
@@ -26,24 +27,27 @@ impl Committer {
         recovery: &Recovery,
     ) -> Result<Self, TableError> {
         let (user, recovered_epoch) = (recovery.commit_user().to_owned(), recovery.epoch());
+        let snapshot = recovery.context().counter("snapshot");
         let related = |it: &str| it == user || recovery.is_namesake(it);
         if let Some(table) = table
             && let Some(last) = last_by(table, related).await.map_err(address.fault("read"))?
-            && (last.commit_user() != user || last.commit_identifier() > recovered_epoch as i64)
         {
-            let table = address.location().to_owned();
-            return Err(TableError::AheadOfState { table, snapshot: last.id() });
+            if last.commit_user() != user || last.commit_identifier() > recovered_epoch as i64 {
+                let table = address.location().to_owned();
+                return Err(TableError::AheadOfState { table, snapshot: last.id() });
+            }
+            snapshot.set(last.id().cast_unsigned());
         }
-        Ok(Self { address: address.clone(), user, recovered_epoch })
+        Ok(Self { address: address.clone(), user, recovered_epoch, snapshot })
     }
 
-    /// Commits `messages` unless `epoch` is there already, and returns its snapshot.
+    /// Commits `messages` unless `epoch` is there already.
     pub(crate) async fn commit(
         &self,
         table: &paimon::Table,
         epoch: u64,
         messages: Vec<CommitMessage>,
-    ) -> Result<Option<i64>, TableError> {
+    ) -> Result<(), TableError> {
         let _turn = Turn::take(&self.address).await.map_err(self.address.fault("lock"))?;
         let commit = TableCommit::new(table.clone(), self.user.clone());
         let publish = async {
@@ -56,8 +60,15 @@ impl Committer {
             last_by(table, |user| user == self.user).await
         };
         let snapshot = publish.await.map_err(self.address.fault("commit to"))?;
-        Ok(snapshot.map(|snapshot| snapshot.id()))
+        self.snapshot.set(snapshot.map_or(0, |snapshot| snapshot.id().cast_unsigned()));
+        Ok(())
     }
+}
+
+/// The part of a data file's name that says whose it is. A commit user ends in its random part.
+pub(crate) fn file_tag(commit_user: &str) -> String {
+    let random = commit_user.rsplit('.').next().unwrap_or_default();
+    format!("blobflow-{random:.12}-")
 }
 
 /// The newest snapshot whose commit user is `wanted`.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use blobflow_runtime::BoxError;
 use paimon::catalog::Identifier;
 use paimon::io::{FileIO, FileIOBuilder};
-use paimon::spec::{Schema, TableSchema};
+use paimon::spec::{DataType, Schema, TableSchema};
 use paimon::table::SchemaManager;
 
 /// A table's place in a warehouse. The table need not exist yet.
@@ -67,18 +67,24 @@ impl Table {
 
     /// Opens the table with its latest schema, if it exists.
     pub(crate) async fn load(&self) -> Result<Option<paimon::Table>, TableError> {
-        let io = self.file_io()?;
-        let schemas = SchemaManager::new(io.clone(), self.location.clone());
+        let schemas = SchemaManager::new(self.file_io()?, self.location.clone());
         let schema = schemas.latest().await.map_err(self.fault("read the schema of"))?;
-        Ok(schema.map(|schema| {
-            let (identifier, location) = (self.identifier.clone(), self.location.clone());
-            paimon::Table::new(io, identifier, location, (*schema).clone(), None)
-        }))
+        schema.map(|schema| self.with_schema((*schema).clone())).transpose()
     }
 
     /// Opens a table that must exist.
     pub(crate) async fn open(&self) -> Result<paimon::Table, TableError> {
         self.load().await?.ok_or_else(|| TableError::NotFound(self.location.clone()))
+    }
+
+    /// The table as [`Table::create`] would make it. Nothing is written.
+    pub(crate) fn draft(&self, schema: &Schema) -> Result<paimon::Table, TableError> {
+        self.with_schema(TableSchema::new(0, schema))
+    }
+
+    pub(crate) fn with_schema(&self, schema: TableSchema) -> Result<paimon::Table, TableError> {
+        let (identifier, location) = (self.identifier.clone(), self.location.clone());
+        Ok(paimon::Table::new(self.file_io()?, identifier, location, schema, None))
     }
 
     /// Creates the table, or opens the one that another process has just created.
@@ -115,6 +121,16 @@ impl Table {
         let operator = exclusive::local_operator().map_err(self.fault("reach"))?;
         FileIOBuilder::new("file").with_fs_operator(operator).build().map_err(self.fault("reach"))
     }
+}
+
+/// Whether a column is `BLOB`, `ARRAY<BLOB>` or `MAP<K, BLOB>`.
+pub(crate) fn holds_blobs(column: &DataType) -> bool {
+    let element = match column {
+        DataType::Array(array) => array.element_type(),
+        DataType::Map(map) => map.value_type(),
+        scalar => scalar,
+    };
+    matches!(element, DataType::Blob(_))
 }
 
 /// An absolute path with no `..`, which opendal would refuse.

@@ -1,10 +1,12 @@
 //! Arrow batches as checkpoint state and as keys.
 
+pub(crate) mod ledger;
+
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use arrow_row::{RowConverter, Rows, SortField};
-use arrow_schema::ArrowError;
+use arrow_schema::{ArrowError, DataType};
 use serde::{Deserialize, Serialize};
 
 /// Batches of one schema, in Arrow's IPC stream format.
@@ -34,4 +36,16 @@ impl SavedRows {
 pub(crate) fn row_keys(columns: &[ArrayRef]) -> Result<Rows, ArrowError> {
     let fields = columns.iter().map(|column| SortField::new(column.data_type().clone()));
     RowConverter::new(fields.collect())?.convert_columns(columns)
+}
+
+/// Casts, with an error where a plain cast would give NULL.
+pub(crate) fn cast_strictly(column: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
+    let strict = arrow_cast::CastOptions { safe: false, ..Default::default() };
+    arrow_cast::cast_with_options(column, to, &strict)
+}
+
+/// About how much memory each of the batch's rows takes.
+pub(crate) fn row_weight(batch: &RecordBatch) -> u64 {
+    let size = |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or(0);
+    (batch.columns().iter().map(size).sum::<usize>() / batch.num_rows().max(1)) as u64
 }

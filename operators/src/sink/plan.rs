@@ -1,0 +1,330 @@
+//! How input columns, fetched bytes and notes map onto the table's columns.
+//!
+//! Rows are first brought into the *working schema*: the table's plain columns in the table's
+//! types, then the input columns that only steer the sink. Checkpoints hold rows in that form.
+
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, Int8Array, RecordBatch, new_null_array};
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use blobflow_runtime::TaskError;
+use paimon::spec::RowKind;
+
+use super::builder::Settings;
+use super::schema::{Note, expect_partition_type, fits};
+use super::{Detail, SinkError, Staging};
+use crate::batch::cast_strictly;
+use crate::blob::{Layout, arrays};
+use crate::column::{self, ColumnError};
+use crate::fetch::rows::ColumnReader;
+use crate::fetch::{Fetcher, NullPolicy};
+use crate::table::holds_blobs;
+
+/// A BLOB column that the sink fills. Numbers are places in the working schema.
+pub(super) struct BlobColumn {
+    pub field: Field,
+    pub source: usize,
+    pub hashes: Option<usize>,
+    pub reader: ColumnReader,
+}
+
+/// Where a column of the table gets its values.
+#[derive(Clone, Copy)]
+pub(super) enum Fill {
+    Working(usize),
+    /// By number in [`Plan::blobs`].
+    Blob(usize),
+    Note(usize, Note),
+    /// By number in [`Plan::references`].
+    Reference(usize),
+    /// A BLOB column that nothing fills.
+    Null,
+}
+
+pub(super) struct Plan {
+    pub table: paimon::Table,
+    pub fetcher: Fetcher,
+    pub policy: NullPolicy,
+    pub working: SchemaRef,
+    pub blobs: Vec<BlobColumn>,
+    /// Columns of `blob-descriptor-field`.
+    pub references: Vec<BlobColumn>,
+    pub columns: Vec<(Field, Fill)>,
+    pub partition_columns: Vec<usize>,
+    pub key_columns: Vec<usize>,
+    pub row_kind: Option<usize>,
+    pub wants_sha256: bool,
+}
+
+impl Plan {
+    pub(super) fn new(
+        settings: &Settings,
+        table: paimon::Table,
+        input: &Schema,
+    ) -> Result<Self, TaskError> {
+        check_keys(settings, &table)?;
+        let fetcher = settings.fetcher.clone().map_or_else(|| Fetcher::builder().build(), Ok)?;
+        let mut plan = Self {
+            fetcher,
+            policy: policy(settings, &table)?,
+            working: Arc::new(Schema::empty()),
+            blobs: Vec::new(),
+            references: Vec::new(),
+            columns: Vec::new(),
+            partition_columns: Vec::new(),
+            key_columns: Vec::new(),
+            row_kind: None,
+            wants_sha256: settings.details.contains(&Detail::Sha256),
+            table,
+        };
+        plan.map_columns(settings, input)?;
+        plan.conform(&RecordBatch::new_empty(Arc::new(input.clone())))?;
+        Ok(plan)
+    }
+
+    fn map_columns(&mut self, settings: &Settings, input: &Schema) -> Result<(), TaskError> {
+        let schema = self.table.schema();
+        let stored = paimon::arrow::build_target_arrow_schema(schema.fields())?;
+        let is_blob = |index: usize| holds_blobs(schema.fields()[index].data_type());
+        let lacking = |name: &str| {
+            ColumnError::new(
+                name,
+                format!("the table lacks it, and has {}", column::names(&stored)),
+            )
+        };
+        let mut fills = vec![None; stored.fields().len()];
+        let mut claim = |index: usize, fill| match fills[index].replace(fill) {
+            None => Ok(()),
+            Some(_) => {
+                Err(ColumnError::new(stored.field(index).name(), "two inputs would fill it"))
+            }
+        };
+
+        for setting in &settings.columns {
+            let index = column::position(&stored, &setting.target)
+                .ok_or_else(|| lacking(&setting.target))?;
+            let field = stored.field(index).clone();
+            if !is_blob(index) {
+                return Err(
+                    ColumnError::new(field.name(), "it is no BLOB column in the table").into()
+                );
+            }
+            let source = column::find(input, &setting.source)?.1;
+            let reader = ColumnReader::new(source, &field, setting.inline);
+            let reader = reader.map_err(ColumnError::at(source.name()))?;
+            let column = BlobColumn { field, source: 0, hashes: None, reader };
+            if schema.core_options().blob_descriptor_fields().contains(column.field.name()) {
+                if setting.inline {
+                    return Err(
+                        ColumnError::new(&setting.target, "it holds only descriptors").into()
+                    );
+                }
+                claim(index, Fill::Reference(self.references.len()))?;
+                self.references.push(column);
+                continue;
+            }
+            if self.policy != NullPolicy::default() && !arrays::shape(&column.field).2.is_nullable()
+            {
+                return Err(
+                    ColumnError::new(&setting.target, "it is NOT NULL; allow no NULLs").into()
+                );
+            }
+            claim(index, Fill::Blob(self.blobs.len()))?;
+            for note in Note::wanted(settings, setting.inline, column.reader.layout()) {
+                let wanted = note.field(column.field.name());
+                match stored.index_of(wanted.name()) {
+                    Ok(at) if fits(wanted.data_type(), stored.field(at).data_type()) => {
+                        claim(at, Fill::Note(self.blobs.len(), note))?;
+                    }
+                    Err(_) if note == Note::Error => {}
+                    _ => return Err(lacking(wanted.name()).into()),
+                }
+            }
+            self.blobs.push(column);
+        }
+
+        let mut working: Vec<Field> = Vec::new();
+        for (index, (field, fill)) in stored.fields().iter().zip(fills).enumerate() {
+            let fill = fill.unwrap_or(if is_blob(index) {
+                Fill::Null
+            } else {
+                Fill::Working(working.len())
+            });
+            match fill {
+                Fill::Working(_) => working.push(field.as_ref().clone()),
+                Fill::Null if !field.is_nullable() => return Err(not_null(field).into()),
+                _ => {}
+            }
+            self.columns.push((field.as_ref().clone(), fill));
+        }
+        let mut place = |name: &str| -> Result<usize, ColumnError> {
+            column::position(&Schema::new(working.clone()), name).map(Ok).unwrap_or_else(|| {
+                working.push(column::find(input, name)?.1.clone().with_nullable(true));
+                Ok(working.len() - 1)
+            })
+        };
+        for column in self.blobs.iter_mut().chain(&mut self.references) {
+            let is_it = |name: &str| {
+                column::position(&stored, name) == stored.index_of(column.field.name()).ok()
+            };
+            for setting in settings.columns.iter().filter(|it| is_it(&it.target)) {
+                column.source = place(&setting.source)?;
+            }
+            for (_, hashes) in settings.hashes.iter().filter(|it| is_it(&it.0)) {
+                column.hashes = Some(place(column::find(input, hashes)?.1.name())?);
+            }
+        }
+        let verified = self
+            .blobs
+            .iter()
+            .filter(|it| it.hashes.is_some() && it.reader.layout() == Layout::Scalar);
+        if verified.count() < settings.hashes.len() {
+            let reason = "a hash can be verified only once, and only for a scalar BLOB column";
+            return Err(SinkError::refused(reason).into());
+        }
+        let mut places =
+            |names: &[String]| names.iter().map(|name| place(name)).collect::<Result<Vec<_>, _>>();
+        self.partition_columns = places(schema.partition_keys())?;
+        self.key_columns = places(schema.primary_keys())?;
+        let kinds = schema.options().get("rowkind.field").or(settings.row_kind.as_ref());
+        self.row_kind = kinds.map(|name| place(name)).transpose()?;
+        self.partition_columns.iter().try_for_each(|at| expect_partition_type(&working[*at]))?;
+        self.working = Arc::new(Schema::new(working));
+        Ok(())
+    }
+
+    pub(super) fn has_key(&self) -> bool {
+        !self.key_columns.is_empty()
+    }
+
+    /// Brings a batch into the working schema. Doing so twice changes nothing.
+    pub(super) fn conform(&self, batch: &RecordBatch) -> Result<RecordBatch, TaskError> {
+        let mut given = vec![None; self.working.fields().len()];
+        for (field, values) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+            let problem = match column::position(&self.working, field.name()) {
+                Some(at) if given[at].replace(values).is_none() => continue,
+                Some(_) => "the input has it twice",
+                None if self.columns.iter().any(|it| it.0.name() == field.name()) => {
+                    "the sink fills it, so drop it from the input"
+                }
+                None => "the table lacks it; drop it, or write to a new table",
+            };
+            return Err(ColumnError::new(field.name(), problem).into());
+        }
+        let is_source = |at| self.blobs.iter().chain(&self.references).any(|it| it.source == at);
+        let mut columns = Vec::new();
+        for (at, (field, values)) in self.working.fields().iter().zip(given).enumerate() {
+            let values = match values {
+                Some(values) => convert(values, field)?,
+                None if is_source(at) => {
+                    return Err(column::lacking(batch.schema_ref(), field.name()).into());
+                }
+                None if !field.is_nullable() => return Err(not_null(field).into()),
+                None => new_null_array(field.data_type(), batch.num_rows()),
+            };
+            columns.push(values);
+        }
+        Ok(RecordBatch::try_new(self.working.clone(), columns)?)
+    }
+
+    /// Paimon's code for each working row's kind, if the rows have kinds.
+    pub(super) fn row_kinds(&self, rows: &RecordBatch) -> Result<Option<Int8Array>, ColumnError> {
+        let Some(at) = self.row_kind else { return Ok(None) };
+        let name = self.working.field(at).name();
+        let kinds =
+            cast_strictly(rows.column(at), &DataType::Utf8).map_err(ColumnError::at(name))?;
+        let code = |text: Option<&str>| {
+            let kind = match text.unwrap_or_default().trim().to_ascii_uppercase().as_str() {
+                "" | "+I" => RowKind::Insert,
+                "+U" => RowKind::UpdateAfter,
+                "-U" | "-D" if !self.has_key() => {
+                    return Err(
+                        "it asks for a delete, which needs a table with a primary key".into()
+                    );
+                }
+                "-U" => RowKind::UpdateBefore,
+                "-D" => RowKind::Delete,
+                other => return Err(format!("{other:?} is none of +I, +U, -U and -D")),
+            };
+            Ok(kind.to_value())
+        };
+        let codes: Result<Vec<_>, _> = kinds.as_string::<i32>().iter().map(code).collect();
+        Ok(Some(codes.map_err(ColumnError::at(name))?.into()))
+    }
+}
+
+fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef, ColumnError> {
+    let (from, to) = (values.data_type(), field.data_type());
+    if from != to && !fits(from, to) {
+        return Err(ColumnError::new(
+            field.name(),
+            format!("the input has {from}, the table {to}"),
+        ));
+    }
+    let values = cast_strictly(values, to).map_err(ColumnError::at(field.name()))?;
+    if !field.is_nullable() && values.null_count() > 0 {
+        return Err(not_null(field));
+    }
+    Ok(values)
+}
+
+pub(super) fn not_null(field: &Field) -> ColumnError {
+    ColumnError::new(field.name(), "it is NOT NULL in the table, and the input gives it no value")
+}
+
+fn policy(settings: &Settings, table: &paimon::Table) -> Result<NullPolicy, SinkError> {
+    let option =
+        |key| table.schema().options().get(key).is_some_and(|it| it.eq_ignore_ascii_case("true"));
+    let missing = settings.null_on_missing.unwrap_or(option("blob-write-null-on-missing-file"));
+    let failure =
+        settings.null_on_fetch_failure.unwrap_or(option("blob-write-null-on-fetch-failure"));
+    if failure && settings.staging == Staging::Direct {
+        return Err(SinkError::refused(
+            "direct staging cannot take back a body that fails half way; turn off \
+             --null-on-fetch-failure (or the table's option), or use --staging staged",
+        ));
+    }
+    Ok(NullPolicy::new(missing, failure))
+}
+
+fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkError> {
+    let (schema, options) = (table.schema(), table.schema().options());
+    let set = |lists: &[&[String]]| -> std::collections::BTreeSet<_> {
+        lists.concat().iter().map(|name| name.to_lowercase()).collect()
+    };
+    let (partitions, key) = (schema.partition_keys(), schema.primary_keys());
+    let same_key = set(&[&settings.primary_key, partitions]) == set(&[key]);
+    let unsupported = [
+        "data-file.external-paths",
+        "data-file.path-directory",
+        "blob-view-field",
+        "video-frame-field",
+    ];
+    Err(SinkError::refused(match (key.is_empty(), settings.primary_key.is_empty()) {
+        _ if !settings.partition_by.is_empty()
+            && set(&[&settings.partition_by]) != set(&[partitions]) =>
+        {
+            format!("the table is partitioned by {partitions:?}; drop --partition-by, or match it")
+        }
+        _ if settings.retention.is_some() && partitions.is_empty() => {
+            "a retention needs a partitioned table; add --partition-by".to_owned()
+        }
+        _ if let Some(option) = unsupported.iter().find(|it| options.contains_key(**it)) => {
+            format!("the table sets `{option}`, which blobflow cannot write; use another table")
+        }
+        (true, false) => {
+            "the table is append-only; drop --primary-key, or use a new table".to_owned()
+        }
+        (false, true) => format!(
+            "the table has a primary key, so rows would replace others and not be appended; \
+             pass --primary-key {} to upsert",
+            key.join(",")
+        ),
+        (false, false) if schema.core_options().bucket() < 1 => {
+            "the table has dynamic or postponed buckets; use one with a fixed `bucket`".to_owned()
+        }
+        (false, false) if !same_key => format!("the table's primary key is {key:?}; match it"),
+        _ => return Ok(()),
+    }))
+}

@@ -1,0 +1,192 @@
+//! Splits batches by task, target and original partition.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::take::take_record_batch;
+use blobflow_runtime::{Route, TaskError, task_for_key};
+
+use super::lifecycle::{Phase, RouteTable, Target};
+use super::partition::{Namer, Partition};
+use crate::batch::row_keys;
+use crate::router::Router;
+use crate::sink::committer::Destination;
+use crate::sink::plan::Plan;
+
+/// The cache of partitions starts again at this size.
+const MOST_CACHED: usize = 4096;
+
+/// Rows in the working schema, for one task.
+pub(crate) struct Shipment {
+    task: usize,
+    pub sender: usize,
+    pub rows: RecordBatch,
+    pub parcels: Vec<Parcel>,
+}
+
+impl Shipment {
+    pub(crate) fn task(&self) -> usize {
+        self.task
+    }
+}
+
+/// The rows of a shipment that share an original partition.
+pub(crate) struct Parcel {
+    pub target: Target,
+    pub partition: Arc<Partition>,
+    pub sequence: u64,
+    pub rows: Range<usize>,
+}
+
+pub(crate) struct Dispatcher {
+    plan: Arc<Plan>,
+    tasks: usize,
+    routes: Arc<RouteTable>,
+    namer: Namer,
+    /// By the bytes of the partition columns, so that routing a row is one lookup.
+    cache: HashMap<Box<[u8]>, Arc<Place>>,
+    spread: Router<RecordBatch>,
+}
+
+/// The rows of a batch that go to one place.
+type Group = (Arc<Place>, Vec<u32>);
+
+struct Place {
+    partition: Arc<Partition>,
+    phase: Phase,
+    task: usize,
+}
+
+impl Dispatcher {
+    pub(crate) fn new(
+        destination: &Destination,
+        plan: Arc<Plan>,
+        tasks: usize,
+    ) -> Result<Self, TaskError> {
+        let routes = destination.routes.borrow().clone();
+        let namer =
+            Namer::new(plan.clone(), destination.settings.retention.as_ref(), &routes.zone)?;
+        Ok(Self {
+            plan,
+            tasks,
+            routes,
+            namer,
+            cache: HashMap::new(),
+            spread: Router::spread_rows(),
+        })
+    }
+
+    /// Whether `routes` is new.
+    pub(crate) fn adopt(&mut self, routes: Arc<RouteTable>) -> bool {
+        let is_new = routes.version != self.routes.version;
+        if is_new {
+            self.routes = routes;
+            self.cache.clear();
+        }
+        is_new
+    }
+
+    /// Whether any task may take any row.
+    pub(crate) fn is_free(&self) -> bool {
+        self.plan.partition_columns.is_empty() && !self.plan.has_key()
+    }
+
+    /// Rows of freezing partitions go to `held`, or without it to their own target.
+    pub(crate) fn dispatch(
+        &mut self,
+        batch: &RecordBatch,
+        mut held: Option<&mut Vec<RecordBatch>>,
+    ) -> Result<Vec<Shipment>, TaskError> {
+        let rows = self.plan.conform(batch)?;
+        if self.is_free() {
+            return self.spread(rows);
+        }
+        let take = |picks: Vec<u32>| take_record_batch(&rows, &UInt32Array::from(picks));
+        let (mut by_task, mut waiting) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        for (place, picks) in self.group(&rows)? {
+            match place.phase {
+                Phase::Freezing if held.is_some() => waiting.extend(picks),
+                _ => by_task.entry(place.task).or_default().push((place, picks)),
+            }
+        }
+        if let Some(held) = held.take_if(|_| !waiting.is_empty()) {
+            held.push(take(waiting)?);
+        }
+        let ship = |(task, groups): (usize, Vec<Group>)| {
+            let (mut all, mut parcels) = (Vec::new(), Vec::new());
+            for (place, picks) in groups {
+                let target =
+                    if place.phase == Phase::Retired { Target::Historical } else { Target::Live };
+                let (partition, rows) =
+                    (place.partition.clone(), all.len()..all.len() + picks.len());
+                parcels.push(Parcel { target, partition, sequence: 0, rows });
+                all.extend(picks);
+            }
+            Ok(Shipment { task, sender: 0, rows: take(all)?, parcels })
+        };
+        by_task.into_iter().map(ship).collect()
+    }
+
+    fn spread(&mut self, rows: RecordBatch) -> Result<Vec<Shipment>, TaskError> {
+        let mut shares = vec![Vec::new(); self.tasks];
+        self.spread.route(0, vec![rows], &mut shares)?;
+        let shares =
+            shares.into_iter().enumerate().filter_map(|(task, mut it)| Some((task, it.pop()?)));
+        let ship = |(task, rows): (usize, RecordBatch)| {
+            let (partition, all) = (Arc::default(), 0..rows.num_rows());
+            let parcels = vec![Parcel { target: Target::Live, partition, sequence: 0, rows: all }];
+            Shipment { task, sender: 0, rows, parcels }
+        };
+        Ok(shares.map(ship).collect())
+    }
+
+    /// A partition stays with one task, whichever target writes it. That gives the fewest files and
+    /// keeps each key in order. Without partitions, the key chooses the task.
+    fn group(&mut self, rows: &RecordBatch) -> Result<Vec<Group>, TaskError> {
+        let plan = self.plan.clone();
+        let by_key = plan.partition_columns.is_empty();
+        let columns = if by_key { &plan.key_columns } else { &plan.partition_columns };
+        let keys = row_keys(rows.project(columns)?.columns())?;
+        if by_key {
+            let place = |task| Place { partition: Arc::default(), phase: Phase::Active, task };
+            let mut groups: Vec<_> =
+                (0..self.tasks).map(|task| (Arc::new(place(task)), vec![])).collect();
+            for (row, key) in (0..).zip(&keys) {
+                groups[task_for_key(&key.data(), self.tasks)].1.push(row);
+            }
+            groups.retain(|(_, picks)| !picks.is_empty());
+            return Ok(groups);
+        }
+        let (mut groups, mut numbers) = (Vec::<(_, Vec<u32>)>::new(), HashMap::new());
+        for (row, key) in (0..).zip(&keys) {
+            let number = *numbers.entry(key.data()).or_insert(groups.len());
+            if number == groups.len() {
+                groups.push((self.place(key.data(), rows, row as usize)?, Vec::new()));
+            }
+            groups[number].1.push(row);
+        }
+        Ok(groups)
+    }
+
+    fn place(
+        &mut self,
+        key: &[u8],
+        rows: &RecordBatch,
+        row: usize,
+    ) -> Result<Arc<Place>, TaskError> {
+        if let Some(place) = self.cache.get(key) {
+            return Ok(place.clone());
+        }
+        if self.cache.len() >= MOST_CACHED {
+            self.cache.clear();
+        }
+        let partition = Arc::new(self.namer.partition_of(rows, row)?);
+        let (phase, task) =
+            (self.routes.phase(&partition), task_for_key(&partition.path, self.tasks));
+        let place = Arc::new(Place { partition, phase, task });
+        self.cache.insert(key.into(), place.clone());
+        Ok(place)
+    }
+}

@@ -1,0 +1,111 @@
+//! The router in front of the sink, which holds a freezing partition's rows until it retires.
+
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::dispatch::{Dispatcher, Shipment};
+use super::lifecycle::RouteTable;
+use super::sequence::Sequences;
+use crate::batch::SavedRows;
+use crate::sink::committer::Destination;
+
+#[derive(Serialize, Deserialize)]
+enum Stored {
+    V1(SavedRows),
+}
+
+pub(crate) struct RouteOperator {
+    destination: Arc<Destination>,
+    routes: watch::Receiver<Arc<RouteTable>>,
+    tasks: usize,
+    index: usize,
+    dispatcher: Option<Dispatcher>,
+    sequences: Sequences,
+    /// In order of arrival within each partition.
+    held: Vec<RecordBatch>,
+    /// Restored rows have not been tried against this run's table yet.
+    must_retry_held: bool,
+}
+
+impl RouteOperator {
+    pub(crate) fn new(destination: &Arc<Destination>, tasks: usize) -> Self {
+        Self {
+            destination: destination.clone(),
+            routes: destination.routes.subscribe(),
+            tasks,
+            index: 0,
+            dispatcher: None,
+            sequences: Sequences::default(),
+            held: Vec::new(),
+            must_retry_held: false,
+        }
+    }
+}
+
+#[async_trait]
+impl Operator for RouteOperator {
+    type In = RecordBatch;
+    type Out = Shipment;
+
+    async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
+        self.index = context.index();
+        for Stored::V1(rows) in saved.share()? {
+            for batch in rows.decode()? {
+                self.held.push(self.destination.plan(batch.schema_ref()).await?.conform(&batch)?);
+            }
+        }
+        self.must_retry_held = !self.held.is_empty();
+        Ok(())
+    }
+
+    async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<Shipment>, TaskError> {
+        let dispatcher = match (&mut self.dispatcher, self.held.first().or(batches.first())) {
+            (Some(dispatcher), _) => dispatcher,
+            (None, None) => return Ok(Vec::new()),
+            (empty, Some(first)) => {
+                let plan = self.destination.plan(first.schema_ref()).await?.clone();
+                empty.insert(Dispatcher::new(&self.destination, plan, self.tasks)?)
+            }
+        };
+        // The coordinator publishes a freeze before its barrier starts, so no row after the barrier
+        // is routed without it.
+        let is_new = dispatcher.adopt(self.routes.borrow_and_update().clone());
+        let retry = std::mem::take(&mut self.must_retry_held) || is_new;
+        let earlier = if retry { std::mem::take(&mut self.held) } else { Vec::new() };
+        let mut shipments = Vec::new();
+        for batch in earlier.iter().chain(&batches) {
+            shipments.extend(dispatcher.dispatch(batch, Some(&mut self.held))?);
+        }
+        for shipment in &mut shipments {
+            let task = shipment.task();
+            shipment.sender = self.index;
+            shipment.parcels.iter_mut().for_each(|parcel| self.sequences.stamp(task, parcel));
+        }
+        Ok(shipments)
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
+        self.sequences = Sequences::default();
+        Ok(snapshot.put(&Stored::V1(SavedRows::encode(&self.held)?))?)
+    }
+
+    fn load(&self) -> Load {
+        let limit = self.destination.settings.retention.as_ref().map_or(1, |it| it.queue_rows);
+        Load::of(self.held.iter().map(RecordBatch::num_rows).sum(), limit)
+    }
+
+    async fn ready(&mut self) {
+        if !self.must_retry_held {
+            // The sender lives in `self.destination`, so this cannot fail.
+            let _ = self.routes.changed().await;
+        }
+    }
+
+    async fn advance(&mut self) -> Result<Vec<Shipment>, TaskError> {
+        self.process(Vec::new()).await
+    }
+}

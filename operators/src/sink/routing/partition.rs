@@ -1,0 +1,110 @@
+//! A partition's folder and the end of its time.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::Date32Type;
+use arrow_array::{Array, RecordBatch};
+use arrow_cast::display::array_value_to_string;
+use arrow_schema::Schema;
+use blobflow_runtime::TaskError;
+use jiff::tz::TimeZone;
+use paimon::spec::is_java_whitespace_only;
+
+use super::retention::{Retention, TimeUnit, zone_named};
+use crate::column::{self, ColumnError};
+use crate::sink::plan::Plan;
+
+/// The longest name that file systems take.
+const LONGEST_FOLDER_NAME: usize = 255;
+
+/// An unpartitioned table has one, with no values.
+#[derive(Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Partition {
+    /// `KEY=VALUE/` for each column, below the table's folder.
+    pub path: String,
+    /// NULL and blank text share a path, and are still different partitions.
+    values: Vec<Option<String>>,
+    /// The second at which its time ends, if it can expire.
+    pub end: Option<i64>,
+}
+
+pub(super) struct Namer {
+    plan: Arc<Plan>,
+    /// The time column's place among the partition columns.
+    time: Option<(usize, TimeUnit, TimeZone)>,
+    has_warned: bool,
+}
+
+impl Namer {
+    pub(super) fn new(
+        plan: Arc<Plan>,
+        retention: Option<&Retention>,
+        zone: &str,
+    ) -> Result<Self, TaskError> {
+        let mut time = None;
+        if let Some(retention) = retention {
+            let columns: Schema = plan.working.project(&plan.partition_columns)?;
+            let at = retention.column.as_ref().map_or(Ok(0), |name| {
+                let absent = || ColumnError::new(name, "it is no partition column");
+                column::position(&columns, name).ok_or_else(absent)
+            })?;
+            time = Some((at, retention.unit, zone_named(zone)?));
+        }
+        Ok(Self { plan, time, has_warned: false })
+    }
+
+    pub(super) fn partition_of(
+        &mut self,
+        rows: &RecordBatch,
+        row: usize,
+    ) -> Result<Partition, TaskError> {
+        let options = self.plan.table.schema().core_options();
+        let mut partition = Partition::default();
+        for &at in &self.plan.partition_columns {
+            let (name, column) = (self.plan.working.field(at).name(), rows.column(at));
+            let value =
+                column.is_valid(row).then(|| array_value_to_string(column, row)).transpose()?;
+            let shown = match (&value, column.as_primitive_opt::<Date32Type>()) {
+                (Some(_), Some(days)) if options.legacy_partition_name() => {
+                    &days.value(row).to_string()
+                }
+                (Some(text), _) if !is_java_whitespace_only(text) => text,
+                _ => options.partition_default_name(),
+            };
+            let folder = format!("{}={}", escape(name), escape(shown));
+            if folder.len() > LONGEST_FOLDER_NAME {
+                let problem = format!("\"{shown:.40}…\" is too long for a partition's folder name");
+                return Err(ColumnError::new(name, problem).into());
+            }
+            partition.path += &(folder + "/");
+            partition.values.push(value);
+        }
+        if let Some((at, unit, zone)) = &self.time
+            && let Some(value) = &partition.values[*at]
+        {
+            partition.end = unit.end(value, zone);
+            if partition.end.is_none() && !std::mem::replace(&mut self.has_warned, true) {
+                tracing::warn!(
+                    value,
+                    ?unit,
+                    "a partition that is no time never retires; check --partition-format"
+                );
+            }
+        }
+        Ok(partition)
+    }
+}
+
+/// Paimon's escaping, which leaves no separator in a name.
+fn escape(text: &str) -> String {
+    text.chars().fold(String::new(), |mut escaped, letter| {
+        if letter.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(letter) {
+            let _ = write!(escaped, "%{:02X}", u32::from(letter));
+        } else {
+            escaped.push(letter);
+        }
+        escaped
+    })
+}

@@ -1,0 +1,74 @@
+//! Numbers each target's batches, so that a writer notices a repeat or a gap.
+//!
+//! Both ends start again at each barrier, which they pass at the same place in the stream.
+
+use std::cmp::Ordering;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::dispatch::Parcel;
+use super::lifecycle::Target;
+use super::partition::Partition;
+use crate::sink::SinkError;
+
+/// The next number for each peer task and target. All historical rows are one target.
+#[derive(Default)]
+pub(crate) struct Sequences(HashMap<(usize, Option<Arc<Partition>>), u64>);
+
+impl Sequences {
+    fn slot(&mut self, peer: usize, parcel: &Parcel) -> &mut u64 {
+        let own_partition = (parcel.target == Target::Live).then(|| parcel.partition.clone());
+        self.0.entry((peer, own_partition)).or_default()
+    }
+
+    pub(crate) fn stamp(&mut self, receiver: usize, parcel: &mut Parcel) {
+        let next = self.slot(receiver, parcel);
+        parcel.sequence = std::mem::replace(next, *next + 1);
+    }
+
+    /// False for a repeat.
+    pub(crate) fn accept(&mut self, sender: usize, parcel: &Parcel) -> Result<bool, SinkError> {
+        let next = self.slot(sender, parcel);
+        match parcel.sequence.cmp(next) {
+            Ordering::Less => Ok(false),
+            Ordering::Equal => {
+                *next += 1;
+                Ok(true)
+            }
+            Ordering::Greater => {
+                let target = match parcel.target {
+                    Target::Live => format!("the target of partition `{}`", parcel.partition.path),
+                    Target::Historical => "the historical target".to_owned(),
+                };
+                Err(SinkError::Gap { target, expected: *next, received: parcel.sequence })
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_target_drops_repeats_and_names_itself_at_a_gap() {
+        let (mut router, mut writer) = (Sequences::default(), Sequences::default());
+        let mut send = |target, path: &str| {
+            let mut partition = Partition::default();
+            partition.path = path.to_owned();
+            let mut parcel =
+                Parcel { target, partition: partition.into(), sequence: 0, rows: 0..1 };
+            router.stamp(0, &mut parcel);
+            parcel
+        };
+        let old = ["a", "b", "c"].map(|path| send(Target::Historical, path));
+        let live = ["x", "y", "x", "x"].map(|path| send(Target::Live, path));
+        for parcel in [&old[0], &live[1], &live[0]] {
+            assert!(writer.accept(0, parcel).unwrap());
+            assert!(!writer.accept(0, parcel).unwrap());
+        }
+        let mut gap = |parcel| writer.accept(0, parcel).unwrap_err().to_string();
+        assert!(gap(&old[2]).starts_with("the historical target expected batch 1 and got 2"));
+        assert!(gap(&live[3]).starts_with("the target of partition `x` expected batch 1"));
+    }
+}

@@ -1,0 +1,189 @@
+//! The schema of a new table, and which input types fit an existing one.
+
+use std::sync::Arc;
+
+use arrow_schema::{DataType, Field, Schema, TimeUnit};
+use blobflow_runtime::TaskError;
+use paimon::arrow::arrow_to_paimon_type;
+use paimon::spec::{self, ArrayType, BlobType, MapType};
+
+use super::builder::Settings;
+use super::{Detail, SinkError};
+use crate::blob::{Layout, arrays};
+use crate::column::{self, ColumnError};
+use crate::fetch::rows::ColumnReader;
+
+/// A new table records under this prefix, for each BLOB column, the column that it came from.
+pub(crate) const SOURCE_OPTION: &str = "blobflow.source.";
+
+/// A column that the sink fills with a fact about a BLOB column.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Note {
+    Error,
+    Detail(Detail),
+}
+
+impl Note {
+    pub(super) fn field(self, blob: &str) -> Field {
+        let (suffix, data_type) = match self {
+            Self::Error => ("error", DataType::Utf8),
+            Self::Detail(Detail::Size) => ("size", DataType::Int64),
+            Self::Detail(Detail::ContentType) => ("content_type", DataType::Utf8),
+            Self::Detail(Detail::Sha256) => ("sha256", DataType::Utf8),
+        };
+        Field::new(format!("{blob}_{suffix}"), data_type, true)
+    }
+
+    pub(super) fn wanted(settings: &Settings, inline: bool, layout: Layout) -> Vec<Self> {
+        let details =
+            settings.details.iter().filter(|it| layout == Layout::Scalar || **it == Detail::Size);
+        (!inline)
+            .then_some(Self::Error)
+            .into_iter()
+            .chain(details.copied().map(Self::Detail))
+            .collect()
+    }
+}
+
+pub(super) fn for_new_table(
+    settings: &Settings,
+    input: &Schema,
+) -> Result<spec::Schema, TaskError> {
+    let mut consumed = Vec::new();
+    let mut added = Vec::new();
+    let mut schema = spec::Schema::builder();
+    for setting in &settings.columns {
+        let (index, source) = column::find(input, &setting.source)?;
+        let source = source.clone().with_data_type(storable(source.data_type()));
+        let target = source.clone().with_name(&setting.target);
+        ColumnReader::new(&source, &target, setting.inline)
+            .map_err(ColumnError::at(source.name()))?;
+        if setting.inline || *source.name() == setting.target {
+            consumed.push(index);
+        } else {
+            schema = schema.option(format!("{SOURCE_OPTION}{}", setting.target), source.name());
+        }
+        added.push((setting.target.clone(), blob_type(&source)?));
+        for note in Note::wanted(settings, setting.inline, arrays::shape(&source).0) {
+            let field = note.field(&setting.target);
+            added.push((field.name().clone(), paimon_type(&field)?));
+        }
+    }
+    if let Some(kinds) = &settings.row_kind {
+        consumed.push(column::find(input, kinds)?.0);
+    }
+
+    let mut columns = Vec::new();
+    for (_, field) in input.fields().iter().enumerate().filter(|it| !consumed.contains(&it.0)) {
+        columns.push((field.name().clone(), paimon_type(field)?));
+    }
+    for (name, data_type) in added {
+        if columns.iter().any(|(taken, _)| *taken == name) {
+            let problem =
+                "the name is taken; give the BLOB column another, as in --fetch url:image";
+            return Err(ColumnError::new(&name, problem).into());
+        }
+        columns.push((name, data_type));
+    }
+    schema = columns.into_iter().fold(schema, |schema, (name, kind)| schema.column(name, kind));
+
+    let spelled = |names: &[String]| -> Result<Vec<String>, ColumnError> {
+        names.iter().map(|name| Ok(column::find(input, name)?.1.name().clone())).collect()
+    };
+    let (partitions, mut key) = (spelled(&settings.partition_by)?, spelled(&settings.primary_key)?);
+    for name in &partitions {
+        let field = column::find(input, name)?.1;
+        expect_partition_type(&field.clone().with_data_type(storable(field.data_type())))?;
+    }
+    if key.is_empty() {
+        schema =
+            schema.option("row-tracking.enabled", "true").option("data-evolution.enabled", "true");
+    } else {
+        key.retain(|name| !partitions.contains(name));
+        schema = schema.primary_key(partitions.iter().chain(&key)).option("bucket", "1");
+    }
+    // Readers disagree on the folder of a DATE partition under the legacy names.
+    if !partitions.is_empty() {
+        schema = schema.partition_keys(partitions).option("partition.legacy-name", "false");
+    }
+    let schema = schema.options(settings.options.iter().cloned()).build();
+    Ok(schema.map_err(|error| SinkError::refused(format!("Paimon refuses this table: {error}")))?)
+}
+
+pub(super) fn expect_partition_type(field: &Field) -> Result<(), ColumnError> {
+    let kind = field.data_type();
+    if kind.is_signed_integer()
+        || matches!(kind, DataType::Utf8 | DataType::Date32 | DataType::Boolean)
+    {
+        return Ok(());
+    }
+    let problem = format!("it is {kind}; partition by text, an integer, a date or a boolean");
+    Err(ColumnError::new(field.name(), problem))
+}
+
+fn blob_type(source: &Field) -> Result<spec::DataType, ColumnError> {
+    let blob = spec::DataType::Blob(BlobType::new());
+    Ok(match arrays::shape(source) {
+        (Layout::Array, ..) => spec::DataType::Array(ArrayType::new(blob)),
+        (_, Some(key), _) => {
+            let key = arrow_to_paimon_type(key, false).map_err(ColumnError::at(source.name()))?;
+            spec::DataType::Map(MapType::new(key, blob))
+        }
+        _ => blob,
+    })
+}
+
+fn paimon_type(field: &Field) -> Result<spec::DataType, ColumnError> {
+    arrow_to_paimon_type(&storable(field.data_type()), true).map_err(|_| {
+        let problem = format!("Paimon has no type for {}; cast or drop it", field.data_type());
+        ColumnError::new(field.name(), problem)
+    })
+}
+
+/// The nearest type that Paimon has and that loses nothing.
+fn storable(data_type: &DataType) -> DataType {
+    use DataType::*;
+    let inner = |field: &Arc<Field>| {
+        Arc::new(field.as_ref().clone().with_data_type(storable(field.data_type())))
+    };
+    match data_type {
+        Null | LargeUtf8 | Utf8View => Utf8,
+        UInt8 => Int16,
+        UInt16 => Int32,
+        UInt32 => Int64,
+        UInt64 => Decimal128(20, 0),
+        Float16 => Float32,
+        Date64 => Date32,
+        LargeBinary | BinaryView | FixedSizeBinary(_) => Binary,
+        Decimal32(precision, scale) | Decimal64(precision, scale) => Decimal128(*precision, *scale),
+        Timestamp(TimeUnit::Second, zone) => Timestamp(TimeUnit::Millisecond, zone.clone()),
+        Dictionary(_, values) => storable(values),
+        List(item) | LargeList(item) | FixedSizeList(item, _) => List(inner(item)),
+        Map(entries, sorted) => Map(inner(entries), *sorted),
+        Struct(fields) => Struct(fields.iter().map(inner).collect()),
+        other => other.clone(),
+    }
+}
+
+/// Whether each value either converts with its meaning intact or is refused by the cast.
+pub(super) fn fits(from: &DataType, to: &DataType) -> bool {
+    use DataType::*;
+    let same_meaning = match (&storable(from), &storable(to)) {
+        (from, to) if from == to => true,
+        (Utf8, _) => true,
+        (List(from), List(to)) | (Map(from, _), Map(to, _)) => {
+            fits(from.data_type(), to.data_type())
+        }
+        (Struct(from), Struct(to)) => {
+            from.len() == to.len()
+                && from.iter().zip(to).all(|(a, b)| fits(a.data_type(), b.data_type()))
+        }
+        (Decimal128(_, from), Decimal128(_, to)) => from <= to,
+        (Timestamp(_, from), Timestamp(_, to)) => from.is_some() == to.is_some(),
+        (Time32(_) | Time64(_), Time32(_)) | (Float32, Float64) => true,
+        (_, to) => {
+            from.is_integer() && (to.is_integer() || matches!(to, Utf8 | Float64 | Decimal128(..)))
+        }
+    };
+    same_meaning && arrow_cast::can_cast_types(from, to)
+}

@@ -1,0 +1,16 @@
+//! One task's work: fetch, append to BLOB files, and write the rows that go with them.
+//!
+//! A *segment* is one Parquet file's rows with the BLOB files for the same rows in the same order.
+//! Rows join it in the order in which their fetches finish.
+
+mod appender;
+mod fetching;
+mod finish;
+mod lane;
+mod output;
+mod packs;
+pub(super) mod routed;
+mod rows;
+pub(super) mod sealed;
+mod segment;
+pub(super) mod writer;

@@ -1,0 +1,75 @@
+//! What a writer hands to the committer through a checkpoint.
+
+use std::collections::BTreeMap;
+
+use blobflow_runtime::TaskContext;
+use paimon::CommitMessage;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::appender::WrittenRow;
+use crate::sink::routing::lifecycle::Acknowledgement;
+
+/// The version of Paimon's encoding in which [`Stored::V1`] holds its messages.
+const MESSAGE_VERSION: i32 = 14;
+
+/// The files that one task made durable in one epoch. Only the runtime uses it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SealedFiles(Stored);
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Stored {
+    V1 { messages: Vec<ByteBuf>, tally: Tally, acknowledgements: Vec<Acknowledgement> },
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Tally {
+    rows: u64,
+    bytes: u64,
+    nulls: BTreeMap<String, u64>,
+}
+
+impl Tally {
+    pub(super) fn add(&mut self, row: &WrittenRow) {
+        self.rows += 1;
+        self.bytes += row.values.iter().filter_map(|value| value.size).sum::<u64>();
+        for failure in row.values.iter().flat_map(|value| &value.failures) {
+            *self.nulls.entry(failure.reason.to_string()).or_default() += 1;
+        }
+    }
+}
+
+impl SealedFiles {
+    pub(super) fn new(
+        messages: &[CommitMessage],
+        tally: Tally,
+        acknowledgements: Vec<Acknowledgement>,
+    ) -> paimon::Result<Self> {
+        let messages = messages.iter().map(|message| message.serialize().map(ByteBuf::from));
+        Ok(Self(Stored::V1 {
+            messages: messages.collect::<Result<_, _>>()?,
+            tally,
+            acknowledgements,
+        }))
+    }
+
+    pub(crate) fn messages(&self) -> paimon::Result<Vec<CommitMessage>> {
+        let Stored::V1 { messages, .. } = &self.0;
+        messages.iter().map(|bytes| CommitMessage::deserialize(MESSAGE_VERSION, bytes)).collect()
+    }
+
+    pub(crate) fn acknowledgements(&self) -> &[Acknowledgement] {
+        let Stored::V1 { acknowledgements, .. } = &self.0;
+        acknowledgements
+    }
+
+    /// Adds the files' contents to the sink's counters.
+    pub(crate) fn count(&self, context: &TaskContext) {
+        let Stored::V1 { tally, .. } = &self.0;
+        context.counter("committed.rows").add(tally.rows);
+        context.counter("committed.bytes").add(tally.bytes);
+        for (reason, count) in &tally.nulls {
+            context.counter(&format!("committed.null.{reason}")).add(*count);
+        }
+    }
+}

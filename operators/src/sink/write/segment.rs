@@ -1,0 +1,259 @@
+//! The BLOB files of one segment. Everything here blocks.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use blobflow_runtime::TaskContext;
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+use tokio::sync::{mpsc, oneshot};
+
+use super::output::{Output, Unsealed};
+use crate::blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record};
+use crate::fetch::rows::{Body, Failure};
+use crate::fetch::{Content, SPILL_HEADER, Staged};
+use crate::sink::SinkError;
+use crate::sink::routing::partition::Partition;
+
+/// A spilled object of this size becomes a BLOB file of its own instead of being copied.
+const OWN_FILE_SIZE: u64 = 32 << 20;
+
+/// An element on its way into a file.
+pub(super) enum Payload {
+    Ready(Body),
+    /// Direct staging: the chunks as they arrive, and then whether the element is NULL.
+    Streamed(mpsc::Receiver<Bytes>, oneshot::Receiver<Option<Failure>>),
+}
+
+/// What is known about one value once it is written.
+#[derive(Default)]
+pub(super) struct Written {
+    pub failures: Vec<Failure>,
+    /// `None` if no element was stored.
+    pub size: Option<u64>,
+    pub content_type: Option<Box<str>>,
+    pub sha256: Option<Box<[u8; 32]>>,
+    /// Kept only if someone needs them.
+    pub descriptors: Option<Box<BlobValue<Descriptor>>>,
+}
+
+pub(super) struct ClosedFile {
+    pub name: Unsealed,
+    pub size: u64,
+    pub rows: usize,
+}
+
+/// What all of a task's segments have in common.
+pub(super) struct FileRules {
+    pub context: TaskContext,
+    pub table_folder: PathBuf,
+    pub prefix: String,
+    /// A primary-key table keeps its BLOBs in packs, one record per element.
+    pub packs: bool,
+    pub target_size: u64,
+    pub wants_sha256: bool,
+    pub wants_content_type: bool,
+    pub wants_descriptors: bool,
+}
+
+impl FileRules {
+    pub(super) fn folder(&self, partition: &Partition, bucket: i32) -> PathBuf {
+        self.table_folder.join(format!("{}bucket-{bucket}", partition.path))
+    }
+}
+
+enum AppendError {
+    /// A streamed body's fetch ended early, and reports why itself.
+    Abandoned,
+    Blob(BlobError),
+}
+
+impl From<BlobError> for AppendError {
+    fn from(error: BlobError) -> Self {
+        Self::Blob(error)
+    }
+}
+
+/// One column's files in one segment.
+pub(super) struct ColumnFiles {
+    rules: Arc<FileRules>,
+    folder: PathBuf,
+    open: Option<BlobFileWriter<Output>>,
+    closed: Vec<ClosedFile>,
+}
+
+impl ColumnFiles {
+    pub(super) fn new(rules: &Arc<FileRules>, partition: &Partition) -> Self {
+        Self {
+            folder: rules.folder(partition, 0),
+            rules: rules.clone(),
+            open: None,
+            closed: Vec::new(),
+        }
+    }
+
+    /// Stages go to `spent`, to be released after the next flush. `None` means abandoned.
+    pub(super) fn append(
+        &mut self,
+        value: BlobValue<Payload>,
+        spent: &mut Vec<Staged>,
+    ) -> Result<Option<Written>, SinkError> {
+        let mut written = Written::default();
+        let descriptors = if self.rules.packs {
+            self.append_elements(value, &mut written, spent)
+        } else {
+            self.append_record(value, &mut written, spent)
+        };
+        match descriptors {
+            Ok(descriptors) => {
+                written.descriptors = self.rules.wants_descriptors.then(|| descriptors.into())
+            }
+            Err(AppendError::Abandoned) => return Ok(None),
+            Err(AppendError::Blob(error)) => return Err(SinkError::output(&self.folder)(error)),
+        }
+        Ok(Some(written))
+    }
+
+    fn append_elements(
+        &mut self,
+        value: BlobValue<Payload>,
+        written: &mut Written,
+        spent: &mut Vec<Staged>,
+    ) -> Result<BlobValue<Descriptor>, AppendError> {
+        let mut failure = None;
+        let descriptors = value.filter_map(|_, payload| {
+            let one = failure
+                .is_none()
+                .then(|| self.append_record(BlobValue::Scalar(payload), written, spent))?;
+            one.map_err(|error| failure = Some(error)).ok()?.elements().next().cloned()
+        });
+        failure.map_or(Ok(descriptors), Err)
+    }
+
+    fn append_record(
+        &mut self,
+        value: BlobValue<Payload>,
+        written: &mut Written,
+        spent: &mut Vec<Staged>,
+    ) -> Result<BlobValue<Descriptor>, AppendError> {
+        let adopted = self.adopt(&value)?;
+        let file = match self.open.take() {
+            Some(file) => file,
+            None => {
+                let output = Output::create(self.new_path(), &self.rules.context);
+                BlobFileWriter::new(output.map_err(BlobError::from)?)
+            }
+        };
+        let (file, rules) = (self.open.insert(file), &self.rules);
+        let ranges = file.append_with(value, |payload, record| {
+            put(payload, record, adopted, rules, written, spent)
+        })?;
+        let path = file.output().name.path();
+        let descriptors = ranges.filter_map(|_, range| {
+            *written.size.get_or_insert(0) += range.end - range.start;
+            let length = Some(range.end - range.start);
+            rules
+                .wants_descriptors
+                .then(|| Descriptor::new(path.to_string_lossy(), range.start, length))
+        });
+        if adopted || file.size() >= rules.target_size {
+            self.roll()?;
+        }
+        Ok(descriptors)
+    }
+
+    fn adopt(&mut self, value: &BlobValue<Payload>) -> Result<bool, BlobError> {
+        if let BlobValue::Scalar(Payload::Ready(Body::Staged(staged))) = value
+            && let Content::Spilled(spill) = staged.content()
+            && staged.len() >= OWN_FILE_SIZE
+            && let Some(output) = Output::adopt(
+                spill,
+                SPILL_HEADER + staged.len(),
+                self.new_path(),
+                &self.rules.context,
+            )
+        {
+            self.roll()?;
+            self.open = Some(BlobFileWriter::new(output));
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    fn new_path(&self) -> PathBuf {
+        let suffix = if self.rules.packs { "managed.blob" } else { "blob" };
+        self.folder.join(format!("{}{}.{suffix}", self.rules.prefix, uuid::Uuid::new_v4().simple()))
+    }
+
+    fn roll(&mut self) -> Result<(), BlobError> {
+        if let Some(file) = self.open.take() {
+            let rows = file.rows();
+            self.rules.context.fail_point("output.footer")?;
+            let Output { name, size, .. } = file.finish()?;
+            self.closed.push(ClosedFile { name, size, rows });
+        }
+        Ok(())
+    }
+
+    pub(super) fn flush(&mut self) -> Result<(), SinkError> {
+        self.open
+            .as_mut()
+            .map_or(Ok(()), BlobFileWriter::flush)
+            .map_err(SinkError::output(&self.folder))
+    }
+
+    /// Gives up the file's descriptor until the next append.
+    pub(super) fn park(&mut self) -> Result<(), SinkError> {
+        self.flush()?;
+        self.open.iter_mut().for_each(|file| file.output().park());
+        Ok(())
+    }
+
+    pub(super) fn close(mut self) -> Result<Vec<ClosedFile>, SinkError> {
+        self.roll().map_err(SinkError::output(&self.folder))?;
+        Ok(self.closed)
+    }
+}
+
+/// Whether the element is there.
+fn put(
+    payload: Payload,
+    record: &mut Record<Output>,
+    adopted: bool,
+    rules: &FileRules,
+    written: &mut Written,
+    spent: &mut Vec<Staged>,
+) -> Result<bool, AppendError> {
+    let failure = match payload {
+        Payload::Ready(Body::Null(failure)) => Some(failure),
+        Payload::Ready(Body::Inline(bytes)) => {
+            written.sha256 = rules.wants_sha256.then(|| Box::new(Sha256::digest(&bytes).into()));
+            record.put(bytes).map(|()| None)?
+        }
+        Payload::Ready(Body::Staged(staged)) => {
+            let (length, crc) = (staged.len(), staged.crc());
+            match staged.content() {
+                Content::Memory(chunks) => record.put_hashed(chunks, crc)?,
+                Content::Spilled(_) if adopted => record.adopt(length, crc),
+                Content::Spilled(spill) => record.copy_hashed(length, crc, |output| {
+                    rules.context.fail_point("stage.read")?;
+                    output.copy_spill(spill, length)
+                })?,
+            }
+            written.content_type =
+                staged.content_type().filter(|_| rules.wants_content_type).map(Box::from);
+            written.sha256 = staged.sha256().map(Box::new);
+            spent.push(staged);
+            None
+        }
+        Payload::Streamed(mut chunks, ending) => {
+            while let Some(chunk) = chunks.blocking_recv() {
+                record.put(chunk)?;
+            }
+            ending.blocking_recv().map_err(|_| AppendError::Abandoned)?
+        }
+    };
+    let present = failure.is_none();
+    written.failures.extend(failure);
+    Ok(present)
+}
