@@ -1,1 +1,45 @@
-//! x
+//! Turns rows that hold URLs into an Apache Paimon table of the fetched bytes, every row exactly
+//! once, on a small dataflow runtime that Rust programs can use directly.
+//!
+//! Three types make the main job: [`Files`](source::Files) reads the lists, a
+//! [`BlobSink`](sink::BlobSink) fetches and writes, and a [`Job`](runtime::Job) runs and resumes
+//! them.
+//!
+//! ```no_run
+//! use blobflow::prelude::*;
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let table = Table::new("warehouse", "images")?;
+//! let job = Job::builder(table.state_dir("crawl")).name("crawl").build();
+//! job.source("urls", Files::new("lists/*.parquet"))
+//!     .route("spread", Router::spread_rows(), 4)
+//!     .sink("images", BlobSink::new(table).fetch("url", "image").null_on_missing(true));
+//! let outcome = job.start().await?.wait().await?;
+//! # Ok(()) }
+//! ```
+
+mod ingest;
+
+pub use blobflow_operators::*;
+pub use blobflow_runtime as runtime;
+pub use ingest::{Ingest, IngestError, Summary};
+/// The Arrow crates whose batches carry table rows.
+pub mod arrow {
+    pub use arrow_array as array;
+    pub use arrow_schema as schema;
+}
+
+/// What most pipelines need.
+pub mod prelude {
+    pub use crate::arrow::array::RecordBatch;
+    pub use crate::fetch::{Fetch, Fetcher, NullPolicy};
+    pub use crate::router::Router;
+    pub use crate::runtime::{
+        Job, JobHandle, Load, Operator, Outcome, Recovery, Saved, Sink, SinkWriter, Snapshot,
+        Source, Stream, TaskContext, TaskError, async_trait,
+    };
+    pub use crate::sink::{BlobSink, Retention};
+    pub use crate::source::{Files, Iter};
+    pub use crate::table::Table;
+    pub use crate::{Ingest, Summary};
+}

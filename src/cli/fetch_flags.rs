@@ -1,0 +1,119 @@
+//! The flags that set up the fetcher.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use blobflow::fetch::{Fetcher, FetcherBuilder};
+use bytesize::ByteSize;
+use humantime::parse_duration;
+
+use super::Exit;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Fetching")]
+pub(super) struct FetchFlags {
+    /// Fetches in flight, for the whole process
+    #[arg(long, default_value_t = 1024, value_name = "N")]
+    concurrency: usize,
+    /// Fetches in flight to one host
+    #[arg(long, default_value_t = 64, value_name = "N")]
+    host_concurrency: usize,
+    /// Requests a second to one host [default: no limit]
+    #[arg(long, value_name = "N")]
+    host_rate: Option<f64>,
+    /// Bytes a second over all hosts, such as 50MB [default: no limit]
+    #[arg(long, value_name = "SIZE")]
+    bandwidth: Option<ByteSize>,
+    /// One object's deadline from its first request, retries included
+    #[arg(long, default_value = "10m", value_parser = parse_duration, value_name = "TIME")]
+    timeout: Duration,
+    /// The time to connect, with the TLS handshake
+    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "TIME")]
+    connect_timeout: Duration,
+    /// The longest silence in a response
+    #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "TIME")]
+    idle_timeout: Duration,
+    /// Further tries after a connection error, 408, 429 or a transient 5xx
+    #[arg(long, default_value_t = 3, value_name = "N")]
+    retries: u32,
+    /// A larger object is a fetch failure
+    #[arg(long, default_value = "16GiB", value_name = "SIZE")]
+    max_size: ByteSize,
+    /// Stop when more than this share of the last 1,000 fetches were fetch failures
+    #[arg(long, default_value_t = 0.9, value_name = "SHARE")]
+    max_failure_ratio: f64,
+    /// Memory for bodies that are not in the table yet
+    #[arg(long, default_value = "256MiB", value_name = "SIZE")]
+    memory: ByteSize,
+    /// A larger body goes to a spill file
+    #[arg(long, default_value = "1MiB", value_name = "SIZE")]
+    spill_threshold: ByteSize,
+
+    /// Let lists name files under this folder. Repeatable
+    #[arg(long, value_name = "DIR", help_heading = "Network")]
+    allow_files: Vec<PathBuf>,
+    /// Refuse loopback and private addresses
+    #[arg(long, help_heading = "Network")]
+    public_only: bool,
+    /// Ask this server instead of the system's. Repeatable
+    #[arg(long, value_name = "IP[:PORT]", value_parser = parse_dns_server, help_heading = "Network")]
+    dns_server: Vec<SocketAddr>,
+    /// [default: blobflow/VERSION]
+    #[arg(long, value_name = "TEXT", help_heading = "Network")]
+    user_agent: Option<String>,
+    /// Send a header to one host, such as 'cdn.example.com=Authorization: Bearer x'. Repeatable
+    #[arg(long, value_name = "HOST=NAME:VALUE", help_heading = "Network")]
+    header: Vec<String>,
+    /// Also trust the certificates in this PEM file. Repeatable
+    #[arg(long, value_name = "FILE", help_heading = "Network")]
+    ca_cert: Vec<PathBuf>,
+    /// Accept any TLS certificate
+    #[arg(long, help_heading = "Network")]
+    insecure: bool,
+    /// The X-Robots-Tag directives that opt an object out. '' for none
+    #[arg(long, default_value = "noai,noimageai", value_name = "A,B", help_heading = "Network")]
+    robots_tags: String,
+    /// Obey each host's robots.txt
+    #[arg(long, help_heading = "Network")]
+    robots_txt: bool,
+}
+
+impl FetchFlags {
+    pub(super) fn builder(&self) -> Result<FetcherBuilder, Exit> {
+        let mut fetcher = Fetcher::builder()
+            .concurrency(self.concurrency)
+            .host_concurrency(self.host_concurrency)
+            .timeout(self.timeout)
+            .connect_timeout(self.connect_timeout)
+            .idle_timeout(self.idle_timeout)
+            .retries(self.retries)
+            .max_size(self.max_size.0)
+            .max_failure_ratio(self.max_failure_ratio)
+            .memory(self.memory.0)
+            .spill_threshold(self.spill_threshold.0)
+            .public_only(self.public_only)
+            .insecure(self.insecure)
+            .robots_tags(self.robots_tags.split(',').map(str::trim).filter(|it| !it.is_empty()))
+            .robots_txt(self.robots_txt);
+        fetcher = self.host_rate.into_iter().fold(fetcher, FetcherBuilder::host_rate);
+        fetcher = self.bandwidth.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::bandwidth);
+        fetcher = self.allow_files.iter().fold(fetcher, FetcherBuilder::allow_files);
+        fetcher = self.dns_server.iter().copied().fold(fetcher, FetcherBuilder::dns_server);
+        fetcher = self.user_agent.iter().fold(fetcher, FetcherBuilder::user_agent);
+        fetcher = self.ca_cert.iter().fold(fetcher, FetcherBuilder::ca_cert);
+        // Parsed here and not by clap, whose error would repeat a secret value.
+        self.header.iter().try_fold(fetcher, |fetcher, text| {
+            let parts =
+                text.split_once('=').and_then(|(host, rest)| Some((host, rest.split_once(':')?)));
+            let refusal =
+                || Exit::usage("--header needs its host, as in 'example.com=Name: value'");
+            let (host, (name, value)) = parts.ok_or_else(refusal)?;
+            Ok(fetcher.header(host.trim(), name.trim(), value.trim()))
+        })
+    }
+}
+
+fn parse_dns_server(text: &str) -> Result<SocketAddr, std::net::AddrParseError> {
+    text.parse::<IpAddr>().map(|ip| (ip, 53).into()).or_else(|_| text.parse())
+}

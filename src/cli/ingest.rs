@@ -1,0 +1,137 @@
+//! `blobflow ingest`
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::{Instant, SystemTime};
+
+use blobflow::fetch::Fetcher;
+use blobflow::runtime::{JobError, Outcome};
+use blobflow::source::ListError;
+use blobflow::table::Table;
+use blobflow::{Ingest, IngestError, Summary};
+
+use super::Exit;
+use super::fetch_flags::FetchFlags;
+use super::input_flags::InputFlags;
+use super::run::{Ended, RunFlags};
+use super::table_flags::{SinkFlags, TableFlags};
+use super::terminal::Terminal;
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  blobflow ingest urls.csv --warehouse lake --table images
+  blobflow ingest 'lists/*.parquet' --fetch image_url:image --warehouse lake --table images \\
+      --null-on-missing --null-on-fetch-failure
+  blobflow ingest inbox --follow --partition-by day --partition-retention 7d \\
+      --warehouse lake --table photos
+
+The first Ctrl-C stops the job and commits what is done. The second cancels it.";
+
+#[derive(clap::Args)]
+pub(super) struct Flags {
+    #[command(flatten)]
+    table: TableFlags,
+    #[command(flatten)]
+    sink: SinkFlags,
+    #[command(flatten)]
+    input: InputFlags,
+    #[command(flatten)]
+    fetch: FetchFlags,
+    /// The name under which the job resumes [default: from the input paths and the shard]
+    #[arg(long, value_name = "NAME", help_heading = "Job")]
+    job: Option<String>,
+    /// The folder for jobs' checkpoints [default: blobflow/ in the table's folder]
+    #[arg(long, value_name = "DIR", help_heading = "Job")]
+    state_dir: Option<PathBuf>,
+    /// Sink tasks [default: one per core, up to 8]
+    #[arg(long, value_name = "N", help_heading = "Job", value_parser = parse_parallelism)]
+    parallelism: Option<usize>,
+    #[command(flatten)]
+    run: RunFlags,
+}
+
+fn parse_parallelism(text: &str) -> Result<usize, &'static str> {
+    let tasks = text.parse().map(NonZeroUsize::get).ok().filter(|tasks| *tasks <= 128);
+    tasks.ok_or("use 1 to 128; --concurrency sets how many fetches run at once")
+}
+
+pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
+    let (started, table) = (Instant::now(), flags.table.table()?);
+    let fetcher = flags.fetch.builder()?.build().map_err(Exit::usage)?;
+    let sink = flags.sink.sink(table.clone())?.fetcher(fetcher.clone());
+    let columns = flags.sink.columns()?;
+    let files =
+        columns.iter().fold(flags.input.files(), |files, (source, _)| files.require(*source));
+    if !files.can_resume() {
+        tracing::warn!(
+            "a pipe cannot resume: after an interrupt, piping the list again repeats rows"
+        );
+    }
+    let name = flags.job_name(files.can_resume());
+    let state_dir = flags.state_dir.as_ref().map_or(table.state_dir(&name), |dir| dir.join(&name));
+    let verb = if state_dir.exists() { "resuming" } else { "starting" };
+    tracing::info!("{verb} job {name} into {}", table.name());
+
+    let job = flags.run.job(state_dir).name(&name).build();
+    let ingest = flags.parallelism.into_iter().fold(Ingest::new(files, sink), Ingest::parallelism);
+    let start = async {
+        ingest.start(job).await.map_err(|error| match error {
+            IngestError::List(ListError::Setting { .. })
+            | IngestError::Job(JobError::Invalid(_)) => Exit::usage(error),
+            _ => Exit::failed(error),
+        })
+    };
+    let ended = flags.run.supervise(start, terminal).await?;
+    let report = Report { table, job: name, fetcher, started };
+    terminal.result(report.render(&ended, flags.run.json))?;
+    ended.into_exit()
+}
+
+impl Flags {
+    fn job_name(&self, can_resume: bool) -> String {
+        let name = match &self.job {
+            Some(name) => name.clone(),
+            None if can_resume => self.input.job_name(),
+            None => {
+                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+                format!("pipe-{}-{}", now.as_millis(), std::process::id())
+            }
+        };
+        match self.input.shard {
+            Some((index, count)) if count > 1 => format!("{name}-shard-{index}"),
+            _ => name,
+        }
+    }
+}
+
+struct Report {
+    table: Table,
+    job: String,
+    fetcher: Fetcher,
+    started: Instant,
+}
+
+impl Report {
+    fn render(&self, ended: &Ended, json: bool) -> String {
+        let (summary, hosts) = (Summary::of(&ended.metrics), self.fetcher.top_failing_hosts(5));
+        let (table, seconds) = (self.table.name(), self.started.elapsed().as_secs_f64());
+        if json {
+            let mut report = serde_json::json!(summary);
+            report["outcome"] = ended.word().into();
+            report["error"] = ended.result.as_ref().err().map(ToString::to_string).into();
+            report["table"] = table.into();
+            report["job"] = self.job.as_str().into();
+            report["seconds"] = ((seconds * 1e3).round() / 1e3).into();
+            report["failing_hosts"] = hosts.into_iter().collect::<serde_json::Value>();
+            return report.to_string();
+        }
+        let mut text = format!("{table}: {} after {seconds:.1} s\n{summary}", ended.word());
+        for (nth, (host, failures)) in hosts.iter().enumerate() {
+            text += &format!("\n{:10}{failures} at {host}", if nth == 0 { "failures" } else { "" });
+        }
+        if matches!(ended.result, Ok(Outcome::Stopped | Outcome::Cancelled)) {
+            text += "\nRun the same command to go on.";
+        }
+        text
+    }
+}

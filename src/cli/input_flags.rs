@@ -1,0 +1,76 @@
+//! The flags that say which lists to read, and how.
+
+use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use blobflow::source::{Files, Format};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Input")]
+pub(super) struct InputFlags {
+    /// List files, folders, quoted globs, or - for standard input
+    #[arg(required = true, value_name = "INPUT", help_heading = "Arguments")]
+    inputs: Vec<PathBuf>,
+    /// Column names for a file without a header
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    columns: Vec<String>,
+    /// txt, csv, tsv, json, jsonl or parquet [default: from the file's name]
+    #[arg(long)]
+    format: Option<Format>,
+    /// In TSV, let quotes enclose a field
+    #[arg(long)]
+    tsv_quotes: bool,
+    /// Set unreadable records aside in this file instead of failing
+    #[arg(long, value_name = "FILE")]
+    bad_records: Option<PathBuf>,
+    /// Keep running, and pick up lists as they appear
+    #[arg(long)]
+    follow: bool,
+    /// Take share K (from 0) of the input, as one of N processes
+    #[arg(long, value_name = "K/N", value_parser = parse_shard)]
+    pub shard: Option<(usize, usize)>,
+}
+
+impl InputFlags {
+    pub(super) fn files(&self) -> Files {
+        let mut files = self.inputs[1..].iter().fold(Files::new(&self.inputs[0]), Files::and);
+        files = files.tsv_quotes(self.tsv_quotes);
+        if !self.columns.is_empty() {
+            files = files.columns(self.columns.iter().map(|name| name.trim()));
+        }
+        files = self.format.into_iter().fold(files, Files::format);
+        files = self.bad_records.iter().fold(files, Files::bad_records);
+        files = self.follow.then_some(FOLLOW_INTERVAL).into_iter().fold(files, Files::follow);
+        self.shard.into_iter().fold(files, |files, (index, count)| files.shard(index, count))
+    }
+
+    /// The same for the same inputs, in any order and from any working directory.
+    pub(super) fn job_name(&self) -> String {
+        let inputs: BTreeSet<_> = self.inputs.iter().map(|input| resolved(input)).collect();
+        let paths: Vec<_> = inputs.iter().map(|path| path.as_os_str().as_bytes()).collect();
+        let hash = xxhash_rust::xxh3::xxh3_64(&paths.join(&0));
+        let first = inputs.first().and_then(|path| path.file_name()).unwrap_or_default();
+        let plain = first.to_string_lossy().replace(|it: char| !it.is_ascii_alphanumeric(), "-");
+        format!("{:.24}-{hash:016x}", plain.trim_matches('-')).trim_start_matches('-').to_owned()
+    }
+}
+
+/// Resolves the part of the path that exists, which leaves a glob's pattern as it is.
+fn resolved(input: &Path) -> PathBuf {
+    let path = std::path::absolute(input).unwrap_or_else(|_| input.to_owned());
+    let resolve = |start: &Path| {
+        let rest = path.strip_prefix(start).ok()?.components();
+        Some(start.canonicalize().ok()?.components().chain(rest).collect())
+    };
+    path.ancestors().find_map(resolve).unwrap_or(path.clone())
+}
+
+fn parse_shard(text: &str) -> Result<(usize, usize), String> {
+    let numbers = text.split_once('/').and_then(|(k, n)| k.parse().ok().zip(n.parse().ok()));
+    let refusal = || "use K/N with K from 0 to N - 1, such as 0/4".to_owned();
+    numbers.filter(|(index, count)| index < count).ok_or_else(refusal)
+}

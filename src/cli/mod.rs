@@ -1,0 +1,95 @@
+//! Parses the command line, runs one command, and turns its end into an exit code.
+
+mod fetch_flags;
+mod ingest;
+mod input_flags;
+mod progress;
+mod prometheus;
+mod run;
+mod table_flags;
+mod terminal;
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+#[derive(Parser)]
+#[command(version, about, max_term_width = 100)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Also log each NULL and checkpoint
+    #[arg(long, short, global = true, help_heading = "Output")]
+    verbose: bool,
+    /// Show no progress, and log only warnings
+    #[arg(long, short, global = true, help_heading = "Output", conflicts_with = "verbose")]
+    quiet: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Fetch the URLs in lists into a table. The same command resumes
+    #[command(after_help = ingest::EXAMPLES)]
+    Ingest(Box<ingest::Flags>),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(blobflow completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// How a command ended, unless it did all its work.
+enum Exit {
+    Failed(String),
+    Usage(String),
+    Signal(u8),
+}
+
+impl Exit {
+    fn failed(error: impl Display) -> Self {
+        Self::Failed(error.to_string())
+    }
+
+    fn usage(error: impl Display) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
+pub(crate) fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let terminal = terminal::Terminal::start(arguments.verbose, arguments.quiet);
+    raise_descriptor_limit();
+    let ending = tokio::runtime::Runtime::new().map_err(Exit::failed).and_then(|runtime| {
+        let ending = runtime.block_on(arguments.command.run(&terminal));
+        // The job has joined its own work. What is left, such as a name look-up, must not delay us.
+        runtime.shutdown_background();
+        ending
+    });
+    let (code, message) = match ending {
+        Ok(()) => (0, None),
+        Err(Exit::Failed(message)) => (1, Some(message)),
+        Err(Exit::Usage(message)) => (2, Some(message)),
+        Err(Exit::Signal(number)) => (128 + number, None),
+    };
+    message.into_iter().for_each(|message| terminal.note(format!("error: {message}")));
+    code.into()
+}
+
+impl Command {
+    async fn run(self, terminal: &terminal::Terminal) -> Result<(), Exit> {
+        match self {
+            Self::Ingest(flags) => ingest::run(*flags, terminal).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), "blobflow", &mut script);
+                terminal.result(String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}
+
+/// The fetcher sizes itself to the limit, so failing to raise it costs only speed.
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

@@ -1,0 +1,155 @@
+//! Progress: a bar on a terminal, and otherwise a log line now and then.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use blobflow::runtime::Metrics;
+use bytesize::ByteSize;
+use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
+use tokio::time::{Interval, MissedTickBehavior};
+
+use super::terminal::Terminal;
+
+const BAR_INTERVAL: Duration = Duration::from_millis(200);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// Rates are averaged over about this long.
+const RATE_WINDOW: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Default)]
+struct Reading(BTreeMap<String, u64>);
+
+impl Reading {
+    fn get(&self, name: &str) -> u64 {
+        self.0.get(name).copied().unwrap_or(0)
+    }
+
+    fn rows(&self) -> u64 {
+        self.get("sink.written.rows")
+    }
+
+    /// How many rows this run will write, judged by the share of the input that is read.
+    fn expected_rows(&self) -> Option<u64> {
+        let (read, total) = (self.get("input.bytes_read"), self.get("input.bytes_total"));
+        let read_before = self.get("input.bytes_skipped");
+        let share = read.checked_sub(read_before)? as f64 / total.checked_sub(read_before)? as f64;
+        let rows = self.get("input.rows") as f64 / share.min(1.0);
+        (share > 0.0 && share.is_finite()).then(|| (rows as u64).max(self.rows()))
+    }
+
+    fn nulls(&self) -> String {
+        let reason = |(name, count): (&String, &u64)| {
+            Some((*count, name.strip_prefix("sink.fetch.failed.")?.to_owned()))
+        };
+        let mut reasons: Vec<_> = self.0.iter().filter_map(reason).collect();
+        reasons.sort_by(|one, other| other.cmp(one));
+        let total: u64 = reasons.iter().map(|(count, _)| count).sum();
+        let top =
+            reasons.iter().take(3).map(|(count, why)| format!("{} {why}", HumanCount(*count)));
+        match total {
+            0 => "no NULLs".to_owned(),
+            _ => format!("{} NULL ({})", HumanCount(total), top.collect::<Vec<_>>().join(", ")),
+        }
+    }
+}
+
+pub(super) struct Progress {
+    metrics: Metrics,
+    bar: Option<ProgressBar>,
+    ticks: Interval,
+    history: VecDeque<(Instant, Reading)>,
+    last_line: Instant,
+    last_commit: (u64, Instant),
+}
+
+impl Progress {
+    pub(super) fn new(metrics: Metrics, terminal: &Terminal) -> Self {
+        let (bar, now) = (terminal.show_bar(), Instant::now());
+        let mut ticks = tokio::time::interval(BAR_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let history = [(now, Reading::default())].into();
+        Self { metrics, bar, ticks, history, last_line: now, last_commit: (0, now) }
+    }
+
+    pub(super) async fn tick(&mut self) {
+        self.ticks.tick().await;
+        let (now, reading) = (Instant::now(), Reading(self.metrics.counters()));
+        self.history.push_back((now, reading.clone()));
+        while self.history.len() > 2 && now - self.history[0].0 > RATE_WINDOW {
+            self.history.pop_front();
+        }
+        if reading.get("sink.committed.rows") != self.last_commit.0 {
+            self.last_commit = (reading.get("sink.committed.rows"), now);
+        }
+        let (since, earlier) = &self.history[0];
+        let speed = speed(earlier, &reading, now - *since);
+        let commit = match self.last_commit {
+            (0, _) => "no commit yet".to_owned(),
+            (_, at) => {
+                format!("snapshot {}, {} s ago", reading.get("sink.snapshot"), (now - at).as_secs())
+            }
+        };
+        if let Some(bar) = &self.bar {
+            let total = reading.expected_rows();
+            let shape =
+                if total.is_some() { "{wide_bar} {percent:>3}%" } else { "{spinner} {elapsed}" };
+            let style = ProgressStyle::with_template(&format!("{shape}\n{{msg}}"));
+            style.into_iter().for_each(|style| bar.set_style(style));
+            bar.set_length(total.unwrap_or(0).max(1));
+            bar.set_position(reading.rows());
+            bar.set_message(format!("{speed}\n{}; {commit}", reading.nulls()));
+        } else if now - self.last_line >= LOG_INTERVAL {
+            self.last_line = now;
+            tracing::info!("{speed}; {}; {commit}", reading.nulls());
+        }
+    }
+}
+
+fn speed(earlier: &Reading, now: &Reading, elapsed: Duration) -> String {
+    let rate = |name| {
+        now.get(name).saturating_sub(earlier.get(name)) as f64 / elapsed.as_secs_f64().max(0.1)
+    };
+    let (rows, bytes) = (rate("sink.written.rows"), rate("sink.fetch.bytes"));
+    let left = now.expected_rows().map(|all| (all - now.rows()) as f64 / rows);
+    let left = left.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    format!(
+        "{} rows, {} at {} rows/s, {}/s{}",
+        HumanCount(now.rows()),
+        ByteSize(now.get("sink.fetch.bytes")),
+        HumanCount(rows as u64),
+        ByteSize(bytes as u64),
+        left.map(|left| format!("; ETA {}", HumanDuration(left))).unwrap_or_default(),
+    )
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_estimate_counts_only_the_input_that_this_run_reads() {
+        let counters = [
+            ("input.bytes_total", 1000),
+            ("input.bytes_skipped", 600),
+            ("input.bytes_read", 700),
+            ("input.rows", 500),
+            ("sink.written.rows", 200),
+            ("sink.fetch.bytes", 2048),
+            ("sink.fetch.failed.dns", 1),
+            ("sink.fetch.failed.not_found", 4),
+        ];
+        let now = Reading(counters.map(|(name, value)| (name.to_owned(), value)).into());
+        assert_eq!(now.expected_rows(), Some(2000));
+        assert_eq!(
+            speed(&Reading::default(), &now, Duration::from_secs(2)),
+            "200 rows, 2.0 KiB at 100 rows/s, 1.0 KiB/s; ETA 18 seconds"
+        );
+        assert_eq!(now.nulls(), "5 NULL (4 not_found, 1 dns)");
+        assert_eq!(Reading::default().expected_rows(), None);
+    }
+}

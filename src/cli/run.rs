@@ -1,0 +1,118 @@
+//! Runs a job under signals, with its progress and metrics on show.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, Metrics, Outcome};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::progress::Progress;
+use super::terminal::Terminal;
+use super::{Exit, prometheus};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Job")]
+pub(super) struct RunFlags {
+    /// The pause between checkpoints, each of which commits
+    #[arg(long, default_value = "10s", value_parser = humantime::parse_duration, value_name = "TIME")]
+    checkpoint_interval: Duration,
+    /// A folder for spill files. Repeatable [default: the temp directory]
+    #[arg(long, value_name = "DIR")]
+    spill_dir: Vec<PathBuf>,
+    /// Serve Prometheus metrics here, such as 127.0.0.1:9100
+    #[arg(long, value_name = "IP:PORT", help_heading = "Output")]
+    metrics_addr: Option<SocketAddr>,
+    /// Print the summary as JSON
+    #[arg(long, help_heading = "Output")]
+    pub json: bool,
+}
+
+/// A job that ran, however it ended.
+pub(super) struct Ended {
+    pub result: Result<Outcome, JobError>,
+    pub metrics: Metrics,
+    signal: Option<u8>,
+}
+
+impl Ended {
+    pub(super) fn word(&self) -> &'static str {
+        match self.result {
+            Ok(Outcome::Finished) => "finished",
+            Ok(Outcome::Stopped) => "stopped",
+            Ok(_) => "cancelled",
+            Err(_) => "failed",
+        }
+    }
+
+    pub(super) fn into_exit(self) -> Result<(), Exit> {
+        match (self.result, self.signal) {
+            (Ok(Outcome::Finished), _) => Ok(()),
+            (Ok(_), Some(number)) => Err(Exit::Signal(number)),
+            (Ok(_), None) => Err(Exit::failed("the job was interrupted; run it again to go on")),
+            // Which task met the fault is no help to someone who did not build the graph.
+            (Err(JobError::Task { cause, .. }), _) => Err(Exit::failed(cause)),
+            (Err(error), _) => Err(Exit::failed(error)),
+        }
+    }
+}
+
+impl RunFlags {
+    pub(super) fn job(&self, state_dir: PathBuf) -> JobBuilder {
+        let job = Job::builder(state_dir).checkpoint_every(self.checkpoint_interval);
+        self.spill_dir.iter().fold(job, JobBuilder::spill_root)
+    }
+
+    /// The first signal stops the job, and the second cancels it.
+    pub(super) async fn supervise(
+        &self,
+        start: impl Future<Output = Result<JobHandle, Exit>>,
+        terminal: &Terminal,
+    ) -> Result<Ended, Exit> {
+        let mut signals = Signals::listen().map_err(Exit::failed)?;
+        let listener = match self.metrics_addr {
+            Some(address) => Some(prometheus::listen(address).await?),
+            None => None,
+        };
+        let job = tokio::select! {
+            job = start => job?,
+            number = signals.next() => return Err(Exit::Signal(number)),
+        };
+        let metrics = job.metrics().clone();
+        listener.map(|listener| tokio::spawn(prometheus::serve(listener, metrics.clone())));
+        let (mut progress, mut signal) = (Progress::new(metrics.clone(), terminal), None);
+        loop {
+            tokio::select! {
+                () = job.ended() => break,
+                () = progress.tick() => {}
+                number = signals.next() => if signal.replace(number).is_none() {
+                    tracing::info!("stopping, to commit what is done; signal again to cancel");
+                    job.stop();
+                } else {
+                    job.cancel();
+                },
+            }
+        }
+        Ok(Ended { result: job.wait().await, metrics, signal })
+    }
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    fn listen() -> std::io::Result<Self> {
+        let (interrupt, terminate) = (SignalKind::interrupt(), SignalKind::terminate());
+        Ok(Self { interrupt: signal(interrupt)?, terminate: signal(terminate)? })
+    }
+
+    async fn next(&mut self) -> u8 {
+        let kind = tokio::select! {
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+            _ = self.terminate.recv() => SignalKind::terminate(),
+        };
+        kind.as_raw_value() as u8
+    }
+}

@@ -1,0 +1,176 @@
+//! The flags that name a table and shape what is written to it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use blobflow::sink::{BlobSink, Detail, Retention, Staging, TimeUnit};
+use blobflow::table::Table;
+use clap::ValueEnum;
+
+use super::Exit;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Table")]
+pub(super) struct TableFlags {
+    /// The folder that holds the tables
+    #[arg(long, value_name = "DIR")]
+    warehouse: PathBuf,
+    /// The table. The database defaults to `default`
+    #[arg(long, value_name = "[DB.]NAME")]
+    table: String,
+}
+
+impl TableFlags {
+    pub(super) fn table(&self) -> Result<Table, Exit> {
+        Table::new(&self.warehouse, &self.table).map_err(Exit::usage)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum StagingFlag {
+    Staged,
+    Direct,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DetailFlag {
+    Size,
+    ContentType,
+    Sha256,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum UnitFlag {
+    Hour,
+    Day,
+    Month,
+    Quarter,
+    Year,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Table")]
+pub(super) struct SinkFlags {
+    /// Fetch this column into that one. A list or map of URLs gives ARRAY or MAP. Repeatable
+    #[arg(long, default_value = "url:blob", value_name = "URL_COLUMN[:BLOB_COLUMN]")]
+    fetch: Vec<String>,
+    /// Store NULL for a 404 or a missing file [default: the table's option, else off]
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_name = "BOOL", hide_possible_values = true)]
+    null_on_missing: Option<bool>,
+    /// Store NULL for any other dead link [default: the table's option, else off]
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_name = "BOOL", hide_possible_values = true)]
+    null_on_fetch_failure: Option<bool>,
+    /// Add columns with these facts about each BLOB
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    details: Vec<DetailFlag>,
+    /// A body must have the MD5, SHA-256 or SHA-512 in this column. Repeatable
+    #[arg(long, value_name = "COLUMN[:BLOB_COLUMN]")]
+    verify_hash: Vec<String>,
+    /// `direct` streams one body at a time into the table, with no spill
+    #[arg(long, default_value = "staged", value_name = "MODE")]
+    staging: StagingFlag,
+    /// A Paimon option for a new table, such as blob.target-file-size=1gb. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
+    table_option: Vec<(String, String)>,
+
+    /// Partition a new table by these columns
+    #[arg(long, value_delimiter = ',', value_name = "A,B", help_heading = PARTITIONS)]
+    partition_by: Vec<String>,
+    /// Retire a partition's own writer this long after its end, such as 7d. No data is deleted
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME", help_heading = PARTITIONS)]
+    partition_retention: Option<Duration>,
+    /// What one partition value stands for [default: day]
+    #[arg(long, requires = "partition_retention", value_name = "UNIT", help_heading = PARTITIONS)]
+    partition_format: Option<UnitFlag>,
+    /// The partition column that holds the time [default: the first]
+    #[arg(long, requires = "partition_retention", value_name = "COLUMN", help_heading = PARTITIONS)]
+    partition_time: Option<String>,
+    /// The zone of the partition values, such as Europe/Berlin [default: the job's, else UTC]
+    #[arg(long, requires = "partition_retention", value_name = "ZONE", help_heading = PARTITIONS)]
+    time_zone: Option<String>,
+    /// Upsert by these columns and the partition's
+    #[arg(long, value_delimiter = ',', value_name = "A,B", help_heading = PARTITIONS)]
+    primary_key: Vec<String>,
+    /// The column in which -D marks a delete, and +I or nothing an upsert
+    #[arg(long, value_name = "COLUMN", help_heading = PARTITIONS)]
+    row_kind: Option<String>,
+}
+
+const PARTITIONS: &str = "Partitions and keys";
+
+impl SinkFlags {
+    /// Pairs of a URL column and its BLOB column.
+    pub(super) fn columns(&self) -> Result<Vec<(&str, String)>, Exit> {
+        let pairs = self.fetch.iter().map(|text| match text.rsplit_once(':') {
+            Some((source, target)) => (source.trim(), target.trim().to_owned()),
+            None if self.fetch.len() == 1 => (text.trim(), "blob".to_owned()),
+            None => (text.trim(), format!("{}_blob", text.trim())),
+        });
+        let pairs: Vec<_> = pairs.collect();
+        if pairs.iter().any(|(source, target)| source.is_empty() || target.is_empty()) {
+            return Err(Exit::usage("--fetch needs column names, as in --fetch url:image"));
+        }
+        Ok(pairs)
+    }
+
+    pub(super) fn sink(&self, table: Table) -> Result<BlobSink, Exit> {
+        let (columns, names) = (self.columns()?, |list: &[String]| {
+            list.iter().map(|it| it.trim().to_owned()).collect::<Vec<_>>()
+        });
+        let mut sink = BlobSink::new(table)
+            .partition_by(names(&self.partition_by))
+            .primary_key(names(&self.primary_key));
+        sink = columns.iter().fold(sink, |sink, (source, target)| sink.fetch(*source, target));
+        sink = self.null_on_missing.into_iter().fold(sink, BlobSink::null_on_missing);
+        sink = self.null_on_fetch_failure.into_iter().fold(sink, BlobSink::null_on_fetch_failure);
+        sink =
+            self.table_option.iter().fold(sink, |sink, (key, value)| sink.table_option(key, value));
+        sink = self.row_kind.iter().fold(sink, BlobSink::row_kind);
+        sink = self.retention().into_iter().fold(sink, BlobSink::retention);
+        for detail in &self.details {
+            sink = sink.detail(match detail {
+                DetailFlag::Size => Detail::Size,
+                DetailFlag::ContentType => Detail::ContentType,
+                DetailFlag::Sha256 => Detail::Sha256,
+            });
+        }
+        for text in &self.verify_hash {
+            sink = match (text.rsplit_once(':'), &columns[..]) {
+                (Some((hashes, target)), _) => sink.verify_hash(target, hashes),
+                (None, [(_, target)]) => sink.verify_hash(target, text),
+                _ => {
+                    return Err(Exit::usage("name the BLOB column too: --verify-hash COLUMN:BLOB"));
+                }
+            };
+        }
+        if self.staging == StagingFlag::Direct {
+            if self.null_on_fetch_failure == Some(true) {
+                let reason = "--staging direct cannot take back a body that fails half way; \
+                              drop it or --null-on-fetch-failure";
+                return Err(Exit::usage(reason));
+            }
+            sink = sink.staging(Staging::Direct);
+        }
+        Ok(sink)
+    }
+
+    fn retention(&self) -> Option<Retention> {
+        let retention =
+            Retention::new(self.partition_retention?).unit(match self.partition_format {
+                Some(UnitFlag::Hour) => TimeUnit::Hour,
+                Some(UnitFlag::Day) | None => TimeUnit::Day,
+                Some(UnitFlag::Month) => TimeUnit::Month,
+                Some(UnitFlag::Quarter) => TimeUnit::Quarter,
+                Some(UnitFlag::Year) => TimeUnit::Year,
+            });
+        let retention = self.time_zone.iter().fold(retention, Retention::time_zone);
+        Some(self.partition_time.iter().fold(retention, Retention::column))
+    }
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("use KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.trim().to_owned()))
+}

@@ -1,0 +1,72 @@
+//! The command's output: results on standard output, and all else on standard error.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use indicatif::{ProgressBar, ProgressDrawTarget};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::Exit;
+
+#[derive(Clone)]
+pub(super) struct Terminal {
+    /// Hidden until a job shows it. Other output steps around it.
+    bar: ProgressBar,
+    quiet: bool,
+}
+
+impl Terminal {
+    pub(super) fn start(verbose: bool, quiet: bool) -> Self {
+        let terminal = Self { bar: ProgressBar::hidden(), quiet };
+        let level = match (verbose, quiet) {
+            (true, _) => Level::DEBUG,
+            (_, true) => Level::WARN,
+            _ => Level::INFO,
+        };
+        let writer = terminal.clone();
+        let lines = tracing_subscriber::fmt::layer()
+            .with_target(false)
+            .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+            .with_writer(move || writer.clone());
+        // Other crates' logs could show query strings and credentials.
+        let ours = Targets::new().with_target("blobflow", level);
+        tracing_subscriber::registry().with(lines).with(ours).init();
+        terminal
+    }
+
+    /// The progress bar, if a person is there to see it.
+    pub(super) fn show_bar(&self) -> Option<ProgressBar> {
+        let target = ProgressDrawTarget::stderr();
+        (!self.quiet && !target.is_hidden()).then(|| {
+            self.bar.set_draw_target(target);
+            self.bar.clone()
+        })
+    }
+
+    pub(super) fn note(&self, text: impl Display) {
+        // There is nowhere left to report that standard error is closed.
+        let _ = self.bar.suspend(|| writeln!(io::stderr(), "{text}"));
+    }
+
+    pub(super) fn result(&self, text: impl Display) -> Result<(), Exit> {
+        match writeln!(io::stdout(), "{text}") {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(Exit::failed(format!("cannot write to standard output: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Write for Terminal {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let _ = self.bar.suspend(|| io::stderr().write_all(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The main job, lists into a table, and what it reports.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use crate::runtime::{Job, JobError, JobHandle, Metrics};
+use crate::sink::BlobSink;
+use crate::source::{Files, ListError};
+
+/// The pipeline behind `blobflow ingest`. Its nodes are named `input` and `sink`.
+///
+/// ```no_run
+/// use blobflow::prelude::*;
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let table = Table::new("warehouse", "images")?;
+/// let job = Job::builder(table.state_dir("crawl")).name("crawl").build();
+/// let sink = BlobSink::new(table).fetch("url", "blob");
+/// let running = Ingest::new(Files::new("urls.csv"), sink).start(job).await?;
+/// let metrics = running.metrics().clone();
+/// running.wait().await?;
+/// println!("{}", Summary::of(&metrics));
+/// # Ok(()) }
+/// ```
+#[must_use]
+pub struct Ingest {
+    files: Files,
+    sink: BlobSink,
+    parallelism: usize,
+}
+
+impl Ingest {
+    /// Reads `files` into `sink`.
+    pub fn new(files: Files, sink: BlobSink) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { files, sink, parallelism: cores.min(8) }
+    }
+
+    /// How many sink tasks write. The default is one per core, up to 8. Fetches use all cores
+    /// either way.
+    pub fn parallelism(mut self, tasks: usize) -> Self {
+        self.parallelism = tasks;
+        self
+    }
+
+    /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
+    pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
+        let Self { mut files, sink, parallelism } = self;
+        // A thread of its own, because a pipe may never answer and must not hold up an exit.
+        let (reply, answer) = tokio::sync::oneshot::channel();
+        std::thread::spawn(move || {
+            reply.send(files.schema().map(|schema| (files, schema))).is_ok()
+        });
+        let (files, schema) = answer.await.map_err(|_| JobError::Ended)??;
+        sink.input_schema(schema).attach("sink", job.source("input", files), parallelism);
+        Ok(job.start().await?)
+    }
+}
+
+/// Why an [`Ingest`] did not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum IngestError {
+    /// The lists cannot be read.
+    #[error(transparent)]
+    List(#[from] ListError),
+    /// The job's state or settings cannot be used.
+    #[error(transparent)]
+    Job(#[from] JobError),
+}
+
+/// What one run of an [`Ingest`] has committed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Rows.
+    pub rows: u64,
+    /// The bytes of their BLOBs.
+    pub bytes: u64,
+    /// Elements that are NULL for a dead link, by [reason](crate::fetch::Reason::as_str).
+    pub nulls: BTreeMap<String, u64>,
+    /// The job's last snapshot, from this run or an earlier one.
+    pub snapshot: Option<u64>,
+    /// Records of the lists that were set aside.
+    pub bad_records: u64,
+}
+
+impl Summary {
+    /// Reads the summary from a job's metrics, while it runs or after.
+    pub fn of(metrics: &Metrics) -> Self {
+        let counters = metrics.counters();
+        let count = |name: &str| counters.get(name).copied().unwrap_or(0);
+        let null = |(name, count): (&String, &u64)| {
+            Some((name.strip_prefix("sink.committed.null.")?.to_owned(), *count))
+        };
+        Self {
+            rows: count("sink.committed.rows"),
+            bytes: count("sink.committed.bytes"),
+            nulls: counters.iter().filter_map(null).collect(),
+            snapshot: Some(count("sink.snapshot")).filter(|id| *id > 0),
+            bad_records: count("input.bad_records"),
+        }
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "rows      {}", self.rows)?;
+        writeln!(out, "bytes     {}", ByteSize(self.bytes))?;
+        writeln!(out, "NULLs     {}", self.nulls.values().sum::<u64>())?;
+        let mut reasons: Vec<_> = self.nulls.iter().collect();
+        reasons.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+        for (reason, count) in reasons {
+            writeln!(out, "          {count} {reason}")?;
+        }
+        if self.bad_records > 0 {
+            writeln!(out, "set aside {} bad records", self.bad_records)?;
+        }
+        match self.snapshot {
+            Some(id) => write!(out, "snapshot  {id}"),
+            None => write!(out, "snapshot  none"),
+        }
+    }
+}

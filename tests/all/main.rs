@@ -1,0 +1,1 @@
+//! Fault injection and end-to-end tests, in one binary because each one is slow to link.
