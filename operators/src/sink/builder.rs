@@ -5,11 +5,13 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use blobflow_runtime::{BoxError, Stream};
+use tokio::sync::watch;
 
 use super::committer::{Coordination, Destination, Routed};
+use super::overlay::Layers;
 use super::routing::dispatch::Shipment;
 use super::routing::operator::RouteOperator;
-use super::{Retention, SinkError};
+use super::{Overlay, Retention, SinkError};
 use crate::blob::Descriptor;
 use crate::fetch::Fetcher;
 use crate::router::Router;
@@ -67,6 +69,7 @@ pub(super) struct Settings {
     pub row_kind: Option<String>,
     pub retention: Option<Retention>,
     pub open_writers: usize,
+    pub overlay: Option<watch::Sender<Layers>>,
 }
 
 /// Fetches each row's objects and commits them, with the row, to a Paimon table.
@@ -118,6 +121,7 @@ impl BlobSink {
             row_kind: None,
             retention: None,
             open_writers: 16,
+            overlay: None,
         };
         Self { settings, destination: None, coordination: None }
     }
@@ -240,6 +244,12 @@ impl BlobSink {
     pub fn open_writers(mut self, partitions: usize) -> Self {
         self.settings.open_writers = partitions;
         self
+    }
+
+    /// Turns on read-your-writes lookups, for a primary-key table. The job then keeps a cache of the
+    /// table's rows, without their BLOBs, in a spill directory.
+    pub fn overlay(&mut self) -> Overlay {
+        Overlay(self.settings.overlay.get_or_insert_default().subscribe())
     }
 
     /// Ends `stream` in this sink, behind a router that deals the rows to `parallelism` tasks as the

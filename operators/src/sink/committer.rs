@@ -99,6 +99,8 @@ impl Coordination {
         if let Some(input) = &settings.input {
             destination.plan(input).await?;
         }
+        // A writer of the last attempt may have added entries after its overlay ended.
+        settings.overlay.iter().for_each(|layers| drop(layers.send_replace(Default::default())));
         destination.committed.send_replace(recovery.epoch());
         destination.file_tag.send_replace(crate::table::commit::file_tag(recovery.commit_user()));
         let this = Self { destination, context: recovery.context().clone(), committer, lifecycle };

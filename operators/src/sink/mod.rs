@@ -9,6 +9,7 @@
 mod builder;
 mod committer;
 mod error;
+mod overlay;
 mod plan;
 mod routing;
 mod schema;
@@ -16,6 +17,7 @@ mod write;
 
 pub use builder::{BlobSink, Detail, Staging};
 pub use error::SinkError;
+pub use overlay::{Overlay, OverlayError};
 pub use routing::retention::{Retention, TimeUnit};
 pub use write::sealed::SealedFiles;
 pub use write::writer::BlobWriter;

@@ -64,6 +64,9 @@ impl Plan {
         input: &Schema,
     ) -> Result<Self, TaskError> {
         check_keys(settings, &table)?;
+        if settings.overlay.is_some() {
+            super::overlay::check(settings.staging, &table)?;
+        }
         let fetcher = settings.fetcher.clone().map_or_else(|| Fetcher::builder().build(), Ok)?;
         let mut plan = Self {
             fetcher,
@@ -254,7 +257,7 @@ impl Plan {
     }
 }
 
-fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef, ColumnError> {
+pub(super) fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef, ColumnError> {
     let (from, to) = (values.data_type(), field.data_type());
     if from != to && !fits(from, to) {
         return Err(ColumnError::new(

@@ -11,6 +11,7 @@ mod output;
 mod packs;
 pub(super) mod routed;
 mod rows;
+mod running;
 pub(super) mod sealed;
 mod segment;
 pub(super) mod writer;

@@ -1,0 +1,224 @@
+//! Read-your-writes lookups in a primary-key table that a job is writing.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_schema::{ArrowError, Schema, SchemaRef};
+use blobflow_runtime::{TaskContext, TaskError};
+use tokio::sync::watch;
+
+use super::committer::Destination;
+use super::plan::convert;
+use super::{SinkError, Staging};
+use crate::batch::row_keys;
+use crate::column::{self, ColumnError};
+use crate::lookup::ReadError;
+use crate::lookup::index::{TableIndex, View};
+
+/// How many entries one hold of the lock evicts.
+const EVICTION_STEP: usize = 256;
+
+type Key = Box<[u8]>;
+
+struct Entry {
+    /// The epoch whose commit puts it into the table.
+    epoch: u64,
+    /// `None` is a tombstone.
+    row: Option<(Arc<RecordBatch>, usize)>,
+}
+
+#[derive(Default)]
+pub(super) struct Layers {
+    /// Whether `table` covers all that the job committed before this attempt.
+    is_ready: bool,
+    key_schema: Option<SchemaRef>,
+    entries: HashMap<Key, Entry>,
+    keys_by_epoch: BTreeMap<u64, Vec<Key>>,
+    table: Option<Arc<View>>,
+}
+
+/// Finds a key's current row while a job writes the table: first among the uncommitted values and
+/// tombstones, then in the last snapshot. [`BlobSink::overlay`](super::BlobSink::overlay) makes one.
+///
+/// A write is visible once its BLOBs are in their files, before its commit. After a crash the
+/// overlay starts from the recovered snapshot, and fills again as rows are replayed.
+#[derive(Clone)]
+pub struct Overlay(pub(super) watch::Receiver<Layers>);
+
+/// Why a lookup in an [`Overlay`] failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OverlayError {
+    /// The job has ended.
+    #[error("the job behind this overlay has ended; read the table instead")]
+    Ended,
+    /// A key column is absent or has a wrong type.
+    #[error(transparent)]
+    Column(#[from] ColumnError),
+    /// The table's cache cannot be read.
+    #[error(transparent)]
+    Read(#[from] ReadError),
+}
+
+impl Overlay {
+    /// For each row of `keys`, which holds the partition and primary-key columns, the key's row in
+    /// the table's columns. BLOBs are descriptors. It waits while the job starts or restarts.
+    ///
+    /// ```
+    /// # use arrow_array::RecordBatch;
+    /// # use blobflow_operators::sink::{Overlay, OverlayError};
+    /// async fn count_known(overlay: &Overlay, keys: &RecordBatch) -> Result<usize, OverlayError> {
+    ///     Ok(overlay.lookup(keys).await?.iter().flatten().count())
+    /// }
+    /// ```
+    pub async fn lookup(
+        &self,
+        keys: &RecordBatch,
+    ) -> Result<Vec<Option<RecordBatch>>, OverlayError> {
+        let (mut layers, mut found) = (self.0.clone(), vec![None; keys.num_rows()]);
+        let (columns, hits, table) = {
+            let layers =
+                layers.wait_for(|it| it.is_ready).await.map_err(|_| OverlayError::Ended)?;
+            let Some(schema) = &layers.key_schema else { return Ok(found) };
+            let columns = key_columns(keys, schema)?;
+            let encoded = row_keys(&columns).map_err(ReadError::from)?;
+            let hit = |key: arrow_row::Row| layers.entries.get(key.data()).map(|it| it.row.clone());
+            let hits: Vec<_> = encoded.iter().map(hit).collect();
+            (columns, hits, layers.table.clone())
+        };
+        if let Some(table) = table.filter(|_| hits.iter().any(Option::is_none)) {
+            let probe = tokio::task::spawn_blocking(move || table.probe(&columns, usize::MAX));
+            let matches = probe.await.map_err(|_| OverlayError::Ended)??;
+            for (row, key) in matches.keys.values().iter().enumerate() {
+                found[*key as usize] = Some(matches.rows.slice(row, 1));
+            }
+        }
+        for (found, hit) in found.iter_mut().zip(hits) {
+            if let Some(hit) = hit {
+                *found = hit.map(|(rows, row)| rows.slice(row, 1));
+            }
+        }
+        Ok(found)
+    }
+
+    /// How many values and tombstones are in memory. About two checkpoints' worth stay there.
+    pub fn entries(&self) -> usize {
+        self.0.borrow().entries.len()
+    }
+}
+
+fn key_columns(keys: &RecordBatch, schema: &Schema) -> Result<Vec<ArrayRef>, ColumnError> {
+    let column = |field: &Arc<_>| {
+        let field: &arrow_schema::Field = field;
+        convert(keys.column(column::find(keys.schema_ref(), field.name())?.0), field)
+    };
+    schema.fields().iter().map(column).collect()
+}
+
+fn key_schema(table: &Schema, key: &[String]) -> Result<SchemaRef, ArrowError> {
+    let places: Result<Vec<_>, _> = key.iter().map(|name| table.index_of(name)).collect();
+    table.project(&places?).map(Arc::new)
+}
+
+/// The overlay has one value per key, so it can follow only a table in which the last write wins.
+pub(super) fn check(staging: Staging, table: &paimon::Table) -> Result<(), SinkError> {
+    let options = table.schema().options();
+    let last_wins =
+        options.get("merge-engine").is_none_or(|it| it.eq_ignore_ascii_case("deduplicate"))
+            && !["sequence.field", "ignore-delete"].iter().any(|it| options.contains_key(*it));
+    if table.schema().primary_keys().is_empty() || !last_wins || staging == Staging::Direct {
+        let reason =
+            "an overlay needs staged writes to a primary-key table in which the last write wins";
+        return Err(SinkError::refused(reason));
+    }
+    Ok(())
+}
+
+/// Adds rows, in the table's columns, that `epoch` will commit.
+pub(super) fn record(
+    layers: &watch::Sender<Layers>,
+    key: &[String],
+    epoch: u64,
+    rows: RecordBatch,
+    deletes: &[bool],
+) -> Result<(), TaskError> {
+    let (schema, rows) = (key_schema(rows.schema_ref(), key)?, Arc::new(rows));
+    let keys = row_keys(&key_columns(&rows, &schema)?)?;
+    layers.send_modify(|layers| {
+        layers.key_schema.get_or_insert(schema);
+        for (row, key) in keys.iter().enumerate() {
+            let row = (!deletes[row]).then(|| (rows.clone(), row));
+            let earlier = layers.entries.insert(key.data().into(), Entry { epoch, row });
+            if earlier.is_none_or(|earlier| earlier.epoch != epoch) {
+                layers.keys_by_epoch.entry(epoch).or_default().push(key.data().into());
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Moves the table's layer to each new snapshot, and only then evicts what that snapshot covers.
+pub(super) async fn follow(
+    destination: Arc<Destination>,
+    context: TaskContext,
+) -> Result<(), TaskError> {
+    let Some(layers) = &destination.settings.overlay else { return Ok(()) };
+    let _reset = ResetOnDrop(layers);
+    let (address, mut committed) = (&destination.settings.table, destination.committed.subscribe());
+    let mut index = None;
+    loop {
+        let watermark = *committed.borrow_and_update();
+        if index.is_none()
+            && let Some(table) = address.load().await?
+        {
+            check(destination.settings.staging, &table)?;
+            let key = table.schema().primary_keys();
+            let opened =
+                TableIndex::open(address, key.to_vec(), context.spill_dir().into(), true).await?;
+            let schema = key_schema(opened.schema(), key)?;
+            layers.send_modify(|layers| layers.key_schema = Some(schema));
+            index = Some(opened);
+        }
+        if let Some(index) = &mut index {
+            index.refresh().await?;
+            context.counter("overlay.files_read").set(index.files_read());
+        }
+        let table = index.as_ref().and_then(TableIndex::view);
+        layers.send_modify(|layers| (layers.table, layers.is_ready) = (table, true));
+        while layers.send_if_modified(|layers| layers.evict_some(watermark)) {
+            tokio::task::yield_now().await;
+        }
+        context.counter("overlay.watermark").set(watermark);
+        committed.changed().await?;
+    }
+}
+
+impl Layers {
+    /// False once nothing at or below the watermark is left.
+    fn evict_some(&mut self, watermark: u64) -> bool {
+        let Some(mut oldest) = self.keys_by_epoch.first_entry().filter(|it| *it.key() <= watermark)
+        else {
+            return false;
+        };
+        let keys = oldest.get_mut();
+        for key in keys.drain(keys.len().saturating_sub(EVICTION_STEP)..) {
+            if self.entries.get(&key).is_some_and(|entry| entry.epoch <= watermark) {
+                self.entries.remove(&key);
+            }
+        }
+        if keys.is_empty() {
+            oldest.remove();
+        }
+        true
+    }
+}
+
+/// What an attempt did not commit is gone with it.
+struct ResetOnDrop<'a>(&'a watch::Sender<Layers>);
+
+impl Drop for ResetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.send_replace(Layers::default());
+    }
+}
