@@ -2,7 +2,7 @@
 
 use std::hash::Hash;
 use std::io;
-use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -112,7 +112,8 @@ impl TaskContext {
     /// Runs `work` on a thread that may block, and waits for it or for the token.
     ///
     /// The work cannot be aborted and the task waits for it before it ends, so long work must check
-    /// [`TaskContext::token`] between chunks. Its panic continues in the caller.
+    /// [`TaskContext::token`] between chunks. Its panic fails the task, even if nobody waits
+    /// for the result any more.
     pub async fn blocking<R: Send + 'static>(
         &self,
         work: impl FnOnce() -> R + Send + 'static,
@@ -120,15 +121,14 @@ impl TaskContext {
         if self.token().is_cancelled() {
             return Err(Cancelled);
         }
-        let (spill, span) = (self.0.spill.clone(), tracing::Span::current());
+        // The clone also keeps the directory if the async runtime shuts down first.
+        let (context, span) = (self.clone(), tracing::Span::current());
         let thread = self.0.scope.background.spawn_blocking(move || {
-            // Keeps the directory even if the async runtime shuts down first.
-            let _spill = spill;
-            span.in_scope(work)
+            catch_unwind(AssertUnwindSafe(|| span.in_scope(work)))
+                .map_err(|panic| context.0.scope.report(TaskError::from_panic(panic)))
         });
         match self.token().run_until_cancelled(thread).await {
-            Some(Ok(result)) => Ok(result),
-            Some(Err(error)) if error.is_panic() => resume_unwind(error.into_panic()),
+            Some(Ok(Ok(result))) => Ok(result),
             _ => Err(Cancelled),
         }
     }

@@ -39,10 +39,14 @@ impl TaskError {
     }
 
     pub(crate) fn from_panic(payload: Box<dyn Any + Send>) -> Self {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied());
-        Self::failed(format!("panic: {}", text.unwrap_or("no message")))
+        Self::Failed(panic_cause(payload))
     }
+}
+
+pub(crate) fn panic_cause(payload: Box<dyn Any + Send>) -> BoxError {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied());
+    format!("panic: {}", text.unwrap_or("no message")).into()
 }
 
 impl<E: std::error::Error + Send + Sync + 'static> From<E> for TaskError {

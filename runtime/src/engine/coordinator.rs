@@ -27,11 +27,21 @@ pub(crate) enum Command {
 pub(crate) struct Control {
     pub commands: mpsc::UnboundedReceiver<Command>,
     pub stopping: watch::Receiver<bool>,
+    /// Who waits for a checkpoint. If the attempt fails first, the next one takes it.
+    pub asking: Option<oneshot::Sender<u64>>,
 }
 
 pub(crate) struct CommitTask {
     pub committer: Arc<dyn Committer>,
     pub scope: Arc<TaskScope>,
+}
+
+/// Waits for the attempt's token. Between its calls a committer has no task to pass its own token
+/// on to the attempt, so that happens here.
+async fn interrupted(attempt: &Attempt, sinks: &[CommitTask]) {
+    let tokens = sinks.iter().map(|sink| &sink.scope.token).chain([&attempt.token]);
+    futures::future::select_all(tokens.map(|token| Box::pin(token.cancelled()))).await;
+    attempt.token.cancel();
 }
 
 /// Its methods return `None` once the attempt has failed or is cancelled.
@@ -70,9 +80,9 @@ impl Coordinator {
     ) -> Option<Outcome> {
         let mut due = Box::pin(tokio::time::sleep(interval));
         while self.drained < self.tasks {
-            let reply = tokio::select! {
+            tokio::select! {
                 biased;
-                () = self.attempt.token.cancelled() => return None,
+                () = interrupted(&self.attempt, &self.sinks) => return None,
                 Some(Event::Drained) = self.events.recv() => {
                     self.drained += 1;
                     continue;
@@ -80,11 +90,14 @@ impl Coordinator {
                 true = async { control.stopping.wait_for(|stop| *stop).await.is_ok() } => {
                     return self.checkpoint(true).await.map(|()| Outcome::Stopped);
                 }
-                Some(Command::Checkpoint(reply)) = control.commands.recv() => Some(reply),
-                () = &mut due => None,
-            };
+                () = async {}, if control.asking.is_some() => {}
+                Some(Command::Checkpoint(reply)) = control.commands.recv() => {
+                    control.asking = Some(reply);
+                }
+                () = &mut due => {}
+            }
             self.checkpoint(false).await?;
-            if let Some(reply) = reply {
+            if let Some(reply) = control.asking.take() {
                 let _ = reply.send(self.epoch);
             }
             due.set(tokio::time::sleep(interval));
@@ -124,7 +137,12 @@ impl Coordinator {
         }
         let (mut acks, mut waiting) = (Vec::new(), self.tasks);
         while waiting > 0 {
-            match self.attempt.token.run_until_cancelled(self.events.recv()).await?? {
+            let event = tokio::select! {
+                biased;
+                () = interrupted(&self.attempt, &self.sinks) => return None,
+                event = self.events.recv() => event?,
+            };
+            match event {
                 Event::Drained => self.drained += 1,
                 Event::Ack(ack) => {
                     acks.extend(ack);

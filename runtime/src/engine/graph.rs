@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use futures::future::BoxFuture;
 use tokio::sync::mpsc;
-use tracing::Instrument;
 
 use super::chain::{Barrier, Node, Step};
 use super::commit::Committer;
@@ -136,9 +135,7 @@ impl<'a> Wiring<'a> {
         input: impl Input<T>,
         chain: Box<dyn Step<T>>,
     ) {
-        let span = tracing::info_span!("task", name = scope.name());
-        let task = task::run(scope, input, chain, self.events.clone());
-        self.tasks.push(Box::pin(task.instrument(span)));
+        self.tasks.push(Box::pin(task::run(scope, input, chain, self.events.clone())));
     }
 }
 

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span};
 
 use crate::fail_points::FailPoints;
 use crate::spill::{IoManager, SpillDir};
-use crate::{JobError, Metrics, TaskContext, TaskError, lock};
+use crate::{BoxError, JobError, Metrics, TaskContext, TaskError, lock};
 
 /// One run of the graph, from a restore to its end.
 #[derive(Debug)]
@@ -94,13 +95,18 @@ impl TaskScope {
         Ok(TaskContext::new(node, self.clone(), spill))
     }
 
-    /// Ends the task for an error of background work. Once the token has fired, such an error is
-    /// only a consequence.
+    pub(crate) fn span(&self) -> Span {
+        tracing::info_span!("task", name = self.name())
+    }
+
+    pub(crate) fn fail(&self, cause: BoxError) {
+        self.attempt.fail(JobError::Task { task: self.name(), cause });
+    }
+
+    /// Ends the task for an error. Once the token has fired, an error is only a consequence.
     pub(crate) fn report(&self, error: TaskError) {
         match error {
-            TaskError::Failed(cause) if !self.token.is_cancelled() => {
-                self.attempt.fail(JobError::Task { task: self.name(), cause });
-            }
+            TaskError::Failed(cause) if !self.token.is_cancelled() => self.fail(cause),
             _ => self.token.cancel(),
         }
     }
@@ -110,10 +116,11 @@ impl TaskScope {
         &self,
         work: impl Future<Output = Result<T, TaskError>>,
     ) -> Option<T> {
-        match self.token.run_until_cancelled(AssertUnwindSafe(work).catch_unwind()).await {
-            Some(Ok(Ok(value))) if !self.token.is_cancelled() => return Some(value),
-            Some(Ok(Err(error))) => self.report(error),
-            Some(Err(panic)) => self.report(TaskError::from_panic(panic)),
+        let work = self.token.run_until_cancelled(work).instrument(self.span());
+        match AssertUnwindSafe(work).catch_unwind().await {
+            Ok(Some(Ok(value))) if !self.token.is_cancelled() => return Some(value),
+            Ok(Some(Err(error))) => self.report(error),
+            Err(panic) => self.report(TaskError::from_panic(panic)),
             _ => {}
         }
         self.attempt.token.cancel();
@@ -126,9 +133,11 @@ impl TaskScope {
         self.background.close();
         self.background.wait().await;
         let dirs = std::mem::take(&mut *lock(&self.spill_dirs));
-        let removal = tokio::task::spawn_blocking(move || dirs.iter().try_for_each(|d| d.remove()));
-        if let Ok(Err(error)) = removal.await {
-            self.attempt.fail(JobError::Task { task: self.name(), cause: error.into() });
+        let removal = tokio::task::spawn_blocking(move || {
+            dirs.iter().filter_map(|dir| dir.remove().err()).collect::<Vec<_>>()
+        });
+        for error in removal.await.unwrap_or_default() {
+            self.fail(error.into());
         }
     }
 }

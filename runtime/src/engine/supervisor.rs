@@ -36,7 +36,7 @@ pub(crate) async fn start(settings: Settings, graph: Arc<Graph>) -> Result<JobHa
 
     let (commands, received) = mpsc::unbounded_channel();
     let (stopping, watched) = watch::channel(false);
-    let control = Control { commands: received, stopping: watched };
+    let control = Control { commands: received, stopping: watched, asking: None };
     let supervisor = tokio::spawn(job.supervise(first, control));
     let _cancel_on_drop = token.clone().drop_guard();
     Ok(JobHandle { commands, stopping, token, metrics, supervisor, _cancel_on_drop })
@@ -82,7 +82,7 @@ impl Supervisor {
                 Ok(outcome) => return Ok(outcome),
                 Err(error) => error,
             };
-            let policy = self.settings.restart;
+            let policy = self.settings.restart.filter(|_| !*control.stopping.borrow());
             let Some(delay) = policy.and_then(|policy| policy.delay_after(restarts)) else {
                 return Err(error);
             };

@@ -1,5 +1,6 @@
 //! The loop that every task runs.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
@@ -7,6 +8,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
 use super::chain::{Ack, Barrier, Node, Step};
 use super::coordinator::Event;
 use super::scope::TaskScope;
+use crate::error::panic_cause;
 use crate::state::Values;
 use crate::{Cancelled, Snapshot, Source, TaskError};
 
@@ -35,13 +37,19 @@ pub(crate) trait Input<T>: Send + 'static {
 
 pub(crate) async fn run<T: Send + 'static>(
     scope: Arc<TaskScope>,
-    input: impl Input<T>,
-    chain: Box<dyn Step<T>>,
+    mut input: impl Input<T>,
+    mut chain: Box<dyn Step<T>>,
     events: mpsc::UnboundedSender<Event>,
 ) {
     // Sending fails only once the coordinator has given the attempt up.
     let tell = |event| drop(events.send(event));
-    let last_ack = scope.guard(drive(input, chain, &tell)).await;
+    let last_ack = scope.guard(drive(&mut input, &mut *chain, &tell)).await;
+    // The nodes go only now that the ending is settled. Dropping one can close channels and fire
+    // tokens, and what follows from that must not pass for the cause.
+    scope.token.cancel();
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| drop((input, chain)))) {
+        scope.fail(panic_cause(panic));
+    }
     scope.clean_up().await;
     // Sent after the clean-up, whose failure must prevent the last commit.
     if let Some(ack) = last_ack {
@@ -51,8 +59,8 @@ pub(crate) async fn run<T: Send + 'static>(
 
 /// Returns the acknowledgement of the last barrier.
 async fn drive<T: Send + 'static>(
-    mut input: impl Input<T>,
-    mut chain: Box<dyn Step<T>>,
+    input: &mut impl Input<T>,
+    chain: &mut dyn Step<T>,
     tell: &(impl Fn(Event) + Sync),
 ) -> Result<Ack, TaskError> {
     input.open().await?;
