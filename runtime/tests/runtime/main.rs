@@ -1,0 +1,13 @@
+//! The runtime as a program sees it, through its public API.
+
+mod asynchronous;
+mod barriers;
+mod endings;
+mod failures;
+mod graphs;
+mod observation;
+mod recovery;
+mod restarts;
+mod spill;
+mod store;
+mod support;
