@@ -5,17 +5,17 @@ use std::path::PathBuf;
 use std::time::{Instant, SystemTime};
 
 use blobflow::fetch::Fetcher;
-use blobflow::runtime::{JobError, Outcome};
+use blobflow::runtime::{JobError, Outcome, StateError};
 use blobflow::source::ListError;
 use blobflow::table::Table;
 use blobflow::{Ingest, IngestError, Summary};
 
-use super::Exit;
 use super::fetch_flags::FetchFlags;
 use super::input_flags::InputFlags;
 use super::run::{Ended, RunFlags};
 use super::table_flags::{SinkFlags, TableFlags};
 use super::terminal::Terminal;
+use super::{Exit, driver};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -78,6 +78,12 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         ingest.start(job).await.map_err(|error| match error {
             IngestError::List(ListError::Setting { .. })
             | IngestError::Job(JobError::Invalid(_)) => Exit::usage(error),
+            IngestError::Job(JobError::State(StateError::Busy(_)))
+                if flags.run.driver.is_some() =>
+            {
+                driver::report_locked(terminal);
+                Exit::failed(error)
+            }
             _ => Exit::failed(error),
         })
     };

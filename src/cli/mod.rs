@@ -1,5 +1,6 @@
 //! Parses the command line, runs one command, and turns its end into an exit code.
 
+mod driver;
 mod fetch_flags;
 mod ingest;
 mod input_flags;

@@ -9,7 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::progress::Progress;
 use super::terminal::Terminal;
-use super::{Exit, prometheus};
+use super::{Exit, driver, prometheus};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Job")]
@@ -26,6 +26,9 @@ pub(super) struct RunFlags {
     /// Print the summary as JSON
     #[arg(long, help_heading = "Output")]
     pub json: bool,
+    /// Report to this parent process in JSON lines, and end when it does
+    #[arg(long, hide = true, value_name = "PID")]
+    pub driver: Option<i32>,
 }
 
 /// A job that ran, however it ended.
@@ -70,6 +73,8 @@ impl RunFlags {
         terminal: &Terminal,
     ) -> Result<Ended, Exit> {
         let mut signals = Signals::listen().map_err(Exit::failed)?;
+        let orphaned = driver::watch_parent(self.driver);
+        let mut reporter = self.driver.map(|_| driver::Reporter::default());
         let listener = match self.metrics_addr {
             Some(address) => Some(prometheus::listen(address).await?),
             None => None,
@@ -84,7 +89,10 @@ impl RunFlags {
         loop {
             tokio::select! {
                 () = job.ended() => break,
-                () = progress.tick() => {}
+                () = progress.tick() => if let Some(reporter) = &mut reporter {
+                    reporter.tick(&metrics, terminal);
+                },
+                () = orphaned.notified() => job.cancel(),
                 number = signals.next() => if signal.replace(number).is_none() {
                     tracing::info!("stopping, to commit what is done; signal again to cancel");
                     job.stop();

@@ -1,0 +1,64 @@
+//! The command's side of the Python package, which runs it as a child process.
+//!
+//! Standard output carries one JSON object a line, and an `event` key tells these lines from the
+//! summary. The two sides ship in one wheel, so this is no public interface.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use blobflow::Summary;
+use blobflow::runtime::Metrics;
+use rustix::process::{Pid, getppid};
+use serde_json::json;
+use tokio::sync::Notify;
+
+use super::terminal::Terminal;
+
+const PARENT_POLL: Duration = Duration::from_millis(100);
+/// How long an orphan may take to abort its uploads and remove its spill files.
+const ORPHAN_GRACE: Duration = Duration::from_secs(5);
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Wakes its waiter once `parent` has died, and soon after ends the process.
+pub(super) fn watch_parent(parent: Option<i32>) -> Arc<Notify> {
+    let orphaned = Arc::new(Notify::new());
+    if let Some(parent) = parent {
+        let orphaned = orphaned.clone();
+        std::thread::spawn(move || {
+            while Pid::as_raw(getppid()) == parent {
+                std::thread::sleep(PARENT_POLL);
+            }
+            orphaned.notify_one();
+            std::thread::sleep(ORPHAN_GRACE);
+            std::process::exit(1);
+        });
+    }
+    orphaned
+}
+
+/// Says that another run holds the job's state, which is worth waiting out after a lost worker.
+pub(super) fn report_locked(terminal: &Terminal) {
+    let _ = terminal.result(json!({ "event": "locked" }));
+}
+
+/// Reports progress after each commit, and once a second in between.
+#[derive(Default)]
+pub(super) struct Reporter {
+    last: Option<(Instant, Summary)>,
+}
+
+impl Reporter {
+    pub(super) fn tick(&mut self, metrics: &Metrics, terminal: &Terminal) {
+        let summary = Summary::of(metrics);
+        if matches!(&self.last, Some((at, last)) if *last == summary && at.elapsed() < REPORT_INTERVAL)
+        {
+            return;
+        }
+        let mut line = json!(summary);
+        line["event"] = "progress".into();
+        line["written_rows"] = metrics.counters().remove("sink.written.rows").unwrap_or(0).into();
+        // A driver that no longer reads has died, and `watch_parent` sees to that.
+        let _ = terminal.result(line);
+        self.last = Some((Instant::now(), summary));
+    }
+}
