@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::task::Poll;
 
 use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
 
@@ -72,6 +73,7 @@ async fn drive<T: Send + 'static>(
             element = input.next(has_room) => Some(element?),
             () = chain.ready() => None,
         };
+        let took_records = matches!(element, Some(Element::Records(_)));
         match element {
             None => chain.advance().await?,
             Some(Element::Records(records)) => chain.push_any(records).await?,
@@ -91,8 +93,24 @@ async fn drive<T: Send + 'static>(
             tell(Event::Drained);
         }
         // A chain that never has to wait must still let its token and other tasks be seen.
-        tokio::task::yield_now().await;
+        if took_records { requeue().await } else { tokio::task::yield_now().await }
     }
+}
+
+/// Yields in a way that lets an idle thread take this task over.
+///
+/// Sending a batch wakes the receiver into a slot that only the sender's thread runs, and after
+/// `yield_now` the sender waits for that thread too. The two would take turns on one core.
+async fn requeue() {
+    let mut yielded = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 pub(crate) struct SourceInput<S> {

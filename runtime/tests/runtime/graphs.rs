@@ -1,5 +1,8 @@
 //! The shapes that a graph can take, and those that it cannot.
 
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
 use blobflow_runtime::{Job, JobError};
 
 use crate::support::*;
@@ -62,6 +65,28 @@ async fn keyed_state_follows_its_key_to_any_parallelism() {
         assert_eq!(totals.sorted(), (0..50).map(|key| (key, 12)).collect::<Vec<_>>());
         assert_eq!(thirds.sorted(), (0..600).filter(|n| n / 50 % 3 == 2).collect::<Vec<_>>());
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_sender_works_on_while_its_receiver_computes() {
+    let rig = Rig::new();
+    let job = rig.builder().channel_capacity(100).build();
+    let (sent, seen) = mpsc::channel();
+    let seen = Mutex::new(seen);
+    job.source("numbers", rig.numbers(0..3 * BATCH))
+        .map(move |n| sent.send(n).map(|()| n).unwrap())
+        .route("deal", Deal::default(), 1)
+        // Holds its thread at the first record, until the sender has read the last.
+        .filter(|n| *n == 0)
+        .for_each(move |_| {
+            let seen = seen.lock().unwrap();
+            while seen.recv_timeout(Duration::from_secs(20)).unwrap() < 3 * BATCH - 1 {}
+        });
+    rig.allow(0);
+    let handle = start(job).await;
+    checkpoint(&handle).await;
+    rig.allow_all();
+    rig.end(handle).await.unwrap();
 }
 
 async fn assert_invalid(rig: &Rig, job: Job, part: &str) {
