@@ -62,11 +62,6 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let columns = flags.sink.columns()?;
     let files =
         columns.iter().fold(flags.input.files(), |files, (source, _)| files.require(*source));
-    if !files.can_resume() {
-        tracing::warn!(
-            "a pipe cannot resume: after an interrupt, piping the list again repeats rows"
-        );
-    }
     let name = flags.job_name(files.can_resume());
     let state_dir = flags.state_dir.as_ref().map_or(table.state_dir(&name), |dir| dir.join(&name));
     let verb = if state_dir.exists() { "resuming" } else { "starting" };

@@ -282,6 +282,22 @@ pub fn python(script: &str, arguments: impl IntoIterator<Item = impl AsRef<OsStr
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// Waits for a counter, which has no wake-up of its own.
+pub async fn until(job: &JobHandle, counter: &str, value: u64) {
+    let counter = job.metrics().counter(counter);
+    eventually(|| counter.get() >= value).await;
+}
+
+pub async fn eventually(holds: impl Fn() -> bool) {
+    let mut looks = tokio::time::interval(Duration::from_millis(2));
+    in_time(async {
+        while !holds() {
+            looks.tick().await;
+        }
+    })
+    .await;
+}
+
 /// Takes checkpoints until the counter has reached `value`.
 pub async fn checkpoint_until(job: &JobHandle, counter: &str, value: u64) {
     in_time(async {

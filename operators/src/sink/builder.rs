@@ -92,7 +92,8 @@ pub(super) struct Settings {
 /// # Ok(()) }
 /// ```
 ///
-/// Besides the fetcher's counters it keeps `written.rows`, `committed.rows`, `committed.bytes`,
+/// Besides the fetcher's counters it keeps `historical.rows`, `written.rows`,
+/// `committed.rows`, `committed.bytes`,
 /// `committed.null.REASON` and `snapshot`.
 #[must_use]
 pub struct BlobSink {

@@ -43,6 +43,7 @@ pub(super) struct Running {
     finished: Finished,
     tally: Tally,
     written_rows: Counter,
+    historical_rows: Counter,
     /// Rows that no finished file holds, for partitions that can expire.
     unfinished: HashMap<(Target, Arc<Partition>), u64>,
     waiting_weight: u64,
@@ -79,6 +80,7 @@ impl Running {
             finished: Finished::default(),
             tally: Tally::default(),
             written_rows: context.counter("written.rows"),
+            historical_rows: context.counter("historical.rows"),
             unfinished: HashMap::new(),
             waiting_weight: 0,
             appended_weight: 0,
@@ -100,6 +102,9 @@ impl Running {
             // A batch that a stale table sent to a retired partition's own target is rerouted.
             let is_retired = routes.phase(&parcel.partition) == Phase::Retired;
             let target = if is_retired { Target::Historical } else { parcel.target };
+            if target == Target::Historical {
+                self.historical_rows.add(parcel.rows.len() as u64);
+            }
             self.waiting_weight += weight * parcel.rows.len() as u64;
             if parcel.partition.end.is_some() {
                 *self.unfinished.entry((target, parcel.partition.clone())).or_default() +=
