@@ -1,0 +1,191 @@
+"""Measures blobflow alone: memory as input grows, and the cost of checkpoints, stops and backfills."""
+
+import argparse
+import datetime
+import hashlib
+import random
+import re
+import signal
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, cast
+
+import measure
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import workloads
+from measure import Child, Cost, ingest, scratch
+from tables import open_table
+from workloads import OBJECTS, PORT, WEB_HOSTS
+
+SMALL = f"http://127.0.0.1:{PORT}/small/"
+LIVE_DAY = "29990101"
+
+
+def checkpoint_seconds(log: str) -> list[float]:
+    units = {"µs": 1e-6, "ms": 1e-3, "s": 1}
+    found = re.findall(r"checkpoint committed.*elapsed=([\d.]+)(\S+)", log)
+    return [float(number) * units[unit] for number, unit in found]
+
+
+def percentile(values: Iterable[float], share: float) -> float:
+    ordered = sorted(values)
+    return ordered[min(int(len(ordered) * share), len(ordered) - 1)]
+
+
+def small_list(folder: Path, rows: int) -> Path:
+    """In one row group, however many rows."""
+    ids = pa.array(range(rows))
+    names = pc.subtract(ids, pc.multiply(pc.divide(ids, 100_000), 100_000)).cast(pa.string())
+    urls = pc.binary_join_element_wise(SMALL, names, ".jpg?", ids.cast(pa.string()), "")
+    pq.write_table(pa.table({"id": ids, "url": urls}), folder / "urls.parquet", row_group_size=rows)
+    return folder / "urls.parquet"
+
+
+def terminate_after(seconds: float) -> Callable[[Child], None]:
+    def drive(child: Child) -> None:
+        time.sleep(seconds)
+        child.send_signal(signal.SIGTERM)
+
+    return drive
+
+
+def growth(binary: Path) -> str:
+    workloads.make("small")
+    figures = []
+    for rows in (100_000, 1_000_000, 20_000_000):
+        with scratch() as folder:
+            command = ingest(binary, small_list(folder, rows), folder / "output")
+            stops = rows > 1_000_000
+            cost = measure.run(command, terminate_after(15) if stops else None, 143 * stops)
+        time_taken = "stopped after 15 s" if stops else f"{cost.seconds:.1f} s"
+        figures.append(f"{rows:,} rows: {time_taken}, {cost.peak_mib:.0f} MiB")
+    return "; ".join(figures)
+
+
+def run_workload(binary: Path, work: workloads.Workload, *flags: str) -> Cost:
+    with scratch() as folder:
+        return measure.run(ingest(binary, work.write_list(folder), folder / "output", *flags))
+
+
+def checkpoints(binary: Path) -> str:
+    figures = []
+    for work in map(workloads.make, ("small", "images", "web")):
+        runs: dict[str, list[Cost]] = {"1s": [], "1h": []}
+        for interval in [*runs] * 3:
+            runs[interval].append(run_workload(binary, work, "-v", "--checkpoint-interval", interval))
+        often, never = (measure.median(costs).seconds for costs in runs.values())
+        p99 = percentile(checkpoint_seconds("".join(cost.log for cost in runs["1s"])), 0.99)
+        figures.append(f"{work.name}: {often:.2f} s against {never:.2f} s, p99 {p99:.2f} s")
+    return "; ".join(figures)
+
+
+def commits(binary: Path) -> str:
+    workloads.make("small")
+    with scratch() as folder:
+        last = folder / "output/default.db/t/snapshot/snapshot-2000"
+
+        def drive(child: Child) -> None:
+            while not last.exists():
+                time.sleep(0.2)
+            child.send_signal(signal.SIGTERM)
+
+        flags = "-v", "--checkpoint-interval", "5ms", "--concurrency", "8", "--host-rate", "1000"
+        command = ingest(binary, small_list(folder, 500_000), folder / "output", *flags)
+        times = checkpoint_seconds(measure.run(command, drive, 143).log)
+    first, final = (statistics.median(part) * 1000 for part in (times[:200], times[-200:]))
+    return f"median of the first 200 of 2,000: {first:.1f} ms; of the last 200: {final:.1f} ms"
+
+
+def stopping(binary: Path) -> str:
+    figures = []
+    for work in map(workloads.make, ("small", "images", "large", "web")):
+        delays = []
+        for after in (0.4, 0.8, 1.2):
+            with scratch() as folder:
+                longer = workloads.Workload(work.name, work.urls * 4, [], [])
+                command = ingest(binary, longer.write_list(folder), folder / "output")
+                delays.append(measure.run(command, terminate_after(after), 143).seconds - after)
+        figures.append(f"{work.name}: at most {max(delays):.2f} s")
+    return "; ".join(figures)
+
+
+def run_backfill(binary: Path, days: int) -> tuple[Cost, list[float]]:
+    """Sends 100 live rows a second for 12 s, behind 60,000 rows for `days` old partitions."""
+    chance = random.Random(days)
+
+    def line(day: str) -> bytes:
+        url = f"http://{chance.choice(WEB_HOSTS)}/after/0.05/small/{chance.randrange(100_000)}.jpg"
+        return f"{day},{time.time()},{url}\n".encode()
+
+    def drive(child: Child) -> None:
+        start = datetime.date(2015, 1, 1)
+        old = [f"{start + datetime.timedelta(day):%Y%m%d}" for day in range(days)]
+        with cast(IO[bytes], child.stdin) as pipe:
+            pipe.write(b"day,sent,url\n")
+            pipe.write(b"".join(map(line, chance.choices(old, k=60_000) if old else [])))
+            for _ in range(120):
+                pipe.write(b"".join(line(LIVE_DAY) for _ in range(10)))
+                pipe.flush()
+                time.sleep(0.1)
+
+    flags = "--format csv --partition-by day --partition-retention 7d --checkpoint-interval 1s"
+    with scratch() as folder:
+        cost = measure.run(ingest(binary, "-", folder, *flags.split()), drive)
+        table, latencies = open_table(folder), []
+        for split in table.new_read_builder().new_scan().plan().splits():
+            for file in split.files:
+                if LIVE_DAY in file.file_path and file.file_name.endswith(".parquet"):
+                    commit = table.snapshot_manager().get_snapshot_by_id(file.max_sequence_number)
+                    sent = pq.ParquetFile(file.file_path).read()["sent"].to_pylist()
+                    latencies += [commit.time_millis / 1000 - float(at) for at in sent]
+    return cost, latencies
+
+
+def backfill(binary: Path) -> str:
+    workloads.make("small")
+    figures = []
+    for days in (0, 200, 2000):
+        cost, latencies = run_backfill(binary, days)
+        median, p99 = percentile(latencies, 0.5), percentile(latencies, 0.99)
+        figures.append(
+            f"{days} old partitions: {cost.seconds:.0f} s, {cost.peak_mib:.0f} MiB, "
+            f"live rows commit in {median:.2f} s (p99 {p99:.2f} s)"
+        )
+    return "; ".join(figures)
+
+
+def huge_object(binary: Path) -> str:
+    size, digest, noise = 2**31 + 1, hashlib.sha256(), random.Random(0).randbytes(2**24 - 1)
+    with scratch() as folder, open(OBJECTS / "huge", "wb") as source:
+        while piece := noise[: size - source.tell()]:
+            digest.update(piece)
+            source.write(piece)
+        source.flush()
+        (folder / "urls.txt").write_text(f"http://127.0.0.1:{PORT}/huge\n")
+        cost = measure.run(ingest(binary, folder / "urls.txt", folder, "--memory", "64MiB"))
+        Path(source.name).unlink()
+        reader = open_table(folder).new_read_builder()
+        rows = reader.new_read().to_arrow(reader.new_scan().plan().splits())
+        if hashlib.sha256(rows["blob"][0].as_buffer()).digest() != digest.digest():
+            raise SystemExit("the huge object was stored wrongly")
+    return f"2 GiB + 1 byte with --memory 64MiB: exact, {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB"
+
+
+def main() -> None:
+    cases = {it.__name__: it for it in (growth, checkpoints, commits, stopping, backfill, huge_object)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("--cases", nargs="+", default=cases, choices=cases)
+    options = parser.parse_args()
+    OBJECTS.mkdir(parents=True, exist_ok=True)
+    with workloads.origin():
+        for name in options.cases:
+            print(f"| {name} | {cases[name](options.binary)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
