@@ -1,6 +1,7 @@
 //! Turns descriptors into bytes.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -59,16 +60,21 @@ impl Resolver {
 
     pub(crate) fn of(table: &paimon::Table) -> Self {
         let warehouse = table.location().rsplitn(3, '/').last().unwrap_or_default();
-        Self { io: table.file_io().clone(), folders: [].into(), null_on_missing: false }
-            .allow(warehouse)
+        Self {
+            io: table.file_io().clone(),
+            folders: [prefix(warehouse)].into(),
+            null_on_missing: false,
+        }
     }
 
-    /// Also follows descriptors into this folder, given as an absolute path.
+    /// Also follows descriptors into this folder.
     #[must_use]
-    pub fn allow(mut self, folder: impl AsRef<std::path::Path>) -> Self {
-        let folder = folder.as_ref().to_string_lossy();
-        let folder = format!("{}/", without_file_scheme(&folder).trim_end_matches('/'));
-        self.folders = self.folders.iter().cloned().chain([folder]).collect();
+    pub fn allow(mut self, folder: impl AsRef<Path>) -> Self {
+        let folder = folder.as_ref();
+        let is_url = folder.to_string_lossy().contains("://");
+        let full = if is_url { Ok(folder.to_owned()) } else { std::path::absolute(folder) };
+        let added = full.map(|folder| prefix(&folder.to_string_lossy()));
+        self.folders = self.folders.iter().cloned().chain(added).collect();
         self
     }
 
@@ -232,6 +238,10 @@ fn classify(uri: &str) -> impl Fn(paimon::Error) -> ResolveError {
         }
         other => ResolveError::Unreadable { uri: shown(uri), cause: other.into() },
     }
+}
+
+fn prefix(folder: &str) -> String {
+    format!("{}/", without_file_scheme(folder).trim_end_matches('/'))
 }
 
 /// Paimon writes `file:` before a plain path, with no percent-encoding.
