@@ -2,6 +2,11 @@
 
 mod command;
 mod faults;
+mod lookup_join;
+mod lookup_refresh;
+mod lookup_resolve;
+mod lookup_support;
+mod lookup_table_source;
 mod partitions;
 mod pypaimon;
 mod recovery;
