@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow_array::{BooleanArray, RecordBatch};
 use arrow_schema::SchemaRef;
 use arrow_select::filter::filter_record_batch;
 use arrow_select::nullif::nullif;
@@ -61,7 +61,7 @@ pub(crate) struct Progress {
 /// The highest sequence number in each bucket of a primary-key table, by the bucket's folder.
 type Sequences = HashMap<String, i64>;
 
-/// Finds a table's rows by key. It is empty until the first [`TableIndex::refresh`].
+/// Finds a table's rows by key. It has no view until the first [`TableIndex::refresh`].
 ///
 /// A refresh reads only the files that new snapshots added. It reads the whole table again when
 /// those cannot say what changed.
@@ -75,7 +75,6 @@ pub(crate) struct TableIndex {
     next_ordinal: u64,
 }
 
-#[allow(dead_code)]
 impl TableIndex {
     /// An index of all rows and columns of a table that exists, with its files in `dir`.
     pub(crate) async fn open(
@@ -111,7 +110,7 @@ impl TableIndex {
         self.settings.progress.files_read.get()
     }
 
-    /// The index as it is now, for probes that run beside a refresh.
+    /// The index as of the last refresh. Its probes can run beside the next one.
     pub(crate) fn view(&self) -> Option<Arc<View>> {
         self.view.clone()
     }
@@ -119,16 +118,6 @@ impl TableIndex {
     pub(crate) fn disk_bytes(&self) -> Result<u64, ReadError> {
         let bytes = self.view.as_ref().map_or(Ok(0), |view| view.store.disk_bytes());
         bytes.map_err(|cause| self.fault(cause.into()))
-    }
-
-    /// Every row for `keys`, as [`View::probe`] finds them.
-    pub(crate) fn probe(&self, keys: &[ArrayRef]) -> Result<Matches, ReadError> {
-        let Some(view) = &self.view else {
-            let rows = RecordBatch::new_empty(self.schema().clone());
-            let probed = keys.first().map_or(0, |key| key.len());
-            return Ok(Matches { rows, keys: Vec::<u32>::new().into(), probed });
-        };
-        view.probe(keys, usize::MAX)
     }
 
     /// Moves to the latest snapshot and returns its id, or `None` if the table has none yet.

@@ -14,8 +14,8 @@ fn by_id(index: &TableIndex, ids: impl IntoIterator<Item = i64>) -> Vec<Row> {
 async fn an_append_table_gives_every_match_and_reads_each_file_once() {
     let table = Fixture::append().await;
     let mut index = table.index(&["id"], false).await;
-    assert_eq!(by_id(&index, [1]), []);
     assert_eq!(index.refresh().await.unwrap(), None);
+    assert_eq!(by_id(&index, [1]), []);
     let mut files = table.write(&[row("a", 1, 0, "one"), ("a".into(), 2, 0, None)]).await;
     assert_eq!(index.refresh().await.unwrap(), Some(1));
     files += table.write(&[row("b", 1, 0, "")]).await;

@@ -94,6 +94,12 @@ impl Fixture {
     }
 }
 
+impl TableIndex {
+    fn probe(&self, keys: &[ArrayRef]) -> Result<Matches, super::ReadError> {
+        self.view().unwrap().probe(keys, usize::MAX)
+    }
+}
+
 fn numbers(values: impl IntoIterator<Item = i64>) -> ArrayRef {
     Arc::new(Int64Array::from_iter_values(values))
 }
