@@ -93,7 +93,7 @@ impl RunFlags {
                     reporter.tick(&metrics, terminal);
                 },
                 () = orphaned.notified() => job.cancel(),
-                number = signals.next() => if signal.replace(number).is_none() {
+                number = signals.next() => if signal.replace(number).is_none() && !self.cancels(number) {
                     tracing::info!("stopping, to commit what is done; signal again to cancel");
                     job.stop();
                 } else {
@@ -102,6 +102,11 @@ impl RunFlags {
             }
         }
         Ok(Ended { result: job.wait().await, metrics, signal })
+    }
+
+    /// A driver cancels with one SIGINT. Between two signals the stop could already commit.
+    fn cancels(&self, signal: u8) -> bool {
+        self.driver.is_some() && i32::from(signal) == SignalKind::interrupt().as_raw_value()
     }
 }
 
