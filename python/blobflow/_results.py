@@ -1,0 +1,65 @@
+"""What a job reports, and how the reports of its shards add up."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Outcome = Literal["finished", "stopped", "cancelled", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """What this call has done so far, over all its shards."""
+
+    rows: int = 0
+    """Committed rows."""
+    written_rows: int = 0
+    """Rows in data files, committed or not."""
+    bytes: int = 0
+    """The bytes of the committed BLOBs."""
+    nulls: Mapping[str, int] = field(default_factory=dict)
+    """Committed elements that are NULL for a dead link, by reason."""
+    bad_records: int = 0
+    """Records of the lists that were set aside."""
+    snapshot: int | None = None
+    """The job's last snapshot, from this call or an earlier one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary(Progress):
+    """What one call did, and how it ended."""
+
+    outcome: Outcome
+    seconds: float = 0.0
+    failing_hosts: Mapping[str, int] = field(default_factory=dict)
+    """Failures at each shard's five worst hosts."""
+    restarts: int = 0
+    """How often a lost shard was resumed. Each time may put the counts off by one commit."""
+
+
+class IngestError(Exception):
+    """The job was refused or has failed. What it committed stays, and the same call resumes."""
+
+    def __init__(self, message: str, summary: Summary | None = None) -> None:
+        super().__init__(message)
+        self.summary = summary or Summary(outcome="failed")
+        """What was committed before the failure."""
+
+
+def add_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for count in counts:
+        total.update(count)
+    return dict(total.most_common())
+
+
+def add_progress(parts: list[Progress]) -> Progress:
+    return Progress(
+        rows=sum(part.rows for part in parts),
+        written_rows=sum(part.written_rows for part in parts),
+        bytes=sum(part.bytes for part in parts),
+        nulls=add_counts(part.nulls for part in parts),
+        bad_records=sum(part.bad_records for part in parts),
+        snapshot=max((part.snapshot for part in parts if part.snapshot), default=None),
+    )

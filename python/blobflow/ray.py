@@ -1,0 +1,193 @@
+"""The job on a Ray cluster. It needs the extra `blobflow[ray]`, on every node."""
+
+import logging
+import math
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ._command import Command, Inputs, Option, Path
+from ._orders import Order, supervise
+from ._results import IngestError, Outcome, Progress, Summary, add_counts, add_progress
+from ._shard import Attempt, Board, End, Site, run_shard
+
+__all__ = ["ingest"]
+
+_log = logging.getLogger("blobflow")
+_STEP_SECONDS = 0.2
+_LOSSES = (
+    exceptions.LocalRayletDiedError,
+    exceptions.NodeDiedError,
+    exceptions.ObjectLostError,
+    exceptions.OutOfMemoryError,
+    exceptions.WorkerCrashedError,
+)
+_PATH_OPTIONS = ("warehouse", "state_dir", "bad_records", "spill_dir", "allow_files", "ca_cert")
+
+
+def ingest(
+    inputs: Inputs,
+    *,
+    warehouse: Path,
+    table: str,
+    shards: int,
+    max_restarts: int = 10,
+    ray_options: Mapping[str, Any] | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
+    stop: threading.Event | None = None,
+    **options: Option,
+) -> Summary:
+    """Does what `blobflow.ingest` does, as `shards` Ray tasks that commit to one table.
+
+    A shard whose worker or node is lost resumes from its checkpoint, up to `max_restarts` times.
+    If a shard fails, the others commit what is done, and `IngestError` is raised. The same call,
+    with the same `shards`, resumes.
+
+    `ray_options` go to each task, as in `{"num_cpus": 4}`. Limits in `options` hold for each
+    shard. Local paths must be the same files on the driver and on every node.
+    """
+    if shards < 1:
+        raise ValueError(f"shards must be 1 or more, not {shards}")
+    if "shard" in options:
+        raise TypeError("'shard' is not an option here; shards=N runs them all")
+    # Ray would resume a lost task by itself, but unseen, and its counts would be lost.
+    task = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **(ray_options or {}), "max_retries": 0}
+    options = {"warehouse": warehouse, "table": table, **options}
+    if options.get("parallelism") is None:
+        options["parallelism"] = min(max(math.ceil(task["num_cpus"]), 1), 8)
+    command = Command.of(inputs, options)
+    with ExitStack() as cleanup:
+        site = _mark_site(command, options, cleanup)
+        job = _Shards(command, shards, site, task, max_restarts)
+        cleanup.callback(job.close)
+        return supervise(job, on_progress, stop)
+
+
+def _mark_site(command: Command, options: Mapping[str, Option], cleanup: ExitStack) -> Site:
+    """Without the markers, nodes with no shared disk would each fill a table of their own."""
+    markers = []
+    for folder in _local_paths([options["warehouse"], options.get("state_dir")]):
+        try:
+            os.makedirs(folder, exist_ok=True)
+            marker = tempfile.NamedTemporaryFile(dir=folder, prefix=".blobflow-")  # noqa: SIM115
+        except OSError as error:
+            raise IngestError(f"cannot write to {folder}: {error.strerror}") from error
+        markers.append(os.path.abspath(cleanup.enter_context(marker).name))
+    paths = _local_paths([command.inputs, *map(options.get, _PATH_OPTIONS)])
+    return Site(None if all(map(os.path.isabs, paths)) else os.getcwd(), tuple(markers))
+
+
+def _local_paths(value: object) -> list[str]:
+    if isinstance(value, str | os.PathLike):
+        path = os.fsdecode(value)
+        return [] if "://" in path else [path]
+    if isinstance(value, Sequence):
+        return [path for item in value for path in _local_paths(item)]
+    return []
+
+
+class _Shards:
+    """The driver's side of the shards' tasks."""
+
+    def __init__(
+        self, command: Command, count: int, site: Site, task: dict[str, Any], max_restarts: int
+    ) -> None:
+        self._command, self._count, self._site = command, count, site
+        self._max_restarts = max_restarts
+        self._started_at = time.monotonic()
+        self._task: Any = ray.remote(run_shard)
+        self._task_options = task
+        if not ray.is_initialized():
+            ray.init()
+        # The driver's node is the one node whose loss ends the job anyway.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        board: Any = ray.remote(Board)
+        self._board = board.options(
+            num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here
+        ).remote()
+        self._waiting: list[Attempt] = [(index, 0) for index in reversed(range(count))]
+        self._running: dict[Any, Attempt] = {}
+        self._posted: dict[Attempt, Progress] = {}
+        self._ends: dict[Attempt, End] = {}
+        self._error: str | None = None
+
+    @property
+    def progress(self) -> Progress:
+        ended = {attempt: end.summary for attempt, end in self._ends.items()}
+        return add_progress(list({**self._posted, **ended}.values()))
+
+    def step(self, order: Order) -> bool:
+        if self._error is not None:
+            order = max(order, Order.STOP)
+        self._posted |= ray.get(self._board.direct.remote(order))
+        if order is Order.RUN:
+            while self._waiting:
+                self._launch(self._waiting[-1])
+                self._waiting.pop()
+        else:
+            self._waiting.clear()
+            self._drop_unstarted()
+        tasks = list(self._running)
+        done, _ = ray.wait(tasks, num_returns=len(tasks) or 1, timeout=_STEP_SECONDS)
+        for task in done:
+            self._collect(task)
+        return not self._running and not self._waiting
+
+    def result(self) -> Summary:
+        summaries = [end.summary for end in self._ends.values()]
+        finished = sum(summary.outcome == "finished" for summary in summaries)
+        outcome: Outcome = "finished" if finished == self._count else "stopped"
+        summary = Summary(
+            **vars(self.progress),
+            outcome=outcome if self._error is None else "failed",
+            seconds=time.monotonic() - self._started_at,
+            failing_hosts=add_counts(summary.failing_hosts for summary in summaries),
+            restarts=sum(losses > 0 for _, losses in self._ends),
+        )
+        if self._error is not None:
+            raise IngestError(self._error, summary)
+        return summary
+
+    def close(self) -> None:
+        for task in self._running:
+            ray.cancel(task, force=True)
+        ray.kill(self._board)
+
+    def _launch(self, attempt: Attempt) -> None:
+        shard = f"{attempt[0]}/{self._count}"
+        command = self._command.with_flag(f"--shard={shard}")
+        task = self._task.options(**{"name": f"blobflow shard {shard}", **self._task_options})
+        self._running[task.remote(command, attempt, self._site, self._board)] = attempt
+
+    def _drop_unstarted(self) -> None:
+        """A task posts before it starts a child, so one that has not will see the order first."""
+        for task, attempt in list(self._running.items()):
+            if attempt not in self._posted and not ray.wait([task], timeout=0)[0]:
+                ray.cancel(task)
+                del self._running[task]
+
+    def _collect(self, task: Any) -> None:
+        attempt = index, losses = self._running[task]
+        try:
+            end = ray.get(task)
+        except exceptions.RayError as error:
+            lost = isinstance(error, _LOSSES)
+            cause = f"its worker was lost ({type(error).__name__})" if lost else error
+            counts = vars(self._posted.get(attempt, Progress()))
+            end = End(Summary(**counts, outcome="failed"), f"shard {index}: {cause}", lost)
+        self._ends[attempt] = end
+        del self._running[task]
+        if end.lost and losses < self._max_restarts:
+            _log.warning("%s; resuming it", end.error)
+            self._waiting.append((index, losses + 1))
+        elif end.error is not None and self._error is None:
+            limit = f", after max_restarts={self._max_restarts}" if end.lost else ""
+            self._error = end.error + limit
