@@ -11,7 +11,11 @@ pub use column::ColumnError;
 
 pub mod fetch;
 
+pub mod inspect;
+
 pub mod lookup;
+
+pub mod mend;
 
 pub mod router;
 

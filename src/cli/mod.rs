@@ -6,6 +6,8 @@ mod ingest;
 mod input_flags;
 mod progress;
 mod prometheus;
+mod report;
+mod retry;
 mod run;
 mod table_flags;
 mod terminal;
@@ -34,6 +36,9 @@ enum Command {
     /// Fetch the URLs in lists into a table. The same command resumes
     #[command(after_help = ingest::EXAMPLES)]
     Ingest(Box<ingest::Flags>),
+    /// Fetch a table's NULLs again, and fill them in place
+    #[command(after_help = retry::EXAMPLES)]
+    Retry(Box<retry::Flags>),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(blobflow completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -80,6 +85,7 @@ impl Command {
     async fn run(self, terminal: &terminal::Terminal) -> Result<(), Exit> {
         match self {
             Self::Ingest(flags) => ingest::run(*flags, terminal).await,
+            Self::Retry(flags) => retry::run(*flags, terminal).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "blobflow", &mut script);

@@ -103,16 +103,7 @@ const PARTITIONS: &str = "Partitions and keys";
 impl SinkFlags {
     /// Pairs of a URL column and its BLOB column.
     pub(super) fn columns(&self) -> Result<Vec<(&str, String)>, Exit> {
-        let pairs = self.fetch.iter().map(|text| match text.rsplit_once(':') {
-            Some((source, target)) => (source.trim(), target.trim().to_owned()),
-            None if self.fetch.len() == 1 => (text.trim(), "blob".to_owned()),
-            None => (text.trim(), format!("{}_blob", text.trim())),
-        });
-        let pairs: Vec<_> = pairs.collect();
-        if pairs.iter().any(|(source, target)| source.is_empty() || target.is_empty()) {
-            return Err(Exit::usage("--fetch needs column names, as in --fetch url:image"));
-        }
-        Ok(pairs)
+        fetch_pairs(&self.fetch)
     }
 
     pub(super) fn sink(&self, table: Table) -> Result<BlobSink, Exit> {
@@ -168,6 +159,20 @@ impl SinkFlags {
         let retention = self.time_zone.iter().fold(retention, Retention::time_zone);
         Some(self.partition_time.iter().fold(retention, Retention::column))
     }
+}
+
+/// The URL column and the BLOB column of each `--fetch`.
+pub(super) fn fetch_pairs(fetch: &[String]) -> Result<Vec<(&str, String)>, Exit> {
+    let pairs = fetch.iter().map(|text| match text.rsplit_once(':') {
+        Some((source, target)) => (source.trim(), target.trim().to_owned()),
+        None if fetch.len() == 1 => (text.trim(), "blob".to_owned()),
+        None => (text.trim(), format!("{}_blob", text.trim())),
+    });
+    let pairs: Vec<_> = pairs.collect();
+    if pairs.iter().any(|(source, target)| source.is_empty() || target.is_empty()) {
+        return Err(Exit::usage("--fetch needs column names, as in --fetch url:image"));
+    }
+    Ok(pairs)
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), &'static str> {

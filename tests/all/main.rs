@@ -10,5 +10,6 @@ mod lookup_table_source;
 mod partitions;
 mod pypaimon;
 mod recovery;
+mod retry;
 mod sink;
 mod support;

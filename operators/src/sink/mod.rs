@@ -19,5 +19,7 @@ pub use builder::{BlobSink, Detail, Staging};
 pub use error::SinkError;
 pub use overlay::{Overlay, OverlayError};
 pub use routing::retention::{Retention, TimeUnit};
+pub(crate) use schema::{HASH_OPTION, SOURCE_OPTION};
+pub(crate) use write::patch::{Patch, Patcher, Piece};
 pub use write::sealed::SealedFiles;
 pub use write::writer::BlobWriter;

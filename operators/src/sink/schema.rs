@@ -15,6 +15,8 @@ use crate::fetch::rows::ColumnReader;
 
 /// A new table records under this prefix, for each BLOB column, the column that it came from.
 pub(crate) const SOURCE_OPTION: &str = "blobflow.source.";
+/// Likewise the column of expected hashes, so that a retry checks them too.
+pub(crate) const HASH_OPTION: &str = "blobflow.hash.";
 
 /// A column that the sink fills with a fact about a BLOB column.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,6 +64,10 @@ pub(super) fn for_new_table(
             consumed.push(index);
         } else {
             schema = schema.option(format!("{SOURCE_OPTION}{}", setting.target), source.name());
+        }
+        for (_, hashes) in settings.hashes.iter().filter(|it| it.0 == setting.target) {
+            let hashes = column::find(input, hashes)?.1.name();
+            schema = schema.option(format!("{HASH_OPTION}{}", setting.target), hashes);
         }
         added.push((setting.target.clone(), blob_type(&source)?));
         for note in Note::wanted(settings, setting.inline, arrays::shape(&source).0) {

@@ -219,7 +219,7 @@ impl Finisher {
     }
 }
 
-fn blob_meta(file: &ClosedFile, column: &str, parquet: &DataFileMeta) -> DataFileMeta {
+pub(super) fn blob_meta(file: &ClosedFile, column: &str, parquet: &DataFileMeta) -> DataFileMeta {
     DataFileMeta {
         file_name: file.name.path().file_name().unwrap_or_default().to_string_lossy().into_owned(),
         file_size: file.size.cast_signed(),

@@ -9,6 +9,7 @@ mod finish;
 mod lane;
 mod output;
 mod packs;
+pub(super) mod patch;
 pub(super) mod routed;
 mod rows;
 mod running;

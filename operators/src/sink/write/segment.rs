@@ -84,12 +84,11 @@ pub(super) struct ColumnFiles {
 
 impl ColumnFiles {
     pub(super) fn new(rules: &Arc<FileRules>, partition: &Partition) -> Self {
-        Self {
-            folder: rules.folder(partition, 0),
-            rules: rules.clone(),
-            open: None,
-            closed: Vec::new(),
-        }
+        Self::in_folder(rules, rules.folder(partition, 0))
+    }
+
+    pub(super) fn in_folder(rules: &Arc<FileRules>, folder: PathBuf) -> Self {
+        Self { folder, rules: rules.clone(), open: None, closed: Vec::new() }
     }
 
     /// Stages go to `spent`, to be released after the next flush. `None` means abandoned.

@@ -1,0 +1,139 @@
+//! Commits patches, unless someone else has changed the rows below them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
+use paimon::CommitMessage;
+use paimon::table::COMMIT_MESSAGE_SERIALIZER_VERSION;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::RetryError;
+use super::columns::Plan;
+use super::writer::MendWriter;
+use crate::fetch::Reason;
+use crate::lookup::scan::{Change, Mark};
+use crate::sink::Piece;
+use crate::table::commit::{Committer, file_tag};
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Sealed {
+    V1 { messages: Vec<ByteBuf>, tally: Tally },
+}
+
+impl Sealed {
+    pub(super) fn new(
+        messages: impl Iterator<Item = CommitMessage>,
+        tally: Tally,
+    ) -> paimon::Result<Self> {
+        let messages = messages.map(|message| message.serialize().map(ByteBuf::from));
+        Ok(Self::V1 { messages: messages.collect::<Result<_, _>>()?, tally })
+    }
+}
+
+/// Amounts by the name of their counter.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Tally(BTreeMap<String, u64>);
+
+impl Tally {
+    pub(super) fn add<'a>(&mut self, pieces: impl Iterator<Item = &'a Piece>, failed: &[Reason]) {
+        let mut add = |name: String, amount| *self.0.entry(name).or_default() += amount;
+        for piece in pieces {
+            if let Piece::Fetched(body) = piece {
+                add("committed.filled".into(), 1);
+                add("committed.bytes".into(), body.len());
+            }
+        }
+        failed.iter().for_each(|reason| add(format!("committed.null.{reason}"), 1));
+        add("committed.rows".into(), 1);
+    }
+}
+
+pub(super) struct Mender {
+    plan: Arc<Plan>,
+    attempt: Option<Attempt>,
+}
+
+struct Attempt {
+    context: TaskContext,
+    committer: Committer,
+    user: String,
+    recovered_epoch: u64,
+    /// No one else has touched old rows up to here.
+    checked: Mark,
+}
+
+impl Mender {
+    pub(super) fn new(plan: Arc<Plan>) -> Self {
+        Self { plan, attempt: None }
+    }
+}
+
+impl Attempt {
+    async fn check_others(&mut self, plan: &Plan) -> Result<(), TaskError> {
+        let latest = plan.scan.latest().await?.id;
+        plan.scan.check_history(&self.checked).await?;
+        while self.checked.id < latest {
+            let snapshot = plan.table.snapshot_manager().get_snapshot(self.checked.id + 1).await;
+            let snapshot = snapshot.map_err(plan.scan.address().fault("read"))?;
+            if snapshot.commit_user() != self.user
+                && plan.scan.step(&self.checked).await?.1 != Change::Added
+            {
+                return Err(RetryError::Conflict(snapshot.id()).into());
+            }
+            self.checked = Mark::from(&snapshot);
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Sink for Mender {
+    type Writer = MendWriter;
+
+    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        let Plan { scan, table, mark, .. } = &*self.plan;
+        let committer = Committer::recover(scan.address(), Some(table), recovery).await?;
+        // After a restart, the plan's snapshot may lack patches that a new pass would then undo.
+        let last_commit = recovery.context().counter("snapshot").get().cast_signed();
+        if last_commit > mark.id {
+            return Err(RetryError::Conflict(last_commit).into());
+        }
+        self.attempt = Some(Attempt {
+            context: recovery.context().clone(),
+            committer,
+            user: recovery.commit_user().to_owned(),
+            recovered_epoch: recovery.epoch(),
+            checked: mark.clone(),
+        });
+        Ok(())
+    }
+
+    async fn writer(&mut self, context: &TaskContext, _: &Saved) -> Result<MendWriter, TaskError> {
+        let user = self.attempt.as_ref().map_or("", |attempt| &attempt.user);
+        Ok(MendWriter::new(self.plan.clone(), &file_tag(user), context))
+    }
+
+    async fn commit(&mut self, epoch: u64, sealed: Vec<Sealed>) -> Result<(), TaskError> {
+        // A dead run's patches may no longer fit the table. Dropping them costs only their fetches.
+        let attempt = self.attempt.as_mut().filter(|attempt| epoch > attempt.recovered_epoch);
+        let Some(attempt) = attempt else { return Ok(()) };
+        let mut all = Vec::new();
+        for bytes in sealed.iter().flat_map(|Sealed::V1 { messages, .. }| messages) {
+            all.push(CommitMessage::deserialize(COMMIT_MESSAGE_SERIALIZER_VERSION, bytes)?);
+        }
+        if !all.is_empty() {
+            attempt.check_others(&self.plan).await?;
+            // The commit itself checks the snapshots that slip in after these.
+            all.iter_mut().for_each(|it| it.check_from_snapshot = Some(attempt.checked.id));
+            attempt.context.fail_point("table.before_commit")?;
+            attempt.committer.commit(&self.plan.table, epoch, all).await?;
+            attempt.context.fail_point("table.after_commit")?;
+        }
+        for (name, amount) in sealed.iter().flat_map(|Sealed::V1 { tally, .. }| &tally.0) {
+            attempt.context.counter(name).add(*amount);
+        }
+        Ok(())
+    }
+}
