@@ -3,6 +3,7 @@
 //! `recovery` asks for bodies until one is whole, `request` retries and follows redirects until
 //! it has a response, and `transport` makes one exchange.
 
+mod connect;
 mod decode;
 mod dns;
 mod pool;

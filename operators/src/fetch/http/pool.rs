@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use lru::LruCache;
 
+use super::Setback;
 use super::transport::Client;
-use crate::fetch::error::LocalFault;
 use crate::fetch::fetcher::lock;
 
 pub(super) struct Pool {
@@ -42,17 +42,16 @@ impl Pool {
         Self { limit, state: Mutex::new(State { hosts: LruCache::unbounded(), connections: 0 }) }
     }
 
-    /// Also tells whether the exchange may get a connection that was used before.
     pub fn lease(
         &self,
         host: &Arc<str>,
-        new_client: impl FnOnce() -> Result<Client, LocalFault>,
-    ) -> Result<(Client, Lease, bool), LocalFault> {
+        new_client: impl FnOnce() -> Result<Client, Setback>,
+    ) -> Result<(Client, Lease), Setback> {
         let state = &mut *lock(&self.state);
         let entry = state.hosts.get_or_insert_mut(host.clone(), Entry::default);
-        let (client, used) = match &entry.client {
-            Some(client) => (client.clone(), true),
-            None => (entry.client.insert(new_client()?).clone(), false),
+        let client = match &entry.client {
+            Some(client) => client.clone(),
+            None => entry.client.insert(new_client()?).clone(),
         };
         let lease = Lease(entry.leases.0.clone());
         if entry.busy() > entry.connections {
@@ -60,7 +59,7 @@ impl Pool {
             state.connections += 1;
             state.trim(self.limit);
         }
-        Ok((client, lease, used))
+        Ok((client, lease))
     }
 
     pub fn close_idle(&self) {

@@ -5,12 +5,12 @@ use http::header::{CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue};
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep_until};
-use url::{Position, Url};
+use url::Url;
 
 use super::decode::{Body, Broken, codings};
 use super::request::{Answer, Requester, jittered, status_error};
 use super::robots;
-use super::transport::{Cut, Response};
+use super::transport::{Cut, Resource, Response};
 use crate::fetch::destination::Destination;
 use crate::fetch::error::{Fault, LinkError, Reason, cut_short};
 use crate::fetch::fetcher::lock;
@@ -68,7 +68,7 @@ struct Download<'a, 'r, 'd, 't> {
 #[derive(PartialEq)]
 struct Version {
     etag: HeaderValue,
-    resource: String,
+    resource: Resource,
     total: Option<u64>,
 }
 
@@ -235,7 +235,7 @@ impl Version {
             response.headers().get(ETAG).filter(|etag| etag.as_bytes().starts_with(b"\""))?;
         // Copied, since a header's value keeps the connection's read buffer alive.
         let etag = HeaderValue::from_bytes(etag.as_bytes()).ok()?;
-        Some(Self { etag, resource: response.url()[..Position::AfterQuery].to_owned(), total })
+        Some(Self { etag, resource: response.resource().clone(), total })
     }
 }
 

@@ -214,20 +214,20 @@ impl<'a> Requester<'a> {
         let addresses = &host.site.addresses;
         let is_tls = |url: &Url| url.scheme() == "https";
         let speaks_tls = is_tls(url) || route.proxy.as_ref().is_some_and(|p| is_tls(&p.url));
-        let new_client = || Client::new(settings, route, addresses, web.tls.config(speaks_tls)?);
-        let (client, lease, used) = web.pool.lease(&host.key, new_client).map_err(local)?;
+        let new_client =
+            || Client::new(settings, url, addresses, web.tls.config(speaks_tls).map_err(local)?);
+        let (client, lease) = web.pool.lease(&host.key, new_client)?;
         let mut headers = headers.clone();
         if send_secrets {
             headers.extend(route.headers.clone());
         }
         let patience = settings.connect_timeout + settings.idle_timeout;
-        let sent = self.watch.limit(patience, client.get(url, headers, route, addresses)).await;
+        let sent = self.watch.limit(patience, client.get(url, headers, route)).await;
         match (sent.unwrap_or_else(|late| Err(Setback::Transient(late))), &route.proxy) {
             (Ok(response), Some(_)) if response.status() == 407 && !is_tls(url) => {
                 Err(local(proxy_fault("it wants other credentials (HTTP 407)")))
             }
             (Ok(response), _) => Ok(Answer { response, lease }),
-            (Err(Setback::Dropped(error)), _) if !used => Err(Setback::Transient(error)),
             (Err(Setback::Unreachable(error)), Some(proxy))
                 if error.reason() == Reason::Timeout =>
             {

@@ -16,7 +16,7 @@ pub(super) struct Tls {
     extra_roots: Vec<CertificateDer<'static>>,
     insecure: bool,
     /// For clients that speak no TLS, then for those that do.
-    configs: [OnceLock<ClientConfig>; 2],
+    configs: [OnceLock<Arc<ClientConfig>>; 2],
 }
 
 impl Tls {
@@ -39,7 +39,7 @@ impl Tls {
         Ok(Self { extra_roots, insecure: settings.insecure, configs: Default::default() })
     }
 
-    pub fn config(&self, speaks_tls: bool) -> Result<ClientConfig, LocalFault> {
+    pub fn config(&self, speaks_tls: bool) -> Result<Arc<ClientConfig>, LocalFault> {
         let cell = &self.configs[usize::from(speaks_tls)];
         if let Some(config) = cell.get() {
             return Ok(config.clone());
@@ -47,7 +47,7 @@ impl Tls {
         let remedy = "Install the system's CA certificates, or pass --ca-cert";
         let config =
             self.build(speaks_tls).map_err(|e| LocalFault::new("set up TLS", e, remedy))?;
-        Ok(cell.get_or_init(|| config).clone())
+        Ok(cell.get_or_init(|| config.into()).clone())
     }
 
     fn build(&self, speaks_tls: bool) -> Result<ClientConfig, Error> {

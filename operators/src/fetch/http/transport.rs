@@ -1,68 +1,80 @@
-//! One HTTP exchange. Nothing outside this file knows the client library.
+//! One HTTP exchange, on a new or a kept connection.
+//!
+//! It uses hyper's connections directly. reqwest on top of them costs about twice the CPU for a
+//! small object, and cannot bound a connection's read buffer.
 
 use std::error::Error;
+use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, TRANSFER_ENCODING};
-use http::{HeaderMap, HeaderValue, StatusCode, Version};
-use hyper_util::client::legacy::connect::{HttpConnector, proxy::Tunnel};
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use http::header::{
+    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, HOST, PROXY_AUTHORIZATION, TRANSFER_ENCODING,
+    USER_AGENT,
+};
+use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri, Version};
+use hyper::body::{Body, Incoming};
+use hyper::client::conn::http2;
+use percent_encoding::percent_decode_str;
 use rustix::io::Errno;
-use url::Url;
+use tokio::time::{Instant, error::Elapsed, timeout};
+use url::{Position, Url};
 
 use super::Setback;
+use super::connect::{Http1, Link, NoBody, TunnelError, connect};
 use super::dns::Addresses;
 use super::route::{Route, proxy_fault};
 use crate::fetch::builder::Settings;
-use crate::fetch::error::{LinkError, LocalFault, Reason};
+use crate::fetch::error::{BoxError, LinkError, Reason};
+use crate::fetch::fetcher::lock;
 use crate::fetch::limits::is_out_of_descriptors;
+use crate::fetch::target::authority;
 
-type TunnelError = <Tunnel<HttpConnector> as tower_service::Service<http::Uri>>::Error;
+/// A connection that has been idle for longer may have been forgotten by a NAT on the way.
+const LONGEST_IDLE: Duration = Duration::from_secs(30);
+/// An unwanted body up to this size has probably arrived, so its connection can be kept.
+const DRAINABLE: u64 = 16 << 10;
 
 /// The connections to one host. The idle ones close when the last clone goes.
 #[derive(Clone)]
-pub(super) struct Client(reqwest::Client);
+pub(super) struct Client(Arc<Connections>);
+
+struct Connections {
+    origin: Uri,
+    host: HeaderValue,
+    user_agent: HeaderValue,
+    addresses: Arc<Addresses>,
+    tls: Arc<rustls::ClientConfig>,
+    connect_timeout: Duration,
+    /// The most recent last.
+    idle: Mutex<Vec<(Instant, Box<Http1>)>>,
+    shared: Mutex<Option<(Instant, http2::SendRequest<NoBody>)>>,
+    has_large_heads: AtomicBool,
+}
 
 impl Client {
     pub fn new(
         settings: &Settings,
-        route: &Route,
+        url: &Url,
         addresses: &Arc<Addresses>,
-        tls: rustls::ClientConfig,
-    ) -> Result<Self, LocalFault> {
-        let identity = [(ACCEPT_ENCODING, HeaderValue::from_static("identity"))];
-        let mut builder = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls)
-            .dns_resolver(Checked(addresses.clone()))
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .user_agent(&settings.user_agent)
-            .default_headers(HeaderMap::from_iter(identity))
-            .connect_timeout(settings.connect_timeout)
-            .pool_idle_timeout(Duration::from_secs(30))
-            .pool_max_idle_per_host(settings.host_concurrency)
-            .tcp_keepalive(None)
-            .tcp_keepalive_interval(None)
-            .tcp_keepalive_retries(None)
-            .http1_title_case_headers()
-            .http1_allow_obsolete_multiline_headers_in_responses(true)
-            .http1_allow_spaces_after_header_name_in_responses(true)
-            .http1_ignore_invalid_headers_in_responses(true)
-            .http1_max_headers(2000)
-            .http2_max_header_list_size(256 << 10);
-        if let Some(proxy) = &route.proxy {
-            let mut via = reqwest::Proxy::all(proxy.url.as_str()).map_err(proxy_fault)?;
-            if let Some(credentials) = &proxy.credentials {
-                via = via.custom_http_auth(credentials.clone());
-            }
-            builder = builder.proxy(via);
-        }
-        let fault = |error| LocalFault::new("set up an HTTP client", error, "Check the settings");
-        builder.build().map(Self).map_err(fault)
+        tls: Arc<rustls::ClientConfig>,
+    ) -> Result<Self, Setback> {
+        Ok(Self(Arc::new(Connections {
+            origin: format!("{}://{}", url.scheme(), authority(url)).parse().map_err(invalid)?,
+            host: authority(url).parse().map_err(invalid)?,
+            user_agent: settings.user_agent.parse().map_err(invalid)?,
+            addresses: addresses.clone(),
+            tls,
+            connect_timeout: settings.connect_timeout,
+            idle: Mutex::default(),
+            shared: Mutex::default(),
+            has_large_heads: AtomicBool::new(false),
+        })))
     }
 
     pub async fn get(
@@ -70,26 +82,133 @@ impl Client {
         url: &Url,
         headers: HeaderMap,
         route: &Route,
-        addresses: &Addresses,
     ) -> Result<Response, Setback> {
-        match self.0.get(url.clone()).headers(headers).send().await {
-            Ok(response) => Ok(Response(response)),
-            Err(error) => Err(classify(error.without_url(), url, route, addresses)),
+        let path: Uri = url[Position::BeforePath..Position::AfterQuery].parse().map_err(invalid)?;
+        let had_room = self.0.has_large_heads.load(Relaxed);
+        let (link, is_reused) = match self.kept_link().await {
+            Some(link) => (link, true),
+            None => (Box::pin(self.new_link(route, had_room)).await?, false),
+        };
+        let request = self.request(url, &path, headers, route, &link)?;
+        let (answer, connection) = match link {
+            Link::Http2(mut sender) => (Box::pin(sender.send_request(request)).await, None),
+            Link::Http1(mut connection) => {
+                let answer = connection.sender.send_request(request);
+                (connection.drive(answer).await, Some(connection))
+            }
+        };
+        let error = match answer {
+            Ok(response) => {
+                let (home, resource) = (Arc::downgrade(&self.0), (self.0.origin.clone(), path));
+                return Ok(Response { response, connection, home, resource, is_whole: false });
+            }
+            Err(error) => BoxError::from(error),
+        };
+        let link = |reason| LinkError::new(reason, root_cause(&error));
+        Err(if find::<rustls::Error>(&error).next().is_some() {
+            Setback::Final(link(Reason::Tls).into())
+        } else if !find(&error).any(hyper::Error::is_parse) {
+            let may_be_stale = is_reused || connection.is_none();
+            if may_be_stale {
+                Setback::Dropped(link(Reason::Connect))
+            } else {
+                Setback::Transient(link(Reason::Connect))
+            }
+        } else if had_room {
+            Setback::Final(link(Reason::Protocol).into())
+        } else {
+            self.0.has_large_heads.store(true, Relaxed);
+            Setback::Dropped(link(Reason::Protocol))
+        })
+    }
+
+    async fn kept_link(&self) -> Option<Link> {
+        let is_fresh = |since: &Instant| since.elapsed() < LONGEST_IDLE;
+        if let Some((used, sender)) = &mut *lock(&self.0.shared)
+            && is_fresh(used)
+            && !sender.is_closed()
+        {
+            *used = Instant::now();
+            return Some(Link::Http2(sender.clone()));
+        }
+        loop {
+            let (since, mut connection) = lock(&self.0.idle).pop()?;
+            let fits = connection.is_roomy || !self.0.has_large_heads.load(Relaxed);
+            if is_fresh(&since) && fits && connection.is_usable().await {
+                return Some(Link::Http1(connection));
+            }
         }
     }
-}
 
-/// Gives the client the addresses that passed the guard, so it never looks a name up again.
-struct Checked(Arc<Addresses>);
+    async fn new_link(&self, route: &Route, roomy: bool) -> Result<Link, Setback> {
+        let Connections { origin, addresses, tls, connect_timeout, .. } = &*self.0;
+        let link = timeout(*connect_timeout, connect(origin, route, addresses, tls, roomy)).await;
+        let link = link.unwrap_or_else(|late| Err(late.into()));
+        let link = link.map_err(|error| no_connection(&error, origin, route, addresses))?;
+        if let Link::Http2(sender) = &link {
+            *lock(&self.0.shared) = Some((Instant::now(), sender.clone()));
+        }
+        Ok(link)
+    }
 
-impl Resolve for Checked {
-    fn resolve(&self, _: Name) -> Resolving {
-        let addresses = self.0.latest().into_iter().map(|ip| SocketAddr::new(ip, 0));
-        Box::pin(std::future::ready(Ok(Box::new(addresses) as Addrs)))
+    fn request(
+        &self,
+        url: &Url,
+        path: &Uri,
+        mut headers: HeaderMap,
+        route: &Route,
+        link: &Link,
+    ) -> Result<Request<NoBody>, Setback> {
+        let is_http1 = matches!(link, Link::Http1(_));
+        let plain_proxy = route.proxy.as_ref().filter(|_| url.scheme() == "http");
+        let defaults = [
+            (HOST, is_http1.then(|| self.0.host.clone())),
+            (USER_AGENT, Some(self.0.user_agent.clone())),
+            (ACCEPT, Some(HeaderValue::from_static("*/*"))),
+            (ACCEPT_ENCODING, Some(HeaderValue::from_static("identity"))),
+            (AUTHORIZATION, basic_credentials(url)),
+            (PROXY_AUTHORIZATION, plain_proxy.and_then(|proxy| proxy.credentials.clone())),
+        ];
+        for (name, value) in defaults.into_iter().filter_map(|(name, it)| Some((name, it?))) {
+            headers.entry(name).or_insert(value);
+        }
+        let mut request = Request::default();
+        *request.headers_mut() = headers;
+        *request.uri_mut() = if is_http1 && plain_proxy.is_none() {
+            path.clone()
+        } else {
+            let mut whole = self.0.origin.clone().into_parts();
+            whole.path_and_query = path.path_and_query().cloned();
+            Uri::from_parts(whole).map_err(invalid)?
+        };
+        Ok(request)
     }
 }
 
-pub(super) struct Response(reqwest::Response);
+fn basic_credentials(url: &Url) -> Option<HeaderValue> {
+    let has_any = !url.username().is_empty() || url.password().is_some();
+    let pair =
+        has_any.then(|| format!("{}:{}", url.username(), url.password().unwrap_or_default()))?;
+    let encoded = BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>());
+    let mut value: HeaderValue = format!("Basic {encoded}").parse().ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
+fn invalid(error: impl Error) -> Setback {
+    Setback::Final(LinkError::new(Reason::InvalidUri, error.to_string()).into())
+}
+
+pub(super) struct Response {
+    response: http::Response<Incoming>,
+    connection: Option<Box<Http1>>,
+    home: Weak<Connections>,
+    resource: Resource,
+    is_whole: bool,
+}
+
+/// The origin, and the path with its query.
+pub(super) type Resource = (Uri, Uri);
 
 /// A body that ended before its time.
 #[derive(Debug, thiserror::Error)]
@@ -108,29 +227,47 @@ impl From<LinkError> for Cut {
 
 impl Response {
     pub fn status(&self) -> StatusCode {
-        self.0.status()
+        self.response.status()
     }
 
     pub fn headers(&self) -> &HeaderMap {
-        self.0.headers()
+        self.response.headers()
     }
 
-    /// The URL that answered, without credentials.
-    pub fn url(&self) -> &Url {
-        self.0.url()
+    /// What answered, after the redirects.
+    pub fn resource(&self) -> &Resource {
+        &self.resource
     }
 
     /// The bytes still to come, if the response declares its length.
     pub fn length(&self) -> Option<u64> {
-        self.0.content_length()
+        self.response.body().size_hint().exact()
     }
 
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Cut> {
-        let error = match self.0.chunk().await {
-            Ok(chunk) => return Ok(chunk),
-            Err(error) => error.without_url(),
+        let error: BoxError = loop {
+            let (body, connection) = (self.response.body_mut(), &mut self.connection);
+            if connection.is_some() && body.is_end_stream() {
+                return Ok(None);
+            }
+            let frame = poll_fn(|context| match connection {
+                Some(it) => {
+                    it.poll_with(context, |_, context| Pin::new(&mut *body).poll_frame(context))
+                }
+                None => Pin::new(&mut *body).poll_frame(context),
+            });
+            match frame.await.map(|frame| frame.map(|frame| frame.into_data())) {
+                Some(Ok(Ok(chunk))) => return Ok(Some(chunk)),
+                Some(Ok(Err(_trailers))) => {}
+                Some(Err(error)) => break error.into(),
+                None => {
+                    self.is_whole = true;
+                    return Ok(None);
+                }
+            }
         };
-        let unframed = self.0.version() < Version::HTTP_2
+        self.connection = None;
+        let unframed = self.response.version() < Version::HTTP_2
             && self.length().is_none()
             && !self.headers().contains_key(TRANSFER_ENCODING);
         let closed = find::<io::Error>(&error).any(|io| io.kind() == io::ErrorKind::UnexpectedEof);
@@ -139,39 +276,44 @@ impl Response {
     }
 }
 
-fn classify(error: reqwest::Error, url: &Url, route: &Route, addresses: &Addresses) -> Setback {
-    let link = |reason| LinkError::new(reason, root_cause(&error));
+impl Drop for Response {
+    fn drop(&mut self) {
+        let is_near_end = self.is_whole || self.length().is_some_and(|left| left <= DRAINABLE);
+        if let (true, Some(connection), Some(home)) =
+            (is_near_end, self.connection.take(), self.home.upgrade())
+        {
+            lock(&home.idle).push((Instant::now(), connection));
+        }
+    }
+}
+
+fn no_connection(error: &BoxError, origin: &Uri, route: &Route, addresses: &Addresses) -> Setback {
+    let link = |reason| LinkError::new(reason, root_cause(error));
     let is_shortage = |io: &io::Error| {
         // The same code means "no route" for IPv6 on a machine that lacks it.
         let no_port = Errno::from_io_error(io) == Some(Errno::ADDRNOTAVAIL);
         is_out_of_descriptors(io) || (no_port && addresses.are_routable())
     };
-    if find(&error).any(is_shortage) {
-        return Setback::Shortage(root_cause(&error).into());
+    if find(error).any(is_shortage) {
+        return Setback::Shortage(root_cause(error).into());
     }
-    let proxy_failed = match find::<TunnelError>(&error).next() {
+    let proxy_failed = match find::<TunnelError>(error).next() {
         // The proxy works, and says that the host does not.
         Some(TunnelError::TunnelUnsuccessful) => {
             let detail = "the proxy would not or could not connect to the host";
             return Setback::Unreachable(LinkError::new(Reason::Connect, detail));
         }
         Some(_) => true,
-        None => route.proxy.is_some() && error.is_connect() && url.scheme() == "http",
+        None => route.proxy.is_some() && origin.scheme_str() == Some("http"),
     };
     if proxy_failed {
-        Setback::Final(proxy_fault(root_cause(&error)).into())
-    } else if error.is_builder() {
-        Setback::Final(link(Reason::InvalidUri).into())
-    } else if find::<rustls::Error>(&error).next().is_some() {
+        Setback::Final(proxy_fault(root_cause(error)).into())
+    } else if find::<rustls::Error>(error).next().is_some() {
         Setback::Final(link(Reason::Tls).into())
-    } else if find(&error).any(hyper::Error::is_parse) {
-        Setback::Final(link(Reason::Protocol).into())
-    } else if error.is_connect() && error.is_timeout() {
+    } else if error.is::<Elapsed>() {
         Setback::Unreachable(LinkError::new(Reason::Timeout, "no connection within the limit"))
-    } else if error.is_connect() {
-        Setback::Unreachable(link(Reason::Connect))
     } else {
-        Setback::Dropped(link(Reason::Connect))
+        Setback::Unreachable(link(Reason::Connect))
     }
 }
 
@@ -183,10 +325,10 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
     })
 }
 
-fn find<T: Error + 'static>(error: &reqwest::Error) -> impl Iterator<Item = &T> {
-    causes(error).filter_map(|cause| cause.downcast_ref())
+fn find<T: Error + 'static>(error: &BoxError) -> impl Iterator<Item = &T> {
+    causes(&**error).filter_map(|cause| cause.downcast_ref())
 }
 
-fn root_cause(error: &reqwest::Error) -> String {
-    causes(error).last().map(ToString::to_string).unwrap_or_default()
+fn root_cause(error: &BoxError) -> String {
+    causes(&**error).last().map(ToString::to_string).unwrap_or_default()
 }

@@ -1,0 +1,148 @@
+//! Opens a connection to one host: TCP, a proxy's tunnel, TLS, and the HTTP handshake.
+
+use std::convert::Infallible;
+use std::future::{Ready, poll_fn, ready};
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::Uri;
+use http_body_util::Empty;
+use hyper::client::conn::{http1, http2};
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy::connect::dns::Name;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::legacy::connect::{Connection, HttpConnector};
+use hyper_util::rt::TokioExecutor;
+use rustls::ClientConfig;
+use tower_service::Service;
+
+use super::dns::Addresses;
+use super::route::Route;
+use crate::fetch::error::BoxError;
+
+/// Every open connection may keep a buffer of this size, and no budget covers those.
+const READ_BUFFER: usize = 64 << 10;
+/// What browsers accept in a response's head.
+const LARGEST_HEAD: usize = 256 << 10;
+const MOST_HEADERS: usize = 2000;
+
+pub(super) type NoBody = Empty<Bytes>;
+pub(super) type TunnelError = <Tunnel<HttpConnector> as Service<Uri>>::Error;
+
+trait Socket: hyper::rt::Read + hyper::rt::Write + Send + Unpin {}
+
+impl<T: hyper::rt::Read + hyper::rt::Write + Send + Unpin> Socket for T {}
+
+/// An HTTP/1 connection. The fetch that uses it also drives it, which spares each request and each
+/// chunk a wake-up across threads.
+pub(super) struct Http1 {
+    pub sender: http1::SendRequest<NoBody>,
+    pub is_roomy: bool,
+    driver: Option<http1::Connection<Box<dyn Socket>, NoBody>>,
+}
+
+impl Http1 {
+    /// Polls `work`, which waits for something that this connection delivers.
+    pub fn poll_with<T>(
+        &mut self,
+        context: &mut Context,
+        mut work: impl FnMut(&mut Self, &mut Context) -> Poll<T>,
+    ) -> Poll<T> {
+        // Its error reaches `work` too, at the latest when it is dropped.
+        self.driver.take_if(|driver| Pin::new(driver).poll(context).is_ready());
+        work(self, context)
+    }
+
+    pub async fn drive<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|context| self.poll_with(context, |_, context| work.as_mut().poll(context))).await
+    }
+
+    /// False if the server has closed it, or its last body could not be read to the end.
+    pub async fn is_usable(&mut self) -> bool {
+        let ready =
+            poll_fn(|context| self.poll_with(context, |it, context| it.sender.poll_ready(context)));
+        ready.await.is_ok() && self.driver.is_some()
+    }
+}
+
+pub(super) enum Link {
+    Http1(Box<Http1>),
+    Http2(http2::SendRequest<NoBody>),
+}
+
+/// `roomy` makes space for a very large head, which slows every response.
+pub(super) async fn connect(
+    origin: &Uri,
+    route: &Route,
+    addresses: &Arc<Addresses>,
+    tls: &Arc<ClientConfig>,
+    roomy: bool,
+) -> Result<Link, BoxError> {
+    let mut tcp = HttpConnector::new_with_resolver(Checked(addresses.clone()));
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let Some(proxy) = &route.proxy else {
+        return handshake(HttpsConnector::from((tcp, tls.clone())), origin.clone(), roomy).await;
+    };
+    let (mut proxy_tls, address) = (ClientConfig::clone(tls), proxy.url.as_str().parse()?);
+    proxy_tls.alpn_protocols.clear();
+    let to_proxy = HttpsConnector::from((tcp, proxy_tls));
+    if origin.scheme_str() == Some("http") {
+        return handshake(to_proxy, address, roomy).await;
+    }
+    let tunnel =
+        proxy.credentials.iter().cloned().fold(Tunnel::new(address, to_proxy), Tunnel::with_auth);
+    handshake(HttpsConnector::from((tunnel, tls.clone())), origin.clone(), roomy).await
+}
+
+async fn handshake<C>(mut connector: C, to: Uri, roomy: bool) -> Result<Link, BoxError>
+where
+    C: Service<Uri, Error = BoxError, Response: Socket + Connection + 'static>,
+{
+    poll_fn(|context| connector.poll_ready(context)).await?;
+    let socket = connector.call(to).await?;
+    let is_http2 = socket.connected().is_negotiated_h2();
+    let socket: Box<dyn Socket> = Box::new(socket);
+    if is_http2 {
+        let mut settings = http2::Builder::new(TokioExecutor::new());
+        let (sender, driver) =
+            settings.max_header_list_size(LARGEST_HEAD as u32).handshake(socket).await?;
+        tokio::spawn(driver);
+        return Ok(Link::Http2(sender));
+    }
+    let mut settings = http1::Builder::new();
+    settings
+        .title_case_headers(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .ignore_invalid_headers_in_responses(true)
+        .max_buf_size(READ_BUFFER);
+    if roomy {
+        settings.max_headers(MOST_HEADERS).max_buf_size(LARGEST_HEAD);
+    }
+    let (sender, driver) = settings.handshake(socket).await?;
+    Ok(Link::Http1(Box::new(Http1 { sender, is_roomy: roomy, driver: Some(driver) })))
+}
+
+/// Gives the connector the addresses that passed the guard, so it never looks a name up again.
+#[derive(Clone)]
+struct Checked(Arc<Addresses>);
+
+impl Service<Name> for Checked {
+    type Response = std::vec::IntoIter<SocketAddr>;
+    type Error = Infallible;
+    type Future = Ready<Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Name) -> Self::Future {
+        let addresses = self.0.latest().into_iter().map(|ip| SocketAddr::new(ip, 0));
+        ready(Ok(addresses.collect::<Vec<_>>().into_iter()))
+    }
+}
