@@ -27,3 +27,5 @@ pub mod table;
 
 #[cfg(feature = "testing")]
 pub mod testing;
+
+mod writeback;

@@ -46,6 +46,6 @@ pub use operator::Fetch;
 pub use target::ByteRange;
 
 pub(crate) use session::{Admitted, Outcome, Session};
-pub(crate) use spill::SPILL_HEADER;
+pub(crate) use spill::{OWN_FILE_SIZE, SPILL_HEADER};
 pub(crate) use stage::{Content, Staged};
 pub(crate) use target::Location;

@@ -1,6 +1,7 @@
 //! One element's way from a location to a whole body, a NULL or the end of the task.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use blobflow_runtime::{Cancelled, TaskContext, TaskError};
@@ -27,6 +28,7 @@ pub(super) struct Task {
     pub shared: Arc<Shared>,
     pub context: TaskContext,
     pub budget: Arc<Budget>,
+    pub adopts_spills: AtomicBool,
     pub metrics: Metrics,
     pub open_source: OpenSource,
     policy: NullPolicy,
@@ -60,6 +62,11 @@ impl Session {
         Self::with_budget(shared.budget.share(memory), shared.clone(), context, *policy)
     }
 
+    /// Says that huge spill files will become BLOB files where they lie.
+    pub fn expect_adoption(&self) {
+        self.0.adopts_spills.store(true, Ordering::Relaxed);
+    }
+
     fn with_budget(
         budget: Arc<Budget>,
         shared: Arc<Shared>,
@@ -71,6 +78,7 @@ impl Session {
             shared,
             context: context.clone(),
             budget,
+            adopts_spills: AtomicBool::new(false),
             metrics,
             open_source,
             policy,

@@ -15,6 +15,8 @@ use super::limits::{Shortage, is_out_of_descriptors};
 /// The bytes ahead of the payload. They begin a BLOB record, so the file can become a BLOB file.
 pub(crate) const SPILL_HEADER: u64 = 4;
 const RECORD_MAGIC: [u8; SPILL_HEADER as usize] = 1_481_511_375_i32.to_le_bytes();
+/// A spilled object of this size becomes a BLOB file of its own instead of being copied.
+pub(crate) const OWN_FILE_SIZE: u64 = 32 << 20;
 const READ_SIZE: u64 = 1 << 20;
 
 pub(super) struct SpillFile {
@@ -22,6 +24,8 @@ pub(super) struct SpillFile {
     path: PathBuf,
     payload: u64,
     exists: bool,
+    /// The file will stay, so its bytes should reach the disk while more arrive.
+    pub will_be_kept: bool,
 }
 
 impl SpillFile {
@@ -29,7 +33,7 @@ impl SpillFile {
     pub fn new(context: &TaskContext) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let path = context.spill_dir().join(format!("stage-{}", NEXT.fetch_add(1, Relaxed)));
-        Self { context: context.clone(), path, payload: 0, exists: false }
+        Self { context: context.clone(), path, payload: 0, exists: false, will_be_kept: false }
     }
 
     pub fn path(&self) -> &Path {
@@ -57,7 +61,11 @@ impl SpillFile {
         written
             .and_then(|()| write_all(&mut file, &mut slices))
             .map_err(|error| self.fault("write", error))?;
+        let before = SPILL_HEADER + self.payload;
         self.payload += chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
+        if self.will_be_kept {
+            crate::writeback::after_growth(&file, before, SPILL_HEADER + self.payload);
+        }
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use std::mem::take;
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
@@ -10,7 +11,7 @@ use super::budget::Charge;
 use super::digest::Sha256Sum;
 use super::error::{Fault, LocalFault};
 use super::session::Task;
-use super::spill::SpillFile;
+use super::spill::{OWN_FILE_SIZE, SpillFile};
 
 /// A chunk keeps the connection's whole read buffer alive. Chunks below this size are packed into
 /// a buffer of our own. Larger ones are kept, and charged double, since the read buffer grows and
@@ -30,6 +31,7 @@ pub(super) struct Stage<'a> {
     read_ahead: Charge,
     spill: Option<SpillFile>,
     crc: crc32fast::Hasher,
+    is_huge: bool,
 }
 
 impl<'a> Stage<'a> {
@@ -43,12 +45,14 @@ impl<'a> Stage<'a> {
             read_ahead: Charge::new(&task.budget),
             spill: None,
             crc: crc32fast::Hasher::new(),
+            is_huge: false,
         }
     }
 
     /// `to_come` counts this chunk and all after it, if that is known.
     pub async fn push(&mut self, chunk: Bytes, to_come: Option<u64>) -> Result<(), Fault> {
         self.crc.update(&chunk);
+        self.is_huge |= to_come >= Some(OWN_FILE_SIZE);
         self.buffered += chunk.len() as u64;
         if chunk.len() < PACK_BELOW {
             self.pack(&chunk, to_come);
@@ -91,6 +95,7 @@ impl<'a> Stage<'a> {
             metrics.spills.add(1);
             SpillFile::new(context)
         });
+        file.will_be_kept = self.is_huge && self.task.adopts_spills.load(Relaxed);
         let chunks = take(&mut self.chunks);
         let _turn = shared.spill_writes.acquire().await;
         let write = move || -> Result<SpillFile, Fault> {

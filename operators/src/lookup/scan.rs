@@ -9,7 +9,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::arrow::build_target_arrow_schema;
 use paimon::spec::{
-    CommitKind, DataField, DataFileMeta, DataType, Manifest, ManifestList, Snapshot, TableSchema,
+    CommitKind, DataField, DataFileMeta, Manifest, ManifestList, Snapshot, TableSchema,
 };
 use paimon::{DataSplit, IncrementalScanMode};
 use serde::{Deserialize, Serialize};
@@ -131,14 +131,7 @@ impl Scan {
 
     /// The positions of the BLOB, `ARRAY<BLOB>` and `MAP<K, BLOB>` columns.
     pub(crate) fn blob_columns(&self) -> Vec<usize> {
-        let is_blob = |column: &usize| {
-            let element = match self.fields[*column].data_type() {
-                DataType::Array(array) => array.element_type(),
-                DataType::Map(map) => map.value_type(),
-                scalar => scalar,
-            };
-            matches!(element, DataType::Blob(_))
-        };
+        let is_blob = |column: &usize| crate::table::holds_blobs(self.fields[*column].data_type());
         (0..self.fields.len()).filter(is_blob).collect()
     }
 

@@ -1,5 +1,7 @@
 //! Reads a body to its end across cuts, and never joins bytes of two versions of an object.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::header::{CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue};
@@ -68,7 +70,7 @@ struct Download<'a, 'r, 'd, 't> {
 #[derive(PartialEq)]
 struct Version {
     etag: HeaderValue,
-    resource: Resource,
+    resource: Arc<Resource>,
     total: Option<u64>,
 }
 

@@ -99,7 +99,8 @@ impl Client {
         };
         let error = match answer {
             Ok(response) => {
-                let (home, resource) = (Arc::downgrade(&self.0), (self.0.origin.clone(), path));
+                let (home, resource) =
+                    (Arc::downgrade(&self.0), Arc::new((self.0.origin.clone(), path)));
                 return Ok(Response { response, connection, home, resource, is_whole: false });
             }
             Err(error) => BoxError::from(error),
@@ -203,7 +204,7 @@ pub(super) struct Response {
     response: http::Response<Incoming>,
     connection: Option<Box<Http1>>,
     home: Weak<Connections>,
-    resource: Resource,
+    resource: Arc<Resource>,
     is_whole: bool,
 }
 
@@ -235,7 +236,7 @@ impl Response {
     }
 
     /// What answered, after the redirects.
-    pub fn resource(&self) -> &Resource {
+    pub fn resource(&self) -> &Arc<Resource> {
         &self.resource
     }
 

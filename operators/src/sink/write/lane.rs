@@ -1,6 +1,8 @@
 //! The queue, fetches and appender of one kind of target in one task.
 
 use std::collections::{HashMap, VecDeque};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -11,11 +13,11 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 use super::appender::{Appender, Order, Report, Ticket, WrittenRow};
 use super::fetching::{Backlog, RowFetcher, Turn};
 use super::segment::{ClosedFile, FileRules};
-use crate::blob::BlobValue;
+use crate::blob::{BlobValue, Layout};
 use crate::fetch::rows::Element;
 use crate::sink::Staging;
 use crate::sink::committer::Destination;
-use crate::sink::plan::Plan;
+use crate::sink::plan::{BlobColumn, Plan};
 use crate::sink::routing::lifecycle::Target;
 use crate::sink::routing::partition::Partition;
 
@@ -79,6 +81,14 @@ impl Lane {
             most_rows = retention.queue_rows.div_ceil(tasks);
         } else {
             memory /= tasks as u64;
+        }
+        let device = |path: &Path| path.metadata().map(|it| it.dev()).ok();
+        let is_one_record =
+            |column: &BlobColumn| rules.packs || column.reader.layout() == Layout::Scalar;
+        if plan.blobs.iter().all(is_one_record)
+            && device(context.spill_dir()) == device(settings.table.location().as_ref())
+        {
+            session.expect_adoption();
         }
         let direct = settings.staging == Staging::Direct;
 

@@ -2,16 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice, Read, Seek, SeekFrom, Write};
-use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
 use blobflow_runtime::{Cancelled, TaskContext};
-use rustix::fs::{Advice, fadvise};
 
 use crate::fetch::SPILL_HEADER;
-
-/// The disk starts on each piece of this size at once, so that little is left for the sync.
-const WRITEBACK_PIECE: u64 = 8 << 20;
+use crate::writeback;
 
 /// A file that no checkpoint names yet. It is deleted unless it is kept.
 #[derive(Debug)]
@@ -45,7 +41,6 @@ pub(super) struct Output {
     pub name: Unsealed,
     file: Option<File>,
     pub size: u64,
-    written_back: u64,
     context: TaskContext,
 }
 
@@ -71,7 +66,7 @@ impl Output {
     }
 
     fn new(path: PathBuf, file: Option<File>, size: u64, context: &TaskContext) -> Self {
-        Self { name: Unsealed(path), file, size, written_back: 0, context: context.clone() }
+        Self { name: Unsealed(path), file, size, context: context.clone() }
     }
 
     pub(super) fn park(&mut self) {
@@ -87,7 +82,7 @@ impl Output {
             if self.context.token().is_cancelled() {
                 return Err(io::Error::other(Cancelled));
             }
-            let mut piece = (&from).take((end - self.size).min(WRITEBACK_PIECE));
+            let mut piece = (&from).take((end - self.size).min(writeback::PIECE));
             match io::copy(&mut piece, self.file()?)? {
                 0 => return Err(io::Error::other(format!("{} is cut short", spill.display()))),
                 count => self.advance(count),
@@ -111,12 +106,9 @@ impl Output {
 
     fn advance(&mut self, count: u64) {
         self.size += count;
-        let piece = self.size - self.written_back;
-        if let (Some(file), true) = (&self.file, piece >= WRITEBACK_PIECE) {
-            // This starts the writeback without waiting for it. It is only a hint.
-            let _ = fadvise(file, self.written_back, NonZeroU64::new(piece), Advice::DontNeed);
-            self.written_back = self.size;
-        }
+        self.file
+            .iter()
+            .for_each(|file| writeback::after_growth(file, self.size - count, self.size));
     }
 }
 

@@ -11,12 +11,9 @@ use tokio::sync::{mpsc, oneshot};
 use super::output::{Output, Unsealed};
 use crate::blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record};
 use crate::fetch::rows::{Body, Failure};
-use crate::fetch::{Content, SPILL_HEADER, Staged};
+use crate::fetch::{Content, OWN_FILE_SIZE, SPILL_HEADER, Staged};
 use crate::sink::SinkError;
 use crate::sink::routing::partition::Partition;
-
-/// A spilled object of this size becomes a BLOB file of its own instead of being copied.
-const OWN_FILE_SIZE: u64 = 32 << 20;
 
 /// An element on its way into a file.
 pub(super) enum Payload {
