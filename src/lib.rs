@@ -40,6 +40,7 @@ pub mod prelude {
     };
     pub use crate::sink::{BlobSink, Retention};
     pub use crate::source::{Files, Iter};
+    pub use crate::storage::Storage;
     pub use crate::table::Table;
     pub use crate::{Ingest, Summary};
 }

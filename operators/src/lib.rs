@@ -23,6 +23,8 @@ pub mod sink;
 
 pub mod source;
 
+pub mod storage;
+
 pub mod table;
 
 #[cfg(feature = "testing")]

@@ -95,6 +95,9 @@ pub enum StateError {
     /// Another run of this job is alive.
     #[error("another run of this job holds {0}; wait for it to end, or use another job name")]
     Busy(PathBuf),
+    /// A later run of this job has taken over its shared state.
+    #[error("a later run of this job has taken over {0}, so this one ends; let that one go on")]
+    Superseded(PathBuf),
     /// A checkpoint is damaged or gone. Going back to an older one could repeat rows.
     #[error(
         "checkpoint {path} is unusable: {reason}; restore it from a backup, or start a new job"
@@ -125,7 +128,7 @@ pub enum StateError {
     #[error("a node's state does not fit its type ({0}); keep the type, or start a new job")]
     Encoding(String),
     /// The store cannot be read or written.
-    #[error("cannot use the job state at {path}: {cause}; check the disk and its permissions")]
+    #[error("cannot use the job state at {path}: {cause}; check the storage and its permissions")]
     #[non_exhaustive]
     Io {
         /// The file or directory.

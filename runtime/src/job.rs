@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use crate::engine::graph::Graph;
 use crate::engine::supervisor;
 use crate::fail_points::FailPoints;
-use crate::{JobError, JobHandle, Source, Stream};
+use crate::{JobError, JobHandle, Source, StateDir, Stream};
 
 /// A dataflow graph with its settings. The [crate's example](crate) builds and runs one.
 pub struct Job {
@@ -19,7 +19,7 @@ pub struct Job {
 
 impl Job {
     /// Begins a job that keeps its checkpoints in `state_dir` and resumes from them.
-    pub fn builder(state_dir: impl Into<PathBuf>) -> JobBuilder {
+    pub fn builder(state_dir: impl Into<StateDir>) -> JobBuilder {
         JobBuilder(Settings {
             state_dir: state_dir.into(),
             name: None,
@@ -48,7 +48,7 @@ impl Job {
 
 #[derive(Debug)]
 pub(crate) struct Settings {
-    pub state_dir: PathBuf,
+    pub state_dir: StateDir,
     pub name: Option<String>,
     pub checkpoint_interval: Duration,
     pub channel_capacity: usize,

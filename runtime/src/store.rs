@@ -6,6 +6,9 @@
 //! | `checkpoint-EPOCH` | `BLOBFLOW`, u32 version, postcard body, u32 CRC-32 of all before it |
 //! | `committed-EPOCH` | Empty. Every sink has committed that epoch |
 
+mod dir;
+mod shared;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -14,6 +17,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::dir::StateDir;
+pub(crate) use self::dir::Store;
+pub use self::shared::StateStore;
 use crate::StateError;
 use crate::state::Values;
 
@@ -81,12 +87,12 @@ pub(crate) struct Restored {
 
 /// All methods block.
 #[derive(Debug)]
-pub(crate) struct Store {
+pub(crate) struct LocalStore {
     dir: PathBuf,
     lock: File,
 }
 
-impl Store {
+impl LocalStore {
     pub(crate) fn open(dir: &Path) -> Result<Self, StateError> {
         let fault = StateError::io(dir);
         create_dir_durably(&std::path::absolute(dir).map_err(&fault)?).map_err(&fault)?;
@@ -169,7 +175,7 @@ impl Store {
     }
 }
 
-impl Drop for Store {
+impl Drop for LocalStore {
     fn drop(&mut self) {
         // Closing is not enough while a child process that is being spawned shares the descriptor.
         let _ = self.lock.unlock();

@@ -9,6 +9,7 @@ use bytesize::ByteSize;
 use humantime::parse_duration;
 
 use super::Exit;
+use super::table_flags::{STORAGE, TableFlags, storage_with};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Fetching")]
@@ -53,6 +54,12 @@ pub(super) struct FetchFlags {
     /// Let lists name files under this folder. Repeatable
     #[arg(long, value_name = "DIR", help_heading = "Network")]
     allow_files: Vec<PathBuf>,
+    /// Let lists name objects in s3://BUCKET or under s3://BUCKET/FOLDER. Repeatable
+    #[arg(long, value_name = "URL", help_heading = STORAGE)]
+    allow_bucket: Vec<String>,
+    /// A setting for fetched objects, which then take no --storage-option. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
+    fetch_storage_option: Vec<String>,
     /// Refuse loopback and private addresses
     #[arg(long, help_heading = "Network")]
     public_only: bool,
@@ -80,8 +87,13 @@ pub(super) struct FetchFlags {
 }
 
 impl FetchFlags {
-    pub(super) fn builder(&self) -> Result<FetcherBuilder, Exit> {
+    pub(super) fn builder(&self, table: &TableFlags) -> Result<FetcherBuilder, Exit> {
+        let storage = match &self.fetch_storage_option[..] {
+            [] => table.storage()?,
+            own => storage_with("--fetch-storage-option", own)?,
+        };
         let mut fetcher = Fetcher::builder()
+            .storage(storage)
             .concurrency(self.concurrency)
             .host_concurrency(self.host_concurrency)
             .timeout(self.timeout)
@@ -99,6 +111,7 @@ impl FetchFlags {
         fetcher = self.host_rate.into_iter().fold(fetcher, FetcherBuilder::host_rate);
         fetcher = self.bandwidth.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::bandwidth);
         fetcher = self.allow_files.iter().fold(fetcher, FetcherBuilder::allow_files);
+        fetcher = self.allow_bucket.iter().fold(fetcher, FetcherBuilder::allow_bucket);
         fetcher = self.dns_server.iter().copied().fold(fetcher, FetcherBuilder::dns_server);
         fetcher = self.user_agent.iter().fold(fetcher, FetcherBuilder::user_agent);
         fetcher = self.ca_cert.iter().fold(fetcher, FetcherBuilder::ca_cert);

@@ -40,8 +40,8 @@ pub(super) struct Flags {
     /// The name under which the job resumes [default: from the input paths and the shard]
     #[arg(long, value_name = "NAME", help_heading = "Job")]
     job: Option<String>,
-    /// The folder for jobs' checkpoints [default: blobflow/ in the table's folder]
-    #[arg(long, value_name = "DIR", help_heading = "Job")]
+    /// The folder or URL for jobs' checkpoints [default: blobflow/ in the table's folder]
+    #[arg(long, value_name = "DIR|URL", help_heading = "Job")]
     state_dir: Option<PathBuf>,
     /// Sink tasks [default: one per core, up to 8]
     #[arg(long, value_name = "N", help_heading = "Job", value_parser = parse_parallelism)]
@@ -57,14 +57,28 @@ fn parse_parallelism(text: &str) -> Result<usize, &'static str> {
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table) = (Instant::now(), flags.table.table()?);
-    let fetcher = flags.fetch.builder()?.build().map_err(Exit::usage)?;
-    let sink = flags.sink.sink(table.clone())?.fetcher(fetcher.clone());
+    let fetcher = flags.fetch.builder(&flags.table)?.build().map_err(Exit::usage)?;
+    let mut sink = flags.sink.sink(table.clone())?.fetcher(fetcher.clone());
     let columns = flags.sink.columns()?;
-    let files =
-        columns.iter().fold(flags.input.files(), |files, (source, _)| files.require(*source));
-    let name = flags.job_name(files.can_resume());
-    let state_dir = flags.state_dir.as_ref().map_or(table.state_dir(&name), |dir| dir.join(&name));
-    let verb = if state_dir.exists() { "resuming" } else { "starting" };
+    let files = flags.input.files().storage(flags.table.storage()?);
+    let files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
+    let (mut name, (shard, shards)) =
+        (flags.job_name(files.can_resume()), flags.input.shard.unwrap_or((0, 1)));
+    if shards > 1 && flags.table.single_writer {
+        return Err(Exit::usage("shards are several writers; drop --shard or --single-writer"));
+    }
+    if files.can_resume() {
+        sink = sink.one_of_shards(&name, shards);
+    }
+    if shards > 1 {
+        name = format!("{name}-shard-{shard}");
+    }
+    let state_dir = match &flags.state_dir {
+        Some(dir) => flags.table.storage()?.state_dir(dir.join(&name)).map_err(Exit::usage)?,
+        None => table.state_dir(&name),
+    };
+    let verb =
+        if state_dir.exists().await.map_err(Exit::failed)? { "resuming" } else { "starting" };
     tracing::info!("{verb} job {name} into {}", table.name());
 
     let job = flags.run.job(state_dir).name(&name).build();
@@ -89,18 +103,15 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
 }
 
 impl Flags {
+    /// The name that all shards share.
     fn job_name(&self, can_resume: bool) -> String {
-        let name = match &self.job {
+        match &self.job {
             Some(name) => name.clone(),
             None if can_resume => self.input.job_name(),
             None => {
                 let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
                 format!("pipe-{}-{}", now.as_millis(), std::process::id())
             }
-        };
-        match self.input.shard {
-            Some((index, count)) if count > 1 => format!("{name}-shard-{index}"),
-            _ => name,
         }
     }
 }

@@ -12,7 +12,7 @@ const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
 pub(super) struct InputFlags {
-    /// List files, folders, quoted globs, or - for standard input
+    /// List files, folders, quoted globs, the same as s3:// URLs, or - for standard input
     #[arg(required = true, value_name = "INPUT", help_heading = "Arguments")]
     inputs: Vec<PathBuf>,
     /// Column names for a file without a header
@@ -61,6 +61,9 @@ impl InputFlags {
 
 /// Resolves the part of the path that exists, which leaves a glob's pattern as it is.
 fn resolved(input: &Path) -> PathBuf {
+    if let Some(url) = input.to_str().filter(|text| text.contains("://")) {
+        return url.trim_end_matches('/').into();
+    }
     let path = std::path::absolute(input).unwrap_or_else(|_| input.to_owned());
     let resolve = |start: &Path| {
         let rest = path.strip_prefix(start).ok()?.components();

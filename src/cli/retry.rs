@@ -54,7 +54,7 @@ fn reasons() -> impl TypedValueParser<Value = Reason> {
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table) = (Instant::now(), flags.table.table()?);
-    let fetcher = flags.fetching.builder()?.build().map_err(Exit::usage)?;
+    let fetcher = flags.fetching.builder(&flags.table)?.build().map_err(Exit::usage)?;
     let retry = Retry::new(table.clone(), fetcher.clone());
     let mut retry = flags.reason.iter().copied().fold(retry, Retry::reason);
     for (source, target) in super::table_flags::fetch_pairs(&flags.fetch)? {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, Metrics, Outcome};
+use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, Metrics, Outcome, StateDir};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::progress::Progress;
@@ -61,7 +61,7 @@ impl Ended {
 }
 
 impl RunFlags {
-    pub(super) fn job(&self, state_dir: PathBuf) -> JobBuilder {
+    pub(super) fn job(&self, state_dir: StateDir) -> JobBuilder {
         let job = Job::builder(state_dir).checkpoint_every(self.checkpoint_interval);
         self.spill_dir.iter().fold(job, JobBuilder::spill_root)
     }

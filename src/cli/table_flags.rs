@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use blobflow::sink::{BlobSink, Detail, Retention, Staging, TimeUnit};
+use blobflow::storage::Storage;
 use blobflow::table::Table;
 use clap::ValueEnum;
 
@@ -12,17 +13,38 @@ use super::Exit;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table")]
 pub(super) struct TableFlags {
-    /// The folder that holds the tables
-    #[arg(long, value_name = "DIR")]
+    /// The folder that holds the tables, or s3://BUCKET/FOLDER
+    #[arg(long, value_name = "DIR|URL")]
     warehouse: PathBuf,
     /// The table. The database defaults to `default`
     #[arg(long, value_name = "[DB.]NAME")]
     table: String,
+    /// A setting of the object store, such as endpoint=http://minio:9000. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
+    storage_option: Vec<String>,
+    /// Promise that no other process writes to the table, for a store without create-if-absent
+    #[arg(long, help_heading = STORAGE)]
+    pub single_writer: bool,
+}
+
+pub(super) const STORAGE: &str = "Object storage";
+
+/// Parsed here and not by clap, whose error would repeat a secret value.
+pub(super) fn storage_with(flag: &str, options: &[String]) -> Result<Storage, Exit> {
+    options.iter().try_fold(Storage::default(), |storage, text| {
+        let (key, value) = parse_pair(text).map_err(|how| Exit::usage(format!("{flag}: {how}")))?;
+        Ok(storage.option(key, value))
+    })
 }
 
 impl TableFlags {
     pub(super) fn table(&self) -> Result<Table, Exit> {
-        Table::new(&self.warehouse, &self.table).map_err(Exit::usage)
+        Table::with_storage(&self.warehouse, &self.table, &self.storage()?).map_err(Exit::usage)
+    }
+
+    pub(super) fn storage(&self) -> Result<Storage, Exit> {
+        Ok(storage_with("--storage-option", &self.storage_option)?
+            .single_writer(self.single_writer))
     }
 }
 

@@ -11,5 +11,7 @@ mod partitions;
 mod pypaimon;
 mod recovery;
 mod retry;
+mod s3;
+mod shards;
 mod sink;
 mod support;

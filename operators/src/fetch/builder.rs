@@ -7,7 +7,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::fetcher::Fetcher;
+use super::objects::Objects;
 use super::opener::Opener;
+use crate::storage::{SCHEMES, Storage};
 
 /// Stands for "no limit", and can still be added to an instant.
 const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -45,6 +47,8 @@ pub(super) struct Settings {
     pub memory: u64,
     pub spill_threshold: u64,
     pub allowed_dirs: Vec<PathBuf>,
+    pub allowed_buckets: Vec<String>,
+    pub storage: Storage,
     pub public_only: bool,
     pub openers: HashMap<String, Box<dyn Opener>>,
     pub host_rate: Option<f64>,
@@ -79,6 +83,8 @@ impl Default for FetcherBuilder {
             memory: 256 << 20,
             spill_threshold: 1 << 20,
             allowed_dirs: Vec::new(),
+            allowed_buckets: Vec::new(),
+            storage: Storage::default(),
             public_only: false,
             openers: HashMap::new(),
             host_rate: None,
@@ -167,6 +173,18 @@ impl FetcherBuilder {
     /// Lets paths and `file:` URLs be read under `dir`, with symlinks resolved. Repeatable.
     pub fn allow_files(mut self, dir: impl Into<PathBuf>) -> Self {
         self.0.allowed_dirs.push(dir.into());
+        self
+    }
+
+    /// Lets objects be read in `s3://BUCKET`, or only under `s3://BUCKET/FOLDER`. Repeatable.
+    pub fn allow_bucket(mut self, url: impl Into<String>) -> Self {
+        self.0.allowed_buckets.push(url.into());
+        self
+    }
+
+    /// The endpoint and the credentials for the allowed buckets.
+    pub fn storage(mut self, storage: Storage) -> Self {
+        self.0.storage = storage;
         self
     }
 
@@ -274,6 +292,10 @@ impl FetcherBuilder {
                 let problem = format!("`{name}` is built in, or is no name for a URL scheme");
                 return Err(SettingError::new("scheme", problem));
             }
+        }
+        let objects = Objects::new(&settings.storage, &settings.allowed_buckets)?;
+        for scheme in SCHEMES {
+            settings.openers.entry((*scheme).into()).or_insert_with(|| Box::new(objects.clone()));
         }
         for dir in &mut settings.allowed_dirs {
             *dir = dir.canonicalize().map_err(|error| {

@@ -24,6 +24,7 @@ mod hosts;
 mod http;
 mod limits;
 mod metrics;
+mod objects;
 mod opener;
 mod operator;
 mod outage;

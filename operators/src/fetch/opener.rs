@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::destination::Destination;
 use super::error::{Fault, LocalFault, Reason};
 use super::limits::is_out_of_descriptors;
+use super::objects::Classed;
 use super::session::Task;
 use super::target::{ByteRange, redact_message};
 use super::watch::Watch;
@@ -115,7 +116,8 @@ impl StreamError {
         match self {
             Self::Missing => Fault::link(Reason::NotFound, "no such object"),
             Self::Failed(error) => {
-                Fault::link(Reason::Unreadable, redact_message(&error.to_string()))
+                let reason = error.downcast_ref().map_or(Reason::Unreadable, |Classed(it, _)| *it);
+                Fault::link(reason, redact_message(&error.to_string()))
             }
             Self::Local(error) => local("read the source", &error),
             Self::Interrupted => {

@@ -8,10 +8,9 @@ mod committer;
 mod groups;
 mod writer;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use blobflow_runtime::{Job, JobError, JobHandle};
+use blobflow_runtime::{Job, JobError, JobHandle, StateDir};
 
 use crate::ColumnError;
 use crate::fetch::{Fetcher, Reason};
@@ -81,7 +80,7 @@ impl Retry {
     }
 
     /// The place for the job's state. Using it keeps a table to one retry at a time.
-    pub fn state_dir(&self) -> PathBuf {
+    pub fn state_dir(&self) -> StateDir {
         self.table.state_dir(STATE_FOLDER)
     }
 

@@ -70,6 +70,8 @@ pub(super) struct Settings {
     pub retention: Option<Retention>,
     pub open_writers: usize,
     pub overlay: Option<watch::Sender<Layers>>,
+    /// The name that a job's shards share, and their number.
+    pub shards: Option<(String, usize)>,
 }
 
 /// Fetches each row's objects and commits them, with the row, to a Paimon table.
@@ -123,8 +125,18 @@ impl BlobSink {
             retention: None,
             open_writers: 16,
             overlay: None,
+            shards: None,
         };
         Self { settings, destination: None, coordination: None }
+    }
+
+    /// Declares this job one of `count` shards that share the name `job`, or with 1, the whole of it.
+    ///
+    /// The table records the first count for each name. Another would split the input differently
+    /// and repeat rows, so it is refused.
+    pub fn one_of_shards(mut self, job: impl Into<String>, count: usize) -> Self {
+        self.settings.shards = Some((job.into(), count));
+        self
     }
 
     /// Fetches what the column `source` points to into the BLOB column `target`.

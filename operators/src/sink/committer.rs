@@ -49,7 +49,11 @@ impl Destination {
                 }
             };
             self.note_birth(&table).await?;
-            Ok(Arc::new(Plan::new(&self.settings, table, input)?))
+            let plan = Plan::new(&self.settings, table, input)?;
+            if let Some((job, count)) = &self.settings.shards {
+                address.agree_on_shards(job, *count).await?;
+            }
+            Ok(Arc::new(plan))
         };
         self.plan.get_or_try_init(make).await
     }

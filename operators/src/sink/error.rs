@@ -15,7 +15,7 @@ pub enum SinkError {
     #[error("{0}")]
     Refused(String),
     /// A file of the table cannot be written.
-    #[error("cannot write {path}: {cause}; check the table's disk, and run the job again")]
+    #[error("cannot write {path}: {cause}; check the table's storage, and run the job again")]
     #[non_exhaustive]
     Output {
         /// The file or folder.

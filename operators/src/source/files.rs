@@ -18,6 +18,7 @@ use super::reader::{Prepared, Reader, Step};
 use super::shard::Shard;
 use super::storage::{ListFile, is_pipe, pipe_name};
 use super::{FilesPosition, Format, ListError};
+use crate::storage::Storage;
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
@@ -29,6 +30,7 @@ pub(super) struct Settings {
     pub tsv_quotes: bool,
     pub follow: Option<Duration>,
     pub shard: Shard,
+    pub storage: Storage,
 }
 
 impl Settings {
@@ -96,7 +98,8 @@ struct Run {
 }
 
 impl Files {
-    /// Reads a file, a folder and its subfolders, a glob, or `-` for standard input.
+    /// Reads a file, a folder and its subfolders, a glob, or `-` for standard input. All but the
+    /// last may be URLs, such as `s3://bucket/lists/*.csv`.
     pub fn new(input: impl Into<PathBuf>) -> Self {
         let settings = Settings {
             inputs: vec![input.into()],
@@ -107,6 +110,7 @@ impl Files {
             tsv_quotes: false,
             follow: None,
             shard: Shard::WHOLE,
+            storage: Storage::default(),
         };
         let pipes = VecDeque::new();
         Self { settings, schema: None, pipes, opened_before: false, ledger: None, run: None }
@@ -172,6 +176,13 @@ impl Files {
     #[must_use]
     pub fn shard(mut self, index: usize, count: usize) -> Self {
         self.settings.shard = Shard { index: index as u64, count: count as u64 };
+        self
+    }
+
+    /// The endpoint and the credentials for inputs in a bucket.
+    #[must_use]
+    pub fn storage(mut self, storage: Storage) -> Self {
+        self.settings.storage = storage;
         self
     }
 

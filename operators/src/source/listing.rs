@@ -8,7 +8,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::files::Settings;
 use super::storage::{ListFile, Stat, check_stop, is_pipe};
-use super::{Format, ListError};
+use super::{Format, ListError, objects};
+use crate::storage::as_url;
 
 pub(super) struct Listing<'a> {
     /// Each file once: inputs in the order given, and by name within each.
@@ -46,6 +47,9 @@ impl<'a> Listing<'a> {
 
     /// Returns whether files could appear there later.
     fn add_input(&mut self, input: &Path) -> Result<bool, ListError> {
+        if let Some(url) = as_url(input) {
+            return self.add_objects(url).map(|()| true);
+        }
         let text = input.to_string_lossy();
         // A file may have brackets in its name, so what exists is never taken for a pattern.
         match fs::metadata(input) {
@@ -56,13 +60,54 @@ impl<'a> Listing<'a> {
                     let problem = format!("{text} is an input; give --bad-records another file");
                     return Err(ListError::Setting { problem });
                 }
-                self.files.push(ListFile { path, stat: Stat::of(&found) });
+                self.files.push(ListFile { path, stat: Stat::of(&found), object: None });
             }
             Err(_) if text.contains(['*', '?', '[']) => self.add_matches(&text)?,
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(false),
             Err(cause) => return Err(ListError::unreadable(&text)(cause)),
         }
         Ok(true)
+    }
+
+    /// As on a disk, a key is an object, else a folder, else a pattern.
+    fn add_objects(&mut self, url: &str) -> Result<(), ListError> {
+        let setting = |problem: String| ListError::Setting { problem };
+        let input = self.settings.storage.object(url);
+        let input = input.map_err(|cause| setting(format!("cannot use an input: {cause}")))?;
+        let unreadable = ListError::unreadable(url);
+        if let Some(file) = objects::find(&input, self.stop).map_err(&unreadable)? {
+            self.files.push(file);
+            return Ok(());
+        }
+        let (mut found, mut pattern) =
+            (objects::below(&input, self.stop).map_err(&unreadable)?, "");
+        if let (true, Some(wild)) = (found.is_empty(), input.key.find(['*', '?', '['])) {
+            let (folder, rest) =
+                input.key.split_at(input.key[..wild].rfind('/').map_or(0, |at| at + 1));
+            found = objects::below(&input.bucket.object(folder), self.stop).map_err(&unreadable)?;
+            pattern = rest.trim_end_matches('/');
+        }
+        let matcher = glob::Pattern::new(pattern).map_err(|cause| {
+            setting(format!("{url} is neither an object nor a valid pattern: {}", cause.msg))
+        })?;
+        let options =
+            glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
+        let is_spelled_out = |part: &str| pattern.split('/').any(|it| it == part);
+        for (key, file) in found {
+            let mut paths = Path::new(&key).ancestors();
+            let Some(matched) = paths.find(|path| matcher.matches_path_with(path, options)) else {
+                continue;
+            };
+            if key.split('/').any(|part| is_ignored(part) && !is_spelled_out(part)) {
+                continue;
+            }
+            let any_name = matched == Path::new(&key) || self.settings.format.is_some();
+            match any_name || Format::of_path(&file.path).is_some() {
+                true => self.files.push(file),
+                false => self.passed_over.push(file.path),
+            }
+        }
+        Ok(())
     }
 
     fn add_matches(&mut self, pattern: &str) -> Result<(), ListError> {
@@ -112,7 +157,7 @@ impl<'a> Listing<'a> {
             self.add_folder(&path)?;
         } else if found.is_file() && self.bad_records.as_ref() != Some(&path) {
             if any_name || Format::of_path(&path).is_some() {
-                self.files.push(ListFile { path, stat: Stat::of(&found) });
+                self.files.push(ListFile { path, stat: Stat::of(&found), object: None });
             } else {
                 self.passed_over.push(path);
             }

@@ -29,6 +29,7 @@ mod json_values;
 mod ledger;
 mod list;
 mod listing;
+mod objects;
 mod parquet_list;
 mod reader;
 mod shard;

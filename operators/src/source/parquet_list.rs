@@ -31,7 +31,7 @@ pub(super) struct ParquetList {
 
 impl ParquetList {
     pub fn open(file: &ListFile, shard: Shard, stop: &CancellationToken) -> io::Result<Self> {
-        let metadata = ArrowReaderMetadata::load(&file.open_at(0)?, ArrowReaderOptions::new())
+        let metadata = ArrowReaderMetadata::load(&file.open_chunks()?, ArrowReaderOptions::new())
             .map_err(invalid)?;
         let mut edges = vec![0_u64];
         for group in metadata.metadata().row_groups() {
@@ -89,7 +89,7 @@ impl ParquetList {
     fn open_group(&self, row: u64) -> io::Result<ParquetRecordBatchReader> {
         let index = self.edges.partition_point(|&edge| edge <= row) - 1;
         let end = self.edges[index + 1].min(self.share.end);
-        let file = self.file.open_at(0)?;
+        let file = self.file.open_chunks()?;
         ParquetRecordBatchReaderBuilder::new_with_metadata(file, self.metadata.clone())
             .with_row_groups(vec![index])
             .with_offset((row - self.edges[index]) as usize)

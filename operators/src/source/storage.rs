@@ -7,8 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use bytes::Bytes;
+use parquet::file::reader::{ChunkReader, Length};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::objects::ListObject;
 
 /// What can be learnt of a file without reading it.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +44,21 @@ impl Stat {
         }
     }
 
+    /// An object appears whole, so it has always rested.
+    pub fn of_object(size: u64, version: &str, modified: Option<SystemTime>) -> Self {
+        // Some requests give the time only to the second.
+        let seconds = modified
+            .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+            .unwrap_or_default()
+            .as_secs();
+        Self {
+            size,
+            stamp: xxh3_64(format!("{size} {seconds} {version}").as_bytes()),
+            modified: seconds.cast_signed().wrapping_mul(1_000_000_000),
+            changed: UNIX_EPOCH,
+        }
+    }
+
     /// Whether the file has been left alone for `time`.
     pub fn has_rested(&self, time: Duration) -> bool {
         self.changed.elapsed().is_ok_and(|age| age >= time)
@@ -52,6 +71,8 @@ pub(super) struct ListFile {
     pub path: PathBuf,
     /// As of when it was listed.
     pub stat: Stat,
+    /// For a list in a bucket, whose path is its URL.
+    pub object: Option<ListObject>,
 }
 
 impl ListFile {
@@ -60,14 +81,28 @@ impl ListFile {
         self.path.to_string_lossy().into_owned()
     }
 
-    pub fn open_at(&self, offset: u64) -> io::Result<File> {
+    pub fn open_at(&self, offset: u64) -> io::Result<Box<dyn Read + Send>> {
+        if let Some(object) = &self.object {
+            return Ok(Box::new(object.reader(offset)));
+        }
         let mut file = File::open(&self.path)?;
         file.seek(SeekFrom::Start(offset))?;
-        Ok(file)
+        Ok(Box::new(file))
+    }
+
+    pub fn open_chunks(&self) -> io::Result<Chunks> {
+        match &self.object {
+            Some(object) => Ok(Chunks::Object(object.clone())),
+            None => File::open(&self.path).map(Chunks::File),
+        }
     }
 
     pub fn stat_now(&self) -> io::Result<Stat> {
-        Ok(Stat::of(&fs::metadata(&self.path)?))
+        match self.object {
+            // Each read checks the version.
+            Some(_) => Ok(self.stat),
+            None => Ok(Stat::of(&fs::metadata(&self.path)?)),
+        }
     }
 
     /// Hashes the bytes in `ranges`.
@@ -85,6 +120,44 @@ impl ListFile {
             }
         }
         Ok(hasher.digest())
+    }
+}
+
+/// A list as the Parquet reader wants it.
+pub(super) enum Chunks {
+    File(File),
+    Object(ListObject),
+}
+
+impl Length for Chunks {
+    fn len(&self) -> u64 {
+        match self {
+            Self::File(file) => file.len(),
+            Self::Object(object) => object.size,
+        }
+    }
+}
+
+impl ChunkReader for Chunks {
+    type T = Box<dyn Read + Send>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        Ok(match self {
+            Self::File(file) => Box::new(file.get_read(start)?),
+            Self::Object(object) => Box::new(object.reader(start)),
+        })
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
+        match self {
+            Self::File(file) => file.get_bytes(start, length),
+            Self::Object(object) => {
+                match object.read(start..start.saturating_add(length as u64))? {
+                    bytes if bytes.len() == length => Ok(bytes),
+                    _ => Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                }
+            }
+        }
     }
 }
 

@@ -242,7 +242,7 @@ impl Text {
     /// Moves on to a place that an earlier run reached in the same file.
     pub fn jump(&mut self, file: &ListFile, to: Place) -> io::Result<()> {
         if let Feed::File { reader, plain_from: Some(from) } = &mut self.feed {
-            *reader = Box::new(file.open_at(*from + to.offset)?);
+            *reader = file.open_at(*from + to.offset)?;
             (self.buffer, self.start, self.ended) = (Vec::new(), 0, false);
         } else {
             while self.place.offset < to.offset && (!self.pending().is_empty() || self.fill()?) {

@@ -1,32 +1,119 @@
-//! Local storage on which publishing a snapshot or a schema is exclusive and durable.
+//! Storage on which publishing a snapshot or a schema is exclusive and durable.
 //!
-//! The `paimon` crate publishes by "exists, then rename". A plain rename overwrites a rival's
-//! snapshot, and opendal never syncs a directory.
+//! The `paimon` crate publishes by "exists, then rename", and on an object store by "exists, then
+//! write". Either overwrites a rival's snapshot, and opendal never syncs a directory.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use opendal::raw::{
     OpCopier, OpCopy, OpCreateDir, OpList, OpPresign, OpRead, OpRename, OpStat, OpWrite,
     RpCreateDir, RpPresign, RpRename, RpStat, Service, ServiceInfo, Servicer, new_std_io_error,
     new_task_join_error, oio,
 };
-use opendal::{Capability, Error, ErrorKind, OperationContext, Operator, Result};
+use opendal::{
+    Buffer, Capability, EntryMode, Error, ErrorKind, Metadata, OperationContext, Operator, Result,
+};
 use tempfile::TempPath;
 
-pub(super) fn local_operator() -> Result<Operator> {
-    let (context, inner) = Operator::new(opendal_service_fs::Fs::default().root("/"))?.into_parts();
-    Ok(Operator::from_parts(context, Arc::new(Exclusive(inner))))
+use crate::storage::{Bucket, describe};
+
+/// For the local disk unless there is a `bucket`.
+pub(super) fn operator(bucket: Option<Bucket>, attempt: Option<Arc<Attempt>>) -> Result<Operator> {
+    let (context, inner) = match &bucket {
+        Some(bucket) => bucket.object("").operator().clone().into_parts(),
+        None => Operator::new(opendal_service_fs::Fs::default().root("/"))?.into_parts(),
+    };
+    let service = Exclusive { inner, bucket, attempt, drafts: Arc::default() };
+    Ok(Operator::from_parts(context, Arc::new(service)))
 }
 
+/// One try at a commit. To it, the table's only snapshot is `base`, so it can publish only the next.
+#[derive(Debug, Default)]
+pub(super) struct Attempt {
+    base: i64,
+    manifests: Mutex<Vec<String>>,
+    published: AtomicBool,
+}
+
+impl Attempt {
+    pub(super) fn after(base: i64) -> Arc<Self> {
+        Arc::new(Self { base, ..Self::default() })
+    }
+
+    /// Whether it got as far as its snapshot, whatever became of that.
+    pub(super) fn was_published(&self) -> bool {
+        self.published.load(Ordering::Relaxed)
+    }
+
+    /// The names of the files that it wrote into `manifest/`.
+    pub(super) fn manifests(&self) -> Vec<String> {
+        lock(&self.manifests).clone()
+    }
+}
+
+type Drafts = Arc<Mutex<HashMap<String, Buffer>>>;
+
 #[derive(Debug)]
-struct Exclusive(Servicer);
+struct Exclusive {
+    inner: Servicer,
+    bucket: Option<Bucket>,
+    attempt: Option<Arc<Attempt>>,
+    /// A bucket has no rename, so its drafts stay in memory.
+    drafts: Drafts,
+}
+
+struct DraftWriter(Drafts, String, Vec<u8>);
+
+impl oio::Write for DraftWriter {
+    async fn write(&mut self, bytes: Buffer) -> Result<()> {
+        self.2.extend(bytes.flatten());
+        Ok(())
+    }
+
+    async fn close(&mut self) -> Result<Metadata> {
+        lock(&self.0).insert(self.1.clone(), std::mem::take(&mut self.2).into());
+        Ok(Metadata::new(EntryMode::FILE))
+    }
+
+    async fn abort(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct OneEntry(Option<oio::Entry>);
+
+impl oio::List for OneEntry {
+    async fn next(&mut self) -> Result<Option<oio::Entry>> {
+        Ok(self.0.take())
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A file's own folder and its name.
+fn last_parts(path: &str) -> (&str, &str) {
+    let mut parts = path.rsplit('/');
+    let name = parts.next().unwrap_or_default();
+    (parts.next().unwrap_or_default(), name)
+}
 
 fn is_published_name(path: &str) -> bool {
-    let numbered = path.trim_end_matches(|letter: char| letter.is_ascii_digit());
-    numbered.ends_with("/snapshot/snapshot-") || numbered.ends_with("/schema/schema-")
+    let (folder, name) = last_parts(path);
+    let numbered = name.trim_end_matches(|letter: char| letter.is_ascii_digit());
+    matches!((folder, numbered), ("snapshot", "snapshot-") | ("schema", "schema-"))
+        || (folder == "blobflow" && name.starts_with(super::shards::RECORD))
+}
+
+fn is_draft_name(path: &str) -> bool {
+    let (folder, name) = last_parts(path);
+    name.starts_with(super::DRAFT) || (folder == "snapshot" && name.contains(".tmp-"))
 }
 
 fn publish(draft: &Path, target: &Path) -> io::Result<()> {
@@ -53,54 +140,86 @@ impl Service for Exclusive {
 
     async fn rename(&self, cx: &Context, from: &str, to: &str, op: OpRename) -> Result<RpRename> {
         if !is_published_name(to) {
-            return self.0.rename(cx, from, to, op).await;
+            return self.inner.rename(cx, from, to, op).await;
         }
-        let (draft, target) = (Path::new("/").join(from), Path::new("/").join(to));
-        let published = tokio::task::spawn_blocking(move || publish(&draft, &target)).await;
-        match published.map_err(new_task_join_error)? {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                // The crate hides a rename's error behind that of its fallback.
-                tracing::warn!(%error, path = to, "cannot publish");
-                Err(new_std_io_error(error))
+        let published = match &self.bucket {
+            Some(bucket) => {
+                let draft = lock(&self.drafts).remove(from);
+                let draft =
+                    draft.ok_or_else(|| Error::new(ErrorKind::NotFound, "no such draft"))?;
+                bucket.object(to).create(draft).await
             }
-            published => published.map(|()| RpRename::default()).map_err(new_std_io_error),
+            None => {
+                let (draft, target) = (Path::new("/").join(from), Path::new("/").join(to));
+                let published = tokio::task::spawn_blocking(move || publish(&draft, &target)).await;
+                published.map_err(new_task_join_error)?.map_err(new_std_io_error)
+            }
+        };
+        if let Err(error) = &published
+            && !matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::ConditionNotMatch)
+        {
+            // The crate hides a rename's error behind that of its fallback.
+            tracing::warn!(error = describe(error), path = to, "cannot publish");
         }
+        published.map(|()| RpRename::default())
     }
 
     fn write(&self, cx: &Context, path: &str, op: OpWrite) -> Result<Self::Writer> {
         if is_published_name(path) {
-            // The crate's fallback after a failed rename. A crash would leave half a snapshot.
-            return Err(Error::new(ErrorKind::Unsupported, "the snapshot's atomic rename failed"));
+            // The crate's fallback after a failed rename, which would overwrite a rival.
+            return Err(Error::new(ErrorKind::Unsupported, "the snapshot could not be published"));
         }
-        self.0.write(cx, path, op)
-    }
-
-    fn info(&self) -> ServiceInfo {
-        self.0.info()
-    }
-
-    fn capability(&self) -> Capability {
-        self.0.capability()
-    }
-
-    async fn create_dir(&self, cx: &Context, path: &str, op: OpCreateDir) -> Result<RpCreateDir> {
-        self.0.create_dir(cx, path, op).await
-    }
-
-    async fn stat(&self, cx: &Context, path: &str, op: OpStat) -> Result<RpStat> {
-        self.0.stat(cx, path, op).await
+        match (&self.attempt, last_parts(path)) {
+            (Some(attempt), ("manifest", name)) => lock(&attempt.manifests).push(name.to_owned()),
+            (Some(attempt), ("snapshot", _)) => attempt.published.store(true, Ordering::Relaxed),
+            _ => {}
+        }
+        if self.bucket.is_some() && is_draft_name(path) {
+            return Ok(Box::new(DraftWriter(self.drafts.clone(), path.to_owned(), Vec::new())));
+        }
+        self.inner.write(cx, path, op)
     }
 
     fn read(&self, cx: &Context, path: &str, op: OpRead) -> Result<Self::Reader> {
-        self.0.read(cx, path, op)
-    }
-
-    fn delete(&self, cx: &Context) -> Result<Self::Deleter> {
-        self.0.delete(cx)
+        if self.attempt.is_some() && last_parts(path) == ("snapshot", "LATEST") {
+            return Err(Error::new(ErrorKind::NotFound, "a commit knows its base"));
+        }
+        self.inner.read(cx, path, op)
     }
 
     fn list(&self, cx: &Context, path: &str, op: OpList) -> Result<Self::Lister> {
-        self.0.list(cx, path, op)
+        match &self.attempt {
+            Some(attempt) if last_parts(path) == ("snapshot", "") => {
+                let base = format!("{}snapshot-{}", path.trim_start_matches('/'), attempt.base);
+                let entry = oio::Entry::new(&base, Metadata::new(EntryMode::FILE));
+                Ok(Box::new(OneEntry((attempt.base > 0).then_some(entry))))
+            }
+            _ => self.inner.list(cx, path, op),
+        }
+    }
+
+    async fn create_dir(&self, cx: &Context, path: &str, op: OpCreateDir) -> Result<RpCreateDir> {
+        match self.bucket {
+            // A marker would cost a request for each data file.
+            Some(_) => Ok(RpCreateDir::default()),
+            None => self.inner.create_dir(cx, path, op).await,
+        }
+    }
+
+    fn info(&self) -> ServiceInfo {
+        self.inner.info()
+    }
+
+    fn capability(&self) -> Capability {
+        Capability { rename: true, ..self.inner.capability() }
+    }
+
+    async fn stat(&self, cx: &Context, path: &str, op: OpStat) -> Result<RpStat> {
+        self.inner.stat(cx, path, op).await
+    }
+
+    fn delete(&self, cx: &Context) -> Result<Self::Deleter> {
+        self.inner.delete(cx)
     }
 
     fn copy(
@@ -111,11 +230,11 @@ impl Service for Exclusive {
         op: OpCopy,
         copier: OpCopier,
     ) -> Result<Self::Copier> {
-        self.0.copy(cx, from, to, op, copier)
+        self.inner.copy(cx, from, to, op, copier)
     }
 
     async fn presign(&self, cx: &Context, path: &str, op: OpPresign) -> Result<RpPresign> {
-        self.0.presign(cx, path, op).await
+        self.inner.presign(cx, path, op).await
     }
 }
 
@@ -128,7 +247,7 @@ mod tests {
         let table = tempfile::tempdir().unwrap();
         std::fs::create_dir(table.path().join("manifest")).unwrap();
         let path = |name: &str| format!("{}/snapshot/{name}", table.path().display());
-        let storage = local_operator().unwrap();
+        let storage = operator(None, None).unwrap();
         storage.write(&path("ours"), "ours").await.unwrap();
         storage.write(&path("theirs"), "theirs").await.unwrap();
         storage.rename(&path("ours"), &path("snapshot-1")).await.unwrap();

@@ -2,15 +2,23 @@
 
 pub(crate) mod commit;
 mod exclusive;
+mod routes;
+mod shards;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use blobflow_runtime::BoxError;
+use blobflow_runtime::{BoxError, StateDir};
 use paimon::catalog::Identifier;
 use paimon::io::{FileIO, FileIOBuilder};
 use paimon::spec::{DataType, Schema, TableSchema};
 use paimon::table::SchemaManager;
+
+use crate::storage::{self, Object, Storage, StorageError};
+
+/// How the name of a file starts that is about to be published under another.
+const DRAFT: &str = ".draft-";
 
 /// A table's place in a warehouse. The table need not exist yet.
 ///
@@ -25,12 +33,23 @@ use paimon::table::SchemaManager;
 pub struct Table {
     identifier: Identifier,
     location: String,
+    /// For a table in a bucket.
+    remote: Option<(Object, Storage)>,
 }
 
 impl Table {
-    /// Names the table `[DATABASE.]NAME` in the `warehouse` folder. The database defaults to
-    /// `default`.
+    /// Names the table `[DATABASE.]NAME` in `warehouse`, a folder or a URL such as
+    /// `s3://bucket/folder`. The database defaults to `default`.
     pub fn new(warehouse: impl AsRef<Path>, name: &str) -> Result<Self, TableError> {
+        Self::with_storage(warehouse, name, &Storage::default())
+    }
+
+    /// Like [`Table::new`], with settings for the object store.
+    pub fn with_storage(
+        warehouse: impl AsRef<Path>,
+        name: &str,
+        storage: &Storage,
+    ) -> Result<Self, TableError> {
         let (database, table) = name.split_once('.').unwrap_or(("default", name));
         let identifier = Identifier::new(database, table);
         for part in [database, table] {
@@ -39,9 +58,14 @@ impl Table {
                 return Err(TableError::Name(name.to_owned()));
             }
         }
+        if let Some(url) = storage::as_url(warehouse.as_ref()) {
+            let object = storage.object(url)?.join(&format!("{database}.db/{table}"));
+            let location = object.url();
+            return Ok(Self { identifier, location, remote: Some((object, storage.clone())) });
+        }
         let folder = warehouse_folder(warehouse.as_ref())?;
         let location = format!("{}/{database}.db/{table}", folder.trim_end_matches('/'));
-        Ok(Self { identifier, location })
+        Ok(Self { identifier, location, remote: None })
     }
 
     /// `DATABASE.NAME`
@@ -49,15 +73,32 @@ impl Table {
         self.identifier.full_name()
     }
 
-    /// The table's folder.
+    /// The table's folder, as a path or a URL.
     pub fn location(&self) -> &str {
         &self.location
     }
 
     /// Where the job of this name keeps its state by default: inside the table's folder, so that
     /// dropping the table drops the state.
-    pub fn state_dir(&self, job: &str) -> PathBuf {
-        self.own_folder().join(job)
+    pub fn state_dir(&self, job: &str) -> StateDir {
+        match self.object() {
+            Some(folder) => folder.join("blobflow").join(job).into_state_dir(),
+            None => self.own_folder().join(job).into(),
+        }
+    }
+
+    /// The table's folder, if it is in a bucket.
+    pub(crate) fn object(&self) -> Option<&Object> {
+        self.remote.as_ref().map(|(folder, _)| folder)
+    }
+
+    /// Refuses a store on which rivals could overwrite each other.
+    async fn check_exclusive(&self) -> Result<(), TableError> {
+        let Some(folder) = self.object() else { return Ok(()) };
+        folder.join("blobflow").check_exclusive().await.map_err(|error| match error {
+            StorageError::Io(cause) => self.fault("write to")(cause),
+            refusal => refusal.into(),
+        })
     }
 
     /// The folder for what blobflow adds to a table. Paimon's readers ignore it.
@@ -67,7 +108,7 @@ impl Table {
 
     /// Opens the table with its latest schema, if it exists.
     pub(crate) async fn load(&self) -> Result<Option<paimon::Table>, TableError> {
-        let schemas = SchemaManager::new(self.file_io()?, self.location.clone());
+        let schemas = SchemaManager::new(self.file_io(None)?, self.location.clone());
         let schema = schemas.latest().await.map_err(self.fault("read the schema of"))?;
         schema.map(|schema| self.with_schema((*schema).clone())).transpose()
     }
@@ -84,25 +125,34 @@ impl Table {
 
     pub(crate) fn with_schema(&self, schema: TableSchema) -> Result<paimon::Table, TableError> {
         let (identifier, location) = (self.identifier.clone(), self.location.clone());
-        Ok(paimon::Table::new(self.file_io()?, identifier, location, schema, None))
+        Ok(paimon::Table::new(self.file_io(None)?, identifier, location, schema, None))
     }
 
     /// Creates the table, or opens the one that another process has just created.
     pub(crate) async fn create(&self, schema: &Schema) -> Result<paimon::Table, TableError> {
-        let io = self.file_io()?;
         let json = serde_json::to_vec_pretty(&TableSchema::new(0, schema));
         let json = json.map_err(self.fault("create"))?;
-        let draft = format!("{}/schema/.draft-{}", self.location, uuid::Uuid::new_v4());
-        let first = format!("{}/schema/schema-0", self.location);
+        self.publish("schema", "schema-0", json).await?;
+        self.open().await
+    }
+
+    /// Creates a file whole, unless it exists.
+    async fn publish(&self, folder: &str, name: &str, bytes: Vec<u8>) -> Result<(), TableError> {
+        self.check_exclusive().await?;
+        let io = self.file_io(None)?;
+        let draft = format!("{}/{folder}/{DRAFT}{}", self.location, uuid::Uuid::new_v4());
+        let target = format!("{}/{folder}/{name}", self.location);
         let publish = async {
-            io.new_output(&draft)?.write(json.into()).await?;
-            match io.rename(&draft, &first).await {
-                Err(_) if io.exists(&first).await? => io.delete_file(&draft).await,
+            if io.exists(&target).await? {
+                return Ok(());
+            }
+            io.new_output(&draft)?.write(bytes.into()).await?;
+            match io.rename(&draft, &target).await {
+                Err(_) if io.exists(&target).await? => io.delete_file(&draft).await,
                 published => published,
             }
         };
-        publish.await.map_err(self.fault("create"))?;
-        self.open().await
+        publish.await.map_err(self.fault("create"))
     }
 
     /// Turns a cause into the error "cannot ACTION table NAME".
@@ -113,14 +163,35 @@ impl Table {
         move |cause| TableError::Storage {
             action,
             table: self.location.clone(),
-            cause: cause.into(),
+            cause: concise(cause.into()),
         }
     }
 
-    fn file_io(&self) -> Result<FileIO, TableError> {
-        let operator = exclusive::local_operator().map_err(self.fault("reach"))?;
-        FileIOBuilder::new("file").with_fs_operator(operator).build().map_err(self.fault("reach"))
+    fn file_io(&self, attempt: Option<Arc<exclusive::Attempt>>) -> Result<FileIO, TableError> {
+        let bucket = self.object().map(|folder| folder.bucket.clone());
+        let operator = exclusive::operator(bucket, attempt).map_err(self.fault("reach"))?;
+        let builder = FileIOBuilder::new("file");
+        let io = match self.remote.clone() {
+            Some((folder, storage)) => {
+                let routes = Arc::new(routes::Routes { bucket: folder.bucket, operator, storage });
+                builder.build().map(|io| io.with_provider(routes))
+            }
+            None => builder.with_fs_operator(operator).build(),
+        };
+        io.map_err(self.fault("reach"))
     }
+}
+
+/// A store's failure without the layers around it, which spell out the whole response.
+fn concise(cause: BoxError) -> BoxError {
+    let first: &(dyn std::error::Error + 'static) = &*cause;
+    let remote = std::iter::successors(Some(first), |error| error.source()).find_map(|error| {
+        let boxed = || error.downcast_ref::<Box<opendal::Error>>().map(AsRef::as_ref);
+        let error = error.downcast_ref::<opendal::Error>().or_else(boxed)?;
+        let is_local = std::error::Error::source(error).is_some_and(|it| it.is::<io::Error>());
+        (!is_local).then(|| storage::describe(error))
+    });
+    remote.map_or(cause, BoxError::from)
 }
 
 /// Whether a column is `BLOB`, `ARRAY<BLOB>` or `MAP<K, BLOB>`.
@@ -141,8 +212,8 @@ fn warehouse_folder(warehouse: &Path) -> Result<String, TableError> {
         Ok(url) if url.scheme() == "file" => {
             url.to_file_path().map_err(|()| refuse("it names another host".into()))?
         }
-        Ok(url) if text.contains("://") => {
-            return Err(refuse(format!("`{}` storage is not supported", url.scheme())));
+        Ok(url) if text.contains("://") || storage::SCHEMES.contains(&url.scheme()) => {
+            return Err(refuse("a bucket is written as s3://BUCKET/FOLDER".into()));
         }
         _ => warehouse.to_owned(),
     };
@@ -172,6 +243,28 @@ pub enum TableError {
         path: PathBuf,
         /// What is wrong with it.
         reason: String,
+    },
+    /// The warehouse's object store cannot be used.
+    #[error("cannot use the warehouse: {0}")]
+    Store(#[from] StorageError),
+    /// Another run of the same job has committed in the meantime.
+    #[error(
+        "another run of this job commits to the table at {0}, so this one ends; let that one go on"
+    )]
+    Superseded(String),
+    /// The job was started with another number of shards, which split its input differently.
+    #[error(
+        "the job {job} was started with {was} shard(s), and {now} would repeat rows; go on with \
+         {was}, or choose another job name to write the rows again"
+    )]
+    #[non_exhaustive]
+    ShardsChanged {
+        /// The name that the shards share.
+        job: String,
+        /// The number that the table records.
+        was: String,
+        /// The number of this run.
+        now: usize,
     },
     /// The table does not exist.
     #[error("there is no table at {0}; check the warehouse and the table's name")]

@@ -26,7 +26,7 @@ pub(crate) async fn start(settings: Settings, graph: Arc<Graph>) -> Result<JobHa
     let (token, metrics) = (settings.parent_token.child_token(), Metrics::default());
     let (job_token, job_metrics) = (token.clone(), metrics.clone());
     let (job, first) = joined(spawn_blocking(move || {
-        let store = Arc::new(Store::open(&settings.state_dir)?);
+        let store = Arc::new(Store::open(&settings.state_dir, &job_token)?);
         let io = IoManager::new(settings.spill_roots.clone());
         io.sweep();
         let job = Supervisor { settings, plan, store, io, token: job_token, metrics: job_metrics };

@@ -94,6 +94,12 @@ impl Finisher {
             into.messages.extend(finished.messages);
             into.files.extend(finished.files);
         }
+        if self.rules.uploader.is_some() {
+            for file in &mut into.files[first_new..] {
+                file.uploaded().await.map_err(SinkError::output(file.path()))?;
+            }
+            return Ok(());
+        }
         let paths = into.files[first_new..].iter().map(Unsealed::path);
         let inside_table = |folder: &&Path| folder.starts_with(&self.rules.table_folder);
         let folders =
@@ -143,7 +149,9 @@ impl Finisher {
                     .new_files
                     .iter()
                     .flat_map(|file| file.collect_files(&folder.to_string_lossy()));
-                finished.files.extend(paths.map(|path| Unsealed::new(path.into())));
+                for path in paths {
+                    finished.files.push(self.unsealed(path.into())?);
+                }
             }
             if self.plan.has_key() {
                 key_writer = Some(writer);
@@ -155,6 +163,10 @@ impl Finisher {
             finished.files.extend(segment.files.into_iter().flatten().map(|file| file.name));
         }
         Ok((key_writer, finished))
+    }
+
+    fn unsealed(&self, path: PathBuf) -> Result<Unsealed, SinkError> {
+        Unsealed::new(path.clone(), self.rules.uploader.as_ref()).map_err(SinkError::output(&path))
     }
 
     async fn write_rows(
@@ -206,13 +218,11 @@ impl Finisher {
             let folder = self.rules.folder(&segment.partition, message.bucket);
             for file in &mut message.new_files {
                 let name = format!("{}{}", file.file_name, packs::SIDECAR_SUFFIX);
-                let (sidecar, bytes) = (Unsealed::new(folder.join(&name)), bytes.clone());
+                let path = folder.join(&name);
                 file.extra_files.push(name);
-                let write = move || match std::fs::write(sidecar.path(), bytes) {
-                    Ok(()) => Ok(sidecar),
-                    Err(error) => Err(SinkError::output(sidecar.path())(error)),
-                };
-                sidecars.push(self.rules.context.blocking(write).await??);
+                let written =
+                    self.unsealed(path.clone())?.write(bytes.clone(), &self.rules.context);
+                sidecars.push(written.await.map_err(SinkError::output(&path))?);
             }
         }
         Ok(sidecars)

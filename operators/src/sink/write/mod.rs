@@ -15,4 +15,5 @@ mod rows;
 mod running;
 pub(super) mod sealed;
 mod segment;
+mod upload;
 pub(super) mod writer;

@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::finish::blob_meta;
 use super::output::{Unsealed, sync};
 use super::segment::{ColumnFiles, FileRules, Payload};
+use super::upload::Uploader;
 use crate::blob::{BlobValue, Descriptor};
 use crate::fetch::Staged;
 use crate::fetch::rows::Body;
@@ -57,6 +58,7 @@ impl Patcher {
         let rules = Arc::new(FileRules {
             context: context.clone(),
             table_folder: address.location().into(),
+            uploader: Uploader::of(address, context),
             prefix: format!("{}{file_tag}", options.data_file_prefix()),
             packs: false,
             target_size: options.blob_target_file_size().cast_unsigned(),
@@ -161,10 +163,11 @@ impl Patch {
         copied?;
         let (closed, details) = appended??;
         let mut first_row_id = self.template.first_row_id;
-        for file in closed {
+        for mut file in closed {
             let meta = DataFileMeta { first_row_id, ..blob_meta(&file, column, &self.template) };
             first_row_id = first_row_id.map(|id| id + meta.row_count);
             self.message.new_files.push(meta);
+            file.name.uploaded().await.map_err(SinkError::output(&self.folder))?;
             self.files.push(file.name);
         }
         Ok(details)
@@ -172,7 +175,7 @@ impl Patch {
 
     /// Replaces plain columns in every row. `rows` holds the partition columns too.
     pub(crate) async fn put_columns(&mut self, rows: &RecordBatch) -> Result<(), TaskError> {
-        let Patcher { address, table, .. } = &*self.patcher;
+        let Patcher { address, table, rules } = &*self.patcher;
         let write = async {
             let mut writer = table.new_write_builder().new_write()?;
             let names = rows.schema_ref().fields().iter().map(|field| field.name().clone());
@@ -182,7 +185,10 @@ impl Patch {
         let messages = write.await.map_err(address.fault("write rows to"))?;
         for file in messages.into_iter().flat_map(|message| message.new_files) {
             let paths = file.collect_files(&self.folder.to_string_lossy());
-            self.files.extend(paths.into_iter().map(|path| Unsealed::new(path.into())));
+            for path in paths {
+                let file = Unsealed::new(path.into(), rules.uploader.as_ref());
+                self.files.push(file.map_err(SinkError::output(&self.folder))?);
+            }
             if file.row_count != self.template.row_count {
                 let reason = "the table's options split rows over several files";
                 return Err(SinkError::refused(reason).into());
@@ -198,6 +204,9 @@ impl Patch {
     }
 
     pub(crate) async fn sync(&self) -> Result<(), TaskError> {
+        if self.patcher.rules.uploader.is_some() {
+            return Ok(());
+        }
         let paths = self.files.iter().map(Unsealed::path).chain([self.folder.as_path()]);
         let paths: Vec<_> = paths.map(Path::to_owned).collect();
         let work = move || paths.iter().try_for_each(|it| sync(it).map_err(SinkError::output(it)));

@@ -13,6 +13,7 @@ use super::output::Unsealed;
 use super::rows;
 use super::sealed::{SealedFiles, Tally};
 use super::segment::FileRules;
+use super::upload::Uploader;
 use crate::batch::ledger::Ledger;
 use crate::batch::{row_keys, row_weight};
 use crate::sink::committer::Destination;
@@ -60,6 +61,7 @@ impl Running {
         let rules = Arc::new(FileRules {
             context: context.clone(),
             table_folder: settings.table.location().into(),
+            uploader: Uploader::of(&settings.table, context),
             prefix: format!("{}{}", options.data_file_prefix(), *destination.file_tag.borrow()),
             packs: plan.has_key(),
             target_size: options.blob_target_file_size().cast_unsigned(),

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{mpsc, oneshot};
 
 use super::output::{Output, Unsealed};
+use super::upload::Uploader;
 use crate::blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record};
 use crate::fetch::rows::{Body, Failure};
 use crate::fetch::{Content, OWN_FILE_SIZE, SPILL_HEADER, Staged};
@@ -44,6 +45,8 @@ pub(super) struct ClosedFile {
 pub(super) struct FileRules {
     pub context: TaskContext,
     pub table_folder: PathBuf,
+    /// For a table in a bucket.
+    pub uploader: Option<Uploader>,
     pub prefix: String,
     /// A primary-key table keeps its BLOBs in packs, one record per element.
     pub packs: bool,
@@ -136,7 +139,11 @@ impl ColumnFiles {
         let file = match self.open.take() {
             Some(file) => file,
             None => {
-                let output = Output::create(self.new_path(), &self.rules.context);
+                let output = Output::create(
+                    self.new_path(),
+                    self.rules.uploader.as_ref(),
+                    &self.rules.context,
+                );
                 BlobFileWriter::new(output.map_err(BlobError::from)?)
             }
         };
@@ -162,6 +169,7 @@ impl ColumnFiles {
         if let BlobValue::Scalar(Payload::Ready(Body::Staged(staged))) = value
             && let Content::Spilled(spill) = staged.content()
             && staged.len() >= OWN_FILE_SIZE
+            && self.rules.uploader.is_none()
             && let Some(output) = Output::adopt(
                 spill,
                 SPILL_HEADER + staged.len(),
@@ -185,7 +193,7 @@ impl ColumnFiles {
         if let Some(file) = self.open.take() {
             let rows = file.rows();
             self.rules.context.fail_point("output.footer")?;
-            let Output { name, size, .. } = file.finish()?;
+            let (name, size) = file.finish()?.close()?;
             self.closed.push(ClosedFile { name, size, rows });
         }
         Ok(())

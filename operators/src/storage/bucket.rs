@@ -1,0 +1,129 @@
+//! An open bucket, and a key in it.
+
+use std::io;
+use std::sync::Arc;
+
+use opendal::{Buffer, ErrorKind, Operator};
+use tokio::sync::OnceCell;
+
+use super::StorageError;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Bucket(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    /// `SCHEME://NAME`
+    root: String,
+    operator: Operator,
+    single_writer: bool,
+    found_exclusive: OnceCell<()>,
+}
+
+impl Bucket {
+    pub(super) fn new(root: &str, operator: Operator, single_writer: bool) -> Self {
+        let (root, found_exclusive) = (root.to_owned(), OnceCell::new());
+        Self(Arc::new(Inner { root, operator, single_writer, found_exclusive }))
+    }
+
+    pub(crate) fn object(&self, key: impl Into<String>) -> Object {
+        Object { bucket: self.clone(), key: key.into() }
+    }
+
+    /// The key of a URL as [`Object::url`] writes it, if it is in this bucket.
+    pub(crate) fn key_of<'a>(&self, url: &'a str) -> Option<&'a str> {
+        url.strip_prefix(&self.0.root)?.strip_prefix('/')
+    }
+}
+
+/// An object or a folder, which need not exist.
+#[derive(Clone, Debug)]
+pub(crate) struct Object {
+    pub bucket: Bucket,
+    pub key: String,
+}
+
+impl Object {
+    pub(crate) fn url(&self) -> String {
+        format!("{}/{}", self.bucket.0.root, self.key)
+    }
+
+    pub(crate) fn operator(&self) -> &Operator {
+        &self.bucket.0.operator
+    }
+
+    pub(crate) fn join(&self, name: &str) -> Self {
+        let key = format!("{}/{name}", self.key.trim_end_matches('/'));
+        self.bucket.object(key.trim_start_matches('/'))
+    }
+
+    /// Never replaces an object. After a retry, the one that is in the way may be our own.
+    pub(crate) async fn create(&self, bytes: Buffer) -> opendal::Result<()> {
+        let write = self.operator().write_with(&self.key, bytes);
+        write.if_not_exists(!self.bucket.0.single_writer).await.map(drop)
+    }
+
+    /// Tries [`Object::create`] in this folder, because some stores ignore its condition.
+    pub(crate) async fn check_exclusive(&self) -> Result<(), StorageError> {
+        if self.bucket.0.single_writer {
+            return Ok(());
+        }
+        let probe = self.join(&format!(".probe-{}", uuid::Uuid::new_v4().simple()));
+        let check = async || {
+            let outcomes = [probe.create("1".into()).await, probe.create("2".into()).await];
+            let kinds = outcomes.each_ref().map(|it| it.as_ref().err().map(opendal::Error::kind));
+            let _ = probe.operator().delete(&probe.key).await;
+            let refusal = || StorageError::NotExclusive(self.bucket.0.root.clone());
+            match (kinds, outcomes.into_iter().find_map(Result::err)) {
+                (
+                    [None | Some(ErrorKind::ConditionNotMatch), Some(ErrorKind::ConditionNotMatch)],
+                    _,
+                ) => Ok(()),
+                (_, Some(error)) if !rejects_the_condition(&error) => Err(io_error(error).into()),
+                _ => Err(refusal()),
+            }
+        };
+        self.bucket.0.found_exclusive.get_or_try_init(check).await.copied()
+    }
+}
+
+fn rejects_the_condition(error: &opendal::Error) -> bool {
+    error.kind() == ErrorKind::Unsupported || error.message().contains("NotImplemented")
+}
+
+pub(crate) fn io_error(error: opendal::Error) -> io::Error {
+    let kind = match error.kind() {
+        ErrorKind::NotFound => io::ErrorKind::NotFound,
+        ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
+        ErrorKind::ConfigInvalid => io::ErrorKind::InvalidInput,
+        _ if lacks_credentials(&error) => io::ErrorKind::InvalidInput,
+        _ => io::ErrorKind::Other,
+    };
+    io::Error::new(kind, describe(&error))
+}
+
+fn root_cause(error: &opendal::Error) -> Option<String> {
+    let first = std::error::Error::source(error);
+    std::iter::successors(first, |cause| cause.source()).last().map(ToString::to_string)
+}
+
+fn lacks_credentials(error: &opendal::Error) -> bool {
+    error.message().contains("signing")
+}
+
+/// One line. opendal's own text spells out the whole response.
+pub(crate) fn describe(error: &opendal::Error) -> String {
+    match root_cause(error) {
+        _ if lacks_credentials(error) => "found no credentials (set AWS_ACCESS_KEY_ID and \
+            AWS_SECRET_ACCESS_KEY, or the storage option instance_metadata=true or \
+            skip_signature=true)"
+            .to_owned(),
+        Some(cause) => format!("{}: {cause}", error.message()),
+        None if error.message().is_empty() => format!("the store answered {}", error.kind()),
+        None => {
+            let field = |name| Some(error.message().split_once(name)?.1.split_once("\", ")?.0);
+            let reply = field("code: \"").zip(field("message: \""));
+            reply.map_or(error.message().to_owned(), |(code, text)| format!("{code}: {text}"))
+        }
+    }
+}

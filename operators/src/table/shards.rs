@@ -1,0 +1,25 @@
+//! How many shards a job has. Each shard's own state cannot tell, since a new shard has none.
+
+use super::{Table, TableError};
+
+/// `blobflow/.shards-JOB` holds the number in decimal.
+pub(super) const RECORD: &str = ".shards-";
+
+impl Table {
+    /// Records `count` for `job`, or refuses it if another was recorded first.
+    pub(crate) async fn agree_on_shards(&self, job: &str, count: usize) -> Result<(), TableError> {
+        let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_".contains(&byte) {
+            true => char::from(byte).to_string(),
+            false => format!("%{byte:02X}"),
+        };
+        let name = format!("{RECORD}{}", job.bytes().map(escape).collect::<String>());
+        self.publish("blobflow", &name, count.to_string().into()).await?;
+        let (io, path) = (self.file_io(None)?, format!("{}/blobflow/{name}", self.location));
+        let recorded = async { io.new_input(&path)?.read().await };
+        let recorded = recorded.await.map_err(self.fault("read"))?;
+        match String::from_utf8_lossy(&recorded).trim() {
+            was if was == count.to_string() => Ok(()),
+            was => Err(TableError::ShardsChanged { job: job.into(), was: was.into(), now: count }),
+        }
+    }
+}
