@@ -74,27 +74,6 @@ def test_shards_add_up(scratch):
     scratch.assert_each_row_once()
 
 
-def test_a_lost_nodes_shards_resume_on_the_other(scratch, cluster):
-    (node,) = cluster.worker_nodes
-    raylet = node.all_processes["raylet"][0].process.pid
-
-    def kill_node():
-        running = commands_in(scratch.folder)
-        doomed = {pid for pid in running if parent_of(parent_of(pid)) == raylet}
-        assert (len(running), len(doomed)) == (4, 2)
-        cluster.remove_node(node, allow_graceful=False)
-        wait_until(lambda: not doomed & commands_in(scratch.folder).keys())
-        scratch.origin.release()
-
-    job = scratch.job(free=200, held=100)
-    summary = blobflow.ray.ingest(**job, shards=4, on_progress=when_committed(200, kill_node))
-    cluster.add_node(**NODE)
-    assert (summary.outcome, summary.restarts) == ("finished", 2)
-    assert summary.rows >= 300
-    assert sum(path.startswith("/free/") for path, _ in scratch.origin.requests) == 200
-    scratch.assert_each_row_once()
-
-
 def test_a_killed_worker_and_a_killed_command_resume(scratch):
     def kill():
         orphan = shard_process(scratch, "--shard=0/2")
@@ -190,3 +169,24 @@ def test_a_warehouse_that_nodes_do_not_share_is_refused(scratch):
     with pytest.raises(blobflow.IngestError, match="share"):
         blobflow.ray.ingest(**job, shards=1)
     assert not scratch.origin.requests
+
+
+# Last, because it leaves the cluster with one node.
+def test_a_lost_nodes_shards_resume_on_the_other(scratch, cluster):
+    (node,) = cluster.worker_nodes
+    raylet = node.all_processes["raylet"][0].process.pid
+
+    def kill_node():
+        running = commands_in(scratch.folder)
+        doomed = {pid for pid in running if parent_of(parent_of(pid)) == raylet}
+        assert (len(running), len(doomed)) == (4, 2)
+        cluster.remove_node(node, allow_graceful=False)
+        wait_until(lambda: not doomed & commands_in(scratch.folder).keys())
+        scratch.origin.release()
+
+    job = scratch.job(free=200, held=100)
+    summary = blobflow.ray.ingest(**job, shards=4, on_progress=when_committed(200, kill_node))
+    assert (summary.outcome, summary.restarts) == ("finished", 2)
+    assert summary.rows >= 300
+    assert sum(path.startswith("/free/") for path, _ in scratch.origin.requests) == 200
+    scratch.assert_each_row_once()
