@@ -9,6 +9,8 @@ pub mod blob;
 mod column;
 pub use column::ColumnError;
 
+pub mod export;
+
 pub mod fetch;
 
 pub mod inspect;

@@ -74,7 +74,7 @@ pub use route::{Route, task_for_key};
 pub use sink::{Recovery, Sink, SinkWriter};
 pub use source::Source;
 pub use state::{Saved, Snapshot, State};
-pub use store::{StateDir, StateStore};
+pub use store::{JobState, StateDir, StateStore};
 pub use stream::Stream;
 
 /// Locks a mutex whose data stays valid when a holder panics.

@@ -76,6 +76,12 @@ pub trait SinkWriter: Send + 'static {
     async fn advance(&mut self) -> Result<(), TaskError> {
         Ok(())
     }
+
+    /// Completes output that the writer keeps open across checkpoints, once input has ended and
+    /// the writer is idle. A [`SinkWriter::seal`] follows. A stop does not call it.
+    async fn finish(&mut self) -> Result<(), TaskError> {
+        Ok(())
+    }
 }
 
 /// What a [`Sink`] needs to know about its earlier runs.

@@ -8,6 +8,7 @@
 
 mod dir;
 mod shared;
+mod view;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use self::dir::StateDir;
 pub(crate) use self::dir::Store;
 pub use self::shared::StateStore;
+pub use self::view::JobState;
 use crate::StateError;
 use crate::state::Values;
 
@@ -97,7 +99,7 @@ impl LocalStore {
         let fault = StateError::io(dir);
         create_dir_durably(&std::path::absolute(dir).map_err(&fault)?).map_err(&fault)?;
         let lock = File::create(dir.join("lock")).map_err(&fault)?;
-        match lock.try_lock() {
+        match view::lock_past_viewers(&lock) {
             Ok(()) => Ok(Self { dir: dir.to_owned(), lock }),
             Err(TryLockError::WouldBlock) => Err(StateError::Busy(dir.to_owned())),
             Err(TryLockError::Error(cause)) => Err(fault(cause)),

@@ -1,9 +1,11 @@
 //! Parses the command line, runs one command, and turns its end into an exit code.
 
 mod driver;
+mod export;
 mod fetch_flags;
 mod ingest;
 mod input_flags;
+mod inspect;
 mod progress;
 mod prometheus;
 mod report;
@@ -39,6 +41,18 @@ enum Command {
     /// Fetch a table's NULLs again, and fill them in place
     #[command(after_help = retry::EXAMPLES)]
     Retry(Box<retry::Flags>),
+    /// Show a table's rows, bytes, NULLs by reason, and jobs
+    #[command(after_help = inspect::STATUS_EXAMPLES)]
+    Status(inspect::JobFlags),
+    /// Check every CRC and index in a table
+    #[command(after_help = inspect::VERIFY_EXAMPLES)]
+    Verify(inspect::Flags),
+    /// Remove the files that dead runs left uncommitted
+    #[command(after_help = inspect::CLEAN_EXAMPLES)]
+    Clean(inspect::CleanFlags),
+    /// Write a table's BLOBs as plain files or WebDataset shards
+    #[command(after_help = export::EXAMPLES)]
+    Export(Box<export::Flags>),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(blobflow completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -86,6 +100,10 @@ impl Command {
         match self {
             Self::Ingest(flags) => ingest::run(*flags, terminal).await,
             Self::Retry(flags) => retry::run(*flags, terminal).await,
+            Self::Status(flags) => inspect::status(flags, terminal).await,
+            Self::Verify(flags) => inspect::verify(flags, terminal).await,
+            Self::Clean(flags) => inspect::clean(flags, terminal).await,
+            Self::Export(flags) => export::run(*flags, terminal).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "blobflow", &mut script);

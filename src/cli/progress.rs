@@ -84,6 +84,9 @@ impl Progress {
         let speed = speed(earlier, &reading, now - *since);
         let commit = match self.last_commit {
             (0, _) => "no commit yet".to_owned(),
+            (rows, at) if reading.get("sink.snapshot") == 0 => {
+                format!("{} rows committed, {} s ago", HumanCount(rows), (now - at).as_secs())
+            }
             (_, at) => {
                 format!("snapshot {}, {} s ago", reading.get("sink.snapshot"), (now - at).as_secs())
             }
@@ -108,13 +111,19 @@ fn speed(earlier: &Reading, now: &Reading, elapsed: Duration) -> String {
     let rate = |name| {
         now.get(name).saturating_sub(earlier.get(name)) as f64 / elapsed.as_secs_f64().max(0.1)
     };
-    let (rows, bytes) = (rate("sink.written.rows"), rate("sink.fetch.bytes"));
+    // A job that fetches nothing counts what it writes.
+    let moved = if now.0.contains_key("sink.fetch.bytes") {
+        "sink.fetch.bytes"
+    } else {
+        "sink.written.bytes"
+    };
+    let (rows, bytes) = (rate("sink.written.rows"), rate(moved));
     let left = now.expected_rows().map(|all| (all - now.rows()) as f64 / rows);
     let left = left.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     format!(
         "{} rows, {} at {} rows/s, {}/s{}",
         HumanCount(now.rows()),
-        ByteSize(now.get("sink.fetch.bytes")),
+        ByteSize(now.get(moved)),
         HumanCount(rows as u64),
         ByteSize(bytes as u64),
         left.map(|left| format!("; ETA {}", HumanDuration(left))).unwrap_or_default(),

@@ -1,7 +1,9 @@
 //! Fault injection and end-to-end tests, in one binary because each one is slow to link.
 
 mod command;
+mod export;
 mod faults;
+mod inspect;
 mod lookup_join;
 mod lookup_refresh;
 mod lookup_resolve;

@@ -16,6 +16,13 @@ pub(super) const REMOVED_LIMIT: usize = 10_000;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FilesPosition(Stored);
 
+impl FilesPosition {
+    pub(crate) fn finished_files(&self) -> usize {
+        let Self(Stored::V1(progress)) = self;
+        progress.files.values().filter(|entry| !matches!(entry.stage, Stage::Reading(_))).count()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Stored {
     V1(Progress),

@@ -36,7 +36,13 @@ impl<S: Sink> SinkNode<S> {
         wiring: &mut TaskWiring,
     ) -> Result<Box<dyn Step<In<S>>>, JobError> {
         let node = wiring.node(&self.name)?;
-        Ok(Box::new(WriterStep { node, sink: self.clone(), writer: None, woken: false }))
+        Ok(Box::new(WriterStep {
+            node,
+            sink: self.clone(),
+            writer: None,
+            woken: false,
+            finished: false,
+        }))
     }
 }
 
@@ -67,6 +73,7 @@ struct WriterStep<S: Sink> {
     sink: Arc<SinkNode<S>>,
     writer: Option<S::Writer>,
     woken: bool,
+    finished: bool,
 }
 
 impl<S: Sink> WriterStep<S> {
@@ -115,6 +122,10 @@ impl<S: Sink> Step<In<S>> for WriterStep<S> {
     }
 
     async fn drain(&mut self) -> Result<bool, TaskError> {
-        Ok(self.load() == Load::Idle)
+        if !self.finished && self.load() == Load::Idle {
+            self.finished = true;
+            self.writer().finish().await?;
+        }
+        Ok(self.finished)
     }
 }

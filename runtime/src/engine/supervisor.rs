@@ -66,6 +66,9 @@ impl Supervisor {
         mut control: Control,
     ) -> Result<Outcome, JobError> {
         let ending = self.attempt_until_ended(first, &mut control).await;
+        if matches!(ending, Ok(Outcome::Finished)) {
+            self.store.note_finish();
+        }
         // The handle sees the end when `control` goes, and the state must be unlocked by then.
         drop(self);
         ending
@@ -129,6 +132,7 @@ impl Supervisor {
             let job_id = format!("{name}.{}", uuid::Uuid::new_v4().simple());
             Restored { checkpoint: Checkpoint { job_id, ..Checkpoint::default() }, committed: true }
         });
+        self.store.note_start(&checkpoint.job_id);
         let faults = self.settings.fail_points.clone();
         let attempt = Attempt::new(self.token.child_token(), self.metrics.clone(), faults);
         let (events, received) = mpsc::unbounded_channel();

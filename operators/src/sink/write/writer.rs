@@ -29,6 +29,14 @@ pub struct BlobWriter {
 }
 
 impl BlobWriter {
+    /// How many unfinished rows the writers saved, if it was they who saved.
+    pub(crate) fn saved_rows(saved: &Saved) -> Option<usize> {
+        let count = |Stored::V1(rows)| -> Option<usize> {
+            Some(rows.decode().ok()?.iter().map(RecordBatch::num_rows).sum())
+        };
+        saved.all().ok()?.into_iter().map(count).sum()
+    }
+
     pub(in crate::sink) async fn open(
         destination: Arc<Destination>,
         context: &TaskContext,

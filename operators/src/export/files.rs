@@ -1,0 +1,106 @@
+//! Samples as plain files.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use blobflow_runtime::{
+    Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait,
+};
+
+use super::{ExportError, Sample, new_draft, prepare};
+
+/// Writes each [`Sample`]'s files into one folder, replacing any of the same name.
+///
+/// A file gets its name once it is whole. After a crash, those since the last checkpoint are
+/// written again. It keeps the counters `written.rows`, `committed.rows` and `committed.bytes`.
+///
+/// ```
+/// # use blobflow_runtime::Stream;
+/// use blobflow_operators::export::{FileSink, Sample};
+///
+/// fn save(samples: Stream<Sample>) {
+///     samples.sink("files", FileSink::new("photos"));
+/// }
+/// ```
+#[must_use]
+pub struct FileSink {
+    folder: PathBuf,
+    context: Option<TaskContext>,
+}
+
+impl FileSink {
+    /// Writes into `folder`, which is made if it is missing.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), context: None }
+    }
+}
+
+#[async_trait]
+impl Sink for FileSink {
+    type Writer = FileWriter;
+
+    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        let (folder, context) =
+            (self.folder.clone(), self.context.insert(recovery.context().clone()));
+        let sweep = move || prepare(&folder, |_| false).map_err(ExportError::output(&folder));
+        Ok(context.blocking(sweep).await??)
+    }
+
+    async fn writer(&mut self, context: &TaskContext, _: &Saved) -> Result<FileWriter, TaskError> {
+        Ok(FileWriter { folder: self.folder.clone(), context: context.clone(), unsynced: (0, 0) })
+    }
+
+    async fn commit(&mut self, _: u64, sealed: Vec<(u64, u64)>) -> Result<(), TaskError> {
+        let Some(context) = &self.context else { return Ok(()) };
+        for (samples, bytes) in sealed {
+            context.counter("committed.rows").add(samples);
+            context.counter("committed.bytes").add(bytes);
+        }
+        Ok(())
+    }
+}
+
+/// One task of a [`FileSink`]. Only the runtime uses it.
+pub struct FileWriter {
+    folder: PathBuf,
+    context: TaskContext,
+    /// Samples and bytes.
+    unsynced: (u64, u64),
+}
+
+#[async_trait]
+impl SinkWriter for FileWriter {
+    type In = Sample;
+    type Sealed = (u64, u64);
+
+    async fn write(&mut self, samples: Vec<Sample>) -> Result<(), TaskError> {
+        let members = samples.iter().flat_map(|sample| &sample.members);
+        self.unsynced.0 += samples.len() as u64;
+        self.unsynced.1 += members.map(|(_, content)| content.len()).sum::<u64>();
+        let (folder, context) = (self.folder.clone(), self.context.clone());
+        let write = move || samples.iter().try_for_each(|it| write_sample(it, &folder, &context));
+        self.context.blocking(write).await?
+    }
+
+    async fn seal(&mut self, _: &mut Snapshot) -> Result<Vec<(u64, u64)>, TaskError> {
+        if self.unsynced.0 == 0 {
+            return Ok(Vec::new());
+        }
+        let folder = self.folder.clone();
+        // One call for the file system costs far less than one for each small file.
+        let sync = move || File::open(folder).and_then(|it| Ok(rustix::fs::syncfs(it)?));
+        self.context.blocking(sync).await?.map_err(ExportError::output(&self.folder))?;
+        Ok(vec![std::mem::take(&mut self.unsynced)])
+    }
+}
+
+fn write_sample(sample: &Sample, folder: &Path, context: &TaskContext) -> Result<(), TaskError> {
+    for (name, content) in sample.files()? {
+        let (draft, path) = (folder.join(new_draft()), folder.join(name));
+        let mut file = File::create_new(&draft).map_err(ExportError::output(&path))?;
+        content.write_to(&mut file, &path, context)?;
+        fs::rename(&draft, &path).map_err(ExportError::output(&path))?;
+    }
+    context.counter("written.rows").add(1);
+    Ok(())
+}

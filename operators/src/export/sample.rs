@@ -1,0 +1,162 @@
+//! A few files that belong together, and their names.
+
+use std::collections::HashSet;
+use std::fmt::Write as _;
+use std::io::Write;
+use std::path::Path;
+
+use blobflow_runtime::{TaskContext, TaskError};
+use bytes::Bytes;
+use futures::TryStreamExt;
+
+use super::ExportError;
+use crate::blob::Descriptor;
+use crate::lookup::Resolver;
+
+/// The longest name that file systems take.
+const LONGEST_NAME: usize = 255;
+
+/// Files named `KEY.EXTENSION`. The [module's example](super) makes some.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Sample {
+    pub(super) key: String,
+    pub(super) members: Vec<(String, Content)>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Content {
+    Bytes(Bytes),
+    /// Too large for memory. The length is known.
+    Stored(Box<(Resolver, Descriptor)>, u64),
+}
+
+impl Sample {
+    /// Starts a sample, whose key no other may have.
+    ///
+    /// All but letters, digits, and `-` and `_` after the start is percent-encoded. So a key has no
+    /// dot, names no other folder, and stays distinct.
+    pub fn new(key: &str) -> Self {
+        Self { key: escape(key, char::is_alphanumeric), members: Vec::new() }
+    }
+
+    /// Adds a file. The extension may have dots, as in `left.jpg`, and no `/`.
+    pub fn with(mut self, extension: impl Into<String>, bytes: impl Into<Bytes>) -> Self {
+        self.members.push((extension.into(), Content::Bytes(bytes.into())));
+        self
+    }
+
+    /// Each file's name and content, if every name is safe and its own.
+    pub(super) fn files(&self) -> Result<Vec<(String, &Content)>, ExportError> {
+        let refuse = |why| ExportError::Refused(format!("the sample `{:.80}` {why}", self.key));
+        if self.key.is_empty() || self.members.is_empty() {
+            return Err(refuse("needs a key and at least one file".to_owned()));
+        }
+        let (mut seen, mut files) = (HashSet::new(), Vec::new());
+        for (extension, content) in &self.members {
+            let name = format!("{}.{extension}", self.key);
+            let is_odd = |letter: char| letter.is_control() || "/\\".contains(letter);
+            if extension.is_empty() || extension.contains(is_odd) {
+                return Err(refuse(format!("cannot have the extension {extension:?}")));
+            }
+            if name.len() > LONGEST_NAME {
+                return Err(refuse(format!(
+                    "has a name over {LONGEST_NAME} bytes; shorten its key"
+                )));
+            }
+            // The `webdataset` package ignores the letter case of extensions.
+            if !seen.insert(extension.to_lowercase()) {
+                return Err(refuse(format!("has the extension {extension:?} twice")));
+            }
+            files.push((name, content));
+        }
+        Ok(files)
+    }
+}
+
+/// Percent-encodes all but `-` and `_` after the start, and what is `plain`.
+pub(super) fn escape(text: &str, plain: impl Fn(char) -> bool) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for (at, letter) in text.char_indices() {
+        if plain(letter) || (at > 0 && "-_".contains(letter)) {
+            escaped.push(letter);
+        } else {
+            for byte in letter.encode_utf8(&mut [0; 4]).bytes() {
+                let _ = write!(escaped, "%{byte:02x}");
+            }
+        }
+    }
+    escaped
+}
+
+impl Content {
+    pub(super) fn len(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Stored(_, length) => *length,
+        }
+    }
+
+    /// Blocks. `path` is what errors call `out`.
+    pub(super) fn write_to(
+        &self,
+        out: &mut impl Write,
+        path: &Path,
+        context: &TaskContext,
+    ) -> Result<(), TaskError> {
+        let counter = context.counter("written.bytes");
+        let mut put = |bytes: &[u8]| {
+            if context.token().is_cancelled() {
+                return Err(TaskError::Cancelled);
+            }
+            counter.add(bytes.len() as u64);
+            let written = context.fail_point("export.write").and_then(|()| out.write_all(bytes));
+            Ok(written.map_err(ExportError::output(path))?)
+        };
+        match self {
+            Self::Bytes(bytes) => put(bytes),
+            Self::Stored(place, _) => tokio::runtime::Handle::current().block_on(async {
+                let (resolver, blob) = &**place;
+                let mut chunks = resolver.stream(blob).await?;
+                while let Some(chunk) = chunks.try_next().await? {
+                    put(&chunk)?;
+                }
+                Ok(())
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_text_leaves_the_folder_or_meets_another_key() {
+        let keys = ["../a", "a.b", "a%2eb", "/etc", "-rf", "__a__", "a\0", "a b", "фото_1-2"];
+        let escaped = keys.map(|key| Sample::new(key).key);
+        let wanted = [
+            "%2e%2e%2fa",
+            "a%2eb",
+            "a%252eb",
+            "%2fetc",
+            "%2drf",
+            "%5f_a__",
+            "a%00",
+            "a%20b",
+            keys[8],
+        ];
+        assert_eq!(escaped, wanted);
+    }
+
+    #[test]
+    fn a_sample_that_readers_would_misread_is_refused() {
+        let sample = |key: &str, extensions: &[&str]| {
+            let sample = extensions.iter().fold(Sample::new(key), |it, name| it.with(*name, "x"));
+            sample.files().is_ok()
+        };
+        assert!(sample("k", &["left.jpg", "json"]));
+        assert!(!sample("", &["jpg"]) && !sample("k", &[]) && !sample(&"k".repeat(252), &["jpg"]));
+        assert!(!sample("k", &["/../x"]) && !sample("k", &[""]) && !sample("k", &["jpg", "JPG"]));
+    }
+}

@@ -1,0 +1,157 @@
+//! The jobs that write to a table.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use blobflow_runtime::JobState;
+use paimon::DataSplit;
+use serde::Serialize;
+
+use super::{InspectError, Inspector, is_blob_file};
+use crate::mend::STATE_FOLDER;
+use crate::sink::BlobWriter;
+use crate::source::FilesPosition;
+use crate::table::commit::file_tag;
+
+/// One job's progress.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct JobStatus {
+    /// The job's name. That of `blobflow retry` is `.retry`.
+    pub name: String,
+    /// What it is doing.
+    pub phase: Phase,
+    /// The rows that it wrote to the table's current files. A retry writes none.
+    pub rows: u64,
+    /// Its last snapshot.
+    pub snapshot: Option<i64>,
+    /// When that was committed, in milliseconds since 1970.
+    pub committed_at: Option<u64>,
+    /// How many list files it had read to their end at its last checkpoint.
+    pub lists_done: Option<usize>,
+    /// How many rows it had read and not yet written then.
+    pub rows_waiting: Option<usize>,
+    /// Why its state cannot be read.
+    pub problem: Option<String>,
+}
+
+/// What a job is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Phase {
+    /// A run is alive.
+    Running,
+    /// Its last run reached the end of its input.
+    Finished,
+    /// Its last run stopped, failed or was killed.
+    Interrupted,
+    /// Its last run ended between a checkpoint and that checkpoint's commit.
+    CommitPending,
+    /// Its state is elsewhere, gone or unreadable.
+    #[default]
+    Unknown,
+}
+
+impl Phase {
+    pub(super) fn of(state: &JobState) -> Self {
+        match state {
+            _ if state.is_live() => Self::Running,
+            _ if state.has_pending_commit() => Self::CommitPending,
+            _ if state.is_finished() => Self::Finished,
+            _ => Self::Interrupted,
+        }
+    }
+}
+
+/// Each job's folder name and state.
+pub(super) type States = Vec<(String, Result<JobState, blobflow_runtime::StateError>)>;
+
+impl Inspector {
+    /// The states that lie in local folders.
+    pub(super) async fn states(&self) -> Result<States, InspectError> {
+        let own = Path::new(self.table.location()).join("blobflow");
+        let own = Some(own).filter(|own| own.is_absolute() && own.exists());
+        let roots: Vec<_> = own.into_iter().chain(self.state_dirs.iter().cloned()).collect();
+        let read = tokio::task::spawn_blocking(move || read_states(roots)).await;
+        read.map_err(self.table.fault("read the jobs of"))?
+    }
+
+    pub(super) async fn jobs(
+        &self,
+        table: &paimon::Table,
+        parts: &[DataSplit],
+    ) -> Result<Vec<JobStatus>, InspectError> {
+        // By the tag of each job's files.
+        let mut jobs = BTreeMap::<String, JobStatus>::new();
+        let snapshots = table.snapshot_manager().list_all().await;
+        for snapshot in snapshots.map_err(self.table.fault("read"))? {
+            let user = snapshot.commit_user();
+            if let ["blobflow", _sink, name, id] = user.split('.').collect::<Vec<_>>()[..] {
+                let job = jobs.entry(file_tag(user)).or_default();
+                job.name = if name.is_empty() { format!("{id:.12}") } else { name.to_owned() };
+                if job.snapshot < Some(snapshot.id()) {
+                    job.snapshot = Some(snapshot.id());
+                    job.committed_at = Some(snapshot.time_millis());
+                }
+            }
+        }
+        for part in parts {
+            let files = part.data_files().iter().filter(|file| !is_blob_file(file));
+            // Of the files over one range of rows, the oldest brought them.
+            let oldest = files.clone().map(|file| file.min_sequence_number).min();
+            let adds_rows = |file: &&paimon::spec::DataFileMeta| {
+                file.first_row_id.is_none() || Some(file.min_sequence_number) == oldest
+            };
+            for file in files.filter(adds_rows) {
+                if let Some(job) = super::tag_in(&file.file_name).and_then(|it| jobs.get_mut(it)) {
+                    job.rows += file.row_count.cast_unsigned();
+                }
+            }
+        }
+        let mut all = Vec::new();
+        for (name, state) in self.states().await? {
+            let ids = state.iter().flat_map(|state| state.ids());
+            let known =
+                ids.filter_map(|id| jobs.remove(&file_tag(id))).max_by_key(|it| it.snapshot);
+            let mut job = JobStatus { name, ..known.unwrap_or_default() };
+            match state {
+                Ok(state) => job.read(&state),
+                Err(error) => job.problem = Some(error.to_string()),
+            }
+            all.push(job);
+        }
+        all.extend(jobs.into_values());
+        all.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(all)
+    }
+}
+
+impl JobStatus {
+    fn read(&mut self, state: &JobState) {
+        self.phase = Phase::of(state);
+        if self.name == STATE_FOLDER {
+            return;
+        }
+        // A pipeline of another shape than `Ingest` has other nodes, and so no such figures.
+        let position = state.saved("input").all::<FilesPosition>().ok().and_then(|mut it| it.pop());
+        self.lists_done = position.map(|position| position.finished_files());
+        self.rows_waiting = self.lists_done.and(BlobWriter::saved_rows(&state.saved("sink")));
+    }
+}
+
+fn read_states(roots: Vec<PathBuf>) -> Result<States, InspectError> {
+    let mut states = States::new();
+    for root in roots {
+        let fault = |cause| InspectError::StateDir { path: root.clone(), cause };
+        let mut folders = vec![root.clone()];
+        for entry in std::fs::read_dir(&root).map_err(fault)? {
+            folders.push(entry.map_err(fault)?.path());
+        }
+        for folder in folders {
+            let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            states.extend(JobState::read(&folder).transpose().map(|state| (name, state)));
+        }
+    }
+    Ok(states)
+}

@@ -1,0 +1,198 @@
+//! Whether a table's files are intact.
+
+use std::collections::BTreeSet;
+use std::io::{self, Read, Seek, SeekFrom};
+
+use blobflow_runtime::BoxError;
+use futures::{StreamExt, TryStreamExt, stream};
+use paimon::DataSplit;
+use paimon::io::{FileIO, FileRead};
+use paimon::spec::DataFileMeta;
+use serde::Serialize;
+use tokio::runtime::Handle;
+
+use super::{AT_ONCE, InspectError, Inspector, descriptors, is_blob_file};
+use crate::blob::{BlobFileReader, Layout, arrays};
+use crate::lookup::scan::Scan;
+
+/// What [`Inspector::verify`] read, and what was wrong.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Verification {
+    /// The snapshot that was checked, if the table has one.
+    pub snapshot: Option<i64>,
+    /// The rows that could be read.
+    pub rows: u64,
+    /// The data files that are intact.
+    pub files: u64,
+    /// Their size.
+    pub bytes: u64,
+    /// Empty if the table is intact.
+    pub problems: Vec<Problem>,
+}
+
+/// A file that is damaged or gone.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[non_exhaustive]
+pub struct Problem {
+    /// The file.
+    pub path: String,
+    /// What is wrong with it.
+    pub reason: String,
+}
+
+impl Verification {
+    fn note(&mut self, path: String, size: Result<u64, BoxError>) {
+        match size {
+            Ok(size) => (self.files, self.bytes) = (self.files + 1, self.bytes + size),
+            Err(error) => self.problems.push(Problem { path, reason: error.to_string() }),
+        }
+    }
+}
+
+impl Inspector {
+    /// Reads the latest snapshot whole: each file's size, each BLOB record's CRC, each index and
+    /// every row. It goes on after a problem. `progress` gets the bytes done and their total.
+    pub async fn verify(&self, progress: impl Fn(u64, u64)) -> Result<Verification, InspectError> {
+        let (scan, io) =
+            (Scan::open(&self.table).await?, self.table.open().await?.file_io().clone());
+        let snapshot = scan.latest().await?.id;
+        let parts = scan.plan_whole(snapshot).await?;
+        let size = |part: &DataSplit| -> u64 {
+            part.data_files().iter().map(|file| file.file_size.cast_unsigned()).sum()
+        };
+        let (mut done, total) = (0, parts.iter().map(size).sum());
+        let (mut all, mut packs) = (Verification::default(), BTreeSet::new());
+        all.snapshot = Some(snapshot).filter(|id| *id > 0);
+
+        let check = |part: DataSplit| {
+            let (size, scan, io) = (size(&part), scan.clone(), io.clone());
+            async move { (size, check_part(scan, io, part).await) }
+        };
+        let mut checks = stream::iter(parts).map(check).buffer_unordered(AT_ONCE);
+        while let Some((size, (found, more_packs))) = checks.next().await {
+            (all.rows, all.files) = (all.rows + found.rows, all.files + found.files);
+            all.bytes += found.bytes;
+            all.problems.extend(found.problems);
+            packs.extend(more_packs);
+            done += size;
+            progress(done, total);
+        }
+        let check = async |path: String| {
+            let size = check_file(&io, &path, None, Some(Layout::Scalar)).await;
+            (path, size)
+        };
+        let mut checks = stream::iter(packs).map(check).buffer_unordered(AT_ONCE);
+        while let Some((path, size)) = checks.next().await {
+            all.note(path, size);
+        }
+        all.problems.sort();
+        Ok(all)
+    }
+}
+
+/// Also gives the packs that hold the BLOBs of a primary-key table's rows.
+async fn check_part(scan: Scan, io: FileIO, part: DataSplit) -> (Verification, BTreeSet<String>) {
+    let mut found = Verification::default();
+    for file in part.data_files() {
+        let column = file.write_cols.iter().flatten().next();
+        let column = column.and_then(|name| scan.schema().field_with_name(name).ok());
+        // The records of a column that was dropped or renamed still have their CRCs.
+        let layout = column.map_or(Layout::Scalar, |column| arrays::shape(column).0);
+        let path = part.data_file_path(file);
+        let size = check_file(&io, &path, Some(file), is_blob_file(file).then_some(layout)).await;
+        found.note(path, size);
+    }
+    if !found.problems.is_empty() {
+        return (found, BTreeSet::new());
+    }
+    let plain = part.data_files().iter().filter(|file| !is_blob_file(file));
+    let plain: Vec<_> = plain.map(|file| part.data_file_path(file)).collect();
+    // A task of its own, because damaged Parquet can make its reader panic.
+    let read = tokio::spawn(read_rows(scan, part)).await;
+    match read.map_err(BoxError::from).flatten() {
+        Ok((rows, packs)) => (Verification { rows, ..found }, packs),
+        Err(error) => {
+            found.files -= plain.len() as u64;
+            found.note(plain.join(" or "), Err(error));
+            (found, BTreeSet::new())
+        }
+    }
+}
+
+async fn read_rows(scan: Scan, part: DataSplit) -> Result<(u64, BTreeSet<String>), BoxError> {
+    let (mut chunks, mut rows, mut packs) = (scan.read(&part)?, 0, BTreeSet::new());
+    while let Some((batch, _)) = chunks.try_next().await? {
+        rows += batch.num_rows() as u64;
+        for column in scan.blob_columns().into_iter().filter(|_| scan.has_primary_key()) {
+            for row in 0..batch.num_rows() {
+                let blobs = descriptors(batch.column(column), row)?;
+                let uris = blobs.elements().map(|blob| blob.uri());
+                packs.extend(uris.filter(|uri| uri.ends_with(".managed.blob")).map(str::to_owned));
+            }
+        }
+    }
+    Ok((rows, packs))
+}
+
+/// Gives the file's size. Only a BLOB file has a `layout`.
+async fn check_file(
+    io: &FileIO,
+    path: &str,
+    listed: Option<&DataFileMeta>,
+    layout: Option<Layout>,
+) -> Result<u64, BoxError> {
+    let input = io.new_input(path)?;
+    if !input.exists().await? {
+        return Err("the file is gone".into());
+    }
+    let size = input.metadata().await?.size;
+    if let Some(listed) = listed.filter(|listed| listed.file_size.cast_unsigned() != size) {
+        return Err(format!("it has {size} bytes, and should have {}", listed.file_size).into());
+    }
+    let Some(layout) = layout else { return Ok(size) };
+    let file = Blocking { file: input.reader().await?, size, at: 0, runtime: Handle::current() };
+    let rows = tokio::task::spawn_blocking(move || {
+        let mut reader = BlobFileReader::open(file)?;
+        reader.verify(layout).map(|()| reader.rows() as i64)
+    });
+    match (rows.await??, listed) {
+        (rows, Some(listed)) if rows != listed.row_count => {
+            Err(format!("it has {rows} rows, and should have {}", listed.row_count).into())
+        }
+        _ => Ok(size),
+    }
+}
+
+/// A file of any warehouse, for a thread that may block.
+struct Blocking<F> {
+    file: F,
+    size: u64,
+    at: u64,
+    runtime: Handle,
+}
+
+impl<F: FileRead> Read for Blocking<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let range = self.at..self.size.min(self.at + buffer.len() as u64);
+        if range.is_empty() {
+            return Ok(0);
+        }
+        let bytes = self.runtime.block_on(self.file.read(range)).map_err(io::Error::other)?;
+        let count = bytes.as_ref().read(buffer)?;
+        self.at += count as u64;
+        Ok(count)
+    }
+}
+
+impl<F> Seek for Blocking<F> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let at = match to {
+            SeekFrom::Start(at) => Some(at),
+            SeekFrom::End(offset) => self.size.checked_add_signed(offset),
+            SeekFrom::Current(offset) => self.at.checked_add_signed(offset),
+        };
+        self.at = at.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.at)
+    }
+}

@@ -1,0 +1,124 @@
+//! A look at a job's state from outside the job, and the notes that a run leaves for it.
+//!
+//! | File | Meaning |
+//! |---|---|
+//! | `run-ID` | Empty. A run had this id, which a checkpoint may never have recorded |
+//! | `finished` | Empty. The last run reached the end of its input |
+//!
+//! Recovery reads neither, so a note that is lost costs only knowledge.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
+
+use super::{LocalStore, Restored, Store};
+use crate::{Saved, StateError};
+
+const RUN: &str = "run-";
+const FINISHED: &str = "finished";
+
+/// A viewer holds the lock for an instant, which must not pass for a live run.
+pub(super) fn lock_past_viewers(lock: &File) -> Result<(), TryLockError> {
+    for _ in 0..10 {
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            locked => return locked,
+        }
+    }
+    lock.try_lock()
+}
+
+impl Store {
+    pub(crate) fn note_start(&self, job_id: &str) {
+        let Self::Local(store) = self else { return };
+        let _ = fs::remove_file(store.dir.join(FINISHED));
+        let _ = File::create(store.dir.join(format!("{RUN}{job_id}")));
+    }
+
+    pub(crate) fn note_finish(&self) {
+        let Self::Local(store) = self else { return };
+        let _ = File::create(store.dir.join(FINISHED));
+    }
+}
+
+/// What a job's state folder says at one moment. Reading it changes nothing.
+///
+/// ```no_run
+/// use blobflow_runtime::JobState;
+///
+/// if let Some(job) = JobState::read("state")? {
+///     println!("running: {}, checkpoint: {}", job.is_live(), job.epoch());
+/// }
+/// # Ok::<(), blobflow_runtime::StateError>(())
+/// ```
+#[derive(Debug)]
+pub struct JobState {
+    is_live: bool,
+    is_finished: bool,
+    ids: Vec<String>,
+    restored: Option<Restored>,
+}
+
+impl JobState {
+    /// Reads a local folder, or gives `None` if no job has run there. It blocks.
+    pub fn read(dir: impl AsRef<Path>) -> Result<Option<Self>, StateError> {
+        let (dir, fault) = (dir.as_ref(), StateError::io(dir.as_ref()));
+        let lock = match File::open(dir.join("lock")) {
+            Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+                return Ok(None);
+            }
+            lock => lock.map_err(&fault)?,
+        };
+        // The ids come first, so that a run which is found dead is the run that they name.
+        let mut ids = Vec::new();
+        for entry in fs::read_dir(dir).map_err(&fault)? {
+            let name = entry.map_err(&fault)?.file_name();
+            ids.extend(name.to_str().and_then(|it| it.strip_prefix(RUN)).map(str::to_owned));
+        }
+        let is_live = match lock.try_lock_shared() {
+            Ok(()) => lock.unlock().map(|()| false).map_err(&fault)?,
+            Err(TryLockError::WouldBlock) => true,
+            Err(TryLockError::Error(cause)) => return Err(fault(cause)),
+        };
+        let store = LocalStore { dir: dir.to_owned(), lock };
+        // A live run may prune a checkpoint between the listing and the reading.
+        let restored = (0..8).fold(store.load(), |read, _| read.or_else(|_| store.load()))?;
+        ids.extend(restored.as_ref().map(|it| it.checkpoint.job_id.clone()));
+        ids.sort();
+        ids.dedup();
+        Ok(Some(Self { is_live, is_finished: dir.join(FINISHED).exists(), ids, restored }))
+    }
+
+    /// Whether a run holds the state now.
+    pub fn is_live(&self) -> bool {
+        self.is_live
+    }
+
+    /// Whether the last run reached the end of its input.
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    /// The last checkpoint's epoch, or 0 if there is none.
+    pub fn epoch(&self) -> u64 {
+        self.restored.as_ref().map_or(0, |it| it.checkpoint.epoch)
+    }
+
+    /// Whether the next run would start by committing the last checkpoint.
+    pub fn has_pending_commit(&self) -> bool {
+        self.restored.as_ref().is_some_and(|it| !it.committed)
+    }
+
+    /// How the [commit users](crate::Recovery::commit_user) of the job's runs end. A run that died
+    /// before the job's first checkpoint had an id of its own.
+    pub fn ids(&self) -> &[String] {
+        &self.ids
+    }
+
+    /// What the tasks of the node with this name saved in the last checkpoint.
+    pub fn saved(&self, node: &str) -> Saved {
+        let node = self.restored.as_ref().and_then(|it| it.checkpoint.nodes.get(node));
+        Saved::new(node.map(|node| node.tasks.clone()).unwrap_or_default(), 0, 1)
+    }
+}

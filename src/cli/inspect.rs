@@ -1,0 +1,177 @@
+//! `blobflow status`, `verify` and `clean`
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use blobflow::inspect::{Inspector, JobStatus, Leftover, Phase};
+use bytesize::ByteSize;
+use indicatif::ProgressStyle;
+use serde_json::json;
+
+use super::Exit;
+use super::report::by_count;
+use super::table_flags::TableFlags;
+use super::terminal::Terminal;
+
+pub(super) const STATUS_EXAMPLES: &str = "\
+Examples:
+  blobflow status --warehouse lake --table images
+  blobflow status --warehouse lake --table images --json | jq '.columns[].nulls'";
+
+pub(super) const VERIFY_EXAMPLES: &str = "\
+Example:
+  blobflow verify --warehouse lake --table images
+
+It reads every byte of the latest snapshot, and exits with 1 if a file is damaged or gone.";
+
+pub(super) const CLEAN_EXAMPLES: &str = "\
+Examples:
+  blobflow clean --warehouse lake --table images --dry-run
+  blobflow clean --warehouse lake --table images --state-dir /var/lib/blobflow
+
+It is safe while jobs run. A file stays unless its job's state shows that nothing needs it.";
+
+#[derive(clap::Args)]
+pub(super) struct Flags {
+    #[command(flatten)]
+    table: TableFlags,
+    /// Print the report as JSON
+    #[arg(long, help_heading = "Output")]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct JobFlags {
+    #[command(flatten)]
+    common: Flags,
+    /// Also look for jobs' state here, as given to `ingest`. Repeatable
+    #[arg(long, value_name = "DIR", help_heading = "Table")]
+    state_dir: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct CleanFlags {
+    #[command(flatten)]
+    jobs: JobFlags,
+    /// List the files, and remove none
+    #[arg(long, help_heading = "Table")]
+    dry_run: bool,
+}
+
+impl JobFlags {
+    fn inspector(&self) -> Result<Inspector, Exit> {
+        let inspector = Inspector::new(self.common.table.table()?);
+        Ok(self.state_dir.iter().fold(inspector, Inspector::state_dir))
+    }
+}
+
+impl Flags {
+    /// Prints one of the two, under the table's name.
+    fn report(&self, mut json: serde_json::Value, text: String, to: &Terminal) -> Result<(), Exit> {
+        let name = self.table.table()?.name();
+        json["table"] = name.as_str().into();
+        if self.json { to.result(json) } else { to.result(format!("{name}: {text}")) }
+    }
+}
+
+fn snapshot_text(snapshot: Option<i64>) -> String {
+    snapshot.map_or("no snapshot yet".to_owned(), |id| format!("snapshot {id}"))
+}
+
+pub(super) async fn status(flags: JobFlags, terminal: &Terminal) -> Result<(), Exit> {
+    let status = flags.inspector()?.status().await.map_err(Exit::failed)?;
+    let mut text = format!("{}\nrows      {}", snapshot_text(status.snapshot), status.rows);
+    for column in &status.columns {
+        let (name, size) = (column.name.escape_debug(), ByteSize(column.bytes));
+        text += &format!("\n\ncolumn    {name}\nobjects   {} ({size})", column.objects);
+        text += &by_count("NULLs", &column.nulls);
+    }
+    status.jobs.iter().for_each(|job| text += &job_text(job));
+    flags.common.report(json!(status), text, terminal)
+}
+
+fn job_text(job: &JobStatus) -> String {
+    let phase = match (job.phase, &job.problem) {
+        (_, Some(problem)) => problem,
+        (Phase::Running, _) => "running",
+        (Phase::Finished, _) => "finished",
+        (Phase::Interrupted, _) => "interrupted; run it again to go on",
+        (Phase::CommitPending, _) => "ended before its last commit; run it again to go on",
+        _ => "its state is not here; a local --state-dir would show more",
+    };
+    let mut progress = Vec::new();
+    progress.extend((job.rows > 0).then(|| format!("{} rows committed", job.rows)));
+    progress.extend(job.rows_waiting.filter(|it| *it > 0).map(|it| format!("{it} waiting")));
+    progress.extend(job.lists_done.map(|count| format!("lists read to the end: {count}")));
+    let mut text = format!("\n\njob       {}: {phase}", job.name.escape_debug());
+    if !progress.is_empty() {
+        text += &format!("\nprogress  {}", progress.join(", "));
+    }
+    if let Some(millis) = job.committed_at {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(millis);
+        let time = humantime::format_rfc3339_seconds(time);
+        text += &format!("\ncommit    {} at {time}", snapshot_text(job.snapshot));
+    }
+    text
+}
+
+pub(super) async fn verify(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
+    let (inspector, bar) = (Inspector::new(flags.table.table()?), terminal.show_bar());
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, ETA {eta}");
+    bar.iter().zip(style).for_each(|(bar, style)| bar.set_style(style));
+    let progress = |done, total| {
+        bar.iter().for_each(|bar| {
+            bar.set_length(total);
+            bar.set_position(done);
+        });
+    };
+    let found = inspector.verify(progress).await;
+    bar.iter().for_each(|bar| bar.finish_and_clear());
+    let found = found.map_err(Exit::failed)?;
+    let verdict = if found.problems.is_empty() { "intact" } else { "damaged" };
+    let mut text = format!("{}, {verdict}", snapshot_text(found.snapshot));
+    text += &format!("\nrows      {}", found.rows);
+    text += &format!("\nfiles     {} intact ({})", found.files, ByteSize(found.bytes));
+    for problem in &found.problems {
+        text += &format!("\nproblem   {}: {}", problem.path, problem.reason);
+    }
+    flags.report(json!(found), text, terminal)?;
+    match found.problems.len() {
+        0 => Ok(()),
+        count => Err(Exit::failed(format!("files that are damaged or gone: {count}"))),
+    }
+}
+
+pub(super) async fn clean(flags: CleanFlags, terminal: &Terminal) -> Result<(), Exit> {
+    let (inspector, dry_run) = (flags.jobs.inspector()?, flags.dry_run);
+    let found = if dry_run { inspector.leftovers().await } else { inspector.clean().await };
+    let (garbage, kept): (Vec<_>, Vec<_>) =
+        found.map_err(Exit::failed)?.into_iter().partition(Leftover::is_garbage);
+    let amount = |files: &[&Leftover]| {
+        let size = ByteSize(files.iter().map(|file| file.bytes).sum());
+        format!("{} file{} ({size})", files.len(), if files.len() == 1 { "" } else { "s" })
+    };
+    let verb = if dry_run { "would remove" } else { "removed" };
+    let mut text = format!("{verb} {}", amount(&garbage.iter().collect::<Vec<_>>()));
+    for file in garbage.iter().filter(|_| dry_run) {
+        text += &format!("\n  {}", file.path);
+    }
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for file in &kept {
+        let job = file.job.as_deref().unwrap_or_default().escape_debug();
+        let why = match file.phase {
+            Phase::Running => format!("job {job} is running"),
+            Phase::CommitPending => format!("job {job} has a commit pending; run it again first"),
+            _ => "their job's state is not here or unreadable, so it may still commit them; \
+                  pass its --state-dir"
+                .to_owned(),
+        };
+        by_reason.entry(why).or_default().push(file);
+    }
+    for (why, files) in by_reason {
+        text += &format!("\nkept {}: {why}", amount(&files));
+    }
+    let json = json!({ "dry_run": dry_run, "removed": garbage, "kept": kept });
+    flags.jobs.common.report(json, text, terminal)
+}

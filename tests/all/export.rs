@@ -1,0 +1,215 @@
+//! `blobflow export`, and its sinks
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use blobflow::export::{Export, Sample, TarSink};
+use blobflow::prelude::*;
+use blobflow::testing::Behaviour::{self, NotFound};
+use blobflow::testing::Origin;
+use serde_json::{Value, json};
+
+use crate::retry::{ingest, report};
+use crate::support::{Feed, Scratch, batch, checkpoint_until, files_in, python, rows_of, text};
+
+/// The files of a folder that are not hidden, by name.
+fn visible(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let name = |path: &Path| path.strip_prefix(folder).unwrap().to_str().unwrap().to_owned();
+    let files = files_in(folder).into_iter().filter(|path| !name(path).starts_with('.'));
+    files.map(|path| (name(&path), std::fs::read(path).unwrap())).collect()
+}
+
+/// Each shard's members. Shards are whole, and numbered without a gap.
+fn shards(folder: &Path) -> Vec<Vec<(String, Vec<u8>)>> {
+    let read = |(number, (name, bytes)): (usize, (String, Vec<u8>))| {
+        assert_eq!(name, format!("shard-{number:06}.tar"));
+        assert!(bytes.ends_with(&[0; 1024]));
+        let mut archive = tar::Archive::new(bytes.as_slice());
+        let members = archive.entries().unwrap().map(|entry| {
+            let (mut entry, mut content) = (entry.unwrap(), Vec::new());
+            entry.read_to_end(&mut content).unwrap();
+            (entry.path().unwrap().to_str().unwrap().to_owned(), content)
+        });
+        members.collect()
+    };
+    visible(folder).into_iter().enumerate().map(read).collect()
+}
+
+const JPEG: &[u8] = b"\xff\xd8\xff\xe0 and so on";
+
+/// Six rows with hostile keys. One has no BLOB, and one is too large for a batch.
+async fn fill(scratch: &Scratch) {
+    let web = |kind, size, name| scratch.origin.url(kind, size, name);
+    let rows = [
+        ("../../out.side", format!("file://{}", scratch.write("in/photo.png", JPEG).display())),
+        ("a.b", web(Behaviour::Ok, 100, "x.WEBP?size=1.5")),
+        ("dead", web(NotFound, 1, "gone")),
+        ("/abs", web(Behaviour::Ok, 0, "empty")),
+        (&"long".repeat(30), web(Behaviour::Ok, 20, "data.json")),
+        ("large", web(Behaviour::Ok, 9 << 20, "film.mp4")),
+    ];
+    let line =
+        |(id, url): &(&str, String)| format!("{}\n", json!({"id": id, "url": url, "alt": "a\nb"}));
+    scratch.write("rows.jsonl", rows.iter().map(line).collect::<String>());
+    ingest(scratch, &["rows.jsonl", "--allow-files", "in"]).await;
+}
+
+fn expected_media() -> BTreeMap<String, Vec<u8>> {
+    BTreeMap::from([
+        ("%2e%2e%2f%2e%2e%2fout%2eside.jpg".into(), JPEG.into()),
+        ("a%2eb.webp".into(), Origin::body("x.WEBP", 100)),
+        ("%2fabs.bin".into(), Vec::new()),
+        ("long".repeat(30) + ".blob.json", Origin::body("data.json", 20)),
+        ("large.mp4".into(), Origin::body("film.mp4", 9 << 20)),
+    ])
+}
+
+#[tokio::test]
+async fn files_and_shards_hold_the_same_samples_under_safe_names() {
+    let scratch = Scratch::new();
+    fill(&scratch).await;
+    let flags = ["--key", "id", "--caption", "alt"];
+    let done = report(&scratch, &[&["export", "out/files"], &flags[..]].concat(), 0).await;
+    assert_eq!((&done["samples"], &done["skipped"]), (&json!(5), &json!(1)));
+    let files = visible(&scratch.path("out/files"));
+    assert_eq!(files.len(), 15);
+    for (name, bytes) in expected_media() {
+        assert!(files.get(&name) == Some(&bytes), "{name} in {:?}", files.keys());
+    }
+    let record: Value = serde_json::from_slice(&files["a%2eb.json"]).unwrap();
+    assert_eq!((&record["id"], &record["blob_error"]), (&json!("a.b"), &Value::Null));
+    assert_eq!(files["a%2eb.txt"], b"a\nb");
+
+    let tars = ["export", "out/tars", "--format", "webdataset", "--shard-samples", "2"];
+    assert_eq!(report(&scratch, &[&tars[..], &flags].concat(), 0).await["shards"], 3);
+    let members = shards(&scratch.path("out/tars"));
+    assert_eq!(members.iter().map(Vec::len).collect::<Vec<_>>(), [6, 6, 3]);
+    assert!(members.concat().into_iter().collect::<BTreeMap<_, _>>() == files);
+    assert!(scratch.run(&[&tars[..], &flags].concat(), 0).await.0.contains("already"));
+    assert!(scratch.run(&tars, 1).await.1.contains("other columns"));
+    assert!(shards(&scratch.path("out/tars")) == members);
+}
+
+#[tokio::test]
+#[ignore = "needs pypaimon"]
+async fn the_webdataset_package_reads_the_shards() {
+    let scratch = Scratch::new();
+    fill(&scratch).await;
+    let export = ["export", "tars", "--format", "webdataset", "--shard-samples", "2"];
+    scratch.run(&[&export[..], &["--key", "id", "--columns", "blob"]].concat(), 0).await;
+    let read: Value = python("shard_digests.py", [scratch.path("tars")]).parse().unwrap();
+    let sample = |(name, bytes): (&String, &Vec<u8>)| {
+        let (key, extension) = name.split_once('.').unwrap();
+        (key.to_owned(), json!({ extension: crc32fast::hash(bytes) }))
+    };
+    assert_eq!(read, expected_media().iter().map(sample).collect::<Value>());
+}
+
+#[tokio::test]
+async fn each_element_of_a_collection_is_a_file() {
+    let scratch = Scratch::new();
+    let url = |name| scratch.origin.url(Behaviour::Ok, 10, name);
+    let named = json!({"../k": url("c.gif"), "K": url("d"), "k": url("e")});
+    let rows =
+        [json!({"urls": [url("a.png"), null, url("b")], "named": named}), json!({"urls": []})];
+    scratch.write("rows.jsonl", format!("{}\n{}\n", rows[0], rows[1]));
+    ingest(&scratch, &["rows.jsonl", "--fetch", "urls:list", "--fetch", "named:map"]).await;
+    assert_eq!(report(&scratch, &["export", "out"], 0).await["skipped"], 1);
+    let files = visible(&scratch.path("out"));
+    let endings: Vec<_> = files.keys().map(|name| &name[10..]).collect();
+    let wanted =
+        ["json", "list.0.png", "list.2.bin", "map.%2e%2e%2fk.gif", "map.%4b.bin", "map.k.bin"];
+    assert_eq!(endings, wanted);
+    assert_eq!(files.values().nth(2), Some(&Origin::body("b", 10)));
+}
+
+#[tokio::test]
+async fn it_refuses_before_it_writes() {
+    let scratch = Scratch::new();
+    fill(&scratch).await;
+    let refusals = [
+        (&["export", "in"][..], 2, "not empty"),
+        (&["export", "out", "--key", "name"], 2, "`id`"),
+        (&["export", "out", "--extension", "a/../b"], 2, "no extension"),
+        (&["export", "out", "--shard-samples", "5"], 2, "webdataset"),
+        (&["export", "out", "--key", "alt"], 1, "twice"),
+        (&["export", "out", "--key", "blob_error"], 1, "NULL"),
+    ];
+    for (arguments, code, message) in refusals {
+        assert!(scratch.run(arguments, code).await.1.contains(message), "{arguments:?}");
+        assert!(visible(&scratch.path("out")).is_empty());
+    }
+    assert_eq!(report(&scratch, &["export", "out"], 0).await["samples"], 5);
+}
+
+#[tokio::test]
+async fn an_interrupted_export_keeps_its_snapshot_and_its_place() {
+    let scratch = Scratch::new();
+    scratch.url_list(&[(Behaviour::Ok, 4 << 20); 7]);
+    ingest(&scratch, &["urls.csv", "--parallelism", "1"]).await;
+    let run = async || {
+        let job = scratch.job().checkpoint_every(std::time::Duration::ZERO).build();
+        let samples = Export::new(scratch.table()).columns(["blob"]).source("rows", &job).await;
+        samples.unwrap().sink("tar", TarSink::new(scratch.path("out")).shard_samples(3));
+        scratch.wait(job.start().await.unwrap()).await
+    };
+    scratch.faults.fail_nth("export.write", 6);
+    assert!(run().await.is_err());
+    ingest(&scratch, &["urls.csv", "--job", "again"]).await;
+    run().await.unwrap();
+    let (names, mut bodies): (Vec<_>, Vec<_>) =
+        shards(&scratch.path("out")).concat().into_iter().unzip();
+    assert_eq!(names, (0..7).map(|n| format!("{n:09}.bin")).collect::<Vec<_>>());
+    bodies.sort();
+    bodies.dedup();
+    assert_eq!(bodies.len(), 7);
+}
+
+async fn start_tars(scratch: &Scratch, feed: &Feed, tasks: usize) -> JobHandle {
+    let job = scratch.job().build();
+    let sample = |key: &str| Sample::new(key).with("txt", key.to_owned());
+    job.source("rows", feed.source())
+        .flat_map(move |rows| {
+            rows_of(&rows).iter().map(|it| sample(it["id"].text())).collect::<Vec<_>>()
+        })
+        .route("spread", Router::round_robin(), tasks)
+        .sink("tar", TarSink::new(scratch.path("out")).shard_samples(4));
+    job.start().await.unwrap()
+}
+
+#[tokio::test]
+async fn the_tar_sink_writes_each_sample_once_through_any_fault() {
+    let faults = [
+        ("export.write", 3),
+        ("export.rename", 2),
+        ("checkpoint.before_save", 1),
+        ("commit.after", 1),
+    ];
+    for ((point, nth), tasks) in faults.into_iter().flat_map(|it| [(it, 1), (it, 3)]) {
+        let (scratch, feed) = (Scratch::new(), Feed::default());
+        feed.push(batch([("id", text(0..10))]));
+        let job = start_tars(&scratch, &feed, 2).await;
+        checkpoint_until(&job, "tar.written.rows", 10).await;
+        job.checkpoint().await.unwrap();
+        assert!(shards(&scratch.path("out")).iter().all(|members| members.len() == 4));
+        scratch.faults.fail_nth(point, nth);
+        feed.push(batch([("id", text(10..30))]));
+        feed.end();
+        assert!(scratch.wait(job).await.is_err(), "{point}");
+        shards(&scratch.path("out"));
+
+        scratch.wait(start_tars(&scratch, &feed, tasks).await).await.unwrap();
+        let all = shards(&scratch.path("out"));
+        assert_eq!(files_in(scratch.path("out")).len(), all.len(), "a draft is left");
+        let number =
+            |(_, bytes): &(String, Vec<u8>)| str::from_utf8(bytes).unwrap().parse().unwrap();
+        let mut numbers: Vec<u32> = all.concat().iter().map(number).collect();
+        numbers.sort();
+        assert_eq!(numbers, (0..30).collect::<Vec<_>>(), "{point}");
+
+        std::fs::remove_dir_all(scratch.path("state")).unwrap();
+        let lost = scratch.wait(start_tars(&scratch, &feed, 1).await).await;
+        assert!(lost.unwrap_err().to_string().contains("not from this job"));
+    }
+}
