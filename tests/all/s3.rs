@@ -218,3 +218,21 @@ async fn wrong_settings_are_named_and_secrets_are_not() {
     let (_, errors) = finish(command.env_remove("AWS_ACCESS_KEY_ID").spawn().unwrap(), 1).await;
     assert!(errors.contains("found no credentials"), "{errors}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_table_in_a_bucket_is_mended_counted_verified_and_exported() {
+    let (scratch, folder) = (Scratch::new(), Folder::new());
+    let objects = [(Good, 5000), (blobflow::testing::Behaviour::DownOnce, 9 << 20)];
+    scratch.url_list(&objects);
+    let ingest = [&INGEST[..], &["--null-on-fetch-failure", "--retries", "0"]].concat();
+    run(&folder, &scratch, &ingest, 0).await;
+    assert!(run(&folder, &scratch, &["status"], 0).await.0.contains("1 http_5xx"));
+    assert!(run(&folder, &scratch, &["retry"], 0).await.0.contains("filled    1"));
+    assert!(run(&folder, &scratch, &["verify"], 0).await.0.contains("rows      2"));
+    run(&folder, &scratch, &["export", "out", "--key", "id"], 0).await;
+    assert!(std::fs::read(scratch.path("out/1.bin")).unwrap() == Origin::body("1", 9 << 20));
+    assert!(run(&folder, &scratch, &["clean"], 1).await.1.contains("object store"));
+    folder.download(&scratch);
+    scratch.assert_whole(&objects).await;
+}

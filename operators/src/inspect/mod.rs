@@ -100,7 +100,7 @@ pub(crate) fn descriptors(
 }
 
 /// Refuses a step that works on the local file system alone.
-pub(crate) fn expect_local(table: &Table, step: &str) -> Result<(), ReadError> {
+fn expect_local(table: &Table, step: &str) -> Result<(), ReadError> {
     if table.location().starts_with('/') {
         return Ok(());
     }

@@ -41,7 +41,6 @@ const NOTES: [&str; 4] = ["error", "size", "content_type", "sha256"];
 
 impl Plan {
     pub(super) async fn new(retry: Retry) -> Result<Self, RetryError> {
-        crate::inspect::expect_local(&retry.table, "retry")?;
         let whole = Scan::open(&retry.table).await?;
         let (definition, schema) = (whole.definition(), whole.schema());
         if whole.has_primary_key() {

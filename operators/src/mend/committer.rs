@@ -77,9 +77,10 @@ impl Attempt {
         while self.checked.id < latest {
             let snapshot = plan.table.snapshot_manager().get_snapshot(self.checked.id + 1).await;
             let snapshot = snapshot.map_err(plan.scan.address().fault("read"))?;
-            if snapshot.commit_user() != self.user
-                && plan.scan.step(&self.checked).await?.1 != Change::Added
-            {
+            // On an object store, a run that this one took over from may still commit once.
+            let is_ours = snapshot.commit_user() == self.user
+                && snapshot.commit_identifier() > self.recovered_epoch.cast_signed();
+            if !is_ours && plan.scan.step(&self.checked).await?.1 != Change::Added {
                 return Err(RetryError::Conflict(snapshot.id()).into());
             }
             self.checked = Mark::from(&snapshot);
