@@ -44,3 +44,10 @@ pub mod prelude {
     pub use crate::table::Table;
     pub use crate::{Ingest, Summary};
 }
+
+/// Compiles the examples in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/partitions.md")]
+#[doc = include_str!("../docs/writing-operators.md")]
+struct Manual;
