@@ -88,3 +88,14 @@ async fn we_read_pypaimons_files_and_append_to_its_table() {
     assert_eq!([&rows[0]["spare"], &rows[2]["spare"]], [&digest("z"), &Value::Null]);
     assert_eq!(rows[2]["day"], "2020-01-01");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs pypaimon"]
+async fn pypaimon_reads_merged_manifests_whole_and_by_partition() {
+    let scratch = crate::sink::after_many_commits().await;
+    assert_eq!(read_back(&scratch).len(), 110);
+    for day in ["0", "6"] {
+        let rows = python("read_table.py", [scratch.path("warehouse"), day.into()]);
+        assert_eq!(serde_json::from_str::<Vec<Value>>(&rows).unwrap().len(), 110 / 7 + usize::from(day == "0"));
+    }
+}

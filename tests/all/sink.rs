@@ -261,3 +261,28 @@ async fn the_fetch_operator_feeds_a_transform_and_survives_a_stop() {
     assert_eq!(scratch.column("blob").await, bodies);
     assert!(scratch.column("blob_error").await[2].text().starts_with("not_found"));
 }
+
+/// 110 commits of one row each, into seven partitions.
+pub async fn after_many_commits() -> Scratch {
+    let (scratch, feed) = (Scratch::new(), Feed::default());
+    let job = scratch.start(&feed, scratch.sink().fetch("url", "blob").partition_by(["day"]), 1).await;
+    for id in 0..110 {
+        let url = scratch.origin.url(Good, 9, &id.to_string());
+        feed.push(batch([("id", text([id])), ("day", text([id % 7])), ("url", text([url]))]));
+        checkpoint_until(&job, "sink.committed.rows", id + 1).await;
+    }
+    feed.end();
+    scratch.wait(job).await.unwrap();
+    scratch
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn merged_manifests_hold_every_row_without_the_small_ones() {
+    let scratch = after_many_commits().await;
+    let mut manifests = crate::support::files_in(format!("{}/manifest", scratch.table().location()));
+    manifests.retain(|path| !path.to_string_lossy().contains("manifest-list"));
+    manifests.sort_by_key(|path| path.metadata().unwrap().modified().unwrap());
+    // What expiring the snapshots before the merges would do.
+    manifests[..90].iter().for_each(|path| std::fs::remove_file(path).unwrap());
+    scratch.assert_whole(&[(Good, 9); 110]).await;
+}

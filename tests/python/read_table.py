@@ -1,4 +1,7 @@
-"""Prints the rows of default.t as JSON, in id order, with each BLOB as its SHA-256."""
+"""Prints the rows of default.t as JSON, in id order, with each BLOB as its SHA-256.
+
+Usage: read_table.py WAREHOUSE [DAY]
+"""
 
 import hashlib
 import json
@@ -33,6 +36,8 @@ def shown(value):
 
 
 reader = table.new_read_builder()
+for day in sys.argv[2:]:
+    reader = reader.with_filter(reader.new_predicate_builder().equal("day", day))
 rows = reader.new_read().to_arrow(reader.new_scan().plan().splits())
 rows = sorted(rows.to_pylist(), key=lambda row: int(row["id"]))
 json.dump(shown(rows), sys.stdout, default=str)
