@@ -96,6 +96,9 @@ async fn pypaimon_reads_merged_manifests_whole_and_by_partition() {
     assert_eq!(read_back(&scratch).len(), 110);
     for day in ["0", "6"] {
         let rows = python("read_table.py", [scratch.path("warehouse"), day.into()]);
-        assert_eq!(serde_json::from_str::<Vec<Value>>(&rows).unwrap().len(), 110 / 7 + usize::from(day == "0"));
+        assert_eq!(
+            serde_json::from_str::<Vec<Value>>(&rows).unwrap().len(),
+            110 / 7 + usize::from(day == "0")
+        );
     }
 }

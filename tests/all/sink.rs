@@ -265,7 +265,8 @@ async fn the_fetch_operator_feeds_a_transform_and_survives_a_stop() {
 /// 110 commits of one row each, into seven partitions.
 pub async fn after_many_commits() -> Scratch {
     let (scratch, feed) = (Scratch::new(), Feed::default());
-    let job = scratch.start(&feed, scratch.sink().fetch("url", "blob").partition_by(["day"]), 1).await;
+    let job =
+        scratch.start(&feed, scratch.sink().fetch("url", "blob").partition_by(["day"]), 1).await;
     for id in 0..110 {
         let url = scratch.origin.url(Good, 9, &id.to_string());
         feed.push(batch([("id", text([id])), ("day", text([id % 7])), ("url", text([url]))]));
@@ -279,7 +280,8 @@ pub async fn after_many_commits() -> Scratch {
 #[tokio::test(flavor = "multi_thread")]
 async fn merged_manifests_hold_every_row_without_the_small_ones() {
     let scratch = after_many_commits().await;
-    let mut manifests = crate::support::files_in(format!("{}/manifest", scratch.table().location()));
+    let mut manifests =
+        crate::support::files_in(format!("{}/manifest", scratch.table().location()));
     manifests.retain(|path| !path.to_string_lossy().contains("manifest-list"));
     manifests.sort_by_key(|path| path.metadata().unwrap().modified().unwrap());
     // What expiring the snapshots before the merges would do.

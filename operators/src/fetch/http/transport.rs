@@ -22,6 +22,7 @@ use hyper::body::{Body, Incoming};
 use hyper::client::conn::http2;
 use percent_encoding::percent_decode_str;
 use rustix::io::Errno;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, error::Elapsed, timeout};
 use url::{Position, Url};
 
@@ -39,6 +40,7 @@ use crate::fetch::target::authority;
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 /// An unwanted body up to this size has probably arrived, so its connection can be kept.
 const DRAINABLE: u64 = 16 << 10;
+const ALL_TURNS: usize = 1 << 16;
 
 /// The connections to one host. The idle ones close when the last clone goes.
 #[derive(Clone)]
@@ -55,6 +57,10 @@ struct Connections {
     idle: Mutex<Vec<(Instant, Box<Http1>)>>,
     shared: Mutex<Option<(Instant, http2::SendRequest<NoBody>)>>,
     has_large_heads: AtomicBool,
+    /// Turns to open a connection. A TLS handshake costs more than most objects, so they start at
+    /// one and double with each round, and a fetch takes a connection that comes free first.
+    turns: Semaphore,
+    came_free: Notify,
 }
 
 impl Client {
@@ -74,6 +80,8 @@ impl Client {
             idle: Mutex::default(),
             shared: Mutex::default(),
             has_large_heads: AtomicBool::new(false),
+            turns: Semaphore::new(if url.scheme() == "https" { 1 } else { ALL_TURNS }),
+            came_free: Notify::new(),
         })))
     }
 
@@ -87,7 +95,7 @@ impl Client {
         let had_room = self.0.has_large_heads.load(Relaxed);
         let (link, is_reused) = match self.kept_link().await {
             Some(link) => (link, true),
-            None => (Box::pin(self.new_link(route, had_room)).await?, false),
+            None => Box::pin(self.next_link(route, had_room)).await?,
         };
         let request = self.request(url, &path, headers, route, &link)?;
         let (answer, connection) = match link {
@@ -137,6 +145,28 @@ impl Client {
             let fits = connection.is_roomy || !self.0.has_large_heads.load(Relaxed);
             if is_fresh(&since) && fits && connection.is_usable().await {
                 return Some(Link::Http1(connection));
+            }
+        }
+    }
+
+    /// Also tells whether the connection was used before.
+    async fn next_link(&self, route: &Route, roomy: bool) -> Result<(Link, bool), Setback> {
+        let turns = &self.0.turns;
+        loop {
+            let turn = tokio::select! {
+                biased;
+                turn = turns.acquire() => turn.ok(),
+                () = self.0.came_free.notified() => None,
+            };
+            if let Some(link) = self.kept_link().await {
+                return Ok((link, true));
+            }
+            if turn.is_some() {
+                let link = self.new_link(route, roomy).await;
+                // Fetches must not queue up to learn, one timeout each, that the host is down.
+                let more = if link.is_ok() { 1 } else { ALL_TURNS };
+                turns.add_permits(if turns.available_permits() < ALL_TURNS { more } else { 0 });
+                return Ok((link?, false));
             }
         }
     }
@@ -284,6 +314,7 @@ impl Drop for Response {
             (is_near_end, self.connection.take(), self.home.upgrade())
         {
             lock(&home.idle).push((Instant::now(), connection));
+            home.came_free.notify_one();
         }
     }
 }
