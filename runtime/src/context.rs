@@ -97,7 +97,8 @@ impl TaskContext {
     /// Runs `work` in the background. Its error or panic ends the task, and it is dropped when the
     /// task ends.
     pub fn spawn(&self, work: impl Future<Output = Result<(), TaskError>> + Send + 'static) {
-        let scope = self.0.scope.clone();
+        // Boxed, or each layer around it would hold a copy.
+        let (scope, work) = (self.0.scope.clone(), Box::pin(work));
         let supervised = async move {
             let work = AssertUnwindSafe(work).catch_unwind();
             match scope.token.run_until_cancelled(work).await {

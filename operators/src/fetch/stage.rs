@@ -67,7 +67,7 @@ impl<'a> Stage<'a> {
         if self.buffered > room
             || (self.buffered >= PACK_BELOW as u64 && self.task.budget.is_spent())
         {
-            self.flush(false).await?;
+            Box::pin(self.flush(false)).await?;
         }
         Ok(())
     }
@@ -130,7 +130,7 @@ impl<'a> Stage<'a> {
     pub async fn finish(mut self, len: u64, traits: Traits) -> Result<Staged, Fault> {
         self.read_ahead.clear();
         if self.spill.is_some() || (len > 0 && self.task.budget.is_spent()) {
-            self.flush(true).await?;
+            Box::pin(self.flush(true)).await?;
         }
         self.seal_packed();
         let Self { chunks, spill, charge, crc, .. } = self;

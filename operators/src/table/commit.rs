@@ -15,7 +15,7 @@ use paimon::spec::Snapshot;
 use paimon::{CommitMessage, TableCommit};
 
 use super::exclusive::Attempt;
-use super::{Table, TableError};
+use super::{Table, TableError, manifests};
 
 /// Snapshots that are read at once.
 const READ_AHEAD: usize = 16;
@@ -102,6 +102,10 @@ impl Committer {
             let Err(error) = result else {
                 (self.seen, self.committed_epoch) = (self.seen + 1, epoch as i64);
                 self.snapshot.set(self.seen.cast_unsigned());
+                // The rows are in, and a later commit tries this again.
+                if let Err(error) = Box::pin(manifests::merge_if_due(table, self.seen)).await {
+                    tracing::warn!(%error, "cannot merge the table's manifests");
+                }
                 return Ok(());
             };
             let took = started.elapsed();

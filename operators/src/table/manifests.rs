@@ -9,7 +9,8 @@ use paimon::spec::{
 };
 
 /// This many small manifests at the end of the list are merged.
-const MERGE_AT: usize = 50;
+const MERGE_AT: usize = 30;
+const LOOK_EVERY: i64 = 16;
 /// A manifest with this many entries is left alone.
 const FULL: usize = 2048;
 const COMMIT_USER: &str = "blobflow-manifests";
@@ -17,6 +18,10 @@ const COMMIT_USER: &str = "blobflow-manifests";
 /// Publishes a COMPACT snapshot with the same files as snapshot `id`, if that is worth it and `id`
 /// is still the latest.
 pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Result<()> {
+    // Looking reads the whole list again, so not every commit does.
+    if id % LOOK_EVERY != 0 {
+        return Ok(());
+    }
     let (io, snapshots) = (table.file_io(), table.snapshot_manager());
     let latest = snapshots.get_snapshot(id).await?;
     let mut list = Vec::new();
@@ -24,7 +29,9 @@ pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Resu
         list.extend(ManifestList::read(io, &snapshots.manifest_path(name)).await?);
     }
     let is_small = |it: &&ManifestFileMeta| {
-        it.num_added_files() < FULL as i64 && it.num_deleted_files() == 0 && it.extra_files().is_none()
+        it.num_added_files() < FULL as i64
+            && it.num_deleted_files() == 0
+            && it.extra_files().is_none()
     };
     let small = list.split_off(list.len() - list.iter().rev().take_while(is_small).count());
     if small.len() < MERGE_AT {
@@ -95,16 +102,20 @@ fn describe(
     let schema = entries.iter().map(|entry| entry.file().schema_id).max().unwrap_or(0);
     let buckets = || entries.iter().map(ManifestEntry::bucket);
     let levels = || entries.iter().map(|entry| entry.file().level);
-    let row_ids = entries.iter().map(ManifestEntry::file).map(|file| {
-        file.first_row_id.map(|first| [first, first + file.row_count - 1])
-    });
+    let row_ids = entries
+        .iter()
+        .map(ManifestEntry::file)
+        .map(|file| file.first_row_id.map(|first| [first, first + file.row_count - 1]));
     let row_ids = row_ids.collect::<Option<Vec<_>>>().unwrap_or_default().concat();
     Ok(ManifestFileMeta::new(name, size, entries.len() as i64, 0, stats, schema)
         .with_bucket_level_stats(buckets().min(), buckets().max(), levels().min(), levels().max())
         .with_row_id_stats(row_ids.iter().min().copied(), row_ids.iter().max().copied()))
 }
 
-fn partition_ranges(fields: &[DataField], entries: &[ManifestEntry]) -> paimon::Result<serde_json::Value> {
+fn partition_ranges(
+    fields: &[DataField],
+    entries: &[ManifestEntry],
+) -> paimon::Result<serde_json::Value> {
     let [mut least, mut most] = [(); 2].map(|()| BinaryRowBuilder::new(fields.len() as i32));
     let mut nulls = Vec::new();
     for (at, field) in fields.iter().enumerate() {

@@ -2,6 +2,7 @@
 
 pub(crate) mod commit;
 mod exclusive;
+mod manifests;
 mod routes;
 mod shards;
 

@@ -106,7 +106,7 @@ impl Body {
                 Ok(chunk)
             }
             Source::Encoded(encoded) => {
-                let chunk = encoded.chunk().await.map_err(broken);
+                let chunk = Box::pin(encoded.chunk()).await.map_err(broken);
                 self.unbilled += encoded.received.swap(0, Relaxed);
                 chunk
             }

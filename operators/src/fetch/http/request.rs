@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -70,7 +71,7 @@ impl<'a> Requester<'a> {
         for _ in 0..=MAX_REDIRECTS {
             let host = self.task.shared.hosts.of_url(&url);
             if obey_robots {
-                robots::check(self, &host, &url).await?;
+                Box::pin(robots::check(self, &host, &url)).await?;
             }
             let secure = url.scheme() == "https";
             was_secure |= secure;
@@ -222,7 +223,7 @@ impl<'a> Requester<'a> {
             headers.extend(route.headers.clone());
         }
         let patience = settings.connect_timeout + settings.idle_timeout;
-        let sent = self.watch.limit(patience, client.get(url, headers, route)).await;
+        let sent = self.watch.limit(patience, pin!(client.get(url, headers, route))).await;
         match (sent.unwrap_or_else(|late| Err(Setback::Transient(late))), &route.proxy) {
             (Ok(response), Some(_)) if response.status() == 407 && !is_tls(url) => {
                 Err(local(proxy_fault("it wants other credentials (HTTP 407)")))

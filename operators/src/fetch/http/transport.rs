@@ -1,7 +1,7 @@
 //! One HTTP exchange, on a new or a kept connection.
 //!
-//! It uses hyper's connections directly. reqwest on top of them costs about twice the CPU for a
-//! small object, and cannot bound a connection's read buffer.
+//! It uses hyper's connections directly. reqwest on top of them adds a task and a wake-up to each
+//! exchange, and cannot bound a connection's read buffer.
 
 use std::error::Error;
 use std::future::poll_fn;
