@@ -4,8 +4,8 @@
 //! would slow down for as long as a job runs.
 
 use paimon::spec::{
-    BinaryRow, BinaryRowBuilder, CommitKind, DataField, Datum, Manifest, ManifestEntry,
-    ManifestFileMeta, ManifestList, Snapshot,
+    BinaryRow, CommitKind, DataField, Datum, Manifest, ManifestEntry, ManifestFileMeta,
+    ManifestList, Snapshot,
 };
 
 /// This many small manifests at the end of the list are merged.
@@ -100,15 +100,12 @@ fn describe(
         paimon::Error::DataInvalid { message, source: Some(cause.into()) }
     })?;
     let schema = entries.iter().map(|entry| entry.file().schema_id).max().unwrap_or(0);
-    let buckets = || entries.iter().map(ManifestEntry::bucket);
-    let levels = || entries.iter().map(|entry| entry.file().level);
     let row_ids = entries
         .iter()
         .map(ManifestEntry::file)
         .map(|file| file.first_row_id.map(|first| [first, first + file.row_count - 1]));
     let row_ids = row_ids.collect::<Option<Vec<_>>>().unwrap_or_default().concat();
     Ok(ManifestFileMeta::new(name, size, entries.len() as i64, 0, stats, schema)
-        .with_bucket_level_stats(buckets().min(), buckets().max(), levels().min(), levels().max())
         .with_row_id_stats(row_ids.iter().min().copied(), row_ids.iter().max().copied()))
 }
 
@@ -116,8 +113,7 @@ fn partition_ranges(
     fields: &[DataField],
     entries: &[ManifestEntry],
 ) -> paimon::Result<serde_json::Value> {
-    let [mut least, mut most] = [(); 2].map(|()| BinaryRowBuilder::new(fields.len() as i32));
-    let mut nulls = Vec::new();
+    let (mut least, mut most, mut nulls) = (Vec::new(), Vec::new(), Vec::new());
     for (at, field) in fields.iter().enumerate() {
         let mut values: Vec<Datum> = Vec::new();
         for entry in entries {
@@ -125,15 +121,13 @@ fn partition_ranges(
             values.extend(partition.get_datum(at, field.data_type())?);
         }
         nulls.push(entries.len() - values.len());
-        let smallest = values.iter().reduce(|one, other| if other < one { other } else { one });
-        let largest = values.iter().reduce(|one, other| if other > one { other } else { one });
-        for (row, value) in [(&mut least, smallest), (&mut most, largest)] {
-            match value {
-                Some(value) => row.write_datum(at, value, field.data_type()),
-                None => row.set_null_at(at),
-            }
-        }
+        least.push(values.iter().reduce(|one, next| if next < one { next } else { one }).cloned());
+        most.push(values.iter().reduce(|one, next| if next > one { next } else { one }).cloned());
     }
-    let (least, most) = (least.build_serialized(), most.build_serialized());
+    let [least, most] = [least, most].map(|row| {
+        let types = fields.iter().map(DataField::data_type);
+        let row: Vec<_> = row.iter().map(Option::as_ref).zip(types).collect();
+        BinaryRow::from_datums(&row).to_serialized_bytes()
+    });
     Ok(serde_json::json!({"_MIN_VALUES": least, "_MAX_VALUES": most, "_NULL_COUNTS": nulls}))
 }
