@@ -76,7 +76,9 @@ def checkpoints(binary: Path) -> str:
     for work in map(workloads.make, ("small", "images", "web")):
         runs: dict[str, list[Cost]] = {"1s": [], "1h": []}
         for interval in [*runs] * 3:
-            runs[interval].append(run_workload(binary, work, "-v", "--checkpoint-interval", interval))
+            runs[interval].append(
+                run_workload(binary, work, "-v", "--checkpoint-interval", interval)
+            )
         often, never = (measure.median(costs).seconds for costs in runs.values())
         p99 = percentile(checkpoint_seconds("".join(cost.log for cost in runs["1s"])), 0.99)
         figures.append(f"{work.name}: {often:.2f} s against {never:.2f} s, p99 {p99:.2f} s")
@@ -172,11 +174,15 @@ def huge_object(binary: Path) -> str:
         rows = reader.new_read().to_arrow(reader.new_scan().plan().splits())
         if hashlib.sha256(rows["blob"][0].as_buffer()).digest() != digest.digest():
             raise SystemExit("the huge object was stored wrongly")
-    return f"2 GiB + 1 byte with --memory 64MiB: exact, {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB"
+    return (
+        f"2 GiB + 1 byte with --memory 64MiB: exact, {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB"
+    )
 
 
 def main() -> None:
-    cases = {it.__name__: it for it in (growth, checkpoints, commits, stopping, backfill, huge_object)}
+    cases = {
+        it.__name__: it for it in (growth, checkpoints, commits, stopping, backfill, huge_object)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
     parser.add_argument("--cases", nargs="+", default=cases, choices=cases)

@@ -56,7 +56,9 @@ def main() -> None:
         found = sorted((n, hashlib.sha256(blob).digest()) for n, blob in blobs_by_id(warehouse))
     expected = [(n, hashlib.sha256(path.read_bytes()).digest()) for n, path in enumerate(files)]
     if found != expected or before == len(files):
-        raise SystemExit(f"wrong table: {len(found)} rows for {len(files)} files, {before} at first")
+        raise SystemExit(
+            f"wrong table: {len(found)} rows for {len(files)} files, {before} at first"
+        )
     print(f"{len(files)} files, killed after {before}: each is there once with its SHA-256")
 
 

@@ -31,9 +31,13 @@ impl Reading {
     fn expected_rows(&self) -> Option<u64> {
         let (read, total) = (self.get("input.bytes_read"), self.get("input.bytes_total"));
         let read_before = self.get("input.bytes_skipped");
-        let share = read.checked_sub(read_before)? as f64 / total.checked_sub(read_before)? as f64;
-        let rows = self.get("input.rows") as f64 / share.min(1.0);
-        (share > 0.0 && share.is_finite()).then(|| (rows as u64).max(self.rows()))
+        let share = match (read.checked_sub(read_before)?, total.checked_sub(read_before)?) {
+            (_, 0) if total > 0 => 1.0,
+            (0, _) | (_, 0) => return None,
+            (read, total) => (read as f64 / total as f64).min(1.0),
+        };
+        let rows = self.get("sink.restored.rows") + (self.get("input.rows") as f64 / share) as u64;
+        Some(rows.max(self.rows()))
     }
 
     fn nulls(&self) -> String {
@@ -146,7 +150,8 @@ mod tests {
             ("input.bytes_total", 1000),
             ("input.bytes_skipped", 600),
             ("input.bytes_read", 700),
-            ("input.rows", 500),
+            ("input.rows", 450),
+            ("sink.restored.rows", 200),
             ("sink.written.rows", 200),
             ("sink.fetch.bytes", 2048),
             ("sink.fetch.failed.dns", 1),

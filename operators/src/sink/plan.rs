@@ -12,7 +12,7 @@ use blobflow_runtime::TaskError;
 use paimon::spec::RowKind;
 
 use super::builder::Settings;
-use super::schema::{Note, expect_partition_type, fits};
+use super::schema::{Note, cast_exactly, expect_partition_type, fits};
 use super::{Detail, SinkError, Staging};
 use crate::batch::cast_strictly;
 use crate::blob::{Layout, arrays};
@@ -197,6 +197,10 @@ impl Plan {
         Ok(())
     }
 
+    fn is_in_table(&self, field: &Field) -> bool {
+        self.columns.iter().any(|(column, _)| column.name() == field.name())
+    }
+
     pub(super) fn has_key(&self) -> bool {
         !self.key_columns.is_empty()
     }
@@ -208,10 +212,12 @@ impl Plan {
             let problem = match column::position(&self.working, field.name()) {
                 Some(at) if given[at].replace(values).is_none() => continue,
                 Some(_) => "the input has it twice",
-                None if self.columns.iter().any(|it| it.0.name() == field.name()) => {
-                    "the sink fills it, so drop it from the input"
+                // Saved rows have every plain column, and this run may fill one that theirs did not.
+                None if self.is_in_table(field) && values.null_count() == values.len() => continue,
+                None if self.is_in_table(field) => "the sink fills it, so drop it from the input",
+                None => {
+                    "the table lacks it; drop it, name it in --row-kind if it holds row kinds, or write to a new table"
                 }
-                None => "the table lacks it; drop it, or write to a new table",
             };
             return Err(ColumnError::new(field.name(), problem).into());
         }
@@ -265,7 +271,10 @@ pub(super) fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef, Colu
             format!("the input has {from}, the table {to}"),
         ));
     }
-    let values = cast_strictly(values, to).map_err(ColumnError::at(field.name()))?;
+    let values = cast_exactly(values, to).map_err(|cause| {
+        let remedy = "mend that value, or write to a table in which the column is text";
+        ColumnError::new(field.name(), format!("{cause}; {remedy}"))
+    })?;
     if !field.is_nullable() && values.null_count() > 0 {
         return Err(not_null(field));
     }

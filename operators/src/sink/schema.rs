@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use arrow_schema::{DataType, Field, Schema, TimeUnit};
+use arrow_array::ArrayRef;
+use arrow_schema::{ArrowError, DataType, Field, Schema, TimeUnit};
 use blobflow_runtime::TaskError;
 use paimon::arrow::arrow_to_paimon_type;
 use paimon::spec::{self, ArrayType, BlobType, MapType};
 
 use super::builder::Settings;
 use super::{Detail, SinkError};
+use crate::batch::{cast_strictly, row_keys};
 use crate::blob::{Layout, arrays};
 use crate::column::{self, ColumnError};
 use crate::fetch::rows::ColumnReader;
@@ -112,8 +114,30 @@ pub(super) fn for_new_table(
     if !partitions.is_empty() {
         schema = schema.partition_keys(partitions).option("partition.legacy-name", "false");
     }
+    for (key, value) in &settings.options {
+        let is_valid = match key.as_str() {
+            "file.format" => value == "parquet",
+            "file.compression" => {
+                ["zstd", "snappy", "lz4", "gzip", "none"].contains(&value.as_str())
+            }
+            "target-file-size" | "blob.target-file-size" => {
+                value.parse::<bytesize::ByteSize>().is_ok()
+            }
+            _ => true,
+        };
+        if !is_valid {
+            return Err(SinkError::refused(format!(
+                "cannot write a table with {key}={value}; mend or drop that option"
+            ))
+            .into());
+        }
+    }
     let schema = schema.options(settings.options.iter().cloned()).build();
-    Ok(schema.map_err(|error| SinkError::refused(format!("Paimon refuses this table: {error}")))?)
+    Ok(schema.map_err(|error| {
+        SinkError::refused(format!(
+            "Paimon refuses this table: {error}; rename that column or change that option"
+        ))
+    })?)
 }
 
 pub(super) fn expect_partition_type(field: &Field) -> Result<(), ColumnError> {
@@ -141,7 +165,10 @@ fn blob_type(source: &Field) -> Result<spec::DataType, ColumnError> {
 
 fn paimon_type(field: &Field) -> Result<spec::DataType, ColumnError> {
     arrow_to_paimon_type(&storable(field.data_type()), true).map_err(|_| {
-        let problem = format!("Paimon has no type for {}; cast or drop it", field.data_type());
+        let problem = format!(
+            "Paimon has no type for {}; convert or remove it in the list",
+            field.data_type()
+        );
         ColumnError::new(field.name(), problem)
     })
 }
@@ -192,4 +219,52 @@ pub(super) fn fits(from: &DataType, to: &DataType) -> bool {
         }
     };
     same_meaning && arrow_cast::can_cast_types(from, to)
+}
+
+/// Arrow rounds times, decimals and large integers without a word.
+pub(super) fn cast_exactly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
+    use DataType::*;
+    let (cast, from) = (cast_strictly(values, to)?, storable(values.data_type()));
+    let finest = match to {
+        _ if from == *to => return Ok(cast),
+        Timestamp(_, zone) => Timestamp(TimeUnit::Nanosecond, zone.clone()),
+        Time32(_) => Time64(TimeUnit::Nanosecond),
+        Decimal128(..) if from == Utf8 => Decimal256(76, 38),
+        Float64 if from.is_integer() => from,
+        _ => return Ok(cast),
+    };
+    let [before, after] = [values, &cast].map(|side| row_keys(&[arrow_cast::cast(side, &finest)?]));
+    match before?.iter().zip(&after?).position(|(before, after)| before != after) {
+        None => Ok(cast),
+        Some(row) => {
+            let value = arrow_cast::display::array_value_to_string(values, row)?;
+            Err(ArrowError::CastError(format!("{value} would be rounded to fit {to}")))
+        }
+    }
+}
+
+/// Says where this run's settings differ from those that the table was created with.
+pub(super) fn warn_of_differences(settings: &Settings, table: &paimon::Table) {
+    let options = table.schema().options();
+    for (key, wanted) in settings.options.iter().filter(|(key, it)| options.get(key) != Some(it)) {
+        tracing::warn!("the table exists, so its option {key} is not set to {wanted}");
+    }
+    let sources = settings.columns.iter().map(|it| (SOURCE_OPTION, &it.target, &it.source));
+    let hashes = settings.hashes.iter().map(|(target, hashes)| (HASH_OPTION, target, hashes));
+    let given: Vec<_> = sources.chain(hashes).collect();
+    for (prefix, flag) in [(SOURCE_OPTION, "--fetch"), (HASH_OPTION, "--verify-hash")] {
+        let recorded = options.iter().filter_map(|(key, it)| Some((key.strip_prefix(prefix)?, it)));
+        for (blob, column) in recorded {
+            let is_same = |it: &(_, &String, &String)| {
+                it.0 == prefix
+                    && it.1.eq_ignore_ascii_case(blob)
+                    && it.2.eq_ignore_ascii_case(column)
+            };
+            if !given.iter().any(is_same) {
+                tracing::warn!(
+                    "the table was created with {flag} {column}:{blob}, and this run is not"
+                );
+            }
+        }
+    }
 }

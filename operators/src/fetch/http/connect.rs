@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::Uri;
@@ -15,7 +16,7 @@ use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::connect::dns::Name;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::legacy::connect::{Connection, HttpConnector};
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use rustls::ClientConfig;
 use tower_service::Service;
 
@@ -28,6 +29,7 @@ const READ_BUFFER: usize = 64 << 10;
 /// What browsers accept in a response's head.
 const LARGEST_HEAD: usize = 256 << 10;
 const MOST_HEADERS: usize = 2000;
+const PING: Duration = Duration::from_secs(15);
 
 pub(super) type NoBody = Empty<Bytes>;
 pub(super) type TunnelError = <Tunnel<HttpConnector> as Service<Uri>>::Error;
@@ -109,6 +111,8 @@ where
     let socket: Box<dyn Socket> = Box::new(socket);
     if is_http2 {
         let mut settings = http2::Builder::new(TokioExecutor::new());
+        // Without pings, every fetch would keep going to a connection that died in silence.
+        settings.timer(TokioTimer::new()).keep_alive_interval(PING).keep_alive_timeout(PING);
         let (sender, driver) =
             settings.max_header_list_size(LARGEST_HEAD as u32).handshake(socket).await?;
         tokio::spawn(driver);

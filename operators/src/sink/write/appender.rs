@@ -55,6 +55,8 @@ pub(super) enum Report {
     /// The segment's files, by column. They are not synced yet.
     Closed(Arc<Partition>, Vec<Vec<ClosedFile>>),
     AllClosed,
+    /// From a fetch, not the appender: the lane may start another row.
+    MadeRoom,
 }
 
 struct Segment {

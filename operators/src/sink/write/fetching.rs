@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use blobflow_runtime::TaskError;
 use crossbeam_channel::Sender;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::appender::{Order, ReadyRow, Ticket};
+use super::appender::{Order, ReadyRow, Report, Ticket};
 use super::segment::Payload;
 use crate::blob::BlobValue;
 use crate::fetch::rows::{Body, Element, Failure, Fetching, Origin, admit, fetch_row};
 use crate::fetch::{Admitted, Fetcher, Outcome, Session};
+
+/// With nothing in flight for this long, no verdict on an outage is coming.
+const LULL: Duration = Duration::from_millis(500);
 
 /// The bytes that are fetched and wait for the disk. New requests wait while there are many, since
 /// their bodies would only spill and be written twice.
@@ -66,6 +69,9 @@ pub(super) struct RowFetcher {
     pub wants_sha256: bool,
     /// Rows that have started and still wait for a body.
     pub fetching: AtomicUsize,
+    /// Failed rows that wait for the verdict on an outage. They leave room for the rows that give it.
+    pub sitting_out: AtomicUsize,
+    pub lane: mpsc::UnboundedSender<Report>,
 }
 
 impl Fetching for RowFetcher {
@@ -110,9 +116,20 @@ impl RowFetcher {
     /// While nearly every fetch fails, a NULL stays an unfinished row. If the failure ratio then
     /// stops the job, the next run fetches it again.
     async fn sit_out_outage(&self) {
-        while self.fetcher.suspects_outage() && self.fetching.load(Ordering::Acquire) > 0 {
-            tokio::time::sleep(Duration::from_millis(20)).await;
+        if !self.fetcher.suspects_outage() {
+            return;
         }
+        self.sitting_out.fetch_add(1, Ordering::AcqRel);
+        // The lane is gone only if the task has ended.
+        let _ = self.lane.send(Report::MadeRoom);
+        let mut last_busy = Instant::now();
+        while self.fetcher.suspects_outage() && last_busy.elapsed() < LULL {
+            tokio::time::sleep(LULL / 20).await;
+            if self.fetching.load(Ordering::Acquire) > 0 {
+                last_busy = Instant::now();
+            }
+        }
+        self.sitting_out.fetch_sub(1, Ordering::AcqRel);
     }
 
     /// Direct staging. The lane runs one such row at a time.

@@ -100,7 +100,7 @@ impl Lane {
             plan.clone(),
             rules.clone(),
             backlog.clone(),
-            report,
+            report.clone(),
         );
         let task = context.clone();
         context.spawn(async move { task.blocking(move || thread.run(&orders, !direct)).await? });
@@ -113,6 +113,8 @@ impl Lane {
             appender,
             wants_sha256,
             fetching,
+            sitting_out: AtomicUsize::new(0),
+            lane: report,
         };
         Self {
             target,
@@ -134,7 +136,11 @@ impl Lane {
     }
 
     pub(super) fn load(&self) -> Load {
-        Load::of(self.rows, self.most_rows)
+        Load::of(self.rows, self.most_rows + self.sitting_out())
+    }
+
+    fn sitting_out(&self) -> usize {
+        self.fetcher.sitting_out.load(Ordering::Acquire)
     }
 
     pub(super) fn enqueue(
@@ -152,7 +158,7 @@ impl Lane {
     }
 
     pub(super) fn start_rows(&mut self) {
-        while self.started < self.most_started
+        while self.started < self.most_started + self.sitting_out()
             && let Some(QueuedRow { ticket, values, key }) = self.next_row()
         {
             self.started += 1;

@@ -155,6 +155,7 @@ impl Running {
             Report::Closed(partition, files) => {
                 self.closed.push(self.lanes[lane].note_closed(partition, files))
             }
+            Report::MadeRoom => {}
             Report::AllClosed => self.lanes[lane].note_all_closed(),
         }
         Ok(())

@@ -56,6 +56,8 @@ impl BlobWriter {
         };
         let all = decode(saved.all()?)?;
         let Some(first) = all.first() else { return Ok(writer) };
+        let rows = all.iter().map(|batch| batch.num_rows() as u64).sum();
+        context.counter("restored.rows").set(rows);
         let running = writer.running(first.schema_ref()).await?;
         if !routed || running.dispatcher.is_free() {
             writer.write(decode(saved.share()?)?).await?;
