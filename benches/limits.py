@@ -1,4 +1,4 @@
-"""Measures blobflow alone: memory as input grows, and the cost of checkpoints, stops and backfills."""
+"""Measures blobflow alone: memory as input grows, checkpoints, stops and backfills."""
 
 import argparse
 import datetime

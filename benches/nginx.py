@@ -41,7 +41,7 @@ def free_port() -> int:
 def serve(
     root: Path, listens: Sequence[str], *, delays: bool = False, certificates: Path | None = None
 ) -> Iterator[None]:
-    """Serves `root` at each `ADDRESS:PORT[ ssl]`. With `delays`, /after/SECONDS/PATH waits first."""
+    """Serves `root` at each `ADDRESS:PORT[ ssl]`. With `delays`, /after/SECONDS/PATH waits."""
     program = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
     if program is None or (delays and not ECHO_MODULE.exists()):
         raise SystemExit("run: apt-get install nginx-light libnginx-mod-http-echo")

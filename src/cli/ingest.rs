@@ -59,6 +59,11 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table) = (Instant::now(), flags.table.table()?);
     let fetcher = flags.fetch.builder(&flags.table)?.build().map_err(Exit::usage)?;
     let mut sink = flags.sink.sink(table.clone())?.fetcher(fetcher.clone());
+    if flags.input.shard.is_some_and(|(_, count)| count > 1) && !flags.sink.primary_key.is_empty() {
+        let reason = "shards split a list by position, which would put a key's rows out of order; \
+                      drop --shard or --primary-key";
+        return Err(Exit::usage(reason));
+    }
     let columns = flags.sink.columns()?;
     let files = flags.input.files().storage(flags.table.storage()?);
     let files = columns.iter().fold(files, |files, (source, _)| files.require(*source));

@@ -114,7 +114,7 @@ pub(super) struct SinkFlags {
     time_zone: Option<String>,
     /// Upsert by these columns and the partition's
     #[arg(long, value_delimiter = ',', value_name = "A,B", help_heading = PARTITIONS)]
-    primary_key: Vec<String>,
+    pub primary_key: Vec<String>,
     /// The column in which -D marks a delete, and +I or nothing an upsert
     #[arg(long, value_name = "COLUMN", help_heading = PARTITIONS)]
     row_kind: Option<String>,
@@ -163,6 +163,9 @@ impl SinkFlags {
                 let reason = "--staging direct cannot take back a body that fails half way; \
                               drop it or --null-on-fetch-failure";
                 return Err(Exit::usage(reason));
+            }
+            if !self.details.is_empty() {
+                return Err(Exit::usage("--staging direct cannot fill --details; drop either"));
             }
             sink = sink.staging(Staging::Direct);
         }

@@ -55,7 +55,9 @@ async fn the_summary_gives_rows_bytes_reasons_hosts_and_the_snapshot() {
 async fn mistakes_exit_with_2_and_failures_with_1_and_both_name_the_remedy() {
     let scratch = Scratch::new();
     scratch.url_list(&[(NotFound, 1)]);
-    let cases: [(&[&str], i32, &str); 9] = [
+    let cases: [(&[&str], i32, &str); 11] = [
+        (&["--shard", "0/2", "--primary-key", "id"], 2, "drop --shard"),
+        (&["--table-option", "file.compression=foo"], 1, "file.compression=foo"),
         (&["--timeout", "soon"], 2, "--timeout"),
         (&["--concurrency", "0"], 2, "concurrency"),
         (&["--shard", "4/4"], 2, "K from 0"),

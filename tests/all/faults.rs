@@ -375,7 +375,9 @@ async fn an_outage_stops_the_job_before_its_nulls_are_committed() {
     let objects: Vec<_> = (0..1500).map(|n| (if n == 0 { Held } else { Forbidden }, 10)).collect();
     let rows = scratch.urls(&objects);
     feed.push(rows.slice(0, 500));
-    let job = scratch.start(&feed, lenient(&scratch), 1).await;
+    // So few slots that the failed rows alone would fill the look-ahead.
+    let narrow = scratch.fetcher().concurrency(4).build().unwrap();
+    let job = scratch.start(&feed, lenient(&scratch).fetcher(narrow), 1).await;
     checkpoint_until(&job, "sink.fetch.total", 499).await;
     job.checkpoint().await.unwrap();
     feed.push(rows.slice(500, 1000));

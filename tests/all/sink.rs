@@ -288,3 +288,26 @@ async fn merged_manifests_hold_every_row_without_the_small_ones() {
     manifests[..90].iter().for_each(|path| std::fs::remove_file(path).unwrap());
     scratch.assert_whole(&[(Good, 9); 110]).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_value_that_would_be_rounded_is_refused() {
+    use blobflow::arrow::array::{ArrayRef, Int64Array, new_null_array};
+    use blobflow::arrow::schema::{DataType, TimeUnit};
+    let integer = |value: i64| Arc::new(Int64Array::from(vec![value])) as ArrayRef;
+    let millis = DataType::Timestamp(TimeUnit::Millisecond, None);
+    let cases = [
+        (DataType::Decimal128(9, 2), text(["1.230"]), text(["1.239"])),
+        (millis, text(["2024-01-01 00:00:00.123"]), text(["2024-01-01 00:00:00.123456"])),
+        (DataType::Float64, integer(1 << 53), integer((1 << 53) + 1)),
+    ];
+    for (stored, exact, rounded) in cases {
+        let scratch = Scratch::new();
+        let mut batches = vec![];
+        for value in [new_null_array(&stored, 1), exact, rounded] {
+            batches.push(batch([("url", text([""])), ("value", value)]));
+            let ending = scratch.ingest(&batches, scratch.sink().fetch("url", "blob")).await;
+            let refusal = ending.err().map(|error| error.to_string().contains("would be rounded"));
+            assert_eq!(refusal, (batches.len() == 3).then_some(true), "{stored}");
+        }
+    }
+}

@@ -49,6 +49,7 @@ impl Destination {
                 }
             };
             self.note_birth(&table).await?;
+            schema::warn_of_differences(&self.settings, &table);
             let plan = Plan::new(&self.settings, table, input)?;
             if let Some((job, count)) = &self.settings.shards {
                 address.agree_on_shards(job, *count).await?;
