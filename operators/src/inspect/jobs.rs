@@ -144,6 +144,9 @@ fn read_states(roots: Vec<PathBuf>) -> Result<States, InspectError> {
     let mut states = States::new();
     for root in roots {
         let fault = |cause| InspectError::StateDir { path: root.clone(), cause };
+        if crate::storage::as_url(&root).is_some() {
+            return Err(fault(std::io::Error::other("state in a bucket cannot be inspected")));
+        }
         let mut folders = vec![root.clone()];
         for entry in std::fs::read_dir(&root).map_err(fault)? {
             folders.push(entry.map_err(fault)?.path());

@@ -18,7 +18,7 @@ use super::reader::{Prepared, Reader, Step};
 use super::shard::Shard;
 use super::storage::{ListFile, is_pipe, pipe_name};
 use super::{FilesPosition, Format, ListError};
-use crate::storage::Storage;
+use crate::storage::{Storage, as_url};
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
@@ -51,6 +51,8 @@ impl Settings {
             "the interval for following must be more than zero".to_owned()
         } else if self.inputs.iter().filter(|input| *input == "-").count() > 1 {
             "standard input can be read only once; name - once".to_owned()
+        } else if self.bad_records.as_deref().and_then(as_url).is_some() {
+            "bad records are appended to a local file; give --bad-records a path".to_owned()
         } else {
             return Ok(());
         };
