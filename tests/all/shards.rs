@@ -3,6 +3,7 @@
 //! `BLOBFLOW_TEST_COMMITS` sets the commits of each process. The full size is 200.
 
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -116,14 +117,16 @@ async fn race(test: &str, warehouse: &str, scratch: &Scratch, fetch_table: impl 
     fetch_table();
     let expected: Vec<_> = (0..rows).map(|id| Cell::Bytes(id.to_string().into())).collect();
     assert_eq!(scratch.column("blob").await, expected);
-    let is_snapshot =
-        |name: &str| name.strip_prefix("snapshot-").is_some_and(|id| id.parse::<u64>().is_ok());
-    let snapshots = scratch
-        .files("")
-        .iter()
-        .filter(|it| is_snapshot(it.file_name().unwrap().to_str().unwrap()))
-        .count();
-    println!("{snapshots} commits and {kills} kills in {seconds:.1} s");
+    let is_snapshot = |path: &PathBuf| {
+        path.extension().is_none() && path.to_string_lossy().contains("/snapshot-")
+    };
+    let all = scratch.files("").into_iter().filter(is_snapshot);
+    let all: Vec<_> = all.map(|path| std::fs::read_to_string(path).unwrap()).collect();
+    let snapshots = all.iter().filter(|json| json.contains("APPEND")).count();
+    println!(
+        "{snapshots} commits, {} merges and {kills} kills in {seconds:.1} s",
+        all.len() - snapshots
+    );
     // A restart can put a restored row and new ones into one commit.
     assert!(kills >= PROCESSES && snapshots + 2 * kills >= rows);
 }

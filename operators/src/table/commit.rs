@@ -185,7 +185,7 @@ pub(crate) fn file_tag(commit_user: &str) -> String {
     format!("blobflow-{random:.12}-")
 }
 
-async fn read(table: &paimon::Table, id: i64) -> paimon::Result<Option<Snapshot>> {
+pub(super) async fn read(table: &paimon::Table, id: i64) -> paimon::Result<Option<Snapshot>> {
     let path = format!("{}/snapshot/snapshot-{id}", table.location());
     match table.file_io().new_input(&path)?.read().await {
         Ok(json) => serde_json::from_slice(&json).map_err(|cause| paimon::Error::DataInvalid {

@@ -13,10 +13,11 @@ const MERGE_AT: usize = 30;
 const LOOK_EVERY: i64 = 16;
 /// A manifest with this many entries is left alone.
 const FULL: usize = 2048;
+/// How often a merge races other commits before it is left to a later one.
+const TRIES: usize = 8;
 const COMMIT_USER: &str = "blobflow-manifests";
 
-/// Publishes a COMPACT snapshot with the same files as snapshot `id`, if that is worth it and `id`
-/// is still the latest.
+/// Publishes a COMPACT snapshot that merges the manifests of snapshot `id`, if that is worth it.
 pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Result<()> {
     // Looking reads the whole list again, so not every commit does.
     if id % LOOK_EVERY != 0 {
@@ -24,10 +25,8 @@ pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Resu
     }
     let (io, snapshots) = (table.file_io(), table.snapshot_manager());
     let latest = snapshots.get_snapshot(id).await?;
-    let mut list = Vec::new();
-    for name in [latest.base_manifest_list(), latest.delta_manifest_list()] {
-        list.extend(ManifestList::read(io, &snapshots.manifest_path(name)).await?);
-    }
+    let old = manifests_of(table, &latest).await?;
+    let mut list = old.clone();
     let is_small = |it: &&ManifestFileMeta| {
         it.num_added_files() < FULL as i64
             && it.num_deleted_files() == 0
@@ -39,29 +38,68 @@ pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Resu
     }
 
     let (mut written, mut entries) = (Vec::new(), Vec::new());
-    let mut new_file = |kind: &str| {
-        let name = format!("{kind}-{}-0", uuid::Uuid::new_v4());
-        written.push(snapshots.manifest_path(&name));
-        (snapshots.manifest_path(&name), name)
-    };
     for (nth, manifest) in small.iter().enumerate() {
         entries.extend(Manifest::read(io, &snapshots.manifest_path(manifest.file_name())).await?);
         if entries.len() >= FULL || nth + 1 == small.len() {
-            let (path, name) = new_file("manifest");
+            let name = format!("manifest-{}-0", uuid::Uuid::new_v4());
+            let path = snapshots.manifest_path(&name);
             Manifest::write(io, &path, &entries).await?;
             let size = io.get_status(&path).await?.size.cast_signed();
             list.push(describe(table, name, size, &std::mem::take(&mut entries))?);
+            written.push(path);
         }
     }
-    let (base, delta) = (new_file("manifest-list"), new_file("manifest-list"));
-    ManifestList::write(io, &base.0, &list).await?;
-    ManifestList::write(io, &delta.0, &[]).await?;
-    if !snapshots.commit_snapshot(&after(&latest, base.1, delta.1)).await? {
+    if !replace(table, latest, &old, &list).await? {
         for path in written {
             io.delete_file(&path).await?;
         }
     }
     Ok(())
+}
+
+async fn manifests_of(
+    table: &paimon::Table,
+    snapshot: &Snapshot,
+) -> paimon::Result<Vec<ManifestFileMeta>> {
+    let (snapshots, mut list) = (table.snapshot_manager(), Vec::new());
+    for name in [snapshot.base_manifest_list(), snapshot.delta_manifest_list()] {
+        list.extend(ManifestList::read(table.file_io(), &snapshots.manifest_path(name)).await?);
+    }
+    Ok(list)
+}
+
+/// Publishes `merged` in place of `old`, ahead of whatever rivals have added since. False only if
+/// it is certain that no snapshot names `merged`.
+async fn replace(
+    table: &paimon::Table,
+    mut latest: Snapshot,
+    old: &[ManifestFileMeta],
+    merged: &[ManifestFileMeta],
+) -> paimon::Result<bool> {
+    let (io, snapshots) = (table.file_io(), table.snapshot_manager());
+    for _ in 0..TRIES {
+        while let Some(next) = super::commit::read(table, latest.id() + 1).await? {
+            latest = next;
+        }
+        let now = manifests_of(table, &latest).await?;
+        let Some(added) = now.strip_prefix(old) else { break };
+        let names = [(); 2].map(|()| format!("manifest-list-{}-0", uuid::Uuid::new_v4()));
+        let paths = names.each_ref().map(|name| snapshots.manifest_path(name));
+        ManifestList::write(io, &paths[0], &[merged, added].concat()).await?;
+        ManifestList::write(io, &paths[1], &[]).await?;
+        let [base, delta] = names;
+        let ours = after(&latest, base, delta);
+        // Our own snapshot is in the way if the answer to its request was lost.
+        if snapshots.commit_snapshot(&ours).await?
+            || snapshots.get_snapshot(ours.id()).await?.uuid() == ours.uuid()
+        {
+            return Ok(true);
+        }
+        for path in paths {
+            io.delete_file(&path).await?;
+        }
+    }
+    Ok(false)
 }
 
 fn after(latest: &Snapshot, base: String, delta: String) -> Snapshot {

@@ -3,12 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
+use blobflow::prelude::*;
 use blobflow::testing::Behaviour::{self, Ok as Good};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::store::{Folder, Relay, Server};
 use super::{INGEST, run, run_through};
-use crate::support::{PATIENCE, Scratch, finish};
+use crate::support::{Feed, PATIENCE, Scratch, checkpoint_until, finish};
 
 /// Three parts, and some small objects.
 const OBJECTS: [(Behaviour, u64); 3] = [(Good, 10), (Good, 20 << 20), (Good, 5000)];
@@ -113,6 +114,30 @@ async fn a_request_whose_answer_is_lost_takes_effect_once() {
     }
     folder.download(&scratch);
     scratch.assert_whole(&OBJECTS).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_merge_of_manifests_whose_answer_is_lost_keeps_its_files() {
+    let (scratch, folder, was_cut) = (Scratch::new(), Folder::new(), AtomicBool::new(false));
+    let endpoint = folder.relay(move |head| {
+        let merges = publishes_snapshot(head) && line(head).contains("snapshot-33");
+        if merges && !was_cut.swap(true, Ordering::SeqCst) { Relay::Cut(0) } else { Relay::Pass }
+    });
+    let storage = Storage::default().option("endpoint", endpoint);
+    let table = Table::with_storage(folder.url("warehouse"), "t", &storage).unwrap();
+    let sink = BlobSink::new(table).fetcher(scratch.fetcher().build().unwrap());
+    let (feed, objects) = (Feed::default(), [(Good, 10); 33]);
+    let job = scratch.start(&feed, sink.fetch("url", "blob"), 1).await;
+    for row in 0..objects.len() {
+        feed.push(scratch.urls(&objects).slice(row, 1));
+        checkpoint_until(&job, "sink.committed.rows", row as u64 + 1).await;
+    }
+    feed.end();
+    scratch.wait(job).await.unwrap();
+    folder.download(&scratch);
+    assert!(std::fs::read_to_string(&scratch.files("snapshot-33")[0]).unwrap().contains("COMPACT"));
+    scratch.assert_whole(&objects).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
