@@ -191,37 +191,6 @@ async fn shards_read_lists_from_a_bucket_and_refuse_one_that_changed() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs an S3 server"]
-async fn the_other_commands_work_on_a_bucket_or_say_that_they_do_not() {
-    let (scratch, folder) = (Scratch::new(), Folder::new());
-    let put = |key, size| folder.put(key, &scratch.write("object", Origin::body(key, size)));
-    put("early", 10);
-    scratch.write(
-        "urls.csv",
-        format!("id,url\n0,{}\n1,{}\n", folder.url("early"), folder.url("late")),
-    );
-    let allow = ["--allow-bucket", &folder.url("")];
-    run(&folder, &scratch, &[&INGEST[..], &allow, &["--null-on-missing"]].concat(), 0).await;
-    put("late", 9 << 20);
-    run(&folder, &scratch, &[&["retry", "--reason", "not_found"][..], &allow].concat(), 0).await;
-    let (status, _) = run(&folder, &scratch, &["status", "--json"], 0).await;
-    assert_eq!(serde_json::from_str::<serde_json::Value>(&status).unwrap()["rows"], 2);
-    run(&folder, &scratch, &["verify"], 0).await;
-    run(&folder, &scratch, &["export", "out", "--key", "id", "--extension", "bin"], 0).await;
-    assert!(std::fs::read(scratch.path("out/1.bin")).unwrap() == Origin::body("late", 9 << 20));
-    assert!(run(&folder, &scratch, &["clean"], 1).await.1.contains("object store"));
-    let elsewhere = ["status", "--state-dir", &folder.url("state")];
-    assert!(run(&folder, &scratch, &elsewhere, 1).await.1.contains("in a bucket"));
-    folder.download(&scratch);
-    assert_eq!(
-        scratch.column("blob").await,
-        [Cell::body("early", 10), Cell::body("late", 9 << 20)]
-    );
-    folder.put(&folder.keys(".blob")[0], &scratch.write("object", "damaged"));
-    run(&folder, &scratch, &["verify"], 1).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs an S3 server"]
 async fn wrong_settings_are_named_and_secrets_are_not() {
     let (scratch, folder) = (Scratch::new(), Folder::new());
     scratch.write("urls.csv", format!("url\n{}\n", folder.url("a")));
@@ -265,6 +234,10 @@ async fn a_table_in_a_bucket_is_mended_counted_verified_and_exported() {
     run(&folder, &scratch, &["export", "out", "--key", "id"], 0).await;
     assert!(std::fs::read(scratch.path("out/1.bin")).unwrap() == Origin::body("1", 9 << 20));
     assert!(run(&folder, &scratch, &["clean"], 1).await.1.contains("object store"));
+    let elsewhere = ["status", "--state-dir", &folder.url("state")];
+    assert!(run(&folder, &scratch, &elsewhere, 1).await.1.contains("in a bucket"));
     folder.download(&scratch);
     scratch.assert_whole(&objects).await;
+    folder.put(&folder.keys(".blob")[0], &scratch.write("object", "damaged"));
+    run(&folder, &scratch, &["verify"], 1).await;
 }
