@@ -17,13 +17,13 @@ from tables import blobs_by_id
 from workloads import HOME, Workload
 
 PEERS = {"daft": ["daft==0.7.26", "pypaimon==2.1.0"], "img2dataset": ["img2dataset==1.47.0"]}
-# The fastest of a sweep: connections and batch rows, then threads for each process and shard rows.
+# Daft's connections and batch rows, and img2dataset's threads for each process and shard rows.
 DAFT_SETTINGS = {
-    "small": (64, 2000),
-    "images": (32, 500),
+    "small": (128, 10_000),
+    "images": (64, 4000),
     "large": (4, 2),
-    "web": (1024, 2000),
-    "https": (256, 1000),
+    "web": (1024, 10_000),
+    "https": (256, 5000),
 }
 IMG2DATASET_SETTINGS = {
     "small": (8, 10_000),
