@@ -94,10 +94,11 @@ async fn copy(
     destination.declare(length)?;
     while destination.len() < length {
         let (file, done) = (file.clone(), destination.len());
-        let read = task.context.blocking(move || {
-            let mut piece = vec![0; (length - done).min(READ_SIZE) as usize];
-            file.read_exact_at(&mut piece, offset + done).map(|()| piece)
-        });
+        // Allocated here, since each of the many blocking threads would keep a heap of freed pieces.
+        let mut piece = vec![0; (length - done).min(READ_SIZE) as usize];
+        let read = task
+            .context
+            .blocking(move || file.read_exact_at(&mut piece, offset + done).map(|()| piece));
         let piece = watch.limit(settings.timeout, read).await??.map_err(unreadable)?;
         destination.push(piece.into()).await?;
     }
