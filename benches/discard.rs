@@ -17,8 +17,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         return Ok(());
     };
     let urls: Arc<[String]> = std::fs::read_to_string(list)?.lines().map(String::from).collect();
-    #[allow(deprecated, reason = "the product uses the same provider")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let (client, next) =
         (reqwest::Client::builder().no_proxy().build()?, Arc::new(AtomicUsize::new(0)));
     let mut workers = tokio::task::JoinSet::new();

@@ -51,9 +51,7 @@ impl Tls {
     }
 
     fn build(&self, speaks_tls: bool) -> Result<ClientConfig, Error> {
-        // It has no post-quantum key exchange, but builds with just a C compiler.
-        #[allow(deprecated)]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?;
         if !speaks_tls {

@@ -26,7 +26,6 @@ impl TlsServer {
         let certificate = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&certificate, issued.cert.pem()).unwrap();
         let key = PrivateKeyDer::Pkcs8(issued.signing_key.serialize_der().into());
-        #[allow(deprecated)]
         let mut config = rustls::ServerConfig::builder()
             .with_no_client_auth()
             .with_single_cert(vec![issued.cert.der().clone()], key)
