@@ -33,3 +33,10 @@ pub mod table;
 pub mod testing;
 
 mod writeback;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No lock in this crate guards state that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

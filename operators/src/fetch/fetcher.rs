@@ -1,7 +1,7 @@
 //! What all the fetches of a process share.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use blobflow_runtime::TaskContext;
 use tokio::sync::Semaphore;
@@ -81,9 +81,4 @@ impl fmt::Debug for Fetcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Fetcher").field("concurrency", &self.concurrency()).finish_non_exhaustive()
     }
-}
-
-/// No lock here guards state that a panic could leave half changed.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

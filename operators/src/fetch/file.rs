@@ -11,11 +11,11 @@ use rustix::fs::{Mode, OFlags};
 
 use super::destination::Destination;
 use super::error::{Fault, LinkError, LocalFault, Reason, cut_short};
-use super::fetcher::lock;
 use super::session::Task;
 use super::spill::open_patiently;
 use super::target::ByteRange;
 use super::watch::Watch;
+use crate::lock;
 
 const READ_SIZE: u64 = 256 << 10;
 

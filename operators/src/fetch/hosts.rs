@@ -11,10 +11,10 @@ use tokio::time::{Instant, sleep_until};
 use url::{Position, Url};
 
 use super::builder::Settings;
-use super::fetcher::lock;
 use super::http::Site;
 use super::pace::Pace;
 use super::target::{Target, authority};
+use crate::lock;
 
 /// Hosts that are remembered while no fetch waits for them.
 const REMEMBERED: usize = 8192;

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::fetcher::lock;
+use crate::lock;
 
 const WINDOW: usize = 1000;
 const RECENT: usize = 50;

@@ -11,10 +11,10 @@ use bytes::Bytes;
 
 use super::error::{Fault, LocalFault};
 use super::limits::{Shortage, is_out_of_descriptors};
+use crate::blob::RECORD_MAGIC;
 
 /// The bytes ahead of the payload. They begin a BLOB record, so the file can become a BLOB file.
-pub(crate) const SPILL_HEADER: u64 = 4;
-const RECORD_MAGIC: [u8; SPILL_HEADER as usize] = 1_481_511_375_i32.to_le_bytes();
+pub(crate) const SPILL_HEADER: u64 = RECORD_MAGIC.len() as u64;
 /// A spilled object of this size becomes a BLOB file of its own instead of being copied.
 pub(crate) const OWN_FILE_SIZE: u64 = 32 << 20;
 const READ_SIZE: u64 = 1 << 20;

@@ -3,11 +3,11 @@
 use std::hash::Hash;
 
 use arrow_array::{ArrayRef, RecordBatch, UInt64Array};
-use arrow_row::{RowConverter, SortField};
 use arrow_select::take::take_record_batch;
 use blobflow_runtime::task_for_key;
 
 use super::{RouteError, Router};
+use crate::batch::row_keys;
 
 impl Router<RecordBatch> {
     /// Slices each batch evenly over the tasks, without copying.
@@ -38,9 +38,7 @@ impl Router<RecordBatch> {
         let names: Vec<String> = names.into_iter().map(Into::into).collect();
         Self::new(move |_, batches, targets| {
             for batch in batches {
-                let columns = key_columns(&batch, &names)?;
-                let fields = columns.iter().map(|key| SortField::new(key.data_type().clone()));
-                let keys = RowConverter::new(fields.collect())?.convert_columns(&columns)?;
+                let keys = row_keys(&key_columns(&batch, &names)?)?;
                 split(&batch, targets, |row| keys.row(row).data())?;
             }
             Ok(())

@@ -10,7 +10,7 @@ mod transport;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -80,7 +80,7 @@ impl Storage {
     pub(crate) fn object(&self, url: &str) -> Result<Object, StorageError> {
         let (scheme, name, key) = split(url)?;
         let root = format!("{scheme}://{name}");
-        let mut buckets = self.buckets.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut buckets = crate::lock(&self.buckets);
         let bucket = match buckets.get(&root) {
             Some(bucket) => bucket.clone(),
             None => Bucket::new(&root, config::operator(self, &scheme, name)?, self.single_writer),

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use opendal::raw::{
     OpCopier, OpCopy, OpCreateDir, OpList, OpPresign, OpRead, OpRename, OpStat, OpWrite,
@@ -20,6 +20,7 @@ use opendal::{
 };
 use tempfile::TempPath;
 
+use crate::lock;
 use crate::storage::{Bucket, describe};
 
 /// For the local disk unless there is a `bucket`.
@@ -91,10 +92,6 @@ impl oio::List for OneEntry {
     async fn next(&mut self) -> Result<Option<oio::Entry>> {
         Ok(self.0.take())
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A file's own folder and its name.

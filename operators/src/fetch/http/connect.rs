@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::future::{Ready, poll_fn, ready};
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -21,6 +20,7 @@ use rustls::ClientConfig;
 use tower_service::Service;
 
 use super::dns::Addresses;
+use super::http1::Http1;
 use super::route::Route;
 use crate::fetch::error::BoxError;
 
@@ -34,42 +34,9 @@ const PING: Duration = Duration::from_secs(15);
 pub(super) type NoBody = Empty<Bytes>;
 pub(super) type TunnelError = <Tunnel<HttpConnector> as Service<Uri>>::Error;
 
-trait Socket: hyper::rt::Read + hyper::rt::Write + Send + Unpin {}
+pub(super) trait Socket: hyper::rt::Read + hyper::rt::Write + Send + Unpin {}
 
 impl<T: hyper::rt::Read + hyper::rt::Write + Send + Unpin> Socket for T {}
-
-/// An HTTP/1 connection. The fetch that uses it also drives it, which spares each request and each
-/// chunk a wake-up across threads.
-pub(super) struct Http1 {
-    pub sender: http1::SendRequest<NoBody>,
-    pub is_roomy: bool,
-    driver: Option<http1::Connection<Box<dyn Socket>, NoBody>>,
-}
-
-impl Http1 {
-    /// Polls `work`, which waits for something that this connection delivers.
-    pub fn poll_with<T>(
-        &mut self,
-        context: &mut Context,
-        mut work: impl FnMut(&mut Self, &mut Context) -> Poll<T>,
-    ) -> Poll<T> {
-        // Its error reaches `work` too, at the latest when it is dropped.
-        self.driver.take_if(|driver| Pin::new(driver).poll(context).is_ready());
-        work(self, context)
-    }
-
-    pub async fn drive<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let mut work = pin!(work);
-        poll_fn(|context| self.poll_with(context, |_, context| work.as_mut().poll(context))).await
-    }
-
-    /// False if the server has closed it, or its last body could not be read to the end.
-    pub async fn is_usable(&mut self) -> bool {
-        let ready =
-            poll_fn(|context| self.poll_with(context, |it, context| it.sender.poll_ready(context)));
-        ready.await.is_ok() && self.driver.is_some()
-    }
-}
 
 pub(super) enum Link {
     Http1(Box<Http1>),
@@ -129,7 +96,7 @@ where
         settings.max_headers(MOST_HEADERS).max_buf_size(LARGEST_HEAD);
     }
     let (sender, driver) = settings.handshake(socket).await?;
-    Ok(Link::Http1(Box::new(Http1 { sender, is_roomy: roomy, driver: Some(driver) })))
+    Ok(Link::Http1(Box::new(Http1::new(sender, driver, roomy))))
 }
 
 /// Gives the connector the addresses that passed the guard, so it never looks a name up again.

@@ -14,10 +14,10 @@ use super::Setback;
 use super::resolver::{Resolver, is_routable};
 use crate::fetch::builder::Settings;
 use crate::fetch::error::{LinkError, LocalFault, Reason};
-use crate::fetch::fetcher::lock;
 use crate::fetch::guard;
 use crate::fetch::limits::is_out_of_descriptors;
 use crate::fetch::watch::Watch;
+use crate::lock;
 
 /// An answer is kept at least this long, whatever its time to live.
 const KEEP: Duration = Duration::from_secs(30);

@@ -6,6 +6,7 @@
 mod connect;
 mod decode;
 mod dns;
+mod http1;
 mod pool;
 mod recovery;
 mod request;

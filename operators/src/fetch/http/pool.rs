@@ -6,7 +6,7 @@ use lru::LruCache;
 
 use super::Setback;
 use super::transport::Client;
-use crate::fetch::fetcher::lock;
+use crate::lock;
 
 pub(super) struct Pool {
     limit: usize,

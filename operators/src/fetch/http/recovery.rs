@@ -15,8 +15,8 @@ use super::robots;
 use super::transport::{Cut, Resource, Response};
 use crate::fetch::destination::Destination;
 use crate::fetch::error::{Fault, LinkError, Reason, cut_short};
-use crate::fetch::fetcher::lock;
 use crate::fetch::target::ByteRange;
+use crate::lock;
 
 const MAX_RECOVERIES: u32 = 5;
 

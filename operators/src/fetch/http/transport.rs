@@ -27,14 +27,15 @@ use tokio::time::{Instant, error::Elapsed, timeout};
 use url::{Position, Url};
 
 use super::Setback;
-use super::connect::{Http1, Link, NoBody, TunnelError, connect};
+use super::connect::{Link, NoBody, TunnelError, connect};
 use super::dns::Addresses;
+use super::http1::Http1;
 use super::route::{Route, proxy_fault};
 use crate::fetch::builder::Settings;
 use crate::fetch::error::{BoxError, LinkError, Reason};
-use crate::fetch::fetcher::lock;
 use crate::fetch::limits::is_out_of_descriptors;
 use crate::fetch::target::authority;
+use crate::lock;
 
 /// A connection that has been idle for longer may have been forgotten by a NAT on the way.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
