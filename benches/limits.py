@@ -54,7 +54,7 @@ def terminate_after(seconds: float) -> Callable[[Child], None]:
 
 
 def growth(binary: Path) -> str:
-    workloads.make("small")
+    workloads.make("small").warm()
     figures = []
     for rows in (100_000, 1_000_000, 20_000_000):
         with scratch() as folder:
@@ -67,15 +67,34 @@ def growth(binary: Path) -> str:
 
 
 def run_workload(binary: Path, work: workloads.Workload, *flags: str) -> Cost:
+    work.warm()
     with scratch() as folder:
         return measure.run(ingest(binary, work.write_list(folder), folder / "output", *flags))
+
+
+def budgets(binary: Path) -> str:
+    figures = []
+    for work in map(workloads.make, workloads.NAMES):
+        cost = run_workload(binary, work, "--memory", "64MiB")
+        figures.append(f"{work.name}: {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB")
+    return "with --memory 64MiB, " + "; ".join(figures)
+
+
+def crowd(binary: Path) -> str:
+    """Every slot gets a large body faster than the disk takes it."""
+    workloads.make("large").warm()
+    urls = [f"http://{WEB_HOSTS[n % 200]}/large/{n % 32}.jpg" for n in range(4000)]
+    with scratch() as folder:
+        command = ingest(binary, workloads.Workload("", urls, [], []).write_list(folder), folder)
+        cost = measure.run(command, terminate_after(4), 143)
+    return f"objects of 64 MiB from 200 hosts, stopped after 4 s: {cost.peak_mib:.0f} MiB"
 
 
 def checkpoints(binary: Path) -> str:
     figures = []
     for work in map(workloads.make, ("small", "images", "web")):
         runs: dict[str, list[Cost]] = {"1s": [], "1h": []}
-        for interval in [*runs] * 3:
+        for interval in [*runs] * 7:
             runs[interval].append(
                 run_workload(binary, work, "-v", "--checkpoint-interval", interval)
             )
@@ -86,7 +105,7 @@ def checkpoints(binary: Path) -> str:
 
 
 def commits(binary: Path) -> str:
-    workloads.make("small")
+    workloads.make("small").warm()
     with scratch() as folder:
         last = folder / "output/default.db/t/snapshot/snapshot-2000"
 
@@ -105,6 +124,7 @@ def commits(binary: Path) -> str:
 def stopping(binary: Path) -> str:
     figures = []
     for work in map(workloads.make, ("small", "images", "large", "web")):
+        work.warm()
         delays = []
         for after in (0.4, 0.8, 1.2):
             with scratch() as folder:
@@ -148,7 +168,7 @@ def run_backfill(binary: Path, days: int) -> tuple[Cost, list[float]]:
 
 
 def backfill(binary: Path) -> str:
-    workloads.make("small")
+    workloads.make("small").warm()
     figures = []
     for days in (0, 200, 2000):
         cost, latencies = run_backfill(binary, days)
@@ -180,9 +200,8 @@ def huge_object(binary: Path) -> str:
 
 
 def main() -> None:
-    cases = {
-        it.__name__: it for it in (growth, checkpoints, commits, stopping, backfill, huge_object)
-    }
+    every = growth, budgets, crowd, checkpoints, commits, stopping, backfill, huge_object
+    cases = {it.__name__: it for it in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
     parser.add_argument("--cases", nargs="+", default=cases, choices=cases)

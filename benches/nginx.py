@@ -55,7 +55,7 @@ def serve(
     )
     config = CONFIG.format(
         preamble=preamble + ("user root;" if os.geteuid() == 0 else ""),
-        connections=min(descriptors, 16384),
+        connections=min(descriptors, 32768),
         listens="\n".join(f"listen {address} backlog=4096;" for address in listens),
         tls=tls if certificates else "",
         root=root,

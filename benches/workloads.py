@@ -19,8 +19,8 @@ OBJECTS, CERTIFICATES = HOME / "objects", HOME / "certificates"
 PORT = 18080
 WEB_HOSTS = [f"127.0.1.{n}:{PORT}" for n in range(1, 201)]
 # A port stands for a host: each needs connections and handshakes of its own.
-SCATTERED_HOSTS = [(f"127.0.2.1:{20000 + n}", n % 5 < 3) for n in range(4397)]
-NAMES = ("small", "images", "large", "web", "https")
+SCATTERED_PORTS = range(20_000, 24_397)
+NAMES = ("small", "images", "large", "web", "https", "hosts")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Workload:
         path = folder / "urls.parquet"
         pq.write_table(pa.table({"id": range(len(self.urls)), "url": self.urls}), path)
         return path
+
+    def warm(self) -> None:
+        """Brings the objects into the page cache, from which the kernel may have dropped them."""
+        for url in set(self.urls):
+            OBJECTS.joinpath(*url.split("/")[-2:]).read_bytes()
 
     def check(self, rows: Iterable[tuple[int, bytes]]) -> None:
         found = sorted((n, zlib.crc32(blob or b"")) for n, blob in rows)
@@ -52,9 +57,6 @@ def stored(name: str, sizes: Sequence[int]) -> Workload:
         crcs.append(zlib.crc32(body))
         if is_new:
             (folder / f"{n}.jpg").write_bytes(body)
-        else:
-            # Brings it into the page cache, so that the first contestant pays no more than others.
-            (folder / f"{n}.jpg").read_bytes()
     (folder / "complete").touch()
     urls = [f"http://127.0.0.1:{PORT}/{name}/{n}.jpg" for n in range(len(sizes))]
     return Workload(name, urls, list(sizes), crcs)
@@ -64,6 +66,23 @@ def images_at(name: str, count: int, origin: Callable[[int], str]) -> Workload:
     images = make("images")
     urls = [f"{origin(n)}/images/{n}.jpg" for n in range(count)]
     return Workload(name, urls, images.sizes[:count], images.crcs[:count])
+
+
+def scattered(name: str, *, allows_tls: bool) -> Workload:
+    """Every host serves one object, and a few popular ones serve the rest."""
+    chance = random.Random("https")
+    popular = chance.choices(SCATTERED_PORTS[:500], [1 / (n + 5) for n in range(500)], k=5603)
+    ports = chance.sample([*SCATTERED_PORTS, *popular], 10_000)
+
+    def host(n: int) -> str:
+        is_tls = allows_tls and speaks_tls(ports[n])
+        return f"https://127.0.2.1:{ports[n]}" if is_tls else f"http://127.0.2.2:{ports[n]}"
+
+    return images_at(name, 10_000, host)
+
+
+def speaks_tls(port: int) -> bool:
+    return port % 5 < 3
 
 
 def make(name: str) -> Workload:
@@ -81,10 +100,7 @@ def make(name: str) -> Workload:
         return stored(name, [64 * 2**20] * 32)
     if name == "web":
         return images_at(name, 20_000, slow_host)
-    # Every host serves one object, and a few popular ones serve the rest.
-    popular = chance.choices(SCATTERED_HOSTS[:500], [1 / (n + 5) for n in range(500)], k=5603)
-    hosts = chance.sample(SCATTERED_HOSTS + popular, 10_000)
-    return images_at(name, 10_000, lambda n: f"http{'s' * hosts[n][1]}://{hosts[n][0]}")
+    return scattered(name, allows_tls=name == "https")
 
 
 def make_certificates() -> None:
@@ -101,7 +117,8 @@ def make_certificates() -> None:
 @contextmanager
 def origin() -> Iterator[None]:
     make_certificates()
-    scattered = [address + " ssl" * is_tls for address, is_tls in SCATTERED_HOSTS]
-    listens = [f"127.0.0.1:{PORT}", *WEB_HOSTS, *scattered]
+    secure = [f"127.0.2.1:{port} ssl" for port in filter(speaks_tls, SCATTERED_PORTS)]
+    plain = [f"127.0.2.2:{port}" for port in SCATTERED_PORTS]
+    listens = [f"127.0.0.1:{PORT}", *WEB_HOSTS, *secure, *plain]
     with nginx.serve(OBJECTS, listens, delays=True, certificates=CERTIFICATES):
         yield

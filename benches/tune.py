@@ -1,0 +1,29 @@
+"""Runs each peer once on each of its candidate settings, to find those that it is compared on."""
+
+import argparse
+
+import measure
+import workloads
+from peers import PEERS
+
+
+def main() -> None:
+    names = [peer.name for peer in PEERS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
+    parser.add_argument("--only", nargs="+", default=names, choices=names)
+    options = parser.parse_args()
+    with workloads.origin():
+        for work in map(workloads.make, options.workloads):
+            for peer in (peer for peer in PEERS if peer.name in options.only):
+                for settings in peer.candidates.get(work.name, []):
+                    work.warm()
+                    with measure.scratch() as folder:
+                        cost = peer.run(work.write_list(folder), folder / "output", settings)
+                        work.check(peer.rows(folder / "output"))
+                    knobs = dict(zip(peer.knobs, settings, strict=True))
+                    print(f"{work.name}, {peer.name}, {knobs}: {cost.seconds:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
