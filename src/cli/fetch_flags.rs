@@ -14,9 +14,9 @@ use super::table_flags::{STORAGE, TableFlags, storage_with};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Fetching")]
 pub(super) struct FetchFlags {
-    /// Fetches in flight, for the whole process
-    #[arg(long, default_value_t = 1024, value_name = "N")]
-    concurrency: usize,
+    /// Fetches in flight, for the whole process [default: 2048, or down to 512 with less --memory]
+    #[arg(long, value_name = "N")]
+    concurrency: Option<usize>,
     /// Fetches in flight to one host
     #[arg(long, default_value_t = 64, value_name = "N")]
     host_concurrency: usize,
@@ -92,9 +92,9 @@ impl FetchFlags {
             [] => table.storage()?,
             own => storage_with("--fetch-storage-option", own)?,
         };
-        let mut fetcher = Fetcher::builder()
+        let mut fetcher = (self.concurrency.into_iter())
+            .fold(Fetcher::builder(), FetcherBuilder::concurrency)
             .storage(storage)
-            .concurrency(self.concurrency)
             .host_concurrency(self.host_concurrency)
             .timeout(self.timeout)
             .connect_timeout(self.connect_timeout)

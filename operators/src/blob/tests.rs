@@ -101,7 +101,7 @@ fn a_known_crc_gives_the_same_file() {
     let appended = hashed.append_with(BlobValue::Array(elements), |bytes, record| {
         let crc = crc32fast::hash(&bytes);
         match bytes.len() {
-            6 => record.put_hashed(&[bytes.slice(..2), bytes.slice(2..)], crc)?,
+            6 => record.put(bytes)?,
             length => record.copy_hashed(length as u64, crc, |out| out.write_all(&bytes))?,
         }
         Ok::<_, BlobError>(true)

@@ -175,12 +175,6 @@ impl<W: Write> Record<'_, W> {
         Ok(self.file.enqueue(bytes)?)
     }
 
-    /// Puts chunks whose CRC is already known.
-    pub(crate) fn put_hashed(&mut self, chunks: &[Bytes], crc: u32) -> Result<(), BlobError> {
-        self.account(chunks.iter().map(|chunk| chunk.len() as u64).sum(), crc);
-        Ok(chunks.iter().try_for_each(|chunk| self.file.enqueue(chunk.clone()))?)
-    }
-
     /// Lets `copy` put `length` bytes, whose CRC is already known, straight into the output.
     pub(crate) fn copy_hashed(
         &mut self,

@@ -35,7 +35,8 @@ pub(super) enum ProxyChoice {
 }
 
 pub(super) struct Settings {
-    pub concurrency: usize,
+    /// `None` follows `memory`.
+    pub concurrency: Option<usize>,
     pub host_concurrency: usize,
     pub timeout: Duration,
     pub connect_timeout: Duration,
@@ -71,7 +72,7 @@ pub struct FetcherBuilder(Settings);
 impl Default for FetcherBuilder {
     fn default() -> Self {
         Self(Settings {
-            concurrency: 1024,
+            concurrency: None,
             host_concurrency: 64,
             timeout: Duration::from_secs(600),
             connect_timeout: Duration::from_secs(10),
@@ -102,9 +103,11 @@ impl Default for FetcherBuilder {
 }
 
 impl FetcherBuilder {
-    /// Fetches in flight at most (1024). It is lowered to fit the descriptor limit.
+    /// Fetches in flight at most. It is lowered to fit the descriptor limit.
+    ///
+    /// The default is one for each 128 KiB of [`memory`](Self::memory), from 512 to 2,048.
     pub fn concurrency(mut self, fetches: usize) -> Self {
-        self.0.concurrency = fetches;
+        self.0.concurrency = Some(fetches);
         self
     }
 
@@ -271,7 +274,7 @@ impl FetcherBuilder {
     pub fn build(self) -> Result<Fetcher, SettingError> {
         let mut settings = self.0;
         let positive = [
-            ("--concurrency", settings.concurrency > 0),
+            ("--concurrency", settings.concurrency != Some(0)),
             ("--host-concurrency", settings.host_concurrency > 0),
             ("--timeout", !settings.timeout.is_zero()),
             ("--connect-timeout", !settings.connect_timeout.is_zero()),

@@ -11,7 +11,7 @@ use super::builder::{FetcherBuilder, SettingError, Settings};
 use super::error::NullPolicy;
 use super::hosts::Hosts;
 use super::http::Web;
-use super::limits::Limits;
+use super::limits::{Limits, default_concurrency};
 use super::outage::FailureWindow;
 use super::session::Session;
 
@@ -37,8 +37,9 @@ impl Fetcher {
     }
 
     pub(super) fn new(settings: Settings) -> Result<Self, SettingError> {
-        let limits = Limits::of_process(settings.concurrency);
-        if limits.fetches < settings.concurrency {
+        let wanted = settings.concurrency.unwrap_or(default_concurrency(settings.memory));
+        let limits = Limits::of_process(wanted);
+        if limits.fetches < wanted {
             tracing::info!("`ulimit -n` leaves room for {} fetches at once", limits.fetches);
         }
         Ok(Self(Arc::new(Shared {
@@ -65,6 +66,12 @@ impl Fetcher {
     /// The fetches in flight at most, after sizing to the descriptor limit.
     pub(crate) fn concurrency(&self) -> usize {
         self.0.limits.fetches
+    }
+
+    /// The rows that may have started. Most wait for a slot, which lets other hosts' rows pass a
+    /// busy host's.
+    pub(crate) fn look_ahead(&self) -> usize {
+        16_384.clamp(4 * self.concurrency(), 16 * self.concurrency())
     }
 
     pub(crate) fn memory(&self) -> u64 {

@@ -114,8 +114,13 @@ impl Hosts {
     pub async fn admit(&self, host: Arc<Host>) -> Result<Slot, Cancelled> {
         let at_host = host.slots.clone().acquire_owned().await.map_err(|_| Cancelled)?;
         let mut slot = Slot { _host: host.clone(), _at_host: at_host, overall: None, keep: false };
-        // Boxed, since thousands of elements wait above and only a few get here.
-        Box::pin(self.take_turn(&mut slot, &host)).await;
+        if !host.pace().is_metered(Instant::now()) {
+            slot.overall = self.slots.clone().try_acquire_owned().ok();
+        }
+        if slot.overall.is_none() {
+            // Boxed, since thousands of elements wait above and only a few get here.
+            Box::pin(self.take_turn(&mut slot, &host)).await;
+        }
         Ok(slot)
     }
 

@@ -38,6 +38,11 @@ impl Limits {
     }
 }
 
+/// A busy connection holds buffers that cannot be spilled, so a small budget gets fewer.
+pub(super) fn default_concurrency(memory: u64) -> usize {
+    (memory / (128 << 10)).clamp(512, 2048) as usize
+}
+
 pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
@@ -66,6 +71,12 @@ impl Shortage {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_default_concurrency_follows_the_memory() {
+        let fetches = [0, 64, 128, 256, 4096].map(|mib| default_concurrency(mib << 20));
+        assert_eq!(fetches, [512, 512, 1024, 2048, 2048]);
+    }
 
     #[test]
     fn the_shares_leave_the_job_its_reserve() {

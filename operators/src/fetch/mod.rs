@@ -23,6 +23,7 @@ mod guard;
 mod hosts;
 mod http;
 mod limits;
+pub(crate) mod loops;
 mod metrics;
 mod objects;
 mod opener;

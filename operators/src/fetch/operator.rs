@@ -268,7 +268,7 @@ fn load(staged: Staged, context: &TaskContext) -> Result<Bytes, LocalFault> {
     let bytes = match staged.content() {
         Content::Memory([chunk]) => chunk.clone(),
         Content::Memory(chunks) => chunks.concat().into(),
-        Content::Spilled(path) => {
+        Content::Spilled { path, .. } => {
             let mut bytes = vec![0; staged.len() as usize];
             let mut read = || {
                 context.fail_point("stage.read")?;

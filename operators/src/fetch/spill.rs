@@ -23,6 +23,7 @@ pub(super) struct SpillFile {
     context: TaskContext,
     path: PathBuf,
     payload: u64,
+    crc: crc32fast::Hasher,
     exists: bool,
     /// The file will stay, so its bytes should reach the disk while more arrive.
     pub will_be_kept: bool,
@@ -33,7 +34,8 @@ impl SpillFile {
     pub fn new(context: &TaskContext) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let path = context.spill_dir().join(format!("stage-{}", NEXT.fetch_add(1, Relaxed)));
-        Self { context: context.clone(), path, payload: 0, exists: false, will_be_kept: false }
+        let crc = crc32fast::Hasher::new();
+        Self { context: context.clone(), path, payload: 0, crc, exists: false, will_be_kept: false }
     }
 
     pub fn path(&self) -> &Path {
@@ -42,6 +44,10 @@ impl SpillFile {
 
     pub fn len(&self) -> u64 {
         self.payload
+    }
+
+    pub fn crc(&self) -> u32 {
+        self.crc.clone().finalize()
     }
 
     pub fn append(&mut self, chunks: &[Bytes]) -> Result<(), Fault> {
@@ -53,6 +59,7 @@ impl SpillFile {
             self.open("create", OpenOptions::new().append(true).create_new(true))?
         };
         let created = !std::mem::replace(&mut self.exists, true);
+        chunks.iter().for_each(|chunk| self.crc.update(chunk));
         slices.extend(chunks.iter().map(|chunk| IoSlice::new(chunk)));
         let written = match created {
             true => self.context.fail_point("stage.write"),

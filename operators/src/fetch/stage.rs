@@ -30,7 +30,6 @@ pub(super) struct Stage<'a> {
     /// Covers what the connection reads ahead while this body is arriving.
     read_ahead: Charge,
     spill: Option<SpillFile>,
-    crc: crc32fast::Hasher,
     is_huge: bool,
 }
 
@@ -44,14 +43,12 @@ impl<'a> Stage<'a> {
             charge: Charge::new(&task.budget),
             read_ahead: Charge::new(&task.budget),
             spill: None,
-            crc: crc32fast::Hasher::new(),
             is_huge: false,
         }
     }
 
     /// `to_come` counts this chunk and all after it, if that is known.
     pub async fn push(&mut self, chunk: Bytes, to_come: Option<u64>) -> Result<(), Fault> {
-        self.crc.update(&chunk);
         self.is_huge |= to_come >= Some(OWN_FILE_SIZE);
         self.buffered += chunk.len() as u64;
         if chunk.len() < PACK_BELOW {
@@ -133,9 +130,9 @@ impl<'a> Stage<'a> {
             Box::pin(self.flush(true)).await?;
         }
         self.seal_packed();
-        let Self { chunks, spill, charge, crc, .. } = self;
+        let Self { chunks, spill, charge, .. } = self;
         let spill = spill.map(Box::new);
-        Ok(Staged { chunks, spill, _charge: charge, len, crc: crc.finalize(), traits })
+        Ok(Staged { chunks, spill, _charge: charge, len, traits })
     }
 
     pub async fn discard(self) -> Result<(), Fault> {
@@ -159,7 +156,6 @@ pub(crate) struct Staged {
     spill: Option<Box<SpillFile>>,
     _charge: Charge,
     len: u64,
-    crc: u32,
     traits: Traits,
 }
 
@@ -167,8 +163,11 @@ pub(crate) struct Staged {
 pub(crate) enum Content<'a> {
     Memory(&'a [Bytes]),
     /// A closed file, whose payload starts at [`SPILL_HEADER`](super::SPILL_HEADER). It may be
-    /// renamed away.
-    Spilled(&'a Path),
+    /// renamed away. `crc` is the payload's CRC-32.
+    Spilled {
+        path: &'a Path,
+        crc: u32,
+    },
 }
 
 impl Staged {
@@ -176,14 +175,9 @@ impl Staged {
         self.len
     }
 
-    /// The CRC-32 of the payload.
-    pub fn crc(&self) -> u32 {
-        self.crc
-    }
-
     pub fn content(&self) -> Content<'_> {
         match &self.spill {
-            Some(file) => Content::Spilled(file.path()),
+            Some(file) => Content::Spilled { path: file.path(), crc: file.crc() },
             None => Content::Memory(&self.chunks),
         }
     }

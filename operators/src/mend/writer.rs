@@ -23,8 +23,6 @@ use crate::fetch::rows::{Body, Failure, Origin, admit};
 use crate::fetch::{NullPolicy, Outcome, Reason, Session};
 use crate::sink::{Patch, Patcher, Piece};
 
-/// How many times the fetcher's slots may be waiting, so that one busy host does not idle the rest.
-const LOOK_AHEAD: usize = 16;
 const PATCHES_AT_ONCE: usize = 8;
 
 /// A cell after its fetches.
@@ -83,7 +81,7 @@ impl MendWriter {
     }
 
     fn look_ahead(&self) -> usize {
-        LOOK_AHEAD * self.plan.fetcher.concurrency()
+        self.plan.fetcher.look_ahead()
     }
 
     fn start_fetches(&mut self) {

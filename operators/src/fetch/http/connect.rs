@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Uri;
 use http_body_util::Empty;
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::http2;
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::connect::dns::Name;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
@@ -20,15 +20,12 @@ use rustls::ClientConfig;
 use tower_service::Service;
 
 use super::dns::Addresses;
-use super::http1::Http1;
+use super::http1::{Http1, Room};
 use super::route::Route;
 use crate::fetch::error::BoxError;
 
-/// Every open connection may keep a buffer of this size, and no budget covers those.
-const READ_BUFFER: usize = 64 << 10;
 /// What browsers accept in a response's head.
-const LARGEST_HEAD: usize = 256 << 10;
-const MOST_HEADERS: usize = 2000;
+pub(super) const LARGEST_HEAD: usize = 256 << 10;
 const PING: Duration = Duration::from_secs(15);
 
 pub(super) type NoBody = Empty<Bytes>;
@@ -43,32 +40,31 @@ pub(super) enum Link {
     Http2(http2::SendRequest<NoBody>),
 }
 
-/// `roomy` makes space for a very large head, which slows every response.
 pub(super) async fn connect(
     origin: &Uri,
     route: &Route,
     addresses: &Arc<Addresses>,
     tls: &Arc<ClientConfig>,
-    roomy: bool,
+    room: Room,
 ) -> Result<Link, BoxError> {
     let mut tcp = HttpConnector::new_with_resolver(Checked(addresses.clone()));
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     let Some(proxy) = &route.proxy else {
-        return handshake(HttpsConnector::from((tcp, tls.clone())), origin.clone(), roomy).await;
+        return handshake(HttpsConnector::from((tcp, tls.clone())), origin.clone(), room).await;
     };
     let (mut proxy_tls, address) = (ClientConfig::clone(tls), proxy.url.as_str().parse()?);
     proxy_tls.alpn_protocols.clear();
     let to_proxy = HttpsConnector::from((tcp, proxy_tls));
     if origin.scheme_str() == Some("http") {
-        return handshake(to_proxy, address, roomy).await;
+        return handshake(to_proxy, address, room).await;
     }
     let tunnel =
         proxy.credentials.iter().cloned().fold(Tunnel::new(address, to_proxy), Tunnel::with_auth);
-    handshake(HttpsConnector::from((tunnel, tls.clone())), origin.clone(), roomy).await
+    handshake(HttpsConnector::from((tunnel, tls.clone())), origin.clone(), room).await
 }
 
-async fn handshake<C>(mut connector: C, to: Uri, roomy: bool) -> Result<Link, BoxError>
+async fn handshake<C>(mut connector: C, to: Uri, room: Room) -> Result<Link, BoxError>
 where
     C: Service<Uri, Error = BoxError, Response: Socket + Connection + 'static>,
 {
@@ -85,18 +81,7 @@ where
         tokio::spawn(driver);
         return Ok(Link::Http2(sender));
     }
-    let mut settings = http1::Builder::new();
-    settings
-        .title_case_headers(true)
-        .allow_obsolete_multiline_headers_in_responses(true)
-        .allow_spaces_after_header_name_in_responses(true)
-        .ignore_invalid_headers_in_responses(true)
-        .max_buf_size(READ_BUFFER);
-    if roomy {
-        settings.max_headers(MOST_HEADERS).max_buf_size(LARGEST_HEAD);
-    }
-    let (sender, driver) = settings.handshake(socket).await?;
-    Ok(Link::Http1(Box::new(Http1::new(sender, driver, roomy))))
+    Ok(Link::Http1(Http1::over(socket, room).await?))
 }
 
 /// Gives the connector the addresses that passed the guard, so it never looks a name up again.

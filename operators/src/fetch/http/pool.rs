@@ -8,6 +8,9 @@ use super::Setback;
 use super::transport::Client;
 use crate::lock;
 
+/// This many connections may keep large read buffers between responses, which no budget covers.
+const FEW: usize = 128;
+
 pub(super) struct Pool {
     limit: usize,
     state: Mutex<State>,
@@ -24,16 +27,19 @@ struct Entry {
     client: Option<Client>,
     /// The most exchanges that ran at once, each of which may have left a connection open.
     connections: usize,
-    leases: Lease,
+    leases: Arc<()>,
 }
 
 /// Marks one connection as busy while it lives.
-#[derive(Default)]
-pub(super) struct Lease(Arc<()>);
+pub(super) struct Lease {
+    _busy: Arc<()>,
+    /// Whether so many are open that this one must keep its buffer small.
+    pub is_one_of_many: bool,
+}
 
 impl Entry {
     fn busy(&self) -> usize {
-        Arc::strong_count(&self.leases.0) - 1
+        Arc::strong_count(&self.leases) - 1
     }
 }
 
@@ -53,7 +59,7 @@ impl Pool {
             Some(client) => client.clone(),
             None => entry.client.insert(new_client()?).clone(),
         };
-        let lease = Lease(entry.leases.0.clone());
+        let lease = Lease { _busy: entry.leases.clone(), is_one_of_many: state.connections > FEW };
         if entry.busy() > entry.connections {
             entry.connections += 1;
             state.connections += 1;

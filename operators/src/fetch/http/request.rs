@@ -223,7 +223,7 @@ impl<'a> Requester<'a> {
             headers.extend(route.headers.clone());
         }
         let patience = settings.connect_timeout + settings.idle_timeout;
-        let sent = self.watch.limit(patience, pin!(client.get(url, headers, route))).await;
+        let sent = self.watch.limit(patience, pin!(client.get(url, headers, route, &lease))).await;
         match (sent.unwrap_or_else(|late| Err(Setback::Transient(late))), &route.proxy) {
             (Ok(response), Some(_)) if response.status() == 407 && !is_tls(url) => {
                 Err(local(proxy_fault("it wants other credentials (HTTP 407)")))

@@ -29,7 +29,8 @@ use url::{Position, Url};
 use super::Setback;
 use super::connect::{Link, NoBody, TunnelError, connect};
 use super::dns::Addresses;
-use super::http1::Http1;
+use super::http1::{Http1, Room};
+use super::pool::Lease;
 use super::route::{Route, proxy_fault};
 use crate::fetch::builder::Settings;
 use crate::fetch::error::{BoxError, LinkError, Reason};
@@ -41,6 +42,8 @@ use crate::lock;
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 /// An unwanted body up to this size has probably arrived, so its connection can be kept.
 const DRAINABLE: u64 = 16 << 10;
+/// A body up to this size leaves the read buffer small.
+const SMALL_BODY: u64 = 16 << 10;
 const ALL_TURNS: usize = 1 << 16;
 
 /// The connections to one host. The idle ones close when the last clone goes.
@@ -91,12 +94,16 @@ impl Client {
         url: &Url,
         headers: HeaderMap,
         route: &Route,
+        lease: &Lease,
     ) -> Result<Response, Setback> {
         let path: Uri = url[Position::BeforePath..Position::AfterQuery].parse().map_err(invalid)?;
-        let had_room = self.0.has_large_heads.load(Relaxed);
+        let room = Room {
+            for_large_heads: self.0.has_large_heads.load(Relaxed),
+            is_scarce: lease.is_one_of_many,
+        };
         let (link, is_reused) = match self.kept_link().await {
             Some(link) => (link, true),
-            None => Box::pin(self.next_link(route, had_room)).await?,
+            None => Box::pin(self.next_link(route, room)).await?,
         };
         let request = self.request(url, &path, headers, route, &link)?;
         let (answer, connection) = match link {
@@ -110,7 +117,16 @@ impl Client {
             Ok(response) => {
                 let (home, resource) =
                     (Arc::downgrade(&self.0), Arc::new((self.0.origin.clone(), path)));
-                return Ok(Response { response, connection, home, resource, is_whole: false });
+                let is_large = response.body().size_hint().upper().is_none_or(|n| n > SMALL_BODY);
+                let shrinks = room.is_scarce && is_large;
+                return Ok(Response {
+                    response,
+                    connection,
+                    home,
+                    resource,
+                    shrinks,
+                    is_whole: false,
+                });
             }
             Err(error) => BoxError::from(error),
         };
@@ -124,7 +140,7 @@ impl Client {
             } else {
                 Setback::Transient(link(Reason::Connect))
             }
-        } else if had_room {
+        } else if room.for_large_heads {
             Setback::Final(link(Reason::Protocol).into())
         } else {
             self.0.has_large_heads.store(true, Relaxed);
@@ -143,7 +159,7 @@ impl Client {
         }
         loop {
             let (since, mut connection) = lock(&self.0.idle).pop()?;
-            let fits = connection.is_roomy || !self.0.has_large_heads.load(Relaxed);
+            let fits = connection.takes_large_heads || !self.0.has_large_heads.load(Relaxed);
             if is_fresh(&since) && fits && connection.is_usable().await {
                 return Some(Link::Http1(connection));
             }
@@ -151,7 +167,7 @@ impl Client {
     }
 
     /// Also tells whether the connection was used before.
-    async fn next_link(&self, route: &Route, roomy: bool) -> Result<(Link, bool), Setback> {
+    async fn next_link(&self, route: &Route, room: Room) -> Result<(Link, bool), Setback> {
         let turns = &self.0.turns;
         loop {
             let turn = tokio::select! {
@@ -163,7 +179,7 @@ impl Client {
                 return Ok((link, true));
             }
             if turn.is_some() {
-                let link = self.new_link(route, roomy).await;
+                let link = self.new_link(route, room).await;
                 // Fetches must not queue up to learn, one timeout each, that the host is down.
                 let more = if link.is_ok() { 1 } else { ALL_TURNS };
                 turns.add_permits(if turns.available_permits() < ALL_TURNS { more } else { 0 });
@@ -172,9 +188,9 @@ impl Client {
         }
     }
 
-    async fn new_link(&self, route: &Route, roomy: bool) -> Result<Link, Setback> {
+    async fn new_link(&self, route: &Route, room: Room) -> Result<Link, Setback> {
         let Connections { origin, addresses, tls, connect_timeout, .. } = &*self.0;
-        let link = timeout(*connect_timeout, connect(origin, route, addresses, tls, roomy)).await;
+        let link = timeout(*connect_timeout, connect(origin, route, addresses, tls, room)).await;
         let link = link.unwrap_or_else(|late| Err(late.into()));
         let link = link.map_err(|error| no_connection(&error, origin, route, addresses))?;
         if let Link::Http2(sender) = &link {
@@ -236,6 +252,8 @@ pub(super) struct Response {
     connection: Option<Box<Http1>>,
     home: Weak<Connections>,
     resource: Arc<Resource>,
+    /// Whether the connection gives up its read buffer afterwards.
+    shrinks: bool,
     is_whole: bool,
 }
 
@@ -313,6 +331,8 @@ impl Drop for Response {
         let is_near_end = self.is_whole || self.length().is_some_and(|left| left <= DRAINABLE);
         if let (true, Some(connection), Some(home)) =
             (is_near_end, self.connection.take(), self.home.upgrade())
+            && let Some(connection) =
+                if self.shrinks { connection.shrunk() } else { Some(connection) }
         {
             lock(&home.idle).push((Instant::now(), connection));
             home.came_free.notify_one();

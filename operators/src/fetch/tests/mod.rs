@@ -1,6 +1,7 @@
 //! One element at a time, against real sockets and files.
 
 mod cancellation;
+mod connections;
 mod descriptor_limit;
 pub(super) mod names;
 mod policy;
@@ -125,9 +126,13 @@ async fn read_back(admitted: Admitted) -> Fetched {
     };
     let bytes = match staged.content() {
         Content::Memory(chunks) => chunks.concat(),
-        Content::Spilled(path) => std::fs::read(path).unwrap().split_off(SPILL_HEADER as usize),
+        Content::Spilled { path, crc } => {
+            let bytes = std::fs::read(path).unwrap().split_off(SPILL_HEADER as usize);
+            assert_eq!(crc, crc32fast::hash(&bytes));
+            bytes
+        }
     };
-    assert_eq!((staged.len(), staged.crc()), (bytes.len() as u64, crc32fast::hash(&bytes)));
+    assert_eq!(staged.len(), bytes.len() as u64);
     staged.release()?;
     Ok(Outcome::Body(bytes))
 }

@@ -9,7 +9,7 @@ async fn a_body_spills_just_above_the_threshold() {
         let url = origin.url(Behaviour::Ok, size, "a");
         match rig.staged(&url).await.content() {
             Content::Memory(_) => assert!(size <= THRESHOLD),
-            Content::Spilled(path) => {
+            Content::Spilled { path, .. } => {
                 assert!(size > THRESHOLD && path.starts_with(rig.context.spill_dir()));
                 assert_eq!(std::fs::read(path).unwrap()[..4], 1_481_511_375_i32.to_le_bytes());
             }
@@ -80,7 +80,7 @@ async fn release_reports_a_failed_delete_and_allows_adoption() {
     assert!(rig.staged(&url).await.release().is_err());
 
     let (staged, adopted) = (rig.staged(&url).await, rig.context.spill_dir().join("adopted"));
-    let Content::Spilled(path) = staged.content() else { panic!("not spilled") };
+    let Content::Spilled { path, .. } = staged.content() else { panic!("not spilled") };
     std::fs::rename(path, &adopted).unwrap();
     staged.release().unwrap();
     assert!(adopted.exists());
@@ -109,5 +109,6 @@ async fn an_object_past_two_gibibytes_is_staged_exactly() {
     for start in (0..SIZE).step_by(1 << 20) {
         crc.update(&Origin::body_range("a", start..SIZE.min(start + (1 << 20))));
     }
-    assert_eq!((staged.len(), staged.crc()), (SIZE, crc.finalize()));
+    let Content::Spilled { crc: staged_crc, .. } = staged.content() else { panic!("not spilled") };
+    assert_eq!((staged.len(), staged_crc), (SIZE, crc.finalize()));
 }

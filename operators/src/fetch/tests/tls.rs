@@ -121,3 +121,31 @@ async fn http2_carries_many_fetches_on_one_connection() {
         assert_body(fetched, &[b'0'; 400_000]);
     }
 }
+
+#[tokio::test]
+async fn the_key_exchange_is_post_quantum_where_the_server_allows_it() {
+    let server = TlsServer::start("http/1.1", |mut stream, _| async move {
+        let group = stream.get_ref().1.negotiated_key_exchange_group().unwrap().name();
+        let _ = stream.read(&mut [0; 4096]).await;
+        let _ = stream.write_all(format!("HTTP/1.1 200 OK\r\n\r\n{group:?}").as_bytes()).await;
+        let _ = stream.shutdown().await;
+    })
+    .await;
+    assert_body(Rig::new(server.trusted()).get(&server.url).await, b"X25519MLKEM768");
+}
+
+#[tokio::test]
+async fn fetches_that_start_together_share_the_first_handshake() {
+    let server = TlsServer::start("h2", |stream, number| async move {
+        let service = hyper::service::service_fn(move |_| async move {
+            hyper::Response::builder().body(number.to_string())
+        });
+        let builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+        let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+    })
+    .await;
+    let rig = Rig::new(server.trusted());
+    for fetched in join_all((0..20).map(|_| rig.get(&server.url))).await {
+        assert_body(fetched, b"0");
+    }
+}

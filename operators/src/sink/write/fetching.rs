@@ -60,6 +60,12 @@ pub(super) struct Turn {
     pub done: oneshot::Sender<()>,
 }
 
+pub(super) struct StartedRow {
+    pub ticket: Ticket,
+    pub values: Vec<BlobValue<Element>>,
+    pub turn: Option<Turn>,
+}
+
 /// What a lane's rows share.
 pub(super) struct RowFetcher {
     pub fetcher: Fetcher,
@@ -86,13 +92,9 @@ impl Fetching for RowFetcher {
 }
 
 impl RowFetcher {
-    pub(super) async fn stage(
-        self: Arc<Self>,
-        ticket: Ticket,
-        values: Vec<BlobValue<Element>>,
-        turn: Option<Turn>,
-    ) -> Result<(), TaskError> {
-        let values = fetch_row(&*self, values).await?;
+    pub(super) async fn stage(&self, row: StartedRow) -> Result<(), TaskError> {
+        let StartedRow { ticket, values, turn } = row;
+        let values = fetch_row(self, values).await?;
         self.fetching.fetch_sub(1, Ordering::AcqRel);
         let bodies = || values.iter().flat_map(BlobValue::elements);
         let bytes = bodies().map(Body::len).sum();

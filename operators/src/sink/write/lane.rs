@@ -11,9 +11,11 @@ use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::appender::{Appender, Order, Report, Ticket, WrittenRow};
-use super::fetching::{Backlog, RowFetcher, Turn};
+use super::crew::Crew;
+use super::fetching::{Backlog, RowFetcher, StartedRow, Turn};
 use super::segment::{ClosedFile, FileRules};
 use crate::blob::{BlobValue, Layout};
+use crate::fetch::loops::Loops;
 use crate::fetch::rows::Element;
 use crate::sink::Staging;
 use crate::sink::committer::Destination;
@@ -21,8 +23,6 @@ use crate::sink::plan::{BlobColumn, Plan};
 use crate::sink::routing::lifecycle::Target;
 use crate::sink::routing::partition::Partition;
 
-/// Live rows that may wait for a slot, per slot. It lets other hosts' rows pass a busy host's.
-const LOOK_AHEAD: usize = 16;
 /// The historical target gets one in this many slots and bytes of memory.
 const HISTORICAL_SHARE: usize = 4;
 
@@ -45,6 +45,7 @@ pub(super) struct Lane {
     pub reports: UnboundedReceiver<Report>,
     context: TaskContext,
     fetcher: Arc<RowFetcher>,
+    crew: Crew,
     direct: bool,
     most_started: usize,
     most_rows: usize,
@@ -67,12 +68,13 @@ impl Lane {
         destination: &Arc<Destination>,
         plan: &Arc<Plan>,
         rules: &Arc<FileRules>,
+        loops: Loops,
     ) -> Self {
         let (context, settings, fetcher) =
             (rules.context.clone(), &destination.settings, &plan.fetcher);
         let (tasks, slots) = (context.parallelism(), fetcher.concurrency());
         let (mut session, mut memory) = (fetcher.session(&context, plan.policy), fetcher.memory());
-        let mut most_started = (LOOK_AHEAD * slots / tasks).max(slots);
+        let mut most_started = (fetcher.look_ahead() / tasks).max(slots);
         let mut most_rows = most_started;
         if let (Target::Historical, Some(retention)) = (target, &settings.retention) {
             memory /= (HISTORICAL_SHARE * tasks) as u64;
@@ -106,7 +108,7 @@ impl Lane {
         context.spawn(async move { task.blocking(move || thread.run(&orders, !direct)).await? });
 
         let (wants_sha256, fetching) = (plan.wants_sha256, AtomicUsize::new(0));
-        let fetcher = RowFetcher {
+        let fetcher = Arc::new(RowFetcher {
             fetcher: fetcher.clone(),
             session,
             backlog,
@@ -115,12 +117,13 @@ impl Lane {
             fetching,
             sitting_out: AtomicUsize::new(0),
             lane: report,
-        };
+        });
         Self {
             target,
             reports,
+            crew: Crew::start(&context, &fetcher, loops),
             context,
-            fetcher: Arc::new(fetcher),
+            fetcher,
             direct,
             most_started: if direct { 1 } else { most_started },
             most_rows,
@@ -162,13 +165,12 @@ impl Lane {
             && let Some(QueuedRow { ticket, values, key }) = self.next_row()
         {
             self.started += 1;
-            let fetcher = self.fetcher.clone();
             if self.direct {
-                self.context.spawn(fetcher.stream(ticket, values));
+                self.context.spawn(self.fetcher.clone().stream(ticket, values));
             } else {
-                fetcher.fetching.fetch_add(1, Ordering::AcqRel);
+                self.fetcher.fetching.fetch_add(1, Ordering::AcqRel);
                 let turn = key.map(|key| self.take_turn(key));
-                self.context.spawn(fetcher.stage(ticket, values, turn));
+                self.crew.assign(StartedRow { ticket, values, turn });
             }
         }
     }

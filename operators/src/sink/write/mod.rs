@@ -4,6 +4,7 @@
 //! Rows join it in the order in which their fetches finish.
 
 mod appender;
+mod crew;
 mod fetching;
 mod finish;
 mod lane;

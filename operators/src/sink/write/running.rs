@@ -16,6 +16,7 @@ use super::segment::FileRules;
 use super::upload::Uploader;
 use crate::batch::ledger::Ledger;
 use crate::batch::{row_keys, row_weight};
+use crate::fetch::loops::{self, Loops};
 use crate::sink::committer::Destination;
 use crate::sink::plan::Plan;
 use crate::sink::routing::dispatch::{Dispatcher, Shipment};
@@ -37,6 +38,7 @@ pub(super) struct Running {
     pub dispatcher: Dispatcher,
     pub ledger: Ledger,
     lanes: Vec<Lane>,
+    loops: Loops,
     /// A report that `ready` has taken from a lane.
     received: Option<(usize, Report)>,
     closed: Vec<ClosedSegment>,
@@ -77,6 +79,7 @@ impl Running {
             rules,
             ledger: Ledger::default(),
             lanes: Vec::new(),
+            loops: loops::shared()?,
             received: None,
             closed: Vec::new(),
             finished: Finished::default(),
@@ -131,9 +134,13 @@ impl Running {
     fn lane(&mut self, target: Target) -> &mut Lane {
         match self.lanes.iter().position(|lane| lane.target == target) {
             Some(index) => &mut self.lanes[index],
-            None => {
-                self.lanes.push_mut(Lane::start(target, &self.destination, &self.plan, &self.rules))
-            }
+            None => self.lanes.push_mut(Lane::start(
+                target,
+                &self.destination,
+                &self.plan,
+                &self.rules,
+                self.loops,
+            )),
         }
     }
 

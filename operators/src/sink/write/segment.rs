@@ -167,7 +167,7 @@ impl ColumnFiles {
 
     fn adopt(&mut self, value: &BlobValue<Payload>) -> Result<bool, BlobError> {
         if let BlobValue::Scalar(Payload::Ready(Body::Staged(staged))) = value
-            && let Content::Spilled(spill) = staged.content()
+            && let Content::Spilled { path: spill, .. } = staged.content()
             && staged.len() >= OWN_FILE_SIZE
             && self.rules.uploader.is_none()
             && let Some(output) = Output::adopt(
@@ -235,13 +235,15 @@ fn put(
             record.put(bytes).map(|()| None)?
         }
         Payload::Ready(Body::Staged(staged)) => {
-            let (length, crc) = (staged.len(), staged.crc());
+            let length = staged.len();
             match staged.content() {
-                Content::Memory(chunks) => record.put_hashed(chunks, crc)?,
-                Content::Spilled(_) if adopted => record.adopt(length, crc),
-                Content::Spilled(spill) => record.copy_hashed(length, crc, |output| {
+                Content::Memory(chunks) => {
+                    chunks.iter().try_for_each(|it| record.put(it.clone()))?
+                }
+                Content::Spilled { crc, .. } if adopted => record.adopt(length, crc),
+                Content::Spilled { path, crc } => record.copy_hashed(length, crc, |output| {
                     rules.context.fail_point("stage.read")?;
-                    output.copy_spill(spill, length)
+                    output.copy_spill(path, length)
                 })?,
             }
             written.content_type =
