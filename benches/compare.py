@@ -10,7 +10,7 @@ from pathlib import Path
 import measure
 import workloads
 from measure import Cost
-from peers import PEERS, Peer
+from peers import PEERS, Peer, Settings
 from tables import blobs_by_id
 from workloads import Workload
 
@@ -25,8 +25,8 @@ def blobflow(binary: Path, work: Workload, urls: Path, output: Path) -> Cost:
     return cost
 
 
-def at_its_best(peer: Peer, work: Workload, urls: Path, output: Path) -> Cost:
-    cost = peer.run(urls, output, peer.candidates[work.name][0])
+def run_peer(peer: Peer, settings: Settings, work: Workload, urls: Path, output: Path) -> Cost:
+    cost = peer.run(urls, output, settings)
     work.check(peer.rows(output))
     return cost
 
@@ -57,7 +57,9 @@ def write(work: Workload, _: Path, output: Path, *, hints: bool = False) -> Cost
 
 def contestants(workload: str, binary: Path, discarder: Path) -> dict[str, Contestant]:
     everyone: dict[str, Contestant] = {"blobflow": partial(blobflow, binary)}
-    everyone |= {it.name: partial(at_its_best, it) for it in PEERS if workload in it.candidates}
+    for peer in PEERS:
+        if workload in peer.candidates:
+            everyone[peer.name] = partial(run_peer, peer, peer.candidates[workload][0])
     if workload in ("small", "images", "large"):
         everyone["discard"] = partial(discard, discarder)
         everyone |= {"write": write, "hinted_write": partial(write, hints=True)}

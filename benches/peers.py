@@ -1,6 +1,7 @@
 """Installs and runs Daft and img2dataset, and reads their output back."""
 
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -46,7 +47,8 @@ def daft_command(programs: Path, urls: Path, output: Path, settings: Settings) -
 
 
 def img2dataset_command(programs: Path, urls: Path, output: Path, settings: Settings) -> Command:
-    processes, threads, shard_rows = settings
+    for_each_core, threads, shard_rows = settings
+    processes = for_each_core * (os.cpu_count() or 1)
     flags = (
         "--input_format parquet --output_format webdataset --save_additional_columns [id] "
         "--disable_all_reencoding True --extract_exif False --compute_hash None --timeout 60 "
@@ -85,14 +87,14 @@ DAFT = Peer(
 IMG2DATASET = Peer(
     "img2dataset",
     ["img2dataset==1.47.0"],
-    ["processes", "threads", "shard rows"],
+    ["processes a core", "threads", "shard rows"],
     {
-        "small": [(2, 8, 10_000), (2, 2, 10_000), (2, 32, 10_000)],
-        "images": [(2, 8, 5000), (2, 2, 5000), (2, 32, 5000)],
-        "large": [(2, 2, 16), (2, 1, 16), (4, 2, 8)],
-        "web": [(2, 256, 10_000), (2, 512, 10_000), (4, 256, 5000)],
-        "hosts": [(2, 8, 5000), (2, 32, 5000)],
-        "https": [(2, 16, 5000), (2, 4, 5000), (2, 64, 5000)],
+        "small": [(1, 8, 10_000), (1, 2, 10_000), (1, 32, 10_000)],
+        "images": [(1, 2, 5000), (1, 1, 5000), (1, 8, 5000), (1, 32, 5000)],
+        "large": [(1, 1, 16), (1, 2, 16), (2, 2, 8)],
+        "web": [(1, 256, 10_000), (1, 512, 10_000), (2, 256, 5000)],
+        "hosts": [(1, 8, 5000), (1, 2, 5000), (1, 32, 5000)],
+        "https": [(1, 16, 5000), (1, 4, 5000), (1, 64, 5000)],
     },
     img2dataset_command,
     tar_samples,

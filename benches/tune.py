@@ -1,9 +1,10 @@
 """Runs each peer once on each of its candidate settings, to find those that it is compared on."""
 
 import argparse
+from functools import partial
 
-import measure
 import workloads
+from compare import run_once, run_peer
 from peers import PEERS
 
 
@@ -17,10 +18,7 @@ def main() -> None:
         for work in map(workloads.make, options.workloads):
             for peer in (peer for peer in PEERS if peer.name in options.only):
                 for settings in peer.candidates.get(work.name, []):
-                    work.warm()
-                    with measure.scratch() as folder:
-                        cost = peer.run(work.write_list(folder), folder / "output", settings)
-                        work.check(peer.rows(folder / "output"))
+                    cost = run_once(partial(run_peer, peer, settings), work)
                     knobs = dict(zip(peer.knobs, settings, strict=True))
                     print(f"{work.name}, {peer.name}, {knobs}: {cost.seconds:.1f} s", flush=True)
 

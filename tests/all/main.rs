@@ -13,6 +13,7 @@ mod partitions;
 mod pypaimon;
 mod recovery;
 mod retry;
+mod runtimes;
 mod s3;
 mod shards;
 mod sink;

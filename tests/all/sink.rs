@@ -311,18 +311,3 @@ async fn a_value_that_would_be_rounded_is_refused() {
         }
     }
 }
-
-#[test]
-fn a_fetcher_keeps_its_connection_for_a_job_on_a_later_runtime() {
-    let (origin, objects) = (Arc::new(Origin::start().unwrap()), [(Good, 100)]);
-    let fetcher = Fetcher::builder().no_proxy().retries(0).build().unwrap();
-    for _ in 0..2 {
-        tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let scratch = Scratch::with_origin(origin.clone());
-            let sink = scratch.sink().fetcher(fetcher.clone()).fetch("url", "blob");
-            scratch.ingest(&[scratch.urls(&objects)], sink).await.unwrap();
-            scratch.assert_whole(&objects).await;
-        });
-    }
-    assert_eq!(origin.connections(), 1);
-}

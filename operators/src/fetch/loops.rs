@@ -5,8 +5,7 @@
 //! its own, and a host's connections stay in one. They live as long as the process, since a kept
 //! connection must outlive the job that opened it.
 
-use std::io;
-use std::sync::LazyLock;
+use std::sync::Mutex;
 
 use tokio::runtime::{Builder, Handle, Runtime};
 use xxhash_rust::xxh3::xxh3_64;
@@ -15,28 +14,29 @@ use super::error::LocalFault;
 use super::rows::{Element, Origin};
 use super::target::Location;
 
-pub(crate) type Loops = [&'static Handle; 2];
+pub(crate) type Loops = [Handle; 2];
 
 /// Starts them at the first call.
 pub(crate) fn shared() -> Result<Loops, LocalFault> {
-    static LOOPS: LazyLock<[io::Result<Runtime>; 2]> = LazyLock::new(|| {
+    static LOOPS: Mutex<Vec<Runtime>> = Mutex::new(Vec::new());
+    let mut loops = crate::lock(&LOOPS);
+    while loops.len() < 2 {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
         let mut builder = Builder::new_multi_thread();
-        builder.worker_threads(threads).thread_name("fetch").enable_all();
-        [builder.build(), builder.build()]
-    });
-    let [first, second] = LOOPS.each_ref().map(|started| {
-        started.as_ref().map(Runtime::handle).map_err(|error| {
-            LocalFault::new("start an event loop", error.to_string(), "Raise `ulimit -n`")
-        })
-    });
-    Ok([first?, second?])
+        let started = builder.worker_threads(threads).thread_name("fetch").enable_all().build();
+        let fault = |error| LocalFault::new("start an event loop", error, "Raise `ulimit -n`");
+        loops.push(started.map_err(fault)?);
+    }
+    Ok([0, 1].map(|index| loops[index].handle().clone()))
 }
 
-/// Which loop has the element's host. `None` if it is no HTTP URL.
-///
+/// The loop for a row: that of its first host. `None` unless all its elements are HTTP URLs.
+pub(crate) fn of<'a>(row: impl Iterator<Item = &'a Element>) -> Option<usize> {
+    row.map(of_host).reduce(|first, other| other.and(first))?
+}
+
 /// It only glances at the text. A wrong answer costs wake-ups and nothing else.
-pub(crate) fn of(element: &Element) -> Option<usize> {
+fn of_host(element: &Element) -> Option<usize> {
     let url = match &element.origin {
         Origin::Remote(Location::Url(url)) => url,
         Origin::Remote(Location::Descriptor(descriptor)) => descriptor.uri(),
@@ -51,22 +51,29 @@ pub(crate) fn of(element: &Element) -> Option<usize> {
 mod tests {
     use super::*;
 
-    fn loop_of(url: &str) -> Option<usize> {
-        of(&Element {
-            origin: Origin::Remote(Location::Url(url.into())),
+    fn loop_of(urls: &[&str]) -> Option<usize> {
+        let element = |url: &&str| Element {
+            origin: Origin::Remote(Location::Url((*url).into())),
             label: None,
             digest: None,
-        })
+        };
+        of(urls.iter().map(element).collect::<Vec<_>>().iter())
     }
 
     #[test]
     fn a_host_has_one_loop_and_the_hosts_share_both() {
         let on_second = (0..1000).filter(|n| {
-            let first = loop_of(&format!("https://h{n}.example")).unwrap();
-            assert_eq!(loop_of(&format!("https://h{n}.example/{n}.jpg")), Some(first));
+            let first = loop_of(&[&format!("https://h{n}.example")]).unwrap();
+            assert_eq!(loop_of(&[&format!("https://h{n}.example/a"), "http://b"]), Some(first));
             first == 1
         });
         assert!((400..600).contains(&on_second.count()));
-        assert_eq!(["/photos/a.jpg", "s3://bucket/a", "mine://a"].map(loop_of), [None; 3]);
+    }
+
+    #[test]
+    fn a_row_with_anything_but_http_has_no_loop() {
+        for row in [&[][..], &["/a.jpg"], &["http://a", "mine://a"], &["s3://b/a", "http://a"]] {
+            assert_eq!(loop_of(row), None, "{row:?}");
+        }
     }
 }

@@ -15,7 +15,8 @@ use hyper::client::conn::http1::{Builder, Connection, SendRequest};
 
 use super::connect::{LARGEST_HEAD, NoBody, Socket};
 
-/// hyper's read buffer starts at 8 KiB, and grows up to this size while reads fill it.
+/// hyper's read buffer starts at 8 KiB, and grows to this size while reads fill it. Its
+/// allocation may reach twice that.
 const READ_BUFFER: usize = 256 << 10;
 /// The same for each of many connections.
 const SMALL_READ_BUFFER: usize = 32 << 10;
@@ -179,7 +180,8 @@ mod tests {
         assert!(exchange(&mut connection, &mut server).await[0] > SMALL_READ_BUFFER);
         let mut connection = connection.shrunk().unwrap();
         let sizes = exchange(&mut connection, &mut server).await;
-        assert!(sizes[0] <= 8 << 10 && sizes.iter().all(|&it| it <= SMALL_READ_BUFFER));
+        assert!(sizes[0] <= 8 << 10, "{sizes:?}");
+        assert!(sizes.iter().all(|&it| it <= 2 * SMALL_READ_BUFFER), "{sizes:?}");
     }
 
     #[tokio::test]

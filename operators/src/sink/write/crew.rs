@@ -1,4 +1,4 @@
-//! The few tokio tasks that run all of a lane's rows.
+//! The few tokio tasks that run all of a lane's rows of HTTP URLs.
 //!
 //! Rows that share a task share its wake-ups and its watch on the cancellation token, which is
 //! cheaper than a task for each.
@@ -11,7 +11,6 @@ use std::task::Poll;
 use blobflow_runtime::{TaskContext, TaskError};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tokio::runtime::Handle;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::coop::has_budget_remaining;
 
@@ -20,43 +19,46 @@ use crate::blob::BlobValue;
 use crate::fetch::loops::{self, Loops};
 
 pub(super) struct Crew {
-    on_loops: [Team; 2],
-    /// Files and users' own streams stay on the job's runtime.
-    at_home: Team,
+    context: TaskContext,
+    fetcher: Arc<RowFetcher>,
+    teams: [Team; 2],
 }
 
-/// A task for each thread of one runtime.
+/// A task for each thread of one loop.
 struct Team {
     members: Vec<UnboundedSender<StartedRow>>,
     next: usize,
 }
 
 impl Crew {
-    pub(super) fn start(context: &TaskContext, fetcher: &Arc<RowFetcher>, loops: Loops) -> Self {
+    pub(super) fn start(context: &TaskContext, fetcher: &Arc<RowFetcher>, loops: &Loops) -> Self {
         let start_member = |_| {
             let (member, rows) = mpsc::unbounded_channel();
             context.spawn(run(fetcher.clone(), rows));
             member
         };
-        let team_on = |runtime: &Handle| {
+        let teams = loops.each_ref().map(|runtime| {
             let _there = runtime.enter();
             let members = (0..runtime.metrics().num_workers()).map(start_member);
             Team { members: members.collect(), next: 0 }
-        };
-        Self { on_loops: loops.map(team_on), at_home: team_on(&Handle::current()) }
+        });
+        Self { context: context.clone(), fetcher: fetcher.clone(), teams }
     }
 
     pub(super) fn assign(&mut self, row: StartedRow) {
-        let team = match row.values.iter().flat_map(BlobValue::elements).find_map(loops::of) {
-            Some(index) => &mut self.on_loops[index],
-            None => &mut self.at_home,
+        let Some(index) = loops::of(row.values.iter().flat_map(BlobValue::elements)) else {
+            // A user's stream may block, and must be polled after a cancellation to be closed.
+            let fetcher = self.fetcher.clone();
+            return self.context.spawn(async move { fetcher.stage(row).await });
         };
+        let team = &mut self.teams[index];
         team.next = (team.next + 1) % team.members.len();
         // A member that is gone has ended the task.
         let _ = team.members[team.next].send(row);
     }
 }
 
+/// Ends with the lane, since the loop would otherwise go on after the job's own runtime is gone.
 async fn run(
     fetcher: Arc<RowFetcher>,
     mut rows: UnboundedReceiver<StartedRow>,
@@ -65,11 +67,11 @@ async fn run(
     loop {
         tokio::select! {
             biased;
-            1.. = rows.recv_many(&mut arrived, 256) => {
-                running.extend(arrived.drain(..).map(|row| stage_in_turn(&fetcher, row)));
-            }
+            count = rows.recv_many(&mut arrived, 256) => match count {
+                0 => return Ok(()),
+                _ => running.extend(arrived.drain(..).map(|row| stage_in_turn(&fetcher, row))),
+            },
             Some(ended) = running.next() => ended?,
-            else => return Ok(()),
         }
     }
 }

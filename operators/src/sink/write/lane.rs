@@ -68,7 +68,7 @@ impl Lane {
         destination: &Arc<Destination>,
         plan: &Arc<Plan>,
         rules: &Arc<FileRules>,
-        loops: Loops,
+        loops: &Loops,
     ) -> Self {
         let (context, settings, fetcher) =
             (rules.context.clone(), &destination.settings, &plan.fetcher);

@@ -139,7 +139,7 @@ impl Running {
                 &self.destination,
                 &self.plan,
                 &self.rules,
-                self.loops,
+                &self.loops,
             )),
         }
     }
