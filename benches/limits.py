@@ -94,7 +94,7 @@ def checkpoints(binary: Path) -> str:
     figures = []
     for work in map(workloads.make, ("small", "images", "web")):
         runs: dict[str, list[Cost]] = {"1s": [], "1h": []}
-        for interval in [*runs] * 7:
+        for interval in [*runs] * (3 if work.name == "web" else 15):
             runs[interval].append(
                 run_workload(binary, work, "-v", "--checkpoint-interval", interval)
             )

@@ -17,6 +17,8 @@ use super::spill::{OWN_FILE_SIZE, SpillFile};
 /// a buffer of our own. Larger ones are kept, and charged double, since the read buffer grows and
 /// shrinks by halves to fit them.
 const PACK_BELOW: usize = 16 << 10;
+/// What a connection in the middle of a body holds besides two chunks.
+const CONNECTION: u64 = 48 << 10;
 /// How much a spilled body gathers for one write, while the budget allows.
 const BATCH: u64 = 1 << 20;
 
@@ -56,7 +58,7 @@ impl<'a> Stage<'a> {
         } else {
             self.seal_packed();
             self.charge.add(2 * chunk.len() as u64);
-            self.read_ahead.raise_to(2 * chunk.len() as u64);
+            self.read_ahead.raise_to(CONNECTION + 2 * chunk.len() as u64);
             self.chunks.push(chunk);
         }
         let shared = &self.task.shared;
