@@ -20,6 +20,7 @@ use opendal::{
 };
 use tempfile::TempPath;
 
+use super::whole_file::LocalReader;
 use crate::lock;
 use crate::storage::{Bucket, describe};
 
@@ -181,7 +182,8 @@ impl Service for Exclusive {
         if self.attempt.is_some() && last_parts(path) == ("snapshot", "LATEST") {
             return Err(Error::new(ErrorKind::NotFound, "a commit knows its base"));
         }
-        self.inner.read(cx, path, op)
+        let reader = self.inner.read(cx, path, op)?;
+        Ok(if self.bucket.is_some() { reader } else { Box::new(LocalReader::new(path, reader)) })
     }
 
     fn list(&self, cx: &Context, path: &str, op: OpList) -> Result<Self::Lister> {

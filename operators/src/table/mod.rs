@@ -5,6 +5,7 @@ mod exclusive;
 mod manifests;
 mod routes;
 mod shards;
+mod whole_file;
 
 use std::io;
 use std::path::{Path, PathBuf};
