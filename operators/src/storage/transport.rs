@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use blobflow_runtime::{CancellationToken, Cancelled};
@@ -14,6 +14,8 @@ use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::lock;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// It also covers sending one part of an upload.
 const READ_TIMEOUT: Duration = Duration::from_secs(90);
@@ -23,15 +25,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// Connections live here, so that plain threads can use a bucket, and so can one runtime after
 /// another.
 pub(crate) fn runtime() -> io::Result<&'static Handle> {
-    static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
-        Builder::new_multi_thread()
-            .worker_threads(threads)
-            .thread_name("storage")
-            .enable_all()
-            .build()
-    });
-    RUNTIME.as_ref().map(Runtime::handle).map_err(|error| io::Error::other(error.to_string()))
+    static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+    static STARTING: Mutex<()> = Mutex::new(());
+    let _alone = lock(&STARTING);
+    if let Some(runtime) = RUNTIME.get() {
+        return Ok(runtime.handle());
+    }
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+    let mut builder = Builder::new_multi_thread();
+    let started = builder.worker_threads(threads).thread_name("storage").enable_all().build()?;
+    Ok(RUNTIME.get_or_init(|| started).handle())
 }
 
 /// Blocks this thread until `work` ends or `stop` fires.
