@@ -80,12 +80,8 @@ impl MendWriter {
         }
     }
 
-    fn look_ahead(&self) -> usize {
-        self.plan.fetcher.look_ahead()
-    }
-
     fn start_fetches(&mut self) {
-        while self.fetching < self.look_ahead()
+        while self.fetching < self.plan.fetcher.look_ahead()
             && let Some((group, cell)) = self.queued.pop_front()
         {
             let (session, report) = (self.session.clone(), self.report.clone());
@@ -252,10 +248,10 @@ impl SinkWriter for MendWriter {
     fn load(&self) -> Load {
         // Each open group holds its notes in memory, however few of its cells are left.
         let noted: usize = self.open.values().map(|open| open.notes.num_rows()).sum();
-        if noted > 256 * self.look_ahead() {
+        if noted > 256 * self.plan.fetcher.look_ahead() {
             return Load::Full;
         }
-        Load::of(self.fetching + self.queued.len(), self.look_ahead())
+        Load::of(self.fetching + self.queued.len(), self.plan.fetcher.look_ahead())
     }
 
     async fn ready(&mut self) {

@@ -60,6 +60,18 @@ impl TlsServer {
         .await
     }
 
+    /// Answers each request with `body` of its connection's number.
+    async fn http2(body: fn(u64) -> String) -> Self {
+        Self::start("h2", move |stream, number| async move {
+            let service = hyper::service::service_fn(move |_| async move {
+                hyper::Response::builder().body(body(number))
+            });
+            let builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+            let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+        })
+        .await
+    }
+
     pub fn trusted(&self) -> FetcherBuilder {
         quick().ca_cert(self.certificate.path())
     }
@@ -110,14 +122,7 @@ async fn a_header_is_dropped_on_a_redirect_from_https_to_http() {
 
 #[tokio::test]
 async fn http2_carries_many_fetches_on_one_connection() {
-    let server = TlsServer::start("h2", |stream, number| async move {
-        let service = hyper::service::service_fn(move |_| async move {
-            hyper::Response::builder().body(number.to_string().repeat(400_000))
-        });
-        let builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-        let _ = builder.serve_connection(TokioIo::new(stream), service).await;
-    })
-    .await;
+    let server = TlsServer::http2(|number| number.to_string().repeat(400_000)).await;
     let rig = Rig::new(server.trusted());
     assert_body(rig.get(&server.url).await, &[b'0'; 400_000]);
     for fetched in join_all((0..8).map(|_| rig.get(&server.url))).await {
@@ -139,14 +144,7 @@ async fn the_key_exchange_is_post_quantum_where_the_server_allows_it() {
 
 #[tokio::test]
 async fn fetches_that_start_together_share_the_first_handshake() {
-    let server = TlsServer::start("h2", |stream, number| async move {
-        let service = hyper::service::service_fn(move |_| async move {
-            hyper::Response::builder().body(number.to_string())
-        });
-        let builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-        let _ = builder.serve_connection(TokioIo::new(stream), service).await;
-    })
-    .await;
+    let server = TlsServer::http2(|number| number.to_string()).await;
     let rig = Rig::new(server.trusted());
     for fetched in join_all((0..20).map(|_| rig.get(&server.url))).await {
         assert_body(fetched, b"0");
