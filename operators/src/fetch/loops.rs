@@ -12,12 +12,10 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::error::LocalFault;
 use super::rows::{Element, Origin};
-use super::target::Location;
-
-pub(crate) type Loops = [Handle; 2];
+use super::target::{Location, authority};
 
 /// Starts them at the first call.
-pub(crate) fn shared() -> Result<Loops, LocalFault> {
+pub(crate) fn shared() -> Result<[Handle; 2], LocalFault> {
     static LOOPS: Mutex<Vec<Runtime>> = Mutex::new(Vec::new());
     let mut loops = crate::lock(&LOOPS);
     while loops.len() < 2 {
@@ -30,21 +28,15 @@ pub(crate) fn shared() -> Result<Loops, LocalFault> {
     Ok([0, 1].map(|index| loops[index].handle().clone()))
 }
 
-/// The loop for a row: that of its first host. `None` unless all its elements are HTTP URLs.
+/// The loop for a row: that of its first host. `None` unless all its elements are parsed HTTP
+/// URLs.
 pub(crate) fn of<'a>(row: impl Iterator<Item = &'a Element>) -> Option<usize> {
     row.map(of_host).reduce(|first, other| other.and(first))?
 }
 
-/// It only glances at the text. A wrong answer costs wake-ups and nothing else.
 fn of_host(element: &Element) -> Option<usize> {
-    let url = match &element.origin {
-        Origin::Remote(Location::Url(url)) => url,
-        Origin::Remote(Location::Descriptor(descriptor)) => descriptor.uri(),
-        _ => return None,
-    };
-    let rest = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://"))?;
-    let host = rest.split_once('/').map_or(rest, |(host, _)| host);
-    Some(xxh3_64(host.as_bytes()) as usize % 2)
+    let Origin::Remote(Location::Http(url, _)) = &element.origin else { return None };
+    Some(xxh3_64(authority(url).as_bytes()) as usize % 2)
 }
 
 #[cfg(test)]
@@ -53,7 +45,7 @@ mod tests {
 
     fn loop_of(urls: &[&str]) -> Option<usize> {
         let element = |url: &&str| Element {
-            origin: Origin::Remote(Location::Url((*url).into())),
+            origin: Origin::Remote(Location::Url((*url).into()).with_http_parsed()),
             label: None,
             digest: None,
         };
@@ -64,7 +56,10 @@ mod tests {
     fn a_host_has_one_loop_and_the_hosts_share_both() {
         let on_second = (0..1000).filter(|n| {
             let first = loop_of(&[&format!("https://h{n}.example")]).unwrap();
-            assert_eq!(loop_of(&[&format!("https://h{n}.example/a"), "http://b"]), Some(first));
+            assert_eq!(
+                loop_of(&[&format!("HTTPS://me@H{n}.example:443?a"), "http://b"]),
+                Some(first)
+            );
             first == 1
         });
         assert!((400..600).contains(&on_second.count()));

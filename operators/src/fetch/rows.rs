@@ -127,6 +127,13 @@ pub(crate) struct Element {
     pub digest: Option<Box<str>>,
 }
 
+impl Element {
+    pub(crate) fn with_http_parsed(self) -> Self {
+        let Origin::Remote(location) = self.origin else { return self };
+        Self { origin: Origin::Remote(location.with_http_parsed()), ..self }
+    }
+}
+
 pub(crate) enum Origin {
     Inline(Bytes),
     Remote(Location),
@@ -215,18 +222,23 @@ async fn fetch_element(how: &impl Fetching, element: Element) -> Result<Body, Ta
 /// Fetches all elements of a row's values at once.
 pub(crate) async fn fetch_row(
     how: &impl Fetching,
+    mut values: Vec<BlobValue<Element>>,
+) -> Result<Vec<BlobValue<Body>>, TaskError> {
+    let is_single = matches!(values[..], [BlobValue::Scalar(_)]);
+    if let Some(BlobValue::Scalar(element)) = values.pop_if(|_| is_single) {
+        return Ok(vec![BlobValue::Scalar(fetch_element(how, element).await?)]);
+    }
+    // Many rows wait in this future at once, so the rare case stays out of its size.
+    Box::pin(fetch_together(how, values)).await
+}
+
+async fn fetch_together(
+    how: &impl Fetching,
     values: Vec<BlobValue<Element>>,
 ) -> Result<Vec<BlobValue<Body>>, TaskError> {
-    let mut elements = Vec::with_capacity(1);
-    let shapes: Vec<_> = values.into_iter().map(|it| it.map(|one| elements.push(one))).collect();
-    // Many rows wait in this future at once, so the rare case stays out of its size.
-    let is_single = elements.len() == 1;
-    let bodies = match elements.pop_if(|_| is_single) {
-        Some(element) => vec![fetch_element(how, element).await?],
-        None => {
-            Box::pin(try_join_all(elements.into_iter().map(|it| fetch_element(how, it)))).await?
-        }
-    };
-    let mut bodies = bodies.into_iter();
+    let mut fetches = Vec::new();
+    let mut start = |element| fetches.push(fetch_element(how, element));
+    let shapes: Vec<_> = values.into_iter().map(|value| value.map(&mut start)).collect();
+    let mut bodies = try_join_all(fetches).await?.into_iter();
     Ok(shapes.into_iter().map(|shape| shape.filter_map(|_, ()| bodies.next())).collect())
 }

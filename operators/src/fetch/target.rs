@@ -13,6 +13,8 @@ use crate::blob::Descriptor;
 pub(crate) enum Location {
     Url(String),
     Descriptor(Descriptor),
+    /// A URL or descriptor that [`Location::with_http_parsed`] has found to be HTTP.
+    Http(Box<Url>, Option<ByteRange>),
     /// Bytes that should have been a descriptor, with what is wrong with them.
     Malformed(String),
 }
@@ -38,17 +40,33 @@ pub(super) enum Target {
     },
 }
 
+impl ByteRange {
+    fn of(descriptor: &Descriptor) -> Self {
+        Self { offset: descriptor.offset(), length: descriptor.length() }
+    }
+}
+
 impl Location {
+    /// Parses an HTTP URL now, to spare the thread that will fetch it.
+    pub(crate) fn with_http_parsed(self) -> Self {
+        let (text, range) = match &self {
+            Self::Url(text) => (text.trim(), None),
+            Self::Descriptor(descriptor) => (descriptor.uri(), Some(ByteRange::of(descriptor))),
+            Self::Http(..) | Self::Malformed(_) => return self,
+        };
+        Url::parse(text).ok().filter(is_http).map_or(self, |url| Self::Http(url.into(), range))
+    }
+
     pub(super) fn parse(self, settings: &Settings) -> (Target, Option<ByteRange>) {
         match self {
             Self::Url(text) => (Target::parse(text.trim(), settings), None),
+            Self::Descriptor(descriptor) => {
+                (Target::parse(descriptor.uri(), settings), Some(ByteRange::of(&descriptor)))
+            }
+            Self::Http(url, range) => (Target::Http(*url), range),
             Self::Malformed(problem) => {
                 let error = LinkError::new(Reason::InvalidUri, problem);
                 (Target::Invalid { shown: "a binary value".into(), error }, None)
-            }
-            Self::Descriptor(descriptor) => {
-                let range = ByteRange { offset: descriptor.offset(), length: descriptor.length() };
-                (Target::parse(descriptor.uri(), settings), Some(range))
             }
         }
     }

@@ -48,6 +48,8 @@ pub(crate) struct Dispatcher {
     /// By the bytes of the partition columns, so that routing a row is one lookup.
     cache: HashMap<Box<[u8]>, Arc<Place>>,
     spread: Router<RecordBatch>,
+    /// The one partition of a table without any. Shared, so that it compares by address.
+    whole_table: Arc<Partition>,
 }
 
 /// The rows of a batch that go to one place.
@@ -75,6 +77,7 @@ impl Dispatcher {
             namer,
             cache: HashMap::new(),
             spread: Router::spread_rows(),
+            whole_table: Arc::default(),
         })
     }
 
@@ -135,7 +138,7 @@ impl Dispatcher {
         let shares =
             shares.into_iter().enumerate().filter_map(|(task, mut it)| Some((task, it.pop()?)));
         let ship = |(task, rows): (usize, RecordBatch)| {
-            let (partition, all) = (Arc::default(), 0..rows.num_rows());
+            let (partition, all) = (self.whole_table.clone(), 0..rows.num_rows());
             let parcels = vec![Parcel { target: Target::Live, partition, sequence: 0, rows: all }];
             Shipment { task, sender: 0, rows, parcels }
         };
@@ -150,7 +153,8 @@ impl Dispatcher {
         let columns = if by_key { &plan.key_columns } else { &plan.partition_columns };
         let keys = row_keys(rows.project(columns)?.columns())?;
         if by_key {
-            let place = |task| Place { partition: Arc::default(), phase: Phase::Active, task };
+            let place =
+                |task| Place { partition: self.whole_table.clone(), phase: Phase::Active, task };
             let mut groups: Vec<_> =
                 (0..self.tasks).map(|task| (Arc::new(place(task)), vec![])).collect();
             for (row, key) in (0..).zip(&keys) {

@@ -1,7 +1,7 @@
-//! The few tokio tasks that run all of a lane's rows of HTTP URLs.
+//! The tokio tasks that run a lane's rows.
 //!
-//! Rows that share a task share its wake-ups and its watch on the cancellation token, which is
-//! cheaper than a task for each.
+//! Staged rows of HTTP URLs share a few tasks and their wake-ups, which is cheaper than a task for
+//! each.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -14,9 +14,11 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::coop::has_budget_remaining;
 
+use super::appender::Ticket;
 use super::fetching::{RowFetcher, StartedRow};
 use crate::blob::BlobValue;
-use crate::fetch::loops::{self, Loops};
+use crate::fetch::loops;
+use crate::fetch::rows::Element;
 
 pub(super) struct Crew {
     context: TaskContext,
@@ -31,21 +33,29 @@ struct Team {
 }
 
 impl Crew {
-    pub(super) fn start(context: &TaskContext, fetcher: &Arc<RowFetcher>, loops: &Loops) -> Self {
+    pub(super) fn start(
+        context: &TaskContext,
+        fetcher: &Arc<RowFetcher>,
+    ) -> Result<Self, TaskError> {
         let start_member = |_| {
             let (member, rows) = mpsc::unbounded_channel();
             context.spawn(run(fetcher.clone(), rows));
             member
         };
-        let teams = loops.each_ref().map(|runtime| {
+        let teams = loops::shared()?.map(|runtime| {
             let _there = runtime.enter();
             let members = (0..runtime.metrics().num_workers()).map(start_member);
             Team { members: members.collect(), next: 0 }
         });
-        Self { context: context.clone(), fetcher: fetcher.clone(), teams }
+        Ok(Self { context: context.clone(), fetcher: fetcher.clone(), teams })
     }
 
-    pub(super) fn assign(&mut self, row: StartedRow) {
+    pub(super) fn stream(&self, ticket: Ticket, values: Vec<BlobValue<Element>>) {
+        self.context.spawn(self.fetcher.clone().stream(ticket, values));
+    }
+
+    pub(super) fn stage(&mut self, mut row: StartedRow) {
+        row.values = row.values.into_iter().map(|it| it.map(Element::with_http_parsed)).collect();
         let Some(index) = loops::of(row.values.iter().flat_map(BlobValue::elements)) else {
             // A user's stream may block, and must be polled after a cancellation to be closed.
             let fetcher = self.fetcher.clone();

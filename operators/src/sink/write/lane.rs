@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use blobflow_runtime::{Load, TaskContext};
+use blobflow_runtime::{Load, TaskError};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
@@ -15,7 +15,6 @@ use super::crew::Crew;
 use super::fetching::{Backlog, RowFetcher, StartedRow, Turn};
 use super::segment::{ClosedFile, FileRules};
 use crate::blob::{BlobValue, Layout};
-use crate::fetch::loops::Loops;
 use crate::fetch::rows::Element;
 use crate::sink::Staging;
 use crate::sink::committer::Destination;
@@ -43,7 +42,6 @@ pub(super) struct ClosedSegment {
 pub(super) struct Lane {
     pub target: Target,
     pub reports: UnboundedReceiver<Report>,
-    context: TaskContext,
     fetcher: Arc<RowFetcher>,
     crew: Crew,
     direct: bool,
@@ -68,8 +66,7 @@ impl Lane {
         destination: &Arc<Destination>,
         plan: &Arc<Plan>,
         rules: &Arc<FileRules>,
-        loops: &Loops,
-    ) -> Self {
+    ) -> Result<Self, TaskError> {
         let (context, settings, fetcher) =
             (rules.context.clone(), &destination.settings, &plan.fetcher);
         let (tasks, slots) = (context.parallelism(), fetcher.concurrency());
@@ -118,11 +115,10 @@ impl Lane {
             sitting_out: AtomicUsize::new(0),
             lane: report,
         });
-        Self {
+        Ok(Self {
             target,
             reports,
-            crew: Crew::start(&context, &fetcher, loops),
-            context,
+            crew: Crew::start(&context, &fetcher)?,
             fetcher,
             direct,
             most_started: if direct { 1 } else { most_started },
@@ -135,7 +131,7 @@ impl Lane {
             last_of_key: HashMap::new(),
             segments: HashMap::new(),
             closings: 0,
-        }
+        })
     }
 
     pub(super) fn load(&self) -> Load {
@@ -166,11 +162,11 @@ impl Lane {
         {
             self.started += 1;
             if self.direct {
-                self.context.spawn(self.fetcher.clone().stream(ticket, values));
+                self.crew.stream(ticket, values);
             } else {
                 self.fetcher.fetching.fetch_add(1, Ordering::AcqRel);
                 let turn = key.map(|key| self.take_turn(key));
-                self.crew.assign(StartedRow { ticket, values, turn });
+                self.crew.stage(StartedRow { ticket, values, turn });
             }
         }
     }

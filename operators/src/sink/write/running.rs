@@ -16,7 +16,6 @@ use super::segment::FileRules;
 use super::upload::Uploader;
 use crate::batch::ledger::Ledger;
 use crate::batch::{row_keys, row_weight};
-use crate::fetch::loops::{self, Loops};
 use crate::sink::committer::Destination;
 use crate::sink::plan::Plan;
 use crate::sink::routing::dispatch::{Dispatcher, Shipment};
@@ -38,7 +37,6 @@ pub(super) struct Running {
     pub dispatcher: Dispatcher,
     pub ledger: Ledger,
     lanes: Vec<Lane>,
-    loops: Loops,
     /// A report that `ready` has taken from a lane.
     received: Option<(usize, Report)>,
     closed: Vec<ClosedSegment>,
@@ -79,7 +77,6 @@ impl Running {
             rules,
             ledger: Ledger::default(),
             lanes: Vec::new(),
-            loops: loops::shared()?,
             received: None,
             closed: Vec::new(),
             finished: Finished::default(),
@@ -124,24 +121,18 @@ impl Running {
                 values: std::mem::take(&mut values[row]),
                 key: keys.as_ref().map(|keys| keys.row(row).data().into()),
             });
-            self.lane(target).enqueue(&parcel.partition, queued);
+            self.lane(target)?.enqueue(&parcel.partition, queued);
         }
         self.ledger.remove(ids.start + next..ids.end);
         self.lanes.iter_mut().for_each(Lane::start_rows);
         Ok(())
     }
 
-    fn lane(&mut self, target: Target) -> &mut Lane {
-        match self.lanes.iter().position(|lane| lane.target == target) {
-            Some(index) => &mut self.lanes[index],
-            None => self.lanes.push_mut(Lane::start(
-                target,
-                &self.destination,
-                &self.plan,
-                &self.rules,
-                &self.loops,
-            )),
+    fn lane(&mut self, target: Target) -> Result<&mut Lane, TaskError> {
+        if let Some(index) = self.lanes.iter().position(|lane| lane.target == target) {
+            return Ok(&mut self.lanes[index]);
         }
+        Ok(self.lanes.push_mut(Lane::start(target, &self.destination, &self.plan, &self.rules)?))
     }
 
     fn row_memory(&self) -> u64 {
