@@ -19,7 +19,7 @@ use super::connect::{LARGEST_HEAD, NoBody, Socket};
 /// allocation may reach twice that.
 const READ_BUFFER: usize = 256 << 10;
 /// The same for each of many connections.
-const SMALL_READ_BUFFER: usize = 16 << 10;
+pub(super) const SMALL_READ_BUFFER: usize = 16 << 10;
 const MOST_HEADERS: usize = 2000;
 /// A connection that still wakes itself after this many polls lets other tasks run.
 const MOST_ROUNDS: usize = 4;

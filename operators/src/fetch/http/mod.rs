@@ -76,6 +76,8 @@ enum Setback {
     Unreachable(LinkError),
     /// The connection closed before a response, as a reused one may at any time.
     Dropped(LinkError),
+    /// The head did not parse, perhaps for want of room. The host's next connection has more.
+    Cramped(LinkError),
     /// Another try may work.
     Transient(LinkError),
     Final(Fault),

@@ -93,7 +93,7 @@ impl<'a> Requester<'a> {
         send_secrets: bool,
     ) -> Result<Answer, Fault> {
         let shared = &*self.task.shared;
-        let mut shortage = Shortage::default();
+        let (mut shortage, mut was_cramped) = (Shortage::default(), false);
         loop {
             if !std::mem::take(&mut self.has_turn) {
                 self.watch.excuse(Box::pin(shared.hosts.take_turn(self.slot, host))).await;
@@ -120,9 +120,13 @@ impl<'a> Requester<'a> {
                     self.tries.redialled = true;
                     Duration::ZERO
                 }
-                Err(Setback::Dropped(error) | Setback::Transient(error)) => {
-                    self.next_delay(Duration::ZERO, false).ok_or(error)?
+                Err(Setback::Cramped(_)) if !was_cramped => {
+                    was_cramped = true;
+                    Duration::ZERO
                 }
+                Err(
+                    Setback::Dropped(error) | Setback::Cramped(error) | Setback::Transient(error),
+                ) => self.next_delay(Duration::ZERO, false).ok_or(error)?,
                 Err(Setback::Unreachable(error)) => self.after_no_connection(host, error)?,
             };
             self.task.metrics.retries.add(1);

@@ -29,7 +29,7 @@ use url::{Position, Url};
 use super::Setback;
 use super::connect::{Link, NoBody, TunnelError, connect};
 use super::dns::Addresses;
-use super::http1::{Http1, Room};
+use super::http1::{Http1, Room, SMALL_READ_BUFFER};
 use super::pool::Lease;
 use super::route::{Route, proxy_fault};
 use crate::fetch::builder::Settings;
@@ -42,8 +42,6 @@ use crate::lock;
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 /// An unwanted body up to this size has probably arrived, so its connection can be kept.
 const DRAINABLE: u64 = 16 << 10;
-/// A body up to this size leaves the read buffer small.
-const SMALL_BODY: u64 = 16 << 10;
 const ALL_TURNS: usize = 1 << 16;
 
 /// The connections to one host. The idle ones close when the last clone goes.
@@ -52,8 +50,8 @@ pub(super) struct Client(Arc<Connections>);
 
 struct Connections {
     origin: Uri,
-    host: HeaderValue,
-    user_agent: HeaderValue,
+    /// What each request starts from.
+    headers: HeaderMap,
     addresses: Arc<Addresses>,
     tls: Arc<rustls::ClientConfig>,
     connect_timeout: Duration,
@@ -76,8 +74,12 @@ impl Client {
     ) -> Result<Self, Setback> {
         Ok(Self(Arc::new(Connections {
             origin: format!("{}://{}", url.scheme(), authority(url)).parse().map_err(invalid)?,
-            host: authority(url).parse().map_err(invalid)?,
-            user_agent: settings.user_agent.parse().map_err(invalid)?,
+            headers: HeaderMap::from_iter([
+                (HOST, authority(url).parse().map_err(invalid)?),
+                (USER_AGENT, settings.user_agent.parse().map_err(invalid)?),
+                (ACCEPT, HeaderValue::from_static("*/*")),
+                (ACCEPT_ENCODING, HeaderValue::from_static("identity")),
+            ]),
             addresses: addresses.clone(),
             tls,
             connect_timeout: settings.connect_timeout,
@@ -117,7 +119,8 @@ impl Client {
             Ok(response) => {
                 let (home, resource) =
                     (Arc::downgrade(&self.0), Arc::new((self.0.origin.clone(), path)));
-                let is_large = response.body().size_hint().upper().is_none_or(|n| n > SMALL_BODY);
+                let length = response.body().size_hint().upper();
+                let is_large = length.is_none_or(|n| n > SMALL_READ_BUFFER as u64);
                 let shrinks = room.is_scarce && is_large;
                 return Ok(Response {
                     response,
@@ -144,7 +147,7 @@ impl Client {
             Setback::Final(link(Reason::Protocol).into())
         } else {
             self.0.has_large_heads.store(true, Relaxed);
-            Setback::Dropped(link(Reason::Protocol))
+            Setback::Cramped(link(Reason::Protocol))
         })
     }
 
@@ -203,25 +206,27 @@ impl Client {
         &self,
         url: &Url,
         path: &Uri,
-        mut headers: HeaderMap,
+        extra_headers: HeaderMap,
         route: &Route,
         link: &Link,
     ) -> Result<Request<NoBody>, Setback> {
         let is_http1 = matches!(link, Link::Http1(_));
         let plain_proxy = route.proxy.as_ref().filter(|_| url.scheme() == "http");
-        let defaults = [
-            (HOST, is_http1.then(|| self.0.host.clone())),
-            (USER_AGENT, Some(self.0.user_agent.clone())),
-            (ACCEPT, Some(HeaderValue::from_static("*/*"))),
-            (ACCEPT_ENCODING, Some(HeaderValue::from_static("identity"))),
-            (AUTHORIZATION, basic_credentials(url)),
-            (PROXY_AUTHORIZATION, plain_proxy.and_then(|proxy| proxy.credentials.clone())),
-        ];
-        for (name, value) in defaults.into_iter().filter_map(|(name, it)| Some((name, it?))) {
-            headers.entry(name).or_insert(value);
-        }
         let mut request = Request::default();
-        *request.headers_mut() = headers;
+        let headers = request.headers_mut();
+        *headers = self.0.headers.clone();
+        if !is_http1 {
+            headers.remove(HOST);
+        }
+        if let Some(credentials) = basic_credentials(url) {
+            headers.insert(AUTHORIZATION, credentials);
+        }
+        if let Some(credentials) = plain_proxy.and_then(|proxy| proxy.credentials.clone()) {
+            headers.insert(PROXY_AUTHORIZATION, credentials);
+        }
+        if !extra_headers.is_empty() {
+            headers.extend(extra_headers);
+        }
         *request.uri_mut() = if is_http1 && plain_proxy.is_none() {
             path.clone()
         } else {
@@ -324,15 +329,20 @@ impl Response {
         let error = LinkError::new(Reason::Body, root_cause(&error));
         Err(Cut { error, maybe_whole: unframed && closed })
     }
+
+    fn reusable_connection(&mut self) -> Option<Box<Http1>> {
+        // A shrunk connection would take what is left of this body for its next response.
+        let drainable = if self.shrinks { 0 } else { DRAINABLE };
+        let is_near_end = self.is_whole || self.length().is_some_and(|left| left <= drainable);
+        let connection = self.connection.take().filter(|_| is_near_end)?;
+        if self.shrinks { connection.shrunk() } else { Some(connection) }
+    }
 }
 
 impl Drop for Response {
     fn drop(&mut self) {
-        let is_near_end = self.is_whole || self.length().is_some_and(|left| left <= DRAINABLE);
-        if let (true, Some(connection), Some(home)) =
-            (is_near_end, self.connection.take(), self.home.upgrade())
-            && let Some(connection) =
-                if self.shrinks { connection.shrunk() } else { Some(connection) }
+        if let Some(home) = self.home.upgrade()
+            && let Some(connection) = self.reusable_connection()
         {
             lock(&home.idle).push((Instant::now(), connection));
             home.came_free.notify_one();

@@ -108,6 +108,17 @@ async fn responses_that_browsers_accept_are_accepted() {
 }
 
 #[tokio::test]
+async fn making_room_for_a_large_head_spends_no_try() {
+    let large_head = |x: &mut Exchange<'_>, status, field: &str| {
+        x.reply(status, b"ok", &[vec!["Set-Cookie: a=b"; 500], vec![field]].concat())
+    };
+    let (last, to) = scripted(move |x| large_head(x, 200, "Server: last"));
+    let (first, url) = scripted(move |x| large_head(x, 302, &format!("Location: {to}")));
+    assert_body(Rig::new(quick().retries(0)).get(&url).await, b"ok");
+    assert_eq!((first.requests(), last.requests()), (2, 2));
+}
+
+#[tokio::test]
 async fn urls_and_redirect_targets_are_encoded_as_a_browser_does() {
     let (_origin, url) = scripted(|x| match x.path.clone().as_str() {
         "/x" => x
