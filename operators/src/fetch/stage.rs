@@ -53,12 +53,14 @@ impl<'a> Stage<'a> {
     pub async fn push(&mut self, chunk: Bytes, to_come: Option<u64>) -> Result<(), Fault> {
         self.is_huge |= to_come >= Some(OWN_FILE_SIZE);
         self.buffered += chunk.len() as u64;
+        if to_come != Some(chunk.len() as u64) {
+            self.read_ahead.raise_to(CONNECTION + 2 * chunk.len() as u64);
+        }
         if chunk.len() < PACK_BELOW {
             self.pack(&chunk, to_come);
         } else {
             self.seal_packed();
             self.charge.add(2 * chunk.len() as u64);
-            self.read_ahead.raise_to(CONNECTION + 2 * chunk.len() as u64);
             self.chunks.push(chunk);
         }
         let shared = &self.task.shared;

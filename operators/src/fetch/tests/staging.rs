@@ -1,5 +1,7 @@
 //! Memory, spill files, and their faults.
 
+use std::task::Poll;
+
 use super::*;
 
 #[tokio::test]
@@ -30,6 +32,25 @@ async fn a_spent_budget_makes_small_bodies_spill_and_not_wait() {
     held.clear();
     rig.assert_clean();
     assert!(matches!(rig.staged(&url).await.content(), Content::Memory(_)));
+}
+
+#[tokio::test]
+async fn a_connection_is_charged_while_its_body_trickles_in() {
+    let (origin, url) = scripted(|x| {
+        x.promise(200, 2000, &[]).and(x.send(&[0; 1000]))?;
+        x.stall();
+        x.send(&[0; 1000])
+    });
+    let rig = Rig::new(quick());
+    let (budget, mut staging) = (&rig.fetcher.0.budget, Box::pin(rig.staged(&url)));
+    let half_way = std::future::poll_fn(|context| {
+        assert!(staging.poll_unpin(context).is_pending());
+        if budget.used() > 0 { Poll::Ready(budget.used()) } else { Poll::Pending }
+    });
+    assert!(half_way.await > 48 << 10);
+    origin.release();
+    let _staged = staging.await;
+    assert_eq!(budget.used(), 2000);
 }
 
 #[tokio::test]
