@@ -79,6 +79,9 @@ pub(crate) fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let terminal = terminal::Terminal::start(arguments.verbose, arguments.quiet);
     raise_descriptor_limit();
+    // Huge pages make the allocator's half-used blocks resident, which costs a third more memory.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
     let ending = tokio::runtime::Runtime::new().map_err(Exit::failed).and_then(|runtime| {
         let ending = runtime.block_on(arguments.command.run(&terminal));
         // The job has joined its own work. What is left, such as a name look-up, must not delay us.

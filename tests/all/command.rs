@@ -94,6 +94,19 @@ async fn a_signal_stops_the_job_and_the_same_command_completes_it() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test(flavor = "multi_thread")]
+async fn the_command_takes_no_huge_pages() {
+    let scratch = Scratch::new();
+    scratch.url_list(&[(Held, 10)]);
+    let child = scratch.command(&["ingest", "urls.csv"]).spawn().unwrap();
+    in_time(scratch.origin.stalled()).await;
+    let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+    scratch.origin.release();
+    finish(child, 0).await;
+    assert!(status.contains("THP_enabled:\t0"), "{status}");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_second_signal_cancels_a_stop_that_waits() {
     let scratch = Scratch::new();
