@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import workloads
 from measure import Child, Cost, ingest, scratch
 from tables import open_table
-from workloads import OBJECTS, PORT, WEB_HOSTS
+from workloads import OBJECTS, PORT, SCATTERED_PORTS, WEB_HOSTS, speaks_tls
 
 SMALL = f"http://127.0.0.1:{PORT}/small/"
 LIVE_DAY = "29990101"
@@ -83,11 +83,16 @@ def budgets(binary: Path) -> str:
 def crowd(binary: Path) -> str:
     """Every slot gets a large body faster than the disk takes it."""
     workloads.make("large").warm()
-    urls = [f"http://{WEB_HOSTS[n % 200]}/large/{n % 32}.jpg" for n in range(4000)]
-    with scratch() as folder:
-        command = ingest(binary, workloads.Workload("", urls, [], []).write_list(folder), folder)
-        cost = measure.run(command, terminate_after(4), 143)
-    return f"objects of 64 MiB from 200 hosts, stopped after 4 s: {cost.peak_mib:.0f} MiB"
+    plain = [f"http://{host}" for host in WEB_HOSTS]
+    secure = [f"https://127.0.2.1:{port}" for port in filter(speaks_tls, SCATTERED_PORTS)]
+    figures = []
+    for name, hosts, seconds in (("HTTP", plain, 4), ("HTTPS", secure, 20)):
+        urls = [f"{hosts[n % len(hosts)]}/large/{n % 32}.jpg" for n in range(4000)]
+        with scratch() as folder:
+            listed = workloads.Workload("", urls, [], []).write_list(folder)
+            cost = measure.run(ingest(binary, listed, folder), terminate_after(seconds), 143)
+        figures.append(f"{len(hosts)} {name} hosts for {seconds} s: {cost.peak_mib:.0f} MiB")
+    return "objects of 64 MiB from " + "; ".join(figures)
 
 
 def checkpoints(binary: Path) -> str:
