@@ -108,8 +108,10 @@ class Scratch:
 
     def script(self, code):
         """Starts Python as a shell would, in a process group of its own."""
+        # A test run that is a background job would pass on its ignored SIGINT.
+        hear = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         return subprocess.Popen(
-            [sys.executable, "-u", "-c", code],
+            [sys.executable, "-u", "-c", hear + code],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
