@@ -212,6 +212,23 @@ async fn a_local_fault_fails_the_job_and_is_never_null() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_fault_that_only_an_early_sync_sees_commits_nothing() {
+    let (scratch, objects) = (Scratch::new(), [(Good, 33 << 20)]);
+    let (last_sync, has_begun) = std::sync::mpsc::channel();
+    let has_begun = Mutex::new(has_begun);
+    scratch.faults.on("output.sync", move || last_sync.send(()).map_err(io::Error::other));
+    // It is still running when the checkpoint's own sync starts.
+    scratch.faults.on("output.early_sync", move || {
+        has_begun.lock().unwrap().recv().unwrap();
+        Err(io::Error::other("lost write"))
+    });
+    let error = scratch.ingest(&[scratch.urls(&objects)], lenient(&scratch)).await.unwrap_err();
+    assert!(error.to_string().contains(".blob: lost write"), "{error}");
+    assert_eq!(scratch.rows().await, []);
+    assert!(scratch.files(".blob").is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn the_consumers_error_and_its_panic_are_fatal() {
     for (layout, panics) in LAYOUTS.into_iter().zip([false, true, false]) {
         let scratch = Scratch::new();

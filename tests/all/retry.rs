@@ -190,6 +190,17 @@ async fn a_fault_at_any_step_leaves_blobs_and_errors_in_step() {
 }
 
 #[tokio::test]
+async fn a_fault_in_an_early_sync_fills_nothing() {
+    let (scratch, objects) = (Scratch::new(), [(DownOnce, 33 << 20)]);
+    scratch.url_list(&objects);
+    ingest(&scratch, &["urls.csv"]).await;
+    scratch.faults.fail_nth("output.early_sync", 1);
+    let error = scratch.wait(start(&scratch).await).await.unwrap_err().to_string();
+    assert!(error.contains("output.early_sync"), "{error}");
+    assert_eq!(scratch.column("blob").await, [Cell::Null]);
+}
+
+#[tokio::test]
 async fn another_update_of_old_rows_stops_it_and_an_append_does_not() {
     for is_update in [false, true] {
         let (scratch, objects) = (Scratch::new(), [(DownOnce, 9000), (Held, 9000)]);

@@ -108,7 +108,8 @@ impl Finisher {
         let (paths, folders) =
             (paths.map(PathBuf::from).collect(), folders.into_iter().map(PathBuf::from).collect());
         self.sync_all(paths).await?;
-        self.sync_all(folders).await
+        self.sync_all(folders).await?;
+        Ok(self.rules.early_sync.confirm().await?)
     }
 
     async fn sync_all(&self, paths: Vec<PathBuf>) -> Result<(), TaskError> {

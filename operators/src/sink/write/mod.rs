@@ -5,6 +5,7 @@
 
 mod appender;
 mod crew;
+mod early_sync;
 mod fetching;
 mod finish;
 mod lane;

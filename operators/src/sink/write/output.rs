@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use blobflow_runtime::{Cancelled, TaskContext};
 
+use super::early_sync::{self, EarlySync};
+use super::segment::FileRules;
 use super::upload::{Claim, Receipt, Upload, Uploader};
 use crate::fetch::SPILL_HEADER;
 use crate::storage::io_error;
@@ -71,40 +73,36 @@ pub(super) struct Output {
     file: Option<File>,
     upload: Option<Upload>,
     size: u64,
+    /// The size at which the last early sync started.
+    synced_size: u64,
+    early_sync: EarlySync,
     context: TaskContext,
 }
 
 impl Output {
-    pub(super) fn create(
-        path: PathBuf,
-        uploader: Option<&Uploader>,
-        context: &TaskContext,
-    ) -> io::Result<Self> {
+    pub(super) fn create(path: PathBuf, rules: &FileRules) -> io::Result<Self> {
+        let (uploader, context) = (rules.uploader.as_ref(), &rules.context);
         context.fail_point("output.create")?;
         if uploader.is_some() {
-            let output = Self::new(Unsealed::new(path, uploader)?, None, 0, context);
+            let output = Self::new(Unsealed::new(path, uploader)?, None, 0, rules);
             return Ok(Self { upload: Some(Upload::new(context)?), ..output });
         }
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let file = File::create_new(&path)?;
-        Ok(Self::new(Unsealed::new(path, None)?, Some(file), 0, context))
+        Ok(Self::new(Unsealed::new(path, None)?, Some(file), 0, rules))
     }
 
     /// Makes a spill file of `size` bytes the start of this local one, so that they are written
     /// once. `None` if it lies on another file system.
-    pub(super) fn adopt(
-        spill: &Path,
-        size: u64,
-        path: PathBuf,
-        context: &TaskContext,
-    ) -> Option<Self> {
+    pub(super) fn adopt(spill: &Path, size: u64, path: PathBuf, rules: &FileRules) -> Option<Self> {
         path.parent().map_or(Ok(()), fs::create_dir_all).ok()?;
         fs::hard_link(spill, &path).ok()?;
-        Some(Self::new(Unsealed::new(path, None).ok()?, None, size, context))
+        Some(Self::new(Unsealed::new(path, None).ok()?, None, size, rules))
     }
 
-    fn new(name: Unsealed, file: Option<File>, size: u64, context: &TaskContext) -> Self {
-        Self { name, file, upload: None, size, context: context.clone() }
+    fn new(name: Unsealed, file: Option<File>, size: u64, rules: &FileRules) -> Self {
+        let (early_sync, context) = (rules.early_sync.clone(), rules.context.clone());
+        Self { name, file, upload: None, size, synced_size: 0, early_sync, context }
     }
 
     /// Returns the file, which is not durable yet, and its size.
@@ -172,6 +170,11 @@ impl Output {
         // A part of an upload is soon deleted, and need never reach the disk.
         if let (Some(file), None) = (&self.file, &self.upload) {
             writeback::after_growth(file, self.size - count, self.size);
+            if self.size - self.synced_size >= early_sync::STEP
+                && self.early_sync.try_start(file, self.name.path(), &self.context)
+            {
+                self.synced_size = self.size;
+            }
         }
     }
 }

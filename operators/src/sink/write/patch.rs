@@ -15,6 +15,7 @@ use paimon::spec::DataFileMeta;
 use paimon::{CommitMessage, DataSplit};
 use tokio::sync::{mpsc, oneshot};
 
+use super::early_sync::EarlySync;
 use super::finish::blob_meta;
 use super::output::{Unsealed, sync};
 use super::segment::{ColumnFiles, FileRules, Payload};
@@ -59,6 +60,7 @@ impl Patcher {
             context: context.clone(),
             table_folder: address.location().into(),
             uploader: Uploader::of(address, context),
+            early_sync: EarlySync::default(),
             prefix: format!("{}{file_tag}", options.data_file_prefix()),
             packs: false,
             target_size: options.blob_target_file_size().cast_unsigned(),
@@ -210,7 +212,8 @@ impl Patch {
         let paths = self.files.iter().map(Unsealed::path).chain([self.folder.as_path()]);
         let paths: Vec<_> = paths.map(Path::to_owned).collect();
         let work = move || paths.iter().try_for_each(|it| sync(it).map_err(SinkError::output(it)));
-        Ok(self.patcher.rules.context.blocking(work).await??)
+        self.patcher.rules.context.blocking(work).await??;
+        Ok(self.patcher.rules.early_sync.confirm().await?)
     }
 
     pub(crate) fn keep(self) -> CommitMessage {

@@ -7,6 +7,7 @@ use std::task::Poll;
 use blobflow_runtime::{Counter, Load, TaskContext, TaskError};
 
 use super::appender::{Report, Ticket, WrittenRow};
+use super::early_sync::EarlySync;
 use super::finish::{Finished, Finisher};
 use super::lane::{ClosedSegment, Lane, QueuedRow};
 use super::output::Unsealed;
@@ -62,6 +63,7 @@ impl Running {
             context: context.clone(),
             table_folder: settings.table.location().into(),
             uploader: Uploader::of(&settings.table, context),
+            early_sync: EarlySync::default(),
             prefix: format!("{}{}", options.data_file_prefix(), *destination.file_tag.borrow()),
             packs: plan.has_key(),
             target_size: options.blob_target_file_size().cast_unsigned(),

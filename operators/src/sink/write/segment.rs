@@ -8,6 +8,7 @@ use bytes::Bytes;
 use sha2::{Digest, Sha256};
 use tokio::sync::{mpsc, oneshot};
 
+use super::early_sync::EarlySync;
 use super::output::{Output, Unsealed};
 use super::upload::Uploader;
 use crate::blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record};
@@ -47,6 +48,7 @@ pub(super) struct FileRules {
     pub table_folder: PathBuf,
     /// For a table in a bucket.
     pub uploader: Option<Uploader>,
+    pub early_sync: EarlySync,
     pub prefix: String,
     /// A primary-key table keeps its BLOBs in packs, one record per element.
     pub packs: bool,
@@ -139,11 +141,7 @@ impl ColumnFiles {
         let file = match self.open.take() {
             Some(file) => file,
             None => {
-                let output = Output::create(
-                    self.new_path(),
-                    self.rules.uploader.as_ref(),
-                    &self.rules.context,
-                );
+                let output = Output::create(self.new_path(), &self.rules);
                 BlobFileWriter::new(output.map_err(BlobError::from)?)
             }
         };
@@ -170,12 +168,8 @@ impl ColumnFiles {
             && let Content::Spilled { path: spill, .. } = staged.content()
             && staged.len() >= OWN_FILE_SIZE
             && self.rules.uploader.is_none()
-            && let Some(output) = Output::adopt(
-                spill,
-                SPILL_HEADER + staged.len(),
-                self.new_path(),
-                &self.rules.context,
-            )
+            && let Some(output) =
+                Output::adopt(spill, SPILL_HEADER + staged.len(), self.new_path(), &self.rules)
         {
             self.roll()?;
             self.open = Some(BlobFileWriter::new(output));
