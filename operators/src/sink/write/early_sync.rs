@@ -20,7 +20,7 @@ pub(super) const STEP: u64 = 32 << 20;
 type Fault = (PathBuf, Arc<io::Error>);
 
 /// One task's early syncs, of which one runs at a time.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct EarlySync {
     /// A running sync holds the lock.
     fault: Arc<Mutex<Option<Fault>>>,

@@ -3,10 +3,11 @@
 use std::fs::{self, File};
 use std::io::{self, IoSlice, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use blobflow_runtime::{Cancelled, TaskContext};
 
-use super::early_sync::{self, EarlySync};
+use super::early_sync;
 use super::segment::FileRules;
 use super::upload::{Claim, Receipt, Upload, Uploader};
 use crate::fetch::SPILL_HEADER;
@@ -75,12 +76,11 @@ pub(super) struct Output {
     size: u64,
     /// The size at which the last early sync started.
     synced_size: u64,
-    early_sync: EarlySync,
-    context: TaskContext,
+    rules: Arc<FileRules>,
 }
 
 impl Output {
-    pub(super) fn create(path: PathBuf, rules: &FileRules) -> io::Result<Self> {
+    pub(super) fn create(path: PathBuf, rules: &Arc<FileRules>) -> io::Result<Self> {
         let (uploader, context) = (rules.uploader.as_ref(), &rules.context);
         context.fail_point("output.create")?;
         if uploader.is_some() {
@@ -94,15 +94,19 @@ impl Output {
 
     /// Makes a spill file of `size` bytes the start of this local one, so that they are written
     /// once. `None` if it lies on another file system.
-    pub(super) fn adopt(spill: &Path, size: u64, path: PathBuf, rules: &FileRules) -> Option<Self> {
+    pub(super) fn adopt(
+        spill: &Path,
+        size: u64,
+        path: PathBuf,
+        rules: &Arc<FileRules>,
+    ) -> Option<Self> {
         path.parent().map_or(Ok(()), fs::create_dir_all).ok()?;
         fs::hard_link(spill, &path).ok()?;
         Some(Self::new(Unsealed::new(path, None).ok()?, None, size, rules))
     }
 
-    fn new(name: Unsealed, file: Option<File>, size: u64, rules: &FileRules) -> Self {
-        let (early_sync, context) = (rules.early_sync.clone(), rules.context.clone());
-        Self { name, file, upload: None, size, synced_size: 0, early_sync, context }
+    fn new(name: Unsealed, file: Option<File>, size: u64, rules: &Arc<FileRules>) -> Self {
+        Self { name, file, upload: None, size, synced_size: 0, rules: rules.clone() }
     }
 
     /// Returns the file, which is not durable yet, and its size.
@@ -124,7 +128,7 @@ impl Output {
         from.seek(SeekFrom::Start(SPILL_HEADER))?;
         let end = self.size + length;
         while self.size < end {
-            if self.context.token().is_cancelled() {
+            if self.rules.context.token().is_cancelled() {
                 return Err(io::Error::other(Cancelled));
             }
             let mut piece = (&from).take((end - self.size).min(writeback::PIECE).min(self.room()?));
@@ -149,7 +153,7 @@ impl Output {
     }
 
     fn file(&mut self) -> io::Result<&mut File> {
-        self.context.fail_point("output.write")?;
+        self.rules.context.fail_point("output.write")?;
         Ok(match &mut self.file {
             Some(file) => file,
             parked => {
@@ -171,7 +175,7 @@ impl Output {
         if let (Some(file), None) = (&self.file, &self.upload) {
             writeback::after_growth(file, self.size - count, self.size);
             if self.size - self.synced_size >= early_sync::STEP
-                && self.early_sync.try_start(file, self.name.path(), &self.context)
+                && self.rules.early_sync.try_start(file, self.name.path(), &self.rules.context)
             {
                 self.synced_size = self.size;
             }
