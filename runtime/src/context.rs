@@ -37,7 +37,8 @@ impl TaskContext {
     #[cfg(feature = "testing")]
     pub fn for_test(spill_root: impl AsRef<Path>, faults: crate::FailPoints) -> Self {
         use crate::engine::scope::Attempt;
-        let attempt = Attempt::new(CancellationToken::new(), Metrics::default(), Some(faults));
+        let (token, stopping) = (CancellationToken::new(), CancellationToken::new());
+        let attempt = Attempt::new(token, stopping, Metrics::default(), Some(faults));
         let manager = crate::spill::IoManager::new(vec![spill_root.as_ref().to_owned()]);
         let spill = manager.create(0).expect("the spill root is writable");
         Self::new("test", TaskScope::new(attempt, 0, 1), Arc::new(spill))
@@ -66,6 +67,28 @@ impl TaskContext {
     /// Fires when the task must end. Firing it yourself cancels the job.
     pub fn token(&self) -> &CancellationToken {
         &self.0.scope.token
+    }
+
+    /// Returns once the job is asked to [stop](crate::JobHandle::stop). It is cancel-safe.
+    ///
+    /// The task goes on until the last checkpoint, which may take a while. Background work can give
+    /// up early and leave the disk to it, if the node saves that work's records as unfinished.
+    ///
+    /// ```
+    /// # use blobflow_runtime::{TaskContext, TaskError};
+    /// # async fn prefetch() -> Result<(), TaskError> { Ok(()) }
+    /// # fn start(context: &TaskContext) {
+    /// let task = context.clone();
+    /// context.spawn(async move {
+    ///     tokio::select! {
+    ///         () = task.stopping() => Ok(()),
+    ///         result = prefetch() => result,
+    ///     }
+    /// });
+    /// # }
+    /// ```
+    pub fn stopping(&self) -> impl Future<Output = ()> + Send {
+        self.0.scope.stopping.cancelled()
     }
 
     /// A private directory that is removed when the task ends, however it ends. Never name its

@@ -1,6 +1,6 @@
 //! Steering a running job.
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -24,7 +24,7 @@ pub enum Outcome {
 #[must_use = "dropping the handle cancels the job"]
 pub struct JobHandle {
     pub(crate) commands: mpsc::UnboundedSender<Command>,
-    pub(crate) stopping: watch::Sender<bool>,
+    pub(crate) stopping: CancellationToken,
     pub(crate) token: CancellationToken,
     pub(crate) metrics: Metrics,
     pub(crate) supervisor: JoinHandle<Result<Outcome, JobError>>,
@@ -44,7 +44,7 @@ impl JobHandle {
     /// Asks the job to take a last checkpoint, commit it and end. Work in flight is abandoned, and
     /// its records wait in the checkpoint for the next run.
     pub fn stop(&self) {
-        self.stopping.send_replace(true);
+        self.stopping.cancel();
     }
 
     /// Asks the job to end at once, with no further commit.

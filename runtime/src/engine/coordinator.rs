@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 
 use super::chain::{Ack, Barrier};
 use super::commit::Committer;
@@ -26,7 +26,6 @@ pub(crate) enum Command {
 /// The handle's side of the job, which outlives an attempt.
 pub(crate) struct Control {
     pub commands: mpsc::UnboundedReceiver<Command>,
-    pub stopping: watch::Receiver<bool>,
     /// Who waits for a checkpoint. If the attempt fails first, the next one takes it.
     pub asking: Option<oneshot::Sender<u64>>,
 }
@@ -87,7 +86,7 @@ impl Coordinator {
                     self.drained += 1;
                     continue;
                 }
-                true = async { control.stopping.wait_for(|stop| *stop).await.is_ok() } => {
+                () = self.attempt.stopping.cancelled() => {
                     return self.checkpoint(true).await.map(|()| Outcome::Stopped);
                 }
                 () = async {}, if control.asking.is_some() => {}

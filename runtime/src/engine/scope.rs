@@ -17,6 +17,8 @@ use crate::{BoxError, JobError, Metrics, TaskContext, TaskError, lock};
 #[derive(Debug)]
 pub(crate) struct Attempt {
     pub token: CancellationToken,
+    /// Fires when the job is asked to stop.
+    pub stopping: CancellationToken,
     pub metrics: Metrics,
     fail_points: Option<FailPoints>,
     failure: Mutex<Option<JobError>>,
@@ -25,10 +27,11 @@ pub(crate) struct Attempt {
 impl Attempt {
     pub(crate) fn new(
         token: CancellationToken,
+        stopping: CancellationToken,
         metrics: Metrics,
         fail_points: Option<FailPoints>,
     ) -> Arc<Self> {
-        Arc::new(Self { token, metrics, fail_points, failure: Mutex::default() })
+        Arc::new(Self { token, stopping, metrics, fail_points, failure: Mutex::default() })
     }
 
     /// The first cause wins: an error after a failure or a cancellation only followed from it.
@@ -56,6 +59,8 @@ pub(crate) struct TaskScope {
     pub index: usize,
     pub parallelism: usize,
     pub token: CancellationToken,
+    /// The task's own copy of the attempt's, so that tasks do not wait under one lock.
+    pub stopping: CancellationToken,
     pub background: TaskTracker,
     labels: Mutex<Vec<String>>,
     spill_dirs: Mutex<Vec<Arc<SpillDir>>>,
@@ -65,6 +70,7 @@ impl TaskScope {
     pub(crate) fn new(attempt: Arc<Attempt>, index: usize, parallelism: usize) -> Arc<Self> {
         Arc::new(Self {
             token: attempt.token.child_token(),
+            stopping: attempt.stopping.child_token(),
             attempt,
             index,
             parallelism,

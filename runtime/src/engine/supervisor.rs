@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
@@ -29,14 +29,14 @@ pub(crate) async fn start(settings: Settings, graph: Arc<Graph>) -> Result<JobHa
         let store = Arc::new(Store::open(&settings.state_dir, &job_token)?);
         let io = IoManager::new(settings.spill_roots.clone());
         io.sweep();
-        let job = Supervisor { settings, plan, store, io, token: job_token, metrics: job_metrics };
+        let (token, metrics, stopping) = (job_token, job_metrics, CancellationToken::new());
+        let job = Supervisor { settings, plan, store, io, token, stopping, metrics };
         job.prepare().map(|first| (Arc::new(job), first))
     }))
     .await??;
 
     let (commands, received) = mpsc::unbounded_channel();
-    let (stopping, watched) = watch::channel(false);
-    let control = Control { commands: received, stopping: watched, asking: None };
+    let (control, stopping) = (Control { commands: received, asking: None }, job.stopping.clone());
     let supervisor = tokio::spawn(job.supervise(first, control));
     let _cancel_on_drop = token.clone().drop_guard();
     Ok(JobHandle { commands, stopping, token, metrics, supervisor, _cancel_on_drop })
@@ -48,6 +48,7 @@ struct Supervisor {
     store: Arc<Store>,
     io: IoManager,
     token: CancellationToken,
+    stopping: CancellationToken,
     metrics: Metrics,
 }
 
@@ -85,7 +86,7 @@ impl Supervisor {
                 Ok(outcome) => return Ok(outcome),
                 Err(error) => error,
             };
-            let policy = self.settings.restart.filter(|_| !*control.stopping.borrow());
+            let policy = self.settings.restart.filter(|_| !self.stopping.is_cancelled());
             let Some(delay) = policy.and_then(|policy| policy.delay_after(restarts)) else {
                 return Err(error);
             };
@@ -93,9 +94,7 @@ impl Supervisor {
             tokio::select! {
                 biased;
                 () = self.token.cancelled() => return Ok(Outcome::Cancelled),
-                true = async { control.stopping.wait_for(|stop| *stop).await.is_ok() } => {
-                    return Err(error);
-                }
+                () = self.stopping.cancelled() => return Err(error),
                 () = tokio::time::sleep(delay) => {}
             }
             restarts += 1;
@@ -134,7 +133,8 @@ impl Supervisor {
         });
         self.store.note_start(&checkpoint.job_id);
         let faults = self.settings.fail_points.clone();
-        let attempt = Attempt::new(self.token.child_token(), self.metrics.clone(), faults);
+        let (token, stopping) = (self.token.child_token(), self.stopping.clone());
+        let attempt = Attempt::new(token, stopping, self.metrics.clone(), faults);
         let (events, received) = mpsc::unbounded_channel();
         let mut wiring = Wiring {
             attempt: &attempt,

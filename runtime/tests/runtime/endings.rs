@@ -3,6 +3,7 @@
 use std::future::pending;
 
 use blobflow_runtime::{CancellationToken, JobError, JobHandle, Outcome, TaskError};
+use futures::FutureExt;
 
 use crate::support::*;
 
@@ -45,6 +46,20 @@ async fn stop_commits_what_is_written_and_the_next_run_does_the_rest() {
     rig.allow_all();
     rig.finish(rig.copy(rig.builder(), 100, &table)).await;
     assert_eq!(table.sorted(), all(0..100));
+}
+
+#[tokio::test]
+async fn every_task_hears_of_a_stop_before_its_checkpoint_and_keeps_its_token() {
+    let rig = Rig::new();
+    let table = rig.table();
+    let handle = halfway(&rig, rig.copy(rig.builder(), 100, &table)).await;
+    let writers = table.contents().writers.clone();
+    let hearing = || writers.iter().filter(|it| it.stopping().now_or_never().is_some()).count();
+    assert_eq!(hearing(), 0);
+    handle.stop();
+    assert_eq!(hearing(), 2);
+    assert!(writers.iter().all(|writer| !writer.token().is_cancelled()));
+    assert_eq!(rig.end(handle).await.unwrap(), Outcome::Stopped);
 }
 
 #[tokio::test]
