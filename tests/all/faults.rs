@@ -16,8 +16,11 @@ use blobflow::testing::Behaviour::{
 };
 use blobflow::testing::{Behaviour, Expected};
 use bytes::Bytes;
+use tokio::sync::watch;
 
-use crate::support::{Cell, Feed, Scratch, batch, checkpoint_until, in_time, text};
+use crate::support::{
+    Cell, Feed, Scratch, batch, checkpoint_until, eventually, files_in, in_time, text, until,
+};
 
 const LAYOUTS: [Layout; 3] = [Layout::Scalar, Layout::Array, Layout::Map];
 /// Below and above the test fetcher's spill threshold.
@@ -271,6 +274,45 @@ async fn a_cancel_or_a_stop_in_mid_body_stores_no_null_and_the_next_run_complete
         let whole = ["first", "middle", "last"].map(|name| Cell::body(name, size));
         assert_eq!(elements(&scratch).await.0, whole);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stop_gives_up_its_fetches_before_its_checkpoint() {
+    let (scratch, feed) = (Scratch::new(), Feed::default());
+    let objects = [(Good, 10), (Held, SIZES[1]), (Good, 10)];
+    let rows = scratch.urls(&objects);
+    let job = scratch.start(&feed, lenient(&scratch), 1).await;
+    feed.push(rows.slice(0, 2));
+    until(&job, "sink.written.rows", 1).await;
+    let spills = || files_in(scratch.path("spill")).len();
+    eventually(|| spills() == 1).await;
+
+    // The stop's checkpoint has to wait behind this one.
+    let (reached, mut is_reached) = watch::channel(false);
+    let (held, go_on) = std::sync::mpsc::channel::<()>();
+    let go_on = Mutex::new(go_on);
+    scratch.faults.on("checkpoint.before_save", move || {
+        reached.send_replace(true);
+        let _ = go_on.lock().unwrap().recv();
+        Ok(())
+    });
+    let stop = async {
+        in_time(is_reached.wait_for(|reached| *reached)).await.unwrap();
+        job.stop();
+        feed.push(rows.slice(2, 1));
+        eventually(|| spills() == 0).await;
+        until(&job, "sink.records", 2).await;
+        drop(held);
+    };
+    tokio::join!(job.checkpoint(), stop).0.unwrap();
+    assert_eq!(scratch.wait(job).await.unwrap(), Outcome::Stopped);
+    assert_eq!(scratch.origin.requests(), 2);
+    scratch.assert_whole(&objects[..1]).await;
+
+    scratch.origin.release();
+    feed.end();
+    scratch.wait(scratch.start(&feed, lenient(&scratch), 1).await).await.unwrap();
+    scratch.assert_whole(&objects).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

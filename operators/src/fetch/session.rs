@@ -42,6 +42,16 @@ impl Task {
         let finished = self.context.token().run_until_cancelled(work).await;
         finished.unwrap_or(Err(Fault::Cancelled))
     }
+
+    /// Gives up an element for a stop, and returns when the task ends. Its row stays unfinished.
+    ///
+    /// All spill files go at once, before the last checkpoint's sync would flush their bytes too.
+    async fn abandon(&self, stage: Stage<'_>) -> Fault {
+        // The spill directory's own removal reports a file that cannot be deleted.
+        let _ = stage.discard().await;
+        self.context.token().cancelled().await;
+        Fault::Cancelled
+    }
 }
 
 /// How an element ended, short of ending its task.
@@ -163,7 +173,13 @@ impl Admitted {
     async fn fill_stage(&mut self) -> Result<Staged, Fault> {
         let task = self.task.clone();
         let mut stage = Stage::new(&task);
-        match self.transfer(Output::Stage(&mut stage)).await {
+        let transferred = tokio::select! {
+            biased;
+            () = task.context.stopping() => None,
+            transferred = self.transfer(Output::Stage(&mut stage)) => Some(transferred),
+        };
+        let Some(transferred) = transferred else { return Err(task.abandon(stage).await) };
+        match transferred {
             (len, Ok(traits)) => stage.finish(len, traits).await,
             (_, Err(Fault::Link(error))) => stage.discard().await.and(Err(error.into())),
             (_, Err(fault)) => Err(fault),

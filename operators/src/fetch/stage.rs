@@ -92,13 +92,14 @@ impl<'a> Stage<'a> {
     async fn flush(&mut self, last: bool) -> Result<(), Fault> {
         self.seal_packed();
         let Task { shared, context, metrics, .. } = self.task;
+        // Until its turn the file stays in the stage, where a stop finds it.
+        let _turn = shared.spill_writes.acquire().await;
         let mut file = self.spill.take().unwrap_or_else(|| {
             metrics.spills.add(1);
             SpillFile::new(context)
         });
         file.will_be_kept = self.is_huge && self.task.adopts_spills.load(Relaxed);
         let chunks = take(&mut self.chunks);
-        let _turn = shared.spill_writes.acquire().await;
         let write = move || -> Result<SpillFile, Fault> {
             file.append(&chunks)?;
             if last {
