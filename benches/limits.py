@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import hashlib
+import os
 import random
 import re
 import signal
@@ -53,6 +54,21 @@ def terminate_after(seconds: float) -> Callable[[Child], None]:
     return drive
 
 
+def stop_under_load(binary: Path, work: workloads.Workload, after: float) -> tuple[Cost, float]:
+    """Also gives the seconds from SIGTERM to exit."""
+    delays = []
+
+    def drive(child: Child) -> None:
+        terminate_after(after)(child)
+        sent = time.monotonic()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        delays.append(time.monotonic() - sent)
+
+    with scratch() as folder:
+        command = ingest(binary, work.write_list(folder), folder / "output")
+        return measure.run(command, drive, 143), delays[0]
+
+
 def growth(binary: Path) -> str:
     workloads.make("small").warm()
     figures = []
@@ -88,10 +104,11 @@ def crowd(binary: Path) -> str:
     figures = []
     for name, hosts, seconds in (("HTTP", plain, 4), ("HTTPS", secure, 20)):
         urls = [f"{hosts[n % len(hosts)]}/large/{n % 32}.jpg" for n in range(4000)]
-        with scratch() as folder:
-            listed = workloads.Workload("", urls, [], []).write_list(folder)
-            cost = measure.run(ingest(binary, listed, folder), terminate_after(seconds), 143)
-        figures.append(f"{len(hosts)} {name} hosts for {seconds} s: {cost.peak_mib:.0f} MiB")
+        cost, delay = stop_under_load(binary, workloads.Workload("", urls, [], []), seconds)
+        figures.append(
+            f"{len(hosts)} {name} hosts for {seconds} s: {cost.peak_mib:.0f} MiB, "
+            f"stops in {delay:.2f} s"
+        )
     return "objects of 64 MiB from " + "; ".join(figures)
 
 
@@ -127,16 +144,14 @@ def commits(binary: Path) -> str:
 
 
 def stopping(binary: Path) -> str:
+    """A stop waits for whatever the disk is busy with, so it is tried at many moments."""
     figures = []
     for work in map(workloads.make, ("small", "images", "large", "web")):
         work.warm()
-        delays = []
-        for after in (0.4, 0.8, 1.2):
-            with scratch() as folder:
-                longer = workloads.Workload(work.name, work.urls * 4, [], [])
-                command = ingest(binary, longer.write_list(folder), folder / "output")
-                delays.append(measure.run(command, terminate_after(after), 143).seconds - after)
-        figures.append(f"{work.name}: at most {max(delays):.2f} s")
+        longer = workloads.Workload(work.name, work.urls * 10, [], [])
+        delays = [stop_under_load(binary, longer, 0.4 * n)[1] for n in range(1, 16)]
+        median, longest = statistics.median(delays), max(delays)
+        figures.append(f"{work.name}: median {median:.2f} s, longest {longest:.2f} s")
     return "; ".join(figures)
 
 
