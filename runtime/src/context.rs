@@ -69,10 +69,12 @@ impl TaskContext {
         &self.0.scope.token
     }
 
-    /// Returns once the job is asked to [stop](crate::JobHandle::stop). It is cancel-safe.
+    /// Returns once the job is asked to [stop](crate::JobHandle::stop), and on no other ending. It
+    /// is cancel-safe.
     ///
     /// The task goes on until the last checkpoint, which may take a while. Background work can give
-    /// up early and leave the disk to it, if the node saves that work's records as unfinished.
+    /// up early and leave the disk to it. The node must then save that work's records as
+    /// unfinished. It must not wait for them, or report [`Load::Idle`](crate::Load::Idle).
     ///
     /// ```
     /// # use blobflow_runtime::{TaskContext, TaskError};

@@ -277,13 +277,15 @@ async fn a_cancel_or_a_stop_in_mid_body_stores_no_null_and_the_next_run_complete
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_stop_gives_up_its_fetches_before_its_checkpoint() {
+async fn a_stop_gives_up_its_fetches_and_their_slots_before_its_checkpoint() {
     let (scratch, feed) = (Scratch::new(), Feed::default());
     let objects = [(Good, 10), (Held, SIZES[1]), (Good, 10)];
     let rows = scratch.urls(&objects);
-    let job = scratch.start(&feed, lenient(&scratch), 1).await;
-    feed.push(rows.slice(0, 2));
+    let one_slot = scratch.fetcher().concurrency(1).build().unwrap();
+    let job = scratch.start(&feed, lenient(&scratch).fetcher(one_slot.clone()), 1).await;
+    feed.push(rows.slice(0, 1));
     until(&job, "sink.written.rows", 1).await;
+    feed.push(rows.slice(1, 1));
     let spills = || files_in(scratch.path("spill")).len();
     eventually(|| spills() == 1).await;
 
@@ -301,7 +303,11 @@ async fn a_stop_gives_up_its_fetches_before_its_checkpoint() {
         job.stop();
         feed.push(rows.slice(2, 1));
         eventually(|| spills() == 0).await;
-        until(&job, "sink.records", 2).await;
+        until(&job, "sink.records", 3).await;
+        let neighbour = Scratch::new();
+        let sink = lenient(&neighbour).fetcher(one_slot);
+        neighbour.ingest(&[neighbour.urls(&objects[..1])], sink).await.unwrap();
+        neighbour.assert_whole(&objects[..1]).await;
         drop(held);
     };
     tokio::join!(job.checkpoint(), stop).0.unwrap();

@@ -112,8 +112,8 @@ impl Hosts {
     }
 
     pub async fn admit(&self, host: Arc<Host>) -> Result<Slot, Cancelled> {
-        let at_host = host.slots.clone().acquire_owned().await.map_err(|_| Cancelled)?;
-        let mut slot = Slot { _host: host.clone(), _at_host: at_host, overall: None, keep: false };
+        let at_host = Some(host.slots.clone().acquire_owned().await.map_err(|_| Cancelled)?);
+        let mut slot = Slot { _host: host.clone(), at_host, overall: None, keep: false };
         if !host.pace().is_metered(Instant::now()) {
             slot.overall = self.slots.clone().try_acquire_owned().ok();
         }
@@ -168,7 +168,7 @@ fn worst(mut hosts: Vec<(String, u64)>, count: usize) -> Vec<(String, u64)> {
 pub(super) struct Slot {
     /// Keeps the host in the table, and so its slots counted.
     _host: Arc<Host>,
-    _at_host: OwnedSemaphorePermit,
+    at_host: Option<OwnedSemaphorePermit>,
     overall: Option<OwnedSemaphorePermit>,
     keep: bool,
 }
@@ -183,5 +183,10 @@ impl Slot {
 
     pub fn keep_while_waiting(&mut self) {
         self.keep = true;
+    }
+
+    /// For an element that will send no more requests.
+    pub fn release(&mut self) {
+        (self.at_host, self.overall) = (None, None);
     }
 }

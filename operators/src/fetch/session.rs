@@ -42,16 +42,6 @@ impl Task {
         let finished = self.context.token().run_until_cancelled(work).await;
         finished.unwrap_or(Err(Fault::Cancelled))
     }
-
-    /// Gives up an element for a stop, and returns when the task ends. Its row stays unfinished.
-    ///
-    /// All spill files go at once, before the last checkpoint's sync would flush their bytes too.
-    async fn abandon(&self, stage: Stage<'_>) -> Fault {
-        // The spill directory's own removal reports a file that cannot be deleted.
-        let _ = stage.discard().await;
-        self.context.token().cancelled().await;
-        Fault::Cancelled
-    }
 }
 
 /// How an element ended, short of ending its task.
@@ -178,12 +168,23 @@ impl Admitted {
             () = task.context.stopping() => None,
             transferred = self.transfer(Output::Stage(&mut stage)) => Some(transferred),
         };
-        let Some(transferred) = transferred else { return Err(task.abandon(stage).await) };
+        let Some(transferred) = transferred else { return Err(self.abandon(stage).await) };
         match transferred {
             (len, Ok(traits)) => stage.finish(len, traits).await,
             (_, Err(Fault::Link(error))) => stage.discard().await.and(Err(error.into())),
             (_, Err(fault)) => Err(fault),
         }
+    }
+
+    /// Gives the element up for a stop, and returns when the task ends. Its row stays unfinished.
+    async fn abandon(&mut self, stage: Stage<'_>) -> Fault {
+        // Other jobs may share the fetcher.
+        self.slot.release();
+        // Or the last checkpoint's sync would wait behind these bytes. The spill directory's own
+        // removal reports a file that cannot be deleted.
+        let _ = stage.discard().await;
+        self.task.context.token().cancelled().await;
+        Fault::Cancelled
     }
 
     /// Also tells how many bytes reached `output`.
