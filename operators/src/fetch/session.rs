@@ -180,9 +180,8 @@ impl Admitted {
     async fn abandon(&mut self, stage: Stage<'_>) -> Fault {
         // Other jobs may share the fetcher.
         self.slot.release();
-        // Or the last checkpoint's sync would wait behind these bytes. The spill directory's own
-        // removal reports a file that cannot be deleted.
-        let _ = stage.discard().await;
+        // Or the last checkpoint's sync would wait behind these bytes.
+        drop(stage);
         self.task.context.token().cancelled().await;
         Fault::Cancelled
     }

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use blobflow_runtime::{Cancelled, TaskContext};
 use bytes::Bytes;
+use futures::FutureExt;
+use tokio::runtime::Handle;
 
 use super::error::{Fault, LocalFault};
 use super::limits::{Shortage, is_out_of_descriptors};
@@ -123,9 +125,18 @@ impl SpillFile {
 
 impl Drop for SpillFile {
     fn drop(&mut self) {
-        if self.exists {
-            // The spill directory's own removal catches what this misses.
-            let _ = fs::remove_file(&self.path);
+        if !self.exists {
+            return;
+        }
+        let path = std::mem::take(&mut self.path);
+        // The spill directory's own removal catches what this misses.
+        let delete = move || drop(fs::remove_file(path));
+        // An ending drops all files at once, on an event loop. Each deletion can wait for the disk.
+        let is_ending =
+            self.context.token().is_cancelled() || self.context.stopping().now_or_never().is_some();
+        match Handle::try_current() {
+            Ok(runtime) if is_ending => drop(runtime.spawn_blocking(delete)),
+            _ => delete(),
         }
     }
 }

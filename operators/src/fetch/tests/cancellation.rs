@@ -76,3 +76,19 @@ async fn a_dropped_fetch_frees_its_slot_memory_and_file() {
     rig.assert_clean();
     assert_body(rig.get(&origin.url(Behaviour::Ok, 0, "a")).await, b"");
 }
+
+#[test]
+fn an_ending_task_deletes_its_spill_files_off_the_event_loop() {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.max_blocking_threads(1).enable_all().build().unwrap().block_on(async {
+        let (origin, rig) = (Origin::start().unwrap(), Rig::new(quick()));
+        let staged = rig.staged(&origin.url(Behaviour::Ok, SIZES[1], "a")).await;
+        let (only_thread, freed) = std::sync::mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || freed.recv());
+        rig.context.token().cancel();
+        drop(staged);
+        assert_eq!(rig.spill_files(), 1);
+        drop(only_thread);
+        until(|| rig.spill_files() == 0).await;
+    });
+}
