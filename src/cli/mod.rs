@@ -84,7 +84,7 @@ pub(crate) fn main() -> ExitCode {
     let _ = rustix::thread::disable_transparent_huge_pages(true);
     let ending = tokio::runtime::Runtime::new().map_err(Exit::failed).and_then(|runtime| {
         let ending = runtime.block_on(arguments.command.run(&terminal));
-        // The job has joined its own work. What is left, such as a name look-up, must not delay us.
+        // What outlives the job, such as a name look-up, must not delay us.
         runtime.shutdown_background();
         ending
     });
