@@ -8,8 +8,11 @@ import random
 import re
 import signal
 import statistics
+import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, cast
 
@@ -143,16 +146,37 @@ def commits(binary: Path) -> str:
     return f"median of the first 200 of 2,000: {first:.1f} ms; of the last 200: {final:.1f} ms"
 
 
-def stopping(binary: Path) -> str:
+def stop_delays(binary: Path, name: str) -> str:
     """A stop waits for whatever the disk is busy with, so it is tried at many moments."""
-    figures = []
-    for work in map(workloads.make, ("small", "images", "large", "web")):
-        work.warm()
-        longer = workloads.Workload(work.name, work.urls * 10, [], [])
-        delays = [stop_under_load(binary, longer, 0.4 * n)[1] for n in range(1, 16)]
-        median, longest = statistics.median(delays), max(delays)
-        figures.append(f"{work.name}: median {median:.2f} s, longest {longest:.2f} s")
-    return "; ".join(figures)
+    work = workloads.make(name)
+    work.warm()
+    longer = workloads.Workload(name, work.urls * 10, [], [])
+    delays = [stop_under_load(binary, longer, 0.4 * n)[1] for n in range(1, 16)]
+    return f"{name}: median {statistics.median(delays):.2f} s, longest {max(delays):.2f} s"
+
+
+def stopping(binary: Path) -> str:
+    return "; ".join(stop_delays(binary, name) for name in ("small", "images", "large", "web"))
+
+
+def busy_disk(binary: Path) -> str:
+    """Stops while two other writers take all of the disk that they can get."""
+    measured = threading.Event()
+
+    def keep_writing(path: Path) -> None:
+        flags = "if=/dev/zero bs=16M count=64 oflag=direct conv=notrunc status=none"
+        while not measured.is_set():
+            subprocess.run(["dd", f"of={path}", *flags.split()], check=True)
+
+    workloads.make("large")
+    with scratch() as folder, ThreadPoolExecutor() as pool:
+        writers = [pool.submit(keep_writing, folder / name) for name in "ab"]
+        try:
+            return stop_delays(binary, "large")
+        finally:
+            measured.set()
+            for writer in writers:
+                writer.result()
 
 
 def run_backfill(binary: Path, days: int) -> tuple[Cost, list[float]]:
@@ -220,7 +244,17 @@ def huge_object(binary: Path) -> str:
 
 
 def main() -> None:
-    every = growth, budgets, crowd, checkpoints, commits, stopping, backfill, huge_object
+    every = (
+        growth,
+        budgets,
+        crowd,
+        checkpoints,
+        commits,
+        stopping,
+        busy_disk,
+        backfill,
+        huge_object,
+    )
     cases = {it.__name__: it for it in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
