@@ -212,6 +212,7 @@ async fn an_interrupt_fires_the_token_and_stays_a_cancellation() {
             assert!(matches!(fetched, Err(TaskError::Cancelled)), "{}", summary(&fetched));
             assert!(rig.context.token().is_cancelled());
             assert_eq!((closes.load(SeqCst), rig.count("total")), (1, 0));
+            until(|| rig.spill_files() == 0).await;
             rig.assert_clean();
         }
     }
