@@ -1,5 +1,6 @@
 //! Arrow batches as checkpoint state and as keys.
 
+pub(crate) mod convert;
 pub(crate) mod ledger;
 
 use arrow_array::{ArrayRef, RecordBatch};

@@ -9,8 +9,8 @@ use blobflow_runtime::{TaskContext, TaskError};
 use tokio::sync::watch;
 
 use super::committer::Destination;
-use super::plan::convert;
 use super::{SinkError, Staging};
+use crate::batch::convert::convert;
 use crate::batch::row_keys;
 use crate::column::{self, ColumnError};
 use crate::lookup::ReadError;

@@ -6,15 +6,16 @@
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, Int8Array, RecordBatch, new_null_array};
+use arrow_array::{Array, Int8Array, RecordBatch, new_null_array};
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use blobflow_runtime::TaskError;
 use paimon::spec::RowKind;
 
 use super::builder::Settings;
-use super::schema::{Note, cast_exactly, expect_partition_type, fits};
+use super::schema::{Note, expect_partition_type};
 use super::{Detail, SinkError, Staging};
 use crate::batch::cast_strictly;
+use crate::batch::convert::{convert, fits, not_null};
 use crate::blob::{Layout, arrays};
 use crate::column::{self, ColumnError};
 use crate::fetch::rows::ColumnReader;
@@ -263,28 +264,6 @@ impl Plan {
     }
 }
 
-pub(super) fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef, ColumnError> {
-    let (from, to) = (values.data_type(), field.data_type());
-    if from != to && !fits(from, to) {
-        return Err(ColumnError::new(
-            field.name(),
-            format!("the input has {from}, the table {to}"),
-        ));
-    }
-    let values = cast_exactly(values, to).map_err(|cause| {
-        let remedy = "mend that value, or write to a table in which the column is text";
-        ColumnError::new(field.name(), format!("{cause}; {remedy}"))
-    })?;
-    if !field.is_nullable() && values.null_count() > 0 {
-        return Err(not_null(field));
-    }
-    Ok(values)
-}
-
-pub(super) fn not_null(field: &Field) -> ColumnError {
-    ColumnError::new(field.name(), "it is NOT NULL in the table, and the input gives it no value")
-}
-
 fn policy(settings: &Settings, table: &paimon::Table) -> Result<NullPolicy, SinkError> {
     let option =
         |key| table.schema().options().get(key).is_some_and(|it| it.eq_ignore_ascii_case("true"));
@@ -301,18 +280,13 @@ fn policy(settings: &Settings, table: &paimon::Table) -> Result<NullPolicy, Sink
 }
 
 fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkError> {
-    let (schema, options) = (table.schema(), table.schema().options());
+    let schema = table.schema();
     let set = |lists: &[&[String]]| -> std::collections::BTreeSet<_> {
         lists.concat().iter().map(|name| name.to_lowercase()).collect()
     };
     let (partitions, key) = (schema.partition_keys(), schema.primary_keys());
     let same_key = set(&[&settings.primary_key, partitions]) == set(&[key]);
-    let unsupported = [
-        "data-file.external-paths",
-        "data-file.path-directory",
-        "blob-view-field",
-        "video-frame-field",
-    ];
+    crate::table::options::check_writable(schema).map_err(SinkError::refused)?;
     Err(SinkError::refused(match (key.is_empty(), settings.primary_key.is_empty()) {
         _ if !settings.partition_by.is_empty()
             && set(&[&settings.partition_by]) != set(&[partitions]) =>
@@ -321,9 +295,6 @@ fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkErro
         }
         _ if settings.retention.is_some() && partitions.is_empty() => {
             "a retention needs a partitioned table; add --partition-by".to_owned()
-        }
-        _ if let Some(option) = unsupported.iter().find(|it| options.contains_key(**it)) => {
-            format!("the table sets `{option}`, which blobflow cannot write; use another table")
         }
         (true, false) => {
             "the table is append-only; drop --primary-key, or use a new table".to_owned()

@@ -1,16 +1,13 @@
-//! The schema of a new table, and which input types fit an existing one.
+//! The schema of a new table.
 
-use std::sync::Arc;
-
-use arrow_array::ArrayRef;
-use arrow_schema::{ArrowError, DataType, Field, Schema, TimeUnit};
+use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::TaskError;
 use paimon::arrow::arrow_to_paimon_type;
 use paimon::spec::{self, ArrayType, BlobType, MapType};
 
 use super::builder::Settings;
 use super::{Detail, SinkError};
-use crate::batch::{cast_strictly, row_keys};
+use crate::batch::convert::storable;
 use crate::blob::{Layout, arrays};
 use crate::column::{self, ColumnError};
 use crate::fetch::rows::ColumnReader;
@@ -114,30 +111,14 @@ pub(super) fn for_new_table(
     if !partitions.is_empty() {
         schema = schema.partition_keys(partitions).option("partition.legacy-name", "false");
     }
-    for (key, value) in &settings.options {
-        let is_valid = match key.as_str() {
-            "file.format" => value == "parquet",
-            "file.compression" => {
-                ["zstd", "snappy", "lz4", "gzip", "none"].contains(&value.as_str())
-            }
-            "target-file-size" | "blob.target-file-size" => {
-                value.parse::<bytesize::ByteSize>().is_ok()
-            }
-            _ => true,
-        };
-        if !is_valid {
-            return Err(SinkError::refused(format!(
-                "cannot write a table with {key}={value}; mend or drop that option"
-            ))
-            .into());
-        }
-    }
     let schema = schema.options(settings.options.iter().cloned()).build();
-    Ok(schema.map_err(|error| {
+    let schema = schema.map_err(|error| {
         SinkError::refused(format!(
             "Paimon refuses this table: {error}; rename that column or change that option"
         ))
-    })?)
+    })?;
+    crate::table::options::check_new(&schema).map_err(SinkError::refused)?;
+    Ok(schema)
 }
 
 pub(super) fn expect_partition_type(field: &Field) -> Result<(), ColumnError> {
@@ -171,76 +152,6 @@ fn paimon_type(field: &Field) -> Result<spec::DataType, ColumnError> {
         );
         ColumnError::new(field.name(), problem)
     })
-}
-
-/// The nearest type that Paimon has and that loses nothing.
-fn storable(data_type: &DataType) -> DataType {
-    use DataType::*;
-    let inner = |field: &Arc<Field>| {
-        Arc::new(field.as_ref().clone().with_data_type(storable(field.data_type())))
-    };
-    match data_type {
-        Null | LargeUtf8 | Utf8View => Utf8,
-        UInt8 => Int16,
-        UInt16 => Int32,
-        UInt32 => Int64,
-        UInt64 => Decimal128(20, 0),
-        Float16 => Float32,
-        Date64 => Date32,
-        LargeBinary | BinaryView | FixedSizeBinary(_) => Binary,
-        Decimal32(precision, scale) | Decimal64(precision, scale) => Decimal128(*precision, *scale),
-        Timestamp(TimeUnit::Second, zone) => Timestamp(TimeUnit::Millisecond, zone.clone()),
-        Dictionary(_, values) => storable(values),
-        List(item) | LargeList(item) | FixedSizeList(item, _) => List(inner(item)),
-        Map(entries, sorted) => Map(inner(entries), *sorted),
-        Struct(fields) => Struct(fields.iter().map(inner).collect()),
-        other => other.clone(),
-    }
-}
-
-/// Whether each value either converts with its meaning intact or is refused by the cast.
-pub(super) fn fits(from: &DataType, to: &DataType) -> bool {
-    use DataType::*;
-    let same_meaning = match (&storable(from), &storable(to)) {
-        (from, to) if from == to => true,
-        (Utf8, _) => true,
-        (List(from), List(to)) | (Map(from, _), Map(to, _)) => {
-            fits(from.data_type(), to.data_type())
-        }
-        (Struct(from), Struct(to)) => {
-            from.len() == to.len()
-                && from.iter().zip(to).all(|(a, b)| fits(a.data_type(), b.data_type()))
-        }
-        (Decimal128(_, from), Decimal128(_, to)) => from <= to,
-        (Timestamp(_, from), Timestamp(_, to)) => from.is_some() == to.is_some(),
-        (Time32(_) | Time64(_), Time32(_)) | (Float32, Float64) => true,
-        (_, to) => {
-            from.is_integer() && (to.is_integer() || matches!(to, Utf8 | Float64 | Decimal128(..)))
-        }
-    };
-    same_meaning && arrow_cast::can_cast_types(from, to)
-}
-
-/// Arrow rounds times, decimals and large integers without a word.
-pub(super) fn cast_exactly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
-    use DataType::*;
-    let (cast, from) = (cast_strictly(values, to)?, storable(values.data_type()));
-    let finest = match to {
-        _ if from == *to => return Ok(cast),
-        Timestamp(_, zone) => Timestamp(TimeUnit::Nanosecond, zone.clone()),
-        Time32(_) => Time64(TimeUnit::Nanosecond),
-        Decimal128(..) if from == Utf8 => Decimal256(76, 38),
-        Float64 if from.is_integer() => from,
-        _ => return Ok(cast),
-    };
-    let [before, after] = [values, &cast].map(|side| row_keys(&[arrow_cast::cast(side, &finest)?]));
-    match before?.iter().zip(&after?).position(|(before, after)| before != after) {
-        None => Ok(cast),
-        Some(row) => {
-            let value = arrow_cast::display::array_value_to_string(values, row)?;
-            Err(ArrowError::CastError(format!("{value} would be rounded to fit {to}")))
-        }
-    }
 }
 
 /// Says where this run's settings differ from those that the table was created with.

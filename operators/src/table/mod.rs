@@ -3,6 +3,7 @@
 pub(crate) mod commit;
 mod exclusive;
 mod manifests;
+pub(crate) mod options;
 mod routes;
 mod shards;
 mod whole_file;

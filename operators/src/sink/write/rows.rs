@@ -11,12 +11,13 @@ use paimon::spec::{RowKind, VALUE_KIND_FIELD_NAME};
 use super::appender::WrittenRow;
 use super::segment::Written;
 use crate::batch::cast_strictly;
+use crate::batch::convert::not_null;
 use crate::blob::{BlobValue, Descriptor, arrays};
 use crate::column::ColumnError;
 use crate::fetch::Location;
 use crate::fetch::rows::{Element, Failure, Origin};
 use crate::sink::Detail;
-use crate::sink::plan::{BlobColumn, Fill, Plan, not_null};
+use crate::sink::plan::{BlobColumn, Fill, Plan};
 use crate::sink::schema::Note;
 
 /// Each row's values, by BLOB column. A row that cannot be stored is refused here, before its fetch.

@@ -1,0 +1,101 @@
+//! Converts a column to a table's type, and refuses a conversion that would change a value.
+
+use std::sync::Arc;
+
+use arrow_array::ArrayRef;
+use arrow_schema::{ArrowError, DataType, Field, TimeUnit};
+
+use super::{cast_strictly, row_keys};
+use crate::column::ColumnError;
+
+pub(crate) fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef, ColumnError> {
+    let (from, to) = (values.data_type(), field.data_type());
+    if from != to && !fits(from, to) {
+        return Err(ColumnError::new(
+            field.name(),
+            format!("the input has {from}, the table {to}"),
+        ));
+    }
+    let values = cast_exactly(values, to).map_err(|cause| {
+        let remedy = "mend that value, or write to a table in which the column is text";
+        ColumnError::new(field.name(), format!("{cause}; {remedy}"))
+    })?;
+    if !field.is_nullable() && values.null_count() > 0 {
+        return Err(not_null(field));
+    }
+    Ok(values)
+}
+
+pub(crate) fn not_null(field: &Field) -> ColumnError {
+    ColumnError::new(field.name(), "it is NOT NULL in the table, and the input gives it no value")
+}
+
+/// The nearest type that Paimon has and that loses nothing.
+pub(crate) fn storable(data_type: &DataType) -> DataType {
+    use DataType::*;
+    let inner = |field: &Arc<Field>| {
+        Arc::new(field.as_ref().clone().with_data_type(storable(field.data_type())))
+    };
+    match data_type {
+        Null | LargeUtf8 | Utf8View => Utf8,
+        UInt8 => Int16,
+        UInt16 => Int32,
+        UInt32 => Int64,
+        UInt64 => Decimal128(20, 0),
+        Float16 => Float32,
+        Date64 => Date32,
+        LargeBinary | BinaryView | FixedSizeBinary(_) => Binary,
+        Decimal32(precision, scale) | Decimal64(precision, scale) => Decimal128(*precision, *scale),
+        Timestamp(TimeUnit::Second, zone) => Timestamp(TimeUnit::Millisecond, zone.clone()),
+        Dictionary(_, values) => storable(values),
+        List(item) | LargeList(item) | FixedSizeList(item, _) => List(inner(item)),
+        Map(entries, sorted) => Map(inner(entries), *sorted),
+        Struct(fields) => Struct(fields.iter().map(inner).collect()),
+        other => other.clone(),
+    }
+}
+
+/// Whether each value either converts with its meaning intact or is refused by the cast.
+pub(crate) fn fits(from: &DataType, to: &DataType) -> bool {
+    use DataType::*;
+    let same_meaning = match (&storable(from), &storable(to)) {
+        (from, to) if from == to => true,
+        (Utf8, _) => true,
+        (List(from), List(to)) | (Map(from, _), Map(to, _)) => {
+            fits(from.data_type(), to.data_type())
+        }
+        (Struct(from), Struct(to)) => {
+            from.len() == to.len()
+                && from.iter().zip(to).all(|(a, b)| fits(a.data_type(), b.data_type()))
+        }
+        (Decimal128(_, from), Decimal128(_, to)) => from <= to,
+        (Timestamp(_, from), Timestamp(_, to)) => from.is_some() == to.is_some(),
+        (Time32(_) | Time64(_), Time32(_)) | (Float32, Float64) => true,
+        (_, to) => {
+            from.is_integer() && (to.is_integer() || matches!(to, Utf8 | Float64 | Decimal128(..)))
+        }
+    };
+    same_meaning && arrow_cast::can_cast_types(from, to)
+}
+
+/// Arrow rounds times, decimals and large integers without a word.
+fn cast_exactly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
+    use DataType::*;
+    let (cast, from) = (cast_strictly(values, to)?, storable(values.data_type()));
+    let finest = match to {
+        _ if from == *to => return Ok(cast),
+        Timestamp(_, zone) => Timestamp(TimeUnit::Nanosecond, zone.clone()),
+        Time32(_) => Time64(TimeUnit::Nanosecond),
+        Decimal128(..) if from == Utf8 => Decimal256(76, 38),
+        Float64 if from.is_integer() => from,
+        _ => return Ok(cast),
+    };
+    let [before, after] = [values, &cast].map(|side| row_keys(&[arrow_cast::cast(side, &finest)?]));
+    match before?.iter().zip(&after?).position(|(before, after)| before != after) {
+        None => Ok(cast),
+        Some(row) => {
+            let value = arrow_cast::display::array_value_to_string(values, row)?;
+            Err(ArrowError::CastError(format!("{value} would be rounded to fit {to}")))
+        }
+    }
+}
