@@ -1,0 +1,1 @@
+//! Lists as other programs write them, from the file to the table.

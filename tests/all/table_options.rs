@@ -1,0 +1,1 @@
+//! Table options that other engines refuse, or that blobflow cannot honour.
