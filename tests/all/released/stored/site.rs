@@ -1,0 +1,160 @@
+//! The folder of one case, with its origin and its table `t`.
+
+use std::collections::HashMap;
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use blobflow::blob::Descriptor;
+use blobflow::prelude::*;
+use blobflow::runtime::{JobBuilder, StateDir};
+use blobflow::testing::FailPoints;
+use futures::TryStreamExt;
+use paimon::Catalog;
+use serde_json::Value;
+
+use super::origin::{Origin, url};
+use crate::support::{Cell, Row, files_in, finish, in_time, rows_of};
+
+pub struct Site {
+    pub folder: PathBuf,
+    pub origin: Origin,
+    pub faults: FailPoints,
+    temporary: Option<tempfile::TempDir>,
+}
+
+impl Site {
+    pub async fn temporary() -> Self {
+        let temporary = tempfile::tempdir().unwrap();
+        Self::new(temporary.path().to_owned(), Some(temporary)).await
+    }
+
+    /// A folder that is kept, if `tests/fixtures/write` asks for one.
+    pub async fn for_fixture(case: &str) -> Self {
+        match std::env::var_os("BLOBFLOW_FIXTURES") {
+            Some(root) => Self::new(Path::new(&root).join(case), None).await,
+            None => Self::temporary().await,
+        }
+    }
+
+    async fn new(folder: PathBuf, temporary: Option<tempfile::TempDir>) -> Self {
+        fs::create_dir_all(&folder).unwrap();
+        Self { folder, origin: Origin::start().await, faults: FailPoints::default(), temporary }
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.temporary.is_none()
+    }
+
+    pub fn copy_to(self, other: &Self) {
+        for file in files_in(&self.folder) {
+            let name = file.strip_prefix(&self.folder).unwrap().to_str().unwrap();
+            other.write(name, fs::read(&file).unwrap());
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Adds a list of `id,url` rows to the folder `lists`.
+    pub fn write_list(&self, ids: Range<u32>) {
+        let lines: String = ids.clone().map(|id| format!("{id},{}\n", url(id))).collect();
+        self.write(&format!("lists/{:02}.csv", ids.start), format!("id,url\n{lines}"));
+    }
+
+    pub fn table(&self) -> Table {
+        Table::new(self.path("warehouse"), "t").unwrap()
+    }
+
+    pub fn fetcher(&self) -> Fetcher {
+        Fetcher::builder().proxy(&self.origin.proxy).build().unwrap()
+    }
+
+    /// A job that takes checkpoints only when asked.
+    pub fn job(&self, state: impl Into<StateDir>) -> JobBuilder {
+        Job::builder(state).checkpoint_every(Duration::MAX).fail_points(self.faults.clone())
+    }
+
+    /// Takes a checkpoint, and ends the job at `point` of it.
+    pub async fn crash(&self, job: JobHandle, point: &str) {
+        self.faults.fail_nth(point, 1);
+        in_time(job.checkpoint()).await.unwrap_err();
+        assert!(in_time(job.wait()).await.unwrap_err().to_string().contains(point));
+    }
+
+    /// Runs the command on the table, and gives its JSON report.
+    pub async fn run(&self, arguments: &str) -> Value {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_blobflow"));
+        command.args(format!("{arguments} --warehouse warehouse --table t --json").split(' '));
+        command.current_dir(&self.folder).env_clear().env("HTTP_PROXY", &self.origin.proxy);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        serde_json::from_str(&finish(command.spawn().unwrap(), 0).await.0).unwrap()
+    }
+
+    /// Commits these rows as one snapshot with one data file.
+    pub async fn append(&self, ids: Range<u32>) {
+        self.write_list(ids);
+        let flags = "--null-on-missing --parallelism 1 --checkpoint-interval 1h";
+        self.run(&format!("ingest lists --job crawl {flags}")).await;
+    }
+
+    /// The committed rows by `id`, as the `paimon` crate's own reader gives them.
+    pub async fn rows(&self, blob_as_descriptor: bool) -> Vec<Row> {
+        let mut options = paimon::Options::new();
+        options.set("warehouse", self.path("warehouse").to_str().unwrap());
+        let catalog = paimon::FileSystemCatalog::new(options).unwrap();
+        let name = paimon::catalog::Identifier::new("default", "t");
+        let option = HashMap::from([("blob-as-descriptor".into(), blob_as_descriptor.to_string())]);
+        let table = catalog.get_table(&name).await.unwrap().copy_with_options(option);
+        let reader = table.new_read_builder();
+        let plan = reader.new_scan().plan().await.unwrap();
+        let batches = reader.new_read().unwrap().to_arrow(plan.splits()).unwrap();
+        let batches: Vec<_> = batches.try_collect().await.unwrap();
+        let mut rows: Vec<_> = batches.iter().flat_map(rows_of).collect();
+        rows.sort_by_key(id_of);
+        rows
+    }
+
+    /// The bytes of a descriptor, from the file of that name wherever it is here.
+    pub fn resolve(&self, cell: &Cell) -> Cell {
+        let Cell::Bytes(bytes) = cell else { return cell.clone() };
+        let at = Descriptor::from_bytes(bytes).unwrap();
+        let name = Path::new(at.uri()).file_name().unwrap();
+        let file = files_in(&self.folder).into_iter().find(|file| file.ends_with(name)).unwrap();
+        let (offset, length) = (at.offset() as usize, at.length().unwrap() as usize);
+        Cell::Bytes(fs::read(file).unwrap()[offset..][..length].to_vec())
+    }
+}
+
+pub fn id_of(row: &Row) -> u32 {
+    row["id"].text().parse().unwrap()
+}
+
+pub fn column(rows: &[Row], name: &str) -> Vec<Cell> {
+    rows.iter().map(|row| row[name].clone()).collect()
+}
+
+pub fn rows(batches: Stream<RecordBatch>) -> Stream<Row> {
+    batches.flat_map(|batch| rows_of(&batch))
+}
+
+pub fn ids(batches: Stream<RecordBatch>) -> Stream<u32> {
+    rows(batches).map(|row| id_of(&row))
+}
+
+pub async fn stop(job: JobHandle) {
+    job.stop();
+    assert_eq!(in_time(job.wait()).await.unwrap(), Outcome::Stopped);
+}
+
+pub async fn run_to_end(job: Job) {
+    assert_eq!(in_time(job.start().await.unwrap().wait()).await.unwrap(), Outcome::Finished);
+}
