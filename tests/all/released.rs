@@ -1,5 +1,7 @@
 //! What a release has stored or named keeps working.
 
+mod api;
+mod command;
 mod stored;
 
 use std::path::Path;
