@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use crate::engine::scope::TaskScope;
 use crate::spill::SpillDir;
-use crate::{Cancelled, Counter, Latency, Metrics, TaskError, task_for_key};
+use crate::{Cancelled, Counter, Latency, Metrics, StateDir, TaskError, task_for_key};
 
 /// A task's identity, token, spill directory and metrics. Clones share them.
 #[derive(Clone, Debug)]
@@ -38,7 +38,13 @@ impl TaskContext {
     pub fn for_test(spill_root: impl AsRef<Path>, faults: crate::FailPoints) -> Self {
         use crate::engine::scope::Attempt;
         let (token, stopping) = (CancellationToken::new(), CancellationToken::new());
-        let attempt = Attempt::new(token, stopping, Metrics::default(), Some(faults));
+        let attempt = Attempt::new(
+            spill_root.as_ref().into(),
+            token,
+            stopping,
+            Metrics::default(),
+            Some(faults),
+        );
         let manager = crate::spill::IoManager::new(vec![spill_root.as_ref().to_owned()]);
         let spill = manager.create(0).expect("the spill root is writable");
         Self::new("test", TaskScope::new(attempt, 0, 1), Arc::new(spill))
@@ -59,8 +65,23 @@ impl TaskContext {
         self.0.scope.parallelism
     }
 
+    /// Where the job keeps its checkpoints, which tells it from other jobs.
+    pub fn state_dir(&self) -> &StateDir {
+        &self.0.scope.attempt.state_dir
+    }
+
     /// Whether routing by hash sends `key` to this task.
+    ///
+    /// It fails the job if the route in front of the task [cannot](crate::Keys) have hashed `key`.
     pub fn owns(&self, key: &impl Hash) -> bool {
+        let keys = self.0.scope.keys.get().filter(|_| self.parallelism() > 1);
+        if let Some(mismatch) = keys.and_then(|keys| keys.mismatch(key)) {
+            self.0.scope.report(TaskError::failed(format!(
+                "`{}` restores its keys with `owns`, and the route in front of it {mismatch}, so \
+                 state would be lost; route with `Router::hash` or `Router::hash_rows` on that key",
+                self.node()
+            )));
+        }
         task_for_key(key, self.parallelism()) == self.index()
     }
 

@@ -127,6 +127,19 @@ pub enum StateError {
     /// A node's state does not fit the type that the node saves or asks for.
     #[error("a node's state does not fit its type ({0}); keep the type, or start a new job")]
     Encoding(String),
+    /// A node saved a value that it could not restore. The last checkpoint stays in place.
+    #[error(
+        "a node saves state that cannot be read back as `{type_name}` ({cause}); save the type \
+         that it restores, keep JSON as a `String`, and drop `skip_serializing_if`, `flatten` \
+         and `untagged`"
+    )]
+    #[non_exhaustive]
+    Unrestorable {
+        /// The type that the node restores.
+        type_name: &'static str,
+        /// What went wrong.
+        cause: String,
+    },
     /// The store cannot be read or written.
     #[error("cannot use the job state at {path}: {cause}; check the storage and its permissions")]
     #[non_exhaustive]

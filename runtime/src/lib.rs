@@ -70,7 +70,7 @@ pub use handle::{JobHandle, Outcome};
 pub use job::{Job, JobBuilder, RestartPolicy};
 pub use metrics::{Counter, Latency, LatencySummary, Metrics};
 pub use operator::{Load, Operator};
-pub use route::{Route, task_for_key};
+pub use route::{Keys, Route, task_for_key};
 pub use sink::{Recovery, Sink, SinkWriter};
 pub use source::Source;
 pub use state::{Saved, Snapshot, State};

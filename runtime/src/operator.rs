@@ -97,6 +97,10 @@ pub trait Operator: Send + 'static {
         Ok(Vec::new())
     }
 
+    /// Called once when input has ended, however much the operator still holds. Work that waits for
+    /// later input must go on without it now, or the task never becomes idle.
+    fn end_of_input(&mut self) {}
+
     /// Emits last records, once input has ended and the operator is idle.
     ///
     /// A restored job calls it again, so it must remove from the state what it emits.

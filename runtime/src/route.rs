@@ -1,6 +1,6 @@
 //! How records choose among the tasks of the next node.
 
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 
 use crate::TaskError;
 
@@ -16,6 +16,64 @@ pub trait Route<T>: Clone + Send + Sync + 'static {
         records: Vec<T>,
         targets: &mut [Vec<T>],
     ) -> Result<(), TaskError>;
+
+    /// Which keys the receiving tasks may ask [`TaskContext::owns`](crate::TaskContext::owns) about.
+    fn keys(&self) -> Keys {
+        Keys::Any
+    }
+}
+
+/// The keys for which [`task_for_key`] names the task that a [`Route`] chooses.
+///
+/// A task that restored its keys by any other rule would keep state for records that go elsewhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Keys {
+    /// The program chose the key, so it knows which to ask about.
+    Any,
+    /// Only byte strings, such as `[u8]` or `Vec<u8>`: the route hashes an encoding of the key.
+    Bytes,
+    /// None: records with equal keys go to different tasks.
+    None,
+}
+
+impl Keys {
+    /// Why `key` is not one of these.
+    pub(crate) fn mismatch(self, key: &impl Hash) -> Option<&'static str> {
+        match self {
+            Self::Bytes if Calls::of(key) != Calls::of(&[0_u8].as_slice()) => {
+                Some("hashes its columns in another way")
+            }
+            Self::None => Some("does not route by key"),
+            _ => None,
+        }
+    }
+}
+
+/// The methods that a key calls on its hasher, which tell a byte string from text or a number.
+#[derive(Default, PartialEq)]
+struct Calls(Vec<&'static str>);
+
+impl Calls {
+    fn of(key: &impl Hash) -> Self {
+        let mut calls = Self::default();
+        key.hash(&mut calls);
+        calls
+    }
+}
+
+impl Hasher for Calls {
+    fn write(&mut self, _: &[u8]) {
+        self.0.push("bytes");
+    }
+
+    fn write_usize(&mut self, _: usize) {
+        self.0.push("length");
+    }
+
+    fn finish(&self) -> u64 {
+        0
+    }
 }
 
 const KEY_HASHER: ahash::RandomState = ahash::RandomState::with_seeds(

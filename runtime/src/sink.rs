@@ -77,6 +77,10 @@ pub trait SinkWriter: Send + 'static {
         Ok(())
     }
 
+    /// Called once when input has ended, however much the writer still holds. Work that waits for
+    /// later input must go on without it now, or the task never becomes idle.
+    fn end_of_input(&mut self) {}
+
     /// Completes output that the writer keeps open across checkpoints, once input has ended and
     /// the writer is idle. A [`SinkWriter::seal`] follows. A stop does not call it.
     async fn finish(&mut self) -> Result<(), TaskError> {

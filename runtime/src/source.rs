@@ -32,4 +32,12 @@ pub trait Source: Send + 'static {
 
     /// The position that covers exactly the records that [`Source::next`] has returned.
     fn position(&self) -> Self::Position;
+
+    /// Called once every sink has committed the records up to `position`, so that the source can
+    /// acknowledge them to where they came from. No restore goes back before that position.
+    ///
+    /// A crash can skip a call. The job's last one comes after the source's task has ended.
+    async fn committed(&mut self, _position: Self::Position) -> Result<(), TaskError> {
+        Ok(())
+    }
 }

@@ -1,49 +1,105 @@
 //! What nodes put into a checkpoint and get back from one.
 
-use std::sync::Arc;
+mod shape;
+
+use std::any::type_name;
+use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::StateError;
+use crate::{StateError, lock};
 
 /// A value that a checkpoint can hold.
 ///
 /// Values are stored with [postcard](https://docs.rs/postcard), which records no field names. To
 /// change a type later, make it an enum now and add a variant then.
+///
+/// A checkpoint reads each value back before it is stored, so a type that postcard cannot restore,
+/// such as `serde_json::Value`, fails the job then and leaves the last checkpoint in place.
 pub trait State: Serialize + DeserializeOwned + Send + 'static {}
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> State for T {}
 
-/// The encoded values of one task, in the order in which it saved them.
+/// The encoded values of one task, in the order in which it saved them. Each is its [`shape`] as a
+/// little-endian u64, and then its postcard bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Values(Vec<ByteBuf>);
+pub(crate) struct Values {
+    encoded: Vec<ByteBuf>,
+    /// They come from a version 1 checkpoint.
+    #[serde(skip)]
+    pub lack_shapes: bool,
+}
 
 impl Values {
     pub(crate) fn push(&mut self, value: &impl Serialize) -> Result<(), StateError> {
-        self.0.push(ByteBuf::from(postcard::to_stdvec(value).map_err(encoding)?));
+        let shape = shape::of(value).map_err(encoding)?.to_le_bytes().to_vec();
+        self.encoded.push(postcard::to_extend(value, shape).map_err(encoding)?.into());
         Ok(())
     }
 
     pub(crate) fn extend(&mut self, more: Self) {
-        self.0.extend(more.0);
+        self.encoded.extend(more.encoded);
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.encoded.is_empty()
     }
 
     pub(crate) fn decode<T: State>(&self) -> impl Iterator<Item = Result<T, StateError>> {
-        self.0.iter().map(|bytes| match postcard::take_from_bytes(bytes).map_err(encoding)? {
-            (value, []) => Ok(value),
-            _ => Err(StateError::Encoding("the saved value is longer".to_owned())),
+        self.encoded.iter().map(|bytes| {
+            let (saved_shape, bytes) = match bytes.split_first_chunk() {
+                Some((shape, rest)) if !self.lack_shapes => {
+                    (Some(u64::from_le_bytes(*shape)), rest)
+                }
+                _ => (None, &bytes[..]),
+            };
+            let misfit = |how| StateError::Encoding(format!("{how} `{}`", type_name::<T>()));
+            match postcard::take_from_bytes(bytes).map_err(encoding)? {
+                (value, []) if saved_shape.is_none() || saved_shape == shape::of(&value).ok() => {
+                    Ok(value)
+                }
+                (_, []) => Err(misfit("the saved value has other kinds of number than")),
+                _ => Err(misfit("the saved value is longer than")),
+            }
+        })
+    }
+
+    /// Fails if a restore as `T` would.
+    pub(crate) fn check_restorable<T: State>(&self) -> Result<(), StateError> {
+        self.decode::<T>().try_for_each(|value| value.map(drop)).map_err(|error| {
+            let StateError::Encoding(cause) = error else { return error };
+            StateError::Unrestorable { type_name: type_name::<T>(), cause }
         })
     }
 }
 
 fn encoding(cause: postcard::Error) -> StateError {
-    StateError::Encoding(cause.to_string())
+    StateError::Encoding(match cause {
+        postcard::Error::WontImplement => "it needs a self-describing format".to_owned(),
+        other => other.to_string(),
+    })
+}
+
+type Check = fn(&Values) -> Result<(), StateError>;
+
+/// The types as which a node has asked for its state. [`Snapshot::put`] takes any value that can be
+/// written, so only these tell whether it can be read.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RestoredTypes(Arc<Mutex<Vec<Check>>>);
+
+impl RestoredTypes {
+    /// A node that migrates its state asks for several types, and any of them will do.
+    pub(crate) fn check(&self, values: &Values) -> Result<(), StateError> {
+        let checks = lock(&self.0).clone();
+        let mut first_error = None;
+        for check in checks {
+            let Err(error) = check(values) else { return Ok(()) };
+            first_error.get_or_insert(error);
+        }
+        first_error.map_or(Ok(()), Err)
+    }
 }
 
 /// One task's part of the checkpoint that is being taken.
@@ -79,22 +135,30 @@ pub struct Saved {
     tasks: Arc<Vec<Values>>,
     index: usize,
     parallelism: usize,
+    pub(crate) types: RestoredTypes,
 }
 
 impl Saved {
     pub(crate) fn new(tasks: Arc<Vec<Values>>, index: usize, parallelism: usize) -> Self {
-        Self { tasks, index, parallelism }
+        Self { tasks, index, parallelism, types: RestoredTypes::default() }
     }
 
     /// The values of every task.
     pub fn all<T: State>(&self) -> Result<Vec<T>, StateError> {
-        self.tasks.iter().flat_map(Values::decode).collect()
+        self.decode(self.tasks.iter())
     }
 
     /// This task's share. Every value goes to exactly one task, and the values of one earlier task
     /// stay together and in order.
     pub fn share<T: State>(&self) -> Result<Vec<T>, StateError> {
-        let mine = self.tasks.iter().skip(self.index).step_by(self.parallelism);
-        mine.flat_map(Values::decode).collect()
+        self.decode(self.tasks.iter().skip(self.index).step_by(self.parallelism))
+    }
+
+    fn decode<'a, T: State>(
+        &self,
+        tasks: impl Iterator<Item = &'a Values>,
+    ) -> Result<Vec<T>, StateError> {
+        lock(&self.types.0).push(Values::check_restorable::<T>);
+        tasks.flat_map(Values::decode).collect()
     }
 }

@@ -26,7 +26,8 @@ use crate::StateError;
 use crate::state::Values;
 
 const MAGIC: &[u8; 8] = b"BLOBFLOW";
-const VERSION: u32 = 1;
+/// Version 2 puts each value's shape in front of it.
+const VERSION: u32 = 2;
 const CHECKPOINT: &str = "checkpoint-";
 const COMMITTED: &str = "committed-";
 
@@ -70,10 +71,17 @@ impl Checkpoint {
         }
         let rest = covered.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
         let (version, body) = rest.ok_or_else(|| corrupt("it is not a checkpoint"))?;
-        match u32::from_le_bytes(*version) {
-            VERSION => postcard::from_bytes(body).map_err(|error| corrupt(&error.to_string())),
-            version => Err(StateError::TooNew { path: path.to_owned(), version }),
+        let version = u32::from_le_bytes(*version);
+        if !(1..=VERSION).contains(&version) {
+            return Err(StateError::TooNew { path: path.to_owned(), version });
         }
+        let mut checkpoint: Self =
+            postcard::from_bytes(body).map_err(|error| corrupt(&error.to_string()))?;
+        for NodeState { tasks, committer, sealed } in checkpoint.nodes.values_mut() {
+            let all = Arc::make_mut(tasks).iter_mut().chain([committer, sealed]);
+            all.for_each(|values| values.lack_shapes = version == 1);
+        }
+        Ok(checkpoint)
     }
 }
 
@@ -249,8 +257,8 @@ mod tests {
 
     #[test]
     fn a_later_version_and_a_huge_count_are_refused() {
-        let later = Checkpoint::decode(&with_crc(2, &[]), Path::new("c"));
-        assert!(matches!(later, Err(StateError::TooNew { version: 2, .. })));
+        let later = Checkpoint::decode(&with_crc(3, &[]), Path::new("c"));
+        assert!(matches!(later, Err(StateError::TooNew { version: 3, .. })));
         let huge = [0, 7, 1, 1, b'n', 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
         let huge = Checkpoint::decode(&with_crc(1, &huge), Path::new("c"));
         assert!(matches!(huge, Err(StateError::Corrupt { .. })));

@@ -165,7 +165,8 @@ impl<T: Send + 'static> Stream<T> {
             output.graph.refuse("a parallelism must be at least 1".to_owned());
         }
         let senders = inputs.iter().map(|input| input.parallelism).sum();
-        let exchange = Exchange::new(name, senders, parallelism, output.outlet.clone());
+        let exchange =
+            Exchange::new(name, senders, parallelism, router.keys(), output.outlet.clone());
         for input in inputs {
             let (exchange, router) = (exchange.clone(), router.clone());
             input.outlet.connect(move |wiring| exchange.output(router.clone(), wiring));

@@ -19,7 +19,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use arrow_schema::ArrowError;
-use blobflow_runtime::{Route, TaskError, task_for_key};
+use blobflow_runtime::{Keys, Route, TaskError, task_for_key};
 
 /// Why records could not be routed.
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +67,7 @@ pub struct Router<T> {
     /// Called once per vector of records, so a key function is inlined in its loop.
     deal: Arc<Deal<T>>,
     turn: Option<usize>,
+    keys: Keys,
 }
 
 impl<T: 'static> Router<T> {
@@ -76,7 +77,11 @@ impl<T: 'static> Router<T> {
         + Sync
         + 'static,
     ) -> Self {
-        Self { deal: Arc::new(deal), turn: None }
+        Self { deal: Arc::new(deal), turn: None, keys: Keys::Any }
+    }
+
+    fn with_keys(self, keys: Keys) -> Self {
+        Self { keys, ..self }
     }
 
     /// Sends everything from sender `n` to task `n`, modulo the number of tasks.
@@ -96,6 +101,7 @@ impl<T: 'static> Router<T> {
             }
             Ok(())
         })
+        .with_keys(Keys::None)
     }
 
     /// Sends records with equal keys to the task that [`task_for_key`] names.
@@ -157,11 +163,15 @@ impl<T: 'static> Route<T> for Router<T> {
         self.turn = Some(sender.turn);
         Ok(())
     }
+
+    fn keys(&self) -> Keys {
+        self.keys
+    }
 }
 
 impl<T> Clone for Router<T> {
     fn clone(&self) -> Self {
-        Self { deal: self.deal.clone(), turn: self.turn }
+        Self { deal: self.deal.clone(), ..*self }
     }
 }
 

@@ -4,7 +4,7 @@ use std::hash::Hash;
 
 use arrow_array::{ArrayRef, RecordBatch, UInt64Array};
 use arrow_select::take::take_record_batch;
-use blobflow_runtime::task_for_key;
+use blobflow_runtime::{Keys, task_for_key};
 
 use super::{RouteError, Router};
 use crate::batch::row_keys;
@@ -28,12 +28,16 @@ impl Router<RecordBatch> {
             }
             Ok(())
         })
+        .with_keys(Keys::None)
     }
 
     /// Sends rows that are equal in the named columns to the same task.
     ///
     /// The task is [`task_for_key`] of the key's bytes in Arrow's row format, so two streams
     /// agree only if their key columns have the same types. NULL is a key like any other.
+    ///
+    /// In front of an operator that keeps state by key, use [`Router::hash_rows`], which agrees with
+    /// [`owns`](blobflow_runtime::TaskContext::owns).
     pub fn hash_columns(names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let names: Vec<String> = names.into_iter().map(Into::into).collect();
         Self::new(move |_, batches, targets| {
@@ -43,6 +47,7 @@ impl Router<RecordBatch> {
             }
             Ok(())
         })
+        .with_keys(Keys::Bytes)
     }
 
     /// Sends rows with equal keys to the same task. `key` takes a batch and a row's index.

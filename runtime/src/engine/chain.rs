@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::state::Values;
+use crate::state::{RestoredTypes, Values};
 use crate::{Counter, Load, Operator, Saved, Snapshot, TaskContext, TaskError};
 
 #[derive(Clone, Copy, Debug)]
@@ -27,11 +27,17 @@ pub(crate) struct Node {
     pub context: TaskContext,
     pub records: Counter,
     saved: Option<Saved>,
+    types: RestoredTypes,
 }
 
 impl Node {
     pub(crate) fn new(context: TaskContext, saved: Saved) -> Self {
-        Self { records: context.counter("records"), context, saved: Some(saved) }
+        Self {
+            records: context.counter("records"),
+            context,
+            types: saved.types.clone(),
+            saved: Some(saved),
+        }
     }
 
     /// Hands the encoded state over, so that it is freed once every task has opened.
@@ -39,9 +45,10 @@ impl Node {
         self.saved.take().unwrap_or_else(|| Saved::new(Default::default(), 0, 1))
     }
 
-    pub(crate) fn ack(&self, snapshot: Snapshot, sealed: Values) -> NodeAck {
+    pub(crate) fn ack(&self, snapshot: Snapshot, sealed: Values) -> Result<NodeAck, TaskError> {
+        self.types.check(&snapshot.values)?;
         let (node, index) = (self.context.node().to_owned(), self.context.index());
-        NodeAck { node, index, state: snapshot.values, sealed }
+        Ok(NodeAck { node, index, state: snapshot.values, sealed })
     }
 }
 
@@ -80,12 +87,13 @@ pub(crate) struct OperatorStep<O: Operator> {
     operator: O,
     next: Box<dyn Step<O::Out>>,
     woken: bool,
+    input_ended: bool,
     finished: bool,
 }
 
 impl<O: Operator> OperatorStep<O> {
     pub(crate) fn new(node: Node, operator: O, next: Box<dyn Step<O::Out>>) -> Self {
-        Self { node, operator, next, woken: false, finished: false }
+        Self { node, operator, next, woken: false, input_ended: false, finished: false }
     }
 }
 
@@ -106,7 +114,7 @@ impl<O: Operator> Step<O::In> for OperatorStep<O> {
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {
         let mut snapshot = Snapshot::new(barrier.epoch);
         self.operator.save(&mut snapshot)?;
-        ack.push(self.node.ack(snapshot, Values::default()));
+        ack.push(self.node.ack(snapshot, Values::default())?);
         self.next.barrier(barrier, ack).await
     }
 
@@ -131,6 +139,9 @@ impl<O: Operator> Step<O::In> for OperatorStep<O> {
     }
 
     async fn drain(&mut self) -> Result<bool, TaskError> {
+        if !std::mem::replace(&mut self.input_ended, true) {
+            self.operator.end_of_input();
+        }
         if !self.finished {
             if self.operator.load() != Load::Idle {
                 return Ok(false);

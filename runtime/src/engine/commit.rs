@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 
 use super::chain::{Ack, Barrier, Node, Step};
 use super::graph::TaskWiring;
-use crate::state::Values;
+use crate::state::{RestoredTypes, Values};
 use crate::{JobError, Load, Recovery, Sink, SinkWriter, Snapshot, TaskError};
 
 /// A [`Sink`] without its types.
@@ -22,13 +22,14 @@ pub(crate) trait Committer: Send + Sync {
 pub(crate) struct SinkNode<S> {
     name: String,
     sink: Mutex<S>,
+    types: Mutex<RestoredTypes>,
 }
 
 type In<S> = <<S as Sink>::Writer as SinkWriter>::In;
 
 impl<S: Sink> SinkNode<S> {
     pub(crate) fn new(name: &str, sink: S) -> Arc<Self> {
-        Arc::new(Self { name: name.to_owned(), sink: Mutex::new(sink) })
+        Arc::new(Self { name: name.to_owned(), sink: Mutex::new(sink), types: Mutex::default() })
     }
 
     pub(crate) fn step(
@@ -41,6 +42,7 @@ impl<S: Sink> SinkNode<S> {
             sink: self.clone(),
             writer: None,
             woken: false,
+            input_ended: false,
             finished: false,
         }))
     }
@@ -53,12 +55,14 @@ impl<S: Sink> Committer for SinkNode<S> {
     }
 
     async fn open(&self, recovery: Recovery) -> Result<(), TaskError> {
+        *self.types.lock().await = recovery.saved.types.clone();
         self.sink.lock().await.open(&recovery).await
     }
 
     async fn save(&self, epoch: u64) -> Result<Values, TaskError> {
         let mut snapshot = Snapshot::new(epoch);
         self.sink.lock().await.save(&mut snapshot)?;
+        self.types.lock().await.check(&snapshot.values)?;
         Ok(snapshot.values)
     }
 
@@ -73,6 +77,7 @@ struct WriterStep<S: Sink> {
     sink: Arc<SinkNode<S>>,
     writer: Option<S::Writer>,
     woken: bool,
+    input_ended: bool,
     finished: bool,
 }
 
@@ -104,7 +109,8 @@ impl<S: Sink> Step<In<S>> for WriterStep<S> {
         for piece in self.writer().seal(&mut unfinished).await? {
             sealed.push(&piece)?;
         }
-        ack.push(self.node.ack(unfinished, sealed));
+        sealed.check_restorable::<<S::Writer as SinkWriter>::Sealed>()?;
+        ack.push(self.node.ack(unfinished, sealed)?);
         Ok(())
     }
 
@@ -122,6 +128,9 @@ impl<S: Sink> Step<In<S>> for WriterStep<S> {
     }
 
     async fn drain(&mut self) -> Result<bool, TaskError> {
+        if !std::mem::replace(&mut self.input_ended, true) {
+            self.writer().end_of_input();
+        }
         if !self.finished && self.load() == Load::Idle {
             self.finished = true;
             self.writer().finish().await?;

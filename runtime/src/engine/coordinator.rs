@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::chain::{Ack, Barrier};
 use super::commit::Committer;
 use super::scope::{Attempt, TaskScope};
+use super::task::Notice;
 use crate::state::Values;
 use crate::store::{Checkpoint, Store};
 use crate::{Outcome, Recovery, StateError};
@@ -48,7 +49,7 @@ pub(crate) struct Coordinator {
     pub attempt: Arc<Attempt>,
     pub store: Arc<Store>,
     pub sinks: Vec<CommitTask>,
-    pub sources: Vec<mpsc::UnboundedSender<Barrier>>,
+    pub sources: Vec<mpsc::UnboundedSender<Notice>>,
     pub events: mpsc::UnboundedReceiver<Event>,
     pub tasks: usize,
     pub drained: usize,
@@ -117,6 +118,7 @@ impl Coordinator {
             })
             .await?;
         self.commit(&checkpoint).await?;
+        self.sources.iter().for_each(|source| drop(source.send(Notice::Committed)));
         self.attempt.metrics.counter("job.checkpoints").add(1);
         self.attempt.metrics.latency("job.checkpoint").record(started.elapsed());
         tracing::debug!(epoch = self.epoch, elapsed = ?started.elapsed(), "checkpoint committed");
@@ -132,7 +134,7 @@ impl Coordinator {
         }
         for source in &self.sources {
             // A source that is gone has failed the attempt.
-            let _ = source.send(barrier);
+            let _ = source.send(Notice::Barrier(barrier));
         }
         let (mut acks, mut waiting) = (Vec::new(), self.tasks);
         while waiting > 0 {

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, mpsc};
 use super::chain::{Ack, Barrier, Step};
 use super::graph::{Head, Outlet, TaskWiring, Wiring};
 use super::task::{Element, Input};
-use crate::{JobError, Route, TaskError, lock};
+use crate::{JobError, Keys, Route, TaskError, lock};
 
 struct Credit {
     batches_out: AtomicUsize,
@@ -53,6 +53,7 @@ pub(crate) struct Exchange<T> {
     name: Option<String>,
     senders: usize,
     receivers: usize,
+    keys: Keys,
     outlet: Arc<Outlet<T>>,
     /// Made with the receiving tasks, for the sending tasks that are wired after them.
     fans: Mutex<Vec<Fan<T>>>,
@@ -63,10 +64,11 @@ impl<T: Send + 'static> Exchange<T> {
         name: Option<&str>,
         senders: usize,
         receivers: usize,
+        keys: Keys,
         outlet: Arc<Outlet<T>>,
     ) -> Arc<Self> {
         let name = name.map(str::to_owned);
-        Arc::new(Self { name, senders, receivers, outlet, fans: Mutex::default() })
+        Arc::new(Self { name, senders, receivers, keys, outlet, fans: Mutex::default() })
     }
 
     pub(crate) fn output(
@@ -91,6 +93,7 @@ impl<T: Send + 'static> Head for Exchange<T> {
         for index in 0..self.receivers {
             let receivers = fans.iter_mut().map(|fan| fan.add(wiring.channel_capacity)).collect();
             let mut task = wiring.task(index, self.receivers);
+            task.scope.keys.get_or_init(|| self.keys);
             let chain = self.outlet.build(&mut task)?;
             let scope = task.scope;
             wiring.add_task(scope, Inbox { receivers, turn: 0 }, chain);
@@ -176,6 +179,7 @@ impl<T> Inbox<T> {
                         receiver.owed += 1;
                         true
                     }
+                    Element::Committed => false,
                     Element::End => {
                         receiver.ended = true;
                         self.receivers.iter().all(|receiver| receiver.ended)

@@ -6,18 +6,23 @@ use std::sync::{Arc, Mutex, OnceLock};
 use futures::future::BoxFuture;
 use tokio::sync::mpsc;
 
-use super::chain::{Barrier, Node, Step};
+use super::chain::{Node, Step};
 use super::commit::Committer;
 use super::coordinator::Event;
 use super::scope::{Attempt, TaskScope};
-use super::task::{self, Input, SourceInput};
+use super::task::{self, Input, Notice, SourceInput, SourceSlot};
 use crate::spill::IoManager;
 use crate::store::Checkpoint;
-use crate::{JobError, Saved, Source, StateError, lock};
+use crate::{JobError, Saved, Source, StateError, TaskError, lock};
 
 /// A node at which tasks begin: a source or an exchange.
 pub(crate) trait Head: Send + Sync {
     fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError>;
+
+    /// Reports the job's last commit, which comes after the tasks have ended.
+    fn committed(&self) -> BoxFuture<'_, Result<(), TaskError>> {
+        Box::pin(async { Ok(()) })
+    }
 }
 
 #[derive(Default)]
@@ -26,7 +31,7 @@ pub(crate) struct Graph(Mutex<Plan>);
 #[derive(Default)]
 pub(crate) struct Plan {
     /// Each comes after all that feed it.
-    heads: Vec<Arc<dyn Head>>,
+    pub heads: Vec<Arc<dyn Head>>,
     pub committers: Vec<Arc<dyn Committer>>,
     names: BTreeSet<String>,
     mistake: Option<String>,
@@ -119,7 +124,7 @@ pub(crate) struct Wiring<'a> {
     pub checkpoint: &'a Checkpoint,
     pub channel_capacity: usize,
     pub events: mpsc::UnboundedSender<Event>,
-    pub sources: Vec<mpsc::UnboundedSender<Barrier>>,
+    pub sources: Vec<mpsc::UnboundedSender<Notice>>,
     pub tasks: Vec<BoxFuture<'static, ()>>,
 }
 
@@ -155,24 +160,29 @@ impl TaskWiring<'_> {
 
 pub(crate) struct SourceNode<S: Source> {
     name: String,
-    source: Arc<tokio::sync::Mutex<S>>,
+    slot: Arc<tokio::sync::Mutex<SourceSlot<S>>>,
     outlet: Arc<Outlet<S::Item>>,
 }
 
 impl<S: Source> SourceNode<S> {
     pub(crate) fn new(name: &str, source: S, outlet: Arc<Outlet<S::Item>>) -> Arc<Self> {
-        Arc::new(Self { name: name.to_owned(), source: Arc::new(source.into()), outlet })
+        let slot = Arc::new(SourceSlot { source, saved: None }.into());
+        Arc::new(Self { name: name.to_owned(), slot, outlet })
     }
 }
 
 impl<S: Source> Head for SourceNode<S> {
     fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError> {
-        let (trigger, barriers) = mpsc::unbounded_channel();
+        let (trigger, notices) = mpsc::unbounded_channel();
         let mut task = wiring.task(0, 1);
-        let input = SourceInput::new(task.node(&self.name)?, &self.source, barriers);
+        let input = SourceInput::new(task.node(&self.name)?, &self.slot, notices);
         let chain = self.outlet.build(&mut task)?;
         wiring.sources.push(trigger);
         wiring.add_task(task.scope, input, chain);
         Ok(())
+    }
+
+    fn committed(&self) -> BoxFuture<'_, Result<(), TaskError>> {
+        Box::pin(async { self.slot.lock().await.committed().await })
     }
 }

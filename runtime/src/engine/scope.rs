@@ -2,7 +2,7 @@
 
 use std::io;
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
@@ -11,11 +11,12 @@ use tracing::{Instrument, Span};
 
 use crate::fail_points::FailPoints;
 use crate::spill::{IoManager, SpillDir};
-use crate::{BoxError, JobError, Metrics, TaskContext, TaskError, lock};
+use crate::{BoxError, JobError, Keys, Metrics, StateDir, TaskContext, TaskError, lock};
 
 /// One run of the graph, from a restore to its end.
 #[derive(Debug)]
 pub(crate) struct Attempt {
+    pub state_dir: StateDir,
     pub token: CancellationToken,
     /// Fires when the job is asked to stop.
     pub stopping: CancellationToken,
@@ -26,12 +27,20 @@ pub(crate) struct Attempt {
 
 impl Attempt {
     pub(crate) fn new(
+        state_dir: StateDir,
         token: CancellationToken,
         stopping: CancellationToken,
         metrics: Metrics,
         fail_points: Option<FailPoints>,
     ) -> Arc<Self> {
-        Arc::new(Self { token, stopping, metrics, fail_points, failure: Mutex::default() })
+        Arc::new(Self {
+            state_dir,
+            token,
+            stopping,
+            metrics,
+            fail_points,
+            failure: Mutex::default(),
+        })
     }
 
     /// The first cause wins: an error after a failure or a cancellation only followed from it.
@@ -62,6 +71,8 @@ pub(crate) struct TaskScope {
     /// The task's own copy of the attempt's, so that tasks do not wait under one lock.
     pub stopping: CancellationToken,
     pub background: TaskTracker,
+    /// Set if an exchange feeds the task.
+    pub keys: OnceLock<Keys>,
     labels: Mutex<Vec<String>>,
     spill_dirs: Mutex<Vec<Arc<SpillDir>>>,
 }
@@ -75,6 +86,7 @@ impl TaskScope {
             index,
             parallelism,
             background: TaskTracker::new(),
+            keys: OnceLock::new(),
             labels: Mutex::default(),
             spill_dirs: Mutex::default(),
         })

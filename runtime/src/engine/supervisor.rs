@@ -118,6 +118,9 @@ impl Supervisor {
         for task in running {
             joined(task).await.unwrap_or_else(|error| coordinator.attempt.fail(error));
         }
+        for head in self.plan.heads.iter().filter(|_| outcome.is_some()) {
+            TaskScope::new(coordinator.attempt.clone(), 0, 1).guard(head.committed()).await;
+        }
         for sink in &coordinator.sinks {
             sink.scope.clean_up().await;
         }
@@ -134,7 +137,8 @@ impl Supervisor {
         self.store.note_start(&checkpoint.job_id);
         let faults = self.settings.fail_points.clone();
         let (token, stopping) = (self.token.child_token(), self.stopping.clone());
-        let attempt = Attempt::new(token, stopping, self.metrics.clone(), faults);
+        let state_dir = self.settings.state_dir.clone();
+        let attempt = Attempt::new(state_dir, token, stopping, self.metrics.clone(), faults);
         let (events, received) = mpsc::unbounded_channel();
         let mut wiring = Wiring {
             attempt: &attempt,

@@ -17,6 +17,14 @@ pub(crate) enum Element<T> {
     Records(Vec<T>),
     Barrier(Barrier),
     End,
+    /// For a source only: the last barrier's checkpoint is committed.
+    Committed,
+}
+
+/// What the coordinator tells a source's task.
+pub(crate) enum Notice {
+    Barrier(Barrier),
+    Committed,
 }
 
 /// Where a task's elements come from: a source, or the channels of an exchange.
@@ -28,6 +36,10 @@ pub(crate) trait Input<T>: Send + 'static {
     ) -> impl Future<Output = Result<Element<T>, TaskError>> + Send;
 
     fn open(&mut self) -> impl Future<Output = Result<(), TaskError>> + Send {
+        async { Ok(()) }
+    }
+
+    fn committed(&mut self) -> impl Future<Output = Result<(), TaskError>> + Send {
         async { Ok(()) }
     }
 
@@ -78,6 +90,7 @@ async fn drive<T: Send + 'static>(
             None => chain.advance().await?,
             Some(Element::Records(records)) => chain.push_any(records).await?,
             Some(Element::End) => ended = true,
+            Some(Element::Committed) => input.committed().await?,
             Some(Element::Barrier(barrier)) => {
                 let mut ack = Ack::new();
                 input.save(barrier.epoch, &mut ack)?;
@@ -113,35 +126,52 @@ async fn requeue() {
     .await;
 }
 
-pub(crate) struct SourceInput<S> {
+/// A source, which outlives the tasks that run it.
+pub(crate) struct SourceSlot<S: Source> {
+    pub source: S,
+    /// Its position in the checkpoint that is being committed.
+    pub saved: Option<S::Position>,
+}
+
+impl<S: Source> SourceSlot<S> {
+    pub(crate) async fn committed(&mut self) -> Result<(), TaskError> {
+        let Some(position) = self.saved.take() else { return Ok(()) };
+        self.source.committed(position).await
+    }
+}
+
+pub(crate) struct SourceInput<S: Source> {
     node: Node,
-    source: OwnedMutexGuard<S>,
-    barriers: mpsc::UnboundedReceiver<Barrier>,
+    slot: OwnedMutexGuard<SourceSlot<S>>,
+    notices: mpsc::UnboundedReceiver<Notice>,
     ended: bool,
 }
 
-impl<S> SourceInput<S> {
+impl<S: Source> SourceInput<S> {
     pub(crate) fn new(
         node: Node,
-        source: &Arc<Mutex<S>>,
-        barriers: mpsc::UnboundedReceiver<Barrier>,
+        slot: &Arc<Mutex<SourceSlot<S>>>,
+        notices: mpsc::UnboundedReceiver<Notice>,
     ) -> Self {
-        let source = source.clone().try_lock_owned().expect("the last attempt's tasks have ended");
-        Self { node, source, barriers, ended: false }
+        let slot = slot.clone().try_lock_owned().expect("the last attempt's tasks have ended");
+        Self { node, slot, notices, ended: false }
     }
 }
 
 impl<S: Source> Input<S::Item> for SourceInput<S> {
     async fn open(&mut self) -> Result<(), TaskError> {
         let position = self.node.take_saved().all()?.pop();
-        self.source.open(&self.node.context, position).await
+        self.slot.source.open(&self.node.context, position).await
     }
 
     async fn next(&mut self, has_room: bool) -> Result<Element<S::Item>, TaskError> {
         tokio::select! {
             biased;
-            barrier = self.barriers.recv() => Ok(Element::Barrier(barrier.ok_or(Cancelled)?)),
-            records = self.source.next(), if has_room && !self.ended => {
+            notice = self.notices.recv() => Ok(match notice.ok_or(Cancelled)? {
+                Notice::Barrier(barrier) => Element::Barrier(barrier),
+                Notice::Committed => Element::Committed,
+            }),
+            records = self.slot.source.next(), if has_room && !self.ended => {
                 let records = records?;
                 self.ended = records.is_none();
                 self.node.records.add(records.as_ref().map_or(0, Vec::len) as u64);
@@ -150,10 +180,15 @@ impl<S: Source> Input<S::Item> for SourceInput<S> {
         }
     }
 
+    async fn committed(&mut self) -> Result<(), TaskError> {
+        self.slot.committed().await
+    }
+
     fn save(&mut self, epoch: u64, ack: &mut Ack) -> Result<(), TaskError> {
         let mut snapshot = Snapshot::new(epoch);
-        snapshot.put(&self.source.position())?;
-        ack.push(self.node.ack(snapshot, Values::default()));
+        let position = self.slot.source.position();
+        snapshot.put(self.slot.saved.insert(position))?;
+        ack.push(self.node.ack(snapshot, Values::default())?);
         Ok(())
     }
 }

@@ -9,5 +9,6 @@ mod observation;
 mod recovery;
 mod restarts;
 mod spill;
+mod state;
 mod store;
 mod support;
