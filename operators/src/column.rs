@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use arrow_schema::{Field, Schema};
+use arrow_array::RecordBatch;
+use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
 
 /// A column that is absent, or does not fit where it should go.
 #[derive(Debug, thiserror::Error)]
@@ -50,15 +51,39 @@ pub(crate) fn names(schema: &Schema) -> String {
     names.join(", ")
 }
 
-/// For operators that need all batches to have the columns of the first.
-pub(crate) fn expect_same(first: &Schema, later: &Schema) -> Result<(), ColumnError> {
-    let same = |at: &usize| match (first.fields().get(*at), later.fields().get(*at)) {
-        (Some(one), Some(other)) => one == other,
-        _ => false,
-    };
-    let longer = if first.fields().len() > later.fields().len() { first } else { later };
-    match (0..longer.fields().len()).find(|at| !same(at)) {
-        Some(at) => Err(ColumnError::new(longer.field(at).name(), "it differs between batches")),
-        None => Ok(()),
+/// Brings a batch into the schema of an earlier one, from which it may differ in nullability only.
+pub(crate) fn as_schema(first: &SchemaRef, batch: RecordBatch) -> Result<RecordBatch, ColumnError> {
+    let differs = |field: &Field| ColumnError::new(field.name(), "it differs between batches");
+    let (wanted, given) = (first.fields(), batch.schema_ref().fields());
+    if let Some(extra) = wanted.get(given.len()).or(given.get(wanted.len())) {
+        return Err(differs(extra));
     }
+    let columns = wanted.iter().zip(given).zip(batch.columns()).map(|((wanted, given), values)| {
+        let is_same =
+            wanted.name() == given.name() && *wanted.data_type() == *nullable(given).data_type();
+        let cast = is_same.then(|| arrow_cast::cast(values, wanted.data_type()).ok());
+        cast.flatten().ok_or_else(|| differs(given))
+    });
+    RecordBatch::try_new(first.clone(), columns.collect::<Result<_, _>>()?)
+        .map_err(ColumnError::at(""))
+}
+
+/// The field with NULL allowed in it and in all that it holds, apart from a map's keys.
+pub(crate) fn nullable(field: &FieldRef) -> FieldRef {
+    use DataType::*;
+    let data_type = match field.data_type() {
+        List(item) => List(nullable(item)),
+        LargeList(item) => LargeList(nullable(item)),
+        FixedSizeList(item, size) => FixedSizeList(nullable(item), *size),
+        Struct(fields) => Struct(fields.iter().map(nullable).collect()),
+        Map(entries, sorted)
+            if let Struct(pair) = entries.data_type()
+                && pair.len() == 2 =>
+        {
+            let pair = Struct([pair[0].clone(), nullable(&pair[1])].into());
+            Map(entries.as_ref().clone().with_data_type(pair).into(), *sorted)
+        }
+        other => other.clone(),
+    };
+    field.as_ref().clone().with_data_type(data_type).with_nullable(true).into()
 }

@@ -38,9 +38,9 @@ pub(super) struct FetchFlags {
     /// Further tries after a connection error, 408, 429 or a transient 5xx
     #[arg(long, default_value_t = 3, value_name = "N")]
     retries: u32,
-    /// A larger object is a fetch failure
-    #[arg(long, default_value = "16GiB", value_name = "SIZE")]
-    max_size: ByteSize,
+    /// A larger object is a fetch failure [default: 16GiB]
+    #[arg(long, value_name = "SIZE")]
+    max_size: Option<ByteSize>,
     /// Stop when more than this share of the last 1,000 fetches were fetch failures
     #[arg(long, default_value_t = 0.9, value_name = "SHARE")]
     max_failure_ratio: f64,
@@ -61,8 +61,9 @@ pub(super) struct FetchFlags {
     #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
     fetch_storage_option: Vec<String>,
     /// Refuse loopback and private addresses
-    #[arg(long, help_heading = "Network")]
-    public_only: bool,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_name = "BOOL", hide_possible_values = true, help_heading = "Network")]
+    public_only: Option<bool>,
     /// Ask this server instead of the system's. Repeatable
     #[arg(long, value_name = "IP[:PORT]", value_parser = parse_dns_server, help_heading = "Network")]
     dns_server: Vec<SocketAddr>,
@@ -78,12 +79,17 @@ pub(super) struct FetchFlags {
     /// Accept any TLS certificate
     #[arg(long, help_heading = "Network")]
     insecure: bool,
-    /// The X-Robots-Tag directives that opt an object out. '' for none
-    #[arg(long, default_value = "noai,noimageai", value_name = "A,B", help_heading = "Network")]
-    robots_tags: String,
+    /// The X-Robots-Tag directives that opt an object out. '' for none [default: noai,noimageai]
+    #[arg(long, value_name = "A,B", help_heading = "Network")]
+    robots_tags: Option<String>,
     /// Obey each host's robots.txt
-    #[arg(long, help_heading = "Network")]
-    robots_txt: bool,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_name = "BOOL", hide_possible_values = true, help_heading = "Network")]
+    robots_txt: Option<bool>,
+    /// Store bodies as sent, without undoing their Content-Encoding
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_name = "BOOL", hide_possible_values = true, help_heading = "Network")]
+    keep_encoding: Option<bool>,
 }
 
 impl FetchFlags {
@@ -100,14 +106,20 @@ impl FetchFlags {
             .connect_timeout(self.connect_timeout)
             .idle_timeout(self.idle_timeout)
             .retries(self.retries)
-            .max_size(self.max_size.0)
             .max_failure_ratio(self.max_failure_ratio)
             .memory(self.memory.0)
             .spill_threshold(self.spill_threshold.0)
-            .public_only(self.public_only)
-            .insecure(self.insecure)
-            .robots_tags(self.robots_tags.split(',').map(str::trim).filter(|it| !it.is_empty()))
-            .robots_txt(self.robots_txt);
+            .insecure(self.insecure);
+        // These have no default here, so that `retry` can take them from the table.
+        fetcher = self.max_size.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::max_size);
+        fetcher = self.public_only.into_iter().fold(fetcher, FetcherBuilder::public_only);
+        fetcher = self.robots_txt.into_iter().fold(fetcher, FetcherBuilder::robots_txt);
+        fetcher = self
+            .robots_tags
+            .iter()
+            .map(|it| it.split(','))
+            .fold(fetcher, FetcherBuilder::robots_tags);
+        fetcher = self.keep_encoding.into_iter().fold(fetcher, FetcherBuilder::keep_encoding);
         fetcher = self.host_rate.into_iter().fold(fetcher, FetcherBuilder::host_rate);
         fetcher = self.bandwidth.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::bandwidth);
         fetcher = self.allow_files.iter().fold(fetcher, FetcherBuilder::allow_files);

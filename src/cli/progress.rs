@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::terminal::Terminal;
+use super::terminal::{NoControlEcho, Terminal};
 
 const BAR_INTERVAL: Duration = Duration::from_millis(200);
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -40,6 +40,12 @@ impl Reading {
         Some(rows.max(self.rows()))
     }
 
+    /// The job's rows that are done and all its rows, with those of its earlier runs.
+    fn done_of_all(&self) -> Option<(u64, u64)> {
+        let earlier = self.get("sink.earlier.rows") + self.get("input.earlier.rows");
+        Some((earlier + self.rows(), earlier + self.expected_rows()?))
+    }
+
     fn nulls(&self) -> String {
         let reason = |(name, count): (&String, &u64)| {
             Some((*count, name.strip_prefix("sink.fetch.failed.")?.to_owned()))
@@ -49,9 +55,15 @@ impl Reading {
         let total: u64 = reasons.iter().map(|(count, _)| count).sum();
         let top =
             reasons.iter().take(3).map(|(count, why)| format!("{} {why}", HumanCount(*count)));
-        match total {
+        let nulls = match total {
             0 => "no NULLs".to_owned(),
             _ => format!("{} NULL ({})", HumanCount(total), top.collect::<Vec<_>>().join(", ")),
+        };
+        match self.get("sink.fetch.held") {
+            0 => nulls,
+            held => {
+                format!("{nulls}; {} failures held back in case of an outage", HumanCount(held))
+            }
         }
     }
 }
@@ -59,6 +71,7 @@ impl Reading {
 pub(super) struct Progress {
     metrics: Metrics,
     bar: Option<ProgressBar>,
+    _no_echo: Option<NoControlEcho>,
     ticks: Interval,
     history: VecDeque<(Instant, Reading)>,
     last_line: Instant,
@@ -71,7 +84,8 @@ impl Progress {
         let mut ticks = tokio::time::interval(BAR_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let history = [(now, Reading::default())].into();
-        Self { metrics, bar, ticks, history, last_line: now, last_commit: (0, now) }
+        let _no_echo = bar.as_ref().and_then(|_| NoControlEcho::start());
+        Self { metrics, bar, _no_echo, ticks, history, last_line: now, last_commit: (0, now) }
     }
 
     pub(super) async fn tick(&mut self) {
@@ -96,13 +110,14 @@ impl Progress {
             }
         };
         if let Some(bar) = &self.bar {
-            let total = reading.expected_rows();
+            let share = reading.done_of_all();
             let shape =
-                if total.is_some() { "{wide_bar} {percent:>3}%" } else { "{spinner} {elapsed}" };
+                if share.is_some() { "{wide_bar} {percent:>3}%" } else { "{spinner} {elapsed}" };
             let style = ProgressStyle::with_template(&format!("{shape}\n{{msg}}"));
             style.into_iter().for_each(|style| bar.set_style(style));
-            bar.set_length(total.unwrap_or(0).max(1));
-            bar.set_position(reading.rows());
+            let (done, all) = share.unwrap_or_default();
+            bar.set_length(all.max(1));
+            bar.set_position(done);
             bar.set_message(format!("{speed}\n{}; {commit}", reading.nulls()));
         } else if now - self.last_line >= LOG_INTERVAL {
             self.last_line = now;
@@ -152,6 +167,7 @@ mod tests {
             ("input.bytes_read", 700),
             ("input.rows", 450),
             ("sink.restored.rows", 200),
+            ("sink.earlier.rows", 2500),
             ("sink.written.rows", 200),
             ("sink.fetch.bytes", 2048),
             ("sink.fetch.failed.dns", 1),
@@ -159,6 +175,7 @@ mod tests {
         ];
         let now = Reading(counters.map(|(name, value)| (name.to_owned(), value)).into());
         assert_eq!(now.expected_rows(), Some(2000));
+        assert_eq!(now.done_of_all(), Some((2700, 4500)));
         assert_eq!(
             speed(&Reading::default(), &now, Duration::from_secs(2)),
             "200 rows, 2.0 KiB at 100 rows/s, 1.0 KiB/s; ETA 18 seconds"

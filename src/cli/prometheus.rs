@@ -12,7 +12,7 @@ use super::Exit;
 
 /// Scrapes are served one at a time, so none may take long.
 const PATIENCE: Duration = Duration::from_secs(2);
-const GAUGES: [&str; 3] = [".snapshot", ".bytes_total", ".bytes_skipped"];
+const GAUGES: [&str; 5] = [".held", ".earlier.rows", ".snapshot", ".bytes_total", ".bytes_skipped"];
 
 pub(super) async fn listen(address: SocketAddr) -> Result<TcpListener, Exit> {
     let refuse =

@@ -22,7 +22,8 @@ Examples:
   blobflow retry --warehouse lake --table images
   blobflow retry --warehouse lake --table images --reason timeout,http_5xx --timeout 30m
 
-Repeat the limits and headers that you gave to `ingest`: the table does not record them.
+The table remembers --public-only, --max-size, --keep-encoding and the robots flags of `ingest`.
+Repeat headers and --allow flags.
 A link that is still dead stays NULL, with its new reason.";
 
 #[derive(clap::Args)]

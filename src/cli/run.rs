@@ -101,6 +101,13 @@ impl RunFlags {
                 },
             }
         }
+        drop(progress);
+        let count = |name| metrics.counters().get(name).copied().unwrap_or(0);
+        if let invalid @ 1.. = count("sink.fetch.failed.invalid_uri")
+            && invalid == count("sink.fetch.total")
+        {
+            tracing::warn!("no value was a URL; check that --fetch names the column of URLs");
+        }
         Ok(Ended { result: job.wait().await, metrics, signal })
     }
 

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use indicatif::{ProgressBar, ProgressDrawTarget};
+use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -69,4 +70,29 @@ impl Write for Terminal {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// Keeps the terminal from echoing `^C` while it lives. The echo would push the cursor down a line,
+/// and the bar's top line would never be erased.
+pub(super) struct NoControlEcho(Termios);
+
+impl NoControlEcho {
+    pub(super) fn start() -> Option<Self> {
+        let before = termios::tcgetattr(io::stderr()).ok()?;
+        let mut quiet = before.clone();
+        quiet.local_modes.remove(LocalModes::ECHOCTL);
+        set_modes(&quiet).map(|()| Self(before))
+    }
+}
+
+impl Drop for NoControlEcho {
+    fn drop(&mut self) {
+        set_modes(&self.0);
+    }
+}
+
+/// A background job that changed the terminal's modes would be suspended.
+fn set_modes(modes: &Termios) -> Option<()> {
+    termios::tcgetpgrp(io::stderr()).ok().filter(|group| *group == rustix::process::getpgrp())?;
+    termios::tcsetattr(io::stderr(), OptionalActions::Now, modes).ok()
 }

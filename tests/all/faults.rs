@@ -443,7 +443,7 @@ async fn an_outage_stops_the_job_before_its_nulls_are_committed() {
     // So few slots that the failed rows alone would fill the look-ahead.
     let narrow = scratch.fetcher().concurrency(4).build().unwrap();
     let job = scratch.start(&feed, lenient(&scratch).fetcher(narrow), 1).await;
-    checkpoint_until(&job, "sink.fetch.total", 499).await;
+    checkpoint_until(&job, "sink.fetch.held", 450).await;
     job.checkpoint().await.unwrap();
     feed.push(rows.slice(500, 1000));
     let error = scratch.wait(job).await.unwrap_err().to_string();

@@ -1,10 +1,13 @@
 //! Fault injection and end-to-end tests, in one binary because each one is slow to link.
 
 mod command;
+mod engines;
 mod export;
 mod faults;
 mod inspect;
+mod limits;
 mod lists;
+mod long_runs;
 mod lookup_join;
 mod lookup_refresh;
 mod lookup_resolve;
@@ -19,5 +22,6 @@ mod runtimes;
 mod s3;
 mod shards;
 mod sink;
+mod state;
 mod support;
 mod table_options;

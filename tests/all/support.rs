@@ -206,6 +206,11 @@ impl Scratch {
         all.filter(|path| path.to_string_lossy().ends_with(ending)).collect()
     }
 
+    /// A file or folder of the table.
+    pub fn in_table(&self, name: &str) -> PathBuf {
+        Path::new(self.table().location()).join(name)
+    }
+
     /// The committed rows, as the `paimon` crate's own reader gives them.
     pub async fn rows(&self) -> Vec<Row> {
         let mut options = paimon::Options::new();

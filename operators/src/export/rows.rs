@@ -33,6 +33,12 @@ const HEAD_BYTES: u64 = 8192;
 const LONGEST_KEY: usize = 150;
 const LONGEST_LABEL: usize = 48;
 
+/// The extensions that a URL may give a file. Loaders choose a decoder by extension, and some of
+/// those, such as the one for `pkl`, run what they read.
+const HARMLESS: &str = "jpg jpeg jpe jfif png gif webp avif heic heif jxl jp2 bmp tif tiff ico svg \
+    ppm pgm pbm exr hdr dng dcm mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv ogv mp3 m4a aac wav flac \
+    ogg oga opus aiff wma mid pdf epub txt md csv tsv json jsonl xml html htm srt vtt obj stl ply gltf glb";
+
 /// Numbers are places in the scan.
 struct Media {
     at: usize,
@@ -278,6 +284,10 @@ impl Shape {
             || (extension.eq_ignore_ascii_case("txt") && self.caption.is_some());
         match found.is_only && !is_taken {
             true => extension.to_owned(),
+            // Loaders unpack `NAME.pkl.gz` and then decode it as `pkl`, and a MAP's key can be `pkl`.
+            false if extension == "gz" && found.label.contains('.') => {
+                format!("{}.gzip", found.label)
+            }
             false => format!("{}.{extension}", found.label),
         }
     }
@@ -296,5 +306,5 @@ fn url_extension(element: Element) -> Option<String> {
     let Origin::Remote(Location::Url(url)) = element.origin else { return None };
     let url = url::Url::parse(&url).ok()?;
     let extension = std::path::Path::new(url.path()).extension()?.to_str()?;
-    is_extension(extension).then(|| extension.to_ascii_lowercase())
+    Some(extension.to_ascii_lowercase()).filter(|it| HARMLESS.split(' ').any(|known| known == it))
 }

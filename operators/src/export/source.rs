@@ -67,6 +67,7 @@ impl Source for Samples {
         let rows = parts.iter().map(|part| part.merged_row_count().unwrap_or(part.row_count()));
         context.counter("bytes_total").set(rows.sum::<i64>().cast_unsigned());
         context.counter("bytes_skipped").set(self.place.rows);
+        context.counter("earlier.rows").set(self.place.rows);
         let (shape, context, place) = (self.shape.clone(), context.clone(), self.place);
         let reader = Reader { shape, context, parts, place, chunks: None, rest: None, to_skip: 0 };
         let steps = stream::try_unfold(reader, |mut reader| async move {

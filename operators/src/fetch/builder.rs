@@ -1,14 +1,16 @@
 //! The fetcher's settings, checked once.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::fetcher::Fetcher;
 use super::objects::Objects;
 use super::opener::Opener;
+use super::rules;
 use crate::storage::{SCHEMES, Storage};
 
 /// Stands for "no limit", and can still be added to an instant.
@@ -28,12 +30,14 @@ impl SettingError {
     }
 }
 
+#[derive(Clone)]
 pub(super) enum ProxyChoice {
     Environment,
     None,
     Url(String),
 }
 
+#[derive(Clone)]
 pub(super) struct Settings {
     /// `None` follows `memory`.
     pub concurrency: Option<usize>,
@@ -51,7 +55,7 @@ pub(super) struct Settings {
     pub allowed_buckets: Vec<String>,
     pub storage: Storage,
     pub public_only: bool,
-    pub openers: HashMap<String, Box<dyn Opener>>,
+    pub openers: HashMap<String, Arc<dyn Opener>>,
     pub host_rate: Option<f64>,
     pub bandwidth: Option<u64>,
     pub dns_servers: Vec<SocketAddr>,
@@ -63,11 +67,15 @@ pub(super) struct Settings {
     pub insecure: bool,
     pub robots_tags: Vec<String>,
     pub robots_txt: bool,
+    pub robots_lifetime: Duration,
+    pub keep_encoding: bool,
+    /// The [rules](super::rules) that the user has set, by name.
+    pub rules: BTreeMap<&'static str, String>,
 }
 
 /// Sets up a [`Fetcher`].
 #[must_use]
-pub struct FetcherBuilder(Settings);
+pub struct FetcherBuilder(pub(super) Settings);
 
 impl Default for FetcherBuilder {
     fn default() -> Self {
@@ -98,6 +106,9 @@ impl Default for FetcherBuilder {
             insecure: false,
             robots_tags: vec!["noai".into(), "noimageai".into()],
             robots_txt: false,
+            robots_lifetime: Duration::from_secs(24 * 3600),
+            keep_encoding: false,
+            rules: BTreeMap::new(),
         })
     }
 }
@@ -151,7 +162,7 @@ impl FetcherBuilder {
     /// The largest object in decoded bytes (16 GiB). A larger one is a fetch failure.
     pub fn max_size(mut self, bytes: u64) -> Self {
         self.0.max_size = bytes;
-        self
+        self.with_rule(rules::MAX_SIZE, bytes)
     }
 
     /// Fails the job when more than this share of the last 1,000 fetches were fetch failures
@@ -194,12 +205,12 @@ impl FetcherBuilder {
     /// Refuses loopback and private addresses. Link-local ones are always refused.
     pub fn public_only(mut self, public_only: bool) -> Self {
         self.0.public_only = public_only;
-        self
+        self.with_rule(rules::PUBLIC_ONLY, public_only)
     }
 
     /// Has `opener` read the URIs that start with `name:`.
     pub fn scheme(mut self, name: &str, opener: impl Opener) -> Self {
-        self.0.openers.insert(name.to_ascii_lowercase(), Box::new(opener));
+        self.0.openers.insert(name.to_ascii_lowercase(), Arc::new(opener));
         self
     }
 
@@ -261,12 +272,25 @@ impl FetcherBuilder {
     pub fn robots_tags(mut self, tags: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let tags = tags.into_iter().map(|tag| tag.as_ref().trim().to_ascii_lowercase());
         self.0.robots_tags = tags.filter(|tag| !tag.is_empty()).collect();
-        self
+        let tags = self.0.robots_tags.join(",");
+        self.with_rule(rules::ROBOTS_TAGS, tags)
     }
 
     /// Reads each host's `robots.txt` and obeys it. Off by default.
     pub fn robots_txt(mut self, obey: bool) -> Self {
         self.0.robots_txt = obey;
+        self.with_rule(rules::ROBOTS_TXT, obey)
+    }
+
+    /// Stores a body as it was sent, without undoing its `Content-Encoding`. Some servers label a
+    /// `.tar.gz` that way, and its published hash is of the compressed bytes. Off by default.
+    pub fn keep_encoding(mut self, keep: bool) -> Self {
+        self.0.keep_encoding = keep;
+        self.with_rule(rules::KEEP_ENCODING, keep)
+    }
+
+    fn with_rule(mut self, name: &'static str, value: impl Display) -> Self {
+        self.0.rules.insert(name, value.to_string());
         self
     }
 
@@ -298,13 +322,13 @@ impl FetcherBuilder {
         }
         let objects = Objects::new(&settings.storage, &settings.allowed_buckets)?;
         for scheme in SCHEMES {
-            settings.openers.entry((*scheme).into()).or_insert_with(|| Box::new(objects.clone()));
+            settings.openers.entry((*scheme).into()).or_insert_with(|| Arc::new(objects.clone()));
         }
         for dir in &mut settings.allowed_dirs {
             *dir = dir.canonicalize().map_err(|error| {
                 SettingError::new("--allow-files", format!("{}: {error}", dir.display()))
             })?;
         }
-        Fetcher::new(settings)
+        Fetcher::new(settings, Default::default())
     }
 }

@@ -1,5 +1,6 @@
 //! The optional hashes of a body, computed as its chunks arrive.
 
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use md5::Md5;
 use sha2::digest::DynDigest;
 use sha2::{Digest, Sha256, Sha512};
@@ -8,31 +9,46 @@ use super::error::{LinkError, Reason};
 
 pub(super) type Sha256Sum = [u8; 32];
 
-#[derive(Default)]
+/// Decodes a published MD5, SHA-256 or SHA-512, in hex or in either alphabet of base64. Their
+/// lengths differ, so no text is both.
+pub(super) fn parse(text: &str) -> Result<Box<[u8]>, LinkError> {
+    let text = text.trim();
+    let bytes = match text.len() {
+        32 | 64 | 128 => hex::decode(text).ok(),
+        _ => {
+            let standard = text.trim_end_matches('=').replace('-', "+").replace('_', "/");
+            BASE64_STANDARD_NO_PAD.decode(standard).ok()
+        }
+    };
+    bytes.filter(|it| matches!(it.len(), 16 | 32 | 64)).map(Into::into).ok_or_else(|| {
+        let detail = "the expected digest is no MD5, SHA-256 or SHA-512 in hex or base64";
+        LinkError::new(Reason::HashMismatch, detail)
+    })
+}
+
 pub(super) struct Digests {
     sha256: Option<Box<Sha256>>,
-    expected: Vec<u8>,
+    expected: Box<[u8]>,
     /// The hash behind `expected`, unless that is SHA-256.
     other: Option<Box<dyn DynDigest + Send + Sync>>,
 }
 
 impl Digests {
-    pub fn enable_sha256(&mut self) {
-        self.sha256.get_or_insert_default();
+    /// `expected` comes from [`parse`], or is empty.
+    pub fn new(wants_sha256: bool, expected: &[u8]) -> Self {
+        Self {
+            sha256: (wants_sha256 || expected.len() == 32).then(Box::default),
+            other: match expected.len() {
+                16 => Some(Box::new(Md5::new())),
+                64 => Some(Box::new(Sha512::new())),
+                _ => None,
+            },
+            expected: expected.into(),
+        }
     }
 
-    pub fn expect(&mut self, hex: &str) -> Result<(), LinkError> {
-        self.expected = hex::decode(hex.trim()).unwrap_or_default();
-        match self.expected.len() {
-            16 => self.other = Some(Box::new(Md5::new())),
-            32 => self.enable_sha256(),
-            64 => self.other = Some(Box::new(Sha512::new())),
-            _ => {
-                let detail = "the expected digest is not 32, 64 or 128 hexadecimal digits";
-                return Err(LinkError::new(Reason::HashMismatch, detail));
-            }
-        }
-        Ok(())
+    pub fn enable_sha256(&mut self) {
+        self.sha256.get_or_insert_default();
     }
 
     pub fn update(&mut self, chunk: &[u8]) {
@@ -56,7 +72,7 @@ impl Digests {
             Some(hash) => hash.finalize().into_vec(),
             None => self.sha256().map(Vec::from).unwrap_or_default(),
         };
-        if actual == self.expected {
+        if *actual == *self.expected {
             return Ok(());
         }
         let (expected, actual) = (hex::encode(&self.expected), hex::encode(actual));

@@ -69,6 +69,8 @@ reasons! {
     RobotsTxt = "robots_txt",
     /// The bytes do not have the expected digest.
     HashMismatch = "hash_mismatch",
+    /// The host's `robots.txt` could not be read, which forbids everything until it can.
+    RobotsUnreachable = "robots_unreachable",
 }
 
 impl fmt::Display for Reason {

@@ -9,10 +9,10 @@ use tokio::sync::Semaphore;
 use super::budget::Budget;
 use super::builder::{FetcherBuilder, SettingError, Settings};
 use super::error::NullPolicy;
-use super::hosts::Hosts;
+use super::hosts::{FailuresByHost, Hosts};
 use super::http::Web;
 use super::limits::{Limits, default_concurrency};
-use super::outage::FailureWindow;
+use super::outage::OutageGuard;
 use super::session::Session;
 
 /// The slots, connections and memory budget for fetching. Clones share them, so make one for
@@ -27,7 +27,7 @@ pub(super) struct Shared {
     pub web: Web,
     pub budget: Arc<Budget>,
     pub spill_writes: Semaphore,
-    pub failures: FailureWindow,
+    pub outage: Arc<OutageGuard>,
 }
 
 impl Fetcher {
@@ -36,18 +36,18 @@ impl Fetcher {
         FetcherBuilder::default()
     }
 
-    pub(super) fn new(settings: Settings) -> Result<Self, SettingError> {
+    pub(super) fn new(settings: Settings, failures: FailuresByHost) -> Result<Self, SettingError> {
         let wanted = settings.concurrency.unwrap_or(default_concurrency(settings.memory));
         let limits = Limits::of_process(wanted);
         if limits.fetches < wanted {
             tracing::info!("`ulimit -n` leaves room for {} fetches at once", limits.fetches);
         }
         Ok(Self(Arc::new(Shared {
-            hosts: Hosts::new(&settings, limits.fetches),
+            hosts: Hosts::new(&settings, limits.fetches, failures),
             web: Web::new(&settings, limits)?,
             budget: Budget::new(settings.memory),
             spill_writes: Semaphore::new(limits.spill_writes),
-            failures: FailureWindow::new(settings.max_failure_ratio),
+            outage: OutageGuard::new(settings.max_failure_ratio, 8 * settings.backoff).into(),
             limits,
             settings,
         })))
@@ -78,9 +78,8 @@ impl Fetcher {
         self.0.settings.memory
     }
 
-    /// Whether the latest fetches fail at a rate that would soon trip the failure ratio.
-    pub(crate) fn suspects_outage(&self) -> bool {
-        self.0.failures.suspects_outage()
+    pub(crate) fn obeys_robots_txt(&self) -> bool {
+        self.0.settings.robots_txt
     }
 }
 

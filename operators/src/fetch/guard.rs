@@ -4,16 +4,17 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::error::{LinkError, Reason};
 
-/// Where AWS serves instance metadata over IPv6. It plays the part of a link-local address.
+/// Alibaba Cloud and AWS serve instance metadata at these, which are not link-local.
+const METADATA_V4: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 200);
 const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
 pub(super) fn check(address: IpAddr, public_only: bool) -> Result<(), LinkError> {
     let (link_local, private) = match unwrap_v4(address) {
-        IpAddr::V4(v4) => (v4.is_link_local(), is_private_v4(v4)),
+        IpAddr::V4(v4) => (v4.is_link_local() || v4 == METADATA_V4, is_private_v4(v4)),
         IpAddr::V6(v6) => (v6.is_unicast_link_local() || v6 == METADATA_V6, is_private_v6(v6)),
     };
     let why = match (link_local, private && public_only) {
-        (true, _) => "is a link-local address",
+        (true, _) => "is a link-local or cloud metadata address",
         (_, true) => "is not a public address, and --public-only is set",
         _ => return Ok(()),
     };
@@ -58,7 +59,8 @@ mod tests {
 
     #[test]
     fn link_local_is_refused_in_every_spelling() {
-        let spellings = "169.254.7.7 fe80::1 ::ffff:169.254.0.1 64:ff9b::a9fe:707 2002:a9fe:707:: fd00:ec2::254";
+        let spellings = "169.254.7.7 fe80::1 ::ffff:169.254.0.1 64:ff9b::a9fe:707 2002:a9fe:707:: fd00:ec2::254 \
+                         100.100.100.200 ::ffff:100.100.100.200";
         for address in spellings.split(' ') {
             assert_eq!(allowed(address), [false, false], "{address}");
         }

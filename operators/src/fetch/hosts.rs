@@ -48,8 +48,10 @@ pub(super) struct Hosts {
     slots: Arc<Semaphore>,
     slots_per_host: usize,
     least_gap: Duration,
-    failing: Mutex<HashMap<String, u64>>,
+    pub failures: FailuresByHost,
 }
+
+pub(super) type FailuresByHost = Arc<Mutex<HashMap<String, u64>>>;
 
 struct Table {
     /// Each with the tick of its latest use.
@@ -59,14 +61,14 @@ struct Table {
 }
 
 impl Hosts {
-    pub fn new(settings: &Settings, concurrency: usize) -> Self {
+    pub fn new(settings: &Settings, concurrency: usize, failures: FailuresByHost) -> Self {
         let gap = settings.host_rate.map_or(0.0, |rate| rate.recip().min(1e9));
         Self {
             table: Mutex::new(Table { hosts: HashMap::new(), tick: 0, sweep_at: 2 * REMEMBERED }),
             slots: Arc::new(Semaphore::new(concurrency)),
             slots_per_host: settings.host_concurrency.min(concurrency),
             least_gap: Duration::from_secs_f64(gap),
-            failing: Mutex::default(),
+            failures,
         }
     }
 
@@ -146,7 +148,7 @@ impl Hosts {
 
     pub fn count_failure(&self, target: &Target) {
         let (Target::Http(url) | Target::Custom(url, _)) = target else { return };
-        let mut failing = lock(&self.failing);
+        let mut failing = lock(&self.failures);
         *failing.entry(authority(url).to_owned()).or_default() += 1;
         if failing.len() > 2 * FAILING_COUNTED {
             *failing = worst(failing.drain().collect(), FAILING_COUNTED).into_iter().collect();
@@ -154,7 +156,7 @@ impl Hosts {
     }
 
     pub fn top_failing(&self, count: usize) -> Vec<(String, u64)> {
-        worst(lock(&self.failing).clone().into_iter().collect(), count)
+        worst(lock(&self.failures).clone().into_iter().collect(), count)
     }
 }
 

@@ -31,6 +31,7 @@ mod operator;
 mod outage;
 mod pace;
 pub(crate) mod rows;
+mod rules;
 mod session;
 mod spill;
 mod stage;
@@ -47,6 +48,7 @@ pub use opener::{ByteStream, Opener, StreamError};
 pub use operator::Fetch;
 pub use target::ByteRange;
 
+pub(crate) use outage::Holding;
 pub(crate) use session::{Admitted, Outcome, Session};
 pub(crate) use spill::{OWN_FILE_SIZE, SPILL_HEADER};
 pub(crate) use stage::{Content, Staged};

@@ -101,6 +101,10 @@ struct Shape {
 
 impl Shape {
     fn new(input: SchemaRef, columns: &[(String, String)]) -> Result<Self, ColumnError> {
+        // A later batch may allow NULL where the first does not.
+        let input = Arc::new(Schema::new(
+            input.fields().iter().map(crate::column::nullable).collect::<Vec<_>>(),
+        ));
         let (mut fields, mut readers) = (input.fields().to_vec(), Vec::new());
         for (source, target) in columns {
             let (index, field) = crate::column::find(&input, source)?;
@@ -180,7 +184,7 @@ impl Operator for FetchOperator {
                 Some(shape) => shape,
                 None => self.shape.insert(Shape::new(batch.schema(), &self.settings.columns)?),
             };
-            crate::column::expect_same(&shape.input, batch.schema_ref())?;
+            let batch = crate::column::as_schema(&shape.input, batch)?;
             let mut rows: Vec<_> = (0..batch.num_rows()).map(|_| Vec::new()).collect();
             for (index, reader) in &shape.readers {
                 let name = shape.input.field(*index).name();

@@ -1,6 +1,9 @@
 //! From a column of URLs, descriptors or bytes to each row's bodies.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use arrow_array::ArrayRef;
 use arrow_array::cast::AsArray;
@@ -9,11 +12,16 @@ use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, DataType, Field};
 use blobflow_runtime::TaskError;
 use bytes::Bytes;
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::task::coop::has_budget_remaining;
 
 use super::{Admitted, LinkError, Location, Outcome, Reason, Session, Staged};
 use crate::batch::cast_strictly;
 use crate::blob::{BlobValue, Descriptor, Layout, arrays};
+
+/// How many elements of one row are fetched at once. It is above the outage guard's window, so that
+/// held elements cannot keep the others from settling whether there is an outage.
+const ELEMENTS_AT_ONCE: usize = 2048;
 
 /// Reads one column's values.
 #[derive(Clone, Debug)]
@@ -70,7 +78,7 @@ impl ColumnReader {
 
     fn origin(&self, elements: &ArrayRef, at: usize) -> Option<Origin> {
         if let Some(urls) = elements.as_string_opt::<i32>() {
-            let url = urls.value(at).trim();
+            let url = urls.value(at).trim_matches(is_invisible);
             return (!url.is_empty()).then(|| Origin::Remote(Location::Url(url.to_owned())));
         }
         let binary = elements.as_binary::<i64>();
@@ -112,6 +120,12 @@ impl ColumnReader {
     }
 }
 
+/// White space, and the marks of direction, joining and byte order that come with pasted text.
+fn is_invisible(letter: char) -> bool {
+    letter.is_whitespace()
+        || matches!(letter, '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+}
+
 struct ArrowBytes(Buffer);
 
 impl AsRef<[u8]> for ArrowBytes {
@@ -123,7 +137,7 @@ impl AsRef<[u8]> for ArrowBytes {
 pub(crate) struct Element {
     pub origin: Origin,
     pub label: Option<Box<str>>,
-    /// The hash, in hex, that the body must have.
+    /// The hash, in hex or base64, that the body must have.
     pub digest: Option<Box<str>>,
 }
 
@@ -160,7 +174,6 @@ impl Body {
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
     pub reason: Reason,
-    pub is_missing: bool,
     /// `CODE: detail`, after `[LABEL] ` in a collection.
     line: String,
 }
@@ -168,7 +181,7 @@ pub(crate) struct Failure {
 impl Failure {
     pub(crate) fn new(label: Option<&str>, error: &LinkError) -> Self {
         let line = label.map_or_else(|| error.to_string(), |label| format!("[{label}] {error}"));
-        Self { reason: error.reason(), is_missing: error.is_missing(), line }
+        Self { reason: error.reason(), line }
     }
 
     /// An error column's value: one line for each failed element.
@@ -219,7 +232,26 @@ async fn fetch_element(how: &impl Fetching, element: Element) -> Result<Body, Ta
     })
 }
 
-/// Fetches all elements of a row's values at once.
+pub(crate) fn remote_elements(values: &[BlobValue<Element>]) -> usize {
+    let elements = values.iter().flat_map(BlobValue::elements);
+    elements.filter(|element| matches!(element.origin, Origin::Remote(_))).count()
+}
+
+/// Makes `FuturesUnordered` yield once tokio's budget for the task is spent. It would otherwise
+/// poll every ready future in vain, which takes quadratic time.
+pub(crate) async fn in_turn<T>(work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    poll_fn(|context| {
+        if has_budget_remaining() {
+            return work.as_mut().poll(context);
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await
+}
+
+/// Fetches the elements of a row's values side by side.
 pub(crate) async fn fetch_row(
     how: &impl Fetching,
     mut values: Vec<BlobValue<Element>>,
@@ -236,9 +268,15 @@ async fn fetch_together(
     how: &impl Fetching,
     values: Vec<BlobValue<Element>>,
 ) -> Result<Vec<BlobValue<Body>>, TaskError> {
-    let mut fetches = Vec::new();
-    let mut start = |element| fetches.push(fetch_element(how, element));
-    let shapes: Vec<_> = values.into_iter().map(|value| value.map(&mut start)).collect();
-    let mut bodies = try_join_all(fetches).await?.into_iter();
+    let mut elements = Vec::new();
+    let shapes: Vec<_> =
+        values.into_iter().map(|value| value.map(|it| elements.push(it))).collect();
+    let fetch = |(nth, element)| {
+        in_turn(async move { fetch_element(how, element).await.map(|body| (nth, body)) })
+    };
+    let fetches = stream::iter(elements.into_iter().enumerate()).map(fetch);
+    let mut bodies: Vec<_> = fetches.buffer_unordered(ELEMENTS_AT_ONCE).try_collect().await?;
+    bodies.sort_unstable_by_key(|(nth, _)| *nth);
+    let mut bodies = bodies.into_iter().map(|(_, body)| body);
     Ok(shapes.into_iter().map(|shape| shape.filter_map(|_, ()| bodies.next())).collect())
 }

@@ -1,7 +1,7 @@
 //! One element's way from a location to a whole body, a NULL or the end of the task.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use blobflow_runtime::{Cancelled, TaskContext, TaskError};
@@ -10,12 +10,13 @@ use tokio::sync::mpsc::Sender;
 
 use super::budget::Budget;
 use super::destination::{Destination, Output};
-use super::digest::Digests;
+use super::digest::{self, Digests};
 use super::error::{Fault, FetchError, LinkError, NullPolicy};
 use super::fetcher::Shared;
 use super::file::{self, OpenSource};
 use super::hosts::Slot;
 use super::metrics::Metrics;
+use super::outage::{Holding, Release};
 use super::stage::{Stage, Staged, Traits};
 use super::target::{ByteRange, Location, Target};
 use super::{http, opener};
@@ -32,9 +33,15 @@ pub(super) struct Task {
     pub metrics: Metrics,
     pub open_source: OpenSource,
     policy: NullPolicy,
+    holding: OnceLock<Arc<Holding>>,
 }
 
 impl Task {
+    /// Whether `result` is a fetch failure that is about to become NULL.
+    fn may_be_outage<T>(&self, result: &Result<T, Fault>) -> bool {
+        matches!(result, Err(Fault::Link(error)) if !error.is_missing() && self.policy.covers(error))
+    }
+
     pub async fn cancellable<T>(
         &self,
         work: impl Future<Output = Result<T, Fault>>,
@@ -67,6 +74,13 @@ impl Session {
         self.0.adopts_spills.store(true, Ordering::Relaxed);
     }
 
+    /// Holds failed elements back during a suspected outage. The caller announces every element.
+    pub fn hold_in_outages(&self, made_room: impl Fn() + Send + Sync + 'static) -> Arc<Holding> {
+        let Task { shared, context, holding, .. } = &*self.0;
+        let new = || Holding::new(&shared.outage, context.counter("fetch.held"), made_room).into();
+        holding.get_or_init(new).clone()
+    }
+
     fn with_budget(
         budget: Arc<Budget>,
         shared: Arc<Shared>,
@@ -82,6 +96,7 @@ impl Session {
             metrics,
             open_source,
             policy,
+            holding: OnceLock::new(),
         }))
     }
 
@@ -97,7 +112,8 @@ impl Session {
         if self.0.context.token().is_cancelled() {
             return Err(Cancelled);
         }
-        Ok(Admitted { task: self.0.clone(), target, range, slot, digests: Digests::default() })
+        let (task, expected) = (self.0.clone(), Box::default());
+        Ok(Admitted { task, target, range, slot, wants_sha256: false, expected })
     }
 }
 
@@ -107,20 +123,23 @@ pub(crate) struct Admitted {
     target: Target,
     range: Option<ByteRange>,
     slot: Slot,
-    digests: Digests,
+    wants_sha256: bool,
+    /// The digest that the body must have, or nothing.
+    expected: Box<[u8]>,
 }
 
 impl Admitted {
     /// Asks for [`Staged::sha256`].
     pub fn with_sha256(mut self) -> Self {
-        self.digests.enable_sha256();
+        self.wants_sha256 = true;
         self
     }
 
     /// Makes any body without this MD5, SHA-256 or SHA-512 a fetch failure.
-    pub fn expect_digest(mut self, hex: &str) -> Self {
-        if let Err(error) = self.digests.expect(hex) {
-            self.target = Target::Invalid { shown: self.target.redacted(), error };
+    pub fn expect_digest(mut self, text: &str) -> Self {
+        match digest::parse(text) {
+            Ok(digest) => self.expected = digest,
+            Err(error) => self.target = Target::Invalid { shown: self.target.redacted(), error },
         }
         self
     }
@@ -129,9 +148,68 @@ impl Admitted {
     pub fn stage(mut self) -> impl Future<Output = Result<Outcome<Staged>, TaskError>> + Send {
         Box::pin(async move {
             let started = Instant::now();
-            let staged = self.fill_stage().await;
-            self.settle(staged.map(|staged| (staged.len(), staged)), started, false)
+            let mut staged = self.fill_stage().await;
+            let outage = self.tell_outage_guard(&staged);
+            if let Some(holding) = self.task.holding.get() {
+                holding.note_first_result();
+                if outage.is_none() && self.task.may_be_outage(&staged) {
+                    staged = Box::pin(self.wait_out_outage(holding.clone(), staged)).await;
+                }
+            }
+            self.settle(staged.map(|staged| (staged.len(), staged)), started, false, outage)
         })
+    }
+
+    /// Holds a failed element while an outage is suspected, and then fetches it again.
+    async fn wait_out_outage(
+        &mut self,
+        holding: Arc<Holding>,
+        mut result: Result<Staged, Fault>,
+    ) -> Result<Staged, Fault> {
+        let task = self.task.clone();
+        let guard = &task.shared.outage;
+        while task.may_be_outage(&result) && guard.suspects_outage() {
+            self.slot.release();
+            let probes = async {
+                loop {
+                    let probed = guard.probe(self.fetch_again(), |it| task.may_be_outage(it)).await;
+                    if !task.may_be_outage(&probed) {
+                        return probed;
+                    }
+                }
+            };
+            let release = tokio::select! {
+                biased;
+                release = holding.hold() => release,
+                probed = probes => {
+                    self.tell_outage_guard(&probed);
+                    return probed;
+                }
+            };
+            match release {
+                Release::Recovered => result = self.fetch_again().await,
+                Release::Undecided => break,
+            }
+        }
+        result
+    }
+
+    async fn fetch_again(&mut self) -> Result<Staged, Fault> {
+        let hosts = &self.task.shared.hosts;
+        self.slot = hosts.admit(hosts.of(&self.target)).await?;
+        let staged = self.fill_stage().await;
+        self.slot.release();
+        staged
+    }
+
+    /// Returns the failures among the last 1,000 fetches, if this one makes them too many.
+    fn tell_outage_guard<T>(&self, result: &Result<T, Fault>) -> Option<usize> {
+        let guard = &self.task.shared.outage;
+        match result {
+            _ if self.task.may_be_outage(result) => guard.record(true),
+            Ok(_) | Err(Fault::Link(_)) => guard.record(false).and(None),
+            Err(_) => None,
+        }
     }
 
     /// Sends the body as it arrives, and gives its length. It is NULL only if nothing was sent.
@@ -150,7 +228,8 @@ impl Admitted {
                     (sent, result.map(|_| sent))
                 }
             };
-            self.settle(result.map(|len| (len, len)), started, sent > 0)
+            let outage = self.tell_outage_guard(&result);
+            self.settle(result.map(|len| (len, len)), started, sent > 0, outage)
         })
     }
 
@@ -190,7 +269,7 @@ impl Admitted {
     async fn transfer(&mut self, output: Output<'_, '_>) -> (u64, Result<Traits, Fault>) {
         let (task, range) = (&*self.task, self.range);
         let settings = &task.shared.settings;
-        let digests = std::mem::take(&mut self.digests);
+        let digests = Digests::new(self.wants_sha256, &self.expected);
         let mut destination = Destination::new(output, digests, settings.max_size);
         let to = &mut destination;
         let result = match &self.target {
@@ -216,11 +295,11 @@ impl Admitted {
         result: Result<(u64, T), Fault>,
         started: Instant,
         partly_sent: bool,
+        outage: Option<usize>,
     ) -> Result<Outcome<T>, TaskError> {
-        let Task { shared, context, metrics, .. } = &*self.task;
+        let Task { context, metrics, .. } = &*self.task;
         let settled = match result {
             Ok((len, body)) => {
-                shared.failures.record(false);
                 metrics.success.add(1);
                 metrics.bytes.add(len);
                 Ok(Outcome::Body(body))
@@ -231,7 +310,9 @@ impl Admitted {
             Err(Fault::Local(fault)) => {
                 Err(FetchError::Local { url: self.target.redacted(), fault })
             }
-            Err(Fault::Link(error)) => self.null_or_fatal(error, partly_sent).map(Outcome::Null),
+            Err(Fault::Link(error)) => {
+                self.null_or_fatal(error, partly_sent, outage).map(Outcome::Null)
+            }
         };
         metrics.total.add(1);
         metrics.latency.record(started.elapsed());
@@ -241,7 +322,12 @@ impl Admitted {
         })
     }
 
-    fn null_or_fatal(&self, error: LinkError, partly_sent: bool) -> Result<LinkError, FetchError> {
+    fn null_or_fatal(
+        &self,
+        error: LinkError,
+        partly_sent: bool,
+        outage: Option<usize>,
+    ) -> Result<LinkError, FetchError> {
         let Task { shared, context, metrics, policy, .. } = &*self.task;
         context.counter(&format!("fetch.failed.{}", error.reason())).add(1);
         shared.hosts.count_failure(&self.target);
@@ -252,8 +338,7 @@ impl Admitted {
         if !policy.covers(&error) {
             return Err(FetchError::Link { url, error });
         }
-        let too_many = shared.failures.record(!error.is_missing());
-        match too_many {
+        match outage {
             _ if error.is_missing() => metrics.null_missing.add(1),
             None => metrics.null_failure.add(1),
             Some(failures) => {

@@ -8,8 +8,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::{AT_ONCE, InspectError, Inspector, JobStatus, descriptors, error_lines};
+use crate::blob::BlobValue;
+use crate::fetch::rows::ColumnReader;
 use crate::lookup::ReadError;
 use crate::lookup::scan::Scan;
+use crate::sink::SOURCE_OPTION;
 
 /// A table's latest snapshot, and its jobs.
 #[derive(Clone, Debug, Serialize)]
@@ -35,7 +38,7 @@ pub struct ColumnStatus {
     pub objects: u64,
     /// Their size.
     pub bytes: u64,
-    /// Dead links, by the reason in the column `NAME_error`.
+    /// Dead links, by the reason in the column `NAME_error`, or as `unknown` if the table lacks it.
     pub nulls: BTreeMap<String, u64>,
 }
 
@@ -45,10 +48,18 @@ impl Inspector {
         let whole = Scan::open(&self.table).await?;
         let name = |at| whole.schema().field(at).name().clone();
         let blobs: Vec<_> = whole.blob_columns().into_iter().map(name).collect();
-        let errors: Vec<_> = blobs.iter().map(|blob| format!("{blob}_error")).collect();
-        let errors = errors.iter().filter(|name| whole.schema().index_of(name).is_ok());
-        let first = name(0);
-        let scan = whole.project(blobs.iter().chain(errors).chain([&first]))?;
+        // Beside each BLOB column, the one that tells of its dead links: its errors, or else its URLs.
+        let witness = |blob: &String| {
+            let source =
+                whole.definition().options().get(&format!("{SOURCE_OPTION}{blob}")).cloned();
+            [Some(format!("{blob}_error")), source]
+                .into_iter()
+                .flatten()
+                .find(|name| whole.schema().index_of(name).is_ok())
+        };
+        let witnesses: Vec<_> = blobs.iter().map(witness).collect();
+        let first = blobs.is_empty().then(|| name(0));
+        let scan = whole.project(blobs.iter().chain(witnesses.iter().flatten()).chain(&first))?;
         let snapshot = scan.latest().await?.id;
         let parts = scan.plan_whole(snapshot).await?;
 
@@ -59,7 +70,7 @@ impl Inspector {
         while let Some((batch, _)) = chunks.try_next().await? {
             rows += batch.num_rows() as u64;
             for (at, column) in columns.iter_mut().enumerate() {
-                column.add(batch.column(at), &batch)?;
+                column.add(batch.column(at), &batch, witnesses[at].as_deref())?;
             }
         }
         let jobs = self.jobs(&self.table.open().await?, &parts).await?;
@@ -68,17 +79,41 @@ impl Inspector {
 }
 
 impl ColumnStatus {
-    fn add(&mut self, blobs: &ArrayRef, batch: &RecordBatch) -> Result<(), ReadError> {
+    fn add(
+        &mut self,
+        blobs: &ArrayRef,
+        batch: &RecordBatch,
+        witness: Option<&str>,
+    ) -> Result<(), ReadError> {
+        let (before, mut slots) = (self.objects, 0);
         for row in 0..batch.num_rows() {
-            for blob in descriptors(blobs, row)?.elements() {
+            let value = descriptors(blobs, row)?;
+            slots += match &value {
+                BlobValue::Array(all) => all.len(),
+                BlobValue::Map(all) => all.len(),
+                _ => 1,
+            };
+            for blob in value.elements() {
                 self.objects += 1;
                 self.bytes += blob.length().unwrap_or(0);
             }
         }
-        let errors = batch.column_by_name(&format!("{}_error", self.name));
-        let errors = errors.and_then(|errors| errors.as_string_opt::<i32>());
-        for line in errors.into_iter().flatten().flatten().flat_map(error_lines) {
-            *self.nulls.entry(line.code.to_owned()).or_default() += 1;
+        if let Some(errors) = batch
+            .column_by_name(&format!("{}_error", self.name))
+            .and_then(|it| it.as_string_opt::<i32>())
+        {
+            for line in errors.iter().flatten().flat_map(error_lines) {
+                *self.nulls.entry(line.code.to_owned()).or_default() += 1;
+            }
+            return Ok(());
+        }
+        if let Some((at, urls)) = witness.and_then(|name| batch.schema_ref().column_with_name(name))
+            && let Ok(reader) = ColumnReader::new(urls, urls, false)
+        {
+            slots = reader.read(batch.column(at))?.iter().map(|it| it.elements().count()).sum();
+        }
+        if let missing @ 1.. = (slots as u64).saturating_sub(self.objects - before) {
+            *self.nulls.entry("unknown".to_owned()).or_default() += missing;
         }
         Ok(())
     }

@@ -12,8 +12,11 @@ use serde::Serialize;
 use tokio::runtime::Handle;
 
 use super::{AT_ONCE, InspectError, Inspector, descriptors, is_blob_file};
-use crate::blob::{BlobFileReader, Layout, arrays};
+use crate::blob::{BlobError, BlobFileReader, Layout, arrays};
+use crate::lookup::ReadError;
 use crate::lookup::scan::Scan;
+use crate::table::TableError;
+use crate::table::fault::is_local;
 
 /// What [`Inspector::verify`] read, and what was wrong.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -42,11 +45,14 @@ pub struct Problem {
 }
 
 impl Verification {
-    fn note(&mut self, path: String, size: Result<u64, BoxError>) {
+    /// Passes on a local fault, such as a lack of descriptors, which says nothing about the file.
+    fn note(&mut self, path: String, size: Result<u64, BoxError>) -> Result<(), BoxError> {
         match size {
             Ok(size) => (self.files, self.bytes) = (self.files + 1, self.bytes + size),
+            Err(error) if is_local(&*error) => return Err(error),
             Err(error) => self.problems.push(Problem { path, reason: error.to_string() }),
         }
+        Ok(())
     }
 }
 
@@ -58,6 +64,8 @@ impl Inspector {
             (Scan::open(&self.table).await?, self.table.open().await?.file_io().clone());
         let snapshot = scan.latest().await?.id;
         let parts = scan.plan_whole(snapshot).await?;
+        // A format that blobflow cannot read is no damage.
+        parts.iter().try_for_each(|part| scan.read(part).map(drop))?;
         let size = |part: &DataSplit| -> u64 {
             part.data_files().iter().map(|file| file.file_size.cast_unsigned()).sum()
         };
@@ -70,7 +78,8 @@ impl Inspector {
             async move { (size, check_part(scan, io, part).await) }
         };
         let mut checks = stream::iter(parts).map(check).buffer_unordered(AT_ONCE);
-        while let Some((size, (found, more_packs))) = checks.next().await {
+        while let Some((size, checked)) = checks.next().await {
+            let (found, more_packs) = checked.map_err(self.table.fault("verify"))?;
             (all.rows, all.files) = (all.rows + found.rows, all.files + found.files);
             all.bytes += found.bytes;
             all.problems.extend(found.problems);
@@ -84,7 +93,7 @@ impl Inspector {
         };
         let mut checks = stream::iter(packs).map(check).buffer_unordered(AT_ONCE);
         while let Some((path, size)) = checks.next().await {
-            all.note(path, size);
+            all.note(path, size).map_err(self.table.fault("verify"))?;
         }
         all.problems.sort();
         Ok(all)
@@ -92,7 +101,11 @@ impl Inspector {
 }
 
 /// Also gives the packs that hold the BLOBs of a primary-key table's rows.
-async fn check_part(scan: Scan, io: FileIO, part: DataSplit) -> (Verification, BTreeSet<String>) {
+async fn check_part(
+    scan: Scan,
+    io: FileIO,
+    part: DataSplit,
+) -> Result<(Verification, BTreeSet<String>), BoxError> {
     let mut found = Verification::default();
     for file in part.data_files() {
         let column = file.write_cols.iter().flatten().next();
@@ -101,26 +114,34 @@ async fn check_part(scan: Scan, io: FileIO, part: DataSplit) -> (Verification, B
         let layout = column.map_or(Layout::Scalar, |column| arrays::shape(column).0);
         let path = part.data_file_path(file);
         let size = check_file(&io, &path, Some(file), is_blob_file(file).then_some(layout)).await;
-        found.note(path, size);
+        found.note(path, size)?;
     }
     if !found.problems.is_empty() {
-        return (found, BTreeSet::new());
+        return Ok((found, BTreeSet::new()));
     }
     let plain = part.data_files().iter().filter(|file| !is_blob_file(file));
     let plain: Vec<_> = plain.map(|file| part.data_file_path(file)).collect();
     // A task of its own, because damaged Parquet can make its reader panic.
     let read = tokio::spawn(read_rows(scan, part)).await;
-    match read.map_err(BoxError::from).flatten() {
-        Ok((rows, packs)) => (Verification { rows, ..found }, packs),
+    match read.map_err(BoxError::from).and_then(|read| read.map_err(unwrapped)) {
+        Ok((rows, packs)) => Ok((Verification { rows, ..found }, packs)),
         Err(error) => {
             found.files -= plain.len() as u64;
-            found.note(plain.join(" or "), Err(error));
-            (found, BTreeSet::new())
+            found.note(plain.join(" or "), Err(error))?;
+            Ok((found, BTreeSet::new()))
         }
     }
 }
 
-async fn read_rows(scan: Scan, part: DataSplit) -> Result<(u64, BTreeSet<String>), BoxError> {
+/// A transparent error hides the one in it from `source`.
+fn unwrapped(error: ReadError) -> BoxError {
+    match error {
+        ReadError::Table(TableError::Storage { cause, .. }) => cause,
+        other => other.into(),
+    }
+}
+
+async fn read_rows(scan: Scan, part: DataSplit) -> Result<(u64, BTreeSet<String>), ReadError> {
     let (mut chunks, mut rows, mut packs) = (scan.read(&part)?, 0, BTreeSet::new());
     while let Some((batch, _)) = chunks.try_next().await? {
         rows += batch.num_rows() as u64;
@@ -156,7 +177,11 @@ async fn check_file(
         let mut reader = BlobFileReader::open(file)?;
         reader.verify(layout).map(|()| reader.rows() as i64)
     });
-    match (rows.await??, listed) {
+    let rows = rows.await?.map_err(|error| match error {
+        BlobError::Io(cause) => BoxError::from(cause),
+        damage => damage.into(),
+    });
+    match (rows?, listed) {
         (rows, Some(listed)) if rows != listed.row_count => {
             Err(format!("it has {rows} rows, and should have {}", listed.row_count).into())
         }

@@ -27,12 +27,14 @@
 //! ```
 
 mod backlog;
+mod batch_size;
 mod cells;
 mod error;
 pub(crate) mod index;
 mod join;
 mod join_task;
 mod keys;
+mod pack_folder;
 mod resolve;
 mod resolver;
 pub(crate) mod scan;

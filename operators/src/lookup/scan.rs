@@ -14,7 +14,9 @@ use paimon::spec::{
 use paimon::{DataSplit, IncrementalScanMode};
 use serde::{Deserialize, Serialize};
 
+use super::batch_size;
 use super::error::{ReadError, find_column};
+use super::pack_folder::PackFolder;
 use super::resolver::Resolver;
 use crate::table::Table;
 
@@ -46,7 +48,9 @@ impl From<&Snapshot> for Mark {
 pub(crate) enum Change {
     /// It added rows, or upserts and deletes.
     Added,
-    /// It left every row as it was.
+    /// It touched no file, as a merge of manifests does.
+    Nothing,
+    /// It moved rows to other files, and left their values as they were.
     Reorganised { moved_blobs: bool },
     /// It changed rows in a way that added files do not describe.
     Rewritten(&'static str),
@@ -161,16 +165,15 @@ impl Scan {
     pub(crate) async fn step(&self, mark: &Mark) -> Result<(Mark, Change), ReadError> {
         let snapshot = self.snapshot(mark.id + 1).await?;
         let next = Mark::from(&snapshot);
+        let (files, removes) = self.touched_files(&snapshot).await.map_err(self.fault())?;
         let change = match snapshot.commit_kind() {
+            _ if files.is_empty() && next.index_manifest == mark.index_manifest => Change::Nothing,
             CommitKind::OVERWRITE => Change::Rewritten("an overwrite"),
-            CommitKind::ANALYZE => Change::Reorganised { moved_blobs: false },
-            CommitKind::COMPACT => {
-                let (files, _) = self.touched_files(&snapshot).await.map_err(self.fault())?;
+            CommitKind::ANALYZE | CommitKind::COMPACT => {
                 let moved_blobs = files.iter().any(|file| file.file_name.ends_with(".blob"));
                 Change::Reorganised { moved_blobs }
             }
             CommitKind::APPEND => {
-                let (files, removes) = self.touched_files(&snapshot).await.map_err(self.fault())?;
                 let is_old = |row_id| row_id < mark.next_row_id;
                 let marks_deletions = !self.has_primary_key()
                     && self.definition().core_options().deletion_vectors_enabled()
@@ -227,8 +230,32 @@ impl Scan {
         &self,
         part: &DataSplit,
     ) -> Result<BoxStream<'static, Result<Chunk, ReadError>>, ReadError> {
+        if let Some(file) = part.data_files().iter().find(|it| it.file_name.ends_with(".avro")) {
+            // The crate reads every cell of Java's Avro files as NULL.
+            return Err(ReadError::Invalid(format!(
+                "{} is an Avro data file, which blobflow cannot read; set the table's `file.format` \
+                 to parquet, and rewrite its files with a full compaction",
+                part.data_file_path(file)
+            )));
+        }
+        let (scan, part) = (self.clone(), part.clone());
+        let open = async move {
+            let rows = batch_size::for_part(scan.table.file_io(), &part, &scan.schema).await;
+            let most = scan.definition().core_options().read_batch_size().map_err(scan.fault())?;
+            scan.read_in_batches(&part, rows.min(most))
+        };
+        Ok(futures::stream::once(open).try_flatten().boxed())
+    }
+
+    fn read_in_batches(
+        &self,
+        part: &DataSplit,
+        rows: usize,
+    ) -> Result<BoxStream<'static, Result<Chunk, ReadError>>, ReadError> {
         // Whoever wants bytes resolves them, which bounds a batch by its size and not by its rows.
-        let table = self.with_options([("blob-as-descriptor", "true")]);
+        let table = self
+            .with_options([("blob-as-descriptor", "true"), ("read.batch-size", &rows.to_string())]);
+        let packs = PackFolder::of(&self.table, &self.fields, part);
         let mut builder = table.new_read_builder();
         let read = builder.with_read_type(self.fields.clone()).new_read().map_err(self.fault())?;
         let has_kinds = self.has_primary_key() && part.is_streaming();
@@ -239,6 +266,7 @@ impl Scan {
         let chunks = batches.map_err(self.fault())?.map(move |batch| {
             let mut columns = batch.map_err(scan.fault())?.into_parts().1;
             let kinds = has_kinds.then(|| columns.remove(0).as_string().clone());
+            packs.iter().try_for_each(|packs| packs.relocate(&mut columns))?;
             Ok((RecordBatch::try_new(scan.schema.clone(), columns)?, kinds))
         });
         Ok(chunks.try_filter(|(rows, _)| std::future::ready(rows.num_rows() > 0)).boxed())

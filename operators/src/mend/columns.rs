@@ -1,5 +1,7 @@
 //! Which columns a retry reads, and which of their NULLs it wants.
 
+use std::sync::atomic::AtomicI64;
+
 use arrow_schema::{DataType, Schema};
 
 use super::{Retry, RetryError};
@@ -8,7 +10,7 @@ use crate::column::{self, ColumnError};
 use crate::fetch::rows::ColumnReader;
 use crate::fetch::{Fetcher, Reason};
 use crate::lookup::ReadError;
-use crate::lookup::scan::{Mark, Scan};
+use crate::lookup::scan::Scan;
 use crate::sink::{HASH_OPTION, SOURCE_OPTION};
 
 /// A BLOB column to fill. Numbers are places in the plan's scan.
@@ -30,8 +32,8 @@ pub(super) struct Plan {
     pub scan: Scan,
     /// How many columns a patch rewrites: the partition's and the targets' notes.
     pub rewritten: usize,
-    /// The snapshot whose NULLs are retried.
-    pub mark: Mark,
+    /// The snapshot whose NULLs are retried. The sink sets it for each attempt, before any read.
+    pub snapshot: AtomicI64,
     pub targets: Vec<Target>,
     pub fetcher: Fetcher,
     reasons: Vec<Reason>,
@@ -99,10 +101,10 @@ impl Plan {
                 sha256: sha256.filter(|_| is_scalar),
             });
         }
-        let (scan, mark) = (whole.project(&names)?, whole.latest().await?);
+        let (scan, snapshot) = (whole.project(&names)?, AtomicI64::new(0));
         let table = retry.table.with_schema(definition.clone()).map_err(ReadError::from)?;
-        let Retry { fetcher, reasons, .. } = retry;
-        Ok(Self { table, scan, rewritten, mark, targets, fetcher, reasons })
+        let (fetcher, reasons) = (retry.fetcher.with_rules(definition.options())?, retry.reasons);
+        Ok(Self { table, scan, rewritten, snapshot, targets, fetcher, reasons })
     }
 
     /// Whether to fetch an element that is NULL for the reason with this code.
@@ -112,6 +114,7 @@ impl Plan {
             _ if !self.reasons.is_empty() => reason.is_some_and(|it| self.reasons.contains(it)),
             // The flag that set the rule may be missing now, and the rule must not lapse unasked.
             Some(Reason::Refused | Reason::OptedOut | Reason::RobotsTxt) => false,
+            Some(Reason::RobotsUnreachable) => self.fetcher.obeys_robots_txt(),
             Some(Reason::HashMismatch) => target.hashes.is_some(),
             _ => true,
         }

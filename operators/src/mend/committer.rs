@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
 use paimon::CommitMessage;
@@ -62,6 +63,7 @@ struct Attempt {
     recovered_epoch: u64,
     /// No one else has touched old rows up to here.
     checked: Mark,
+    has_committed: bool,
 }
 
 impl Mender {
@@ -71,6 +73,14 @@ impl Mender {
 }
 
 impl Attempt {
+    /// Later patches build on earlier ones, so the run must end if another writer has replaced one.
+    async fn check_own(&self) -> Result<(), TaskError> {
+        match self.committer.replaced_snapshot().await?.filter(|_| self.has_committed) {
+            Some(snapshot) => Err(RetryError::Conflict(snapshot).into()),
+            None => Ok(()),
+        }
+    }
+
     async fn check_others(&mut self, plan: &Plan) -> Result<(), TaskError> {
         let latest = plan.scan.latest().await?.id;
         plan.scan.check_history(&self.checked).await?;
@@ -80,7 +90,12 @@ impl Attempt {
             // On an object store, a run that this one took over from may still commit once.
             let is_ours = snapshot.commit_user() == self.user
                 && snapshot.commit_identifier() > self.recovered_epoch.cast_signed();
-            if !is_ours && plan.scan.step(&self.checked).await?.1 != Change::Added {
+            if !is_ours
+                && !matches!(
+                    plan.scan.step(&self.checked).await?.1,
+                    Change::Added | Change::Nothing
+                )
+            {
                 return Err(RetryError::Conflict(snapshot.id()).into());
             }
             self.checked = Mark::from(&snapshot);
@@ -94,19 +109,17 @@ impl Sink for Mender {
     type Writer = MendWriter;
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        let Plan { scan, table, mark, .. } = &*self.plan;
+        let Plan { scan, table, snapshot, .. } = &*self.plan;
         let committer = Committer::recover(scan.address(), Some(table), recovery).await?;
-        // After a restart, the plan's snapshot may lack patches that a new pass would then undo.
-        let last_commit = recovery.context().counter("snapshot").get().cast_signed();
-        if last_commit > mark.id {
-            return Err(RetryError::Conflict(last_commit).into());
-        }
+        let checked = scan.latest().await?;
+        snapshot.store(checked.id, Ordering::Release);
         self.attempt = Some(Attempt {
             context: recovery.context().clone(),
             committer,
             user: recovery.commit_user().to_owned(),
             recovered_epoch: recovery.epoch(),
-            checked: mark.clone(),
+            checked,
+            has_committed: false,
         });
         Ok(())
     }
@@ -124,13 +137,16 @@ impl Sink for Mender {
         for bytes in sealed.iter().flat_map(|Sealed::V1 { messages, .. }| messages) {
             all.push(CommitMessage::deserialize(COMMIT_MESSAGE_SERIALIZER_VERSION, bytes)?);
         }
+        attempt.check_own().await?;
         if !all.is_empty() {
             attempt.check_others(&self.plan).await?;
             // The commit itself checks the snapshots that slip in after these.
             all.iter_mut().for_each(|it| it.check_from_snapshot = Some(attempt.checked.id));
             attempt.context.fail_point("table.before_commit")?;
-            attempt.committer.commit(&self.plan.table, epoch, all).await?;
+            attempt.committer.commit(&self.plan.table, epoch, all, 0).await?;
+            attempt.has_committed = true;
             attempt.context.fail_point("table.after_commit")?;
+            attempt.check_own().await?;
         }
         for (name, amount) in sealed.iter().flat_map(|Sealed::V1 { tally, .. }| &tally.0) {
             attempt.context.counter(name).add(*amount);

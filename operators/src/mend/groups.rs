@@ -1,6 +1,7 @@
 //! Finds the NULLs, one group of rows at a time.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use arrow_array::cast::AsArray;
@@ -76,7 +77,7 @@ impl Source for Groups {
     async fn open(&mut self, context: &TaskContext, at: Option<Position>) -> Result<(), TaskError> {
         let Position::V1(start) = at.unwrap_or(Position::V1(0));
         let mut parts = Vec::new();
-        for part in self.plan.scan.plan_whole(self.plan.mark.id).await? {
+        for part in self.plan.scan.plan_whole(self.plan.snapshot.load(Ordering::Acquire)).await? {
             let base = part.data_files().iter().find(|file| !is_blob_file(file)).cloned();
             let found = base.and_then(|base| Some((base.first_row_id?, base, part)));
             parts.push(found.ok_or(RetryError::Unsupported("its rows have no row ids"))?);

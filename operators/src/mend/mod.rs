@@ -13,7 +13,7 @@ use std::sync::Arc;
 use blobflow_runtime::{Job, JobError, JobHandle, StateDir};
 
 use crate::ColumnError;
-use crate::fetch::{Fetcher, Reason};
+use crate::fetch::{Fetcher, Reason, SettingError};
 use crate::lookup::ReadError;
 use crate::table::Table;
 
@@ -54,7 +54,9 @@ pub struct Retry {
 impl Retry {
     /// Retries the NULLs of every BLOB column whose URL column the table records.
     ///
-    /// Those that a rule caused are left alone unless [`Retry::reason`] names them: `refused`,
+    /// The guards that the table records, such as `public_only`, apply unless `fetcher` sets them.
+    ///
+    /// NULLs that a rule caused are left alone unless [`Retry::reason`] names them: `refused`,
     /// `opted_out`, `robots_txt`, and `hash_mismatch` if the column of hashes is unknown.
     pub fn new(table: Table, fetcher: Fetcher) -> Self {
         Self { table, fetcher, reasons: Vec::new(), sources: Vec::new(), hashes: Vec::new() }
@@ -103,6 +105,9 @@ pub enum RetryError {
     /// A named column does not fit.
     #[error(transparent)]
     Column(#[from] ColumnError),
+    /// A fetch rule that the table records cannot be used.
+    #[error(transparent)]
+    Setting(#[from] SettingError),
     /// The table is of a kind that cannot be filled in place.
     #[error("cannot retry in this table: {0}")]
     Unsupported(&'static str),

@@ -3,7 +3,7 @@
 //! A BLOB file holds its rows in order, so bodies stay in their stages until the whole group has
 //! answered or a checkpoint comes. A group therefore gets at most one patch in a commit.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -19,8 +19,9 @@ use super::committer::{Sealed, Tally};
 use super::groups::{Cell, Group, Slot, Work};
 use crate::batch::cast_strictly;
 use crate::blob::BlobValue;
-use crate::fetch::rows::{Body, Failure, Origin, admit};
+use crate::fetch::rows::{Body, Failure, Origin, admit, in_turn};
 use crate::fetch::{NullPolicy, Outcome, Reason, Session};
+use crate::inspect::is_blob_file;
 use crate::sink::{Patch, Patcher, Piece};
 
 const PATCHES_AT_ONCE: usize = 8;
@@ -39,6 +40,8 @@ struct OpenGroup {
     group: Arc<Group>,
     /// The group's notes with all patches so far.
     notes: RecordBatch,
+    /// The BLOB columns that have a file over these rows.
+    covered: HashSet<String>,
     unanswered: usize,
     answers: Vec<Answer>,
 }
@@ -131,16 +134,18 @@ async fn fetch_cell(session: &Session, cell: Cell, sha256: bool) -> Result<Answe
         }
         settled => Some(settled),
     });
-    let fetches = wanted.into_iter().map(|element| async move {
-        let location = match element.origin {
-            Origin::Remote(location) => location,
-            Origin::Inline(bytes) => return Ok(Body::Inline(bytes)),
-        };
-        let admitted = admit(session, location, element.digest).await?;
-        let staging = if sha256 { admitted.with_sha256() } else { admitted }.stage();
-        Ok::<_, TaskError>(match staging.await? {
-            Outcome::Body(staged) => Body::Staged(staged),
-            Outcome::Null(error) => Body::Null(Failure::new(element.label.as_deref(), &error)),
+    let fetches = wanted.into_iter().map(|element| {
+        in_turn(async move {
+            let location = match element.origin {
+                Origin::Remote(location) => location,
+                Origin::Inline(bytes) => return Ok(Body::Inline(bytes)),
+            };
+            let admitted = admit(session, location, element.digest).await?;
+            let staging = if sha256 { admitted.with_sha256() } else { admitted }.stage();
+            Ok::<_, TaskError>(match staging.await? {
+                Outcome::Body(staged) => Body::Staged(staged),
+                Outcome::Null(error) => Body::Null(Failure::new(element.label.as_deref(), &error)),
+            })
         })
     });
     let bodies = try_join_all(fetches).await?;
@@ -187,7 +192,9 @@ impl OpenGroup {
         }
         for (target, values) in values {
             let Target { name, size, content_type, sha256, .. } = &plan.targets[target];
-            for (row, details) in patch.put_blobs(name, values).await? {
+            for (row, details) in
+                patch.put_blobs(name, values, !self.covered.insert(name.clone())).await?
+            {
                 edit(*size, row, details.size.map(|size| size.to_string()));
                 edit(*content_type, row, details.content_type.map(String::from));
                 edit(*sha256, row, details.sha256);
@@ -229,7 +236,10 @@ impl SinkWriter for MendWriter {
         for (group, cells) in work {
             self.arrived += 1;
             let (notes, unanswered) = (group.notes.clone(), cells.len());
-            let open = OpenGroup { group, notes, unanswered, answers: Vec::new() };
+            let blob_files = group.part.data_files().iter().filter(|file| is_blob_file(file));
+            let covered =
+                blob_files.flat_map(|file| file.write_cols.iter().flatten().cloned()).collect();
+            let open = OpenGroup { group, notes, covered, unanswered, answers: Vec::new() };
             self.open.insert(self.arrived, open);
             self.queued.extend(cells.into_iter().map(|cell| (self.arrived, cell)));
         }

@@ -1,5 +1,7 @@
 //! The sink's side in the coordinator: recovery, commits, and the life of partitions.
 
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use arrow_schema::Schema;
@@ -14,6 +16,7 @@ use super::write::routed::RoutedWriter;
 use super::{BlobSink, BlobWriter, SealedFiles, SinkError, schema};
 use crate::table::TableError;
 use crate::table::commit::Committer;
+use crate::table::key_writer::KeyWriter;
 
 /// What a sink's router, writers and committer share. Notices travel through it, outside the data
 /// channels, which may be full.
@@ -24,6 +27,8 @@ pub(super) struct Destination {
     pub committed: watch::Sender<u64>,
     /// Part of every data file's name, which ties the file to its job.
     pub file_tag: watch::Sender<String>,
+    /// Routers that can send nothing until a partition's unfinished rows are written.
+    pub blocked_routers: AtomicUsize,
     plan: OnceCell<Arc<Plan>>,
     /// When the table was created, which tells it from an earlier one in the same place.
     birth: OnceLock<i64>,
@@ -31,8 +36,8 @@ pub(super) struct Destination {
 
 impl Destination {
     pub(super) fn new(settings: Settings) -> Arc<Self> {
-        let (routes, committed, file_tag, plan, birth) = Default::default();
-        Arc::new(Self { settings, routes, committed, file_tag, plan, birth })
+        let (routes, committed, file_tag, blocked_routers, plan, birth) = Default::default();
+        Arc::new(Self { settings, routes, committed, file_tag, blocked_routers, plan, birth })
     }
 
     /// The first call creates or checks the table.
@@ -50,10 +55,11 @@ impl Destination {
             };
             self.note_birth(&table).await?;
             schema::warn_of_differences(&self.settings, &table);
-            let plan = Plan::new(&self.settings, table, input)?;
+            let mut plan = Plan::new(&self.settings, table, input)?;
             if let Some((job, count)) = &self.settings.shards {
                 address.agree_on_shards(job, *count).await?;
             }
+            plan.table = address.set_options(plan.table, &plan.fetcher.rules()).await?;
             Ok(Arc::new(plan))
         };
         self.plan.get_or_try_init(make).await
@@ -69,7 +75,11 @@ impl Destination {
 #[derive(Serialize, Deserialize)]
 enum Stored {
     V1 { table_birth: Option<i64>, lifecycle: Option<Lifecycle> },
+    V2 { table_birth: Option<i64>, lifecycle: Option<Lifecycle>, sources: Sources },
 }
+
+/// For each BLOB column that the job has filled, the column that it came from, in lower case.
+type Sources = BTreeMap<String, String>;
 
 /// The committer of one attempt.
 pub(super) struct Coordination {
@@ -77,6 +87,8 @@ pub(super) struct Coordination {
     context: TaskContext,
     committer: Committer,
     lifecycle: Option<Lifecycle>,
+    sources: Sources,
+    key_writer: Option<KeyWriter>,
 }
 
 impl Coordination {
@@ -86,9 +98,12 @@ impl Coordination {
     ) -> Result<Self, TaskError> {
         let settings = &destination.settings;
         settings.check()?;
-        let (known_birth, lifecycle) = match recovery.saved().all()?.pop() {
-            Some(Stored::V1 { table_birth, lifecycle }) => (table_birth, lifecycle),
-            None => (None, None),
+        let (known_birth, lifecycle, sources) = match recovery.saved().all()?.pop() {
+            Some(Stored::V1 { table_birth, lifecycle }) => (table_birth, lifecycle, Sources::new()),
+            Some(Stored::V2 { table_birth, lifecycle, sources }) => {
+                (table_birth, lifecycle, sources)
+            }
+            None => Default::default(),
         };
         let table = settings.table.load().await?;
         let birth = match &table {
@@ -98,7 +113,16 @@ impl Coordination {
         if known_birth.is_some() && known_birth != birth {
             return Err(TableError::Replaced(settings.table.location().to_owned()).into());
         }
-        let committer = Committer::recover(&settings.table, table.as_ref(), recovery).await?;
+        let mut key_writer = None;
+        if !settings.primary_key.is_empty() {
+            key_writer = Some(KeyWriter::claim(&settings.table, recovery.commit_user()).await?);
+        }
+        let mut committer = Committer::recover(&settings.table, table.as_ref(), recovery).await?;
+        committer.repair().await?;
+        let context = recovery.context().clone();
+        context
+            .counter("earlier.rows")
+            .set(committer.rows().saturating_sub(context.counter("committed.rows").get()));
         let lifecycle = settings.retention.as_ref().map(|it| Lifecycle::resume(lifecycle, it));
         let lifecycle = lifecycle.transpose()?;
         if let Some(input) = &settings.input {
@@ -108,9 +132,28 @@ impl Coordination {
         settings.overlay.iter().for_each(|layers| drop(layers.send_replace(Default::default())));
         destination.committed.send_replace(recovery.epoch());
         destination.file_tag.send_replace(crate::table::commit::file_tag(recovery.commit_user()));
-        let this = Self { destination, context: recovery.context().clone(), committer, lifecycle };
+        let this = Self { destination, context, committer, lifecycle, sources, key_writer };
         this.publish_routes();
         Ok(this)
+    }
+
+    /// Refuses to fill a column from another source than the job's committed rows came from. It
+    /// runs after the recovery commit, so that a job that stored nothing can be corrected.
+    fn check_sources(&mut self) -> Result<(), SinkError> {
+        for column in &self.destination.settings.columns {
+            let (target, source) = (column.target.to_lowercase(), column.source.to_lowercase());
+            if let Some(earlier) = self.sources.insert(target, source.clone())
+                && earlier != source
+                && self.committer.has_committed()
+            {
+                let target = &column.target;
+                return Err(SinkError::refused(format!(
+                    "this job has filled `{target}` from `{earlier}`, and `{source}` would mix two \
+                     sources in one column; go on with --fetch {earlier}:{target}, or use a new table"
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn publish_routes(&self) {
@@ -127,7 +170,8 @@ impl Coordination {
             self.context.fail_point("lifecycle.frozen")?;
         }
         let table_birth = self.destination.birth.get().copied();
-        Ok(snapshot.put(&Stored::V1 { table_birth, lifecycle: self.lifecycle.clone() })?)
+        let (lifecycle, sources) = (self.lifecycle.clone(), self.sources.clone());
+        Ok(snapshot.put(&Stored::V2 { table_birth, lifecycle, sources })?)
     }
 
     async fn commit(&mut self, epoch: u64, sealed: Vec<SealedFiles>) -> Result<(), TaskError> {
@@ -136,14 +180,21 @@ impl Coordination {
         for files in &sealed {
             messages.extend(files.messages().map_err(address.fault("recover a commit to"))?);
         }
+        self.committer.repair().await?;
         if !messages.is_empty() {
+            if let Some(key_writer) = &self.key_writer {
+                key_writer.confirm().await?;
+            }
             let table = match self.destination.plan.get() {
                 Some(plan) => plan.table.clone(),
                 None => address.open().await?,
             };
             self.context.fail_point("table.before_commit")?;
-            self.committer.commit(&table, epoch, messages).await?;
+            self.committer
+                .commit(&table, epoch, messages, sealed.iter().map(SealedFiles::rows).sum())
+                .await?;
             self.context.fail_point("table.after_commit")?;
+            self.committer.repair().await?;
             sealed.iter().for_each(|files| files.count(&self.context));
         }
         self.destination.committed.send_replace(epoch);
@@ -158,6 +209,8 @@ impl Coordination {
 
 impl BlobSink {
     async fn start(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        // The last attempt's lock must go first.
+        self.coordination = None;
         self.coordination =
             Some(Coordination::recover(self.destination().clone(), recovery).await?);
         Ok(())
@@ -191,6 +244,7 @@ impl Sink for BlobSink {
                 "parallel upserts need the sink's router to keep each key in order; use `attach`";
             return Err(SinkError::refused(reason).into());
         }
+        self.coordination()?.check_sources()?;
         BlobWriter::open(self.destination().clone(), context, saved, false).await
     }
 
@@ -219,6 +273,7 @@ impl Sink for Routed {
         context: &TaskContext,
         saved: &Saved,
     ) -> Result<RoutedWriter, TaskError> {
+        self.0.coordination()?.check_sources()?;
         BlobWriter::open(self.0.destination().clone(), context, saved, true)
             .await
             .map(RoutedWriter::new)

@@ -202,6 +202,14 @@ impl Plan {
         self.columns.iter().any(|(column, _)| column.name() == field.name())
     }
 
+    /// The BLOB columns that get files of NULLs. Other engines cannot read rows that no file covers.
+    pub(super) fn unfilled_blobs(&self) -> impl Iterator<Item = &Field> {
+        let references = self.table.schema().core_options().blob_descriptor_fields();
+        let unfilled =
+            self.columns.iter().filter(|(_, fill)| matches!(fill, Fill::Null) && !self.has_key());
+        unfilled.map(|(field, _)| field).filter(move |field| !references.contains(field.name()))
+    }
+
     pub(super) fn has_key(&self) -> bool {
         !self.key_columns.is_empty()
     }

@@ -10,12 +10,16 @@ use super::{Detail, SinkError};
 use crate::batch::convert::storable;
 use crate::blob::{Layout, arrays};
 use crate::column::{self, ColumnError};
+use crate::fetch::Fetcher;
 use crate::fetch::rows::ColumnReader;
 
 /// A new table records under this prefix, for each BLOB column, the column that it came from.
 pub(crate) const SOURCE_OPTION: &str = "blobflow.source.";
 /// Likewise the column of expected hashes, so that a retry checks them too.
 pub(crate) const HASH_OPTION: &str = "blobflow.hash.";
+
+/// The Parquet writer takes about 30 KB of memory for each column.
+const MOST_COLUMNS: usize = 4096;
 
 /// A column that the sink fills with a fact about a BLOB column.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +54,13 @@ pub(super) fn for_new_table(
     settings: &Settings,
     input: &Schema,
 ) -> Result<spec::Schema, TaskError> {
+    if input.fields().len() > MOST_COLUMNS {
+        let count = input.fields().len();
+        let reason = format!(
+            "the input has {count} columns, and a new table takes up to {MOST_COLUMNS}; keep fewer"
+        );
+        return Err(SinkError::refused(reason).into());
+    }
     let mut consumed = Vec::new();
     let mut added = Vec::new();
     let mut schema = spec::Schema::builder();
@@ -111,7 +122,8 @@ pub(super) fn for_new_table(
     if !partitions.is_empty() {
         schema = schema.partition_keys(partitions).option("partition.legacy-name", "false");
     }
-    let schema = schema.options(settings.options.iter().cloned()).build();
+    let rules = settings.fetcher.iter().flat_map(Fetcher::rules);
+    let schema = schema.options(rules.chain(settings.options.iter().cloned())).build();
     let schema = schema.map_err(|error| {
         SinkError::refused(format!(
             "Paimon refuses this table: {error}; rename that column or change that option"

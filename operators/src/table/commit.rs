@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use blobflow_runtime::{Counter, Recovery};
@@ -15,12 +16,17 @@ use paimon::spec::Snapshot;
 use paimon::{CommitMessage, TableCommit};
 
 use super::exclusive::Attempt;
+use super::last_commit::{LastCommit, is_listed};
 use super::{Table, TableError, manifests};
 
 /// Snapshots that are read at once.
 const READ_AHEAD: usize = 16;
 /// The longest pause after a lost race, in units of the time that the try took.
 const LONGEST_BACKOFF: u32 = 8;
+
+/// Another engine looks whether a snapshot's name is free and then renames its own onto it. This is
+/// how long that is given to happen before a commit counts as done.
+const RENAME_GRACE: Duration = Duration::from_millis(200);
 
 /// One commit user's commits to one table.
 pub(crate) struct Committer {
@@ -32,6 +38,10 @@ pub(crate) struct Committer {
     seen: i64,
     /// The user's last epoch up to there.
     committed_epoch: i64,
+    /// The table and the job's last commit to it.
+    last: Option<(paimon::Table, LastCommit)>,
+    /// Whether a snapshot of another engine has been seen.
+    has_rivals: AtomicBool,
     snapshot: Counter,
     conflicts: Counter,
 }
@@ -50,39 +60,133 @@ impl Committer {
             recovered_epoch: recovery.epoch(),
             seen: 0,
             committed_epoch: 0,
+            last: None,
+            has_rivals: AtomicBool::new(false),
             snapshot: recovery.context().counter("snapshot"),
             conflicts: recovery.context().counter("commit.conflicts"),
         };
         let Some(table) = table else { return Ok(this) };
         let latest = table.snapshot_manager().get_latest_snapshot_id().await;
         this.seen = latest.map_err(address.fault("read"))?.unwrap_or(0);
-        let related = |it: &str| it == this.user || recovery.is_namesake(it);
+        let is_ahead = |user: &str, epoch: u64| match user == recovery.commit_user() {
+            true => epoch > recovery.epoch(),
+            false => recovery.is_namesake(user),
+        };
+        let ahead =
+            |snapshot| TableError::AheadOfState { table: address.location().to_owned(), snapshot };
+        let related = |user: &str| this.is_own(user) || recovery.is_namesake(user);
         let last = last_among(table, 1..this.seen + 1, related).await;
         if let Some(last) = last.map_err(address.fault("read"))? {
-            if last.commit_user() != this.user || last.commit_identifier() > recovery.epoch() as i64
-            {
-                let table = address.location().to_owned();
-                return Err(TableError::AheadOfState { table, snapshot: last.id() });
+            if is_ahead(last.commit_user(), last.commit_identifier().cast_unsigned()) {
+                return Err(ahead(last.id()));
             }
             this.note(&last);
+        }
+        let earliest = earliest(table).await.map_err(address.fault("read"))?;
+        for record in LastCommit::of_job(address, &this.user).await? {
+            // A snapshot that is gone without having expired was rolled back.
+            if record.snapshot < earliest && is_ahead(&record.user, record.epoch) {
+                return Err(ahead(record.snapshot));
+            }
+            if record.user == this.user && record.epoch <= recovery.epoch() {
+                this.snapshot.set(this.snapshot.get().max(record.snapshot.cast_unsigned()));
+                this.last = Some((table.clone(), record));
+            }
         }
         Ok(this)
     }
 
-    /// Commits `messages` unless `epoch` is there already.
-    ///
-    /// A lost race is tried again without limit, since it means that another commit went through.
+    pub(crate) fn has_committed(&self) -> bool {
+        self.committed_epoch > 0 || self.last.is_some()
+    }
+
+    /// The rows of the job's commits in all its runs, as far as the table remembers.
+    pub(crate) fn rows(&self) -> u64 {
+        self.last.as_ref().map_or(0, |(_, last)| last.rows)
+    }
+
+    /// Commits `messages`, which hold this many rows, unless `epoch` is there already.
     pub(crate) async fn commit(
         &mut self,
         table: &paimon::Table,
         epoch: u64,
         messages: Vec<CommitMessage>,
+        rows: u64,
+    ) -> Result<(), TableError> {
+        let (address, last) = (self.address.clone(), self.last.as_ref().map(|it| &it.1));
+        if last.is_some_and(|last| last.epoch == epoch) {
+            return Ok(());
+        }
+        let is_recovered = epoch <= self.recovered_epoch;
+        let is_unknown = is_recovered && self.committed_epoch < epoch.cast_signed();
+        if !(is_unknown && is_listed(table, &messages).await.map_err(address.fault("read"))?) {
+            self.publish(table, epoch, &messages, is_recovered).await?;
+        }
+        let (snapshot, rows) = (self.snapshot.get().cast_signed(), self.rows() + rows);
+        let record = LastCommit::new(&self.user, epoch, snapshot, rows, &messages);
+        self.remember(table, record.map_err(address.fault("commit to"))?).await?;
+        if self.has_rivals.load(Relaxed) {
+            tokio::time::sleep(RENAME_GRACE).await;
+        }
+        Ok(())
+    }
+
+    async fn remember(
+        &mut self,
+        table: &paimon::Table,
+        record: LastCommit,
+    ) -> Result<(), TableError> {
+        self.last.insert((table.clone(), record)).1.write(&self.address).await
+    }
+
+    /// The id of the job's last snapshot, if another writer has put its own in that place.
+    pub(crate) async fn replaced_snapshot(&self) -> Result<Option<i64>, TableError> {
+        let Some((table, last)) = &self.last else { return Ok(None) };
+        let found = read(table, last.snapshot).await.map_err(self.address.fault("read"))?;
+        Ok(found.filter(|it| !self.is_own(it.commit_user())).map(|it| it.id()))
+    }
+
+    /// Commits the last epoch again if it was lost with its snapshot.
+    pub(crate) async fn repair(&mut self) -> Result<(), TableError> {
+        let replaced = self.replaced_snapshot().await?;
+        let Some((snapshot, (table, mut last))) = replaced.zip(self.last.clone()) else {
+            return Ok(());
+        };
+        let address = self.address.clone();
+        let messages = last.messages().map_err(address.fault("recover a commit to"))?;
+        // No snapshot has this id, so the question does not come up again.
+        last.snapshot = 0;
+        // A later snapshot may have been built on ours before it was replaced.
+        if !is_listed(&table, &messages).await.map_err(address.fault("read"))? {
+            tracing::warn!(
+                snapshot,
+                "another writer replaced this job's snapshot; committing again"
+            );
+            self.committed_epoch = 0;
+            match self.publish(&table, last.epoch, &messages, true).await {
+                Err(TableError::FilesGone { .. }) => tracing::warn!(
+                    "its files are gone, as after a rollback; start a new job to write its rows again"
+                ),
+                published => {
+                    last.snapshot = published.map(|()| self.snapshot.get().cast_signed())?
+                }
+            }
+        }
+        self.remember(&table, last).await
+    }
+
+    /// A lost race is tried again without limit, since it means that another commit went through.
+    async fn publish(
+        &mut self,
+        table: &paimon::Table,
+        epoch: u64,
+        messages: &[CommitMessage],
+        is_recovered: bool,
     ) -> Result<(), TableError> {
         let address = self.address.clone();
         let _turn = Turn::take(&address).await.map_err(address.fault("lock"))?;
         let known_epoch = self.committed_epoch;
         self.skip_ahead(table).await.map_err(address.fault("read"))?;
-        let is_recovered = epoch <= self.recovered_epoch;
         let mut tries = 0;
         loop {
             self.catch_up(table).await.map_err(address.fault("read"))?;
@@ -93,11 +197,11 @@ impl Committer {
             }
             let (started, attempt) = (Instant::now(), Attempt::after(self.seen));
             let commit = TableCommit::new(address.for_attempt(table, &attempt)?, self.user.clone());
-            // This also checks that the files are still there, which scans the table.
+            // The first also checks that the files are still there.
             let result = if is_recovered && tries == 0 {
-                commit.filter_and_commit(vec![(epoch as i64, messages.clone())]).await.map(drop)
+                commit.filter_and_commit(vec![(epoch as i64, messages.to_vec())]).await.map(drop)
             } else {
-                commit.commit_with_identifier(messages.clone(), epoch as i64).await
+                commit.commit_with_identifier(messages.to_vec(), epoch as i64).await
             };
             let Err(error) = result else {
                 (self.seen, self.committed_epoch) = (self.seen + 1, epoch as i64);
@@ -108,6 +212,11 @@ impl Committer {
                 }
                 return Ok(());
             };
+            if let Some(file) = attempt.missing_file().filter(|_| is_recovered) {
+                let earliest = earliest(table).await.map_err(address.fault("read"))?;
+                let maybe_committed = earliest > self.snapshot.get().cast_signed() + 1;
+                return Err(TableError::FilesGone { epoch, file, maybe_committed });
+            }
             let took = started.elapsed();
             let winner = match attempt.was_published() {
                 true => read(table, self.seen + 1).await.ok().flatten(),
@@ -135,7 +244,7 @@ impl Committer {
             Some(id) if read(table, id).await?.is_some() => id,
             _ => table.snapshot_manager().get_latest_snapshot_id().await?.unwrap_or(0),
         };
-        let own = last_among(table, self.seen + 1..latest + 1, |user| user == self.user).await?;
+        let own = last_among(table, self.seen + 1..latest + 1, |user| self.is_own(user)).await?;
         own.iter().for_each(|snapshot| self.note(snapshot));
         self.seen = self.seen.max(latest);
         Ok(())
@@ -149,8 +258,14 @@ impl Committer {
         Ok(())
     }
 
+    /// Also notes whether other engines write to the table.
+    fn is_own(&self, user: &str) -> bool {
+        self.has_rivals.fetch_or(!user.starts_with("blobflow"), Relaxed);
+        user == self.user
+    }
+
     fn note(&mut self, snapshot: &Snapshot) {
-        if snapshot.commit_user() == self.user {
+        if self.is_own(snapshot.commit_user()) {
             self.committed_epoch = snapshot.commit_identifier();
             self.snapshot.set(snapshot.id().cast_unsigned());
         }
@@ -187,18 +302,15 @@ pub(crate) fn file_tag(commit_user: &str) -> String {
 
 pub(super) async fn read(table: &paimon::Table, id: i64) -> paimon::Result<Option<Snapshot>> {
     let path = format!("{}/snapshot/snapshot-{id}", table.location());
-    match table.file_io().new_input(&path)?.read().await {
-        Ok(json) => serde_json::from_slice(&json).map_err(|cause| paimon::Error::DataInvalid {
-            message: format!("{path} is not a snapshot"),
-            source: Some(cause.into()),
-        }),
-        Err(paimon::Error::IoUnexpected { source, .. })
-            if source.kind() == opendal::ErrorKind::NotFound =>
-        {
-            Ok(None)
-        }
-        Err(error) => Err(error),
-    }
+    let Some(json) = super::read_if_present(table.file_io(), &path).await? else { return Ok(None) };
+    serde_json::from_slice(&json).map_err(|cause| paimon::Error::DataInvalid {
+        message: format!("{path} is not a snapshot"),
+        source: Some(cause.into()),
+    })
+}
+
+async fn earliest(table: &paimon::Table) -> paimon::Result<i64> {
+    Ok(table.snapshot_manager().earliest_snapshot_id().await?.unwrap_or(0))
 }
 
 /// The newest snapshot whose commit user is `wanted`, of those in `ids` that have not expired.

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use opendal::raw::{
     OpCopier, OpCopy, OpCreateDir, OpList, OpPresign, OpRead, OpRename, OpStat, OpWrite,
@@ -20,7 +20,7 @@ use opendal::{
 };
 use tempfile::TempPath;
 
-use super::whole_file::LocalReader;
+use super::local_reader::LocalReader;
 use crate::lock;
 use crate::storage::{Bucket, describe};
 
@@ -40,6 +40,7 @@ pub(super) struct Attempt {
     base: i64,
     manifests: Mutex<Vec<String>>,
     published: AtomicBool,
+    missing_file: OnceLock<String>,
 }
 
 impl Attempt {
@@ -50,6 +51,11 @@ impl Attempt {
     /// Whether it got as far as its snapshot, whatever became of that.
     pub(super) fn was_published(&self) -> bool {
         self.published.load(Ordering::Relaxed)
+    }
+
+    /// The name of a data file that it looked for and did not find.
+    pub(super) fn missing_file(&self) -> Option<String> {
+        self.missing_file.get().cloned()
     }
 
     /// The names of the files that it wrote into `manifest/`.
@@ -214,7 +220,14 @@ impl Service for Exclusive {
     }
 
     async fn stat(&self, cx: &Context, path: &str, op: OpStat) -> Result<RpStat> {
-        self.inner.stat(cx, path, op).await
+        let (found, (folder, name)) = (self.inner.stat(cx, path, op).await, last_parts(path));
+        if let (Some(attempt), Err(error)) = (&self.attempt, &found)
+            && error.kind() == ErrorKind::NotFound
+            && folder.starts_with("bucket-")
+        {
+            attempt.missing_file.get_or_init(|| name.to_owned());
+        }
+        found
     }
 
     fn delete(&self, cx: &Context) -> Result<Self::Deleter> {

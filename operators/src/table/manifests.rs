@@ -57,7 +57,7 @@ pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Resu
     Ok(())
 }
 
-async fn manifests_of(
+pub(super) async fn manifests_of(
     table: &paimon::Table,
     snapshot: &Snapshot,
 ) -> paimon::Result<Vec<ManifestFileMeta>> {

@@ -1,12 +1,16 @@
 //! Where a Paimon table is, and how blobflow opens and commits to it.
 
 pub(crate) mod commit;
+mod consumer;
 mod exclusive;
+pub(crate) mod fault;
+pub(crate) mod key_writer;
+pub(crate) mod last_commit;
+mod local_reader;
 mod manifests;
 pub(crate) mod options;
 mod routes;
 mod shards;
-mod whole_file;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,7 +19,7 @@ use std::sync::Arc;
 use blobflow_runtime::{BoxError, StateDir};
 use paimon::catalog::Identifier;
 use paimon::io::{FileIO, FileIOBuilder};
-use paimon::spec::{DataType, Schema, TableSchema};
+use paimon::spec::{DataType, Schema, SchemaChange, TableSchema};
 use paimon::table::SchemaManager;
 
 use crate::storage::{self, Object, Storage, StorageError};
@@ -109,6 +113,20 @@ impl Table {
         Path::new(&self.location).join("blobflow")
     }
 
+    /// Reads a file in that folder, if it exists.
+    async fn read_own(&self, name: &str) -> Result<Option<bytes::Bytes>, TableError> {
+        let path = format!("{}/blobflow/{name}", self.location);
+        read_if_present(&self.file_io(None)?, &path).await.map_err(self.fault("read"))
+    }
+
+    /// Writes or replaces a file in that folder.
+    async fn write_own(&self, name: &str, bytes: Vec<u8>) -> Result<(), TableError> {
+        let (io, path) = (self.file_io(None)?, format!("{}/blobflow/{name}", self.location));
+        async { io.new_output(&path)?.write(bytes.into()).await }
+            .await
+            .map_err(self.fault("write to"))
+    }
+
     /// Opens the table with its latest schema, if it exists.
     pub(crate) async fn load(&self) -> Result<Option<paimon::Table>, TableError> {
         let schemas = SchemaManager::new(self.file_io(None)?, self.location.clone());
@@ -139,6 +157,25 @@ impl Table {
         self.open().await
     }
 
+    /// Gives the table these options, in a new schema if it lacks any.
+    pub(crate) async fn set_options(
+        &self,
+        mut table: paimon::Table,
+        options: &[(String, String)],
+    ) -> Result<paimon::Table, TableError> {
+        // A rival may publish the next schema first.
+        while options.iter().any(|(key, value)| table.schema().options().get(key) != Some(value)) {
+            let changes =
+                options.iter().cloned().map(|(key, value)| SchemaChange::set_option(key, value));
+            let next =
+                table.schema().apply_changes(changes.collect()).map_err(self.fault("alter"))?;
+            let json = serde_json::to_vec_pretty(&next).map_err(self.fault("alter"))?;
+            self.publish("schema", &format!("schema-{}", next.id()), json).await?;
+            table = self.open().await?;
+        }
+        Ok(table)
+    }
+
     /// Creates a file whole, unless it exists.
     async fn publish(&self, folder: &str, name: &str, bytes: Vec<u8>) -> Result<(), TableError> {
         self.check_exclusive().await?;
@@ -166,7 +203,7 @@ impl Table {
         move |cause| TableError::Storage {
             action,
             table: self.location.clone(),
-            cause: concise(cause.into()),
+            cause: fault::concise(cause.into()),
         }
     }
 
@@ -185,16 +222,15 @@ impl Table {
     }
 }
 
-/// A store's failure without the layers around it, which spell out the whole response.
-fn concise(cause: BoxError) -> BoxError {
-    let first: &(dyn std::error::Error + 'static) = &*cause;
-    let remote = std::iter::successors(Some(first), |error| error.source()).find_map(|error| {
-        let boxed = || error.downcast_ref::<Box<opendal::Error>>().map(AsRef::as_ref);
-        let error = error.downcast_ref::<opendal::Error>().or_else(boxed)?;
-        let is_local = std::error::Error::source(error).is_some_and(|it| it.is::<io::Error>());
-        (!is_local).then(|| storage::describe(error))
-    });
-    remote.map_or(cause, BoxError::from)
+async fn read_if_present(io: &FileIO, path: &str) -> paimon::Result<Option<bytes::Bytes>> {
+    match io.new_input(path)?.read().await {
+        Err(paimon::Error::IoUnexpected { source, .. })
+            if source.kind() == opendal::ErrorKind::NotFound =>
+        {
+            Ok(None)
+        }
+        read => read.map(Some),
+    }
 }
 
 /// Whether a column is `BLOB`, `ARRAY<BLOB>` or `MAP<K, BLOB>`.
@@ -230,6 +266,9 @@ fn warehouse_folder(warehouse: &Path) -> Result<String, TableError> {
     let path = resolve().map_err(|error| refuse(error.to_string()))?;
     path.into_os_string().into_string().map_err(|_| refuse("it is not UTF-8".into()))
 }
+
+const AFTER_EXPIRY: &str = ". Snapshots have expired since, so first see whether the table has \
+    those rows. If it has, leave the checkpoint, and create an empty file `committed-NUMBER` beside it";
 
 /// Why a table cannot be named, opened or committed to.
 #[derive(Debug, thiserror::Error)]
@@ -285,6 +324,28 @@ pub enum TableError {
         /// The snapshot that the state lacks.
         snapshot: i64,
     },
+    /// The files of a checkpoint that awaits its commit were deleted.
+    #[error(
+        "checkpoint {epoch} of this job awaits its commit, and its file {file} is gone, probably \
+         removed as an orphan; to fetch its rows again, delete the `checkpoint-` files whose names \
+         end in `-{epoch}` from the job's state, and run the job again{}",
+        if *maybe_committed { AFTER_EXPIRY } else { "" }
+    )]
+    #[non_exhaustive]
+    FilesGone {
+        /// The checkpoint's number.
+        epoch: u64,
+        /// The first file that is missing.
+        file: String,
+        /// Whether snapshots that could have held the commit have expired.
+        maybe_committed: bool,
+    },
+    /// Another job writes to this primary-key table.
+    #[error(
+        "another job writes to the primary-key table at {0}, and two at once could let a key's \
+         older row win; run this one again when the other has ended"
+    )]
+    SecondWriter(String),
     /// The job's state belongs to a table that was dropped.
     #[error(
         "the job's state belongs to another table than the one at {0}, so resuming would skip \

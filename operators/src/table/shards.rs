@@ -14,9 +14,7 @@ impl Table {
         };
         let name = format!("{RECORD}{}", job.bytes().map(escape).collect::<String>());
         self.publish("blobflow", &name, count.to_string().into()).await?;
-        let (io, path) = (self.file_io(None)?, format!("{}/blobflow/{name}", self.location));
-        let recorded = async { io.new_input(&path)?.read().await };
-        let recorded = recorded.await.map_err(self.fault("read"))?;
+        let recorded = self.read_own(&name).await?.unwrap_or_default();
         match String::from_utf8_lossy(&recorded).trim() {
             was if was == count.to_string() => Ok(()),
             was => Err(TableError::ShardsChanged { job: job.into(), was: was.into(), now: count }),

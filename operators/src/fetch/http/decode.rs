@@ -35,9 +35,13 @@ pub(super) enum Coding {
 }
 
 /// The codings in the order they were applied.
-pub(super) fn codings(headers: &HeaderMap) -> Result<Vec<Coding>, LinkError> {
+pub(super) fn codings(
+    headers: &HeaderMap,
+    keep_content_encoding: bool,
+) -> Result<Vec<Coding>, LinkError> {
     let undecodable = || LinkError::new(Reason::Body, "the content encoding is not supported");
-    let values = headers.get_all(CONTENT_ENCODING).iter().chain(headers.get_all(TRANSFER_ENCODING));
+    let content = headers.get_all(CONTENT_ENCODING).iter().filter(|_| !keep_content_encoding);
+    let values = content.chain(headers.get_all(TRANSFER_ENCODING));
     let mut codings = Vec::new();
     for name in values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')) {
         codings.push(match &*name.trim_ascii().to_ascii_lowercase() {

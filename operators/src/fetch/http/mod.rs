@@ -12,13 +12,13 @@ mod recovery;
 mod request;
 mod resolver;
 mod robots;
+mod robots_txt;
 mod route;
 mod tls;
 mod transport;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use url::Url;
 
@@ -58,7 +58,7 @@ impl Web {
 pub(super) struct Site {
     route: OnceLock<Box<route::Route>>,
     addresses: Arc<dns::Addresses>,
-    robots: OnceCell<robots::Rules>,
+    robots: robots::Cache,
 }
 
 impl Site {

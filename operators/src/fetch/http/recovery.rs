@@ -103,7 +103,7 @@ impl Download<'_, '_, '_, '_> {
         let Answer { response, lease: _lease } =
             self.requester.get(url, &headers, settings.robots_txt).await?;
 
-        let codings = codings(response.headers());
+        let codings = codings(response.headers(), settings.keep_encoding);
         let plain = codings.as_ref().is_ok_and(Vec::is_empty);
         let span = match response.status().as_u16() {
             200 | 203 | 204 => {

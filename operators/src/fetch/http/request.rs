@@ -140,6 +140,11 @@ impl<'a> Requester<'a> {
         self.has_turn = false;
     }
 
+    /// The tries that `robots.txt` took are not the object's.
+    pub fn forget_tries(&mut self) {
+        self.tries = Tries::default();
+    }
+
     pub async fn rest(&mut self, delay: Duration) {
         if !delay.is_zero() {
             self.step_aside();

@@ -1,25 +1,29 @@
 //! A site's ways to opt out: the `X-Robots-Tag` header, and `robots.txt` (RFC 9309).
 
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
 use futures::future::BoxFuture;
 use http::HeaderMap;
+use tokio::time::Instant;
 use url::{Position, Url};
 
 use super::decode::{Body, Broken, codings};
-use super::request::{Answer, Requester, status_error};
+use super::request::{Answer, Requester, jittered, status_error};
+use super::robots_txt::{Rules, product};
 use crate::fetch::builder::Settings;
 use crate::fetch::error::{Fault, LinkError, Reason};
 use crate::fetch::hosts::Host;
+use crate::lock;
 
 /// The RFC asks that at least 500 KiB be read.
 const MAX_FILE: usize = 512 << 10;
+/// In units of the first backoff, so 30 s by default: how long a host's rows wait for a file that
+/// cannot be read, and then how long they fail without asking for it again.
+const PATIENCE: u32 = 120;
 /// Directives whose colon is followed by a value, and does not end a crawler's name.
 const WITH_VALUE: [&str; 4] =
     ["unavailable_after", "max-snippet", "max-image-preview", "max-video-preview"];
-
-/// The product name at the start of a user agent.
-fn product(user_agent: &str) -> &str {
-    user_agent.trim().split(['/', ' ']).next().unwrap_or_default()
-}
 
 pub(super) fn check_tags(headers: &HeaderMap, settings: &Settings) -> Result<(), LinkError> {
     for value in headers.get_all("x-robots-tag") {
@@ -49,6 +53,51 @@ fn opt_out<'a>(value: &'a str, agent: &str, tags: &[String]) -> Option<&'a str> 
     None
 }
 
+/// What is known about one host's `robots.txt`.
+#[derive(Default)]
+pub(super) struct Cache {
+    /// The rules or why there are none, and until when that holds.
+    latest: Mutex<Option<(Verdict, Instant)>>,
+    reading: tokio::sync::Mutex<()>,
+}
+
+type Verdict = Result<Arc<Rules>, LinkError>;
+
+impl Cache {
+    fn current(&self) -> Option<Verdict> {
+        lock(&self.latest).clone().filter(|(_, until)| *until > Instant::now()).map(|it| it.0)
+    }
+
+    /// One element reads the file while the others wait.
+    async fn refresh(&self, requester: &mut Requester<'_>, url: &Url) -> Result<Verdict, Fault> {
+        // The one that reads may need a slot that the waiting ones hold.
+        requester.step_aside();
+        let _alone = requester.watch.excuse(self.reading.lock()).await;
+        if let Some(verdict) = self.current() {
+            return Ok(verdict);
+        }
+        let settings = &requester.task.shared.settings;
+        let (began, patience) = (Instant::now(), settings.backoff * PATIENCE);
+        let earlier = lock(&self.latest).clone().map(|it| it.0);
+        let (verdict, lifetime) = loop {
+            match (read(requester, url).await?, &earlier) {
+                (Ok(rules), _) => break (Ok(rules), settings.robots_lifetime),
+                // The RFC lets old rules stand while the file is unreachable.
+                (Err(_), Some(Ok(rules))) => break (Ok(rules.clone()), patience),
+                (Err(_), None) if settings.retries > 0 && began.elapsed() < patience => {
+                    requester.step_aside();
+                    let pause = jittered(patience / 16).max(Duration::from_millis(1));
+                    requester.watch.excuse(tokio::time::sleep(pause)).await;
+                }
+                (Err(error), _) => break (Err(error), patience),
+            }
+        };
+        requester.forget_tries();
+        *lock(&self.latest) = Some((verdict.clone(), Instant::now() + lifetime));
+        Ok(verdict)
+    }
+}
+
 /// Boxed, because reading the file makes requests of its own.
 pub(super) fn check<'a>(
     requester: &'a mut Requester<'_>,
@@ -56,128 +105,53 @@ pub(super) fn check<'a>(
     url: &'a Url,
 ) -> BoxFuture<'a, Result<(), Fault>> {
     Box::pin(async move {
-        if !host.site.robots.initialized() {
-            // The one element that reads the file may need a slot that the waiting ones hold.
-            requester.step_aside();
-        }
-        let rules = host.site.robots.get_or_try_init(|| read(requester, url)).await?;
+        let rules = match host.site.robots.current() {
+            Some(verdict) => verdict?,
+            None => host.site.robots.refresh(requester, url).await??,
+        };
         match rules.allow(&url[Position::BeforePath..Position::AfterQuery]) {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(Fault::link(Reason::RobotsTxt, "robots.txt disallows the path")),
-            Err(error) => Err(error.into()),
+            true => Ok(()),
+            false => Err(Fault::link(Reason::RobotsTxt, "robots.txt disallows the path")),
         }
     })
 }
 
-async fn read(requester: &mut Requester<'_>, url: &Url) -> Result<Rules, Fault> {
+/// A file that does not exist forbids nothing. The outer error is about the host as a whole.
+async fn read(requester: &mut Requester<'_>, url: &Url) -> Result<Verdict, Fault> {
     let settings = &requester.task.shared.settings;
     let mut file = url.clone();
     file.set_path("/robots.txt");
     file.set_query(None);
-    // A file that cannot be had forbids everything, and one that does not exist forbids nothing.
-    let closed = |error: LinkError| {
-        let detail = format!("robots.txt is unreachable ({error})");
-        Ok(Rules(Err(LinkError::new(Reason::RobotsTxt, detail))))
+    let unreachable = |error: LinkError| {
+        let detail = format!("cannot read robots.txt ({error})");
+        Ok(Err(LinkError::new(Reason::RobotsUnreachable, detail)))
     };
     let Answer { response, lease: _lease } =
         match requester.get(&file, &HeaderMap::new(), false).await {
             Err(Fault::Link(error)) => match error.reason() {
-                Reason::Redirect => return Ok(Rules(Ok(Vec::new()))),
-                Reason::Http4xx | Reason::Http5xx => return closed(error),
+                Reason::Redirect => return Ok(Ok(Arc::default())),
+                Reason::Http4xx | Reason::Http5xx => return unreachable(error),
                 _ => return Err(error.into()),
             },
             answer => answer?,
         };
     match response.status().as_u16() {
         200..=299 => {}
-        300..=499 => return Ok(Rules(Ok(Vec::new()))),
-        _ => return closed(status_error(response.status())),
+        300..=499 => return Ok(Ok(Arc::default())),
+        _ => return unreachable(status_error(response.status())),
     }
-    let codings = codings(response.headers())?;
+    let codings = codings(response.headers(), false)?;
     let (mut body, mut text) = (Body::new(response, codings), Vec::new());
     while text.len() < MAX_FILE {
         match requester.watch.limit(settings.idle_timeout, body.chunk()).await? {
             Ok(Some(chunk)) => text.extend_from_slice(&chunk),
             Ok(None) => break,
             Err(Broken::Cut(cut)) if cut.maybe_whole => break,
-            Err(Broken::Cut(cut)) => return Err(cut.error.into()),
-            Err(Broken::Corrupt(error)) => return closed(error),
+            Err(Broken::Cut(cut)) => return unreachable(cut.error),
+            Err(Broken::Corrupt(error)) => return unreachable(error),
         }
     }
-    Ok(Rules::parse(&String::from_utf8_lossy(&text), product(&settings.user_agent)))
-}
-
-/// The patterns that apply to us and whether each allows, or why the host is closed.
-pub(super) struct Rules(Result<Vec<(String, bool)>, LinkError>);
-
-impl Rules {
-    fn parse(text: &str, agent: &str) -> Self {
-        let (mut ours, mut anyones) = (None, Vec::new());
-        let (mut names_us, mut names_anyone, mut in_rules) = (false, false, false);
-        for line in text.trim_start_matches('\u{feff}').split(['\n', '\r']) {
-            let line = line.split('#').next().unwrap_or_default();
-            let Some((key, value)) = line.split_once(':') else { continue };
-            let (key, value) = (key.trim().to_ascii_lowercase(), value.trim());
-            if key == "user-agent" {
-                if std::mem::take(&mut in_rules) {
-                    (names_us, names_anyone) = (false, false);
-                }
-                names_anyone |= value == "*";
-                if product(value).eq_ignore_ascii_case(agent) {
-                    names_us = true;
-                    ours.get_or_insert_with(Vec::new);
-                }
-            } else if key == "allow" || key == "disallow" {
-                in_rules = true;
-                let rule = (!value.is_empty()).then(|| (normalise(value), key == "allow"));
-                if names_us {
-                    ours.get_or_insert_with(Vec::new).extend(rule);
-                } else if names_anyone {
-                    anyones.extend(rule);
-                }
-            }
-        }
-        Self(Ok(ours.unwrap_or(anyones)))
-    }
-
-    /// The longest matching pattern decides, and `Allow` wins a tie.
-    fn allow(&self, path: &str) -> Result<bool, LinkError> {
-        let (rules, path) = (self.0.as_ref().map_err(Clone::clone)?, normalise(path));
-        let matching = rules.iter().filter(|(pattern, _)| matches(pattern, &path));
-        let decisive = matching.map(|(pattern, allows)| (pattern.len(), *allows)).max();
-        Ok(decisive.is_none_or(|(_, allows)| allows))
-    }
-}
-
-/// Spells each byte one way: unreserved ones plain, and escapes in upper case.
-fn normalise(path: &str) -> String {
-    let (mut normal, mut rest) = (String::new(), path.as_bytes());
-    while let [first, after @ ..] = rest {
-        let escape =
-            after.get(..2).filter(|_| *first == b'%').and_then(|two| hex::decode(two).ok());
-        let (byte, plain) = match escape.as_deref() {
-            Some(&[byte]) => (byte, byte.is_ascii_alphanumeric() || b"-._~".contains(&byte)),
-            _ => (*first, first.is_ascii_graphic()),
-        };
-        match plain {
-            true => normal.push(byte.into()),
-            false => normal.push_str(&format!("%{byte:02X}")),
-        }
-        rest = if escape.is_some() { &after[2..] } else { after };
-    }
-    normal
-}
-
-fn matches(pattern: &str, path: &str) -> bool {
-    let anchored = pattern.strip_suffix('$');
-    let mut parts = anchored.unwrap_or(pattern).split('*');
-    let Some(mut rest) = path.strip_prefix(parts.next().unwrap_or_default()) else { return false };
-    let Some(last) = parts.next_back() else { return anchored.is_none() || rest.is_empty() };
-    for part in parts {
-        let Some((_, after)) = rest.split_once(part) else { return false };
-        rest = after;
-    }
-    if anchored.is_some() { rest.ends_with(last) } else { rest.contains(last) }
+    Ok(Ok(Rules::parse(&String::from_utf8_lossy(&text), product(&settings.user_agent)).into()))
 }
 
 #[cfg(test)]
@@ -198,22 +172,5 @@ mod tests {
         ] {
             assert_eq!(opt_out(value, "blobflow", &tags).is_some(), opts_out, "{value}");
         }
-    }
-
-    #[test]
-    fn the_longest_rule_of_our_own_group_decides() {
-        let text = "\u{feff}User-agent: *\nDisallow: /\n\nuser-agent: BlobFlow/1\r\nUser-agent: b\n\
-                    Disallow: /a # why\nAllow: /a/open\nDisallow: /*.gif$\nDisallow:\n\
-                    Disallow: /café\nDisallow: /%7ex\nAllow: /tie\nDisallow: /tie\n\
-                    User-agent: c\nDisallow: /c";
-        let rules = Rules::parse(text, "blobflow");
-        for path in ["/", "/a/open/1", "/x.gif?1", "/tie", "/c"] {
-            assert_eq!(rules.allow(path), Ok(true), "{path}");
-        }
-        for path in ["/a", "/about", "/x/y.gif", "/caf%c3%a9/1", "/~x"] {
-            assert_eq!(rules.allow(path), Ok(false), "{path}");
-        }
-        assert_eq!(Rules::parse(text, "stranger").allow("/c/d"), Ok(false));
-        assert_eq!(Rules::parse("<html>", "blobflow").allow("/"), Ok(true));
     }
 }

@@ -60,12 +60,12 @@ async fn an_outage_fails_the_job_and_missing_objects_are_none() {
     for _ in 0..70 {
         assert_null(rig.get(&origin.url(Behaviour::NotFound, 9, "a")).await, Reason::NotFound);
     }
-    assert!(!rig.fetcher.suspects_outage());
+    assert!(!rig.fetcher.0.outage.suspects_outage());
     let forbidden = origin.url(Behaviour::Forbidden, 9, "a");
     for _ in 0..60 {
         assert_null(rig.get(&forbidden).await, Reason::Http4xx);
     }
-    assert!(rig.fetcher.suspects_outage());
+    assert!(rig.fetcher.0.outage.suspects_outage());
     let message = assert_fatal(rig.get(&forbidden).await).to_string();
     assert!(message.contains("pass --max-failure-ratio 1"), "{message}");
     assert_eq!(["null_missing", "null_failure", "fatal"].map(|name| rig.count(name)), [70, 60, 1]);

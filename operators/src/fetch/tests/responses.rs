@@ -194,7 +194,74 @@ async fn robots_txt_is_read_once_and_only_on_request() {
     let with_status =
         |status| scripted(move |x| x.reply(if x.path == "/x" { 200 } else { status }, b"ok", &[]));
     assert_body(rig.get(&with_status(404).1).await, b"ok");
-    assert_null(rig.get(&with_status(500).1).await, Reason::RobotsTxt);
+    assert_null(rig.get(&with_status(500).1).await, Reason::RobotsUnreachable);
+}
+
+/// Serves `robots.txt` as the returned value says at the time, and every other path as `ok`.
+fn changing_robots(
+    first: (u16, &'static str),
+) -> (Origin, String, Arc<Mutex<(u16, &'static str)>>) {
+    let file = Arc::new(Mutex::new(first));
+    let served = file.clone();
+    let (origin, url) = scripted(move |x| {
+        let (status, text) = if x.path == "/x" { (200, "ok") } else { *served.lock().unwrap() };
+        x.reply(status, text.as_bytes(), &[])
+    });
+    (origin, url, file)
+}
+
+#[tokio::test]
+async fn rows_wait_for_a_robots_txt_that_is_down_for_longer_than_the_retries() {
+    let (_origin, url) = scripted(|x| {
+        let is_down = x.path == "/robots.txt" && x.attempt <= 5;
+        x.reply(if is_down { 503 } else { 200 }, b"ok", &[])
+    });
+    let rig = Rig::new(quick().robots_txt(true).retries(1).backoff(Duration::from_millis(20)));
+    join_all((0..8).map(|_| rig.get(&url))).await.into_iter().for_each(|it| assert_body(it, b"ok"));
+}
+
+#[tokio::test]
+async fn a_host_opens_again_once_its_robots_txt_is_back() {
+    let (_origin, url, file) = changing_robots((500, ""));
+    let rig = Rig::new(quick().robots_txt(true));
+    assert_null(rig.get(&url).await, Reason::RobotsUnreachable);
+    *file.lock().unwrap() = (404, "");
+    let reopened = async {
+        while !matches!(rig.get(&url).await, Ok(Outcome::Body(_))) {
+            tokio::task::yield_now().await
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), reopened).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_old_robots_txt_is_read_again_and_stands_while_that_fails() {
+    let (_origin, url, file) = changing_robots((200, ""));
+    let mut builder = quick().robots_txt(true);
+    builder.0.robots_lifetime = Duration::ZERO;
+    let rig = Rig::new(builder);
+    assert_body(rig.get(&url).await, b"ok");
+    for later in [(200, "User-agent: *\nDisallow: /"), (500, "")] {
+        *file.lock().unwrap() = later;
+        assert_null(rig.get(&url).await, Reason::RobotsTxt);
+    }
+}
+
+#[tokio::test]
+async fn a_digest_may_be_base64_and_a_body_may_stay_encoded() {
+    let (_origin, url) = scripted(|x| x.reply(200, b"a", &["Content-Encoding: gzip"]));
+    assert_null(Rig::new(quick()).get(&url).await, Reason::Body);
+    let rig = Rig::new(quick().keep_encoding(true));
+    let published = [
+        "DMF1ucDxtqgxw5niaXcmYQ==",
+        "ypeBEsobvcr6wjGzmiPcTaeG7/gUfE5yuYB3ha/uSLs=",
+        "ypeBEsobvcr6wjGzmiPcTaeG7_gUfE5yuYB3ha_uSLs",
+    ];
+    for digest in published {
+        assert_body(read_back(rig.admit(&url).await.expect_digest(digest)).await, b"a");
+    }
+    let other = rig.admit(&url).await.expect_digest("AAF1ucDxtqgxw5niaXcmYQ==");
+    assert_null(read_back(other).await, Reason::HashMismatch);
 }
 
 #[tokio::test]

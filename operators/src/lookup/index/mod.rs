@@ -159,7 +159,7 @@ impl TableIndex {
                 Change::Reorganised { moved_blobs: true } if self.settings.resolver.is_none() => {
                     return Ok(Err("a compaction of BLOB files"));
                 }
-                Change::Reorganised { .. } => continue,
+                Change::Nothing | Change::Reorganised { .. } => continue,
                 Change::Added => {}
             }
             let added = self.scan.plan_added(mark.id).await?;

@@ -1,6 +1,7 @@
 //! The router in front of the sink, which holds a freezing partition's rows until it retires.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrow_array::RecordBatch;
 use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
@@ -29,6 +30,9 @@ pub(crate) struct RouteOperator {
     held: Vec<RecordBatch>,
     /// Restored rows have not been tried against this run's table yet.
     must_retry_held: bool,
+    input_ended: bool,
+    /// Whether it counts among the destination's blocked routers.
+    is_blocked: bool,
 }
 
 impl RouteOperator {
@@ -42,7 +46,24 @@ impl RouteOperator {
             sequences: Sequences::default(),
             held: Vec::new(),
             must_retry_held: false,
+            input_ended: false,
+            is_blocked: false,
         }
+    }
+
+    fn set_blocked(&mut self, is_blocked: bool) {
+        let count = &self.destination.blocked_routers;
+        match (std::mem::replace(&mut self.is_blocked, is_blocked), is_blocked) {
+            (false, true) => _ = count.fetch_add(1, Ordering::AcqRel),
+            (true, false) => _ = count.fetch_sub(1, Ordering::AcqRel),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for RouteOperator {
+    fn drop(&mut self) {
+        self.set_blocked(false);
     }
 }
 
@@ -89,6 +110,7 @@ impl Operator for RouteOperator {
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
+        self.set_blocked(self.load() == Load::Full || (self.input_ended && !self.held.is_empty()));
         self.sequences = Sequences::default();
         Ok(snapshot.put(&Stored::V1(SavedRows::encode(&self.held)?))?)
     }
@@ -96,6 +118,10 @@ impl Operator for RouteOperator {
     fn load(&self) -> Load {
         let limit = self.destination.settings.retention.as_ref().map_or(1, |it| it.queue_rows);
         Load::of(self.held.iter().map(RecordBatch::num_rows).sum(), limit)
+    }
+
+    fn end_of_input(&mut self) {
+        self.input_ended = true;
     }
 
     async fn ready(&mut self) {

@@ -20,7 +20,7 @@ use crate::sink::plan::Plan;
 use crate::sink::routing::partition::Partition;
 
 /// Past this many partitions in one epoch, the least recent is closed early.
-const MOST_SEGMENTS: usize = 512;
+const MOST_SEGMENTS: usize = 16_384;
 /// Rows gather for this long, so that one wake-up and one write serve many.
 const LINGER: Duration = Duration::from_millis(2);
 
@@ -206,7 +206,12 @@ impl Appender {
     fn close(&mut self, partition: Arc<Partition>) -> Result<(), TaskError> {
         self.flush()?;
         self.open.retain(|other| *other != partition);
-        if let Some(segment) = self.segments.pop(&partition) {
+        if let Some(mut segment) = self.segments.pop(&partition) {
+            for _ in self.plan.unfilled_blobs() {
+                let nulls = segment.columns.push_mut(ColumnFiles::new(&self.rules, &partition));
+                (0..segment.rows)
+                    .try_for_each(|_| nulls.append(BlobValue::Null, &mut self.spent).map(drop))?;
+            }
             let files =
                 segment.columns.into_iter().map(ColumnFiles::close).collect::<Result<_, _>>()?;
             self.report(Report::Closed(partition, files));

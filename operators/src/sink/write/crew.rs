@@ -3,22 +3,18 @@
 //! Staged rows of HTTP URLs share a few tasks and their wake-ups, which is cheaper than a task for
 //! each.
 
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
 
 use blobflow_runtime::{TaskContext, TaskError};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::task::coop::has_budget_remaining;
 
 use super::appender::Ticket;
 use super::fetching::{RowFetcher, StartedRow};
 use crate::blob::BlobValue;
 use crate::fetch::loops;
-use crate::fetch::rows::Element;
+use crate::fetch::rows::{Element, in_turn};
 
 pub(super) struct Crew {
     context: TaskContext,
@@ -79,23 +75,9 @@ async fn run(
             biased;
             count = rows.recv_many(&mut arrived, 256) => match count {
                 0 => return Ok(()),
-                _ => running.extend(arrived.drain(..).map(|row| stage_in_turn(&fetcher, row))),
+                _ => running.extend(arrived.drain(..).map(|row| in_turn(fetcher.stage(row)))),
             },
             Some(ended) = running.next() => ended?,
         }
     }
-}
-
-/// Makes `FuturesUnordered` yield once tokio's budget for the task is spent. It would otherwise
-/// poll every ready row in vain.
-async fn stage_in_turn(fetcher: &RowFetcher, row: StartedRow) -> Result<(), TaskError> {
-    let mut staging = pin!(fetcher.stage(row));
-    poll_fn(|context| {
-        if has_budget_remaining() {
-            return staging.as_mut().poll(context);
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await
 }

@@ -1,21 +1,17 @@
 //! One row's way from the queue to the appender.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use blobflow_runtime::TaskError;
 use crossbeam_channel::Sender;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::appender::{Order, ReadyRow, Report, Ticket};
+use super::appender::{Order, ReadyRow, Ticket};
 use super::segment::Payload;
 use crate::blob::BlobValue;
 use crate::fetch::rows::{Body, Element, Failure, Fetching, Origin, admit, fetch_row};
-use crate::fetch::{Admitted, Fetcher, Outcome, Session};
-
-/// With nothing in flight for this long, no verdict on an outage is coming.
-const LULL: Duration = Duration::from_millis(500);
+use crate::fetch::{Admitted, Outcome, Session};
 
 /// The bytes that are fetched and wait for the disk. New requests wait while there are many, since
 /// their bodies would only spill and be written twice.
@@ -68,16 +64,10 @@ pub(super) struct StartedRow {
 
 /// What a lane's rows share.
 pub(super) struct RowFetcher {
-    pub fetcher: Fetcher,
     pub session: Session,
     pub backlog: Arc<Backlog>,
     pub appender: Sender<Order>,
     pub wants_sha256: bool,
-    /// Rows that have started and still wait for a body.
-    pub fetching: AtomicUsize,
-    /// Failed rows that wait for the verdict on an outage. They leave room for the rows that give it.
-    pub sitting_out: AtomicUsize,
-    pub lane: mpsc::UnboundedSender<Report>,
 }
 
 impl Fetching for RowFetcher {
@@ -95,12 +85,8 @@ impl RowFetcher {
     pub(super) async fn stage(&self, row: StartedRow) -> Result<(), TaskError> {
         let StartedRow { ticket, values, turn } = row;
         let values = fetch_row(self, values).await?;
-        self.fetching.fetch_sub(1, Ordering::AcqRel);
-        let bodies = || values.iter().flat_map(BlobValue::elements);
-        let bytes = bodies().map(Body::len).sum();
-        if bodies().any(|body| matches!(body, Body::Null(failure) if !failure.is_missing)) {
-            Box::pin(self.sit_out_outage()).await;
-        }
+
+        let bytes = values.iter().flat_map(BlobValue::elements).map(Body::len).sum();
         let (after, done) = turn.map(|turn| (turn.after, turn.done)).unzip();
         // A row before this one that never finished has ended the task.
         if let Some(after) = after.flatten()
@@ -113,25 +99,6 @@ impl RowFetcher {
         self.send(ReadyRow { ticket, values, bytes });
         done.map(|done| done.send(()));
         Ok(())
-    }
-
-    /// While nearly every fetch fails, a NULL stays an unfinished row. If the failure ratio then
-    /// stops the job, the next run fetches it again.
-    async fn sit_out_outage(&self) {
-        if !self.fetcher.suspects_outage() {
-            return;
-        }
-        self.sitting_out.fetch_add(1, Ordering::AcqRel);
-        // The lane is gone only if the task has ended.
-        let _ = self.lane.send(Report::MadeRoom);
-        let mut last_busy = Instant::now();
-        while self.fetcher.suspects_outage() && last_busy.elapsed() < LULL {
-            tokio::time::sleep(LULL / 20).await;
-            if self.fetching.load(Ordering::Acquire) > 0 {
-                last_busy = Instant::now();
-            }
-        }
-        self.sitting_out.fetch_sub(1, Ordering::AcqRel);
     }
 
     /// Direct staging. The lane runs one such row at a time.

@@ -200,8 +200,9 @@ impl Finisher {
                 ));
             }
         };
-        for (column, files) in self.plan.blobs.iter().zip(&segment.files) {
-            let describe = |file| blob_meta(file, column.field.name(), &parquet);
+        let columns = self.plan.blobs.iter().map(|it| &it.field).chain(self.plan.unfilled_blobs());
+        for (column, files) in columns.zip(&segment.files) {
+            let describe = |file| blob_meta(file, column.name(), &parquet);
             messages[0].new_files.extend(files.iter().map(describe));
         }
         Ok(())

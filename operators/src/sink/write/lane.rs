@@ -4,7 +4,6 @@ use std::collections::{HashMap, VecDeque};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use blobflow_runtime::{Load, TaskError};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
@@ -15,7 +14,8 @@ use super::crew::Crew;
 use super::fetching::{Backlog, RowFetcher, StartedRow, Turn};
 use super::segment::{ClosedFile, FileRules};
 use crate::blob::{BlobValue, Layout};
-use crate::fetch::rows::Element;
+use crate::fetch::Holding;
+use crate::fetch::rows::{Element, remote_elements};
 use crate::sink::Staging;
 use crate::sink::committer::Destination;
 use crate::sink::plan::{BlobColumn, Plan};
@@ -43,6 +43,7 @@ pub(super) struct Lane {
     pub target: Target,
     pub reports: UnboundedReceiver<Report>,
     fetcher: Arc<RowFetcher>,
+    pub holding: Arc<Holding>,
     crew: Crew,
     direct: bool,
     most_started: usize,
@@ -104,20 +105,14 @@ impl Lane {
         let task = context.clone();
         context.spawn(async move { task.blocking(move || thread.run(&orders, !direct)).await? });
 
-        let (wants_sha256, fetching) = (plan.wants_sha256, AtomicUsize::new(0));
-        let fetcher = Arc::new(RowFetcher {
-            fetcher: fetcher.clone(),
-            session,
-            backlog,
-            appender,
-            wants_sha256,
-            fetching,
-            sitting_out: AtomicUsize::new(0),
-            lane: report,
-        });
+        // The lane is gone only if the task has ended.
+        let holding = session.hold_in_outages(move || drop(report.send(Report::MadeRoom)));
+        let fetcher =
+            Arc::new(RowFetcher { session, backlog, appender, wants_sha256: plan.wants_sha256 });
         Ok(Self {
             target,
             reports,
+            holding,
             crew: Crew::start(&context, &fetcher)?,
             fetcher,
             direct,
@@ -135,11 +130,7 @@ impl Lane {
     }
 
     pub(super) fn load(&self) -> Load {
-        Load::of(self.rows, self.most_rows + self.sitting_out())
-    }
-
-    fn sitting_out(&self) -> usize {
-        self.fetcher.sitting_out.load(Ordering::Acquire)
+        Load::of(self.rows, self.most_rows + self.holding.held())
     }
 
     pub(super) fn enqueue(
@@ -154,17 +145,20 @@ impl Lane {
         let before = queue.len();
         queue.extend(rows);
         self.rows += queue.len() - before;
+        if !self.direct {
+            self.holding
+                .expect(queue.range(before..).map(|row| remote_elements(&row.values)).sum());
+        }
     }
 
     pub(super) fn start_rows(&mut self) {
-        while self.started < self.most_started + self.sitting_out()
+        while self.started < self.most_started + self.holding.held()
             && let Some(QueuedRow { ticket, values, key }) = self.next_row()
         {
             self.started += 1;
             if self.direct {
                 self.crew.stream(ticket, values);
             } else {
-                self.fetcher.fetching.fetch_add(1, Ordering::AcqRel);
                 let turn = key.map(|key| self.take_turn(key));
                 self.crew.stage(StartedRow { ticket, values, turn });
             }

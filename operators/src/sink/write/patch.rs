@@ -110,11 +110,13 @@ pub(crate) struct Patch {
 }
 
 impl Patch {
-    /// Gives some rows of a BLOB column new values, and every other row a placeholder.
+    /// Gives some rows of a BLOB column new values, and every other row a placeholder. Where no
+    /// older file `lies_below`, they get NULL, because other engines refuse a placeholder over nothing.
     pub(crate) async fn put_blobs(
         &mut self,
         column: &str,
         values: BTreeMap<usize, BlobValue<Piece>>,
+        lies_below: bool,
     ) -> Result<Vec<(usize, Details)>, TaskError> {
         let mut copies = Vec::new();
         let mut to_payload = |piece| match piece {
@@ -133,8 +135,11 @@ impl Patch {
         let append = rules.context.blocking(move || {
             let (mut all, mut spent) = (Vec::new(), Vec::new());
             for row in 0..rows {
-                let value = values.remove(&row).unwrap_or(BlobValue::Placeholder);
-                let is_new = !matches!(value, BlobValue::Placeholder);
+                let (is_new, value) = match values.remove(&row) {
+                    Some(value) => (true, value),
+                    None if lies_below => (false, BlobValue::Placeholder),
+                    None => (false, BlobValue::Null),
+                };
                 let written = files.append(value, &mut spent)?;
                 let written = written.filter(|_| !context.token().is_cancelled());
                 let written = written.ok_or(TaskError::Cancelled)?;

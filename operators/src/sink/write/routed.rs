@@ -43,6 +43,10 @@ impl SinkWriter for RoutedWriter {
         self.writer.load()
     }
 
+    fn end_of_input(&mut self) {
+        self.writer.end_of_input();
+    }
+
     async fn ready(&mut self) {
         self.writer.ready().await;
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::Poll;
 
 use blobflow_runtime::{Counter, Load, TaskContext, TaskError};
@@ -50,6 +51,7 @@ pub(super) struct Running {
     unfinished: HashMap<(Target, Arc<Partition>), u64>,
     waiting_weight: u64,
     appended_weight: u64,
+    input_ended: bool,
 }
 
 impl Running {
@@ -88,6 +90,7 @@ impl Running {
             unfinished: HashMap::new(),
             waiting_weight: 0,
             appended_weight: 0,
+            input_ended: false,
         })
     }
 
@@ -126,8 +129,23 @@ impl Running {
             self.lane(target)?.enqueue(&parcel.partition, queued);
         }
         self.ledger.remove(ids.start + next..ids.end);
-        self.lanes.iter_mut().for_each(Lane::start_rows);
+        self.start_rows();
         Ok(())
+    }
+
+    fn start_rows(&mut self) {
+        self.lanes.iter_mut().for_each(Lane::start_rows);
+        let is_starved = self.input_ended
+            || self.waiting_weight > self.row_memory()
+            || self.destination.blocked_routers.load(Ordering::Acquire) > 0;
+        // One full lane holds the input back from all.
+        let is_starved = is_starved || self.lanes.iter().any(|lane| lane.load() == Load::Full);
+        self.lanes.iter().for_each(|lane| lane.holding.set_starved(is_starved));
+    }
+
+    pub(super) fn end_of_input(&mut self) {
+        self.input_ended = true;
+        self.start_rows();
     }
 
     fn lane(&mut self, target: Target) -> Result<&mut Lane, TaskError> {
@@ -219,8 +237,8 @@ impl Running {
                     None => std::future::pending().await,
                 }
             }
-            self.lanes[lane].start_rows();
         }
+        self.start_rows();
         self.finish_closed().await?;
         self.rules.context.fail_point("seal.synced")?;
 
@@ -264,7 +282,7 @@ impl Running {
 
     pub(super) async fn advance(&mut self, last_sealed_epoch: u64) -> Result<(), TaskError> {
         self.handle_waiting_reports(last_sealed_epoch + 1)?;
-        self.lanes.iter_mut().for_each(Lane::start_rows);
+        self.start_rows();
         // A key's new value would lose to its old one if that is still on its way into the table.
         if self.plan.has_key() && *self.destination.committed.borrow() < last_sealed_epoch {
             return Ok(());

@@ -9,9 +9,7 @@ use serde_bytes::ByteBuf;
 
 use super::appender::WrittenRow;
 use crate::sink::routing::lifecycle::Acknowledgement;
-
-/// The version of Paimon's encoding in which [`Stored::V1`] holds its messages.
-const MESSAGE_VERSION: i32 = 14;
+use crate::table::last_commit::MESSAGE_VERSION;
 
 /// The files that one task made durable in one epoch. Only the runtime uses it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,6 +54,11 @@ impl SealedFiles {
     pub(crate) fn messages(&self) -> paimon::Result<Vec<CommitMessage>> {
         let Stored::V1 { messages, .. } = &self.0;
         messages.iter().map(|bytes| CommitMessage::deserialize(MESSAGE_VERSION, bytes)).collect()
+    }
+
+    pub(crate) fn rows(&self) -> u64 {
+        let Stored::V1 { tally, .. } = &self.0;
+        tally.rows
     }
 
     pub(crate) fn acknowledgements(&self) -> &[Acknowledgement] {

@@ -119,6 +119,10 @@ impl SinkWriter for BlobWriter {
         self.running.as_ref().map_or(Load::Idle, Running::load)
     }
 
+    fn end_of_input(&mut self) {
+        self.running.iter_mut().for_each(Running::end_of_input);
+    }
+
     async fn ready(&mut self) {
         match &mut self.running {
             Some(running) => running.ready().await,

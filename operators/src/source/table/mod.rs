@@ -1,5 +1,6 @@
 //! A Paimon table as a stream of Arrow batches.
 
+mod consumer;
 mod reader;
 
 use std::time::Duration;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::lookup::{ReadError, Resolver};
 use crate::table::Table;
+use consumer::Consumer;
 use reader::{Position, Reader};
 
 /// Streams one snapshot of a table and, if asked, the snapshots that follow it.
@@ -36,6 +38,7 @@ pub struct TableSource {
     /// Keeps a read alive when the future of `next` is dropped.
     steps: BoxStream<'static, Result<(Option<RecordBatch>, Position), ReadError>>,
     position: Position,
+    consumer: Option<Consumer>,
 }
 
 #[derive(Clone, Debug)]
@@ -48,6 +51,7 @@ struct Settings {
     follow: Option<Duration>,
     changes_only: bool,
     skip_rewrites: bool,
+    holds_back_expiry: bool,
 }
 
 /// How far a [`TableSource`] has read.
@@ -75,8 +79,9 @@ impl TableSource {
             follow: None,
             changes_only: false,
             skip_rewrites: false,
+            holds_back_expiry: true,
         };
-        Self { settings, steps: stream::empty().boxed(), position: Position::New }
+        Self { settings, steps: stream::empty().boxed(), position: Position::New, consumer: None }
     }
 
     /// Reads only these columns, in this order.
@@ -122,6 +127,13 @@ impl TableSource {
         self.settings.skip_rewrites = enabled;
         self
     }
+
+    /// Registers a Paimon consumer, so that expiry keeps the snapshots that the job has yet to
+    /// read, even while it is down. On by default.
+    pub fn hold_back_expiry(mut self, enabled: bool) -> Self {
+        self.settings.holds_back_expiry = enabled;
+        self
+    }
 }
 
 #[async_trait]
@@ -137,6 +149,7 @@ impl Source for TableSource {
         let saved = position.map_or(Position::New, |TablePosition(Versioned::V1(it))| it);
         let reader = Reader::open(self.settings.clone(), context, saved).await?;
         self.position = reader.position().clone();
+        self.consumer.insert(Consumer::new(&self.settings, context)).move_to(&self.position).await;
         let steps = stream::try_unfold(reader, |mut reader| async move {
             if reader.has_ended() {
                 return Ok(None);
@@ -152,6 +165,16 @@ impl Source for TableSource {
         let Some((batch, position)) = self.steps.try_next().await? else { return Ok(None) };
         self.position = position;
         Ok(Some(batch.into_iter().collect()))
+    }
+
+    async fn committed(
+        &mut self,
+        TablePosition(Versioned::V1(position)): TablePosition,
+    ) -> Result<(), TaskError> {
+        if let Some(consumer) = &mut self.consumer {
+            consumer.move_to(&position).await;
+        }
+        Ok(())
     }
 
     fn position(&self) -> TablePosition {

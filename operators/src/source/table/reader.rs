@@ -35,6 +35,17 @@ pub(super) struct Progress {
     rows_done: usize,
 }
 
+impl Position {
+    /// The oldest snapshot that is still to be read.
+    pub fn next_snapshot(&self, follows: bool) -> Option<i64> {
+        match self {
+            Self::New => None,
+            Self::Inside(progress) => Some(progress.mark.id),
+            Self::After(mark) => follows.then_some(mark.id + 1),
+        }
+    }
+}
+
 pub(super) struct Reader {
     settings: Settings,
     scan: Scan,
@@ -134,7 +145,7 @@ impl Reader {
         let (next, change) = self.scan.step(&mark).await?;
         match change {
             Change::Added => return self.enter(next, false).await,
-            Change::Reorganised { .. } => {}
+            Change::Nothing | Change::Reorganised { .. } => {}
             Change::Rewritten(change) => {
                 let (table, snapshot) = (self.settings.table.location().to_owned(), next.id);
                 if !self.settings.skip_rewrites {

@@ -1,12 +1,19 @@
-//! Reads a whole local file in one call.
+//! Reads local files without opendal's costs.
 //!
 //! opendal zeroes two buffers of 2 MiB for each read of unknown length, and a commit makes many
-//! such reads of a few hundred bytes.
+//! such reads of a few hundred bytes. It also keeps a reader's file open, and merging a primary-key
+//! bucket has a reader for each of its files.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use opendal::raw::{RpRead, new_std_io_error, oio};
+use opendal::raw::{RpRead, new_std_io_error, new_task_join_error, oio};
 use opendal::{Buffer, BytesRange, Result};
+use tokio::sync::Semaphore;
+
+/// Each read holds a descriptor while it lasts.
+static READS: Semaphore = Semaphore::const_new(16);
 
 pub(super) struct LocalReader {
     path: PathBuf,
@@ -18,12 +25,19 @@ impl LocalReader {
     pub(super) fn new(path: &str, inner: oio::Reader) -> Self {
         Self { path: Path::new("/").join(path), inner }
     }
+
+    /// opendal refuses a path with `..`, and that must hold here too.
+    fn is_refused(&self) -> bool {
+        self.path.components().any(|it| it == Component::ParentDir)
+    }
 }
 
 impl oio::Read for LocalReader {
     async fn open(&self, range: BytesRange) -> Result<(RpRead, Box<dyn oio::ReadStreamDyn>)> {
-        // opendal refuses a path with `..`, and that must hold for whole files too.
-        if !range.is_full() || self.path.components().any(|it| it == Component::ParentDir) {
+        if range.size().is_some() {
+            return self.read(range).await.map(|(reply, bytes)| (reply, Box::new(bytes) as _));
+        }
+        if !range.is_full() || self.is_refused() {
             return self.inner.open(range).await;
         }
         let bytes = tokio::fs::read(&self.path).await.map_err(new_std_io_error)?;
@@ -31,7 +45,21 @@ impl oio::Read for LocalReader {
     }
 
     async fn read(&self, range: BytesRange) -> Result<(RpRead, Buffer)> {
-        self.inner.read(range).await
+        let Some(size) = range.size().filter(|_| !self.is_refused()) else {
+            return self.inner.read(range).await;
+        };
+        let (path, offset, _turn) = (self.path.clone(), range.offset(), READS.acquire().await);
+        let read = move || {
+            let file = File::open(path)?;
+            // A damaged file's claim must not decide an allocation.
+            if offset.saturating_add(size) > file.metadata()?.len() {
+                return Err(std::io::ErrorKind::UnexpectedEof.into());
+            }
+            let mut bytes = vec![0; size as usize];
+            file.read_exact_at(&mut bytes, offset).map(|()| bytes)
+        };
+        let bytes = tokio::task::spawn_blocking(read).await.map_err(new_task_join_error)?;
+        Ok((RpRead::default(), bytes.map_err(new_std_io_error)?.into()))
     }
 }
 

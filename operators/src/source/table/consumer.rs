@@ -1,0 +1,48 @@
+//! Keeps the table's record of this reader at the last committed position.
+
+use std::time::{Duration, Instant};
+
+use blobflow_runtime::TaskContext;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Settings;
+use super::reader::Position;
+
+/// Paimon's `consumer.expiration-time` goes by the file's age, so an idle reader renews it.
+const RENEW_AFTER: Duration = Duration::from_secs(60);
+
+pub(super) struct Consumer {
+    settings: Settings,
+    id: String,
+    written: Option<(Option<i64>, Instant)>,
+}
+
+impl Consumer {
+    pub fn new(settings: &Settings, context: &TaskContext) -> Self {
+        // Unlike the job's id, this is known before the first checkpoint, so a crash strands no file.
+        let state = context.state_dir().path();
+        let state = state.canonicalize().unwrap_or_else(|_| state.to_owned());
+        let id = format!(
+            "blobflow-{}-{:016x}",
+            context.node(),
+            xxh3_64(state.as_os_str().as_encoded_bytes())
+        );
+        Self { settings: settings.clone(), id, written: None }
+    }
+
+    pub async fn move_to(&mut self, position: &Position) {
+        let next = position
+            .next_snapshot(self.settings.follow.is_some())
+            .filter(|_| self.settings.holds_back_expiry);
+        if self.written.is_some_and(|(last, at)| last == next && at.elapsed() < RENEW_AFTER) {
+            return;
+        }
+        self.written = Some((next, Instant::now()));
+        // A reader may lack the right to write.
+        if let Err(error) = self.settings.table.set_consumer(&self.id, next).await
+            && next.is_some()
+        {
+            tracing::warn!(%error, "expiry will not wait for this job");
+        }
+    }
+}
