@@ -1,6 +1,12 @@
-//! Tables, state, lists and fetched objects on a real S3 server. Run these under `.ci/with-s3`.
+//! Tables, state, lists and fetched objects in a bucket. The ignored tests need a real S3 server,
+//! so run them under `.ci/with-s3`. The others use a mock.
 
+mod credentials;
 mod faults;
+mod mock;
+mod own_faults;
+mod regions;
+mod retries;
 pub mod store;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -205,6 +211,7 @@ async fn wrong_settings_are_named_and_secrets_are_not() {
             1,
             "InvalidAccessKeyId",
         ),
+        (&["--storage-option", "secret_access_key=hunter2"], 1, "SignatureDoesNotMatch"),
         (&["--storage-option", "secret=hunter2"], 2, "`secret`"),
         (&["--storage-option", "hunter2"], 2, "KEY=VALUE"),
         (&["--state-dir", "s3://no-such-bucket/state"], 1, "NoSuchBucket"),
@@ -240,4 +247,20 @@ async fn a_table_in_a_bucket_is_mended_counted_verified_and_exported() {
     scratch.assert_whole(&objects).await;
     folder.put(&folder.keys(".blob")[0], &scratch.write("object", "damaged"));
     run(&folder, &scratch, &["verify"], 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_real_server_accepts_the_request_for_a_role_and_then_its_session() {
+    let (scratch, folder) = (Scratch::new(), Folder::new());
+    scratch.url_list(&[(Good, 10)]);
+    let endpoint = folder.relay(|head| {
+        let is_allowed = head.starts_with("POST / ") || head.contains("x-amz-security-token");
+        if is_allowed { Relay::Pass } else { Relay::Answer(403) }
+    });
+    let sts = format!("sts_endpoint={endpoint}");
+    let role = ["--storage-option", "role_arn=arn:minio:iam:::role/a", "--storage-option", &sts];
+    run_through(&endpoint, &folder, &scratch, &[&INGEST[..], &role].concat(), 0).await;
+    folder.download(&scratch);
+    scratch.assert_whole(&[(Good, 10)]).await;
 }

@@ -145,9 +145,10 @@ fn classify(error: opendal::Error) -> StreamError {
     let (kind, error) = (error.kind(), io_error(error));
     match error.kind() {
         io::ErrorKind::NotFound => StreamError::Missing,
-        // No credentials, or no such bucket: every row would fail alike.
+        // Our credentials, region, clock or proxy, or no such bucket: every row would fail alike.
         io::ErrorKind::InvalidInput => StreamError::Local(error.into()),
         io::ErrorKind::PermissionDenied => failed(Reason::Http4xx, error),
+        io::ErrorKind::TimedOut => failed(Reason::Timeout, error),
         _ if kind == ErrorKind::ConditionNotMatch => failed(Reason::Changed, error),
         _ => error.into(),
     }

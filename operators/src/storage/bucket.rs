@@ -1,12 +1,12 @@
 //! An open bucket, and a key in it.
 
-use std::io;
 use std::sync::Arc;
 
 use opendal::{Buffer, ErrorKind, Operator};
 use tokio::sync::OnceCell;
 
-use super::StorageError;
+use super::parts::PartSizes;
+use super::{StorageError, io_error};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Bucket(Arc<Inner>);
@@ -17,13 +17,23 @@ struct Inner {
     root: String,
     operator: Operator,
     single_writer: bool,
+    part_sizes: PartSizes,
     found_exclusive: OnceCell<()>,
 }
 
 impl Bucket {
-    pub(super) fn new(root: &str, operator: Operator, single_writer: bool) -> Self {
+    pub(super) fn new(
+        root: &str,
+        operator: Operator,
+        single_writer: bool,
+        part_sizes: PartSizes,
+    ) -> Self {
         let (root, found_exclusive) = (root.to_owned(), OnceCell::new());
-        Self(Arc::new(Inner { root, operator, single_writer, found_exclusive }))
+        Self(Arc::new(Inner { root, operator, single_writer, part_sizes, found_exclusive }))
+    }
+
+    pub(crate) fn part_sizes(&self) -> PartSizes {
+        self.0.part_sizes
     }
 
     pub(crate) fn object(&self, key: impl Into<String>) -> Object {
@@ -89,41 +99,4 @@ impl Object {
 
 fn rejects_the_condition(error: &opendal::Error) -> bool {
     error.kind() == ErrorKind::Unsupported || error.message().contains("NotImplemented")
-}
-
-pub(crate) fn io_error(error: opendal::Error) -> io::Error {
-    let kind = match error.kind() {
-        ErrorKind::NotFound => io::ErrorKind::NotFound,
-        ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
-        ErrorKind::ConfigInvalid => io::ErrorKind::InvalidInput,
-        _ if lacks_credentials(&error) => io::ErrorKind::InvalidInput,
-        _ => io::ErrorKind::Other,
-    };
-    io::Error::new(kind, describe(&error))
-}
-
-fn root_cause(error: &opendal::Error) -> Option<String> {
-    let first = std::error::Error::source(error);
-    std::iter::successors(first, |cause| cause.source()).last().map(ToString::to_string)
-}
-
-fn lacks_credentials(error: &opendal::Error) -> bool {
-    error.message().contains("signing")
-}
-
-/// One line. opendal's own text spells out the whole response.
-pub(crate) fn describe(error: &opendal::Error) -> String {
-    match root_cause(error) {
-        _ if lacks_credentials(error) => "found no credentials (set AWS_ACCESS_KEY_ID and \
-            AWS_SECRET_ACCESS_KEY, or the storage option instance_metadata=true or \
-            skip_signature=true)"
-            .to_owned(),
-        Some(cause) => format!("{}: {cause}", error.message()),
-        None if error.message().is_empty() => format!("the store answered {}", error.kind()),
-        None => {
-            let field = |name| Some(error.message().split_once(name)?.1.split_once("\", ")?.0);
-            let reply = field("code: \"").zip(field("message: \""));
-            reply.map_or(error.message().to_owned(), |(code, text)| format!("{code}: {text}"))
-        }
-    }
 }

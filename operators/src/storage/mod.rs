@@ -4,9 +4,20 @@
 //! `azblob://`, which are untested.
 
 mod bucket;
+mod client;
 mod config;
+mod connect;
+mod credentials;
+mod error;
+mod pace;
+mod parts;
+mod patience;
+mod region;
+mod runtime;
+mod signer;
 mod state;
 mod transport;
+mod verdict;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -15,9 +26,11 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use blobflow_runtime::StateDir;
-pub(crate) use bucket::{Bucket, Object, describe, io_error};
+pub(crate) use bucket::{Bucket, Object};
 pub(crate) use config::SCHEMES;
-pub(crate) use transport::{runtime, wait};
+use error::local_fault;
+pub(crate) use error::{describe, io_error};
+pub(crate) use runtime::{runtime, wait};
 
 /// How to reach object stores. The default takes everything from the usual `AWS_` variables.
 ///
@@ -48,8 +61,10 @@ impl Storage {
     ///
     /// | Key | Default | Meaning |
     /// |---|---|---|
-    /// | `retry_for` | `2m`, and `10s` for fetched objects | How long a failing request is retried |
+    /// | `retry_for` | `2m`, and `10s` for fetched objects | How long a request may fail or get no answer |
     /// | `instance_metadata` | `false` | Whether to ask a cloud machine for its credentials |
+    /// | `sts_endpoint` | `AWS_ENDPOINT_URL_STS`, else the store's or AWS's | Where a role is assumed |
+    /// | `part_size` | 8 MiB, growing after 16 GiB except on R2 | One size for all parts of an upload |
     ///
     /// An unknown key is an error when a bucket is opened.
     pub fn option(mut self, key: impl AsRef<str>, value: impl Into<String>) -> Self {
@@ -83,7 +98,7 @@ impl Storage {
         let mut buckets = crate::lock(&self.buckets);
         let bucket = match buckets.get(&root) {
             Some(bucket) => bucket.clone(),
-            None => Bucket::new(&root, config::operator(self, &scheme, name)?, self.single_writer),
+            None => config::open(self, &scheme, name)?,
         };
         buckets.insert(root, bucket.clone());
         Ok(bucket.object(key))
@@ -174,7 +189,7 @@ mod tests {
         let open = |key, value| Storage::default().option(key, value).object("s3://a/k").map(drop);
         open("AWS_SECRET_ACCESS_KEY", "x").unwrap();
         open("endpoint-url", "http://127.0.0.1:1").unwrap();
-        for key in ["secret_key", "root", "retry_for", "instance_metadata"] {
+        for key in ["secret_key", "root", "retry_for", "instance_metadata", "part_size"] {
             let message = open(key, "hunter2").unwrap_err().to_string();
             assert!(message.contains(key) && !message.contains("hunter2"), "{message}");
         }

@@ -1,57 +1,56 @@
-//! The HTTP client under every bucket, which retries each request by itself.
+//! Carries a bucket's requests: it paces, signs and sends each try, and decides on the next.
 
-use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, io};
 
-use blobflow_runtime::{CancellationToken, Cancelled};
-use http::{Request, Response, Uri};
+use http::header::RANGE;
+use http::{HeaderValue, Method, Request, Response, Uri};
 use opendal::raw::new_task_join_error;
 use opendal::{Buffer, Error, ErrorKind, HttpBody, HttpTransport};
-use opendal_http_transport_reqwest::ReqwestTransport;
-use rustls_platform_verifier::BuilderVerifierExt;
-use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::client::{Body, Client, Failure};
+use super::pace::Pace;
+use super::patience::Patience;
+use super::signer::{Signed, Signer};
+use super::verdict::Verdict;
+use super::{local_fault, runtime};
 use crate::lock;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// It also covers sending one part of an upload.
-const READ_TIMEOUT: Duration = Duration::from_secs(90);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-
-/// Connections live here, so that plain threads can use a bucket, and so can one runtime after
-/// another.
-pub(crate) fn runtime() -> io::Result<&'static Handle> {
-    static RUNTIME: OnceLock<Runtime> = OnceLock::new();
-    static STARTING: Mutex<()> = Mutex::new(());
-    let _alone = lock(&STARTING);
-    if let Some(runtime) = RUNTIME.get() {
-        return Ok(runtime.handle());
-    }
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
-    let mut builder = Builder::new_multi_thread();
-    let started = builder.worker_threads(threads).thread_name("storage").enable_all().build()?;
-    Ok(RUNTIME.get_or_init(|| started).handle())
-}
-
-/// Blocks this thread until `work` ends or `stop` fires.
-pub(crate) fn wait<F: Future>(stop: &CancellationToken, work: F) -> io::Result<F::Output> {
-    let _entered = runtime()?.enter();
-    let work = tokio::task::unconstrained(stop.run_until_cancelled(work));
-    futures::executor::block_on(work).ok_or_else(|| io::Error::other(Cancelled))
-}
+/// A server that is silent, or a credential process that runs, for this long is reported.
+pub(super) const WARN_AFTER: Duration = Duration::from_secs(3);
+const WARN_EVERY: Duration = Duration::from_secs(30);
+/// A request that starts this soon after another gave up is taken for its fallback or clean-up.
+pub(super) const AFTERMATH: Duration = Duration::from_millis(500);
+/// Below the fetcher's default timeouts, which would blame the object.
+const FETCH_CREDENTIALS_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(super) struct Transport {
-    client: ReqwestTransport,
+    client: Client,
     runtime: &'static Handle,
-    retry_for: Duration,
+    /// What messages call the server.
+    role: &'static str,
+    pub retry_for: Duration,
     /// Otherwise a response is read whole, so that a cut body is retried too.
     streaming: bool,
-    instance_metadata: bool,
+    pub instance_metadata: bool,
+    /// `None` if requests come signed, or need no signature.
+    signer: Option<Arc<Signer>>,
+    shared: Arc<Shared>,
+}
+
+/// What the requests to one bucket know of each other.
+#[derive(Default)]
+struct Shared {
+    pace: Pace,
+    warned_at: Mutex<Option<Instant>>,
+    gave_up_at: Mutex<Option<Instant>>,
 }
 
 impl Transport {
@@ -60,60 +59,182 @@ impl Transport {
         streaming: bool,
         instance_metadata: bool,
     ) -> io::Result<Self> {
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let tls = rustls::ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .and_then(BuilderVerifierExt::with_platform_verifier)
-            .map_err(io::Error::other)?;
-        let client = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls.with_no_client_auth())
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(READ_TIMEOUT)
-            .no_gzip()
-            .no_brotli()
-            .no_zstd()
-            .no_deflate();
-        let client = client.build().map_err(io::Error::other)?.into();
-        Ok(Self { client, runtime: runtime()?, retry_for, streaming, instance_metadata })
+        Ok(Self {
+            client: Client::new()?,
+            runtime: runtime()?,
+            role: "the store",
+            retry_for,
+            streaming,
+            instance_metadata,
+            signer: None,
+            shared: Arc::default(),
+        })
+    }
+
+    /// A transport for the services that hand out this one's credentials.
+    pub(super) fn for_credentials(&self) -> Self {
+        let most = if self.streaming { FETCH_CREDENTIALS_WITHIN } else { Duration::MAX };
+        Self {
+            role: "the credential service",
+            retry_for: self.retry_for.min(most),
+            streaming: false,
+            signer: None,
+            shared: Arc::default(),
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn signed_by(self, signer: Signer) -> Self {
+        Self { signer: Some(Arc::new(signer)), ..self }
     }
 
     async fn persist(self, request: Request<Buffer>) -> opendal::Result<Response<HttpBody>> {
-        let (mut first_failure, mut pause, mut warned) = (None, FIRST_PAUSE, false);
+        let (server, pace) = (Server(self.role, request.uri()), &self.shared.pace);
+        let (began, mut patience) = (Instant::now(), self.patience());
+        let (mut redirected, mut renewed) = (false, false);
         loop {
-            let reply = self.send(request.clone()).await;
-            let problem = match &reply {
-                // 409 is two conditional writes that met.
-                Ok(reply)
-                    if matches!(reply.status().as_u16(), 408 | 409 | 429 | 500 | 502..=504) =>
-                {
-                    reply.status().to_string()
-                }
-                Err(error) if error.is_temporary() => super::describe(error),
-                _ => return reply,
-            };
-            let failing_for = first_failure.get_or_insert_with(Instant::now).elapsed();
-            let Some(left) = self.retry_for.checked_sub(failing_for) else { return reply };
-            if !self.streaming
-                && pause >= Duration::from_secs(1)
-                && !std::mem::replace(&mut warned, true)
-            {
-                let (host, seconds) = (request.uri().host().unwrap_or_default(), left.as_secs());
-                tracing::warn!("the store at {host} fails ({problem}); retrying for {seconds} s");
+            self.wait_for_turn(&mut patience).await;
+            let Signed { request: signed, credential } = self.sign(request.clone()).await?;
+            let sent = Instant::now();
+            let mut outcome = self.send(signed, self.streaming, &mut patience).await;
+            if let Ok(response) = &mut outcome {
+                self.explain_refused_head(&request, response, &mut patience).await?;
             }
-            tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64()).min(left)).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            let verdict = match &outcome {
+                Ok(response) => Verdict::on(&request, response),
+                Err(failure) => Verdict::Retry { problem: failure.to_string(), throttled: false },
+            };
+            let problem = match (verdict, &self.signer) {
+                (Verdict::Retry { problem, throttled }, _) => {
+                    if throttled {
+                        pace.throttled(sent);
+                    }
+                    problem
+                }
+                (Verdict::WrongRegion { region: Some(region), .. }, Some(signer))
+                    if !redirected =>
+                {
+                    signer.move_to(region);
+                    redirected = true;
+                    continue;
+                }
+                (Verdict::BadCredentials(_), Some(signer))
+                    if !renewed && signer.renew(credential).await? =>
+                {
+                    renewed = true;
+                    continue;
+                }
+                (
+                    Verdict::WrongRegion { problem, .. }
+                    | Verdict::BadCredentials(problem)
+                    | Verdict::LocalFault(problem),
+                    _,
+                ) => return Err(local_fault(format!("{server} answered {problem}"))),
+                (Verdict::Final, _) => {
+                    pace.served();
+                    return finish(outcome, &server);
+                }
+            };
+            let Some(pause) = patience.pause_after_failure() else {
+                if !pace.has_served_since(began) {
+                    *lock(&self.shared.gave_up_at) = Some(Instant::now());
+                }
+                return finish(outcome, &server);
+            };
+            if patience.has_failed_often() {
+                let seconds = patience.left().as_secs();
+                self.warn(format_args!("{server} fails ({problem}); retrying for {seconds} s"));
+            }
+            sleep(pause).await;
         }
     }
 
-    async fn send(&self, request: Request<Buffer>) -> opendal::Result<Response<HttpBody>> {
-        let response = self.client.fetch(request).await?;
-        if self.streaming {
-            return Ok(response);
+    /// A failed request is often followed by others, which must not each wait for `retry_for`.
+    /// Fetched objects have no such followers, and each deserves its own tries.
+    fn patience(&self) -> Patience {
+        let is_down = lock(&self.shared.gave_up_at).is_some_and(|then| {
+            then.elapsed() < AFTERMATH && !self.shared.pace.has_served_since(then)
+        });
+        if is_down && !self.streaming { Patience::spent() } else { Patience::new(self.retry_for) }
+    }
+
+    /// A queue that moves is our own delay, so it does not count against `retry_for`.
+    async fn wait_for_turn(&self, patience: &mut Patience) {
+        let queued = Instant::now();
+        let _ = timeout(patience.left(), self.shared.pace.turn()).await;
+        if self.shared.pace.has_served_since(queued) {
+            patience.excuse(queued.elapsed());
         }
-        let (head, mut body) = response.into_parts();
-        let whole = body.to_buffer().await.map_err(Error::set_temporary)?;
-        Ok(Response::from_parts(head, HttpBody::new(futures::stream::iter([Ok(whole)]), None)))
+    }
+
+    async fn sign(&self, request: Request<Buffer>) -> opendal::Result<Signed> {
+        match &self.signer {
+            Some(signer) => signer.sign(request).await,
+            None => Ok(Signed { request, credential: None }),
+        }
+    }
+
+    /// One try. It may take any time while bytes move in either direction.
+    async fn send(
+        &self,
+        request: Request<Buffer>,
+        streaming: bool,
+        patience: &mut Patience,
+    ) -> Result<Response<Body>, Failure> {
+        let (uri, limit) = (request.uri().clone(), patience.silence_limit());
+        let (exchange, progress) = self.client.send(request, streaming);
+        let mut exchange = pin!(exchange);
+        loop {
+            let moved_at = progress.moved_at();
+            let silence = moved_at.elapsed();
+            if silence >= limit {
+                patience.fell_silent_at(moved_at);
+                return Err(Failure::Silence(silence));
+            }
+            let mut next_check = limit.min(WARN_AFTER);
+            if silence >= WARN_AFTER {
+                let server = Server(self.role, &uri);
+                let seconds = patience.left().max(limit).saturating_sub(silence).as_secs_f32();
+                self.warn(format_args!(
+                    "{server} does not answer; waiting for up to {seconds:.0} s more"
+                ));
+                next_check = limit.min(silence + WARN_AFTER);
+            }
+            if let Ok(outcome) = timeout_at(moved_at + next_check, &mut exchange).await {
+                return outcome;
+            }
+        }
+    }
+
+    /// The answer to a HEAD has no body, so only a GET can tell why it was refused.
+    async fn explain_refused_head(
+        &self,
+        request: &Request<Buffer>,
+        response: &mut Response<Body>,
+        patience: &mut Patience,
+    ) -> opendal::Result<()> {
+        let is_refused = matches!(response.status().as_u16(), 301 | 400 | 403);
+        if !is_refused || request.method() != Method::HEAD || self.signer.is_none() {
+            return Ok(());
+        }
+        let mut get = request.clone();
+        *get.method_mut() = Method::GET;
+        get.headers_mut().insert(RANGE, HeaderValue::from_static("bytes=0-0"));
+        if let Ok(explained) = self.send(self.sign(get).await?.request, true, patience).await
+            && explained.status() == response.status()
+        {
+            *response.body_mut() = explained.into_body();
+        }
+        Ok(())
+    }
+
+    /// Many requests meet the same trouble, and one line about it is enough.
+    fn warn(&self, message: fmt::Arguments<'_>) {
+        let mut warned_at = lock(&self.shared.warned_at);
+        if warned_at.is_none_or(|then| then.elapsed() >= WARN_EVERY) {
+            *warned_at = Some(Instant::now());
+            tracing::warn!("{message}");
+        }
     }
 }
 
@@ -125,6 +246,24 @@ impl HttpTransport for Transport {
         let work = self.runtime.spawn(self.clone().persist(request));
         AbortOnDropHandle::new(work).await.map_err(new_task_join_error)?
     }
+}
+
+/// Shows as "the store at HOST".
+struct Server<'a>(&'static str, &'a Uri);
+
+impl fmt::Display for Server<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} at {}", self.0, self.1.host().unwrap_or_default())
+    }
+}
+
+fn finish(
+    outcome: Result<Response<Body>, Failure>,
+    server: &Server<'_>,
+) -> opendal::Result<Response<HttpBody>> {
+    outcome.map(|response| response.map(HttpBody::from)).map_err(|failure| {
+        Error::new(ErrorKind::Unexpected, format!("cannot reach {server}")).set_source(failure)
+    })
 }
 
 /// Not every service's credential chain has a switch for these. A container's credential endpoint

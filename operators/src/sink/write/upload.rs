@@ -15,9 +15,6 @@ use tokio_util::task::TaskTracker;
 use crate::storage::{Bucket, Object, io_error, runtime, wait};
 use crate::table::Table;
 
-const FIRST_PART_SIZE: u64 = 8 << 20;
-/// S3's limit.
-const MOST_PARTS: u32 = 10_000;
 /// A growing file waits for the store when this many parts are queued, which keeps a barrier short.
 const QUEUED_PARTS: usize = 2;
 /// How long an ending task waits for its uploads to be aborted and its files deleted.
@@ -26,12 +23,8 @@ const CLEAN_UP_GRACE: Duration = Duration::from_secs(3);
 /// Growing files that upload, in the whole process. Each holds two parts in memory.
 static GROWING: Semaphore = Semaphore::const_new(8);
 /// The MiB of memory for the uploads of other files, which are closed and so always move on.
-static CLOSED: Semaphore = Semaphore::const_new(64);
-
-/// Parts double every thousand from 16 GiB on, so that a file can reach 4 TiB.
-fn part_size(index: u32) -> u64 {
-    FIRST_PART_SIZE << (index / 1000).saturating_sub(1)
-}
+static CLOSED: Semaphore = Semaphore::const_new(CLOSED_MIB as usize);
+const CLOSED_MIB: u64 = 64;
 
 /// One task's way into the table's bucket.
 #[derive(Clone, Debug)]
@@ -119,7 +112,7 @@ enum Order {
 pub(super) struct Upload {
     /// The part that is being filled.
     pub part: TempPath,
-    /// Which bytes of the file it takes.
+    /// Which bytes of the file it takes. Empty until the first call of [`Upload::next_part`].
     pub span: std::ops::Range<u64>,
     parts_filled: u32,
     waiting: Vec<TempPath>,
@@ -131,7 +124,7 @@ impl Upload {
     pub(super) fn new(context: &TaskContext) -> io::Result<Self> {
         Ok(Self {
             part: new_part(context)?,
-            span: 0..part_size(0),
+            span: 0..0,
             parts_filled: 0,
             waiting: Vec::new(),
             sending: None,
@@ -141,11 +134,13 @@ impl Upload {
 
     /// Hands over the part, which is full, and starts the next.
     pub(super) fn next_part(&mut self, claim: &Claim) -> io::Result<()> {
-        self.parts_filled += 1;
-        if self.parts_filled == MOST_PARTS {
-            return Err(io::Error::other("it would pass the store's limit of 10,000 parts"));
+        let is_first = self.span.is_empty();
+        self.parts_filled += u32::from(!is_first);
+        let size = claim.object.bucket.part_sizes().of(self.parts_filled)?;
+        self.span = self.span.end..self.span.end + size;
+        if is_first {
+            return Ok(());
         }
-        self.span = self.span.end..self.span.end + part_size(self.parts_filled);
         self.waiting.push(std::mem::replace(&mut self.part, new_part(&self.context)?));
         if self.sending.is_none() {
             let Ok(permit) = GROWING.try_acquire() else { return Ok(()) };
@@ -158,7 +153,8 @@ impl Upload {
     /// The upload goes on in the background.
     pub(super) fn close(mut self, claim: &Claim, size: u64) -> io::Result<Receipt> {
         if self.sending.is_none() {
-            let memory = size.clamp(1, 2 * FIRST_PART_SIZE).div_ceil(1 << 20) as u32;
+            let two_parts = 2 * (self.span.end - self.span.start);
+            let memory = size.min(two_parts).div_ceil(1 << 20).clamp(1, CLOSED_MIB) as u32;
             let permit = wait(self.context.token(), CLOSED.acquire_many(memory))?;
             self.start(claim, permit.map_err(io::Error::other)?)?;
         }
@@ -233,14 +229,10 @@ async fn send(
             unless_dropped(writer.write(bytes), dropped).await?.map_err(io_error)?;
         }
     }
-    match unless_dropped(writer.close(), dropped).await? {
-        // The store completed the upload, and its answer was lost.
-        Err(error) if error.kind() == opendal::ErrorKind::NotFound => {
-            let found = object.operator().stat(&object.key).await;
-            found.is_ok_and(|it| it.content_length() == size).then_some(()).ok_or(io_error(error))
-        }
-        closed => closed.map(drop).map_err(io_error),
-    }
+    let Err(error) = unless_dropped(writer.close(), dropped).await? else { return Ok(()) };
+    // The store may have completed the upload on a try whose answer was lost.
+    let found = unless_dropped(object.operator().stat(&object.key), dropped).await?;
+    found.is_ok_and(|it| it.content_length() == size).then_some(()).ok_or(io_error(error))
 }
 
 /// A request under way gets a moment to end. Cut off, it could still start an upload or create the
@@ -259,18 +251,5 @@ async fn unless_dropped<F: Future>(
     tokio::select! {
         reply = request => Ok(reply),
         () = grace => Err(io::Error::other(Cancelled)),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn parts_stay_within_s3s_limits_and_add_up_to_terabytes() {
-        let sizes = (0..MOST_PARTS).map(part_size);
-        assert!(sizes.clone().all(|size| (5 << 20..=5 << 30).contains(&size)));
-        assert!(sizes.clone().take(2000).all(|size| size == FIRST_PART_SIZE));
-        assert!(sizes.sum::<u64>() > 3 << 40);
     }
 }
