@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::runtime::{Job, JobError, JobHandle, Metrics};
 use crate::sink::BlobSink;
 use crate::source::{Files, ListError};
+use crate::table::TableError;
 
 /// The pipeline behind `blobflow ingest`. Its nodes are named `input` and `sink`.
 ///
@@ -47,8 +48,13 @@ impl Ingest {
     }
 
     /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
+    ///
+    /// If the table exists, a row with a value that its column cannot hold is a bad record.
     pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
         let Self { mut files, sink, parallelism } = self;
+        if let Some(columns) = sink.table_columns().await? {
+            files = files.fit_to(columns);
+        }
         // A thread of its own, because a pipe may never answer and must not hold up an exit.
         let (reply, answer) = tokio::sync::oneshot::channel();
         std::thread::spawn(move || {
@@ -70,6 +76,9 @@ pub enum IngestError {
     /// The job's state or settings cannot be used.
     #[error(transparent)]
     Job(#[from] JobError),
+    /// The table's schema cannot be read.
+    #[error(transparent)]
+    Table(#[from] TableError),
 }
 
 /// What one run of an [`Ingest`] has committed.

@@ -17,7 +17,7 @@ Option: TypeAlias = Value | Sequence[Value] | Mapping[str, Value] | None
 # Left out, these follow the table's option, so False has to be said.
 _THREE_WAY = {"null_on_missing", "null_on_fetch_failure"}
 _COLUMN_PAIRS = {"fetch", "verify_hash"}
-_RESERVED = {"driver", "help", "json"}
+_RESERVED = {"driver", "help", "json", "resubmit"}
 
 
 @dataclass(frozen=True)

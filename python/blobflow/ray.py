@@ -49,7 +49,8 @@ def ingest(
 
     A shard whose worker or node is lost resumes from its checkpoint, up to `max_restarts` times.
     If a shard fails, the others commit what is done, and `IngestError` is raised. The same call,
-    with the same `shards`, resumes.
+    with the same `shards`, resumes, also when the same lists now lie at another path. To write
+    their rows again, pass another `job`.
 
     `ray_options` go to each task, as in `{"num_cpus": 4}`. Limits in `options` hold for each
     shard. Local paths must be the same files on the driver and on every node.
@@ -63,7 +64,8 @@ def ingest(
     options = {"warehouse": warehouse, "table": table, **options}
     if options.get("parallelism") is None:
         options["parallelism"] = min(max(math.ceil(task["num_cpus"]), 1), 8)
-    command = Command.of(inputs, options)
+    # `ray job submit --working-dir` gives the same lists another path each time.
+    command = Command.of(inputs, options).with_flag("--resubmit")
     with ExitStack() as cleanup:
         site = _mark_site(command, options, cleanup)
         job = _Shards(command, shards, site, task, max_restarts)

@@ -130,6 +130,19 @@ def test_stop_commits_running_shards_and_drops_waiting_ones(scratch):
     scratch.assert_each_row_once()
 
 
+def test_a_job_resubmitted_from_another_folder_adds_no_row_twice(scratch):
+    job, stop = scratch.job(free=20, held=1) | {"shards": 3}, threading.Event()
+
+    def submit(folder, **options):
+        os.mkdir(folder)
+        return blobflow.ray.ingest(**job | {"inputs": shutil.copy("urls.csv", folder)}, **options)
+
+    first = submit("first", stop=stop, on_progress=when_committed(20, stop.set))
+    scratch.origin.release()
+    assert [first.rows, submit("second").rows, submit("third").rows] == [20, 1, 0]
+    scratch.assert_each_row_once()
+
+
 def test_an_exception_in_the_callback_cancels_every_shard(scratch):
     job = scratch.job(free=20, held=2) | {"checkpoint_interval": "1h", "shards": 2}
     with pytest.raises(ZeroDivisionError):

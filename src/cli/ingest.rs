@@ -1,8 +1,10 @@
 //! `blobflow ingest`
 
+mod job_name;
+
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use blobflow::fetch::Fetcher;
 use blobflow::runtime::{JobError, Outcome, StateError};
@@ -40,6 +42,9 @@ pub(super) struct Flags {
     /// The name under which the job resumes [default: from the input paths and the shard]
     #[arg(long, value_name = "NAME", help_heading = "Job")]
     job: Option<String>,
+    /// Go on as a job that read the same lists elsewhere, even if it has finished
+    #[arg(long, hide = true)]
+    resubmit: bool,
     /// The folder or URL for jobs' checkpoints [default: blobflow/ in the table's folder]
     #[arg(long, value_name = "DIR|URL", help_heading = "Job")]
     state_dir: Option<PathBuf>,
@@ -67,11 +72,11 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let columns = flags.sink.columns()?;
     let files = flags.input.files().storage(flags.table.storage()?);
     let files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
-    let (mut name, (shard, shards)) =
-        (flags.job_name(files.can_resume()), flags.input.shard.unwrap_or((0, 1)));
+    let (shard, shards) = flags.input.shard.unwrap_or((0, 1));
     if shards > 1 && flags.table.single_writer {
         return Err(Exit::usage("shards are several writers; drop --shard or --single-writer"));
     }
+    let mut name = flags.job_name(&table, &files).await?;
     if files.can_resume() {
         sink = sink.one_of_shards(&name, shards);
     }
@@ -105,20 +110,6 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let report = Report { table, job: name, fetcher, started };
     terminal.result(report.render(&ended, flags.run.json))?;
     ended.into_exit()
-}
-
-impl Flags {
-    /// The name that all shards share.
-    fn job_name(&self, can_resume: bool) -> String {
-        match &self.job {
-            Some(name) => name.clone(),
-            None if can_resume => self.input.job_name(),
-            None => {
-                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                format!("pipe-{}-{}", now.as_millis(), std::process::id())
-            }
-        }
-    }
 }
 
 struct Report {

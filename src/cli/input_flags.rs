@@ -24,6 +24,9 @@ pub(super) struct InputFlags {
     /// In TSV, let quotes enclose a field
     #[arg(long)]
     tsv_quotes: bool,
+    /// In a quoted cell, this character escapes a quote. Spark writes '\'
+    #[arg(long, value_name = "CHAR")]
+    escape: Option<char>,
     /// Set unreadable records aside in this file instead of failing
     #[arg(long, value_name = "FILE")]
     bad_records: Option<PathBuf>,
@@ -43,6 +46,7 @@ impl InputFlags {
             files = files.columns(self.columns.iter().map(|name| name.trim()));
         }
         files = self.format.into_iter().fold(files, Files::format);
+        files = self.escape.into_iter().fold(files, Files::escape);
         files = self.bad_records.iter().fold(files, Files::bad_records);
         files = self.follow.then_some(FOLLOW_INTERVAL).into_iter().fold(files, Files::follow);
         self.shard.into_iter().fold(files, |files, (index, count)| files.shard(index, count))

@@ -2,11 +2,18 @@
 
 use std::sync::Arc;
 
-use arrow_array::ArrayRef;
-use arrow_schema::{ArrowError, DataType, Field, TimeUnit};
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Decimal128Type, Int64Type};
+use arrow_array::{Array, ArrayRef, ListArray, make_array};
+use arrow_buffer::OffsetBuffer;
+use arrow_cast::can_cast_types;
+use arrow_schema::{ArrowError, DataType, Field, FieldRef, Fields, TimeUnit};
 
 use super::{cast_strictly, row_keys};
 use crate::column::ColumnError;
+
+/// A duration is stored as seconds. This holds any 64-bit count of seconds or of nanoseconds.
+const SECONDS: DataType = DataType::Decimal128(28, 9);
 
 pub(crate) fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef, ColumnError> {
     let (from, to) = (values.data_type(), field.data_type());
@@ -47,8 +54,13 @@ pub(crate) fn storable(data_type: &DataType) -> DataType {
         LargeBinary | BinaryView | FixedSizeBinary(_) => Binary,
         Decimal32(precision, scale) | Decimal64(precision, scale) => Decimal128(*precision, *scale),
         Timestamp(TimeUnit::Second, zone) => Timestamp(TimeUnit::Millisecond, zone.clone()),
+        // Paimon's TIME holds milliseconds, whatever precision it declares.
+        Time64(_) => Utf8,
+        Duration(_) => SECONDS,
         Dictionary(_, values) => storable(values),
-        List(item) | LargeList(item) | FixedSizeList(item, _) => List(inner(item)),
+        List(item) | LargeList(item) => List(inner(item)),
+        // A NULL row has items too, which are often NULL whatever the field says.
+        FixedSizeList(item, _) => List(Arc::new(inner(item).as_ref().clone().with_nullable(true))),
         Map(entries, sorted) => Map(inner(entries), *sorted),
         Struct(fields) => Struct(fields.iter().map(inner).collect()),
         other => other.clone(),
@@ -70,17 +82,74 @@ pub(crate) fn fits(from: &DataType, to: &DataType) -> bool {
         }
         (Decimal128(_, from), Decimal128(_, to)) => from <= to,
         (Timestamp(_, from), Timestamp(_, to)) => from.is_some() == to.is_some(),
-        (Time32(_) | Time64(_), Time32(_)) | (Float32, Float64) => true,
+        (Time32(_), Time32(_)) | (Float32, Float64) => true,
         (_, to) => {
             from.is_integer() && (to.is_integer() || matches!(to, Utf8 | Float64 | Decimal128(..)))
         }
     };
-    same_meaning && arrow_cast::can_cast_types(from, to)
+    same_meaning && (can_cast_types(from, to) || can_cast_types(&storable(from), to))
+}
+
+/// Does at any depth the conversions to [`storable`] types that Arrow's cast gets wrong.
+///
+/// It would take a duration for a bare number, and keep the item name of a fixed-size list.
+fn prepare(values: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+    use DataType::*;
+    Ok(match values.data_type() {
+        Time64(_) => cast_strictly(values, &Utf8)?,
+        Duration(unit) => {
+            let nanos = match unit {
+                TimeUnit::Second => 1_000_000_000,
+                TimeUnit::Millisecond => 1_000_000,
+                TimeUnit::Microsecond => 1_000,
+                TimeUnit::Nanosecond => 1,
+            };
+            let counts = cast_strictly(values, &Int64)?;
+            let counts = counts.as_primitive::<Int64Type>();
+            let seconds = counts.unary::<_, Decimal128Type>(|count| i128::from(count) * nanos);
+            Arc::new(seconds.with_data_type(SECONDS))
+        }
+        Dictionary(_, plain) => prepare(&cast_strictly(values, plain)?)?,
+        FixedSizeList(_, size) => {
+            let items = prepare(values.as_fixed_size_list().values())?;
+            let item = Arc::new(Field::new_list_field(items.data_type().clone(), true));
+            let offsets = OffsetBuffer::from_repeated_length(*size as usize, values.len());
+            Arc::new(ListArray::try_new(item, offsets, items, values.nulls().cloned())?)
+        }
+        List(item) => prepare_children(values, [item], |it| List(it[0].clone()))?,
+        LargeList(item) => prepare_children(values, [item], |it| LargeList(it[0].clone()))?,
+        Map(pairs, sorted) => prepare_children(values, [pairs], |it| Map(it[0].clone(), *sorted))?,
+        Struct(fields) => prepare_children(values, fields, Struct)?,
+        _ => values.clone(),
+    })
+}
+
+/// `nest` makes the type of `values` from the new fields of its children.
+fn prepare_children<'a>(
+    values: &ArrayRef,
+    fields: impl IntoIterator<Item = &'a FieldRef>,
+    nest: impl FnOnce(Fields) -> DataType,
+) -> Result<ArrayRef, ArrowError> {
+    let (data, mut children, mut new_fields) = (values.to_data(), Vec::new(), Vec::new());
+    for (child, field) in data.child_data().iter().zip(fields) {
+        let child = prepare(&make_array(child.clone()))?;
+        new_fields.push(field.as_ref().clone().with_data_type(child.data_type().clone()));
+        children.push(child.to_data());
+    }
+    let data_type = nest(new_fields.into());
+    if data_type == *values.data_type() {
+        return Ok(values.clone());
+    }
+    Ok(make_array(data.into_builder().data_type(data_type).child_data(children).build()?))
 }
 
 /// Arrow rounds times, decimals and large integers without a word.
 fn cast_exactly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
     use DataType::*;
+    if values.data_type() == to {
+        return Ok(values.clone());
+    }
+    let values = &prepare(values)?;
     let (cast, from) = (cast_strictly(values, to)?, storable(values.data_type()));
     let finest = match to {
         _ if from == *to => return Ok(cast),

@@ -1,5 +1,7 @@
 //! The jobs that write to a table.
 
+mod same_lists;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 

@@ -1,5 +1,7 @@
 //! The BLOB sink's settings.
 
+mod table_columns;
+
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;

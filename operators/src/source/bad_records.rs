@@ -1,41 +1,58 @@
 //! Sets malformed records aside, each once.
 //!
 //! An entry is on disk before the position moves past its record, so none is lost. A replay
-//! would write the very same line, so lines that the file already has are left out.
+//! meets the same records again, so those that the file already has are left out.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use blobflow_runtime::Counter;
-use serde::Serialize;
-use xxhash_rust::xxh3::xxh3_64;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::ListError;
 use super::error::invalid;
-use super::text::Record;
 
 const ENTRY_START: &[u8] = b"{\"file\":";
 
-#[derive(Serialize)]
+/// A record that gives no row.
+pub(super) struct BadRecord {
+    /// Counts the file's records from 1.
+    pub number: u64,
+    /// Parquet has no lines.
+    pub line: Option<u64>,
+    pub bytes: Vec<u8>,
+    pub problem: String,
+}
+
+#[derive(Serialize, Deserialize)]
 struct Entry<'a> {
-    file: &'a str,
+    file: Cow<'a, str>,
     line: u64,
     /// Tells apart the records of a JSON array that share a line.
     number: u64,
-    problem: &'a str,
-    record: &'a str,
+    problem: String,
+    record: Cow<'a, str>,
     /// The exact bytes, where `record` cannot hold them.
     #[serde(skip_serializing_if = "Option::is_none")]
     hex: Option<String>,
 }
 
+impl Entry<'_> {
+    /// Leaves out the problem, which another release may word differently.
+    fn identity(&self) -> u64 {
+        let place = xxh3_64(format!("{} {}", self.number, self.file).as_bytes());
+        xxh3_64_with_seed(self.record.as_bytes(), place)
+    }
+}
+
 pub(super) struct BadRecords {
     /// Without one, a bad record is an error.
     path: Option<PathBuf>,
-    /// Sorted hashes of the lines from earlier runs.
+    /// Sorted identities of the entries from earlier runs.
     earlier: Vec<u64>,
-    unwritten: Vec<u8>,
     count: Counter,
 }
 
@@ -43,41 +60,38 @@ impl BadRecords {
     pub fn open(path: Option<&Path>, count: Counter) -> Result<Self, ListError> {
         let earlier = path.map(|path| read_earlier(path).map_err(failed(path))).transpose()?;
         let (path, earlier) = (path.map(Path::to_owned), earlier.unwrap_or_default());
-        Ok(Self { path, earlier, unwritten: Vec::new(), count })
+        Ok(Self { path, earlier, count })
     }
 
-    pub fn add(
-        &mut self,
-        file: &str,
-        number: u64,
-        record: &Record,
-        problem: String,
-    ) -> Result<(), ListError> {
-        let line = record.line;
+    /// Makes the records of `file` durable here, or fails with the first.
+    pub fn set_aside(&mut self, file: &str, records: Vec<BadRecord>) -> Result<(), ListError> {
         let Some(path) = &self.path else {
-            return Err(ListError::BadRecord { file: file.to_owned(), line, problem });
+            let file = file.to_owned();
+            return match records.into_iter().next() {
+                Some(BadRecord { line: Some(line), problem, .. }) => {
+                    Err(ListError::BadRecord { file, line, problem })
+                }
+                Some(BadRecord { number: row, problem, .. }) => {
+                    Err(ListError::BadRow { file, row, problem })
+                }
+                None => Ok(()),
+            };
         };
-        let hex = str::from_utf8(&record.bytes).is_err().then(|| hex::encode(&record.bytes));
-        let record = &String::from_utf8_lossy(&record.bytes);
-        let entry = Entry { file, line, number, problem: &problem, record, hex };
-        let mut entry = serde_json::to_vec(&entry).map_err(|cause| failed(path)(cause.into()))?;
-        entry.push(b'\n');
-        if self.earlier.binary_search(&xxh3_64(&entry)).is_err() {
-            self.unwritten.append(&mut entry);
+        let (count, mut lines) = (records.len(), Vec::new());
+        for BadRecord { number, line, bytes, problem } in records {
+            let hex = str::from_utf8(&bytes).is_err().then(|| hex::encode(&bytes));
+            let (line, record) = (line.unwrap_or(number), String::from_utf8_lossy(&bytes));
+            let entry = Entry { file: file.into(), line, number, problem, record, hex };
+            if self.earlier.binary_search(&entry.identity()).is_err() {
+                serde_json::to_writer(&mut lines, &entry).map_err(|it| failed(path)(it.into()))?;
+                lines.push(b'\n');
+            }
         }
-        self.count.add(1);
-        Ok(())
-    }
-
-    /// Makes what was added durable.
-    pub fn sync(&mut self) -> Result<(), ListError> {
-        let Some(path) = self.path.as_ref().filter(|_| !self.unwritten.is_empty()) else {
-            return Ok(());
-        };
-        let write =
-            |mut file: File| file.write_all(&self.unwritten).and_then(|()| file.sync_data());
-        lock(path).and_then(write).map_err(failed(path))?;
-        self.unwritten.clear();
+        if !lines.is_empty() {
+            let write = |mut file: File| file.write_all(&lines).and_then(|()| file.sync_data());
+            lock(path).and_then(write).map_err(failed(path))?;
+        }
+        self.count.add(count as u64);
         Ok(())
     }
 }
@@ -125,7 +139,7 @@ fn read_earlier(path: &Path) -> io::Result<Vec<u64>> {
     io::Seek::rewind(&mut file)?;
     let (mut lines, mut line, mut hashes) = (BufReader::new(file), Vec::new(), Vec::new());
     while lines.read_until(b'\n', &mut line)? > 0 {
-        hashes.push(xxh3_64(&line));
+        hashes.extend(serde_json::from_slice(&line).ok().map(|entry: Entry| entry.identity()));
         line.clear();
     }
     hashes.sort_unstable();

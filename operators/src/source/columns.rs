@@ -1,15 +1,15 @@
 //! Gives the columns of many files one schema.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
 use arrow_cast::{CastOptions, cast_with_options};
-use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
+use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef, TimeUnit};
 
-use super::ListError;
 use super::error::invalid;
 use super::files::Settings;
+use super::{BATCH_ROWS, ListError};
 
 /// A name without its padding. Joined files leave byte-order marks in front of their headers.
 pub(super) fn trim(name: &str) -> &str {
@@ -72,8 +72,8 @@ pub(super) fn tidy(
 
 /// For each of a file's fields, its index in `known`. No two get the same one.
 fn match_up(fields: &[Field], known: &[Field]) -> Vec<Option<usize>> {
-    let exact = |field: &Field| known.iter().position(|other| other.name() == field.name());
-    let mut places: Vec<_> = fields.iter().map(exact).collect();
+    let by_name: HashMap<_, _> = known.iter().map(Field::name).zip(0..).collect();
+    let mut places: Vec<_> = fields.iter().map(|it| by_name.get(it.name()).copied()).collect();
     for (index, field) in fields.iter().enumerate() {
         if places[index].is_none() {
             places[index] =
@@ -100,6 +100,22 @@ fn widen(first: &DataType, second: &DataType) -> DataType {
     match (first, second) {
         _ if first == second => first.clone(),
         (DataType::Null, other) | (other, DataType::Null) => other.clone(),
+        (DataType::Dictionary(_, values), _) => widen(values, second),
+        (_, DataType::Dictionary(_, values)) => widen(first, values),
+        (DataType::List(item), DataType::List(other)) => {
+            let wider =
+                item.as_ref().clone().with_data_type(widen(item.data_type(), other.data_type()));
+            DataType::List(Arc::new(wider.with_nullable(item.is_nullable() || other.is_nullable())))
+        }
+        (DataType::Timestamp(unit, zone), DataType::Timestamp(other, _)) => {
+            DataType::Timestamp(*unit.max(other), zone.clone())
+        }
+        (DataType::Duration(unit), DataType::Duration(other)) => {
+            DataType::Duration(*unit.max(other))
+        }
+        (DataType::Time32(_) | DataType::Time64(TimeUnit::Microsecond), DataType::Time64(_)) => {
+            second.clone()
+        }
         _ if first.is_integer() && second.is_integer() => DataType::Int64,
         _ if first.is_numeric() && second.is_floating() => DataType::Float64,
         _ if first.is_floating() && second.is_numeric() => DataType::Float64,
@@ -129,20 +145,29 @@ pub(super) struct Arrangement {
     schema: SchemaRef,
     /// For each column of the schema, its index in the file.
     sources: Vec<Option<usize>>,
+    /// The most rows that one batch may have.
+    pub batch_rows: usize,
 }
 
 impl Arrangement {
     pub fn new(file: &str, fields: &[Field], schema: &SchemaRef) -> Result<Self, ListError> {
         let known: Vec<_> = schema.fields().iter().map(|field| Field::clone(field)).collect();
-        let mut sources = vec![None; known.len()];
+        let (mut sources, mut batch_rows) = (vec![None; known.len()], BATCH_ROWS);
         for (index, place) in match_up(fields, &known).into_iter().enumerate() {
             let Some(place) = place else {
                 let (file, column) = (file.to_owned(), fields[index].name().clone());
                 return Err(ListError::NewColumn { file, column });
             };
             sources[place] = Some(index);
+            // A late file may have more categories than the first files' index type can number.
+            if let wanted @ DataType::Dictionary(keys, _) = known[place].data_type()
+                && keys.primitive_width() == Some(1)
+                && wanted != fields[index].data_type()
+            {
+                batch_rows = i8::MAX as usize;
+            }
         }
-        Ok(Self { file: file.to_owned(), schema: schema.clone(), sources })
+        Ok(Self { file: file.to_owned(), schema: schema.clone(), sources, batch_rows })
     }
 
     pub fn batch(&self, columns: &[ArrayRef], rows: usize) -> Result<RecordBatch, ListError> {
@@ -175,7 +200,9 @@ fn convert(column: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
     }
     let strict = CastOptions { safe: false, ..CastOptions::default() };
     let cast = cast_with_options(column, to, &strict)?;
-    if !to.is_string() && &cast_with_options(&cast, column.data_type(), &strict)? != column {
+    let is_lossless = to.is_string()
+        || matches!(to, DataType::Dictionary(_, values) if **values == *column.data_type());
+    if !is_lossless && &cast_with_options(&cast, column.data_type(), &strict)? != column {
         let problem = format!("its {} values would change", column.data_type());
         return Err(ArrowError::CastError(problem));
     }

@@ -8,10 +8,10 @@ use std::io;
 use arrow_array::ArrayRef;
 use arrow_array::builder::{ArrayBuilder, StringBuilder};
 use arrow_schema::Field;
-use memchr::{memchr, memchr3};
+use memchr::{memchr2, memchr3, memmem};
 
 use super::columns::{same_name, text_field, trim};
-use super::error::invalid;
+use super::error::{check_width, invalid};
 use super::files::Settings;
 use super::text::{Record, Text, is_line_end};
 use super::{Format, RECORD_LIMIT};
@@ -28,6 +28,8 @@ const STRAY: &str =
 struct Dialect {
     separator: u8,
     quotes: bool,
+    /// In a quoted cell, this stands before a quote or itself. A quote may always be doubled.
+    escape: u8,
     /// Spaces after a separator are layout, as the header shows by having them too.
     spaced: bool,
 }
@@ -73,14 +75,19 @@ impl Dialect {
             if self.quotes && input.get(at + spaces(at)) == Some(&b'"') {
                 at += spaces(at) + 1;
                 loop {
-                    let Some(length) = memchr(b'"', &input[at..]) else {
+                    let Some(length) = memchr2(b'"', self.escape, &input[at..]) else {
                         return if ended { Split::Faulty(UNCLOSED) } else { Split::NeedsMore };
                     };
-                    let doubled = input.get(at + length + 1) == Some(&b'"');
-                    cells.bytes.extend_from_slice(&input[at..at + length + usize::from(doubled)]);
-                    at += length + 1 + usize::from(doubled);
-                    if !doubled {
-                        break;
+                    cells.bytes.extend_from_slice(&input[at..at + length]);
+                    let found = input[at + length];
+                    at += length + 1;
+                    match input.get(at) {
+                        Some(&next) if next == b'"' || next == found => {
+                            cells.bytes.push(next);
+                            at += 1;
+                        }
+                        _ if found == b'"' => break,
+                        _ => cells.bytes.push(found),
                     }
                 }
                 at += spaces(at);
@@ -128,6 +135,17 @@ impl Dialect {
         Ok(true)
     }
 
+    /// The setting under which a malformed record might be read, as the end of a message.
+    fn quoting_hint(self, record: &[u8]) -> &'static str {
+        if self.separator == b'\t' && !self.quotes {
+            "; if quotes enclose cells, as pandas and Excel write them, pass --tsv-quotes"
+        } else if self.quotes && self.escape == b'"' && memmem::find(record, b"\\\"").is_some() {
+            "; if \\\" stands for a quote, as Spark writes it, pass --escape '\\'"
+        } else {
+            ""
+        }
+    }
+
     /// The cells of the next record, if it is well formed.
     fn peek(self, text: &mut Text) -> io::Result<Option<Cells>> {
         let (mut record, mut cells) = (Record::default(), Cells::default());
@@ -148,30 +166,33 @@ impl Delimited {
     /// Reads up to the first row.
     pub fn open(text: &mut Text, format: Format, settings: &Settings) -> io::Result<Self> {
         let separators = if format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
-        let quotes = format == Format::Csv || settings.tsv_quotes;
+        let quotes = format == Format::Csv || settings.tsv_quotes || settings.escape.is_some();
+        let escape = settings.escape.map_or(b'"', |escape| escape as u8);
         let dialects = separators.map(|separator| Dialect {
             separator,
             quotes: quotes || separator != b'\t',
+            escape,
             spaced: false,
         });
         let (mut dialect, names) = match (format, &settings.columns[..]) {
             (Format::Txt, columns) => {
                 let name = if let [name] = columns { name } else { "url" };
                 (
-                    Dialect { separator: WHOLE_LINE, quotes: false, spaced: false },
+                    Dialect { separator: WHOLE_LINE, quotes: false, ..dialects[0] },
                     vec![name.to_owned()],
                 )
             }
             (_, []) => {
                 // A header that names its columns only once unquoted shows that quotes enclose.
-                let quoted_tabs = Dialect { separator: b'\t', quotes: true, spaced: false };
+                let quoted_tabs = Dialect { separator: b'\t', quotes: true, ..dialects[0] };
                 read_header(text, &[&dialects[..], &[quoted_tabs]].concat(), settings)?
             }
             (_, names) => {
+                check_width(names.len())?;
                 let fitting = |cells: &Cells| {
                     (cells.filled().max(1)..=cells.ends.len()).contains(&names.len())
                 };
-                let found = find_row(text, &dialects, fitting)?;
+                let found = find_row(text, &dialects, fitting, |_| false)?;
                 (found.map_or(dialects[0], |(_, dialect)| dialect), names.to_vec())
             }
         };
@@ -196,6 +217,9 @@ impl Delimited {
     /// Reads the next record that is not blank, a comment or the header again.
     pub fn read(&mut self, text: &mut Text, record: &mut Record) -> io::Result<bool> {
         while self.dialect.read(text, record, &mut self.cells)? {
+            if let Some(fault) = &mut record.fault {
+                fault.push_str(self.dialect.quoting_hint(&record.bytes));
+            }
             let is_comment = self.has_comments && record.bytes.starts_with(b"#");
             if record.fault.is_some()
                 || !(self.cells.filled() == 0 || is_comment || self.is_header())
@@ -215,10 +239,16 @@ impl Delimited {
     }
 
     /// Adds the record just read, which is valid UTF-8, or says what is wrong with it.
-    pub fn append(&mut self) -> Result<(), String> {
+    pub fn append(&mut self, record: &str) -> Result<(), String> {
         let (found, expected) = (self.cells.ends.len(), self.names.len());
         if found < expected || self.cells.filled() > expected {
-            return Err(format!("expected {expected} cells and found {found}"));
+            let hint = self.dialect.quoting_hint(record.as_bytes());
+            return Err(format!("expected {expected} cells and found {found}{hint}"));
+        }
+        // URL parsers drop a tab, and would join the URL to what follows it.
+        if self.dialect.separator == WHOLE_LINE && self.cells.bytes.trim_ascii().contains(&b'\t') {
+            let remedy = "name each column, as in --columns url,caption";
+            return Err(format!("expected 1 cell and found a tab; {remedy}"));
         }
         if expected == 1 && self.cells.bytes.contains(&0) {
             return Err("the line holds a NUL byte; save the file as UTF-8".to_owned());
@@ -238,14 +268,19 @@ impl Delimited {
 }
 
 /// Looks for the first row that `accept` takes in some dialect, and counts the lines above it.
+/// It gives up at a line that `is_data`.
 fn find_row(
     text: &mut Text,
     dialects: &[Dialect],
     accept: impl Fn(&Cells) -> bool,
+    is_data: impl Fn(&[u8]) -> bool,
 ) -> io::Result<Option<(usize, Dialect)>> {
     text.look_ahead(|text| {
         for above in 0..HEADER_ROWS {
             skip_blank_lines(text)?;
+            if is_data(&text.first_line()?) {
+                break;
+            }
             let mut best: Option<(usize, Dialect)> = None;
             for dialect in dialects {
                 if let Some(cells) = dialect.peek(text)?.filter(|cells| accept(cells))
@@ -275,7 +310,17 @@ fn skip_blank_lines(text: &mut Text) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether a cell of the line starts with a URL, whichever separator the file has.
+fn has_url_cell(line: &[u8]) -> bool {
+    line.split(|byte| b"\t,;|".contains(byte)).any(|cell| {
+        let start = cell.iter().position(|byte| !b" \"'".contains(byte)).unwrap_or(0);
+        let scheme = cell[start..].iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
+        scheme > 0 && cell[start + scheme..].starts_with(b"://")
+    })
+}
+
 /// The header is the first row that names the wanted columns, or else the first of several cells.
+/// A row with a URL is data, so neither it nor a row below it is the header.
 fn read_header(
     text: &mut Text,
     dialects: &[Dialect],
@@ -288,7 +333,8 @@ fn read_header(
         &|cells| named(cells) > 1,
         &|cells| named(cells) > 0,
     ];
-    let found = tests.iter().find_map(|test| find_row(text, dialects, test).transpose());
+    let found =
+        tests.iter().find_map(|test| find_row(text, dialects, test, has_url_cell).transpose());
     let (above, mut dialect) = found.transpose()?.unwrap_or((0, dialects[0]));
     let (mut record, mut cells) = (Record::default(), Cells::default());
     for _ in 0..above {
@@ -299,9 +345,17 @@ fn read_header(
         return Ok((dialect, Vec::new()));
     }
     let faulty = |fault: &str| invalid(format!("line {}, the header: {fault}", record.line));
+    if has_url_cell(&record.bytes) {
+        return Err(invalid(format!(
+            "line {} holds a URL, and no header stands above it; name the columns with --columns, \
+             or remove the line if it is a title",
+            record.line
+        )));
+    }
     if let Some(fault) = &record.fault {
         return Err(faulty(fault));
     }
+    check_width(cells.filled())?;
     if cells.ends.len() == 1 && dialect.separator != b'\t' {
         dialect.separator = WHOLE_LINE;
     }

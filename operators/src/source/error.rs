@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::SAMPLE_FILES;
+use super::{COLUMN_LIMIT, SAMPLE_FILES};
 
 /// Why a list could not be read. Each message names the file and the way forward.
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +56,12 @@ pub enum ListError {
     )]
     #[non_exhaustive]
     BadRecord { file: String, line: u64, problem: String },
+    /// A row of a Parquet file cannot be used, and there is no file to set it aside in.
+    #[error(
+        "{file}, row {row}: {problem}. To set such rows aside and go on, pass --bad-records FILE"
+    )]
+    #[non_exhaustive]
+    BadRow { file: String, row: u64, problem: String },
     /// The file for bad records could not be used.
     #[error("cannot set bad records aside in {file}: {cause}")]
     #[non_exhaustive]
@@ -67,6 +73,13 @@ pub enum ListError {
     )]
     #[non_exhaustive]
     Changed { file: String },
+    /// Lines were added to a list that several shards share.
+    #[error(
+        "{file} has changed by growing, and shards that began it at different sizes would lose \
+         and repeat rows. Restore its first {size} bytes, and put the new lines in a new file"
+    )]
+    #[non_exhaustive]
+    GrewUnderShards { file: String, size: u64 },
     /// A partly read file is no longer among the inputs.
     #[error(
         "{file} was only partly read and is no longer among the inputs. Restore the file to \
@@ -94,6 +107,17 @@ impl ListError {
     pub(super) fn unreadable(file: &str) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Unreadable { file: file.to_owned(), cause }
     }
+}
+
+/// Refuses a list with more columns than the limit.
+pub(super) fn check_width(columns: usize) -> io::Result<()> {
+    if columns <= COLUMN_LIMIT {
+        return Ok(());
+    }
+    Err(invalid(format!(
+        "it makes {columns} columns, over the limit of {COLUMN_LIMIT}; drop some, or gather them \
+         in one list column"
+    )))
 }
 
 /// An error for content that cannot be read any further.

@@ -18,6 +18,7 @@ use super::reader::{Prepared, Reader, Step};
 use super::shard::Shard;
 use super::storage::{ListFile, is_pipe, pipe_name};
 use super::{FilesPosition, Format, ListError};
+use crate::column;
 use crate::storage::{Storage, as_url};
 
 #[derive(Clone, Debug)]
@@ -28,6 +29,10 @@ pub(super) struct Settings {
     pub bad_records: Option<PathBuf>,
     pub format: Option<Format>,
     pub tsv_quotes: bool,
+    pub escape: Option<char>,
+    /// The columns that the rows are headed for.
+    pub target: Option<SchemaRef>,
+    pub has_folder_columns: bool,
     pub follow: Option<Duration>,
     pub shard: Shard,
     pub storage: Storage,
@@ -39,9 +44,24 @@ impl Settings {
         self.required.iter().map(String::as_str).chain(self.required.is_empty().then_some("url"))
     }
 
-    /// Whether a file has content and counts as complete.
+    /// Whether a file counts as complete. One of 0 bytes may yet be written while we follow.
     pub fn is_ready(&self, file: &ListFile) -> bool {
-        file.stat.size > 0 && self.follow.is_none_or(|interval| file.stat.has_rested(interval))
+        match self.follow {
+            Some(interval) => file.stat.size > 0 && file.stat.has_rested(interval),
+            None => file.stat.size > 0 || self.is_cut_to_nothing(file),
+        }
+    }
+
+    /// Whether a file has 0 bytes, in a format that needs some even for no rows.
+    pub fn is_cut_to_nothing(&self, file: &ListFile) -> bool {
+        file.stat.size == 0
+            && (self.format.or(Format::of_path(&file.path)) == Some(Format::Parquet)
+                || Format::is_compressed(&file.path))
+    }
+
+    /// Whether the target has this column, or `None` if there is no target.
+    pub fn target_has(&self, name: &str) -> Option<bool> {
+        self.target.as_ref().map(|target| column::position(target, name).is_some())
     }
 
     fn check(&self) -> Result<(), ListError> {
@@ -51,6 +71,8 @@ impl Settings {
             "the interval for following must be more than zero".to_owned()
         } else if self.inputs.iter().filter(|input| *input == "-").count() > 1 {
             "standard input can be read only once; name - once".to_owned()
+        } else if self.escape.is_some_and(|it| !it.is_ascii_punctuation() || ",;|".contains(it)) {
+            "the escape must be an ASCII sign that is no separator, as in --escape '\\'".to_owned()
         } else if self.bad_records.as_deref().and_then(as_url).is_some() {
             "bad records are appended to a local file; give --bad-records a path".to_owned()
         } else {
@@ -63,7 +85,8 @@ impl Settings {
 /// Streams lists as Arrow batches of at most 1,024 rows, all with one schema.
 ///
 /// Text formats give nullable string columns, JSON also lists and maps of strings, and Parquet
-/// keeps its types. A resumed job refuses a file whose content has changed, and reads new ones.
+/// keeps its types. A folder such as `lang=en` gives a string column too. A resumed job reads new
+/// files and appended lines, and refuses a file that has changed in any other way.
 ///
 /// | Counter | Holds |
 /// |---|---|
@@ -110,6 +133,9 @@ impl Files {
             bad_records: None,
             format: None,
             tsv_quotes: false,
+            escape: None,
+            target: None,
+            has_folder_columns: true,
             follow: None,
             shard: Shard::WHOLE,
             storage: Storage::default(),
@@ -161,6 +187,38 @@ impl Files {
     #[must_use]
     pub fn tsv_quotes(mut self, enclose: bool) -> Self {
         self.settings.tsv_quotes = enclose;
+        self
+    }
+
+    /// Inside a quoted cell, this character stands before a quote or before itself. Spark writes
+    /// `\`. With an escape, quotes enclose cells in TSV too.
+    #[must_use]
+    pub fn escape(mut self, escape: char) -> Self {
+        self.settings.escape = Some(escape);
+        self
+    }
+
+    /// Declares the columns that the rows are headed for, such as those of an existing table.
+    ///
+    /// A row with a value that its column there cannot hold exactly is a bad record. A column that
+    /// is only in folder names and not in `target` is left out, with a warning. Batches keep the
+    /// lists' own types.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_schema::{DataType, Field, Schema};
+    /// use blobflow_operators::source::Files;
+    ///
+    /// let target = Schema::new(vec![Field::new("id", DataType::Int64, false)]);
+    /// let lists = Files::new("urls.csv").fit_to(Arc::new(target)).bad_records("bad.jsonl");
+    /// ```
+    #[must_use]
+    pub fn fit_to(mut self, target: SchemaRef) -> Self {
+        self.settings.target = Some(target);
+        // The schema depends on the target, but a pipe's header cannot be read again.
+        if self.pipes.is_empty() {
+            self.schema = None;
+        }
         self
     }
 
@@ -258,6 +316,7 @@ impl Source for Files {
             Some(position) => Ledger::resume(position, self.settings.shard)?,
             None => Ledger::new(self.settings.shard),
         };
+        self.settings.has_folder_columns = ledger.has_folder_columns;
         self.ledger = Some(ledger.clone());
         let is_restart = std::mem::replace(&mut self.opened_before, true);
         let pipes = std::mem::take(&mut self.pipes);

@@ -38,11 +38,17 @@ impl Format {
         })
     }
 
+    /// Whether a file's name says that it is compressed.
+    pub(super) fn is_compressed(path: &Path) -> bool {
+        path.extension()
+            .is_some_and(|it| is_compression(&it.to_string_lossy().to_ascii_lowercase()))
+    }
+
     /// The format that a file's extension names, under that of any compression.
     pub(super) fn of_path(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
         let mut extensions = name.split_once('.')?.1.rsplit('.').map(str::trim);
-        Self::named(extensions.find(|part| !matches!(*part, "gz" | "gzip" | "zst" | "zstd"))?)
+        Self::named(extensions.find(|part| !is_compression(part))?)
     }
 
     /// Spreadsheets save tables as `.txt` too, which a header or a list of columns gives away.
@@ -73,6 +79,10 @@ impl Format {
             Self::Csv
         }
     }
+}
+
+fn is_compression(extension: &str) -> bool {
+    matches!(extension, "gz" | "gzip" | "zst" | "zstd")
 }
 
 impl FromStr for Format {

@@ -6,21 +6,22 @@ use std::io;
 
 use arrow_array::ArrayRef;
 use arrow_array::builder::{ArrayBuilder, ListBuilder, MapBuilder, StringBuilder};
-use arrow_schema::{DataType, Field, SchemaRef};
+use arrow_schema::{DataType, Field};
 use serde_json::value::RawValue;
 
-use super::Format;
 use super::columns::{find, same_name, text_field, trim};
+use super::error::invalid;
 use super::files::Settings;
 use super::json_frames::Layout;
 use super::json_values::{Key, Members, is_nested, members, parse, standardised, text_of};
 use super::text::{Record, Text};
+use super::{COLUMN_LIMIT, Format};
 
 const SAMPLE_RECORDS: usize = 10_000;
 /// Smaller, because nothing starts until a pipe's writer has produced the sample.
 const PIPE_SAMPLE_RECORDS: usize = 1000;
-/// More keys than this are data, as in an object keyed by id, and not columns.
-const COLUMN_LIMIT: usize = 4096;
+const DATA_FRAME: &str = "it is one object of objects, as `DataFrame.to_json()` writes a whole \
+    table; write it with orient=\"records\". If it is meant as one row, put it between [ and ]";
 
 /// What the sample holds under one key.
 #[derive(Clone, Copy, PartialEq)]
@@ -153,7 +154,7 @@ impl Json {
     /// Learns the keys from a sample, and consumes nothing.
     pub fn open(text: &mut Text, format: Format, settings: &Settings) -> io::Result<Self> {
         let layout = Layout::of(text, format)?;
-        let mut fields = text.look_ahead(|text| sample(text, layout))?;
+        let mut fields = text.look_ahead(|text| sample(text, layout, format))?;
         for name in &settings.columns {
             if find(fields.iter(), name).is_none() {
                 fields.push(text_field(name));
@@ -166,9 +167,9 @@ impl Json {
         self.fields.clone()
     }
 
-    /// From here on, reads into the columns of `schema`.
-    pub fn adopt(&mut self, schema: &SchemaRef) {
-        self.fields = schema.fields().iter().map(|field| Field::clone(field)).collect();
+    /// From here on, reads into these columns.
+    pub fn adopt(&mut self, fields: &[Field]) {
+        self.fields = fields.to_vec();
         let column = |field: &Field| match field.data_type() {
             DataType::List(_) | DataType::LargeList(_) => Column::new(Shape::List),
             DataType::Map(..) => Column::new(Shape::Map),
@@ -217,19 +218,62 @@ fn column_name(key: &str) -> &str {
     Some(trim(key)).filter(|name| !name.is_empty()).unwrap_or("unnamed")
 }
 
+/// Whether a record has the shape `{COLUMN: {INDEX: VALUE}}`, or that with the two swapped.
+///
+/// It could also be a row of maps. JSON Lines promises rows, so there only pandas' default index,
+/// which starts at "0", counts.
+fn looks_like_data_frame(record: &Record, format: Format) -> bool {
+    let json = String::from_utf8_lossy(&record.bytes);
+    let start: String = json.chars().filter(|c| !c.is_whitespace()).take(1000).collect();
+    let first_value = start.strip_prefix("{\"").and_then(|rest| rest.split_once("\":"));
+    let opening = if format == Format::JsonLines { "{\"0\":" } else { "{\"" };
+    if !first_value.is_some_and(|(_, value)| value.starts_with(opening)) {
+        return false;
+    }
+    // Of a record over the limit, only the start is known.
+    if record.fault.is_some() {
+        return true;
+    }
+    let keys = |value: &RawValue| -> Option<Vec<String>> {
+        let Members(inner) = parse(value.get()).ok()?;
+        Some(inner.into_iter().map(|(Key(key), _)| key.into_owned()).collect())
+    };
+    members(&standardised(&json)).is_ok_and(|Members(all)| {
+        let mut each = all.iter().map(|(_, value)| keys(value));
+        each.next().flatten().is_some_and(|first| each.all(|other| other.as_ref() == Some(&first)))
+    })
+}
+
+/// So many keys are data, as in an object keyed by id, and not columns.
+fn too_many_keys() -> io::Error {
+    invalid(format!(
+        "its keys are over the limit of {COLUMN_LIMIT} columns; give each row its own object, as \
+         pandas does with orient=\"records\""
+    ))
+}
+
 /// Bad records are passed over here, and reported when they are read.
-fn sample(text: &mut Text, layout: Layout) -> io::Result<Vec<Field>> {
+fn sample(text: &mut Text, layout: Layout, format: Format) -> io::Result<Vec<Field>> {
     let mut shapes: Vec<(String, Shape)> = Vec::new();
     let mut places: HashMap<String, usize> = HashMap::new();
     let mut record = Record::default();
-    for _ in 0..if text.is_pipe() { PIPE_SAMPLE_RECORDS } else { SAMPLE_RECORDS } {
-        match layout.read(text, &mut record) {
+    let mut is_one_data_frame = false;
+    for index in 0..if text.is_pipe() { PIPE_SAMPLE_RECORDS } else { SAMPLE_RECORDS } {
+        let found = layout.read(text, &mut record);
+        if !matches!(found, Ok(false)) {
+            is_one_data_frame =
+                index == 0 && !text.place.in_array && looks_like_data_frame(&record, format);
+        }
+        match found {
             Ok(true) => {}
             Err(cause) if cause.kind() != io::ErrorKind::FileTooLarge => return Err(cause),
             _ => break,
         }
         let Ok(json) = str::from_utf8(&record.bytes).map(standardised) else { continue };
         let Ok(Members(all)) = members(&json) else { continue };
+        if all.len() > COLUMN_LIMIT {
+            return Err(too_many_keys());
+        }
         for (Key(key), value) in &all {
             let key = column_name(key);
             let place = places.get(key).copied().unwrap_or_else(|| {
@@ -246,11 +290,12 @@ fn sample(text: &mut Text, layout: Layout) -> io::Result<Vec<Field>> {
             });
             shapes[place].1 = shapes[place].1.and(Shape::of(value));
             if shapes.len() > COLUMN_LIMIT {
-                let problem =
-                    format!("it has over {COLUMN_LIMIT} keys; give each row its own object");
-                return Err(super::error::invalid(problem));
+                return Err(too_many_keys());
             }
         }
+    }
+    if is_one_data_frame {
+        return Err(invalid(DATA_FRAME));
     }
     Ok(shapes.into_iter().map(|(name, shape)| Field::new(name, shape.data_type(), true)).collect())
 }

@@ -17,15 +17,31 @@ pub(super) const REMOVED_LIMIT: usize = 10_000;
 pub struct FilesPosition(Stored);
 
 impl FilesPosition {
+    fn progress(&self) -> &Progress {
+        let Self(Stored::V1(progress) | Stored::V2(progress)) = self;
+        progress
+    }
+
     pub(crate) fn finished_files(&self) -> usize {
-        let Self(Stored::V1(progress)) = self;
-        progress.files.values().filter(|entry| !matches!(entry.stage, Stage::Reading(_))).count()
+        let files = self.progress().files.values();
+        files.filter(|entry| !matches!(entry.stage, Stage::Reading(_))).count()
+    }
+
+    pub(super) fn shard(&self) -> Shard {
+        self.progress().shard
+    }
+
+    /// The begun and finished files that were still among the inputs.
+    pub(super) fn present_files(&self) -> impl Iterator<Item = (&String, &Entry)> {
+        self.progress().files.iter().filter(|(_, entry)| !matches!(entry.stage, Stage::Removed(_)))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Stored {
+    /// A job whose batches began without the columns in folder names, and so go on without.
     V1(Progress),
+    V2(Progress),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,31 +89,37 @@ pub(super) struct Entry {
 /// The reader runs only once all its earlier rows have been returned, so it may record whatever
 /// involves no new rows. Only the source moves a cursor, as it returns the rows.
 #[derive(Clone)]
-pub(super) struct Ledger(Arc<Mutex<Progress>>);
+pub(super) struct Ledger {
+    progress: Arc<Mutex<Progress>>,
+    pub has_folder_columns: bool,
+}
 
 impl Ledger {
     pub fn new(shard: Shard) -> Self {
-        Self(Arc::new(Mutex::new(Progress { shard, pipe: None, files: Arc::default() })))
+        let progress = Progress { shard, pipe: None, files: Arc::default() };
+        Self { progress: Arc::new(Mutex::new(progress)), has_folder_columns: true }
     }
 
     pub fn resume(position: FilesPosition, shard: Shard) -> Result<Self, ListError> {
-        let FilesPosition(Stored::V1(progress)) = position;
+        let has_folder_columns = !matches!(position, FilesPosition(Stored::V1(_)));
+        let FilesPosition(Stored::V1(progress) | Stored::V2(progress)) = position;
         if progress.shard != shard {
             let (was, now) = (progress.shard.to_string(), shard.to_string());
             return Err(ListError::ShardChanged { was, now });
         }
         match progress.pipe {
             Some(file) => Err(ListError::CannotResume { file }),
-            None => Ok(Self(Arc::new(Mutex::new(progress)))),
+            None => Ok(Self { progress: Arc::new(Mutex::new(progress)), has_folder_columns }),
         }
     }
 
     fn lock(&self) -> MutexGuard<'_, Progress> {
-        crate::lock(&self.0)
+        crate::lock(&self.progress)
     }
 
     pub fn position(&self) -> FilesPosition {
-        FilesPosition(Stored::V1(self.lock().clone()))
+        let version = if self.has_folder_columns { Stored::V2 } else { Stored::V1 };
+        FilesPosition(version(self.lock().clone()))
     }
 
     pub fn files(&self) -> Arc<BTreeMap<String, Entry>> {

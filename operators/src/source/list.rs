@@ -2,16 +2,20 @@
 
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 
-use arrow_array::RecordBatch;
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch, StringArray};
 use arrow_schema::{Field, SchemaRef};
+use arrow_select::filter::filter_record_batch;
 use tokio_util::sync::CancellationToken;
 
-use super::bad_records::BadRecords;
-use super::columns::{Arrangement, tidy};
+use super::bad_records::BadRecord;
+use super::columns::{Arrangement, find, same_name, text_field, tidy};
 use super::error::invalid;
 use super::files::Settings;
-use super::ledger::Cursor;
+use super::fit::Fit;
+use super::folders::FolderColumns;
+use super::ledger::{Cursor, Fingerprint};
 use super::parquet_list::ParquetList;
 use super::storage::{ListFile, pipe_name};
 use super::text::Text;
@@ -27,7 +31,16 @@ pub(super) struct List {
     pub name: String,
     /// Empty if the list has not even a header.
     pub fields: Vec<Field>,
+    /// Those that the file does not hold itself.
+    pub folders: FolderColumns,
     rows: Rows,
+}
+
+/// A stretch of a file: its rows in the file's own columns, and the records that gave none.
+pub(super) struct Columns {
+    pub arrays: Vec<ArrayRef>,
+    pub rows: usize,
+    pub bad: Vec<BadRecord>,
 }
 
 impl List {
@@ -47,7 +60,10 @@ impl List {
                 }
             })
         };
-        Self::new(file.name(), open(), settings)
+        let mut list = Self::new(file.name(), open(), settings)?;
+        list.folders = file.folders.clone();
+        list.folders.0.retain(|(name, _)| find(list.fields.iter(), name).is_none());
+        Ok(list)
     }
 
     pub fn of_pipe(
@@ -71,9 +87,9 @@ impl List {
         let rows = rows.map_err(ListError::unreadable(&name))?;
         let fields = match &rows {
             Rows::Text(list) => list.fields(),
-            Rows::Parquet(list) => list.fields(),
+            Rows::Parquet(list) => list.fields().map_err(ListError::unreadable(&name))?,
         };
-        Ok(Self { fields: tidy(&name, fields, settings)?, name, rows })
+        Ok(Self { fields: tidy(&name, fields, settings)?, folders: Default::default(), name, rows })
     }
 
     /// Prepares to read batches of `schema` until `stop`.
@@ -84,11 +100,14 @@ impl List {
     ) -> Result<Arrangement, ListError> {
         if let Rows::Text(list) = &mut self.rows {
             list.text.stop = stop.clone();
-            if let Some(fields) = list.adopt(schema) {
+            let mut fields: Vec<_> = schema.fields().iter().map(|it| Field::clone(it)).collect();
+            fields.retain(|field| !self.folders.names().any(|name| same_name(name, field.name())));
+            if list.adopt(&fields) {
                 self.fields = fields;
             }
         }
-        Arrangement::new(&self.name, &self.fields, schema)
+        let fields = self.fields.iter().cloned().chain(self.folders.names().map(text_field));
+        Arrangement::new(&self.name, &fields.collect::<Vec<_>>(), schema)
     }
 
     /// Takes this shard's rows of a file with the given digest, from `cursor` on.
@@ -106,17 +125,36 @@ impl List {
         Ok(())
     }
 
-    /// The next batch, which may be empty, or `None` at the end.
+    /// The next batch, which may be empty, and the bad records among its rows. `None` at the end.
     pub fn read(
         &mut self,
         arrangement: &Arrangement,
-        bad_records: &mut BadRecords,
-    ) -> Result<Option<RecordBatch>, ListError> {
+        fit: &Fit,
+    ) -> Result<Option<(RecordBatch, Vec<BadRecord>)>, ListError> {
+        let unreadable = ListError::unreadable(&self.name);
         let found = match &mut self.rows {
-            Rows::Text(list) => list.read(&self.name, bad_records)?,
-            Rows::Parquet(list) => list.read().map_err(ListError::unreadable(&self.name))?,
+            Rows::Text(list) => list.read(arrangement.batch_rows),
+            Rows::Parquet(list) => list.read(arrangement.batch_rows),
         };
-        found.map(|(columns, rows)| arrangement.batch(&columns, rows)).transpose()
+        let Some(Columns { mut arrays, rows, mut bad }) = found.map_err(&unreadable)? else {
+            return Ok(None);
+        };
+        for (_, value) in &self.folders.0 {
+            arrays.push(Arc::new(StringArray::from(vec![value.as_deref(); rows])));
+        }
+        let batch = arrangement.batch(&arrays, rows)?;
+        let misfits = fit.misfits(&batch);
+        if misfits.is_empty() {
+            return Ok(Some((batch, bad)));
+        }
+        let kept: BooleanArray = (0..rows).map(|row| Some(!misfits.contains_key(&row))).collect();
+        bad.extend(misfits.into_iter().map(|(row, problem)| match &self.rows {
+            Rows::Text(list) => list.bad_record(row, problem),
+            Rows::Parquet(list) => list.bad_record(&batch, row, problem),
+        }));
+        bad.sort_by_key(|record| record.number);
+        let batch = filter_record_batch(&batch, &kept).map_err(|it| unreadable(invalid(it)))?;
+        Ok(Some((batch, bad)))
     }
 
     pub fn cursor(&self) -> Cursor {
@@ -143,11 +181,36 @@ pub(super) fn digest(
     if format_of(file, settings)? == Some(Format::Parquet) {
         file.digest(ParquetList::open(file, settings.shard, stop)?.own_bytes(), stop)
     } else {
-        file.digest(std::iter::once(0..u64::MAX), stop)
+        file.digest(std::iter::once(0..file.stat.size), stop)
     }
 }
 
+/// The cursor behind the last record that a text file had at the size and digest of `known`.
+///
+/// `None` if the file has changed in any other way than by records added at its end.
+pub(super) fn end_before_append(
+    file: &ListFile,
+    known: Fingerprint,
+    settings: &Settings,
+    stop: &CancellationToken,
+) -> io::Result<Option<Cursor>> {
+    let format = format_of(file, settings)?;
+    if format == Some(Format::Parquet)
+        || file.digest(std::iter::once(0..known.size), stop)? != known.digest
+    {
+        return Ok(None);
+    }
+    let before = Text::of_first_bytes(file, known.size, stop)?;
+    let end = TextList::open(before, format, settings)?.skip_all()?;
+    let mut now = TextList::open(Text::of_file(file, stop)?, format, settings)?;
+    now.text.jump(file, end.place)?;
+    Ok((end.records == 0 || now.is_between_records()?).then_some(end))
+}
+
 fn format_of(file: &ListFile, settings: &Settings) -> io::Result<Option<Format>> {
+    if settings.is_cut_to_nothing(file) {
+        return Err(invalid("it has 0 bytes, so it was cut short; replace or remove it"));
+    }
     if let Some(format) = settings.format.or(Format::of_path(&file.path)) {
         return Ok(Some(format));
     }

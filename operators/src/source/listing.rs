@@ -7,6 +7,7 @@ use std::{fs, io};
 use tokio_util::sync::CancellationToken;
 
 use super::files::Settings;
+use super::folders::FolderColumns;
 use super::storage::{ListFile, Stat, check_stop, is_pipe};
 use super::{Format, ListError, objects};
 use crate::storage::as_url;
@@ -53,14 +54,15 @@ impl<'a> Listing<'a> {
         let text = input.to_string_lossy();
         // A file may have brackets in its name, so what exists is never taken for a pattern.
         match fs::metadata(input) {
-            Ok(found) if found.is_dir() => self.add_folder(input)?,
+            Ok(found) if found.is_dir() => self.add_folder(input, &columns_around(input))?,
             Ok(found) => {
                 let path = resolve(input).map_err(ListError::unreadable(&text))?;
                 if self.bad_records.as_ref() == Some(&path) {
                     let problem = format!("{text} is an input; give --bad-records another file");
                     return Err(ListError::Setting { problem });
                 }
-                self.files.push(ListFile { path, stat: Stat::of(&found), object: None });
+                let folders = columns_around(parent(input));
+                self.files.push(ListFile { path, stat: Stat::of(&found), object: None, folders });
             }
             Err(_) if text.contains(['*', '?', '[']) => self.add_matches(&text)?,
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(false),
@@ -76,16 +78,17 @@ impl<'a> Listing<'a> {
         let input = input.map_err(|cause| setting(format!("cannot use an input: {cause}")))?;
         let unreadable = ListError::unreadable(url);
         if let Some(file) = objects::find(&input, self.stop).map_err(&unreadable)? {
-            self.files.push(file);
+            let folders = FolderColumns::around(parent(Path::new(&input.key)));
+            self.files.push(ListFile { folders, ..file });
             return Ok(());
         }
-        let (mut found, mut pattern) =
-            (objects::below(&input, self.stop).map_err(&unreadable)?, "");
+        let mut found = objects::below(&input, self.stop).map_err(&unreadable)?;
+        let (mut root, mut pattern) = (input.key.as_str(), "");
         if let (true, Some(wild)) = (found.is_empty(), input.key.find(['*', '?', '['])) {
             let (folder, rest) =
                 input.key.split_at(input.key[..wild].rfind('/').map_or(0, |at| at + 1));
             found = objects::below(&input.bucket.object(folder), self.stop).map_err(&unreadable)?;
-            pattern = rest.trim_end_matches('/');
+            (root, pattern) = (folder, rest.trim_end_matches('/'));
         }
         let matcher = glob::Pattern::new(pattern).map_err(|cause| {
             setting(format!("{url} is neither an object nor a valid pattern: {}", cause.msg))
@@ -93,6 +96,7 @@ impl<'a> Listing<'a> {
         let options =
             glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
         let is_spelled_out = |part: &str| pattern.split('/').any(|it| it == part);
+        let outer = FolderColumns::around(Path::new(root));
         for (key, file) in found {
             let mut paths = Path::new(&key).ancestors();
             let Some(matched) = paths.find(|path| matcher.matches_path_with(path, options)) else {
@@ -103,7 +107,9 @@ impl<'a> Listing<'a> {
             }
             let any_name = matched == Path::new(&key) || self.settings.format.is_some();
             match any_name || Format::of_path(&file.path).is_some() {
-                true => self.files.push(file),
+                true => self
+                    .files
+                    .push(ListFile { folders: outer.enter(parent(Path::new(&key))), ..file }),
                 false => self.passed_over.push(file.path),
             }
         }
@@ -115,17 +121,22 @@ impl<'a> Listing<'a> {
             problem: format!("{pattern} is neither a file nor a valid pattern: {}", cause.msg),
         })?;
         let spelled_out: HashSet<_> = Path::new(pattern).iter().collect();
+        let is_fixed = |folder: &&Path| !folder.to_string_lossy().contains(['*', '?', '[']);
+        let root = Path::new(pattern).ancestors().find(is_fixed).unwrap_or(Path::new(""));
+        let outer = columns_around(root);
         for path in matches {
             let path = path.map_err(|cause| ListError::unreadable(pattern)(cause.into()))?;
             let mut wild = path.iter().filter(|part| !spelled_out.contains(part));
             if !wild.any(|part| is_ignored(&part.to_string_lossy())) {
-                self.add_entry(resolve(&path).unwrap_or(path), true)?;
+                let below = path.strip_prefix(root.strip_prefix(".").unwrap_or(root));
+                let folders = outer.enter(parent(below.unwrap_or(&path)));
+                self.add_entry(resolve(&path).unwrap_or(path), true, &folders)?;
             }
         }
         Ok(())
     }
 
-    fn add_folder(&mut self, folder: &Path) -> Result<(), ListError> {
+    fn add_folder(&mut self, folder: &Path, columns: &FolderColumns) -> Result<(), ListError> {
         let read = |folder: &Path| -> io::Result<_> {
             let folder = folder.canonicalize()?;
             let names = fs::read_dir(&folder)?.map(|entry| Ok(entry?.file_name()));
@@ -142,10 +153,15 @@ impl<'a> Listing<'a> {
         names.retain(|name| !is_ignored(&name.to_string_lossy()));
         names.sort();
         let any_name = self.settings.format.is_some();
-        names.iter().try_for_each(|name| self.add_entry(folder.join(name), any_name))
+        names.iter().try_for_each(|name| self.add_entry(folder.join(name), any_name, columns))
     }
 
-    fn add_entry(&mut self, path: PathBuf, any_name: bool) -> Result<(), ListError> {
+    fn add_entry(
+        &mut self,
+        path: PathBuf,
+        any_name: bool,
+        folders: &FolderColumns,
+    ) -> Result<(), ListError> {
         let found = match check_stop(self.stop).and_then(|()| fs::metadata(&path)) {
             // Removed since its folder was read, as opposed to a link that leads nowhere.
             Err(cause) if cause.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
@@ -154,16 +170,26 @@ impl<'a> Listing<'a> {
             other => other.map_err(ListError::unreadable(&path.to_string_lossy()))?,
         };
         if found.is_dir() {
-            self.add_folder(&path)?;
+            self.add_folder(&path, &folders.enter(path.file_name().unwrap_or_default()))?;
         } else if found.is_file() && self.bad_records.as_ref() != Some(&path) {
             if any_name || Format::of_path(&path).is_some() {
-                self.files.push(ListFile { path, stat: Stat::of(&found), object: None });
+                let folders = folders.clone();
+                self.files.push(ListFile { path, stat: Stat::of(&found), object: None, folders });
             } else {
                 self.passed_over.push(path);
             }
         }
         Ok(())
     }
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+/// The same from any working directory. A link counts under its own name.
+fn columns_around(folder: &Path) -> FolderColumns {
+    FolderColumns::around(&resolve(&Path::new(".").join(folder)).unwrap_or_default())
 }
 
 /// One spelling for a file. Its own name stays, link or not, since that tells the format.
@@ -179,7 +205,9 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
 fn is_ignored(name: &str) -> bool {
     const UNFINISHED: [&str; 6] = ["~", ".tmp", ".part", ".partial", ".crdownload", ".crc"];
     let name = name.to_ascii_lowercase();
-    name.starts_with(['.', '_'])
+    // As in Spark, `_year=2024` is a partition.
+    name.starts_with('.')
+        || (name.starts_with('_') && !name.contains('='))
         || name.starts_with("~$")
         || UNFINISHED.iter().any(|ending| name.ends_with(ending))
 }

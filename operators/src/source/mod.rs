@@ -21,6 +21,8 @@ mod columns;
 mod delimited;
 mod error;
 mod files;
+mod fit;
+mod folders;
 mod format;
 mod iter;
 mod json;
@@ -32,6 +34,7 @@ mod listing;
 mod objects;
 mod parquet_list;
 mod reader;
+mod same_lists;
 mod shard;
 mod storage;
 mod survey;
@@ -46,6 +49,7 @@ pub use files::Files;
 pub use format::Format;
 pub use iter::{Iter, IterPosition};
 pub use ledger::FilesPosition;
+pub(crate) use same_lists::{Comparison, Overlap};
 pub use table::{TablePosition, TableSource};
 
 /// The most rows in one batch.
@@ -54,5 +58,7 @@ const BATCH_ROWS: usize = 1024;
 const BATCH_BYTES: usize = 1 << 20;
 /// The longest record of a text format.
 const RECORD_LIMIT: usize = 8 << 20;
+/// The most columns in a list, or in all lists together.
+const COLUMN_LIMIT: usize = 4096;
 /// How many files decide the schema.
 const SAMPLE_FILES: usize = 32;

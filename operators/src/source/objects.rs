@@ -70,7 +70,8 @@ fn list_file(object: Object, metadata: &Metadata, stop: &CancellationToken) -> L
     let modified = metadata.last_modified().map(Into::into);
     let stat = Stat::of_object(size, version.as_deref().unwrap_or_default(), modified);
     let path = object.url().into();
-    ListFile { path, stat, object: Some(ListObject { object, version, size, stop: stop.clone() }) }
+    let object = Some(ListObject { object, version, size, stop: stop.clone() });
+    ListFile { path, stat, object, folders: Default::default() }
 }
 
 /// The object with exactly this key.

@@ -1,17 +1,20 @@
 //! Works through the inputs one blocking step at a time.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
-use arrow_schema::SchemaRef;
+use arrow_schema::{Schema, SchemaRef};
 use blobflow_runtime::{Counter, TaskContext};
 use tokio_util::sync::CancellationToken;
 
 use super::bad_records::BadRecords;
-use super::columns::{Arrangement, into_schema, merge};
+use super::columns::{Arrangement, into_schema, merge, same_name, text_field};
+use super::error::check_width;
 use super::files::Settings;
+use super::fit::Fit;
 use super::ledger::{Entry, Fingerprint, Ledger, Stage};
 use super::list::List;
 use super::listing::Listing;
@@ -43,11 +46,26 @@ impl Prepared {
         }
         for file in listing.files.iter().filter(|file| settings.is_ready(file)).take(SAMPLE_FILES) {
             merge(&mut fields, &List::of_file(file, settings, stop)?.fields);
+            check_width(fields.len()).map_err(ListError::unreadable(&file.name()))?;
         }
         let is_known = !fields.is_empty() || !settings.columns.is_empty() || !pipes.is_empty();
-        let schema = into_schema(fields, settings);
+        let schema = with_folder_columns(&into_schema(fields, settings), &listing, settings);
         Ok((is_known || settings.follow.is_none()).then_some(Self { schema, pipes }))
     }
+}
+
+/// Adds the columns in the folder names of all files, except those that the target would refuse.
+fn with_folder_columns(schema: &Schema, listing: &Listing, settings: &Settings) -> SchemaRef {
+    let (mut fields, mut seen) = (schema.fields().to_vec(), HashSet::new());
+    let names = listing.files.iter().flat_map(|file| file.folders.names());
+    for name in names.filter(|name| seen.insert(*name)) {
+        if settings.target_has(name).unwrap_or(settings.has_folder_columns)
+            && !fields.iter().any(|field| same_name(field.name(), name))
+        {
+            fields.push(Arc::new(text_field(name)));
+        }
+    }
+    Arc::new(Schema::new(fields))
 }
 
 pub(super) enum Step {
@@ -64,6 +82,7 @@ pub(super) enum Step {
 struct Open {
     list: List,
     arrangement: Arrangement,
+    fit: Fit,
     /// `None` for a pipe.
     file: Option<(ListFile, Fingerprint)>,
 }
@@ -77,6 +96,10 @@ pub(super) struct Reader {
     queue: VecDeque<ListFile>,
     open: Option<Open>,
     surveyed: bool,
+    /// Whether the queue still dates from the start, so that earlier runs began its begun files.
+    is_first_round: bool,
+    /// The columns in folder names that a warning has named as left out.
+    left_out: HashSet<String>,
     /// The size of the files that are finished.
     bytes_behind: u64,
     bytes_read: Counter,
@@ -104,6 +127,8 @@ impl Reader {
             queue: VecDeque::new(),
             open: None,
             surveyed: false,
+            is_first_round: true,
+            left_out: HashSet::new(),
             bytes_behind: 0,
             bytes_read: context.counter("bytes_read"),
             bytes_total: context.counter("bytes_total"),
@@ -124,7 +149,7 @@ impl Reader {
 
     fn enqueue(&mut self, files: Vec<ListFile>, at_start: bool) -> Result<(), ListError> {
         self.queue = self.survey().unread(files, at_start)?;
-        self.surveyed = true;
+        (self.surveyed, self.is_first_round) = (true, at_start);
         Ok(())
     }
 
@@ -146,11 +171,10 @@ impl Reader {
             });
         };
         let schema = schema.clone();
-        if let Some(mut list) = pipes.pop_front() {
+        if let Some(list) = pipes.pop_front() {
             let name = &list.name;
             tracing::warn!("{name} cannot resume: if this run ends early, it must start again");
-            let arrangement = list.arrange(&schema, &self.stop)?;
-            self.open = Some(Open { list, arrangement, file: None });
+            self.open = Some(self.arrange(list, &schema)?);
         } else if let Some(file) = self.queue.pop_front() {
             self.open = self.open_file(file, &schema)?;
         } else {
@@ -158,13 +182,42 @@ impl Reader {
             if std::mem::take(&mut self.surveyed) {
                 return Ok(Step::Idle(interval));
             }
+            let before = self.ledger.files();
             self.enqueue(Listing::of(&self.settings, &self.stop)?.files, false)?;
+            // A finished file that has grown is counted again, at its new size.
+            let again = self.queue.iter().filter_map(|file| before.get(&file.name()));
+            for entry in again.filter(|entry| entry.stage == Stage::Finished) {
+                self.bytes_behind = self.bytes_behind.saturating_sub(entry.fingerprint.size);
+            }
             self.count_bytes();
         }
         Ok(Step::Busy)
     }
 
-    fn open_file(&self, mut file: ListFile, schema: &SchemaRef) -> Result<Option<Open>, ListError> {
+    fn arrange(&mut self, mut list: List, schema: &SchemaRef) -> Result<Open, ListError> {
+        list.folders.0.retain(|(name, _)| {
+            // One that only the schema lacks is refused below, as any new column is.
+            let is_kept = schema.fields().iter().any(|field| same_name(field.name(), name))
+                || self.settings.target_has(name) == Some(true);
+            if !is_kept && self.left_out.insert(name.clone()) {
+                tracing::warn!(
+                    "leaving out the column {name:?} in the folder names of {}, since the table \
+                     or the job began without it; write to a new table to keep it",
+                    list.name
+                );
+            }
+            is_kept
+        });
+        let arrangement = list.arrange(schema, &self.stop)?;
+        let fit = Fit::new(schema, self.settings.target.as_deref());
+        Ok(Open { list, arrangement, fit, file: None })
+    }
+
+    fn open_file(
+        &mut self,
+        mut file: ListFile,
+        schema: &SchemaRef,
+    ) -> Result<Option<Open>, ListError> {
         let name = file.name();
         let unreadable = ListError::unreadable(&name);
         let begun = self.ledger.get(&name).and_then(|entry| match entry.stage {
@@ -188,29 +241,33 @@ impl Reader {
                 self.survey().fingerprint(&file).map_err(&unreadable)?
             }
         };
-        let mut list = List::of_file(&file, &self.settings, &self.stop)?;
-        let arrangement = list.arrange(schema, &self.stop)?;
-        list.seek(&file, fingerprint.digest, begun.map(|(_, cursor)| cursor))
+        let mut open = self.arrange(List::of_file(&file, &self.settings, &self.stop)?, schema)?;
+        open.list
+            .seek(&file, fingerprint.digest, begun.map(|(_, cursor)| cursor))
             .map_err(unreadable)?;
-        if begun.is_some() {
-            self.bytes_skipped.add(list.stored_bytes_read());
+        if begun.is_some() && self.is_first_round {
+            self.bytes_skipped.add(open.list.stored_bytes_read());
         }
-        Ok(Some(Open { list, arrangement, file: Some((file, fingerprint)) }))
+        Ok(Some(Open { file: Some((file, fingerprint)), ..open }))
     }
 
     fn read(&mut self, mut open: Open) -> Result<Step, ListError> {
-        let batch = open.list.read(&open.arrangement, &mut self.bad_records);
+        let batch = open.list.read(&open.arrangement, &open.fit);
         // A change explains any error, and rows read across one must not get out.
         if let Some((file, fingerprint)) = &mut open.file
             && let Ok(stat) = file.stat_now()
             && stat.stamp != std::mem::replace(&mut file.stat, stat).stamp
         {
+            if self.settings.follow.is_some() && stat.size > fingerprint.size {
+                // A later survey checks what was added, and goes on from the last batch.
+                return Ok(Step::Busy);
+            }
             let confirmed = self.survey().confirm(file, *fingerprint)?;
             *fingerprint = confirmed.ok_or_else(|| ListError::Changed { file: file.name() })?;
         }
         let name = open.list.name.clone();
         let fingerprint = open.file.as_ref().map(|(_, fingerprint)| *fingerprint);
-        let Some(batch) = batch? else {
+        let Some((batch, bad)) = batch? else {
             if let Some(fingerprint) = fingerprint {
                 self.ledger.set(name, Entry { fingerprint, stage: Stage::Finished });
                 self.bytes_behind += fingerprint.size;
@@ -218,6 +275,7 @@ impl Reader {
             }
             return Ok(Step::Busy);
         };
+        self.bad_records.set_aside(&name, bad)?;
         self.bytes_read.set(self.bytes_behind + open.list.stored_bytes_read());
         let stage = Stage::Reading(open.list.cursor());
         self.open = Some(open);

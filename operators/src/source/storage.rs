@@ -12,6 +12,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use super::folders::FolderColumns;
 use super::objects::ListObject;
 
 /// What can be learnt of a file without reading it.
@@ -73,6 +74,7 @@ pub(super) struct ListFile {
     pub stat: Stat,
     /// For a list in a bucket, whose path is its URL.
     pub object: Option<ListObject>,
+    pub folders: FolderColumns,
 }
 
 impl ListFile {

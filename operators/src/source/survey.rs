@@ -2,14 +2,16 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
 use super::ListError;
 use super::files::Settings;
+use super::folders::are_in_different_partitions;
 use super::ledger::{Entry, Fingerprint, Ledger, Stage};
-use super::list::digest;
+use super::list::{digest, end_before_append};
 use super::storage::ListFile;
 
 /// File times are coarse, so a write this soon after another may leave the stamp as it was.
@@ -50,21 +52,21 @@ impl Survey<'_> {
         }
     }
 
-    /// The files that have rows left to read, starting with one that is partly read.
+    /// The files that have rows left to read, starting with those that are partly read.
     pub fn unread(
         &self,
         files: Vec<ListFile>,
         at_start: bool,
     ) -> Result<VecDeque<ListFile>, ListError> {
         let mut absent = self.absent(&files);
-        let mut unread = VecDeque::new();
+        let (mut begun, mut unread) = (VecDeque::new(), VecDeque::new());
         for file in files {
             let stage = match self.ledger.get(&file.name()) {
                 Some(entry) => self.revisit(&file, entry)?,
                 None => self.trace_move(&file, &mut absent, at_start)?,
             };
             match stage {
-                Some(Stage::Reading(_)) => unread.push_front(file),
+                Some(Stage::Reading(_)) => begun.push_back(file),
                 None if self.settings.is_ready(&file) => unread.push_back(file),
                 _ => {}
             }
@@ -78,7 +80,8 @@ impl Survey<'_> {
         if !absent.is_empty() {
             self.ledger.mark_removed(absent.into_iter().map(|(name, _)| name));
         }
-        Ok(unread)
+        begun.append(&mut unread);
+        Ok(begun)
     }
 
     /// The known files that are not there, by size.
@@ -97,11 +100,7 @@ impl Survey<'_> {
     fn revisit(&self, file: &ListFile, entry: Entry) -> Result<Option<Stage>, ListError> {
         let was_removed = matches!(entry.stage, Stage::Removed(_));
         let Some(fingerprint) = self.confirm(file, entry.fingerprint)? else {
-            return if was_removed {
-                Ok(None)
-            } else {
-                Err(ListError::Changed { file: file.name() })
-            };
+            return if was_removed { Ok(None) } else { self.accept_append(file, entry) };
         };
         let now =
             Entry { fingerprint, stage: if was_removed { Stage::Finished } else { entry.stage } };
@@ -109,6 +108,35 @@ impl Survey<'_> {
             self.ledger.set(file.name(), now);
         }
         Ok(Some(now.stage))
+    }
+
+    /// The stage of a file that has changed, if it has only gained records at its end.
+    fn accept_append(&self, file: &ListFile, entry: Entry) -> Result<Option<Stage>, ListError> {
+        let (name, known) = (file.name(), entry.fingerprint);
+        if file.stat.size <= known.size {
+            return Err(ListError::Changed { file: name });
+        }
+        if !self.settings.is_ready(file) {
+            // Nothing to read until its writer pauses.
+            return Ok(Some(Stage::Finished));
+        }
+        let end = match end_before_append(file, known, self.settings, self.stop) {
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => None,
+            end => end.map_err(ListError::unreadable(&name))?,
+        };
+        let cursor = match (end, entry.stage) {
+            (None, _) => return Err(ListError::Changed { file: name }),
+            // Records are dealt by the digest that each shard saw first, which now differs.
+            _ if self.settings.shard.count > 1 => {
+                return Err(ListError::GrewUnderShards { file: name, size: known.size });
+            }
+            (Some(end), _) if end.records == 0 => return Ok(None),
+            (Some(end), Stage::Reading(cursor)) if cursor.records < end.records => cursor,
+            (Some(end), _) => end,
+        };
+        let fingerprint = self.fingerprint(file).map_err(ListError::unreadable(&name))?;
+        self.ledger.set(name, Entry { fingerprint, stage: Stage::Reading(cursor) });
+        Ok(Some(Stage::Reading(cursor)))
     }
 
     /// The stage of a file with a new name, if it is an absent file that has moved.
@@ -122,8 +150,9 @@ impl Survey<'_> {
         at_start: bool,
     ) -> Result<Option<Stage>, ListError> {
         let was_removed = |entry: &Entry| matches!(entry.stage, Stage::Removed(_));
-        let may_be = |(_, entry): &(String, Entry)| {
-            entry.fingerprint.modified == file.stat.modified || (at_start && !was_removed(entry))
+        let may_be = |(name, entry): &(String, Entry)| {
+            (entry.fingerprint.modified == file.stat.modified || (at_start && !was_removed(entry)))
+                && !are_in_different_partitions(Path::new(name), &file.path)
         };
         let Some(alike) = absent.get_mut(&file.stat.size).filter(|all| all.iter().any(may_be))
         else {

@@ -76,8 +76,17 @@ pub(super) struct Text {
 
 impl Text {
     pub fn of_file(file: &ListFile, stop: &CancellationToken) -> io::Result<Self> {
+        Self::of_first_bytes(file, u64::MAX, stop)
+    }
+
+    /// The text that the file held when it had `size` bytes.
+    pub fn of_first_bytes(
+        file: &ListFile,
+        size: u64,
+        stop: &CancellationToken,
+    ) -> io::Result<Self> {
         let count = Arc::new(AtomicU64::new(0));
-        let (reader, plain_from) = decode(Counted(file.open_at(0)?, count.clone()))?;
+        let (reader, plain_from) = decode(Counted(file.open_at(0)?.take(size), count.clone()))?;
         Ok(Self::new(Feed::File { reader, plain_from }, count, stop))
     }
 

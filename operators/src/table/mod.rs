@@ -4,6 +4,7 @@ pub(crate) mod commit;
 mod consumer;
 mod exclusive;
 pub(crate) mod fault;
+mod job_names;
 pub(crate) mod key_writer;
 pub(crate) mod last_commit;
 mod local_reader;

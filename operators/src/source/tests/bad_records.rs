@@ -55,6 +55,17 @@ async fn replays_and_torn_writes_leave_each_record_there_once() {
 }
 
 #[tokio::test]
+async fn a_replay_adds_no_record_whose_problem_was_worded_differently() {
+    let folder = Folder::new();
+    let files = || folder.list("a.tsv", "id\turl\n1\n").bad_records(folder.path("bad.jsonl"));
+    read(files()).await.unwrap();
+    let entry = fs::read_to_string(folder.path("bad.jsonl")).unwrap();
+    folder.write("bad.jsonl", entry.replace("expected", "wanted"));
+    read(files()).await.unwrap();
+    assert_eq!(set_aside(&folder).len(), 1);
+}
+
+#[tokio::test]
 async fn shards_share_one_file() {
     let folder = Folder::new();
     folder.write("a.json", "[1,1,1,1,1]");

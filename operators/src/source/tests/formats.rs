@@ -79,6 +79,96 @@ async fn named_columns_find_the_separator_and_skip_a_header_that_repeats_them() 
 }
 
 #[tokio::test]
+async fn a_row_with_a_url_is_neither_a_title_nor_the_header() {
+    let folder = Folder::new();
+    for (name, content, hint) in [
+        ("below.tsv", "a cat\thttp://a/1\nURL\thttp://a/2\n", "line 1 holds a URL"),
+        ("first.tsv", "\nURL\thttp://a/1\na cat\thttp://a/2\n", "line 2 holds a URL"),
+        ("blank.csv", "cat,\"s3://a/1\"\nurl,\ndog,s3://a/2\n", "line 1 holds a URL"),
+        ("one.csv", "http://a/1\nurl\nhttp://a/2\n", "line 1 holds a URL"),
+        ("titled.csv", "Pets\ncat,http://a/1\nurl,\n", "no column"),
+    ] {
+        assert_refused(read(folder.list(name, content)).await, &[name, hint, "--columns"]);
+    }
+    let titled = folder.list("a.csv", "Exported from https://shop\nid,url\n1,http://a/1\n");
+    assert_eq!(read(titled).await.unwrap(), ["1|http://a/1"]);
+}
+
+#[tokio::test]
+async fn a_tab_inside_a_line_of_one_column_is_a_bad_record() {
+    let folder = Folder::new();
+    let lines = "\thttp://a/0\t\nhttp://a/1\ta cat\n";
+    for files in [
+        folder.list("a.txt", format!("\n{lines}")),
+        folder.list("a.csv", format!("url\n{lines}")),
+        folder.list("b.txt", format!("#\n{lines}")).columns(["url"]),
+    ] {
+        assert_refused(read(files).await, &["line 3", "tab", "--columns url,caption"]);
+    }
+}
+
+#[tokio::test]
+async fn a_file_of_no_bytes_is_cut_short_if_its_format_needs_some() {
+    for name in ["b.parquet", "b.csv.gz", "b.jsonl.ZST"] {
+        let folder = Folder::new();
+        folder.write("a.csv", csv(1));
+        folder.write(name, "");
+        assert_refused(read(folder.all()).await, &[name, "0 bytes"]);
+        let following = folder.all().follow(std::time::Duration::from_millis(1));
+        let rows = Reading::open(following, None).await.unwrap().next().await;
+        assert_eq!(rows.unwrap(), Some(expected(1)));
+    }
+}
+
+#[tokio::test]
+async fn a_data_frame_as_one_json_object_is_refused_and_a_row_of_maps_is_not() {
+    let folder = Folder::new();
+    let by_column = r#"{"id":{"0":7,"1":NaN},"url":{"0":"a","1":"b"}}"#;
+    let large = |size| format!(r#"{{"id":{{"0":"{}"}}}}"#, "x".repeat(size));
+    for (name, content) in [
+        ("columns.json", by_column.to_owned()),
+        ("columns.jsonl", by_column.to_owned()),
+        ("indented.json", by_column.replace('{', "{\n  ").replace(':', ": ")),
+        ("named-index.json", r#"{"url":{"cat":"a","dog":"b"}}"#.to_owned()),
+        ("index.json", r#"{"0":{"id":7,"url":"a"},"1":{"id":8,"url":"b"}}"#.to_owned()),
+        ("large.json", large(RECORD_LIMIT)),
+        ("huge.json", large(5 * RECORD_LIMIT)),
+    ] {
+        let files = folder.list(name, content).bad_records(folder.path("bad"));
+        assert_refused(read(files).await, &[name, "orient=\"records\""]);
+    }
+    for (name, content, rows) in [
+        ("array.json", format!("[{by_column}]"), 1),
+        ("two.json", format!("{by_column}\n{by_column}"), 2),
+        ("map.jsonl", r#"{"url":{"front":"a"}}"#.to_owned(), 1),
+        ("mixed.json", r#"{"url":{"front":"a"},"id":1}"#.to_owned(), 1),
+    ] {
+        assert_eq!(read(folder.list(name, content)).await.unwrap().len(), rows, "{name}");
+    }
+}
+
+#[tokio::test]
+async fn a_list_may_have_4096_columns_and_no_more() {
+    let folder = Folder::new();
+    let names =
+        |count| (1..count).map(|n| format!("c{n}")).chain(["url".into()]).collect::<Vec<_>>();
+    let header = |count| names(count).join(",");
+    let object = |count| format!("{{\"{}\":1}}", names(count).join("\":1,\""));
+    let (wide, one): (_, ArrayRef) = (names(4097), Arc::new(Int32Array::from(vec![1])));
+    let columns = wide.iter().map(|name| (name.as_str(), one.clone())).collect();
+    for files in [
+        folder.list("a.csv", header(4097)),
+        folder.list("a.jsonl", object(4097)),
+        folder.list("a.parquet", parquet_of(columns, 1)),
+        folder.list("b.csv", "1,2").columns(names(4097)),
+        folder.list("c.csv", header(4096)).and(folder.write("d.csv", "url,more")),
+    ] {
+        assert_refused(read(files).await, &["limit of 4096"]);
+    }
+    assert_eq!(folder.list("c.csv", header(4096)).schema().unwrap().fields().len(), 4096);
+}
+
+#[tokio::test]
 async fn a_missing_column_names_those_found() {
     let folder = Folder::new();
     let found = r#"["id", "link"]"#;

@@ -1,6 +1,9 @@
+mod appends;
 mod bad_records;
+mod folders;
 mod formats;
 mod inputs;
+mod parquet_types;
 mod resume;
 mod shards;
 

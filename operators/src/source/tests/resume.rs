@@ -152,7 +152,12 @@ fn only_an_unchanged_stamp_spares_the_hash() {
 
     let folder = Folder::new();
     let path = folder.write("a.txt", "a");
-    let file = ListFile { stat: Stat::of(&fs::metadata(&path).unwrap()), path, object: None };
+    let file = ListFile {
+        stat: Stat::of(&fs::metadata(&path).unwrap()),
+        path,
+        object: None,
+        folders: Default::default(),
+    };
     let (settings, ledger) = (&folder.all().settings, &Ledger::new(Shard::WHOLE));
     let survey = survey::Survey { settings, ledger, stop: &Default::default() };
     let other = Fingerprint { size: 1, digest: 0, modified: 0, stamp: Some(file.stat.stamp) };
