@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("discard", type=Path, help="the built benches/discard.rs")
     parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
     parser.add_argument("--only", nargs="+", help="contestants to run")
+    parser.add_argument("--against", nargs="+", type=Path, default=[], help="other builds to run")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
 
@@ -91,6 +92,7 @@ def main() -> None:
     with workloads.origin():
         for work in map(workloads.make, options.workloads):
             everyone = contestants(work.name, options.binary, options.discard)
+            everyone |= {build.name: partial(blobflow, build) for build in options.against}
             costs: dict[str, list[Cost]] = {
                 name: [] for name in everyone if not options.only or name in options.only
             }

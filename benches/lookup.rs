@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use arrow_array::{ArrayRef, Int64Array, LargeBinaryArray, RecordBatch};
 use blobflow::lookup::LookupJoin;
+use blobflow::router::Router;
 use blobflow::runtime::{Job, Source, TaskContext, TaskError, async_trait};
 use blobflow::sink::BlobSink;
 use blobflow::source::Iter;
@@ -77,7 +78,8 @@ async fn write(dir: &Path, keys: u64, is_keyed: bool) -> Result<()> {
     let sink = BlobSink::new(Table::new(dir, "images")?).inline("image", "image");
     let job = Job::builder(dir.join("write")).build();
     let rows = job.source("rows", Iter::new((0..keys).step_by(BATCH as usize))).map(batch);
-    sink.primary_key(is_keyed.then_some("id")).attach("table", rows, 1);
+    let sink = sink.primary_key(is_keyed.then_some("id"));
+    rows.route("spread", Router::spread_rows(), 1).sink("table", sink);
     job.start().await?.wait().await?;
     Ok(())
 }

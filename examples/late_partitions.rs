@@ -24,14 +24,16 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let retention = Retention::new(7 * DAY).clock(|| UNIX_EPOCH + 19_754 * DAY);
     let table = Table::new(scratch.path().join("warehouse"), "photos")?;
     let job = Job::builder(table.state_dir("photos")).build();
-    BlobSink::new(table.clone())
+    let sink = BlobSink::new(table.clone())
         .fetcher(Fetcher::builder().no_proxy().build()?)
         .fetch("url", "photo")
         .partition_by(["day"])
         .primary_key(["id"])
         .row_kind("op")
-        .retention(retention)
-        .attach("sink", job.source("list", Files::new(scratch.path().join("photos.csv"))), 2);
+        .retention(retention);
+    job.source("list", Files::new(scratch.path().join("photos.csv")))
+        .route("spread", Router::spread_rows(), 2)
+        .sink("sink", sink);
     let running = job.start().await?;
     let metrics = running.metrics().clone();
     running.wait().await?;

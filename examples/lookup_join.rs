@@ -46,7 +46,8 @@ async fn join(images: &Table, state: &Path, as_descriptor: bool) -> Result<u64, 
         .apply("join", clicks)
         .await?;
     if as_descriptor {
-        joined = Resolver::open(images).await?.resolve("resolve", joined, ["image"]);
+        let resolver = Resolver::open(images).await?;
+        joined = joined.apply("resolve", move || resolver.operator(["image"]));
     }
     joined.for_each(move |batch| {
         let images = batch["image"].as_binary::<i64>();

@@ -6,6 +6,7 @@ use std::fmt;
 use bytesize::ByteSize;
 use serde::Serialize;
 
+use crate::router::Router;
 use crate::runtime::{Job, JobError, JobHandle, Metrics};
 use crate::sink::BlobSink;
 use crate::source::{Files, ListError};
@@ -61,7 +62,9 @@ impl Ingest {
             reply.send(files.schema().map(|schema| (files, schema))).is_ok()
         });
         let (files, schema) = answer.await.map_err(|_| JobError::Ended)??;
-        sink.input_schema(schema).attach("sink", job.source("input", files), parallelism);
+        job.source("input", files)
+            .route("spread", Router::spread_rows(), parallelism)
+            .sink("sink", sink.input_schema(schema));
         Ok(job.start().await?)
     }
 }
@@ -81,7 +84,7 @@ pub enum IngestError {
     Table(#[from] TableError),
 }
 
-/// What one run of an [`Ingest`] has committed.
+/// What one run of a job has committed, over all its sinks.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
@@ -101,16 +104,27 @@ impl Summary {
     /// Reads the summary from a job's metrics, while it runs or after.
     pub fn of(metrics: &Metrics) -> Self {
         let counters = metrics.counters();
-        let count = |name: &str| counters.get(name).copied().unwrap_or(0);
-        let null = |(name, count): (&String, &u64)| {
-            Some((name.strip_prefix("sink.committed.null.")?.to_owned(), *count))
-        };
+        // A counter's name is its node's, a dot and its own.
+        let all =
+            || counters.iter().filter_map(|(name, count)| Some((name.split_once('.')?, *count)));
+        let sum =
+            |wanted: &str| all().filter(|((_, name), _)| *name == wanted).map(|it| it.1).sum();
+        let mut nulls = BTreeMap::new();
+        for (reason, count) in all()
+            .filter_map(|((_, name), count)| Some((name.strip_prefix("committed.null.")?, count)))
+        {
+            *nulls.entry(reason.to_owned()).or_default() += count;
+        }
+        // Nodes that read a table have a snapshot too.
+        let commits = |node: &str| counters.contains_key(&format!("{node}.commit.conflicts"));
+        let snapshots =
+            all().filter(|((node, name), id)| *name == "snapshot" && *id > 0 && commits(node));
         Self {
-            rows: count("sink.committed.rows"),
-            bytes: count("sink.committed.bytes"),
-            nulls: counters.iter().filter_map(null).collect(),
-            snapshot: Some(count("sink.snapshot")).filter(|id| *id > 0),
-            bad_records: count("input.bad_records"),
+            rows: sum("committed.rows"),
+            bytes: sum("committed.bytes"),
+            nulls,
+            snapshot: snapshots.map(|it| it.1).max(),
+            bad_records: sum("bad_records"),
         }
     }
 }

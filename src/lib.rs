@@ -49,5 +49,6 @@ pub mod prelude {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/partitions.md")]
+#[doc = include_str!("../docs/transforms.md")]
 #[doc = include_str!("../docs/writing-operators.md")]
 struct Manual;

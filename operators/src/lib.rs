@@ -1,42 +1,59 @@
-//! Sources, routers, fetching and Apache Paimon BLOB sinks for blobflow.
+//! blobflow's sources, routers and sinks, put together from its other crates.
 //!
-//! Everything here uses only the runtime's public API, as any user's operator would.
-
-mod batch;
-
-pub mod blob;
-
-mod column;
-pub use column::ColumnError;
+//! [`Files`](source::Files) reads lists, a [`Router`](router::Router) deals their rows to tasks, and
+//! a [`BlobSink`](sink::BlobSink) fetches and commits them. Everything here uses only the runtime's
+//! public API, as any user's operator would.
+//!
+//! ```no_run
+//! use blobflow_operators::{router::Router, sink::BlobSink, source::Files, table::Table};
+//! use blobflow_runtime::Job;
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let table = Table::new("warehouse", "images")?;
+//! let job = Job::builder(table.state_dir("crawl")).name("crawl").build();
+//! job.source("urls", Files::new("lists/*.parquet"))
+//!     .route("spread", Router::spread_rows(), 4)
+//!     .sink("images", BlobSink::new(table).fetch("url", "image"));
+//! job.start().await?.wait().await?;
+//! # Ok(()) }
+//! ```
 
 pub mod export;
-
-pub mod fetch;
-
 pub mod inspect;
-
 pub mod lookup;
-
-pub mod mend;
-
+pub mod retry;
 pub mod router;
-
 pub mod sink;
-
 pub mod source;
 
-pub mod storage;
-
-pub mod table;
-
+pub use blobflow_columns::column::ColumnError;
 #[cfg(feature = "testing")]
-pub mod testing;
+pub use blobflow_fetch::testing;
+/// The earlier name of [`retry`].
+pub use retry as mend;
 
-mod writeback;
+/// Paimon's `.blob` files and BLOB descriptors. [`blobflow_blob`] has the format and an example.
+pub mod blob {
+    pub use blobflow_blob::{
+        BlobError, BlobFileReader, BlobFileWriter, BlobValue, Descriptor, Layout,
+    };
+}
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+/// Fetching and transforming the bytes behind URLs. Start at [`Fetcher`](fetch::Fetcher).
+pub mod fetch {
+    pub use blobflow_fetch::{
+        ByteRange, ByteStream, Fetch, FetchError, Fetcher, FetcherBuilder, LinkError, LocalFault,
+        NullPolicy, Opener, Reason, Rejection, SettingError, StreamError, Transform,
+        TransformInput, Transformed,
+    };
+}
 
-/// No lock in this crate guards state that a panic could leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// The settings of object stores.
+pub mod storage {
+    pub use blobflow_storage::{Storage, StorageError};
+}
+
+/// Where a Paimon table is.
+pub mod table {
+    pub use blobflow_table::{Table, TableError};
 }

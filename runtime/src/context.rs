@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::engine::scope::TaskScope;
-use crate::spill::SpillDir;
-use crate::{Cancelled, Counter, Latency, Metrics, StateDir, TaskError, task_for_key};
+use crate::spill::{IoManager, SpillDir};
+use crate::{Cancelled, Counter, JobError, Latency, Metrics, StateDir, TaskError, task_for_key};
 
 /// A task's identity, token, spill directory and metrics. Clones share them.
 #[derive(Clone, Debug)]
@@ -26,8 +26,13 @@ struct Inner {
 }
 
 impl TaskContext {
-    pub(crate) fn new(node: &str, scope: Arc<TaskScope>, spill: Arc<SpillDir>) -> Self {
-        Self(Arc::new(Inner { node: node.to_owned(), scope, spill }))
+    pub(crate) fn new(
+        node: &str,
+        scope: &Arc<TaskScope>,
+        io: &IoManager,
+    ) -> Result<Self, JobError> {
+        let (spill, scope) = (scope.add_node(node, io)?, scope.clone());
+        Ok(Self(Arc::new(Inner { node: node.to_owned(), scope, spill })))
     }
 
     /// A context for testing a node outside a job. The node is named `test`.
@@ -45,9 +50,9 @@ impl TaskContext {
             Metrics::default(),
             Some(faults),
         );
-        let manager = crate::spill::IoManager::new(vec![spill_root.as_ref().to_owned()]);
-        let spill = manager.create(0).expect("the spill root is writable");
-        Self::new("test", TaskScope::new(attempt, 0, 1), Arc::new(spill))
+        let manager = IoManager::new(vec![spill_root.as_ref().to_owned()]);
+        Self::new("test", &TaskScope::new(attempt, 0, 1), &manager)
+            .expect("the spill root is writable")
     }
 
     /// The node's name.

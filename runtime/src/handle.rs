@@ -4,20 +4,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::engine::coordinator::Command;
-use crate::{JobError, Metrics};
-
-/// How a job ended without a failure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// All input was processed and committed.
-    Finished,
-    /// Finished work was committed, and the rest waits in the checkpoint.
-    Stopped,
-    /// Nothing after the last checkpoint was committed.
-    Cancelled,
-}
+use crate::engine::messages::Command;
+use crate::{JobError, Metrics, Outcome};
 
 /// A running job. Dropping the handle cancels the job.
 #[derive(Debug)]

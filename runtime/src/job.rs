@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::engine::graph::Graph;
 use crate::engine::supervisor;
-use crate::fail_points::FailPoints;
+use crate::settings::{RestartPolicy, Settings};
 use crate::{JobError, JobHandle, Source, StateDir, Stream};
 
 /// A dataflow graph with its settings. The [crate's example](crate) builds and runs one.
@@ -44,18 +44,6 @@ impl Job {
     pub async fn start(self) -> Result<JobHandle, JobError> {
         supervisor::start(self.settings, self.graph).await
     }
-}
-
-#[derive(Debug)]
-pub(crate) struct Settings {
-    pub state_dir: StateDir,
-    pub name: Option<String>,
-    pub checkpoint_interval: Duration,
-    pub channel_capacity: usize,
-    pub spill_roots: Vec<PathBuf>,
-    pub restart: Option<RestartPolicy>,
-    pub parent_token: CancellationToken,
-    pub fail_points: Option<FailPoints>,
 }
 
 /// The settings of a [`Job`].
@@ -104,7 +92,7 @@ impl JobBuilder {
 
     /// Injects faults into this job.
     #[cfg(feature = "testing")]
-    pub fn fail_points(mut self, faults: FailPoints) -> Self {
+    pub fn fail_points(mut self, faults: crate::FailPoints) -> Self {
         self.0.fail_points = Some(faults);
         self
     }
@@ -112,53 +100,5 @@ impl JobBuilder {
     /// Makes the job, with an empty graph.
     pub fn build(self) -> Job {
         Job { settings: self.0, graph: Arc::default() }
-    }
-}
-
-/// When a failed job starts again. A job that is cancelled or asked to stop never does.
-///
-/// ```
-/// use std::time::Duration;
-/// use blobflow_runtime::{Job, RestartPolicy};
-///
-/// let policy = RestartPolicy::up_to(5).backoff(Duration::from_secs(2), Duration::from_secs(30));
-/// let job = Job::builder("state").restart(policy).build();
-/// ```
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct RestartPolicy {
-    restarts: u32,
-    first_delay: Duration,
-    longest_delay: Duration,
-}
-
-impl RestartPolicy {
-    /// Allows this many restarts in one run, after delays from 1 s up to 1 min.
-    pub fn up_to(restarts: u32) -> Self {
-        let (first_delay, longest_delay) = (Duration::from_secs(1), Duration::from_secs(60));
-        Self { restarts, first_delay, longest_delay }
-    }
-
-    /// Sets the first delay, which doubles with each restart up to `longest`.
-    pub fn backoff(self, first: Duration, longest: Duration) -> Self {
-        Self { first_delay: first, longest_delay: longest, ..self }
-    }
-
-    pub(crate) fn delay_after(&self, restarts: u32) -> Option<Duration> {
-        let delay = self.first_delay.saturating_mul(2u32.saturating_pow(restarts));
-        (restarts < self.restarts).then_some(delay.min(self.longest_delay))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn delays_double_up_to_the_longest_and_then_end() {
-        let policy =
-            RestartPolicy::up_to(4).backoff(Duration::from_secs(1), Duration::from_secs(5));
-        let delays = [0, 1, 2, 3, 4].map(|n| policy.delay_after(n).map(|delay| delay.as_secs()));
-        assert_eq!(delays, [Some(1), Some(2), Some(4), Some(5), None]);
     }
 }

@@ -50,7 +50,10 @@ mod handle;
 mod job;
 mod metrics;
 mod operator;
+mod outcome;
+mod recovery;
 mod route;
+mod settings;
 mod sink;
 mod source;
 mod spill;
@@ -66,18 +69,22 @@ pub use context::TaskContext;
 pub use error::{BoxError, Cancelled, JobError, StateError, TaskError};
 #[cfg(feature = "testing")]
 pub use fail_points::FailPoints;
-pub use handle::{JobHandle, Outcome};
-pub use job::{Job, JobBuilder, RestartPolicy};
+pub use handle::JobHandle;
+pub use job::{Job, JobBuilder};
 pub use metrics::{Counter, Latency, LatencySummary, Metrics};
 pub use operator::{Load, Operator};
+pub use outcome::Outcome;
+pub use recovery::Recovery;
 pub use route::{Keys, Route, task_for_key};
-pub use sink::{Recovery, Sink, SinkWriter};
+pub use settings::RestartPolicy;
+pub use sink::{Sink, SinkWriter};
 pub use source::Source;
 pub use state::{Saved, Snapshot, State};
 pub use store::{JobState, StateDir, StateStore};
 pub use stream::Stream;
 
 /// Locks a mutex whose data stays valid when a holder panics.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+#[doc(hidden)]
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Load, Saved, Snapshot, State, TaskContext, TaskError};
+use crate::{Load, Recovery, Saved, Snapshot, State, Stream, TaskContext, TaskError};
 
 /// Publishes records exactly once.
 ///
@@ -12,6 +12,15 @@ use crate::{Load, Saved, Snapshot, State, TaskContext, TaskError};
 pub trait Sink: Send + 'static {
     /// One task's writer.
     type Writer: SinkWriter;
+
+    /// Ends `stream` in this sink, as [`Stream::sink`] asks. A sink that needs nodes of its own in
+    /// front of it adds them here, and then calls [`Stream::sink_directly`].
+    fn connect(self, name: &str, stream: Stream<<Self::Writer as SinkWriter>::In>)
+    where
+        Self: Sized,
+    {
+        stream.sink_directly(name, self);
+    }
 
     /// Connects to the destination, before the recovery commit and before any writer opens.
     ///
@@ -85,45 +94,5 @@ pub trait SinkWriter: Send + 'static {
     /// the writer is idle. A [`SinkWriter::seal`] follows. A stop does not call it.
     async fn finish(&mut self) -> Result<(), TaskError> {
         Ok(())
-    }
-}
-
-/// What a [`Sink`] needs to know about its earlier runs.
-#[derive(Debug)]
-pub struct Recovery {
-    pub(crate) context: TaskContext,
-    pub(crate) commit_user: String,
-    pub(crate) lineage: Option<String>,
-    pub(crate) epoch: u64,
-    pub(crate) saved: Saved,
-}
-
-impl Recovery {
-    /// The context in which commits run.
-    pub fn context(&self) -> &TaskContext {
-        &self.context
-    }
-
-    /// A name that is unique to this sink and this job's state, and stays the same across runs.
-    /// It holds only ASCII letters, digits, `-`, `_` and `.`.
-    pub fn commit_user(&self) -> &str {
-        &self.commit_user
-    }
-
-    /// Whether `commit_user` is this sink in a job of the same [name](crate::JobBuilder::name)
-    /// but with other state. Its commits mean that the job's state was lost.
-    pub fn is_namesake(&self, commit_user: &str) -> bool {
-        let related = self.lineage.as_ref().is_some_and(|start| commit_user.starts_with(start));
-        related && commit_user != self.commit_user
-    }
-
-    /// The epoch of the last checkpoint, or 0 for a new job.
-    pub fn epoch(&self) -> u64 {
-        self.epoch
-    }
-
-    /// What [`Sink::save`] put into that checkpoint.
-    pub fn saved(&self) -> &Saved {
-        &self.saved
     }
 }

@@ -1,15 +1,13 @@
 //! The typed edges of a graph, and the methods that add nodes to it.
 
-use std::hash::Hash;
 use std::sync::Arc;
 
 use crate::builtin::asynchronous::{AsyncMap, Order};
 use crate::builtin::stateless::{ForEach, PerBatch, Tee};
 use crate::engine::chain::{OperatorStep, Step};
-use crate::engine::commit::SinkNode;
 use crate::engine::exchange::Exchange;
-use crate::engine::graph::{Graph, Outlet, SourceNode, TaskWiring};
-use crate::{JobError, KeyedStream, Operator, Route, Sink, SinkWriter, Source, State, TaskError};
+use crate::engine::graph::{Graph, Head, Outlet, SourceNode, TaskWiring};
+use crate::{JobError, Keys, Operator, Route, Source, State, TaskError};
 
 /// A stream of `T`, produced by one or more parallel tasks.
 ///
@@ -18,14 +16,18 @@ use crate::{JobError, KeyedStream, Operator, Route, Sink, SinkWriter, Source, St
 /// tasks. Every stream must end in a sink.
 #[must_use = "a stream must end in a sink"]
 pub struct Stream<T> {
-    graph: Arc<Graph>,
-    outlet: Arc<Outlet<T>>,
+    pub(crate) graph: Arc<Graph>,
+    pub(crate) outlet: Arc<Outlet<T>>,
     parallelism: usize,
+    /// Whether a route has dealt records to several tasks without regard to any key.
+    is_spread: bool,
+    /// If that route is the last node: its exchange, and the stream in front of it.
+    spread_from: Option<(Arc<dyn Head>, Box<Self>)>,
 }
 
 impl<T: Send + 'static> Stream<T> {
     fn new(graph: Arc<Graph>, parallelism: usize) -> Self {
-        Self { graph, outlet: Arc::default(), parallelism }
+        Self { graph, outlet: Arc::default(), parallelism, is_spread: false, spread_from: None }
     }
 
     pub(crate) fn from_source(
@@ -121,7 +123,10 @@ impl<T: Send + 'static> Stream<T> {
     where
         T: Clone,
     {
-        let branch = || Self::new(self.graph.clone(), self.parallelism);
+        let branch = || Self {
+            is_spread: self.is_spread,
+            ..Self::new(self.graph.clone(), self.parallelism)
+        };
         let (left, right) = (branch(), branch());
         let outlets = (left.outlet.clone(), right.outlet.clone());
         self.outlet.connect(move |wiring| {
@@ -130,22 +135,23 @@ impl<T: Send + 'static> Stream<T> {
         (left, right)
     }
 
-    /// Sends all records with the same key to the same one of `parallelism` new tasks, for an
-    /// operator with state per key.
-    pub fn key_by<K, F>(self, parallelism: usize, key: F) -> KeyedStream<T, F>
-    where
-        K: Hash + Eq + State,
-        F: Fn(&T) -> K + Send + Sync + 'static,
-    {
-        KeyedStream::new(self, parallelism, key)
+    /// For [`Sink::connect`](crate::Sink::connect): takes back the last node if it is a route that goes by no key, so that
+    /// the sink can deal the records in a better way. Otherwise the error is this stream.
+    pub fn before_spread(mut self) -> Result<Self, Self> {
+        let Some((exchange, input)) = self.spread_from.take() else { return Err(self) };
+        self.graph.remove_head(&exchange);
+        Ok(*input)
     }
 
-    /// Ends the stream in a sink, with one writer for each task.
-    pub fn sink<S: Sink<Writer: SinkWriter<In = T>>>(self, name: &str, sink: S) {
-        self.graph.add_name(name);
-        let node = SinkNode::new(name, sink);
-        self.graph.add_committer(node.clone());
-        self.outlet.connect(move |wiring| node.step(wiring));
+    /// False once a route that goes by no key has dealt the records to several tasks. Those of one
+    /// key can then overtake each other.
+    pub fn keeps_keys_together(&self) -> bool {
+        !self.is_spread
+    }
+
+    /// For [`Sink::connect`](crate::Sink::connect): makes the job fail to start with [`JobError::Invalid`].
+    pub fn refuse(self, mistake: String) {
+        self.graph.refuse(mistake);
     }
 
     /// Ends the stream in a function. After a restore it sees records again.
@@ -156,21 +162,28 @@ impl<T: Send + 'static> Stream<T> {
 
     pub(crate) fn exchange(
         name: Option<&str>,
-        inputs: Vec<Self>,
+        mut inputs: Vec<Self>,
         router: impl Route<T>,
         parallelism: usize,
     ) -> Self {
-        let output = Self::new(inputs[0].graph.clone(), parallelism);
+        let mut output = Self::new(inputs[0].graph.clone(), parallelism);
         if parallelism == 0 {
             output.graph.refuse("a parallelism must be at least 1".to_owned());
         }
         let senders = inputs.iter().map(|input| input.parallelism).sum();
         let exchange =
             Exchange::new(name, senders, parallelism, router.keys(), output.outlet.clone());
-        for input in inputs {
+        for input in &inputs {
             let (exchange, router) = (exchange.clone(), router.clone());
             input.outlet.connect(move |wiring| exchange.output(router.clone(), wiring));
         }
+        let is_spreading = router.keys() == Keys::None;
+        output.is_spread =
+            inputs.iter().any(|it| it.is_spread) || (is_spreading && parallelism > 1);
+        output.spread_from = inputs
+            .pop()
+            .filter(|_| is_spreading)
+            .map(|input| (exchange.clone() as _, input.into()));
         output.graph.add_head(exchange);
         output
     }
@@ -190,7 +203,8 @@ impl<T: Send + 'static> Stream<T> {
         + Sync
         + 'static,
     ) -> Stream<U> {
-        let output = Stream::new(self.graph, self.parallelism);
+        let output =
+            Stream { is_spread: self.is_spread, ..Stream::new(self.graph, self.parallelism) };
         let next = output.outlet.clone();
         self.outlet.connect(move |wiring| step(wiring, &next));
         output

@@ -126,7 +126,7 @@ impl Report {
         if json {
             let mut report = serde_json::json!(summary);
             report["outcome"] = ended.word().into();
-            report["error"] = ended.result.as_ref().err().map(ToString::to_string).into();
+            report["error"] = ended.error().into();
             report["table"] = table.into();
             report["job"] = self.job.as_str().into();
             report["seconds"] = ((seconds * 1e3).round() / 1e3).into();

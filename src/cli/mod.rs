@@ -11,6 +11,7 @@ mod prometheus;
 mod report;
 mod retry;
 mod run;
+mod setting_names;
 mod table_flags;
 mod terminal;
 

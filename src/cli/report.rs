@@ -19,7 +19,7 @@ pub(super) fn by_count(title: &str, counts: &BTreeMap<String, u64>) -> String {
 /// A job's own `fields`, with those that every job reports.
 pub(super) fn json_of(mut fields: Value, ended: &Ended, table: &Table, started: Instant) -> String {
     fields["outcome"] = ended.word().into();
-    fields["error"] = ended.result.as_ref().err().map(ToString::to_string).into();
+    fields["error"] = ended.error().into();
     fields["table"] = table.name().into();
     fields["seconds"] = (started.elapsed().as_millis() as f64 / 1e3).into();
     fields.to_string()

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use blobflow::Summary;
 use blobflow::fetch::Reason;
-use blobflow::mend::{Retry, RetryError};
+use blobflow::retry::{Retry, RetryError};
 use blobflow::runtime::{JobError, Outcome, StateError};
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};

@@ -8,6 +8,7 @@ use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, Metrics, Outcome, 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::progress::Progress;
+use super::setting_names::with_flags;
 use super::terminal::Terminal;
 use super::{Exit, driver, prometheus};
 
@@ -46,6 +47,10 @@ impl Ended {
             Ok(_) => "cancelled",
             Err(_) => "failed",
         }
+    }
+
+    pub(super) fn error(&self) -> Option<String> {
+        self.result.as_ref().err().map(|error| with_flags(&error.to_string()))
     }
 
     pub(super) fn into_exit(self) -> Result<(), Exit> {

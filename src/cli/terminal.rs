@@ -10,6 +10,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::Exit;
+use super::setting_names::with_flags;
 
 #[derive(Clone)]
 pub(super) struct Terminal {
@@ -48,7 +49,7 @@ impl Terminal {
 
     pub(super) fn note(&self, text: impl Display) {
         // There is nowhere left to report that standard error is closed.
-        let _ = self.bar.suspend(|| writeln!(io::stderr(), "{text}"));
+        let _ = self.bar.suspend(|| writeln!(io::stderr(), "{}", with_flags(&text.to_string())));
     }
 
     pub(super) fn result(&self, text: impl Display) -> Result<(), Exit> {
@@ -63,7 +64,8 @@ impl Terminal {
 
 impl Write for Terminal {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let _ = self.bar.suspend(|| io::stderr().write_all(bytes));
+        let line = with_flags(&String::from_utf8_lossy(bytes));
+        let _ = self.bar.suspend(|| io::stderr().write_all(line.as_bytes()));
         Ok(bytes.len())
     }
 

@@ -28,7 +28,10 @@ async fn run(scratch: &Scratch, feed: &Feed) -> Result<Outcome, JobError> {
 /// Commits a snapshot as another job.
 async fn append_elsewhere(scratch: &Scratch, ids: Range<usize>) {
     let job = Job::builder(scratch.path(&format!("other-{}", ids.start))).build();
-    sink(scratch).attach("sink", job.source("rows", Iter::new([rows(scratch, ids)])), 1);
+    let sink = sink(scratch);
+    job.source("rows", Iter::new([rows(scratch, ids)]))
+        .route("spread", Router::spread_rows(), 1)
+        .sink("sink", sink);
     job.start().await.unwrap().wait().await.unwrap();
 }
 

@@ -447,7 +447,7 @@ async fn an_outage_stops_the_job_before_its_nulls_are_committed() {
     job.checkpoint().await.unwrap();
     feed.push(rows.slice(500, 1000));
     let error = scratch.wait(job).await.unwrap_err().to_string();
-    assert!(error.contains("--max-failure-ratio"), "{error}");
+    assert!(error.contains("`FetcherBuilder::max_failure_ratio`"), "{error}");
     assert!(scratch.rows().await.len() <= 50);
 
     feed.end();

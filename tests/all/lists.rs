@@ -71,7 +71,7 @@ async fn quoting_that_needs_a_flag_is_refused_with_its_name_and_read_with_it() {
         let start = format!("id,url,caption\n0,{},", url(&scratch, 0)).replace(',', separator);
         scratch.write(name, format!("{start}{written}\n"));
         let (_, log) = scratch.run(&["ingest", name], 1).await;
-        assert!(log.contains(&format!("pass {}", flag[0])), "{log}");
+        assert!(log.contains(flag[0]), "{log}");
         scratch.run(&[&["ingest", name], flag].concat(), 0).await;
         assert_eq!(scratch.column("caption").await, cells([caption]));
     }
@@ -138,11 +138,7 @@ async fn a_time_column_takes_microsecond_times_only_if_they_are_whole_millisecon
         let rows = batch([("id", text([id])), ("url", text([url(&scratch, id)])), ("at", at)]);
         let _ = std::fs::remove_dir_all(scratch.path("state"));
         let job = Job::builder(scratch.path("state")).build();
-        scratch.sink().fetch("url", "blob").attach(
-            "sink",
-            job.source("rows", Iter::new([rows])),
-            1,
-        );
+        job.source("rows", Iter::new([rows])).sink("sink", scratch.sink().fetch("url", "blob"));
         job.start().await.unwrap().wait().await
     };
     write(0, Arc::new(Time32MillisecondArray::from(vec![1]))).await.unwrap();

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use blobflow::fetch::{ByteRange, ByteStream, FetcherBuilder, Opener, StreamError};
-use blobflow::mend::Retry;
 use blobflow::prelude::*;
+use blobflow::retry::Retry;
 use blobflow::runtime::RestartPolicy;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
@@ -112,11 +112,8 @@ async fn a_restart_forgets_the_failures_that_ended_the_last_attempt() {
     // After the outage, the list's first links are dead in their own right.
     network.passes.forget_permits((1 << 30) - 901);
     let fetcher = network.fetcher(&scratch).concurrency(1).backoff(Duration::from_secs(600));
-    network.sink(&scratch).fetcher(fetcher.build().unwrap()).attach(
-        "sink",
-        job.source("rows", feed.source()),
-        1,
-    );
+    let sink = network.sink(&scratch).fetcher(fetcher.build().unwrap());
+    job.source("rows", feed.source()).route("spread", Router::spread_rows(), 1).sink("sink", sink);
     feed.push(rows(1000));
     feed.end();
     let job = job.start().await.unwrap();

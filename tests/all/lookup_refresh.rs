@@ -216,7 +216,7 @@ async fn copy_until_killed(warehouse: &Path, run: usize) {
     let join = LookupJoin::inner(table.clone()).on("id", "id").blob_as_descriptor(true);
     let joined = join.route_by_key(run % 3 + 1).apply("join", keys).await.unwrap().map(note);
     let resolver = Resolver::open(&table).await.unwrap();
-    let rows = resolver.resolve("resolve", joined, ["image", "frames", "sizes"]);
+    let rows = joined.apply("resolve", move || resolver.operator(["image", "frames", "sizes"]));
     rows.sink("copy", inline_all(&copy));
     job.start().await.unwrap().wait().await.unwrap();
 }

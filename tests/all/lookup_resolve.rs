@@ -18,7 +18,8 @@ async fn resolve(
 ) -> Result<Vec<RecordBatch>, JobError> {
     let job = warehouse.job();
     let rows = job.source("rows", Iter::new(input));
-    run(job, resolver.resolve("resolve", rows, ["image", "frames", "sizes"])).await
+    let resolver = resolver.clone();
+    run(job, rows.apply("resolve", move || resolver.operator(["image", "frames", "sizes"]))).await
 }
 
 async fn descriptors(warehouse: &Warehouse) -> Vec<RecordBatch> {

@@ -14,6 +14,7 @@ use arrow_array::types::Int64Type;
 use arrow_array::{Array, ArrayRef, Int64Array, LargeBinaryArray, RecordBatch, StringArray};
 use blobflow::blob::Descriptor;
 use blobflow::lookup::{LookupJoin, ReadError};
+use blobflow::router::Router;
 use blobflow::runtime::{
     Job, JobError, JobHandle, Outcome, Source, Stream, TaskContext, TaskError, async_trait,
 };
@@ -174,7 +175,9 @@ impl Warehouse {
 
     pub async fn write_with(&self, sink: BlobSink, rows: RecordBatch) {
         let job = self.job();
-        sink.attach("table", job.source("rows", Iter::new([rows])), 1);
+        job.source("rows", Iter::new([rows]))
+            .route("spread", Router::spread_rows(), 1)
+            .sink("table", sink);
         assert_eq!(job.start().await.unwrap().wait().await.unwrap(), Outcome::Finished);
     }
 

@@ -14,8 +14,10 @@ mod lookup_resolve;
 mod lookup_support;
 mod lookup_table_source;
 mod partitions;
+mod pipelines;
 mod pypaimon;
 mod recovery;
+#[allow(deprecated)]
 mod released;
 mod retry;
 mod runtimes;
@@ -25,3 +27,4 @@ mod sink;
 mod state;
 mod support;
 mod table_options;
+mod transform;

@@ -90,14 +90,13 @@ async fn writes_that_do_not_suit_the_kind_of_table_are_refused() {
     keyed.ingest(&rows, upserts(&keyed, &clock)).await.unwrap();
     let again = async |scratch: &Scratch, sink: BlobSink| {
         let job = Job::builder(scratch.path("again")).build();
-        sink.fetch("url", "blob").row_kind("op").attach(
-            "sink",
-            job.source("rows", Iter::new(rows.clone())),
-            1,
-        );
+        let sink = sink.fetch("url", "blob").row_kind("op");
+        job.source("rows", Iter::new(rows.clone()))
+            .route("spread", Router::spread_rows(), 1)
+            .sink("sink", sink);
         scratch.wait(job.start().await.unwrap()).await.unwrap_err().to_string()
     };
-    assert!(again(&keyed, keyed.sink()).await.contains("pass --primary-key day,id"));
+    assert!(again(&keyed, keyed.sink()).await.contains("set `BlobSink::primary_key` to day,id"));
     assert!(again(&keyed, keyed.sink().primary_key(["url"])).await.contains("primary key is"));
     assert!(again(&keyed, keyed.sink().partition_by(["id"])).await.contains("is partitioned by"));
     assert!(

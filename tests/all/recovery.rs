@@ -66,11 +66,10 @@ async fn a_restart_policy_carries_the_sink_over_an_uncertain_commit() {
         .job()
         .restart(RestartPolicy::up_to(1).backoff(Duration::ZERO, Duration::ZERO))
         .build();
-    scratch.sink().fetch("url", "blob").attach(
-        "sink",
-        job.source("rows", Iter::new([scratch.urls(&objects)])),
-        2,
-    );
+    let sink = scratch.sink().fetch("url", "blob");
+    job.source("rows", Iter::new([scratch.urls(&objects)]))
+        .route("spread", Router::spread_rows(), 2)
+        .sink("sink", sink);
     assert_eq!(scratch.wait(job.start().await.unwrap()).await.unwrap(), Outcome::Finished);
     scratch.assert_whole(&objects).await;
 }

@@ -1,8 +1,8 @@
 //! `blobflow retry`
 
 use blobflow::fetch::Reason;
-use blobflow::mend::Retry;
 use blobflow::prelude::*;
+use blobflow::retry::Retry;
 use blobflow::runtime::JobError;
 use blobflow::testing::Behaviour::{self, DownOnce, Forbidden, Held, NotFound};
 use blobflow::testing::Origin;

@@ -111,7 +111,9 @@ async fn a_primary_key_tables_descriptors_lead_into_the_bucket() {
         Ok(())
     });
     let job = Job::builder(table.state_dir("keys")).build();
-    sink.attach("sink", job.source("rows", Feed::of(&[scratch.urls(&[(Good, 700)])]).source()), 2);
+    job.source("rows", Feed::of(&[scratch.urls(&[(Good, 700)])]).source())
+        .route("spread", Router::spread_rows(), 2)
+        .sink("sink", sink);
     scratch.wait(job.start().await.unwrap()).await.unwrap();
     let descriptor = written.lock().unwrap()[0].clone();
     assert!(descriptor.uri().starts_with(&folder.url("warehouse/default.db/t/")));

@@ -75,7 +75,7 @@ async fn play_shard() -> bool {
     let job = Job::builder(table.state_dir(&name)).name(name).fail_points(faults);
     let job = job.checkpoint_every(Duration::from_millis(10)).build();
     let sink = BlobSink::new(table).inline("bytes", "blob").one_of_shards("all", PROCESSES);
-    sink.attach("sink", job.source("rows", source), 1);
+    job.source("rows", source).route("spread", Router::spread_rows(), 1).sink("sink", sink);
     assert_eq!(job.start().await.unwrap().wait().await.unwrap(), Outcome::Finished);
     true
 }

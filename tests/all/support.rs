@@ -175,7 +175,9 @@ impl Scratch {
 
     pub async fn start(&self, feed: &Feed, sink: BlobSink, parallelism: usize) -> JobHandle {
         let job = self.job().build();
-        sink.attach("sink", job.source("rows", feed.source()), parallelism);
+        job.source("rows", feed.source())
+            .route("spread", Router::spread_rows(), parallelism)
+            .sink("sink", sink);
         job.start().await.unwrap()
     }
 

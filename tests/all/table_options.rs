@@ -102,7 +102,7 @@ async fn write(scratch: &Scratch, kind: Kind, id: i64, options: &str) -> Result<
     let sink = scratch.sink().fetch("url", "blob").primary_key((kind == Key).then_some("id"));
     let sink = pairs(options).fold(sink, |sink, (key, value)| sink.table_option(key, value));
     let job = Job::builder(scratch.path(&format!("state-{id}"))).build();
-    sink.attach("sink", job.source("rows", Feed::of(&[rows]).source()), 1);
+    job.source("rows", Feed::of(&[rows]).source()).sink("sink", sink);
     in_time(job.start().await.unwrap().wait()).await.map(drop).map_err(|error| error.to_string())
 }
 

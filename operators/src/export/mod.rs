@@ -31,8 +31,8 @@ use std::path::{Path, PathBuf};
 use blobflow_runtime::{Job, Stream};
 
 use crate::ColumnError;
-use crate::lookup::ReadError;
-use crate::table::Table;
+use blobflow_table::ReadError;
+use blobflow_table::Table;
 pub use files::{FileSink, FileWriter};
 pub use sample::Sample;
 pub use shards::{Shard, TarSink, TarWriter};

@@ -15,15 +15,15 @@ use paimon::DataSplit;
 
 use super::sample::{Content, escape};
 use super::{Export, ExportError, Sample};
-use crate::batch::cast_strictly;
-use crate::blob::{BlobValue, Descriptor, arrays};
-use crate::column::{self, ColumnError};
-use crate::fetch::Location;
-use crate::fetch::rows::{ColumnReader, Element, Origin};
-use crate::inspect::descriptors;
-use crate::lookup::scan::Scan;
-use crate::lookup::{ResolveError, Resolver};
-use crate::sink::SOURCE_OPTION;
+use blobflow_blob::SOURCE_OPTION;
+use blobflow_blob::{BlobValue, Descriptor, arrays};
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column::{self, ColumnError};
+use blobflow_fetch::Location;
+use blobflow_fetch::{ColumnReader, Element};
+use blobflow_table::Scan;
+use blobflow_table::descriptors;
+use blobflow_table::{ResolveError, Resolver};
 
 /// The samples of one step hold about this many bytes, and a larger BLOB is streamed.
 const STEP_BYTES: u64 = 8 << 20;
@@ -303,7 +303,7 @@ fn is_extension(text: &str) -> bool {
 }
 
 fn url_extension(element: Element) -> Option<String> {
-    let Origin::Remote(Location::Url(url)) = element.origin else { return None };
+    let Location::Url(url) = element.location else { return None };
     let url = url::Url::parse(&url).ok()?;
     let extension = std::path::Path::new(url.path()).extension()?.to_str()?;
     Some(extension.to_ascii_lowercase()).filter(|it| HARMLESS.split(' ').any(|known| known == it))

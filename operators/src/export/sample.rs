@@ -10,8 +10,8 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 
 use super::ExportError;
-use crate::blob::Descriptor;
-use crate::lookup::Resolver;
+use blobflow_blob::Descriptor;
+use blobflow_table::Resolver;
 
 /// The longest name that file systems take.
 const LONGEST_NAME: usize = 255;

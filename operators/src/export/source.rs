@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use arrow_array::RecordBatch;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -11,12 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::rows::Shape;
 use super::{ExportError, Sample};
-use crate::lookup::ReadError;
-use crate::lookup::scan::{Chunk, Mark};
+use blobflow_table::{Cursor, SnapshotMark};
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
-    V1 { settings: String, mark: Mark, place: Place },
+    V1 { settings: String, mark: SnapshotMark, place: Place },
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -28,7 +26,7 @@ pub(super) struct Place {
 
 pub(super) struct Samples {
     shape: Arc<Shape>,
-    mark: Mark,
+    mark: SnapshotMark,
     place: Place,
     /// Keeps a read alive when the future of `next` is dropped.
     steps: BoxStream<'static, Result<(Vec<Sample>, Place), TaskError>>,
@@ -68,10 +66,12 @@ impl Source for Samples {
         context.counter("bytes_total").set(rows.sum::<i64>().cast_unsigned());
         context.counter("bytes_skipped").set(self.place.rows);
         context.counter("earlier.rows").set(self.place.rows);
-        let (shape, context, place) = (self.shape.clone(), context.clone(), self.place);
-        let reader = Reader { shape, context, parts, place, chunks: None, rest: None, to_skip: 0 };
+        let (shape, context, rows) = (self.shape.clone(), context.clone(), self.place.rows);
+        let unchecked = (rows == 0).then(|| parts.clone());
+        let cursor = Cursor::new(scan, parts, (self.place.part, self.place.rows_in_part));
+        let reader = Reader { shape, context, unchecked, cursor, rows };
         let steps = stream::try_unfold(reader, |mut reader| async move {
-            Ok(reader.step().await?.map(|samples| ((samples, reader.place), reader)))
+            Ok(reader.step().await?.map(|step| (step, reader)))
         });
         self.steps = steps.boxed();
         Ok(())
@@ -92,52 +92,25 @@ impl Source for Samples {
 struct Reader {
     shape: Arc<Shape>,
     context: TaskContext,
-    parts: Vec<DataSplit>,
-    place: Place,
-    chunks: Option<BoxStream<'static, Result<Chunk, ReadError>>>,
-    /// Rows that are read and not yet sent.
-    rest: Option<RecordBatch>,
-    /// Rows of this part that an earlier run sent.
-    to_skip: usize,
+    /// The parts whose keys are still to be checked.
+    unchecked: Option<Vec<DataSplit>>,
+    cursor: Cursor,
+    rows: u64,
 }
 
 impl Reader {
-    async fn step(&mut self) -> Result<Option<Vec<Sample>>, TaskError> {
-        if self.place.rows == 0 {
-            self.shape.check_keys(&self.parts).await?;
+    async fn step(&mut self) -> Result<Option<(Vec<Sample>, Place)>, TaskError> {
+        if let Some(parts) = self.unchecked.take() {
+            self.shape.check_keys(&parts).await?;
         }
-        let Some(rows) = self.rows().await? else { return Ok(None) };
-        let (samples, count) = self.shape.samples(&rows, self.place.rows).await?;
-        self.rest = Some(rows.slice(count, rows.num_rows() - count));
-        self.place.rows_in_part += count;
-        self.place.rows += count as u64;
-        self.context.counter("bytes_read").set(self.place.rows);
+        let Some((rows, _)) = self.cursor.peek().await? else { return Ok(None) };
+        let (samples, count) = self.shape.samples(&rows, self.rows).await?;
+        self.cursor.advance(count);
+        self.rows += count as u64;
+        self.context.counter("bytes_read").set(self.rows);
         self.context.counter("rows").add(samples.len() as u64);
         self.context.counter("skipped").add((count - samples.len()) as u64);
-        Ok(Some(samples))
-    }
-
-    async fn rows(&mut self) -> Result<Option<RecordBatch>, ReadError> {
-        loop {
-            if let Some(rows) = self.rest.take().filter(|rows| rows.num_rows() > 0) {
-                return Ok(Some(rows));
-            }
-            let Some(part) = self.parts.get(self.place.part) else { return Ok(None) };
-            let chunks = match &mut self.chunks {
-                Some(chunks) => chunks,
-                none => {
-                    self.to_skip = self.place.rows_in_part;
-                    none.insert(self.shape.scan.read(part)?)
-                }
-            };
-            if let Some((rows, _)) = chunks.try_next().await? {
-                let skipped = self.to_skip.min(rows.num_rows());
-                self.to_skip -= skipped;
-                self.rest = Some(rows.slice(skipped, rows.num_rows() - skipped));
-            } else {
-                self.chunks = None;
-                self.place = Place { part: self.place.part + 1, rows_in_part: 0, ..self.place };
-            }
-        }
+        let (part, rows_in_part) = self.cursor.place();
+        Ok(Some((samples, Place { part, rows_in_part, rows: self.rows })))
     }
 }

@@ -4,18 +4,12 @@
 //! is then dead with no commit pending, the file is either committed by now or never will be. Only
 //! then are the commits read.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashMap;
 
-use blobflow_runtime::BoxError;
-use paimon::io::FileIO;
-use paimon::spec::{Manifest, ManifestList};
 use serde::Serialize;
 
-use super::{InspectError, Inspector, Phase, TAG_START, expect_local, tag_in};
-use crate::table::commit::file_tag;
-
-const PACK: &str = ".managed.blob";
-const SIDECAR: &str = ".blobref";
+use super::{InspectError, Inspector, Phase, expect_local};
+use blobflow_table::files::{self, file_tag, name_of, own_part, tag_in};
 
 /// A data file that blobflow wrote, and that no snapshot, tag or branch names.
 #[derive(Clone, Debug, Serialize)]
@@ -43,9 +37,7 @@ impl Inspector {
     pub async fn leftovers(&self) -> Result<Vec<Leftover>, InspectError> {
         expect_local(&self.table, "clean")?;
         let (table, fault) = (self.table.open().await?, self.table.fault("read"));
-        let (io, root) = (table.file_io(), self.table.location());
-        let mut ours = list(io, root).await.map_err(&fault)?;
-        ours.retain(|path, _| is_in_bucket(path) && tag_in(name_of(path)).is_some());
+        let ours = files::written_by_blobflow(&table).await.map_err(&fault)?;
 
         let mut owners = HashMap::new();
         for (name, state) in self.states().await? {
@@ -60,7 +52,7 @@ impl Inspector {
             }
         }
 
-        let named = named_files(io, root).await.map_err(&fault)?;
+        let named = files::named(&table).await.map_err(&fault)?;
         let unnamed = ours.into_iter().filter(|(path, _)| !named.contains(own_part(name_of(path))));
         let describe = |(path, bytes): (String, u64)| {
             let (job, phase) =
@@ -74,85 +66,8 @@ impl Inspector {
     pub async fn clean(&self) -> Result<Vec<Leftover>, InspectError> {
         let (leftovers, table) = (self.leftovers().await?, self.table.open().await?);
         for file in leftovers.iter().filter(|file| file.is_garbage()) {
-            table.file_io().delete_file(&file.path).await.map_err(self.table.fault("clean"))?;
+            files::delete(&table, &file.path).await.map_err(self.table.fault("clean"))?;
         }
         Ok(leftovers)
     }
-}
-
-fn name_of(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
-fn is_in_bucket(path: &str) -> bool {
-    path.rsplit('/').nth(1).is_some_and(|folder| folder.starts_with("bucket-"))
-}
-
-/// A file's name without the table's prefix.
-fn own_part(name: &str) -> &str {
-    &name[name.rfind(TAG_START).unwrap_or(0)..]
-}
-
-/// The size of each file below `root`, apart from jobs' states.
-async fn list(io: &FileIO, root: &str) -> Result<BTreeMap<String, u64>, BoxError> {
-    let (mut files, mut folders) = (BTreeMap::new(), vec![root.to_owned()]);
-    while let Some(folder) = folders.pop() {
-        for entry in io.list_status(&folder).await? {
-            let path = entry.path.trim_end_matches('/').to_owned();
-            if !entry.is_dir {
-                files.insert(path, entry.size);
-            } else if !(folder == root && matches!(name_of(&path), "blobflow" | "manifest")) {
-                folders.push(path);
-            }
-        }
-    }
-    Ok(files)
-}
-
-/// The [`own_part`] of every file that a manifest of any snapshot, tag or branch mentions.
-async fn named_files(io: &FileIO, root: &str) -> Result<HashSet<String>, BoxError> {
-    let files = list(io, root).await?;
-    let is_snapshot = |path: &&String| {
-        let mut parts = path.rsplit('/');
-        matches!((parts.next(), parts.next()),
-            (Some(name), Some(kind @ ("snapshot" | "tag" | "changelog")))
-                if name.strip_prefix(kind).and_then(|rest| rest.strip_prefix('-'))
-                    .is_some_and(|id| kind == "tag" || id.parse::<u64>().is_ok()))
-    };
-    let mut manifests = HashSet::new();
-    for path in files.keys().filter(is_snapshot) {
-        let snapshot: serde_json::Value =
-            serde_json::from_slice(&io.new_input(path)?.read().await?)?;
-        let lists = ["baseManifestList", "deltaManifestList", "changelogManifestList"]
-            .map(|key| snapshot[key].as_str());
-        if lists[..2].contains(&None) {
-            return Err(format!("{path} names no manifests").into());
-        }
-        for list in lists.into_iter().flatten() {
-            let list = ManifestList::read(io, &present(io, root, list).await?).await?;
-            manifests.extend(list.iter().map(|manifest| manifest.file_name().to_owned()));
-        }
-    }
-    let mut named = HashSet::new();
-    for manifest in manifests {
-        for entry in Manifest::read(io, &present(io, root, &manifest).await?).await? {
-            let names = entry.file().extra_files.iter().chain([&entry.file().file_name]);
-            named.extend(names.map(|name| own_part(name).to_owned()));
-        }
-    }
-    // A primary-key table names its packs in sidecars, as plain text among binary lengths.
-    let sidecars = files.keys().filter(|path| path.ends_with(SIDECAR));
-    let sidecars: Vec<_> = sidecars.filter(|it| named.contains(own_part(name_of(it)))).collect();
-    for path in sidecars {
-        let bytes = io.new_input(path)?.read().await?;
-        let text = String::from_utf8_lossy(&bytes);
-        named.extend(text.split_inclusive(PACK).map(|piece| own_part(piece).to_owned()));
-    }
-    Ok(named)
-}
-
-/// A manifest's path. One that is gone must not pass for one that names nothing.
-async fn present(io: &FileIO, root: &str, name: &str) -> Result<String, BoxError> {
-    let path = format!("{root}/manifest/{name}");
-    if io.exists(&path).await? { Ok(path) } else { Err(format!("{path} is gone").into()) }
 }

@@ -9,11 +9,12 @@ use blobflow_runtime::JobState;
 use paimon::DataSplit;
 use serde::Serialize;
 
-use super::{InspectError, Inspector, is_blob_file};
-use crate::mend::STATE_FOLDER;
+use super::{InspectError, Inspector};
+use crate::retry::STATE_FOLDER;
 use crate::sink::BlobWriter;
 use crate::source::FilesPosition;
-use crate::table::commit::file_tag;
+use blobflow_table::Scan;
+use blobflow_table::files::{file_tag, is_blob_file, tag_in};
 
 /// One job's progress.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -81,13 +82,12 @@ impl Inspector {
 
     pub(super) async fn jobs(
         &self,
-        table: &paimon::Table,
+        scan: &Scan,
         parts: &[DataSplit],
     ) -> Result<Vec<JobStatus>, InspectError> {
         // By the tag of each job's files.
         let mut jobs = BTreeMap::<String, JobStatus>::new();
-        let snapshots = table.snapshot_manager().list_all().await;
-        for snapshot in snapshots.map_err(self.table.fault("read"))? {
+        for snapshot in scan.snapshots().await? {
             let user = snapshot.commit_user();
             if let ["blobflow", _sink, name, id] = user.split('.').collect::<Vec<_>>()[..] {
                 let job = jobs.entry(file_tag(user)).or_default();
@@ -106,7 +106,7 @@ impl Inspector {
                 file.first_row_id.is_none() || Some(file.min_sequence_number) == oldest
             };
             for file in files.filter(adds_rows) {
-                if let Some(job) = super::tag_in(&file.file_name).and_then(|it| jobs.get_mut(it)) {
+                if let Some(job) = tag_in(&file.file_name).and_then(|it| jobs.get_mut(it)) {
                     job.rows += file.row_count.cast_unsigned();
                 }
             }
@@ -146,7 +146,7 @@ fn read_states(roots: Vec<PathBuf>) -> Result<States, InspectError> {
     let mut states = States::new();
     for root in roots {
         let fault = |cause| InspectError::StateDir { path: root.clone(), cause };
-        if crate::storage::as_url(&root).is_some() {
+        if blobflow_storage::as_url(&root).is_some() {
             return Err(fault(std::io::Error::other("state in a bucket cannot be inspected")));
         }
         let mut folders = vec![root.clone()];

@@ -7,12 +7,14 @@ use arrow_array::{ArrayRef, RecordBatch};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use super::{AT_ONCE, InspectError, Inspector, JobStatus, descriptors, error_lines};
-use crate::blob::BlobValue;
-use crate::fetch::rows::ColumnReader;
-use crate::lookup::ReadError;
-use crate::lookup::scan::Scan;
-use crate::sink::SOURCE_OPTION;
+use super::{AT_ONCE, InspectError, Inspector, JobStatus};
+use blobflow_blob::BlobValue;
+use blobflow_blob::SOURCE_OPTION;
+use blobflow_blob::{ErrorLine, SideColumn};
+use blobflow_fetch::ColumnReader;
+use blobflow_table::ReadError;
+use blobflow_table::Scan;
+use blobflow_table::descriptors;
 
 /// A table's latest snapshot, and its jobs.
 #[derive(Clone, Debug, Serialize)]
@@ -52,7 +54,7 @@ impl Inspector {
         let witness = |blob: &String| {
             let source =
                 whole.definition().options().get(&format!("{SOURCE_OPTION}{blob}")).cloned();
-            [Some(format!("{blob}_error")), source]
+            [Some(SideColumn::Error.field(blob).name().clone()), source]
                 .into_iter()
                 .flatten()
                 .find(|name| whole.schema().index_of(name).is_ok())
@@ -73,7 +75,7 @@ impl Inspector {
                 column.add(batch.column(at), &batch, witnesses[at].as_deref())?;
             }
         }
-        let jobs = self.jobs(&self.table.open().await?, &parts).await?;
+        let jobs = self.jobs(&scan, &parts).await?;
         Ok(Status { snapshot: Some(snapshot).filter(|id| *id > 0), rows, columns, jobs })
     }
 }
@@ -99,10 +101,10 @@ impl ColumnStatus {
             }
         }
         if let Some(errors) = batch
-            .column_by_name(&format!("{}_error", self.name))
+            .column_by_name(SideColumn::Error.field(&self.name).name())
             .and_then(|it| it.as_string_opt::<i32>())
         {
-            for line in errors.iter().flatten().flat_map(error_lines) {
+            for line in errors.iter().flatten().flat_map(ErrorLine::all_in) {
                 *self.nulls.entry(line.code.to_owned()).or_default() += 1;
             }
             return Ok(());

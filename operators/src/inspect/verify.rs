@@ -1,22 +1,16 @@
 //! Whether a table's files are intact.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read, Seek, SeekFrom};
 
 use blobflow_runtime::BoxError;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
-use paimon::io::{FileIO, FileRead};
-use paimon::spec::DataFileMeta;
 use serde::Serialize;
-use tokio::runtime::Handle;
 
-use super::{AT_ONCE, InspectError, Inspector, descriptors, is_blob_file};
-use crate::blob::{BlobError, BlobFileReader, Layout, arrays};
-use crate::lookup::ReadError;
-use crate::lookup::scan::Scan;
-use crate::table::TableError;
-use crate::table::fault::is_local;
+use super::{AT_ONCE, InspectError, Inspector};
+use blobflow_blob::{Layout, arrays};
+use blobflow_table::files::{PACK, is_blob_file};
+use blobflow_table::{ReadError, Scan, TableError, check_file, descriptors, is_local};
 
 /// What [`Inspector::verify`] read, and what was wrong.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -60,8 +54,7 @@ impl Inspector {
     /// Reads the latest snapshot whole: each file's size, each BLOB record's CRC, each index and
     /// every row. It goes on after a problem. `progress` gets the bytes done and their total.
     pub async fn verify(&self, progress: impl Fn(u64, u64)) -> Result<Verification, InspectError> {
-        let (scan, io) =
-            (Scan::open(&self.table).await?, self.table.open().await?.file_io().clone());
+        let scan = Scan::open(&self.table).await?;
         let snapshot = scan.latest().await?.id;
         let parts = scan.plan_whole(snapshot).await?;
         // A format that blobflow cannot read is no damage.
@@ -74,8 +67,8 @@ impl Inspector {
         all.snapshot = Some(snapshot).filter(|id| *id > 0);
 
         let check = |part: DataSplit| {
-            let (size, scan, io) = (size(&part), scan.clone(), io.clone());
-            async move { (size, check_part(scan, io, part).await) }
+            let (size, scan) = (size(&part), scan.clone());
+            async move { (size, check_part(scan, part).await) }
         };
         let mut checks = stream::iter(parts).map(check).buffer_unordered(AT_ONCE);
         while let Some((size, checked)) = checks.next().await {
@@ -88,7 +81,7 @@ impl Inspector {
             progress(done, total);
         }
         let check = async |path: String| {
-            let size = check_file(&io, &path, None, Some(Layout::Scalar)).await;
+            let size = check_file(scan.table(), &path, None, Some(Layout::Scalar)).await;
             (path, size)
         };
         let mut checks = stream::iter(packs).map(check).buffer_unordered(AT_ONCE);
@@ -103,7 +96,7 @@ impl Inspector {
 /// Also gives the packs that hold the BLOBs of a primary-key table's rows.
 async fn check_part(
     scan: Scan,
-    io: FileIO,
+
     part: DataSplit,
 ) -> Result<(Verification, BTreeSet<String>), BoxError> {
     let mut found = Verification::default();
@@ -113,7 +106,8 @@ async fn check_part(
         // The records of a column that was dropped or renamed still have their CRCs.
         let layout = column.map_or(Layout::Scalar, |column| arrays::shape(column).0);
         let path = part.data_file_path(file);
-        let size = check_file(&io, &path, Some(file), is_blob_file(file).then_some(layout)).await;
+        let size =
+            check_file(scan.table(), &path, Some(file), is_blob_file(file).then_some(layout)).await;
         found.note(path, size)?;
     }
     if !found.problems.is_empty() {
@@ -149,75 +143,9 @@ async fn read_rows(scan: Scan, part: DataSplit) -> Result<(u64, BTreeSet<String>
             for row in 0..batch.num_rows() {
                 let blobs = descriptors(batch.column(column), row)?;
                 let uris = blobs.elements().map(|blob| blob.uri());
-                packs.extend(uris.filter(|uri| uri.ends_with(".managed.blob")).map(str::to_owned));
+                packs.extend(uris.filter(|uri| uri.ends_with(PACK)).map(str::to_owned));
             }
         }
     }
     Ok((rows, packs))
-}
-
-/// Gives the file's size. Only a BLOB file has a `layout`.
-async fn check_file(
-    io: &FileIO,
-    path: &str,
-    listed: Option<&DataFileMeta>,
-    layout: Option<Layout>,
-) -> Result<u64, BoxError> {
-    let input = io.new_input(path)?;
-    if !input.exists().await? {
-        return Err("the file is gone".into());
-    }
-    let size = input.metadata().await?.size;
-    if let Some(listed) = listed.filter(|listed| listed.file_size.cast_unsigned() != size) {
-        return Err(format!("it has {size} bytes, and should have {}", listed.file_size).into());
-    }
-    let Some(layout) = layout else { return Ok(size) };
-    let file = Blocking { file: input.reader().await?, size, at: 0, runtime: Handle::current() };
-    let rows = tokio::task::spawn_blocking(move || {
-        let mut reader = BlobFileReader::open(file)?;
-        reader.verify(layout).map(|()| reader.rows() as i64)
-    });
-    let rows = rows.await?.map_err(|error| match error {
-        BlobError::Io(cause) => BoxError::from(cause),
-        damage => damage.into(),
-    });
-    match (rows?, listed) {
-        (rows, Some(listed)) if rows != listed.row_count => {
-            Err(format!("it has {rows} rows, and should have {}", listed.row_count).into())
-        }
-        _ => Ok(size),
-    }
-}
-
-/// A file of any warehouse, for a thread that may block.
-struct Blocking<F> {
-    file: F,
-    size: u64,
-    at: u64,
-    runtime: Handle,
-}
-
-impl<F: FileRead> Read for Blocking<F> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let range = self.at..self.size.min(self.at + buffer.len() as u64);
-        if range.is_empty() {
-            return Ok(0);
-        }
-        let bytes = self.runtime.block_on(self.file.read(range)).map_err(io::Error::other)?;
-        let count = bytes.as_ref().read(buffer)?;
-        self.at += count as u64;
-        Ok(count)
-    }
-}
-
-impl<F> Seek for Blocking<F> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let at = match to {
-            SeekFrom::Start(at) => Some(at),
-            SeekFrom::End(offset) => self.size.checked_add_signed(offset),
-            SeekFrom::Current(offset) => self.at.checked_add_signed(offset),
-        };
-        self.at = at.ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(self.at)
-    }
 }

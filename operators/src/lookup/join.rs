@@ -6,13 +6,13 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use blobflow_runtime::Stream;
 
-use super::error::{ReadError, find_column};
 use super::index::{DEFAULT_MEMORY, DESCRIPTOR_OPTION, TableIndex};
 use super::join_task::{JoinTask, Plan};
 use super::keys::StreamKeys;
-use super::resolver::Resolver;
-use super::scan::Scan;
-use crate::table::Table;
+use blobflow_table::Resolver;
+use blobflow_table::Scan;
+use blobflow_table::Table;
+use blobflow_table::{ReadError, find_column};
 
 /// Adds a table's columns to the rows of a stream whose keys match.
 ///

@@ -11,13 +11,13 @@ use blobflow_runtime::{
 };
 use tokio::sync::watch;
 
-use super::backlog::Backlog;
-use super::cells::BATCH_BYTES;
-use super::error::ReadError;
 use super::index::{Matches, Progress, Settings, Share, TableIndex, View};
 use super::keys::StreamKeys;
-use super::resolver::Resolver;
-use super::scan::Scan;
+use blobflow_columns::backlog::Backlog;
+use blobflow_table::BATCH_BYTES;
+use blobflow_table::ReadError;
+use blobflow_table::Resolver;
+use blobflow_table::Scan;
 
 /// The most rows in one probe, so that a huge batch neither delays a barrier nor is converted
 /// again for each piece of output.

@@ -9,8 +9,8 @@ use arrow_select::nullif::nullif;
 use arrow_select::take::take_record_batch;
 use blobflow_runtime::{Route, TaskError, task_for_key};
 
-use super::error::{ReadError, find_column};
-use crate::batch::row_keys;
+use blobflow_columns::batch::row_keys;
+use blobflow_table::{ReadError, find_column};
 
 /// The stream's key columns, each with the type of the table's column.
 #[derive(Clone, Debug)]
@@ -26,8 +26,7 @@ impl StreamKeys {
                 _ => column.clone(),
             };
             if !are_comparable(column.data_type(), wanted) {
-                let (found, wanted) = (column.data_type().clone(), wanted.clone());
-                return Err(ReadError::KeyType { column: name.clone(), found, wanted });
+                return Err(ReadError::key_type(name, column.data_type(), wanted));
             }
             Ok(cast_exactly(column, wanted)?)
         };

@@ -18,29 +18,21 @@
 //!     .route_by_key(4)
 //!     .apply("images", job.source("clicks", Files::new("clicks/*.csv")))
 //!     .await?;
-//! Resolver::open(&images)
-//!     .await?
-//!     .resolve("bytes", joined, ["image"])
+//! let resolver = Resolver::open(&images).await?;
+//! joined
+//!     .apply("bytes", move || resolver.operator(["image"]))
 //!     .for_each(|batch| println!("{} rows with their images", batch.num_rows()));
 //! job.start().await?.wait().await?;
 //! # Ok(()) }
 //! ```
 
-mod backlog;
-mod batch_size;
-mod cells;
-mod error;
 pub(crate) mod index;
 mod join;
 mod join_task;
 mod keys;
-mod pack_folder;
-mod resolve;
-mod resolver;
-pub(crate) mod scan;
+
 #[cfg(test)]
 mod tests;
 
-pub use error::{ReadError, ResolveError};
+pub use blobflow_table::{ReadError, ResolveError, Resolver};
 pub use join::LookupJoin;
-pub use resolver::Resolver;

@@ -7,7 +7,7 @@ use arrow_select::take::take_record_batch;
 use blobflow_runtime::{Keys, task_for_key};
 
 use super::{RouteError, Router};
-use crate::batch::row_keys;
+use blobflow_columns::batch::row_keys;
 
 impl Router<RecordBatch> {
     /// Slices each batch evenly over the tasks, without copying.
@@ -65,10 +65,12 @@ fn key_columns(batch: &RecordBatch, names: &[String]) -> Result<Vec<ArrayRef>, R
         return Err(RouteError::NoColumns);
     }
     let column = |name: &String| {
-        batch.column_by_name(name).cloned().ok_or_else(|| RouteError::MissingColumn {
-            column: name.clone(),
-            found: batch.schema().fields().iter().map(|field| field.name().clone()).collect(),
-        })
+        blobflow_columns::column::position(batch.schema_ref(), name)
+            .map(|at| batch.column(at).clone())
+            .ok_or_else(|| RouteError::MissingColumn {
+                column: name.clone(),
+                found: batch.schema().fields().iter().map(|field| field.name().clone()).collect(),
+            })
     };
     names.iter().map(column).collect()
 }

@@ -1,4 +1,4 @@
-//! The BLOB sink's settings.
+//! The BLOB sink as users set it up.
 
 mod table_columns;
 
@@ -6,75 +6,25 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
-use blobflow_runtime::{BoxError, Stream};
-use tokio::sync::watch;
+use blobflow_runtime::{
+    BoxError, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError, async_trait,
+};
 
-use super::committer::{Coordination, Destination, Routed};
-use super::overlay::Layers;
-use super::routing::dispatch::Shipment;
+use super::committer::Coordination;
+use super::destination::Destination;
+use super::error::SinkError;
+use super::overlay::Overlay;
+use super::routing::dispatch::RoutedBatch;
 use super::routing::operator::RouteOperator;
-use super::{Overlay, Retention, SinkError};
-use crate::blob::Descriptor;
-use crate::fetch::Fetcher;
+use super::routing::retention::Retention;
+use super::settings::{ColumnSetting, Detail, Settings, Staging};
+use super::write::routed::RoutedWriter;
+use super::write::sealed::SealedFiles;
+use super::write::writer::BlobWriter;
 use crate::router::Router;
-use crate::table::Table;
-
-/// Where a body waits until it is known to be whole.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Staging {
-    /// In memory, then in a spill file. Many fetches run at once.
-    #[default]
-    Staged,
-    /// Nowhere: each task streams one body at a time into its BLOB file. A failure in mid-body fails
-    /// the job, so the fetch-failure policy must be off.
-    Direct,
-}
-
-/// A fact about a BLOB that gets a column of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Detail {
-    /// `NAME_size`: the bytes stored, summed over a collection's elements.
-    Size,
-    /// `NAME_content_type`: what the server declared. Scalar columns only.
-    ContentType,
-    /// `NAME_sha256`, in hex. Scalar columns only.
-    Sha256,
-}
-
-#[derive(Clone)]
-pub(super) struct ColumnSetting {
-    pub source: String,
-    pub target: String,
-    pub inline: bool,
-}
-
-type Consumer = dyn Fn(&str, &Descriptor) -> Result<(), BoxError> + Send + Sync;
-
-#[derive(Clone)]
-pub(super) struct Settings {
-    pub table: Table,
-    pub columns: Vec<ColumnSetting>,
-    pub input: Option<SchemaRef>,
-    pub fetcher: Option<Fetcher>,
-    pub null_on_missing: Option<bool>,
-    pub null_on_fetch_failure: Option<bool>,
-    pub staging: Staging,
-    pub details: Vec<Detail>,
-    /// Pairs of a BLOB column and the column of its expected hashes.
-    pub hashes: Vec<(String, String)>,
-    pub consumer: Option<Arc<Consumer>>,
-    pub options: Vec<(String, String)>,
-    pub partition_by: Vec<String>,
-    pub primary_key: Vec<String>,
-    pub row_kind: Option<String>,
-    pub retention: Option<Retention>,
-    pub open_writers: usize,
-    pub overlay: Option<watch::Sender<Layers>>,
-    /// The name that a job's shards share, and their number.
-    pub shards: Option<(String, usize)>,
-}
+use blobflow_blob::Descriptor;
+use blobflow_fetch::{ColumnTransform, Fetcher, Transform};
+use blobflow_table::Table;
 
 /// Fetches each row's objects and commits them, with the row, to a Paimon table.
 ///
@@ -103,7 +53,7 @@ pub(super) struct Settings {
 pub struct BlobSink {
     settings: Settings,
     destination: Option<Arc<Destination>>,
-    pub(super) coordination: Option<Coordination>,
+    coordination: Option<Coordination>,
 }
 
 impl BlobSink {
@@ -119,6 +69,7 @@ impl BlobSink {
             staging: Staging::default(),
             details: Vec::new(),
             hashes: Vec::new(),
+            transforms: Vec::new(),
             consumer: None,
             options: Vec::new(),
             partition_by: Vec::new(),
@@ -203,9 +154,16 @@ impl BlobSink {
     }
 
     /// Makes it a fetch failure if a body of the scalar BLOB column `target` lacks the MD5, SHA-256
-    /// or SHA-512 that the column `hashes` gives in hex. A NULL or blank hash is not checked.
+    /// or SHA-512 that the column `hashes` gives in hex or base64. A NULL or blank hash is not
+    /// checked.
     pub fn verify_hash(mut self, target: impl Into<String>, hashes: impl Into<String>) -> Self {
         self.settings.hashes.push((target.into(), hashes.into()));
+        self
+    }
+
+    /// Passes each body of the BLOB column `target` through `transform`, and adds its columns.
+    pub fn transform(mut self, target: impl Into<String>, transform: impl Transform) -> Self {
+        self.settings.transforms.push((target.into(), ColumnTransform::new(transform)));
         self
     }
 
@@ -234,7 +192,6 @@ impl BlobSink {
     }
 
     /// Upserts by this key, to which the partition columns are added. An existing table must agree.
-    /// With more than one task, use [`BlobSink::attach`].
     pub fn primary_key(mut self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.settings.primary_key = columns.into_iter().map(Into::into).collect();
         self
@@ -247,8 +204,7 @@ impl BlobSink {
         self
     }
 
-    /// Retires old partitions, whose rows then share the historical target. It needs
-    /// [`BlobSink::attach`].
+    /// Retires old partitions, whose rows then share the historical target.
     pub fn retention(mut self, retention: Retention) -> Self {
         self.settings.retention = Some(retention);
         self
@@ -271,32 +227,115 @@ impl BlobSink {
     /// table needs: by partition, by primary key, or else evenly.
     ///
     /// It adds the nodes `NAME`, `NAME-router` and `NAME-exchange`.
-    pub fn attach(mut self, name: &str, stream: Stream<RecordBatch>, parallelism: usize) {
+    #[deprecated = "use `stream.route(\"spread\", Router::spread_rows(), parallelism).sink(name, sink)`"]
+    pub fn attach(self, name: &str, stream: Stream<RecordBatch>, parallelism: usize) {
+        self.behind_router(name, stream, parallelism);
+    }
+
+    fn behind_router(mut self, name: &str, stream: Stream<RecordBatch>, parallelism: usize) {
         let destination = self.destination().clone();
         stream
             .apply(&format!("{name}-router"), move || RouteOperator::new(&destination, parallelism))
-            .route(&format!("{name}-exchange"), Router::by(Shipment::task), parallelism)
+            .route(&format!("{name}-exchange"), Router::by(RoutedBatch::task), parallelism)
             .sink(name, Routed(self));
     }
 
-    pub(super) fn destination(&mut self) -> &Arc<Destination> {
+    fn destination(&mut self) -> &Arc<Destination> {
         self.destination.get_or_insert_with(|| Destination::new(self.settings.clone()))
     }
 }
 
-impl Settings {
-    /// Refuses what no table could make right.
-    pub(super) fn check(&self) -> Result<(), SinkError> {
-        if self.columns.is_empty() {
-            return Err(SinkError::refused(
-                "the sink has no BLOB column; call `fetch` or `inline`",
-            ));
-        }
-        if self.staging == Staging::Direct && !self.details.is_empty() {
-            return Err(SinkError::refused(
-                "direct staging cannot fill detail columns; drop either",
-            ));
-        }
+/// For a sink of a user's own that wraps this one.
+const NEEDS_ROUTER: &str = "needs the sink's router; give the `BlobSink` itself to `Stream::sink`";
+
+impl BlobSink {
+    async fn start(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        // The last attempt's lock must go first.
+        self.coordination = None;
+        self.coordination =
+            Some(Coordination::recover(self.destination().clone(), recovery).await?);
         Ok(())
+    }
+
+    fn coordination(&mut self) -> Result<&mut Coordination, SinkError> {
+        self.coordination.as_mut().ok_or_else(|| SinkError::refused("the sink was never opened"))
+    }
+}
+
+#[async_trait]
+impl Sink for BlobSink {
+    type Writer = BlobWriter;
+
+    /// Puts the sink's own router in the place of a route that only spreads rows, and in front of a
+    /// table that cannot do without it.
+    fn connect(self, name: &str, stream: Stream<RecordBatch>) {
+        let (parallelism, has_key) = (stream.parallelism(), !self.settings.primary_key.is_empty());
+        match stream.before_spread() {
+            Ok(input) => self.behind_router(name, input, parallelism),
+            Err(input) if has_key && parallelism > 1 && !input.keeps_keys_together() => input.refuse(format!(
+                "`{name}` upserts by key, and an earlier route spreads each key's rows over several \
+                 tasks, which loses their order; route with `Router::hash_columns` on the key"
+            )),
+            Err(input) if has_key || self.settings.retention.is_some() => self.behind_router(name, input, parallelism),
+            Err(input) => input.sink_directly(name, self),
+        }
+    }
+
+    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        if self.settings.retention.is_some() {
+            return Err(SinkError::refused(format!("a retention {NEEDS_ROUTER}")).into());
+        }
+        self.start(recovery).await
+    }
+
+    async fn writer(
+        &mut self,
+        context: &TaskContext,
+        saved: &Saved,
+    ) -> Result<BlobWriter, TaskError> {
+        if !self.destination().settings.primary_key.is_empty() && context.parallelism() > 1 {
+            return Err(SinkError::refused(format!("a parallel upsert {NEEDS_ROUTER}")).into());
+        }
+        self.coordination()?.check_sources()?;
+        BlobWriter::open(self.destination().clone(), context, saved, false).await
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
+        self.coordination()?.save(snapshot)
+    }
+
+    async fn commit(&mut self, epoch: u64, sealed: Vec<SealedFiles>) -> Result<(), TaskError> {
+        self.coordination()?.commit(epoch, sealed).await
+    }
+}
+
+/// The sink behind its own router.
+struct Routed(BlobSink);
+
+#[async_trait]
+impl Sink for Routed {
+    type Writer = RoutedWriter;
+
+    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        self.0.start(recovery).await
+    }
+
+    async fn writer(
+        &mut self,
+        context: &TaskContext,
+        saved: &Saved,
+    ) -> Result<RoutedWriter, TaskError> {
+        self.0.coordination()?.check_sources()?;
+        BlobWriter::open(self.0.destination().clone(), context, saved, true)
+            .await
+            .map(RoutedWriter::new)
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
+        self.0.save(snapshot)
+    }
+
+    async fn commit(&mut self, epoch: u64, sealed: Vec<SealedFiles>) -> Result<(), TaskError> {
+        self.0.commit(epoch, sealed).await
     }
 }

@@ -1,76 +1,16 @@
 //! The sink's side in the coordinator: recovery, commits, and the life of partitions.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use arrow_schema::Schema;
-use blobflow_runtime::{Recovery, Saved, Sink, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{Recovery, Snapshot, TaskContext, TaskError};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OnceCell, watch};
 
-use super::builder::Settings;
-use super::plan::Plan;
-use super::routing::lifecycle::{Lifecycle, RouteTable};
-use super::write::routed::RoutedWriter;
-use super::{BlobSink, BlobWriter, SealedFiles, SinkError, schema};
-use crate::table::TableError;
-use crate::table::commit::Committer;
-use crate::table::key_writer::KeyWriter;
-
-/// What a sink's router, writers and committer share. Notices travel through it, outside the data
-/// channels, which may be full.
-pub(super) struct Destination {
-    pub settings: Settings,
-    pub routes: watch::Sender<Arc<RouteTable>>,
-    /// The last epoch whose commit is done.
-    pub committed: watch::Sender<u64>,
-    /// Part of every data file's name, which ties the file to its job.
-    pub file_tag: watch::Sender<String>,
-    /// Routers that can send nothing until a partition's unfinished rows are written.
-    pub blocked_routers: AtomicUsize,
-    plan: OnceCell<Arc<Plan>>,
-    /// When the table was created, which tells it from an earlier one in the same place.
-    birth: OnceLock<i64>,
-}
-
-impl Destination {
-    pub(super) fn new(settings: Settings) -> Arc<Self> {
-        let (routes, committed, file_tag, blocked_routers, plan, birth) = Default::default();
-        Arc::new(Self { settings, routes, committed, file_tag, blocked_routers, plan, birth })
-    }
-
-    /// The first call creates or checks the table.
-    pub(super) async fn plan(&self, input: &Schema) -> Result<&Arc<Plan>, TaskError> {
-        let make = async || {
-            let address = &self.settings.table;
-            let table = match address.load().await? {
-                Some(table) => table,
-                None => {
-                    let schema = schema::for_new_table(&self.settings, input)?;
-                    // A table that the sink would then refuse must not be left behind.
-                    Plan::new(&self.settings, address.draft(&schema)?, input)?;
-                    address.create(&schema).await?
-                }
-            };
-            self.note_birth(&table).await?;
-            schema::warn_of_differences(&self.settings, &table);
-            let mut plan = Plan::new(&self.settings, table, input)?;
-            if let Some((job, count)) = &self.settings.shards {
-                address.agree_on_shards(job, *count).await?;
-            }
-            plan.table = address.set_options(plan.table, &plan.fetcher.rules()).await?;
-            Ok(Arc::new(plan))
-        };
-        self.plan.get_or_try_init(make).await
-    }
-
-    async fn note_birth(&self, table: &paimon::Table) -> Result<i64, TableError> {
-        let first = table.schema_manager().schema(0).await;
-        let first = first.map_err(self.settings.table.fault("read the first schema of"))?;
-        Ok(*self.birth.get_or_init(|| first.time_millis()))
-    }
-}
+use super::destination::Destination;
+use super::error::SinkError;
+use super::routing::lifecycle::Lifecycle;
+use super::write::sealed::SealedFiles;
+use blobflow_table::{Committer, KeyWriter, TableError};
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -92,7 +32,7 @@ pub(super) struct Coordination {
 }
 
 impl Coordination {
-    async fn recover(
+    pub(super) async fn recover(
         destination: Arc<Destination>,
         recovery: &Recovery,
     ) -> Result<Self, TaskError> {
@@ -113,12 +53,7 @@ impl Coordination {
         if known_birth.is_some() && known_birth != birth {
             return Err(TableError::Replaced(settings.table.location().to_owned()).into());
         }
-        let mut key_writer = None;
-        if !settings.primary_key.is_empty() {
-            key_writer = Some(KeyWriter::claim(&settings.table, recovery.commit_user()).await?);
-        }
         let mut committer = Committer::recover(&settings.table, table.as_ref(), recovery).await?;
-        committer.repair().await?;
         let context = recovery.context().clone();
         context
             .counter("earlier.rows")
@@ -128,10 +63,15 @@ impl Coordination {
         if let Some(input) = &settings.input {
             destination.plan(input).await?;
         }
+        let mut key_writer = None;
+        if !settings.primary_key.is_empty() {
+            key_writer = Some(KeyWriter::claim(&settings.table, recovery.commit_user()).await?);
+        }
+        committer.repair().await?;
         // A writer of the last attempt may have added entries after its overlay ended.
         settings.overlay.iter().for_each(|layers| drop(layers.send_replace(Default::default())));
         destination.committed.send_replace(recovery.epoch());
-        destination.file_tag.send_replace(crate::table::commit::file_tag(recovery.commit_user()));
+        destination.file_tag.send_replace(blobflow_table::files::file_tag(recovery.commit_user()));
         let this = Self { destination, context, committer, lifecycle, sources, key_writer };
         this.publish_routes();
         Ok(this)
@@ -139,7 +79,7 @@ impl Coordination {
 
     /// Refuses to fill a column from another source than the job's committed rows came from. It
     /// runs after the recovery commit, so that a job that stored nothing can be corrected.
-    fn check_sources(&mut self) -> Result<(), SinkError> {
+    pub(super) fn check_sources(&mut self) -> Result<(), SinkError> {
         for column in &self.destination.settings.columns {
             let (target, source) = (column.target.to_lowercase(), column.source.to_lowercase());
             if let Some(earlier) = self.sources.insert(target, source.clone())
@@ -149,7 +89,7 @@ impl Coordination {
                 let target = &column.target;
                 return Err(SinkError::refused(format!(
                     "this job has filled `{target}` from `{earlier}`, and `{source}` would mix two \
-                     sources in one column; go on with --fetch {earlier}:{target}, or use a new table"
+                     sources in one column; go on with `BlobSink::fetch` {earlier}:{target}, or use a new table"
                 )));
             }
         }
@@ -161,7 +101,7 @@ impl Coordination {
         self.destination.routes.send_replace(Arc::new(routes.unwrap_or_default()));
     }
 
-    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
+    pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
         if let (Some(lifecycle), Some(retention)) =
             (&mut self.lifecycle, &self.destination.settings.retention)
         {
@@ -174,7 +114,11 @@ impl Coordination {
         Ok(snapshot.put(&Stored::V2 { table_birth, lifecycle, sources })?)
     }
 
-    async fn commit(&mut self, epoch: u64, sealed: Vec<SealedFiles>) -> Result<(), TaskError> {
+    pub(super) async fn commit(
+        &mut self,
+        epoch: u64,
+        sealed: Vec<SealedFiles>,
+    ) -> Result<(), TaskError> {
         let address = &self.destination.settings.table;
         let mut messages = Vec::new();
         for files in &sealed {
@@ -204,86 +148,5 @@ impl Coordination {
             self.context.fail_point("lifecycle.retired")?;
         }
         Ok(())
-    }
-}
-
-impl BlobSink {
-    async fn start(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        // The last attempt's lock must go first.
-        self.coordination = None;
-        self.coordination =
-            Some(Coordination::recover(self.destination().clone(), recovery).await?);
-        Ok(())
-    }
-
-    fn coordination(&mut self) -> Result<&mut Coordination, SinkError> {
-        self.coordination.as_mut().ok_or_else(|| SinkError::refused("the sink was never opened"))
-    }
-}
-
-#[async_trait]
-impl Sink for BlobSink {
-    type Writer = BlobWriter;
-
-    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        if self.destination().settings.retention.is_some() {
-            return Err(
-                SinkError::refused("a retention needs the sink's router; use `attach`").into()
-            );
-        }
-        self.start(recovery).await
-    }
-
-    async fn writer(
-        &mut self,
-        context: &TaskContext,
-        saved: &Saved,
-    ) -> Result<BlobWriter, TaskError> {
-        if !self.destination().settings.primary_key.is_empty() && context.parallelism() > 1 {
-            let reason =
-                "parallel upserts need the sink's router to keep each key in order; use `attach`";
-            return Err(SinkError::refused(reason).into());
-        }
-        self.coordination()?.check_sources()?;
-        BlobWriter::open(self.destination().clone(), context, saved, false).await
-    }
-
-    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        self.coordination()?.save(snapshot)
-    }
-
-    async fn commit(&mut self, epoch: u64, sealed: Vec<SealedFiles>) -> Result<(), TaskError> {
-        self.coordination()?.commit(epoch, sealed).await
-    }
-}
-
-/// The sink behind its own router.
-pub(super) struct Routed(pub BlobSink);
-
-#[async_trait]
-impl Sink for Routed {
-    type Writer = RoutedWriter;
-
-    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        self.0.start(recovery).await
-    }
-
-    async fn writer(
-        &mut self,
-        context: &TaskContext,
-        saved: &Saved,
-    ) -> Result<RoutedWriter, TaskError> {
-        self.0.coordination()?.check_sources()?;
-        BlobWriter::open(self.0.destination().clone(), context, saved, true)
-            .await
-            .map(RoutedWriter::new)
-    }
-
-    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        self.0.save(snapshot)
-    }
-
-    async fn commit(&mut self, epoch: u64, sealed: Vec<SealedFiles>) -> Result<(), TaskError> {
-        self.0.commit(epoch, sealed).await
     }
 }

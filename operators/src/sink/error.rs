@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use blobflow_runtime::BoxError;
+use blobflow_storage::OutputError;
 
 /// A failure of the sink itself. It is never turned into NULL.
 ///
 /// A job's error can also be a [`ColumnError`](crate::ColumnError), a
-/// [`TableError`](crate::table::TableError) or a [`FetchError`](crate::fetch::FetchError).
+/// [`TableError`](blobflow_table::TableError) or a [`FetchError`](blobflow_fetch::FetchError).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SinkError {
@@ -37,6 +38,12 @@ pub enum SinkError {
         /// The number that came.
         received: u64,
     },
+}
+
+impl From<OutputError> for SinkError {
+    fn from(OutputError { path, cause }: OutputError) -> Self {
+        Self::output(&path)(cause)
+    }
 }
 
 impl SinkError {

@@ -1,25 +1,30 @@
 //! Writes rows and the bytes that they point to into a Paimon table, exactly once.
 //!
 //! ```text
-//! dispatcher ─▶ writer: lane ─▶ fetch ─▶ appender thread ─▶ .blob files ─┐
-//!     ▲                 └─ ledger of rows ─────────────▶ Parquet files ──┴─▶ committer
+//! dispatcher ─▶ writer: queue ─▶ fetch ─▶ appender thread ─▶ .blob files ─┐
+//!     ▲                 └─ pending of rows ─────────────▶ Parquet files ──┴─▶ committer
 //!     └──────────────────────── route table ◀────────────────────────────────────┘
 //! ```
 
 mod builder;
 mod committer;
+mod destination;
 mod error;
 mod overlay;
+mod overlay_refresh;
 mod plan;
 mod routing;
 mod schema;
+mod settings;
 mod write;
 
-pub use builder::{BlobSink, Detail, Staging};
+pub use builder::BlobSink;
 pub use error::SinkError;
 pub use overlay::{Overlay, OverlayError};
+pub(crate) use plan::check_recipe;
 pub use routing::retention::{Retention, TimeUnit};
-pub(crate) use schema::{HASH_OPTION, SOURCE_OPTION};
+pub use settings::{Detail, Staging};
 pub(crate) use write::patch::{Patch, Patcher, Piece};
 pub use write::sealed::SealedFiles;
+pub(crate) use write::segment::Written;
 pub use write::writer::BlobWriter;

@@ -5,16 +5,14 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::{ArrowError, Schema, SchemaRef};
-use blobflow_runtime::{TaskContext, TaskError};
+use blobflow_runtime::TaskError;
 use tokio::sync::watch;
 
-use super::committer::Destination;
-use super::{SinkError, Staging};
-use crate::batch::convert::convert;
-use crate::batch::row_keys;
-use crate::column::{self, ColumnError};
-use crate::lookup::ReadError;
-use crate::lookup::index::{TableIndex, View};
+use crate::lookup::index::View;
+use blobflow_columns::batch::row_keys;
+use blobflow_columns::column::{self, ColumnError};
+use blobflow_columns::convert::convert;
+use blobflow_table::ReadError;
 
 /// How many entries one hold of the lock evicts.
 const EVICTION_STEP: usize = 256;
@@ -31,11 +29,11 @@ struct Entry {
 #[derive(Default)]
 pub(super) struct Layers {
     /// Whether `table` covers all that the job committed before this attempt.
-    is_ready: bool,
-    key_schema: Option<SchemaRef>,
+    pub is_ready: bool,
+    pub key_schema: Option<SchemaRef>,
     entries: HashMap<Key, Entry>,
     keys_by_epoch: BTreeMap<u64, Vec<Key>>,
-    table: Option<Arc<View>>,
+    pub table: Option<Arc<View>>,
 }
 
 /// Finds a key's current row while a job writes the table: first among the uncommitted values and
@@ -116,23 +114,9 @@ fn key_columns(keys: &RecordBatch, schema: &Schema) -> Result<Vec<ArrayRef>, Col
     schema.fields().iter().map(column).collect()
 }
 
-fn key_schema(table: &Schema, key: &[String]) -> Result<SchemaRef, ArrowError> {
+pub(super) fn key_schema(table: &Schema, key: &[String]) -> Result<SchemaRef, ArrowError> {
     let places: Result<Vec<_>, _> = key.iter().map(|name| table.index_of(name)).collect();
     table.project(&places?).map(Arc::new)
-}
-
-/// The overlay has one value per key, so it can follow only a table in which the last write wins.
-pub(super) fn check(staging: Staging, table: &paimon::Table) -> Result<(), SinkError> {
-    let options = table.schema().options();
-    let last_wins =
-        options.get("merge-engine").is_none_or(|it| it.eq_ignore_ascii_case("deduplicate"))
-            && !["sequence.field", "ignore-delete"].iter().any(|it| options.contains_key(*it));
-    if table.schema().primary_keys().is_empty() || !last_wins || staging == Staging::Direct {
-        let reason =
-            "an overlay needs staged writes to a primary-key table in which the last write wins";
-        return Err(SinkError::refused(reason));
-    }
-    Ok(())
 }
 
 /// Adds rows, in the table's columns, that `epoch` will commit.
@@ -158,45 +142,9 @@ pub(super) fn record(
     Ok(())
 }
 
-/// Moves the table's layer to each new snapshot, and only then evicts what that snapshot covers.
-pub(super) async fn follow(
-    destination: Arc<Destination>,
-    context: TaskContext,
-) -> Result<(), TaskError> {
-    let Some(layers) = &destination.settings.overlay else { return Ok(()) };
-    let _reset = ResetOnDrop(layers);
-    let (address, mut committed) = (&destination.settings.table, destination.committed.subscribe());
-    let mut index = None;
-    loop {
-        let watermark = *committed.borrow_and_update();
-        if index.is_none()
-            && let Some(table) = address.load().await?
-        {
-            check(destination.settings.staging, &table)?;
-            let key = table.schema().primary_keys();
-            let opened =
-                TableIndex::open(address, key.to_vec(), context.spill_dir().into(), true).await?;
-            let schema = key_schema(opened.schema(), key)?;
-            layers.send_modify(|layers| layers.key_schema = Some(schema));
-            index = Some(opened);
-        }
-        if let Some(index) = &mut index {
-            index.refresh().await?;
-            context.counter("overlay.files_read").set(index.files_read());
-        }
-        let table = index.as_ref().and_then(TableIndex::view);
-        layers.send_modify(|layers| (layers.table, layers.is_ready) = (table, true));
-        while layers.send_if_modified(|layers| layers.evict_some(watermark)) {
-            tokio::task::yield_now().await;
-        }
-        context.counter("overlay.watermark").set(watermark);
-        committed.changed().await?;
-    }
-}
-
 impl Layers {
     /// False once nothing at or below the watermark is left.
-    fn evict_some(&mut self, watermark: u64) -> bool {
+    pub fn evict_some(&mut self, watermark: u64) -> bool {
         let Some(mut oldest) = self.keys_by_epoch.first_entry().filter(|it| *it.key() <= watermark)
         else {
             return false;
@@ -211,14 +159,5 @@ impl Layers {
             oldest.remove();
         }
         true
-    }
-}
-
-/// What an attempt did not commit is gone with it.
-struct ResetOnDrop<'a>(&'a watch::Sender<Layers>);
-
-impl Drop for ResetOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.send_replace(Layers::default());
     }
 }

@@ -1,4 +1,4 @@
-//! How input columns, fetched bytes and notes map onto the table's columns.
+//! How input columns, fetched bytes and columns map onto the table's columns.
 //!
 //! Rows are first brought into the *working schema*: the table's plain columns in the table's
 //! types, then the input columns that only steer the sink. Checkpoints hold rows in that form.
@@ -11,16 +11,16 @@ use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use blobflow_runtime::TaskError;
 use paimon::spec::RowKind;
 
-use super::builder::Settings;
-use super::schema::{Note, expect_partition_type};
+use super::schema::expect_partition_type;
+use super::settings::Settings;
 use super::{Detail, SinkError, Staging};
-use crate::batch::cast_strictly;
-use crate::batch::convert::{convert, fits, not_null};
-use crate::blob::{Layout, arrays};
-use crate::column::{self, ColumnError};
-use crate::fetch::rows::ColumnReader;
-use crate::fetch::{Fetcher, NullPolicy};
-use crate::table::holds_blobs;
+use blobflow_blob::{Layout, SideColumn, TRANSFORM_OPTION, arrays};
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column::{self, ColumnError};
+use blobflow_columns::convert::{convert, fits, not_null};
+use blobflow_fetch::ColumnReader;
+use blobflow_fetch::{ColumnTransform, Fetcher, NullPolicy};
+use blobflow_table::holds_blobs;
 
 /// A BLOB column that the sink fills. Numbers are places in the working schema.
 pub(super) struct BlobColumn {
@@ -28,6 +28,7 @@ pub(super) struct BlobColumn {
     pub source: usize,
     pub hashes: Option<usize>,
     pub reader: ColumnReader,
+    pub transform: Option<ColumnTransform>,
 }
 
 /// Where a column of the table gets its values.
@@ -36,7 +37,10 @@ pub(super) enum Fill {
     Working(usize),
     /// By number in [`Plan::blobs`].
     Blob(usize),
-    Note(usize, Note),
+    /// Beside that BLOB column.
+    Side(usize, SideColumn),
+    /// The nth column of that BLOB column's transform.
+    Transformed(usize, usize),
     /// By number in [`Plan::references`].
     Reference(usize),
     /// A BLOB column that nothing fills.
@@ -66,7 +70,7 @@ impl Plan {
     ) -> Result<Self, TaskError> {
         check_keys(settings, &table)?;
         if settings.overlay.is_some() {
-            super::overlay::check(settings.staging, &table)?;
+            check_overlay(settings.staging, &table)?;
         }
         let fetcher = settings.fetcher.clone().map_or_else(|| Fetcher::builder().build(), Ok)?;
         let mut plan = Self {
@@ -117,9 +121,11 @@ impl Plan {
             let source = column::find(input, &setting.source)?.1;
             let reader = ColumnReader::new(source, &field, setting.inline);
             let reader = reader.map_err(ColumnError::at(source.name()))?;
-            let column = BlobColumn { field, source: 0, hashes: None, reader };
+            let transform = settings.transform_of(setting).cloned();
+            check_recipe(schema, field.name(), transform.as_ref())?;
+            let column = BlobColumn { field, source: 0, hashes: None, reader, transform };
             if schema.core_options().blob_descriptor_fields().contains(column.field.name()) {
-                if setting.inline {
+                if setting.inline || column.transform.is_some() {
                     return Err(
                         ColumnError::new(&setting.target, "it holds only descriptors").into()
                     );
@@ -135,13 +141,19 @@ impl Plan {
                 );
             }
             claim(index, Fill::Blob(self.blobs.len()))?;
-            for note in Note::wanted(settings, setting.inline, column.reader.layout()) {
-                let wanted = note.field(column.field.name());
-                match stored.index_of(wanted.name()) {
-                    Ok(at) if fits(wanted.data_type(), stored.field(at).data_type()) => {
-                        claim(at, Fill::Note(self.blobs.len(), note))?;
+            let sides = settings.side_columns(setting, column.reader.layout()).into_iter();
+            let sides = sides
+                .map(|side| (side.field(column.field.name()), Fill::Side(self.blobs.len(), side)));
+            let transformed =
+                column.transform.iter().flat_map(|it| it.fields(&column.field)).enumerate();
+            let transformed =
+                transformed.map(|(nth, field)| (field, Fill::Transformed(self.blobs.len(), nth)));
+            for (wanted, fill) in sides.chain(transformed) {
+                match column::position(&stored, wanted.name()) {
+                    Some(at) if fits(wanted.data_type(), stored.field(at).data_type()) => {
+                        claim(at, fill)?
                     }
-                    Err(_) if note == Note::Error => {}
+                    None if matches!(fill, Fill::Side(_, SideColumn::Error)) => {}
                     _ => return Err(lacking(wanted.name()).into()),
                 }
             }
@@ -174,6 +186,9 @@ impl Plan {
             };
             for setting in settings.columns.iter().filter(|it| is_it(&it.target)) {
                 column.source = place(&setting.source)?;
+            }
+            for name in column.transform.iter().flat_map(|it| it.reads()) {
+                place(&name)?;
             }
             for (_, hashes) in settings.hashes.iter().filter(|it| is_it(&it.0)) {
                 column.hashes = Some(place(column::find(input, hashes)?.1.name())?);
@@ -224,8 +239,9 @@ impl Plan {
                 // Saved rows have every plain column, and this run may fill one that theirs did not.
                 None if self.is_in_table(field) && values.null_count() == values.len() => continue,
                 None if self.is_in_table(field) => "the sink fills it, so drop it from the input",
+                None if field.metadata().contains_key(column::OPTIONAL) => continue,
                 None => {
-                    "the table lacks it; drop it, name it in --row-kind if it holds row kinds, or write to a new table"
+                    "the table lacks it; drop it, name it in `BlobSink::row_kind` if it holds row kinds, or write to a new table"
                 }
             };
             return Err(ColumnError::new(field.name(), problem).into());
@@ -272,6 +288,29 @@ impl Plan {
     }
 }
 
+/// Refuses to mix bodies in one column that were transformed in different ways.
+pub(crate) fn check_recipe(
+    schema: &paimon::spec::TableSchema,
+    blob: &str,
+    transform: Option<&ColumnTransform>,
+) -> Result<(), ColumnError> {
+    let recorded = schema.options().get(&format!("{TRANSFORM_OPTION}{blob}")).cloned();
+    let show = |recipe: &Option<String>| {
+        recipe.as_ref().map_or("no transform".to_owned(), |it| format!("the transform `{it}`"))
+    };
+    match transform.map(|it| it.recipe()) {
+        given if given == recorded => Ok(()),
+        given => Err(ColumnError::new(
+            blob,
+            format!(
+                "the table fills it with {}, and this job has {}; match that, or use a new table",
+                show(&recorded),
+                show(&given)
+            ),
+        )),
+    }
+}
+
 fn policy(settings: &Settings, table: &paimon::Table) -> Result<NullPolicy, SinkError> {
     let option =
         |key| table.schema().options().get(key).is_some_and(|it| it.eq_ignore_ascii_case("true"));
@@ -281,7 +320,7 @@ fn policy(settings: &Settings, table: &paimon::Table) -> Result<NullPolicy, Sink
     if failure && settings.staging == Staging::Direct {
         return Err(SinkError::refused(
             "direct staging cannot take back a body that fails half way; turn off \
-             --null-on-fetch-failure (or the table's option), or use --staging staged",
+             `BlobSink::null_on_fetch_failure` (or the table's option), or leave `BlobSink::staging` staged",
         ));
     }
     Ok(NullPolicy::new(missing, failure))
@@ -294,22 +333,24 @@ fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkErro
     };
     let (partitions, key) = (schema.partition_keys(), schema.primary_keys());
     let same_key = set(&[&settings.primary_key, partitions]) == set(&[key]);
-    crate::table::options::check_writable(schema).map_err(SinkError::refused)?;
+    blobflow_table::options::check_writable(schema).map_err(SinkError::refused)?;
     Err(SinkError::refused(match (key.is_empty(), settings.primary_key.is_empty()) {
         _ if !settings.partition_by.is_empty()
             && set(&[&settings.partition_by]) != set(&[partitions]) =>
         {
-            format!("the table is partitioned by {partitions:?}; drop --partition-by, or match it")
+            format!(
+                "the table is partitioned by {partitions:?}; drop `BlobSink::partition_by`, or match it"
+            )
         }
         _ if settings.retention.is_some() && partitions.is_empty() => {
-            "a retention needs a partitioned table; add --partition-by".to_owned()
+            "a retention needs a partitioned table; add `BlobSink::partition_by`".to_owned()
         }
         (true, false) => {
-            "the table is append-only; drop --primary-key, or use a new table".to_owned()
+            "the table is append-only; drop `BlobSink::primary_key`, or use a new table".to_owned()
         }
         (false, true) => format!(
             "the table has a primary key, so rows would replace others and not be appended; \
-             pass --primary-key {} to upsert",
+             set `BlobSink::primary_key` to {} to upsert",
             key.join(",")
         ),
         (false, false) if schema.core_options().bucket() < 1 => {
@@ -318,4 +359,18 @@ fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkErro
         (false, false) if !same_key => format!("the table's primary key is {key:?}; match it"),
         _ => return Ok(()),
     }))
+}
+
+/// The overlay has one value per key, so it can follow only a table in which the last write wins.
+pub(super) fn check_overlay(staging: Staging, table: &paimon::Table) -> Result<(), SinkError> {
+    let options = table.schema().options();
+    let last_wins =
+        options.get("merge-engine").is_none_or(|it| it.eq_ignore_ascii_case("deduplicate"))
+            && !["sequence.field", "ignore-delete"].iter().any(|it| options.contains_key(*it));
+    if table.schema().primary_keys().is_empty() || !last_wins || staging == Staging::Direct {
+        let reason =
+            "an overlay needs staged writes to a primary-key table in which the last write wins";
+        return Err(SinkError::refused(reason));
+    }
+    Ok(())
 }

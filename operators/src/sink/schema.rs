@@ -5,50 +5,16 @@ use blobflow_runtime::TaskError;
 use paimon::arrow::arrow_to_paimon_type;
 use paimon::spec::{self, ArrayType, BlobType, MapType};
 
-use super::builder::Settings;
-use super::{Detail, SinkError};
-use crate::batch::convert::storable;
-use crate::blob::{Layout, arrays};
-use crate::column::{self, ColumnError};
-use crate::fetch::Fetcher;
-use crate::fetch::rows::ColumnReader;
-
-/// A new table records under this prefix, for each BLOB column, the column that it came from.
-pub(crate) const SOURCE_OPTION: &str = "blobflow.source.";
-/// Likewise the column of expected hashes, so that a retry checks them too.
-pub(crate) const HASH_OPTION: &str = "blobflow.hash.";
+use super::SinkError;
+use super::settings::Settings;
+use blobflow_blob::{HASH_OPTION, Layout, SOURCE_OPTION, TRANSFORM_OPTION, arrays};
+use blobflow_columns::column::{self, ColumnError};
+use blobflow_columns::convert::storable;
+use blobflow_fetch::ColumnReader;
+use blobflow_fetch::Fetcher;
 
 /// The Parquet writer takes about 30 KB of memory for each column.
 const MOST_COLUMNS: usize = 4096;
-
-/// A column that the sink fills with a fact about a BLOB column.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Note {
-    Error,
-    Detail(Detail),
-}
-
-impl Note {
-    pub(super) fn field(self, blob: &str) -> Field {
-        let (suffix, data_type) = match self {
-            Self::Error => ("error", DataType::Utf8),
-            Self::Detail(Detail::Size) => ("size", DataType::Int64),
-            Self::Detail(Detail::ContentType) => ("content_type", DataType::Utf8),
-            Self::Detail(Detail::Sha256) => ("sha256", DataType::Utf8),
-        };
-        Field::new(format!("{blob}_{suffix}"), data_type, true)
-    }
-
-    pub(super) fn wanted(settings: &Settings, inline: bool, layout: Layout) -> Vec<Self> {
-        let details =
-            settings.details.iter().filter(|it| layout == Layout::Scalar || **it == Detail::Size);
-        (!inline)
-            .then_some(Self::Error)
-            .into_iter()
-            .chain(details.copied().map(Self::Detail))
-            .collect()
-    }
-}
 
 pub(super) fn for_new_table(
     settings: &Settings,
@@ -80,8 +46,16 @@ pub(super) fn for_new_table(
             schema = schema.option(format!("{HASH_OPTION}{}", setting.target), hashes);
         }
         added.push((setting.target.clone(), blob_type(&source)?));
-        for note in Note::wanted(settings, setting.inline, arrays::shape(&source).0) {
-            let field = note.field(&setting.target);
+        let transform = settings.transform_of(setting);
+        if let Some(transform) = transform {
+            schema =
+                schema.option(format!("{TRANSFORM_OPTION}{}", setting.target), transform.recipe());
+        }
+        let sides = settings.side_columns(setting, arrays::shape(&source).0).into_iter();
+        for field in sides
+            .map(|side| side.field(&setting.target))
+            .chain(transform.iter().flat_map(|it| it.fields(&target)))
+        {
             added.push((field.name().clone(), paimon_type(&field)?));
         }
     }
@@ -95,8 +69,7 @@ pub(super) fn for_new_table(
     }
     for (name, data_type) in added {
         if columns.iter().any(|(taken, _)| *taken == name) {
-            let problem =
-                "the name is taken; give the BLOB column another, as in --fetch url:image";
+            let problem = "the name is taken; give the BLOB column another in `BlobSink::fetch`";
             return Err(ColumnError::new(&name, problem).into());
         }
         columns.push((name, data_type));
@@ -129,7 +102,7 @@ pub(super) fn for_new_table(
             "Paimon refuses this table: {error}; rename that column or change that option"
         ))
     })?;
-    crate::table::options::check_new(&schema).map_err(SinkError::refused)?;
+    blobflow_table::options::check_new(&schema).map_err(SinkError::refused)?;
     Ok(schema)
 }
 
@@ -175,13 +148,13 @@ pub(super) fn warn_of_differences(settings: &Settings, table: &paimon::Table) {
     let sources = settings.columns.iter().map(|it| (SOURCE_OPTION, &it.target, &it.source));
     let hashes = settings.hashes.iter().map(|(target, hashes)| (HASH_OPTION, target, hashes));
     let given: Vec<_> = sources.chain(hashes).collect();
-    for (prefix, flag) in [(SOURCE_OPTION, "--fetch"), (HASH_OPTION, "--verify-hash")] {
+    for (prefix, flag) in
+        [(SOURCE_OPTION, "`BlobSink::fetch`"), (HASH_OPTION, "`BlobSink::verify_hash`")]
+    {
         let recorded = options.iter().filter_map(|(key, it)| Some((key.strip_prefix(prefix)?, it)));
         for (blob, column) in recorded {
             let is_same = |it: &(_, &String, &String)| {
-                it.0 == prefix
-                    && it.1.eq_ignore_ascii_case(blob)
-                    && it.2.eq_ignore_ascii_case(column)
+                it.0 == prefix && column::is_same(it.1, blob) && column::is_same(it.2, column)
             };
             if !given.iter().any(is_same) {
                 tracing::warn!(

@@ -77,3 +77,24 @@ where
         IterPosition(Stored::V1 { sent: self.sent })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_iterator_resumes_from_every_position() {
+        let spill = tempfile::TempDir::new().unwrap();
+        let (context, mut source) =
+            (TaskContext::for_test(spill.path(), Default::default()), Iter::new(0..10_000));
+        let (mut all, mut position) = (Vec::new(), None);
+        loop {
+            source.open(&context, position).await.unwrap();
+            let Some(items) = source.next().await.unwrap() else { break };
+            all.extend(items);
+            position = Some(source.position());
+            source.next().await.unwrap();
+        }
+        assert_eq!(all, Vec::from_iter(0..10_000));
+    }
+}

@@ -14,6 +14,18 @@ use crate::{
 
 type Table<K, S> = HashMap<K, S, ahash::RandomState>;
 
+impl<T: Send + 'static> Stream<T> {
+    /// Sends all records with the same key to the same one of `parallelism` new tasks, for an
+    /// operator with state per key.
+    pub fn key_by<K, F>(self, parallelism: usize, key: F) -> KeyedStream<T, F>
+    where
+        K: Hash + Eq + State,
+        F: Fn(&T) -> K + Send + Sync + 'static,
+    {
+        KeyedStream::new(self, parallelism, key)
+    }
+}
+
 /// A stream whose records are grouped by a key. [`Stream::key_by`] makes one.
 ///
 /// The state lives in memory, is saved whole in each checkpoint, and follows its key when the
@@ -30,7 +42,7 @@ where
     K: Hash + Eq + State,
     F: Fn(&T) -> K + Send + Sync + 'static,
 {
-    pub(crate) fn new(stream: Stream<T>, parallelism: usize, key: F) -> Self {
+    fn new(stream: Stream<T>, parallelism: usize, key: F) -> Self {
         let key = Arc::new(key);
         Self { stream: Stream::exchange(None, vec![stream], ByKey(key.clone()), parallelism), key }
     }

@@ -5,24 +5,13 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::chain::{Ack, Barrier};
-use super::commit::Committer;
-use super::scope::{Attempt, TaskScope};
-use super::task::Notice;
+use super::chain::Barrier;
+use super::committer::Committer;
+use super::messages::{Command, Event, Notice};
+use super::scope::{Attempt, TaskScope, joined};
 use crate::state::Values;
 use crate::store::{Checkpoint, Store};
 use crate::{Outcome, Recovery, StateError};
-
-pub(crate) enum Event {
-    Ack(Ack),
-    /// A task's input has ended and its chain holds nothing unfinished.
-    Drained,
-}
-
-#[derive(Debug)]
-pub(crate) enum Command {
-    Checkpoint(oneshot::Sender<u64>),
-}
 
 /// The handle's side of the job, which outlives an attempt.
 pub(crate) struct Control {
@@ -185,6 +174,6 @@ impl Coordinator {
             let live = !attempt.token.is_cancelled();
             live.then(|| call(&store, &attempt))?.map_err(|error| attempt.fail(error.into())).ok()
         });
-        super::supervisor::joined(call).await.map_err(|error| self.attempt.fail(error)).ok()?
+        joined(call).await.map_err(|error| self.attempt.fail(error)).ok()?
     }
 }

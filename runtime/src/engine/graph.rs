@@ -1,19 +1,19 @@
 //! The graph as the user built it, and its wiring into tasks for one attempt.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use futures::future::BoxFuture;
 use tokio::sync::mpsc;
 
 use super::chain::{Node, Step};
-use super::commit::Committer;
-use super::coordinator::Event;
+use super::committer::Committer;
+use super::messages::{Event, Notice};
 use super::scope::{Attempt, TaskScope};
-use super::task::{self, Input, Notice, SourceInput, SourceSlot};
+use super::task::{self, Input, SourceInput, SourceSlot};
 use crate::spill::IoManager;
 use crate::store::Checkpoint;
-use crate::{JobError, Saved, Source, StateError, TaskError, lock};
+use crate::{JobError, Saved, Source, StateError, TaskContext, TaskError, lock};
 
 /// A node at which tasks begin: a source or an exchange.
 pub(crate) trait Head: Send + Sync {
@@ -61,6 +61,10 @@ impl Graph {
         lock(&self.0).heads.push(head);
     }
 
+    pub(crate) fn remove_head(&self, head: &Arc<dyn Head>) {
+        lock(&self.0).heads.retain(|other| !Arc::ptr_eq(other, head));
+    }
+
     pub(crate) fn add_committer(&self, committer: Arc<dyn Committer>) {
         lock(&self.0).committers.push(committer);
     }
@@ -91,11 +95,11 @@ impl Plan {
 type BuildStep<T> = dyn Fn(&mut TaskWiring) -> Result<Box<dyn Step<T>>, JobError> + Send + Sync;
 
 /// The end of a stream, to which its one consumer connects.
-pub(crate) struct Outlet<T>(OnceLock<Box<BuildStep<T>>>);
+pub(crate) struct Outlet<T>(Mutex<Option<Arc<BuildStep<T>>>>);
 
 impl<T> Default for Outlet<T> {
     fn default() -> Self {
-        Self(OnceLock::new())
+        Self(Mutex::default())
     }
 }
 
@@ -104,12 +108,11 @@ impl<T> Outlet<T> {
         &self,
         build: impl Fn(&mut TaskWiring) -> Result<Box<dyn Step<T>>, JobError> + Send + Sync + 'static,
     ) {
-        // Connecting consumes the stream, so this is the only call.
-        self.0.get_or_init(|| Box::new(build));
+        *lock(&self.0) = Some(Arc::new(build));
     }
 
     pub(crate) fn build(&self, wiring: &mut TaskWiring) -> Result<Box<dyn Step<T>>, JobError> {
-        let Some(build) = self.0.get() else {
+        let Some(build) = lock(&self.0).clone() else {
             let after = wiring.scope.name();
             return Err(JobError::Invalid(format!("the stream after `{after}` needs a sink")));
         };
@@ -154,7 +157,7 @@ impl TaskWiring<'_> {
     pub(crate) fn node(&mut self, name: &str) -> Result<Node, JobError> {
         let tasks = self.checkpoint.nodes.get(name).map(|node| node.tasks.clone());
         let saved = Saved::new(tasks.unwrap_or_default(), self.scope.index, self.scope.parallelism);
-        Ok(Node::new(self.scope.context(name, self.io)?, saved))
+        Ok(Node::new(TaskContext::new(name, &self.scope, self.io)?, saved))
     }
 }
 

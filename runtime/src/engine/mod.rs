@@ -4,10 +4,12 @@
 //! chain of steps, and runs a coordinator that checkpoints and commits.
 
 pub(crate) mod chain;
-pub(crate) mod commit;
+mod committer;
 pub(crate) mod coordinator;
 pub(crate) mod exchange;
 pub(crate) mod graph;
+pub(crate) mod messages;
 pub(crate) mod scope;
+mod sink_node;
 pub(crate) mod supervisor;
 pub(crate) mod task;

@@ -11,7 +11,8 @@ use tracing::{Instrument, Span};
 
 use crate::fail_points::FailPoints;
 use crate::spill::{IoManager, SpillDir};
-use crate::{BoxError, JobError, Keys, Metrics, StateDir, TaskContext, TaskError, lock};
+use crate::{BoxError, JobError, Keys, Metrics, StateDir, TaskError, lock};
+use tokio::task::JoinHandle;
 
 /// One run of the graph, from a restore to its end.
 #[derive(Debug)]
@@ -102,15 +103,12 @@ impl TaskScope {
         if self.parallelism == 1 { chain } else { format!("{chain} #{}", self.index) }
     }
 
-    pub(crate) fn context(
-        self: &Arc<Self>,
-        node: &str,
-        io: &IoManager,
-    ) -> Result<TaskContext, JobError> {
+    /// Adds a node to the task, and makes its spill directory.
+    pub(crate) fn add_node(&self, node: &str, io: &IoManager) -> Result<Arc<SpillDir>, JobError> {
         let spill = Arc::new(io.create(self.index)?);
         lock(&self.spill_dirs).push(spill.clone());
         self.label(node);
-        Ok(TaskContext::new(node, self.clone(), spill))
+        Ok(spill)
     }
 
     pub(crate) fn span(&self) -> Span {
@@ -158,4 +156,9 @@ impl TaskScope {
             self.fail(error.into());
         }
     }
+}
+
+/// A panic in the runtime's own work, or in a factory that it calls.
+pub(crate) async fn joined<T>(work: JoinHandle<T>) -> Result<T, JobError> {
+    work.await.map_err(|error| JobError::Task { task: "coordinator".into(), cause: error.into() })
 }

@@ -4,21 +4,16 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use tokio::sync::mpsc;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::coordinator::{CommitTask, Control, Coordinator};
 use super::graph::{Graph, Plan, Wiring, check_name};
-use super::scope::{Attempt, TaskScope};
-use crate::job::Settings;
+use super::scope::{Attempt, TaskScope, joined};
+use crate::settings::Settings;
 use crate::spill::IoManager;
 use crate::store::{Checkpoint, Restored, Store};
-use crate::{JobError, JobHandle, Metrics, Outcome, Recovery, Saved};
-
-/// A panic in the runtime's own work, or in a factory that it calls.
-pub(crate) async fn joined<T>(work: JoinHandle<T>) -> Result<T, JobError> {
-    work.await.map_err(|error| JobError::Task { task: "coordinator".into(), cause: error.into() })
-}
+use crate::{JobError, JobHandle, Metrics, Outcome, Recovery, Saved, TaskContext};
 
 pub(crate) async fn start(settings: Settings, graph: Arc<Graph>) -> Result<JobHandle, JobError> {
     settings.name.as_deref().map_or(Ok(()), check_name).map_err(JobError::Invalid)?;
@@ -179,7 +174,7 @@ impl Supervisor {
         scope: &Arc<TaskScope>,
         checkpoint: &Checkpoint,
     ) -> Result<Recovery, JobError> {
-        let context = scope.context(sink, &self.io)?;
+        let context = TaskContext::new(sink, scope, &self.io)?;
         scope.label("commit");
         let lineage = self.settings.name.as_ref().map(|job| format!("blobflow.{sink}.{job}."));
         let state = checkpoint.nodes.get(sink).map(|node| node.committer.clone());

@@ -7,7 +7,7 @@ use std::task::Poll;
 use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
 
 use super::chain::{Ack, Barrier, Node, Step};
-use super::coordinator::Event;
+use super::messages::{Event, Notice};
 use super::scope::TaskScope;
 use crate::error::panic_cause;
 use crate::state::Values;
@@ -18,12 +18,6 @@ pub(crate) enum Element<T> {
     Barrier(Barrier),
     End,
     /// For a source only: the last barrier's checkpoint is committed.
-    Committed,
-}
-
-/// What the coordinator tells a source's task.
-pub(crate) enum Notice {
-    Barrier(Barrier),
     Committed,
 }
 

@@ -193,7 +193,7 @@ pub async fn log_of(command: &mut Command, code: i32) -> String {
 }
 
 fn parameters(text: &str) -> BTreeMap<String, String> {
-    let url = reqwest::Url::parse(&format!("http://127.0.0.1/?{text}")).unwrap();
+    let url = url::Url::parse(&format!("http://127.0.0.1/?{text}")).unwrap();
     url.query_pairs().into_owned().collect()
 }
 

@@ -11,8 +11,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{JobStatus, Phase};
 use crate::inspect::{AT_ONCE, InspectError, Inspector};
 use crate::sink::BlobWriter;
-use crate::source::{Comparison, Files, FilesPosition, ListError, Overlap};
-use crate::storage::{Object, Storage, as_url, io_error};
+use blobflow_lists::{Comparison, Files, FilesPosition, ListError, Overlap};
+use blobflow_storage::{Object, Storage, as_url, io_error};
 
 /// The folder that holds a folder of state for each job.
 enum StateRoot {
@@ -83,7 +83,7 @@ impl Inspector {
                 continue;
             };
             let lists = lists.clone();
-            let compare = move || crate::lock(&lists).overlap(&position);
+            let compare = move || blobflow_runtime::lock(&lists).overlap(&position);
             let overlap = tokio::task::spawn_blocking(compare).await;
             let overlap = match overlap.map_err(self.table.fault("read the jobs of"))? {
                 // The new job is about to refuse these inputs itself.

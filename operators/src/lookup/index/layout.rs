@@ -7,9 +7,9 @@ use blobflow_runtime::task_for_key;
 use super::codec::Codec;
 use super::sorter::Sorter;
 use super::store::{DELETE, MOVE, POINTER, PUT, ROW};
-use crate::lookup::error::{ReadError, find_column};
-use crate::lookup::resolver::Resolver;
-use crate::lookup::scan::Scan;
+use blobflow_table::Resolver;
+use blobflow_table::Scan;
+use blobflow_table::{ReadError, find_column};
 
 /// What tells apart the rows that share a lookup key.
 #[derive(Debug)]

@@ -20,10 +20,10 @@ use futures::TryStreamExt;
 use paimon::DataSplit;
 use paimon::spec::MergeEngine;
 
-use super::error::ReadError;
-use super::resolver::Resolver;
-use super::scan::{Change, Chunk, Mark, Scan};
-use crate::table::Table;
+use blobflow_table::ReadError;
+use blobflow_table::Resolver;
+use blobflow_table::Table;
+use blobflow_table::{Change, Chunk, Scan, SnapshotMark};
 use layout::Layout;
 pub(crate) use layout::Share;
 use sorter::{RUN_BYTES, Sorter};
@@ -70,7 +70,7 @@ pub(crate) struct TableIndex {
     layout: Arc<Layout>,
     settings: Settings,
     view: Option<Arc<View>>,
-    mark: Mark,
+    mark: SnapshotMark,
     sequences: Sequences,
     next_ordinal: u64,
 }
@@ -267,7 +267,7 @@ impl TableIndex {
     }
 
     fn fault(&self, cause: BoxError) -> ReadError {
-        ReadError::Cache { dir: self.settings.dir.clone(), cause }
+        ReadError::cache(&self.settings.dir, cause)
     }
 }
 

@@ -11,7 +11,7 @@ use redb::ReadableTable;
 
 use super::layout::{Identity, Layout};
 use super::store::{Entries, ROW, Store};
-use crate::lookup::error::ReadError;
+use blobflow_table::ReadError;
 
 /// An index as of one snapshot. Later refreshes neither change it nor wait for it.
 pub(crate) struct View {
@@ -49,7 +49,7 @@ impl View {
     pub(crate) fn probe(&self, keys: &[ArrayRef], byte_limit: usize) -> Result<Matches, ReadError> {
         let Layout { schema, keys: key_codec, values, .. } = &*self.layout;
         let found = self.find(&key_codec.encode(keys)?, byte_limit);
-        let found = found.map_err(|cause| ReadError::Cache { dir: self.dir.clone(), cause })?;
+        let found = found.map_err(|cause| ReadError::cache(&self.dir, cause))?;
         let mut start = 0;
         let rows =
             found.ends.iter().map(|&end| &found.bytes[std::mem::replace(&mut start, end)..end]);

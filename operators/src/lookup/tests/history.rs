@@ -6,9 +6,9 @@ use std::time::Duration;
 use blobflow_runtime::{FailPoints, Source, TaskContext, TaskError};
 
 use super::*;
-use crate::blob::Descriptor;
 use crate::lookup::{ReadError, Resolver};
 use crate::source::TableSource;
+use blobflow_blob::Descriptor;
 
 impl Fixture {
     async fn overwrite(&self, rows: &[Row]) {

@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::blob::Descriptor;
 use crate::lookup::Resolver;
 use crate::lookup::index::{Progress, Settings, Share};
-use crate::lookup::scan::Scan;
+use blobflow_blob::Descriptor;
+use blobflow_table::Scan;
 
 fn by_id(index: &TableIndex, ids: impl IntoIterator<Item = i64>) -> Vec<Row> {
     rows_of(index.probe(&[numbers(ids)]).unwrap())

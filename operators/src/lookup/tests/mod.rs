@@ -14,7 +14,7 @@ use paimon::spec::{BigIntType, BlobType, DataType, Schema, VarCharType};
 use tempfile::TempDir;
 
 use super::index::{Matches, TableIndex};
-use crate::table::Table;
+use blobflow_table::Table;
 
 /// `day`, `id`, `tag` and `image`. A row without an image is a delete in a primary-key table.
 type Row = (String, i64, i64, Option<Vec<u8>>);

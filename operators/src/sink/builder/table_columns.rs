@@ -3,7 +3,7 @@
 use arrow_schema::SchemaRef;
 
 use super::BlobSink;
-use crate::table::{TableError, holds_blobs};
+use blobflow_table::{TableError, holds_blobs};
 
 impl BlobSink {
     /// The table's columns other than BLOBs, or `None` if it does not exist yet.

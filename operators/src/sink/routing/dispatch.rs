@@ -10,30 +10,30 @@ use blobflow_runtime::{Route, TaskError, task_for_key};
 
 use super::lifecycle::{Phase, RouteTable, Target};
 use super::partition::{Namer, Partition};
-use crate::batch::row_keys;
 use crate::router::Router;
-use crate::sink::committer::Destination;
+use crate::sink::destination::Destination;
 use crate::sink::plan::Plan;
+use blobflow_columns::batch::row_keys;
 
 /// The cache of partitions starts again at this size.
 const MOST_CACHED: usize = 4096;
 
 /// Rows in the working schema, for one task.
-pub(crate) struct Shipment {
+pub(crate) struct RoutedBatch {
     task: usize,
     pub sender: usize,
     pub rows: RecordBatch,
-    pub parcels: Vec<Parcel>,
+    pub slices: Vec<PartitionSlice>,
 }
 
-impl Shipment {
+impl RoutedBatch {
     pub(crate) fn task(&self) -> usize {
         self.task
     }
 }
 
-/// The rows of a shipment that share an original partition.
-pub(crate) struct Parcel {
+/// The rows of a routed that share an original partition.
+pub(crate) struct PartitionSlice {
     pub target: Target,
     pub partition: Arc<Partition>,
     pub sequence: u64,
@@ -101,7 +101,7 @@ impl Dispatcher {
         &mut self,
         batch: &RecordBatch,
         mut held: Option<&mut Vec<RecordBatch>>,
-    ) -> Result<Vec<Shipment>, TaskError> {
+    ) -> Result<Vec<RoutedBatch>, TaskError> {
         let rows = self.plan.conform(batch)?;
         if self.is_free() {
             return self.spread(rows);
@@ -118,29 +118,30 @@ impl Dispatcher {
             held.push(take(waiting)?);
         }
         let ship = |(task, groups): (usize, Vec<Group>)| {
-            let (mut all, mut parcels) = (Vec::new(), Vec::new());
+            let (mut all, mut slices) = (Vec::new(), Vec::new());
             for (place, picks) in groups {
                 let target =
                     if place.phase == Phase::Retired { Target::Historical } else { Target::Live };
                 let (partition, rows) =
                     (place.partition.clone(), all.len()..all.len() + picks.len());
-                parcels.push(Parcel { target, partition, sequence: 0, rows });
+                slices.push(PartitionSlice { target, partition, sequence: 0, rows });
                 all.extend(picks);
             }
-            Ok(Shipment { task, sender: 0, rows: take(all)?, parcels })
+            Ok(RoutedBatch { task, sender: 0, rows: take(all)?, slices })
         };
         by_task.into_iter().map(ship).collect()
     }
 
-    fn spread(&mut self, rows: RecordBatch) -> Result<Vec<Shipment>, TaskError> {
+    fn spread(&mut self, rows: RecordBatch) -> Result<Vec<RoutedBatch>, TaskError> {
         let mut shares = vec![Vec::new(); self.tasks];
         self.spread.route(0, vec![rows], &mut shares)?;
         let shares =
             shares.into_iter().enumerate().filter_map(|(task, mut it)| Some((task, it.pop()?)));
         let ship = |(task, rows): (usize, RecordBatch)| {
             let (partition, all) = (self.whole_table.clone(), 0..rows.num_rows());
-            let parcels = vec![Parcel { target: Target::Live, partition, sequence: 0, rows: all }];
-            Shipment { task, sender: 0, rows, parcels }
+            let slices =
+                vec![PartitionSlice { target: Target::Live, partition, sequence: 0, rows: all }];
+            RoutedBatch { task, sender: 0, rows, slices }
         };
         Ok(shares.map(ship).collect())
     }

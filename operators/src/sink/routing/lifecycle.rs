@@ -87,7 +87,7 @@ impl Lifecycle {
         {
             return Err(SinkError::refused(format!(
                 "this job's partitions are in the time zone {saved_zone}, not {zone}; drop \
-                 --time-zone, or start a new job"
+                 `Retention::time_zone`, or start a new job"
             )));
         }
         zone_named(saved_zone).map(|_| lifecycle)

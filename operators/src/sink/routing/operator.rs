@@ -8,11 +8,11 @@ use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::dispatch::{Dispatcher, Shipment};
+use super::dispatch::{Dispatcher, RoutedBatch};
 use super::lifecycle::RouteTable;
 use super::sequence::Sequences;
-use crate::batch::SavedRows;
-use crate::sink::committer::Destination;
+use crate::sink::destination::Destination;
+use blobflow_columns::batch::SavedRows;
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -70,7 +70,7 @@ impl Drop for RouteOperator {
 #[async_trait]
 impl Operator for RouteOperator {
     type In = RecordBatch;
-    type Out = Shipment;
+    type Out = RoutedBatch;
 
     async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
         self.index = context.index();
@@ -83,7 +83,7 @@ impl Operator for RouteOperator {
         Ok(())
     }
 
-    async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<Shipment>, TaskError> {
+    async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RoutedBatch>, TaskError> {
         let dispatcher = match (&mut self.dispatcher, self.held.first().or(batches.first())) {
             (Some(dispatcher), _) => dispatcher,
             (None, None) => return Ok(Vec::new()),
@@ -97,22 +97,26 @@ impl Operator for RouteOperator {
         let is_new = dispatcher.adopt(self.routes.borrow_and_update().clone());
         let retry = std::mem::take(&mut self.must_retry_held) || is_new;
         let earlier = if retry { std::mem::take(&mut self.held) } else { Vec::new() };
-        let mut shipments = Vec::new();
+        let mut routed_batches = Vec::new();
         for batch in earlier.iter().chain(&batches) {
-            shipments.extend(dispatcher.dispatch(batch, Some(&mut self.held))?);
+            routed_batches.extend(dispatcher.dispatch(batch, Some(&mut self.held))?);
         }
-        for shipment in &mut shipments {
-            let task = shipment.task();
-            shipment.sender = self.index;
-            shipment.parcels.iter_mut().for_each(|parcel| self.sequences.stamp(task, parcel));
+        for routed in &mut routed_batches {
+            let task = routed.task();
+            routed.sender = self.index;
+            routed.slices.iter_mut().for_each(|slice| self.sequences.stamp(task, slice));
         }
-        Ok(shipments)
+        Ok(routed_batches)
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
         self.set_blocked(self.load() == Load::Full || (self.input_ended && !self.held.is_empty()));
         self.sequences = Sequences::default();
-        Ok(snapshot.put(&Stored::V1(SavedRows::encode(&self.held)?))?)
+        // Without state, the next run may do without the router.
+        if !self.held.is_empty() {
+            snapshot.put(&Stored::V1(SavedRows::encode(&self.held)?))?;
+        }
+        Ok(())
     }
 
     fn load(&self) -> Load {
@@ -131,7 +135,7 @@ impl Operator for RouteOperator {
         }
     }
 
-    async fn advance(&mut self) -> Result<Vec<Shipment>, TaskError> {
+    async fn advance(&mut self) -> Result<Vec<RoutedBatch>, TaskError> {
         self.process(Vec::new()).await
     }
 }

@@ -13,8 +13,8 @@ use jiff::tz::TimeZone;
 use paimon::spec::is_java_whitespace_only;
 
 use super::retention::{Retention, TimeUnit, zone_named};
-use crate::column::{self, ColumnError};
 use crate::sink::plan::Plan;
+use blobflow_columns::column::{self, ColumnError};
 
 /// The longest name that file systems take.
 const LONGEST_FOLDER_NAME: usize = 255;
@@ -89,7 +89,7 @@ impl Namer {
                 tracing::warn!(
                     value,
                     ?unit,
-                    "a partition that is no time never retires; check --partition-format"
+                    "a partition that is no time never retires; check `Retention::unit`"
                 );
             }
         }

@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::dispatch::Parcel;
+use super::dispatch::PartitionSlice;
 use super::lifecycle::Target;
 use super::partition::Partition;
 use crate::sink::SinkError;
@@ -16,31 +16,35 @@ use crate::sink::SinkError;
 pub(crate) struct Sequences(HashMap<(usize, Option<Arc<Partition>>), u64>);
 
 impl Sequences {
-    fn slot(&mut self, peer: usize, parcel: &Parcel) -> &mut u64 {
-        let own_partition = (parcel.target == Target::Live).then(|| parcel.partition.clone());
+    fn slot(&mut self, peer: usize, slice: &PartitionSlice) -> &mut u64 {
+        let own_partition = (slice.target == Target::Live).then(|| slice.partition.clone());
         self.0.entry((peer, own_partition)).or_default()
     }
 
-    pub(crate) fn stamp(&mut self, receiver: usize, parcel: &mut Parcel) {
-        let next = self.slot(receiver, parcel);
-        parcel.sequence = std::mem::replace(next, *next + 1);
+    pub(crate) fn stamp(&mut self, receiver: usize, slice: &mut PartitionSlice) {
+        let next = self.slot(receiver, slice);
+        slice.sequence = std::mem::replace(next, *next + 1);
     }
 
     /// False for a repeat.
-    pub(crate) fn accept(&mut self, sender: usize, parcel: &Parcel) -> Result<bool, SinkError> {
-        let next = self.slot(sender, parcel);
-        match parcel.sequence.cmp(next) {
+    pub(crate) fn accept(
+        &mut self,
+        sender: usize,
+        slice: &PartitionSlice,
+    ) -> Result<bool, SinkError> {
+        let next = self.slot(sender, slice);
+        match slice.sequence.cmp(next) {
             Ordering::Less => Ok(false),
             Ordering::Equal => {
                 *next += 1;
                 Ok(true)
             }
             Ordering::Greater => {
-                let target = match parcel.target {
-                    Target::Live => format!("the target of partition `{}`", parcel.partition.path),
+                let target = match slice.target {
+                    Target::Live => format!("the target of partition `{}`", slice.partition.path),
                     Target::Historical => "the historical target".to_owned(),
                 };
-                Err(SinkError::Gap { target, expected: *next, received: parcel.sequence })
+                Err(SinkError::Gap { target, expected: *next, received: slice.sequence })
             }
         }
     }
@@ -56,18 +60,18 @@ mod tests {
         let mut send = |target, path: &str| {
             let mut partition = Partition::default();
             partition.path = path.to_owned();
-            let mut parcel =
-                Parcel { target, partition: partition.into(), sequence: 0, rows: 0..1 };
-            router.stamp(0, &mut parcel);
-            parcel
+            let mut slice =
+                PartitionSlice { target, partition: partition.into(), sequence: 0, rows: 0..1 };
+            router.stamp(0, &mut slice);
+            slice
         };
         let old = ["a", "b", "c"].map(|path| send(Target::Historical, path));
         let live = ["x", "y", "x", "x"].map(|path| send(Target::Live, path));
-        for parcel in [&old[0], &live[1], &live[0]] {
-            assert!(writer.accept(0, parcel).unwrap());
-            assert!(!writer.accept(0, parcel).unwrap());
+        for slice in [&old[0], &live[1], &live[0]] {
+            assert!(writer.accept(0, slice).unwrap());
+            assert!(!writer.accept(0, slice).unwrap());
         }
-        let mut gap = |parcel| writer.accept(0, parcel).unwrap_err().to_string();
+        let mut gap = |slice| writer.accept(0, slice).unwrap_err().to_string();
         assert!(gap(&old[2]).starts_with("the historical target expected batch 1 and got 2"));
         assert!(gap(&live[3]).starts_with("the target of partition `x` expected batch 1"));
     }

@@ -9,15 +9,14 @@ use crossbeam_channel::Receiver;
 use lru::LruCache;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::fetching::Backlog;
-use super::segment::{ClosedFile, ColumnFiles, FileRules, Payload, Written};
-use crate::batch::ledger::RowId;
-use crate::blob::BlobValue;
-use crate::fetch::Staged;
+use super::segment::{ClosedFile, ColumnFiles, FileRules, Written};
 use crate::sink::SinkError;
-use crate::sink::committer::Destination;
+use crate::sink::destination::Destination;
 use crate::sink::plan::Plan;
 use crate::sink::routing::partition::Partition;
+use blobflow_blob::BlobValue;
+use blobflow_columns::pending::RowId;
+use blobflow_fetch::{Backlog, FetchedRow, Staged};
 
 /// Past this many partitions in one epoch, the least recent is closed early.
 const MOST_SEGMENTS: usize = 16_384;
@@ -32,20 +31,13 @@ pub(super) struct Ticket {
     pub weight: u64,
 }
 
-pub(super) struct ReadyRow {
-    pub ticket: Ticket,
-    pub values: Vec<BlobValue<Payload>>,
-    /// Its part of the [`Backlog`].
-    pub bytes: u64,
-}
-
 pub(super) struct WrittenRow {
     pub ticket: Ticket,
     pub values: Vec<Written>,
 }
 
 pub(super) enum Order {
-    Append(ReadyRow),
+    Append(FetchedRow<Ticket>),
     CloseAll,
 }
 
@@ -55,7 +47,7 @@ pub(super) enum Report {
     /// The segment's files, by column. They are not synced yet.
     Closed(Arc<Partition>, Vec<Vec<ClosedFile>>),
     AllClosed,
-    /// From a fetch, not the appender: the lane may start another row.
+    /// From the row queue, not the appender: another row may start.
     MadeRoom,
 }
 
@@ -130,12 +122,15 @@ impl Appender {
     }
 
     /// False if the row's streamed body was abandoned, which spoils its file.
-    fn append(&mut self, row: ReadyRow) -> Result<bool, TaskError> {
-        let ReadyRow { ticket, values, bytes } = row;
+    fn append(&mut self, row: FetchedRow<Ticket>) -> Result<bool, TaskError> {
+        let FetchedRow { ticket, values, bytes } = row;
         self.make_room(&ticket.partition)?;
         let segment = self.segments.get_or_insert_mut_ref(&ticket.partition, || {
-            let files =
-                self.plan.blobs.iter().map(|_| ColumnFiles::new(&self.rules, &ticket.partition));
+            let files = self
+                .plan
+                .blobs
+                .iter()
+                .map(|_| ColumnFiles::new(&self.rules, &ticket.partition.path));
             Segment { columns: files.collect(), rows: 0, weight: 0 }
         });
         let mut written = Vec::with_capacity(values.len());
@@ -208,7 +203,8 @@ impl Appender {
         self.open.retain(|other| *other != partition);
         if let Some(mut segment) = self.segments.pop(&partition) {
             for _ in self.plan.unfilled_blobs() {
-                let nulls = segment.columns.push_mut(ColumnFiles::new(&self.rules, &partition));
+                let nulls =
+                    segment.columns.push_mut(ColumnFiles::new(&self.rules, &partition.path));
                 (0..segment.rows)
                     .try_for_each(|_| nulls.append(BlobValue::Null, &mut self.spent).map(drop))?;
             }

@@ -3,19 +3,14 @@
 //! A *segment* is one Parquet file's rows with the BLOB files for the same rows in the same order.
 //! Rows join it in the order in which their fetches finish.
 
+mod active;
 mod appender;
-mod crew;
-mod early_sync;
-mod fetching;
 mod finish;
-mod lane;
-mod output;
-mod packs;
+mod managed_blobs;
 pub(super) mod patch;
+mod queue;
 pub(super) mod routed;
 mod rows;
-mod running;
 pub(super) mod sealed;
-mod segment;
-mod upload;
+pub(super) mod segment;
 pub(super) mod writer;

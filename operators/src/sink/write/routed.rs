@@ -2,7 +2,7 @@
 
 use blobflow_runtime::{Load, SinkWriter, Snapshot, TaskError, async_trait};
 
-use crate::sink::routing::dispatch::Shipment;
+use crate::sink::routing::dispatch::RoutedBatch;
 use crate::sink::routing::sequence::Sequences;
 use crate::sink::{BlobWriter, SealedFiles};
 
@@ -19,17 +19,17 @@ impl RoutedWriter {
 
 #[async_trait]
 impl SinkWriter for RoutedWriter {
-    type In = Shipment;
+    type In = RoutedBatch;
     type Sealed = SealedFiles;
 
-    async fn write(&mut self, shipments: Vec<Shipment>) -> Result<(), TaskError> {
-        for mut shipment in shipments {
-            for parcel in std::mem::take(&mut shipment.parcels) {
-                if self.sequences.accept(shipment.sender, &parcel)? {
-                    shipment.parcels.push(parcel);
+    async fn write(&mut self, routed_batches: Vec<RoutedBatch>) -> Result<(), TaskError> {
+        for mut routed in routed_batches {
+            for slice in std::mem::take(&mut routed.slices) {
+                if self.sequences.accept(routed.sender, &slice)? {
+                    routed.slices.push(slice);
                 }
             }
-            self.writer.accept(shipment).await?;
+            self.writer.accept(routed).await?;
         }
         Ok(())
     }

@@ -3,22 +3,20 @@
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray, new_null_array};
+use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
 use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::TaskError;
 use paimon::spec::{RowKind, VALUE_KIND_FIELD_NAME};
 
 use super::appender::WrittenRow;
 use super::segment::Written;
-use crate::batch::cast_strictly;
-use crate::batch::convert::not_null;
-use crate::blob::{BlobValue, Descriptor, arrays};
-use crate::column::ColumnError;
-use crate::fetch::Location;
-use crate::fetch::rows::{Element, Failure, Origin};
-use crate::sink::Detail;
 use crate::sink::plan::{BlobColumn, Fill, Plan};
-use crate::sink::schema::Note;
+use blobflow_blob::{BlobValue, Descriptor, arrays};
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column::ColumnError;
+use blobflow_columns::convert::not_null;
+use blobflow_fetch::Location;
+use blobflow_fetch::{Element, parse_column};
 
 /// Each row's values, by BLOB column. A row that cannot be stored is refused here, before its fetch.
 pub(super) fn to_fetch(
@@ -35,8 +33,14 @@ pub(super) fn to_fetch(
                 cast_strictly(rows.column(at), &DataType::Utf8).map_err(ColumnError::at(name))?;
             for (value, hash) in values.iter_mut().zip(hashes.as_string::<i32>()) {
                 if let BlobValue::Scalar(element) = value {
-                    element.digest = hash.map(str::trim).filter(|it| !it.is_empty()).map(Box::from);
+                    element.expect_digest(hash);
                 }
+            }
+        }
+        if let Some(transform) = &column.transform {
+            let call = transform.calls(rows)?;
+            for (row, value) in values.iter_mut().enumerate() {
+                value.positions_mut().for_each(|(at, element)| element.transform(call(row, at)));
             }
         }
         for ((row, value), is_delete) in all.iter_mut().zip(values).zip(&deletes) {
@@ -83,9 +87,9 @@ fn references(
     rows: &RecordBatch,
 ) -> Result<ArrayRef, ColumnError> {
     let mut problem = None;
-    let mut describe = |element: Element| match element.origin {
-        Origin::Remote(Location::Url(url)) => Descriptor::new(url, 0, None).to_bytes(),
-        Origin::Remote(Location::Descriptor(descriptor)) => descriptor.to_bytes(),
+    let mut describe = |element: Element| match element.location {
+        Location::Url(url) => Descriptor::new(url, 0, None).to_bytes(),
+        Location::Descriptor(descriptor) => descriptor.to_bytes(),
         _ => {
             problem =
                 Some(ColumnError::new(column.field.name(), "a value for it is no descriptor"));
@@ -113,8 +117,15 @@ pub(super) fn to_store(
             Fill::Working(at) => rows.column(at).clone(),
             Fill::Null => new_null_array(field.data_type(), rows.num_rows()),
             Fill::Reference(at) => references(plan, &plan.references[at], rows)?,
-            Fill::Note(blob, note) => {
-                cast_strictly(&notes(note, values_of(blob)), field.data_type())?
+            Fill::Side(blob, side) => {
+                let texts = StringArray::from_iter(values_of(blob).map(|value| value.side(side)));
+                cast_strictly(&(Arc::new(texts) as _), field.data_type())?
+            }
+            Fill::Transformed(blob, nth) => {
+                let transform = plan.blobs[blob].transform.iter();
+                let texts = transform
+                    .flat_map(|it| it.texts(nth, values_of(blob).map(Written::transformed)));
+                parse_column(&texts.collect::<Vec<_>>(), field)?
             }
             Fill::Blob(blob) => {
                 let encode = |value: &Written| {
@@ -142,21 +153,4 @@ pub(super) fn with_kinds(
     fields.push(Field::new(VALUE_KIND_FIELD_NAME, DataType::Int8, false).into());
     columns.push(Arc::new(kinds));
     Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
-}
-
-fn notes<'a>(note: Note, values: impl Iterator<Item = &'a Written>) -> ArrayRef {
-    match note {
-        Note::Error => {
-            Arc::new(StringArray::from_iter(values.map(|it| Failure::describe(&it.failures))))
-        }
-        Note::Detail(Detail::Size) => {
-            Arc::new(Int64Array::from_iter(values.map(|it| it.size.map(u64::cast_signed))))
-        }
-        Note::Detail(Detail::ContentType) => {
-            Arc::new(StringArray::from_iter(values.map(|it| it.content_type.as_deref())))
-        }
-        Note::Detail(Detail::Sha256) => {
-            Arc::new(StringArray::from_iter(values.map(|it| it.sha256.as_deref().map(hex::encode))))
-        }
-    }
 }

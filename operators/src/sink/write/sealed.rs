@@ -9,7 +9,7 @@ use serde_bytes::ByteBuf;
 
 use super::appender::WrittenRow;
 use crate::sink::routing::lifecycle::Acknowledgement;
-use crate::table::last_commit::MESSAGE_VERSION;
+use blobflow_table::MESSAGE_VERSION;
 
 /// The files that one task made durable in one epoch. Only the runtime uses it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -17,17 +17,17 @@ pub struct SealedFiles(Stored);
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Stored {
-    V1 { messages: Vec<ByteBuf>, tally: Tally, acknowledgements: Vec<Acknowledgement> },
+    V1 { messages: Vec<ByteBuf>, totals: Totals, acknowledgements: Vec<Acknowledgement> },
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tally {
+pub(super) struct Totals {
     rows: u64,
     bytes: u64,
     nulls: BTreeMap<String, u64>,
 }
 
-impl Tally {
+impl Totals {
     pub(super) fn add(&mut self, row: &WrittenRow) {
         self.rows += 1;
         self.bytes += row.values.iter().filter_map(|value| value.size).sum::<u64>();
@@ -40,13 +40,13 @@ impl Tally {
 impl SealedFiles {
     pub(super) fn new(
         messages: &[CommitMessage],
-        tally: Tally,
+        totals: Totals,
         acknowledgements: Vec<Acknowledgement>,
     ) -> paimon::Result<Self> {
         let messages = messages.iter().map(|message| message.serialize().map(ByteBuf::from));
         Ok(Self(Stored::V1 {
             messages: messages.collect::<Result<_, _>>()?,
-            tally,
+            totals,
             acknowledgements,
         }))
     }
@@ -57,8 +57,8 @@ impl SealedFiles {
     }
 
     pub(crate) fn rows(&self) -> u64 {
-        let Stored::V1 { tally, .. } = &self.0;
-        tally.rows
+        let Stored::V1 { totals, .. } = &self.0;
+        totals.rows
     }
 
     pub(crate) fn acknowledgements(&self) -> &[Acknowledgement] {
@@ -68,10 +68,10 @@ impl SealedFiles {
 
     /// Adds the files' contents to the sink's counters.
     pub(crate) fn count(&self, context: &TaskContext) {
-        let Stored::V1 { tally, .. } = &self.0;
-        context.counter("committed.rows").add(tally.rows);
-        context.counter("committed.bytes").add(tally.bytes);
-        for (reason, count) in &tally.nulls {
+        let Stored::V1 { totals, .. } = &self.0;
+        context.counter("committed.rows").add(totals.rows);
+        context.counter("committed.bytes").add(totals.bytes);
+        for (reason, count) in &totals.nulls {
             context.counter(&format!("committed.null.{reason}")).add(*count);
         }
     }

@@ -4,36 +4,44 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use blobflow_runtime::TaskContext;
-use bytes::Bytes;
 use sha2::{Digest, Sha256};
-use tokio::sync::{mpsc, oneshot};
 
-use super::early_sync::EarlySync;
-use super::output::{Output, Unsealed};
-use super::upload::Uploader;
-use crate::blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record};
-use crate::fetch::rows::{Body, Failure};
-use crate::fetch::{Content, OWN_FILE_SIZE, SPILL_HEADER, Staged};
 use crate::sink::SinkError;
-use crate::sink::routing::partition::Partition;
-
-/// An element on its way into a file.
-pub(super) enum Payload {
-    Ready(Body),
-    /// Direct staging: the chunks as they arrive, and then whether the element is NULL.
-    Streamed(mpsc::Receiver<Bytes>, oneshot::Receiver<Option<Failure>>),
-}
+use blobflow_blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record, SideColumn};
+use blobflow_fetch::{Body, Content, Failure, OWN_FILE_SIZE, SPILL_HEADER, Staged, Values};
+use blobflow_storage::{OutputFile, Outputs, Unsealed};
+use blobflow_table::Table;
+use blobflow_table::files::PACK;
 
 /// What is known about one value once it is written.
 #[derive(Default)]
-pub(super) struct Written {
+pub(crate) struct Written {
     pub failures: Vec<Failure>,
     /// `None` if no element was stored.
     pub size: Option<u64>,
     pub content_type: Option<Box<str>>,
     pub sha256: Option<Box<[u8; 32]>>,
+    /// What a transform said about each element.
+    transformed: Option<Box<BlobValue<Values>>>,
     /// Kept only if someone needs them.
     pub descriptors: Option<Box<BlobValue<Descriptor>>>,
+}
+
+impl Written {
+    /// The text for one of the columns beside it.
+    pub(crate) fn side(&self, column: SideColumn) -> Option<String> {
+        match column {
+            SideColumn::Error => Failure::describe(&self.failures),
+            SideColumn::Size => self.size.map(|size| size.to_string()),
+            SideColumn::ContentType => self.content_type.as_deref().map(str::to_owned),
+            SideColumn::Sha256 => self.sha256.as_deref().map(hex::encode),
+        }
+    }
+
+    /// What a transform said about each element.
+    pub(crate) fn transformed(&self) -> &BlobValue<Values> {
+        self.transformed.as_deref().unwrap_or(&BlobValue::Null)
+    }
 }
 
 pub(super) struct ClosedFile {
@@ -45,10 +53,7 @@ pub(super) struct ClosedFile {
 /// What all of a task's segments have in common.
 pub(super) struct FileRules {
     pub context: TaskContext,
-    pub table_folder: PathBuf,
-    /// For a table in a bucket.
-    pub uploader: Option<Uploader>,
-    pub early_sync: EarlySync,
+    pub outputs: Arc<Outputs>,
     pub prefix: String,
     /// A primary-key table keeps its BLOBs in packs, one record per element.
     pub packs: bool,
@@ -59,8 +64,30 @@ pub(super) struct FileRules {
 }
 
 impl FileRules {
-    pub(super) fn folder(&self, partition: &Partition, bucket: i32) -> PathBuf {
-        self.table_folder.join(format!("{}bucket-{bucket}", partition.path))
+    /// Rules that keep no fact about a value but its size.
+    pub(super) fn new(
+        address: &Table,
+        table: &paimon::Table,
+        file_tag: &str,
+        context: &TaskContext,
+    ) -> Self {
+        let (options, bucket) =
+            (table.schema().core_options(), address.object().map(|it| it.bucket.clone()));
+        Self {
+            context: context.clone(),
+            outputs: Outputs::new(address.location(), bucket, context),
+            prefix: format!("{}{file_tag}", options.data_file_prefix()),
+            packs: !table.schema().primary_keys().is_empty(),
+            target_size: options.blob_target_file_size().cast_unsigned(),
+            wants_sha256: false,
+            wants_content_type: false,
+            wants_descriptors: false,
+        }
+    }
+
+    /// `partition` is a path below the table's folder.
+    pub(super) fn folder(&self, partition: &str, bucket: i32) -> PathBuf {
+        self.outputs.root().join(format!("{partition}bucket-{bucket}"))
     }
 }
 
@@ -80,12 +107,12 @@ impl From<BlobError> for AppendError {
 pub(super) struct ColumnFiles {
     rules: Arc<FileRules>,
     folder: PathBuf,
-    open: Option<BlobFileWriter<Output>>,
+    open: Option<BlobFileWriter<OutputFile>>,
     closed: Vec<ClosedFile>,
 }
 
 impl ColumnFiles {
-    pub(super) fn new(rules: &Arc<FileRules>, partition: &Partition) -> Self {
+    pub(super) fn new(rules: &Arc<FileRules>, partition: &str) -> Self {
         Self::in_folder(rules, rules.folder(partition, 0))
     }
 
@@ -96,10 +123,13 @@ impl ColumnFiles {
     /// Stages go to `spent`, to be released after the next flush. `None` means abandoned.
     pub(super) fn append(
         &mut self,
-        value: BlobValue<Payload>,
+        value: BlobValue<Body>,
         spent: &mut Vec<Staged>,
     ) -> Result<Option<Written>, SinkError> {
         let mut written = Written::default();
+        if value.elements().any(Body::is_transformed) {
+            written.transformed = Some(value.as_ref().filter_map(|_, body| body.values()).into());
+        }
         let descriptors = if self.rules.packs {
             self.append_elements(value, &mut written, spent)
         } else {
@@ -117,15 +147,15 @@ impl ColumnFiles {
 
     fn append_elements(
         &mut self,
-        value: BlobValue<Payload>,
+        value: BlobValue<Body>,
         written: &mut Written,
         spent: &mut Vec<Staged>,
     ) -> Result<BlobValue<Descriptor>, AppendError> {
         let mut failure = None;
-        let descriptors = value.filter_map(|_, payload| {
+        let descriptors = value.filter_map(|_, body| {
             let one = failure
                 .is_none()
-                .then(|| self.append_record(BlobValue::Scalar(payload), written, spent))?;
+                .then(|| self.append_record(BlobValue::Scalar(body), written, spent))?;
             one.map_err(|error| failure = Some(error)).ok()?.elements().next().cloned()
         });
         failure.map_or(Ok(descriptors), Err)
@@ -133,7 +163,7 @@ impl ColumnFiles {
 
     fn append_record(
         &mut self,
-        value: BlobValue<Payload>,
+        value: BlobValue<Body>,
         written: &mut Written,
         spent: &mut Vec<Staged>,
     ) -> Result<BlobValue<Descriptor>, AppendError> {
@@ -141,14 +171,13 @@ impl ColumnFiles {
         let file = match self.open.take() {
             Some(file) => file,
             None => {
-                let output = Output::create(self.new_path(), &self.rules);
+                let output = OutputFile::create(self.new_path(), &self.rules.outputs);
                 BlobFileWriter::new(output.map_err(BlobError::from)?)
             }
         };
         let (file, rules) = (self.open.insert(file), &self.rules);
-        let ranges = file.append_with(value, |payload, record| {
-            put(payload, record, adopted, rules, written, spent)
-        })?;
+        let ranges = file
+            .append_with(value, |body, record| put(body, record, adopted, rules, written, spent))?;
         let path = file.output().name.path();
         let descriptors = ranges.filter_map(|_, range| {
             *written.size.get_or_insert(0) += range.end - range.start;
@@ -163,13 +192,16 @@ impl ColumnFiles {
         Ok(descriptors)
     }
 
-    fn adopt(&mut self, value: &BlobValue<Payload>) -> Result<bool, BlobError> {
-        if let BlobValue::Scalar(Payload::Ready(Body::Staged(staged))) = value
+    fn adopt(&mut self, value: &BlobValue<Body>) -> Result<bool, BlobError> {
+        if let BlobValue::Scalar(Body::Staged(staged)) = value
             && let Content::Spilled { path: spill, .. } = staged.content()
             && staged.len() >= OWN_FILE_SIZE
-            && self.rules.uploader.is_none()
-            && let Some(output) =
-                Output::adopt(spill, SPILL_HEADER + staged.len(), self.new_path(), &self.rules)
+            && let Some(output) = OutputFile::adopt(
+                spill,
+                SPILL_HEADER + staged.len(),
+                self.new_path(),
+                &self.rules.outputs,
+            )
         {
             self.roll()?;
             self.open = Some(BlobFileWriter::new(output));
@@ -179,8 +211,8 @@ impl ColumnFiles {
     }
 
     fn new_path(&self) -> PathBuf {
-        let suffix = if self.rules.packs { "managed.blob" } else { "blob" };
-        self.folder.join(format!("{}{}.{suffix}", self.rules.prefix, uuid::Uuid::new_v4().simple()))
+        let suffix = if self.rules.packs { PACK } else { ".blob" };
+        self.folder.join(format!("{}{}{suffix}", self.rules.prefix, uuid::Uuid::new_v4().simple()))
     }
 
     fn roll(&mut self) -> Result<(), BlobError> {
@@ -215,20 +247,20 @@ impl ColumnFiles {
 
 /// Whether the element is there.
 fn put(
-    payload: Payload,
-    record: &mut Record<Output>,
+    body: Body,
+    record: &mut Record<OutputFile>,
     adopted: bool,
     rules: &FileRules,
     written: &mut Written,
     spent: &mut Vec<Staged>,
 ) -> Result<bool, AppendError> {
-    let failure = match payload {
-        Payload::Ready(Body::Null(failure)) => Some(failure),
-        Payload::Ready(Body::Inline(bytes)) => {
+    let failure = match body {
+        Body::Null(failure) => Some(failure),
+        Body::Inline(bytes) => {
             written.sha256 = rules.wants_sha256.then(|| Box::new(Sha256::digest(&bytes).into()));
             record.put(bytes).map(|()| None)?
         }
-        Payload::Ready(Body::Staged(staged)) => {
+        Body::Staged(staged) => {
             let length = staged.len();
             match staged.content() {
                 Content::Memory(chunks) => {
@@ -237,7 +269,7 @@ fn put(
                 Content::Spilled { crc, .. } if adopted => record.adopt(length, crc),
                 Content::Spilled { path, crc } => record.copy_hashed(length, crc, |output| {
                     rules.context.fail_point("stage.read")?;
-                    output.copy_spill(path, length)
+                    output.copy_from(path, SPILL_HEADER, length)
                 })?,
             }
             written.content_type =
@@ -246,7 +278,7 @@ fn put(
             spent.push(staged);
             None
         }
-        Payload::Streamed(mut chunks, ending) => {
+        Body::Streamed(mut chunks, ending) => {
             while let Some(chunk) = chunks.blocking_recv() {
                 record.put(chunk)?;
             }

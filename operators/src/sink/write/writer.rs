@@ -7,12 +7,12 @@ use arrow_schema::Schema;
 use blobflow_runtime::{Load, Saved, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
 
-use super::running::Running;
+use super::active::ActiveWriter;
 use super::sealed::SealedFiles;
-use crate::batch::SavedRows;
-use crate::sink::committer::Destination;
-use crate::sink::overlay;
-use crate::sink::routing::dispatch::{Dispatcher, Shipment};
+use crate::sink::destination::Destination;
+use crate::sink::overlay_refresh;
+use crate::sink::routing::dispatch::{Dispatcher, RoutedBatch};
+use blobflow_columns::batch::SavedRows;
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -24,7 +24,7 @@ pub struct BlobWriter {
     destination: Arc<Destination>,
     context: TaskContext,
     /// Made at the first rows, whose schema may be what creates the table.
-    running: Option<Running>,
+    active: Option<ActiveWriter>,
     last_sealed_epoch: u64,
 }
 
@@ -44,11 +44,11 @@ impl BlobWriter {
         routed: bool,
     ) -> Result<Self, TaskError> {
         if context.index() == 0 && destination.settings.overlay.is_some() {
-            context.spawn(overlay::follow(destination.clone(), context.clone()));
+            context.spawn(overlay_refresh::follow(destination.clone(), context.clone()));
         }
         let last_sealed_epoch = *destination.committed.borrow();
         let mut writer =
-            Self { destination, context: context.clone(), running: None, last_sealed_epoch };
+            Self { destination, context: context.clone(), active: None, last_sealed_epoch };
         let decode = |all: Vec<Stored>| -> Result<Vec<_>, TaskError> {
             let batches: Result<Vec<_>, _> =
                 all.iter().map(|Stored::V1(rows)| rows.decode()).collect();
@@ -58,33 +58,33 @@ impl BlobWriter {
         let Some(first) = all.first() else { return Ok(writer) };
         let rows = all.iter().map(|batch| batch.num_rows() as u64).sum();
         context.counter("restored.rows").set(rows);
-        let running = writer.running(first.schema_ref()).await?;
-        if !routed || running.dispatcher.is_free() {
+        let active = writer.running(first.schema_ref()).await?;
+        if !routed || active.dispatcher.is_free() {
             writer.write(decode(saved.share()?)?).await?;
             return Ok(writer);
         }
         // The rows go where the router would send them today, at today's parallelism.
         let mut router =
-            Dispatcher::new(&running.destination, running.plan.clone(), context.parallelism())?;
+            Dispatcher::new(&active.destination, active.plan.clone(), context.parallelism())?;
         for batch in &all {
-            let shipments = router.dispatch(batch, None)?.into_iter();
-            shipments
+            let routed_batches = router.dispatch(batch, None)?.into_iter();
+            routed_batches
                 .filter(|it| it.task() == context.index())
-                .try_for_each(|it| running.accept(it))?;
+                .try_for_each(|it| active.accept(it))?;
         }
         Ok(writer)
     }
 
-    pub(super) async fn accept(&mut self, shipment: Shipment) -> Result<(), TaskError> {
-        self.running(shipment.rows.schema_ref()).await?.accept(shipment)
+    pub(super) async fn accept(&mut self, routed: RoutedBatch) -> Result<(), TaskError> {
+        self.running(routed.rows.schema_ref()).await?.accept(routed)
     }
 
-    async fn running(&mut self, input: &Schema) -> Result<&mut Running, TaskError> {
-        Ok(match &mut self.running {
-            Some(running) => running,
+    async fn running(&mut self, input: &Schema) -> Result<&mut ActiveWriter, TaskError> {
+        Ok(match &mut self.active {
+            Some(active) => active,
             empty => {
                 let plan = self.destination.plan(input).await?;
-                empty.insert(Running::new(&self.destination, plan, &self.context)?)
+                empty.insert(ActiveWriter::new(&self.destination, plan, &self.context)?)
             }
         })
     }
@@ -97,41 +97,41 @@ impl SinkWriter for BlobWriter {
 
     async fn write(&mut self, batches: Vec<RecordBatch>) -> Result<(), TaskError> {
         for batch in batches {
-            let running = self.running(batch.schema_ref()).await?;
-            running
+            let active = self.running(batch.schema_ref()).await?;
+            active
                 .dispatcher
                 .dispatch(&batch, None)?
                 .into_iter()
-                .try_for_each(|it| running.accept(it))?;
+                .try_for_each(|it| active.accept(it))?;
         }
         Ok(())
     }
 
     async fn seal(&mut self, unfinished: &mut Snapshot) -> Result<Vec<SealedFiles>, TaskError> {
         self.last_sealed_epoch = unfinished.epoch();
-        let Some(running) = &mut self.running else { return Ok(Vec::new()) };
-        let sealed = running.seal(unfinished.epoch()).await?;
-        unfinished.put(&Stored::V1(running.ledger.save()?))?;
+        let Some(active) = &mut self.active else { return Ok(Vec::new()) };
+        let sealed = active.seal(unfinished.epoch()).await?;
+        unfinished.put(&Stored::V1(active.pending.save()?))?;
         Ok(vec![sealed])
     }
 
     fn load(&self) -> Load {
-        self.running.as_ref().map_or(Load::Idle, Running::load)
+        self.active.as_ref().map_or(Load::Idle, ActiveWriter::load)
     }
 
     fn end_of_input(&mut self) {
-        self.running.iter_mut().for_each(Running::end_of_input);
+        self.active.iter_mut().for_each(ActiveWriter::end_of_input);
     }
 
     async fn ready(&mut self) {
-        match &mut self.running {
-            Some(running) => running.ready().await,
+        match &mut self.active {
+            Some(active) => active.ready().await,
             None => std::future::pending().await,
         }
     }
 
     async fn advance(&mut self) -> Result<(), TaskError> {
-        let Some(running) = &mut self.running else { return Ok(()) };
-        running.advance(self.last_sealed_epoch).await
+        let Some(active) = &mut self.active else { return Ok(()) };
+        active.advance(self.last_sealed_epoch).await
     }
 }

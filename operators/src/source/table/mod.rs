@@ -11,8 +11,8 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
-use crate::lookup::{ReadError, Resolver};
-use crate::table::Table;
+use blobflow_table::Table;
+use blobflow_table::{ReadError, Resolver};
 use consumer::Consumer;
 use reader::{Position, Reader};
 

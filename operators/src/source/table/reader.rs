@@ -5,27 +5,24 @@ use std::sync::Arc;
 use arrow_array::{RecordBatch, StringArray};
 use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::{Counter, TaskContext};
-use futures::TryStreamExt;
-use futures::stream::BoxStream;
-use paimon::DataSplit;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Settings, TableSource};
-use crate::lookup::scan::{Change, Chunk, Mark, Scan};
-use crate::lookup::{ReadError, Resolver};
+use blobflow_table::{Change, Cursor, Scan, SnapshotMark};
+use blobflow_table::{ReadError, Resolver};
 
 /// It is stored in checkpoints.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Position {
     New,
     Inside(Progress),
-    After(Mark),
+    After(SnapshotMark),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Progress {
-    mark: Mark,
+    mark: SnapshotMark,
     /// All of the snapshot's rows are wanted, and not only those that it added.
     is_whole: bool,
     /// A hash of the parts' files. The counts below mean nothing for other parts.
@@ -51,18 +48,10 @@ pub(super) struct Reader {
     scan: Scan,
     resolver: Option<Resolver>,
     position: Position,
-    /// The parts of the snapshot that the position is inside.
-    parts: Vec<DataSplit>,
-    part: Option<OpenPart>,
+    /// In the snapshot that the position is inside.
+    cursor: Cursor,
     snapshot: Counter,
     skipped: Counter,
-}
-
-struct OpenPart {
-    chunks: BoxStream<'static, Result<Chunk, ReadError>>,
-    /// The latest chunk, which ends at this row of the part.
-    chunk: Option<Chunk>,
-    end: usize,
 }
 
 impl Reader {
@@ -86,9 +75,8 @@ impl Reader {
         let resolver = scan.resolver(settings.as_descriptor, "blob-as-descriptor", custom)?;
         let (snapshot, skipped) =
             (context.counter("snapshot"), context.counter("skipped_rewrites"));
-        let (parts, part) = (Vec::new(), None);
-        let mut reader =
-            Self { settings, scan, resolver, position, parts, part, snapshot, skipped };
+        let cursor = Cursor::new(&scan, Vec::new(), (0, 0));
+        let mut reader = Self { settings, scan, resolver, position, cursor, snapshot, skipped };
         match reader.position.clone() {
             Position::New => reader.start().await?,
             Position::Inside(progress) => reader.resume(progress).await?,
@@ -132,13 +120,17 @@ impl Reader {
             self.scan.check_history(&progress.mark).await?;
             self.scan.mark(progress.mark.id).await?;
         }
-        if self.plan(&progress.mark, progress.is_whole).await? != progress.plan {
+        if self
+            .plan(&progress.mark, progress.is_whole, (progress.parts_done, progress.rows_done))
+            .await?
+            != progress.plan
+        {
             return Err(ReadError::Replaced(self.settings.table.location().to_owned()));
         }
         Ok(())
     }
 
-    async fn follow(&mut self, mark: Mark) -> Result<(), ReadError> {
+    async fn follow(&mut self, mark: SnapshotMark) -> Result<(), ReadError> {
         while self.scan.check_history(&mark).await? == mark.id {
             tokio::time::sleep(self.settings.follow.unwrap_or_default()).await;
         }
@@ -149,7 +141,7 @@ impl Reader {
             Change::Rewritten(change) => {
                 let (table, snapshot) = (self.settings.table.location().to_owned(), next.id);
                 if !self.settings.skip_rewrites {
-                    return Err(ReadError::Rewritten { table, snapshot, change });
+                    return Err(ReadError::rewritten(table, snapshot, change));
                 }
                 tracing::warn!(table, snapshot, "skipping {change}");
                 self.skipped.add(1);
@@ -159,52 +151,44 @@ impl Reader {
         Ok(())
     }
 
-    async fn enter(&mut self, mark: Mark, is_whole: bool) -> Result<(), ReadError> {
-        let plan = self.plan(&mark, is_whole).await?;
-        self.settle(Progress { mark, is_whole, plan, parts_done: 0, rows_done: 0 });
+    async fn enter(&mut self, mark: SnapshotMark, is_whole: bool) -> Result<(), ReadError> {
+        let plan = self.plan(&mark, is_whole, (0, 0)).await?;
+        self.position =
+            Position::Inside(Progress { mark, is_whole, plan, parts_done: 0, rows_done: 0 });
         Ok(())
     }
 
-    fn settle(&mut self, progress: Progress) {
-        if progress.parts_done < self.parts.len() {
-            self.position = Position::Inside(progress);
-        } else {
-            self.pass(progress.mark);
-        }
-    }
-
-    fn pass(&mut self, mark: Mark) {
+    fn pass(&mut self, mark: SnapshotMark) {
         self.snapshot.set(mark.id.cast_unsigned());
-        (self.position, self.parts) = (Position::After(mark), Vec::new());
+        self.position = Position::After(mark);
+        self.cursor = Cursor::new(&self.scan, Vec::new(), (0, 0));
     }
 
-    /// Finds a snapshot's parts, and returns their hash.
-    async fn plan(&mut self, mark: &Mark, is_whole: bool) -> Result<u64, ReadError> {
-        self.parts = match is_whole {
+    /// Puts the cursor at `place` in a snapshot's parts, and returns their hash.
+    async fn plan(
+        &mut self,
+        mark: &SnapshotMark,
+        is_whole: bool,
+        place: (usize, usize),
+    ) -> Result<u64, ReadError> {
+        let parts = match is_whole {
             true => self.scan.plan_whole(mark.id).await?,
             false => self.scan.plan_added(mark.id).await?,
         };
         let mut hash = Xxh3::new();
-        for part in &self.parts {
+        for part in &parts {
             let mut names: Vec<_> = part.data_files().iter().map(|it| &*it.file_name).collect();
             names.sort_unstable();
             hash.update(names.join("/").as_bytes());
             hash.update(b"\n");
         }
+        self.cursor = Cursor::new(&self.scan, parts, place);
         Ok(hash.digest())
     }
 
     async fn read(&mut self, mut progress: Progress) -> Result<Option<RecordBatch>, ReadError> {
-        let part = match &mut self.part {
-            Some(part) => part,
-            none => {
-                let chunks = self.scan.read(&self.parts[progress.parts_done])?;
-                none.insert(OpenPart { chunks, chunk: None, end: 0 })
-            }
-        };
-        let Some((mut rows, kinds)) = part.rest_after(progress.rows_done).await? else {
-            self.part = None;
-            self.settle(Progress { parts_done: progress.parts_done + 1, rows_done: 0, ..progress });
+        let Some((mut rows, kinds)) = self.cursor.peek().await? else {
+            self.pass(progress.mark);
             return Ok(None);
         };
         if let Some(resolver) = &self.resolver {
@@ -213,25 +197,10 @@ impl Reader {
         if self.settings.follow.is_some() && self.scan.has_primary_key() {
             rows = with_kinds(rows, kinds)?;
         }
-        progress.rows_done += rows.num_rows();
-        self.settle(progress);
+        self.cursor.advance(rows.num_rows());
+        (progress.parts_done, progress.rows_done) = self.cursor.place();
+        self.position = Position::Inside(progress);
         Ok(Some(rows))
-    }
-}
-
-impl OpenPart {
-    /// The rest of the chunk that holds the first row after `rows`.
-    async fn rest_after(&mut self, rows: usize) -> Result<Option<Chunk>, ReadError> {
-        while self.end <= rows {
-            self.chunk = self.chunks.try_next().await?;
-            let Some((batch, _)) = &self.chunk else { break };
-            self.end += batch.num_rows();
-        }
-        Ok(self.chunk.as_ref().map(|(batch, kinds)| {
-            let count = self.end - rows;
-            let start = batch.num_rows() - count;
-            (batch.slice(start, count), kinds.as_ref().map(|kinds| kinds.slice(start, count)))
-        }))
     }
 }
 

@@ -1,0 +1,51 @@
+//! Slows fetching down to the speed of what comes after it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio::sync::Notify;
+
+/// The bytes that are fetched and wait for the disk or the processor. New requests wait while there are many, since
+/// their bodies would only spill and be written twice.
+pub struct Backlog {
+    bytes: AtomicU64,
+    limit: u64,
+    shrunk: Notify,
+}
+
+impl Backlog {
+    /// Requests wait above `limit` bytes.
+    pub fn new(limit: u64) -> Arc<Self> {
+        Arc::new(Self { bytes: AtomicU64::new(0), limit, shrunk: Notify::new() })
+    }
+
+    pub(super) fn add(&self, bytes: u64) {
+        self.bytes.fetch_add(bytes, Ordering::AcqRel);
+    }
+
+    /// Call it once the bytes are written and their stages released.
+    pub fn remove(&self, bytes: u64) {
+        if self.bytes.fetch_sub(bytes, Ordering::AcqRel) > self.limit {
+            self.shrunk.notify_waiters();
+        }
+    }
+
+    /// Whether there is time to let more rows gather before a write.
+    pub fn is_small(&self) -> bool {
+        !self.is_worth_releasing(self.bytes.load(Ordering::Acquire))
+    }
+
+    /// Whether a writer that holds this many bytes should flush, to let requests go on.
+    pub fn is_worth_releasing(&self, bytes: u64) -> bool {
+        bytes > self.limit / 4
+    }
+
+    pub(super) async fn room(&self) {
+        while self.bytes.load(Ordering::Acquire) > self.limit {
+            let shrunk = self.shrunk.notified();
+            if self.bytes.load(Ordering::Acquire) > self.limit {
+                shrunk.await;
+            }
+        }
+    }
+}

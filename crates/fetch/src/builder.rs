@@ -1,0 +1,290 @@
+//! Sets a fetcher up, and checks its settings once.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::fetcher::Fetcher;
+use super::objects::Objects;
+use super::opener::Opener;
+use super::settings::{self, ProxyChoice, SettingError, Settings};
+use blobflow_storage::{SCHEMES, Storage};
+
+/// Stands for "no limit", and can still be added to an instant.
+const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// Sets up a [`Fetcher`].
+#[must_use]
+pub struct FetcherBuilder(pub(super) Settings);
+
+impl Default for FetcherBuilder {
+    fn default() -> Self {
+        Self(Settings {
+            concurrency: None,
+            host_concurrency: 64,
+            timeout: Duration::from_secs(600),
+            connect_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(30),
+            retries: 3,
+            backoff: Duration::from_millis(250),
+            max_size: 16 << 30,
+            max_failure_ratio: 0.9,
+            memory: 256 << 20,
+            spill_threshold: 1 << 20,
+            allowed_dirs: Vec::new(),
+            allowed_buckets: Vec::new(),
+            storage: Storage::default(),
+            public_only: false,
+            openers: HashMap::new(),
+            host_rate: None,
+            bandwidth: None,
+            dns_servers: Vec::new(),
+            user_agent: concat!("blobflow/", env!("CARGO_PKG_VERSION")).into(),
+            headers: Vec::new(),
+            proxy: ProxyChoice::Environment,
+            ca_certs: Vec::new(),
+            insecure: false,
+            robots_tags: vec!["noai".into(), "noimageai".into()],
+            robots_txt: false,
+            robots_lifetime: Duration::from_secs(24 * 3600),
+            keep_encoding: false,
+            rules: BTreeMap::new(),
+        })
+    }
+}
+
+impl Fetcher {
+    /// Starts from the defaults.
+    pub fn builder() -> FetcherBuilder {
+        FetcherBuilder::default()
+    }
+}
+
+impl FetcherBuilder {
+    /// Fetches in flight at most. It is lowered to fit the descriptor limit.
+    ///
+    /// The default is one for each 128 KiB of [`memory`](Self::memory), from 512 to 2,048.
+    pub fn concurrency(mut self, fetches: usize) -> Self {
+        self.0.concurrency = Some(fetches);
+        self
+    }
+
+    /// Fetches in flight at most for one scheme, host and port (64).
+    pub fn host_concurrency(mut self, fetches: usize) -> Self {
+        self.0.host_concurrency = fetches;
+        self
+    }
+
+    /// One object's deadline from its first request, retries included (10 minutes).
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.0.timeout = timeout.min(A_CENTURY);
+        self
+    }
+
+    /// The time to connect, with the TLS handshake (10 seconds).
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.0.connect_timeout = timeout.min(A_CENTURY);
+        self
+    }
+
+    /// The longest silence in a response (30 seconds).
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.0.idle_timeout = timeout.min(A_CENTURY);
+        self
+    }
+
+    /// Further tries after a connection error, 408, 429 or a transient 5xx (3).
+    /// A cut body has five recoveries apart from these.
+    pub fn retries(mut self, retries: u32) -> Self {
+        self.0.retries = retries;
+        self
+    }
+
+    /// The delay before the first retry (250 ms). It doubles up to 32 times this, with jitter.
+    pub fn backoff(mut self, delay: Duration) -> Self {
+        self.0.backoff = delay.min(Duration::from_secs(3600));
+        self
+    }
+
+    /// The largest object in decoded bytes (16 GiB). A larger one is a fetch failure.
+    pub fn max_size(mut self, bytes: u64) -> Self {
+        self.0.max_size = bytes;
+        self.with_rule(settings::MAX_SIZE, bytes)
+    }
+
+    /// Fails the job when more than this share of the last 1,000 fetches were fetch failures
+    /// (0.9). A ratio of 1 never does.
+    pub fn max_failure_ratio(mut self, ratio: f64) -> Self {
+        self.0.max_failure_ratio = ratio;
+        self
+    }
+
+    /// The memory that all staged bodies share (256 MiB). Beyond it they spill early.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.0.memory = bytes;
+        self
+    }
+
+    /// The largest body that is staged in memory (1 MiB).
+    pub fn spill_threshold(mut self, bytes: u64) -> Self {
+        self.0.spill_threshold = bytes;
+        self
+    }
+
+    /// Lets paths and `file:` URLs be read under `dir`, with symlinks resolved. Repeatable.
+    pub fn allow_files(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.0.allowed_dirs.push(dir.into());
+        self
+    }
+
+    /// Lets objects be read in `s3://BUCKET`, or only under `s3://BUCKET/FOLDER`. Repeatable.
+    pub fn allow_bucket(mut self, url: impl Into<String>) -> Self {
+        self.0.allowed_buckets.push(url.into());
+        self
+    }
+
+    /// The endpoint and the credentials for the allowed buckets.
+    pub fn storage(mut self, storage: Storage) -> Self {
+        self.0.storage = storage;
+        self
+    }
+
+    /// Refuses loopback and private addresses. Link-local ones are always refused.
+    pub fn public_only(mut self, public_only: bool) -> Self {
+        self.0.public_only = public_only;
+        self.with_rule(settings::PUBLIC_ONLY, public_only)
+    }
+
+    /// Has `opener` read the URIs that start with `name:`.
+    pub fn scheme(mut self, name: &str, opener: impl Opener) -> Self {
+        self.0.openers.insert(name.to_ascii_lowercase(), Arc::new(opener));
+        self
+    }
+
+    /// Requests a second at most for each host. There is no limit by default.
+    pub fn host_rate(mut self, requests_per_second: f64) -> Self {
+        self.0.host_rate = Some(requests_per_second);
+        self
+    }
+
+    /// Body bytes a second at most, over all hosts. There is no limit by default.
+    pub fn bandwidth(mut self, bytes_per_second: u64) -> Self {
+        self.0.bandwidth = Some(bytes_per_second);
+        self
+    }
+
+    /// Asks this name server in place of the system's. Repeatable.
+    pub fn dns_server(mut self, server: SocketAddr) -> Self {
+        self.0.dns_servers.push(server);
+        self
+    }
+
+    /// The `User-Agent` (`blobflow/VERSION`). Its first word is our name in robots rules.
+    pub fn user_agent(mut self, user_agent: impl Into<String>) -> Self {
+        self.0.user_agent = user_agent.into();
+        self
+    }
+
+    /// Sends a header to `host` alone, which is `NAME`, `NAME:PORT` or `*.DOMAIN`. Repeatable.
+    pub fn header(mut self, host: &str, name: &str, value: &str) -> Self {
+        self.0.headers.push([host, name, value].map(|part| part.trim().to_owned()));
+        self
+    }
+
+    /// Sends every request through this HTTP proxy, whatever the proxy variables say.
+    pub fn proxy(mut self, url: impl Into<String>) -> Self {
+        self.0.proxy = ProxyChoice::Url(url.into());
+        self
+    }
+
+    /// Ignores `HTTP_PROXY`, `HTTPS_PROXY` and `ALL_PROXY`.
+    pub fn no_proxy(mut self) -> Self {
+        self.0.proxy = ProxyChoice::None;
+        self
+    }
+
+    /// Trusts the certificates in this PEM file, besides the system's. Repeatable.
+    pub fn ca_cert(mut self, file: impl Into<PathBuf>) -> Self {
+        self.0.ca_certs.push(file.into());
+        self
+    }
+
+    /// Accepts any certificate, so that anyone on the network path can pose as any host.
+    pub fn insecure(mut self, insecure: bool) -> Self {
+        self.0.insecure = insecure;
+        self
+    }
+
+    /// The `X-Robots-Tag` directives that opt out (`noai` and `noimageai`). Empty means none.
+    pub fn robots_tags(mut self, tags: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let tags = tags.into_iter().map(|tag| tag.as_ref().trim().to_ascii_lowercase());
+        self.0.robots_tags = tags.filter(|tag| !tag.is_empty()).collect();
+        let tags = self.0.robots_tags.join(",");
+        self.with_rule(settings::ROBOTS_TAGS, tags)
+    }
+
+    /// Reads each host's `robots.txt` and obeys it. Off by default.
+    pub fn robots_txt(mut self, obey: bool) -> Self {
+        self.0.robots_txt = obey;
+        self.with_rule(settings::ROBOTS_TXT, obey)
+    }
+
+    /// Stores a body as it was sent, without undoing its `Content-Encoding`. Some servers label a
+    /// `.tar.gz` that way, and its published hash is of the compressed bytes. Off by default.
+    pub fn keep_encoding(mut self, keep: bool) -> Self {
+        self.0.keep_encoding = keep;
+        self.with_rule(settings::KEEP_ENCODING, keep)
+    }
+
+    fn with_rule(mut self, name: &'static str, value: impl Display) -> Self {
+        self.0.rules.insert(name, value.to_string());
+        self
+    }
+
+    /// Checks the settings. It needs no runtime and opens no connection.
+    pub fn build(self) -> Result<Fetcher, SettingError> {
+        let mut settings = self.0;
+        let positive = [
+            ("`FetcherBuilder::concurrency`", settings.concurrency != Some(0)),
+            ("`FetcherBuilder::host_concurrency`", settings.host_concurrency > 0),
+            ("`FetcherBuilder::timeout`", !settings.timeout.is_zero()),
+            ("`FetcherBuilder::connect_timeout`", !settings.connect_timeout.is_zero()),
+            ("`FetcherBuilder::idle_timeout`", !settings.idle_timeout.is_zero()),
+            ("`FetcherBuilder::host_rate`", settings.host_rate.is_none_or(|rate| rate > 0.0)),
+            ("`FetcherBuilder::bandwidth`", settings.bandwidth != Some(0)),
+        ];
+        if let Some((setting, _)) = positive.into_iter().find(|(_, holds)| !holds) {
+            return Err(SettingError::new(setting, "it must be more than zero"));
+        }
+        if !(0.0..=1.0).contains(&settings.max_failure_ratio) {
+            return Err(SettingError::new(
+                "`FetcherBuilder::max_failure_ratio`",
+                "it must be from 0 to 1",
+            ));
+        }
+        for name in settings.openers.keys() {
+            let parsed = url::Url::parse(&format!("{name}://host/"));
+            let is_scheme = parsed.is_ok_and(|url| url.scheme() == name);
+            if !is_scheme || matches!(name.as_str(), "http" | "https" | "file") {
+                let problem = format!("`{name}` is built in, or is no name for a URL scheme");
+                return Err(SettingError::new("scheme", problem));
+            }
+        }
+        let objects = Objects::new(&settings.storage, &settings.allowed_buckets)?;
+        for scheme in SCHEMES {
+            settings.openers.entry((*scheme).into()).or_insert_with(|| Arc::new(objects.clone()));
+        }
+        for dir in &mut settings.allowed_dirs {
+            *dir = dir.canonicalize().map_err(|error| {
+                SettingError::new(
+                    "`FetcherBuilder::allow_files`",
+                    format!("{}: {error}", dir.display()),
+                )
+            })?;
+        }
+        Fetcher::new(settings, Default::default())
+    }
+}

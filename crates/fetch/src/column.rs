@@ -1,0 +1,127 @@
+//! From a column of URLs, descriptors or bytes to each row's elements.
+
+use std::sync::Arc;
+
+use arrow_array::ArrayRef;
+use arrow_array::cast::AsArray;
+use arrow_buffer::Buffer;
+use arrow_cast::display::array_value_to_string;
+use arrow_schema::{ArrowError, DataType, Field};
+use bytes::Bytes;
+
+use super::element::Element;
+use super::target::Location;
+use blobflow_blob::{BlobValue, Descriptor, Layout, arrays};
+use blobflow_columns::batch::cast_strictly;
+
+/// Reads one column's values.
+#[derive(Clone, Debug)]
+pub struct ColumnReader {
+    /// The column is cast to this, with `Utf8` or `LargeBinary` elements.
+    data_type: DataType,
+    key_type: Option<Arc<DataType>>,
+    inline: bool,
+}
+
+impl ColumnReader {
+    /// Reads `source` into the layout and keys of `target`. With `inline` the elements are the
+    /// bytes themselves. Otherwise text is a URL and binary is a descriptor: nothing is guessed.
+    pub fn new(source: &Field, target: &Field, inline: bool) -> Result<Self, String> {
+        let ((layout, _, element), (wanted, key_type, _)) =
+            (arrays::shape(source), arrays::shape(target));
+        let element = match element.data_type() {
+            DataType::Dictionary(_, values) => values,
+            plain => plain,
+        };
+        let is_text = element.is_string() || element.is_null();
+        if !is_text && !element.is_binary() {
+            let expected = if inline { "bytes" } else { "URLs or descriptors" };
+            return Err(format!("it holds {}, not {expected}", source.data_type()));
+        }
+        if layout != wanted {
+            return Err(format!(
+                "its layout is {layout:?} and `{}`'s is {wanted:?}",
+                target.name()
+            ));
+        }
+        if let Some(key) = key_type.filter(|key| !arrays::is_key_type(key)) {
+            return Err(format!("Paimon has no MAP of BLOBs with {key} keys"));
+        }
+        let element = if is_text && !inline { DataType::Utf8 } else { DataType::LargeBinary };
+        let data_type = arrays::with_elements(target, element);
+        Ok(Self { data_type, key_type: key_type.cloned().map(Arc::new), inline })
+    }
+
+    /// Each row's value. A NULL or blank URL is NULL.
+    pub fn read(&self, column: &ArrayRef) -> Result<Vec<BlobValue<Element>>, ArrowError> {
+        let column = cast_strictly(column, &self.data_type)?;
+        let elements = arrays::elements(&column);
+        let read_row = |row| {
+            let positions = arrays::positions(&column, row)?;
+            let labels = self.labels(&positions)?;
+            Ok(positions.filter_map(|nth, at| {
+                let label = labels.get(nth).cloned();
+                Some(Element::new(self.location(elements, at)?, label))
+            }))
+        };
+        (0..column.len()).map(read_row).collect()
+    }
+
+    fn location(&self, elements: &ArrayRef, at: usize) -> Option<Location> {
+        if let Some(urls) = elements.as_string_opt::<i32>() {
+            let url = urls.value(at).trim_matches(is_invisible);
+            return (!url.is_empty()).then(|| Location::Url(url.to_owned()));
+        }
+        let binary = elements.as_binary::<i64>();
+        Some(if self.inline {
+            let start = binary.value_offsets()[at] as usize;
+            let shared = binary.values().slice_with_length(start, binary.value(at).len());
+            Location::Inline(Bytes::from_owner(ArrowBytes(shared)))
+        } else {
+            match Descriptor::from_bytes(binary.value(at)) {
+                Ok(descriptor) => Location::Descriptor(descriptor),
+                Err(error) => Location::Malformed(error.to_string()),
+            }
+        })
+    }
+
+    /// What the error column calls each element of a collection.
+    fn labels(&self, value: &BlobValue<usize>) -> Result<Vec<Box<str>>, ArrowError> {
+        let (entries, key_type) = match (value, &self.key_type) {
+            (BlobValue::Map(entries), Some(key_type)) => (entries, key_type),
+            (BlobValue::Array(all), _) => {
+                return Ok((0..all.len()).map(|nth| nth.to_string().into()).collect());
+            }
+            _ => return Ok(Vec::new()),
+        };
+        let keys: Vec<_> = entries.iter().map(|it| it.0.as_deref().unwrap_or_default()).collect();
+        let shown = arrays::decode_keys(&keys, key_type)?;
+        let mut seen = std::collections::HashSet::new();
+        let label = |nth| match array_value_to_string(&shown, nth)? {
+            key if seen.insert(keys[nth]) => Ok(format!("{key:?}").into()),
+            key => {
+                Err(ArrowError::InvalidArgumentError(format!("a MAP has the key {key:?} twice")))
+            }
+        };
+        (0..keys.len()).map(label).collect()
+    }
+
+    /// Whether the values are scalars, arrays or maps.
+    pub fn layout(&self) -> Layout {
+        arrays::shape(&Field::new("", self.data_type.clone(), true)).0
+    }
+}
+
+/// White space, and the marks of direction, joining and byte order that come with pasted text.
+fn is_invisible(letter: char) -> bool {
+    letter.is_whitespace()
+        || matches!(letter, '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+}
+
+struct ArrowBytes(Buffer);
+
+impl AsRef<[u8]> for ArrowBytes {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}

@@ -1,0 +1,102 @@
+//! Takes a body's bytes from any source, and holds them to the size limit and the digest.
+
+use bytes::Bytes;
+use bytesize::ByteSize;
+use tokio::sync::mpsc::Sender;
+
+use super::digest::{Digests, Sha256Sum};
+use super::error::{Fault, LinkError, Reason, cut_short};
+use super::stage::{Stage, Traits};
+
+/// Where accepted bytes go.
+pub(super) enum Output<'a, 'task> {
+    Stage(&'a mut Stage<'task>),
+    /// Bytes sent here cannot be read back, so a running hash stands in for them.
+    Direct(&'a Sender<Bytes>),
+}
+
+pub(super) struct Destination<'a, 'task> {
+    output: Output<'a, 'task>,
+    digests: Digests,
+    max_size: u64,
+    len: u64,
+    declared: Option<u64>,
+    pub content_type: Option<Box<str>>,
+}
+
+impl<'a, 'task> Destination<'a, 'task> {
+    pub fn new(output: Output<'a, 'task>, mut digests: Digests, max_size: u64) -> Self {
+        if matches!(output, Output::Direct(_)) {
+            digests.enable_sha256();
+        }
+        Self { output, digests, max_size, len: 0, declared: None, content_type: None }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn declared(&self) -> Option<u64> {
+        self.declared
+    }
+
+    /// Sets the length that the body must have.
+    pub fn declare(&mut self, length: u64) -> Result<(), LinkError> {
+        self.declared = Some(length);
+        self.check_size(length)
+    }
+
+    pub async fn push(&mut self, chunk: Bytes) -> Result<(), Fault> {
+        if chunk.is_empty() {
+            return Ok(());
+        }
+        let len = self.len + chunk.len() as u64;
+        self.check_size(len)?;
+        if let Some(declared) = self.declared.filter(|&declared| len > declared) {
+            let detail = format!("expected {declared} bytes, received more");
+            return Err(Fault::link(Reason::Body, detail));
+        }
+        self.digests.update(&chunk);
+        let to_come = self.declared.map(|declared| declared - self.len);
+        self.len = len;
+        match &mut self.output {
+            Output::Stage(stage) => stage.push(chunk, to_come).await,
+            // The receiver goes away only when its task is ending, for a cause that it reports.
+            Output::Direct(output) => output.send(chunk).await.map_err(|_| Fault::Cancelled),
+        }
+    }
+
+    /// The hash of the bytes accepted so far.
+    pub async fn sha256(&mut self) -> Result<Sha256Sum, Fault> {
+        match (self.digests.sha256(), &mut self.output) {
+            (None, Output::Stage(stage)) => stage.sha256().await,
+            (running, _) => Ok(running.unwrap_or_default()),
+        }
+    }
+
+    pub fn check_length(&self) -> Result<(), LinkError> {
+        match self.declared {
+            Some(declared) if declared != self.len => Err(cut_short(declared, self.len)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks a body that has ended.
+    pub fn finish(&mut self) -> Result<Traits, LinkError> {
+        self.check_length()?;
+        self.digests.verify()?;
+        Ok(Traits {
+            content_type: self.content_type.take(),
+            sha256: self.digests.sha256(),
+            ..Traits::default()
+        })
+    }
+
+    fn check_size(&self, size: u64) -> Result<(), LinkError> {
+        if size <= self.max_size {
+            return Ok(());
+        }
+        let detail = format!("larger than the limit of {}", ByteSize(self.max_size));
+        Err(LinkError::new(Reason::TooLarge, detail))
+    }
+}

@@ -1,0 +1,96 @@
+//! One URL, descriptor or inline value of a row, before and after its fetch.
+
+use bytes::Bytes;
+use tokio::sync::{mpsc, oneshot};
+
+use super::error::{LinkError, Reason};
+use super::stage::Staged;
+use super::target::Location;
+use super::transform::{Call, Values};
+use blobflow_blob::ErrorLine;
+
+/// Something to fetch.
+pub struct Element {
+    /// Where its bytes are.
+    pub location: Location,
+    /// Its position or key in a collection, as the error column shows it.
+    pub label: Option<Box<str>>,
+    pub(super) digest: Option<Box<str>>,
+    pub(super) transform: Option<Box<Call>>,
+}
+
+impl Element {
+    pub(super) fn new(location: Location, label: Option<Box<str>>) -> Self {
+        Self { location, label, digest: None, transform: None }
+    }
+
+    /// Makes a body without this hash, in hex or base64, a fetch failure. A blank one is not checked.
+    pub fn expect_digest(&mut self, text: Option<&str>) {
+        self.digest = text.map(str::trim).filter(|it| !it.is_empty()).map(Box::from);
+    }
+
+    /// Passes the body through a transform.
+    pub fn transform(&mut self, call: Call) {
+        self.transform = Some(call.into());
+    }
+
+    /// Inline bytes pass straight through, unless they are to be transformed.
+    pub(super) fn is_fetched(&self) -> bool {
+        self.transform.is_some() || !matches!(self.location, Location::Inline(_))
+    }
+}
+
+/// An element that has ended without ending its task.
+pub enum Body {
+    /// Bytes that were in the row.
+    Inline(Bytes),
+    /// A whole body, in memory or in a spill file.
+    Staged(Staged),
+    /// The chunks as they arrive, and then whether the element is NULL after all. If that answer
+    /// never comes, the sender has failed and reports why.
+    Streamed(mpsc::Receiver<Bytes>, oneshot::Receiver<Option<Failure>>),
+    /// A dead link or a filtered body.
+    Null(Failure),
+}
+
+impl Body {
+    /// Whether a transform gave values for it.
+    pub fn is_transformed(&self) -> bool {
+        matches!(self, Self::Staged(staged) if !staged.values().is_empty())
+    }
+
+    /// What a transform said about it. `None` if it is NULL.
+    pub fn values(&self) -> Option<Values> {
+        let Self::Staged(staged) = self else { return None };
+        Some(staged.values().clone())
+    }
+
+    /// The bytes that it holds now.
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u64,
+            Self::Staged(staged) => staged.len(),
+            Self::Streamed(..) | Self::Null(_) => 0,
+        }
+    }
+}
+
+/// Why an element is NULL.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    /// The class of the failure.
+    pub reason: Reason,
+    line: String,
+}
+
+impl Failure {
+    pub(super) fn new(label: Option<&str>, error: &LinkError) -> Self {
+        Self { reason: error.reason(), line: ErrorLine::format(label, error) }
+    }
+
+    /// An error column's value: one line for each failed element.
+    pub fn describe(failures: &[Self]) -> Option<String> {
+        let lines: Vec<_> = failures.iter().map(|failure| failure.line.as_str()).collect();
+        (!lines.is_empty()).then(|| lines.join("\n"))
+    }
+}

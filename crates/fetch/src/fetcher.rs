@@ -1,0 +1,87 @@
+//! The handle on what all the fetches of a process share.
+
+use std::fmt;
+use std::sync::Arc;
+
+use blobflow_runtime::TaskContext;
+use tokio::sync::Semaphore;
+
+use super::budget::Budget;
+use super::error::NullPolicy;
+use super::hosts::{FailuresByHost, Hosts};
+use super::http::Web;
+use super::limits::{Limits, default_concurrency};
+use super::outage::OutageGuard;
+use super::session::Session;
+use super::settings::{SettingError, Settings};
+use super::shared::Shared;
+use super::transform_pool::TransformPool;
+
+/// The slots, connections and memory budget for fetching. Clones share them, so make one for
+/// the process and give it to every operator that fetches.
+#[derive(Clone)]
+pub struct Fetcher(pub(super) Arc<Shared>);
+
+impl Fetcher {
+    pub(super) fn new(settings: Settings, failures: FailuresByHost) -> Result<Self, SettingError> {
+        let wanted = settings.concurrency.unwrap_or(default_concurrency(settings.memory));
+        let limits = Limits::of_process(wanted);
+        if limits.fetches < wanted {
+            tracing::info!("`ulimit -n` leaves room for {} fetches at once", limits.fetches);
+        }
+        let budget = Budget::new(settings.memory);
+        Ok(Self(Arc::new(Shared {
+            hosts: Hosts::new(&settings, limits.fetches, failures),
+            web: Web::new(&settings, limits)?,
+            transforms: TransformPool::new(settings.memory, &budget),
+            budget,
+            spill_writes: Semaphore::new(limits.spill_writes).into(),
+            outage: OutageGuard::new(settings.max_failure_ratio, 8 * settings.backoff).into(),
+            limits,
+            settings,
+        })))
+    }
+
+    /// Up to `count` hosts with the most missing objects and fetch failures, worst first.
+    /// The counts are exact for up to 4,096 failing hosts, and lower bounds beyond that.
+    pub fn top_failing_hosts(&self, count: usize) -> Vec<(String, u64)> {
+        self.0.hosts.top_failing(count)
+    }
+
+    /// One task's use of the fetcher, for its queue.
+    #[doc(hidden)]
+    pub fn session(&self, context: &TaskContext, policy: NullPolicy) -> Session {
+        Session::new(self.0.clone(), context, policy)
+    }
+
+    /// The fetches in flight at most, after sizing to the descriptor limit.
+    #[doc(hidden)]
+    pub fn concurrency(&self) -> usize {
+        self.0.limits.fetches
+    }
+
+    /// The rows that may have started. Most wait for a slot, which lets other hosts' rows pass a
+    /// busy host's.
+    #[doc(hidden)]
+    pub fn look_ahead(&self) -> usize {
+        16_384.clamp(4 * self.concurrency(), 16 * self.concurrency())
+    }
+
+    /// The budget for staged bodies, in bytes.
+    #[doc(hidden)]
+    pub fn memory(&self) -> u64 {
+        self.0.settings.memory
+    }
+
+    /// Whether it reads `robots.txt`.
+    #[doc(hidden)]
+    pub fn obeys_robots_txt(&self) -> bool {
+        self.0.settings.robots_txt
+    }
+}
+
+impl fmt::Debug for Fetcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fetcher").field("concurrency", &self.concurrency()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,114 @@
+//! Reads local files, under the allowed directories alone.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use blobflow_runtime::TaskContext;
+use rustix::fs::{Mode, OFlags};
+
+use super::destination::Destination;
+use super::error::{Fault, LinkError, LocalFault, Reason, cut_short};
+use super::range::ByteRange;
+use super::spill::open_patiently;
+use super::task::Task;
+use super::watch::Watch;
+
+const READ_SIZE: u64 = 256 << 10;
+
+pub(super) async fn read(
+    task: &Task,
+    path: &Path,
+    range: Option<ByteRange>,
+    destination: &mut Destination<'_, '_>,
+) -> Result<(), Fault> {
+    let result = copy(task, path, range, destination).await;
+    if result.is_err() {
+        task.open_source.forget(path);
+    }
+    if !matches!(result, Ok(()) | Err(Fault::Link(_))) {
+        return result;
+    }
+    let closed = task.context.fail_point("source.close");
+    closed.map_err(|error| LocalFault::new("close the source", error, "Check its disk"))?;
+    result
+}
+
+async fn copy(
+    task: &Task,
+    path: &Path,
+    range: Option<ByteRange>,
+    destination: &mut Destination<'_, '_>,
+) -> Result<(), Fault> {
+    let settings = &task.shared.settings;
+    let mut watch = Watch::start(settings.timeout);
+    let (shared, context) = (task.shared.clone(), task.context.clone());
+    let (source, path) = (task.open_source.clone(), path.to_owned());
+    let open = move || -> Result<_, Fault> {
+        let open = || open_allowed(&context, &path, &shared.settings.allowed_dirs);
+        let file = if range.is_some() { source.get_or_open(&path, open) } else { open() }?;
+        let metadata = file.metadata().map_err(unreadable)?;
+        if !metadata.is_file() {
+            return Err(Fault::link(Reason::Unreadable, "not a regular file"));
+        }
+        Ok((file, metadata.len()))
+    };
+    let (file, size) = watch.limit(settings.timeout, task.context.blocking(open)).await???;
+
+    let ByteRange { offset, length } = range.unwrap_or_default();
+    let Some(available) = size.checked_sub(offset) else {
+        return Err(Fault::link(Reason::Body, format!("offset {offset} is past the file's end")));
+    };
+    let length = length.unwrap_or(available);
+    if length > available {
+        return Err(cut_short(length, available).into());
+    }
+    destination.declare(length)?;
+    while destination.len() < length {
+        let (file, done) = (file.clone(), destination.len());
+        // Allocated here, since each of the many blocking threads would keep a heap of freed pieces.
+        let mut piece = vec![0; (length - done).min(READ_SIZE) as usize];
+        let read = task
+            .context
+            .blocking(move || file.read_exact_at(&mut piece, offset + done).map(|()| piece));
+        let piece = watch.limit(settings.timeout, read).await??.map_err(unreadable)?;
+        destination.push(piece.into()).await?;
+    }
+    Ok(())
+}
+
+fn open_allowed(context: &TaskContext, path: &Path, dirs: &[PathBuf]) -> Result<Arc<File>, Fault> {
+    let is_allowed = |real: &Path| dirs.iter().any(|dir| real.starts_with(dir));
+    let refused =
+        || Fault::link(Reason::Refused, "the path is not under a folder that lists may name");
+    if dirs.is_empty() {
+        return Err(refused());
+    }
+    let path = std::path::absolute(path).map_err(unreadable)?;
+    let real = match path.canonicalize() {
+        Ok(real) if is_allowed(&real) => real,
+        Ok(_) => return Err(refused()),
+        // A list must not learn which files exist elsewhere.
+        Err(error) => {
+            let nearest = path.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
+            let inside = nearest.is_some_and(|real| is_allowed(&real));
+            return Err(if inside { unreadable(error).into() } else { refused() });
+        }
+    };
+    // Without NONBLOCK, opening a named pipe would wait for a writer.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+    let open = || Ok(rustix::fs::open(&real, flags, Mode::empty())?.into());
+    Ok(Arc::new(open_patiently(context, open)?.map_err(unreadable)?))
+}
+
+fn unreadable(error: io::Error) -> LinkError {
+    match error.kind() {
+        ErrorKind::NotFound | ErrorKind::NotADirectory => {
+            LinkError::new(Reason::NotFound, "no such file")
+        }
+        ErrorKind::UnexpectedEof => LinkError::new(Reason::Body, "the file shrank during the read"),
+        _ => LinkError::new(Reason::Unreadable, error.to_string()),
+    }
+}

@@ -1,0 +1,173 @@
+//! Undoes the content coding of a body that came encoded although we asked for none.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use async_compression::tokio::bufread::{
+    BrotliDecoder, DeflateDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder,
+};
+use async_compression::zstd::DParameter;
+use bytes::Bytes;
+use futures::StreamExt;
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, BufReader};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::transport::{Cut, Response};
+use crate::error::{LinkError, Reason};
+
+const MAX_CODINGS: usize = 3;
+const PIECE: usize = 64 << 10;
+/// HTTP allows zstd a window of 8 MiB (RFC 9659), which bounds the decoder's memory.
+const ZSTD_WINDOW_LOG: u32 = 23;
+
+type Reader = Pin<Box<dyn AsyncBufRead + Send>>;
+
+#[derive(Clone, Copy)]
+pub(super) enum Coding {
+    Gzip,
+    Deflate,
+    Brotli,
+    Zstd,
+}
+
+/// The codings in the order they were applied.
+pub(super) fn codings(
+    headers: &HeaderMap,
+    keep_content_encoding: bool,
+) -> Result<Vec<Coding>, LinkError> {
+    let undecodable = || LinkError::new(Reason::Body, "the content encoding is not supported");
+    let content = headers.get_all(CONTENT_ENCODING).iter().filter(|_| !keep_content_encoding);
+    let values = content.chain(headers.get_all(TRANSFER_ENCODING));
+    let mut codings = Vec::new();
+    for name in values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')) {
+        codings.push(match &*name.trim_ascii().to_ascii_lowercase() {
+            b"gzip" | b"x-gzip" => Coding::Gzip,
+            b"deflate" => Coding::Deflate,
+            b"br" => Coding::Brotli,
+            b"zstd" => Coding::Zstd,
+            b"compress" | b"x-compress" | b"dcb" | b"dcz" => return Err(undecodable()),
+            // Servers put character sets and the like here, and browsers ignore them.
+            _ => continue,
+        });
+    }
+    if codings.len() > MAX_CODINGS { Err(undecodable()) } else { Ok(codings) }
+}
+
+/// A response's decoded bytes.
+pub(super) struct Body {
+    source: Source,
+    unbilled: u64,
+}
+
+enum Source {
+    Plain(Response),
+    Encoded(Box<Encoded>),
+}
+
+struct Encoded {
+    /// Set until the first read, which must see some bytes to pick a decoder.
+    raw: Option<(Reader, Vec<Coding>)>,
+    decoded: Option<ReaderStream<Reader>>,
+    received: Arc<AtomicU64>,
+}
+
+/// Why a body gave no more bytes.
+pub(super) enum Broken {
+    Cut(Cut),
+    Corrupt(LinkError),
+}
+
+impl Body {
+    pub fn new(response: Response, codings: Vec<Coding>) -> Self {
+        if codings.is_empty() || response.length() == Some(0) {
+            return Self { source: Source::Plain(response), unbilled: 0 };
+        }
+        let received = Arc::new(AtomicU64::new(0));
+        let state = (response, received.clone());
+        let chunks = futures::stream::try_unfold(state, |(mut response, received)| async {
+            let chunk = match response.chunk().await {
+                // Each coding marks its own end, so the decoder can tell.
+                Err(cut) if cut.maybe_whole => None,
+                chunk => chunk.map_err(io::Error::other)?,
+            };
+            received.fetch_add(chunk.as_ref().map_or(0, Bytes::len) as u64, Relaxed);
+            io::Result::Ok(chunk.map(|chunk| (chunk, (response, received))))
+        });
+        let raw: Reader = Box::pin(StreamReader::new(chunks.fuse()));
+        let encoded = Encoded { raw: Some((raw, codings)), decoded: None, received };
+        Self { source: Source::Encoded(Box::new(encoded)), unbilled: 0 }
+    }
+
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, Broken> {
+        match &mut self.source {
+            Source::Plain(response) => {
+                let chunk = response.chunk().await.map_err(Broken::Cut)?;
+                self.unbilled += chunk.as_ref().map_or(0, Bytes::len) as u64;
+                Ok(chunk)
+            }
+            Source::Encoded(encoded) => {
+                let chunk = Box::pin(encoded.chunk()).await.map_err(broken);
+                self.unbilled += encoded.received.swap(0, Relaxed);
+                chunk
+            }
+        }
+    }
+
+    /// The bytes that crossed the network since the last call.
+    pub fn take_received(&mut self) -> u64 {
+        std::mem::take(&mut self.unbilled)
+    }
+}
+
+impl Encoded {
+    async fn chunk(&mut self) -> io::Result<Option<Bytes>> {
+        if let Some((mut reader, codings)) = self.raw.take() {
+            for coding in codings.into_iter().rev() {
+                reader = Box::pin(BufReader::with_capacity(PIECE, decoder(coding, reader).await?));
+            }
+            self.decoded = Some(ReaderStream::with_capacity(reader, PIECE));
+        }
+        match &mut self.decoded {
+            Some(decoded) => decoded.next().await.transpose(),
+            None => Ok(None),
+        }
+    }
+}
+
+async fn decoder(coding: Coding, mut input: Reader) -> io::Result<Pin<Box<dyn AsyncRead + Send>>> {
+    Ok(match coding {
+        Coding::Gzip => {
+            let mut decoder = GzipDecoder::new(input);
+            decoder.multiple_members(true);
+            Box::pin(decoder)
+        }
+        // Servers send "deflate" with and without the zlib wrapper, and browsers take both.
+        Coding::Deflate => match input.fill_buf().await?.first() {
+            Some(first) if first & 0x8f == 0x08 => Box::pin(ZlibDecoder::new(input)),
+            _ => Box::pin(DeflateDecoder::new(input)),
+        },
+        Coding::Brotli => Box::pin(BrotliDecoder::new(input)),
+        Coding::Zstd => {
+            let window = [DParameter::window_log_max(ZSTD_WINDOW_LOG)];
+            let mut decoder = ZstdDecoder::with_params(input, &window);
+            decoder.multiple_members(true);
+            Box::pin(decoder)
+        }
+    })
+}
+
+fn broken(error: io::Error) -> Broken {
+    let error = match error.downcast::<Cut>() {
+        Ok(cut) => return Broken::Cut(cut),
+        Err(error) => error,
+    };
+    let undecodable = LinkError::new(Reason::Body, format!("cannot decode the body: {error}"));
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => Broken::Cut(undecodable.into()),
+        _ => Broken::Corrupt(undecodable),
+    }
+}

@@ -1,0 +1,190 @@
+//! Keeps each host's addresses current, and passes them through the guard.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use hickory_resolver::net::{DnsError, NetError};
+use hickory_resolver::proto::rr::Name;
+use tokio::sync::{OnceCell, Semaphore};
+use tokio::time::Instant;
+use url::Host;
+
+use super::resolver::{Resolver, is_routable};
+use super::setback::Setback;
+use crate::error::{LinkError, LocalFault, Reason};
+use crate::guard;
+use crate::limits::is_out_of_descriptors;
+use crate::settings::Settings;
+use crate::watch::Watch;
+use blobflow_runtime::lock;
+
+/// An answer is kept at least this long, whatever its time to live.
+const KEEP: Duration = Duration::from_secs(30);
+
+pub(super) struct Names {
+    servers: Vec<SocketAddr>,
+    patience: Duration,
+    resolver: OnceCell<Resolver>,
+    in_flight: Semaphore,
+}
+
+/// The latest answer for one host, which all its fetches share.
+#[derive(Default)]
+pub(super) struct Addresses {
+    state: Mutex<State>,
+    looking_up: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    allowed: Vec<IpAddr>,
+    failure: Option<LinkError>,
+    valid_until: Option<Instant>,
+    lookups: u64,
+}
+
+impl State {
+    fn verdict(&self) -> Result<(), Setback> {
+        match self.failure.clone() {
+            None => Ok(()),
+            Some(error) if error.reason() == Reason::Resolver => Err(Setback::Transient(error)),
+            Some(error) => Err(Setback::Final(error.into())),
+        }
+    }
+}
+
+impl Addresses {
+    pub fn latest(&self) -> Vec<IpAddr> {
+        lock(&self.state).allowed.clone()
+    }
+
+    pub fn are_routable(&self) -> bool {
+        self.latest().iter().any(|address| address.is_ipv4() || is_routable(address))
+    }
+}
+
+impl Names {
+    pub fn new(settings: &Settings, lookups: usize) -> Self {
+        Self {
+            servers: settings.dns_servers.clone(),
+            patience: 2 * settings.connect_timeout,
+            resolver: OnceCell::new(),
+            in_flight: Semaphore::new(lookups),
+        }
+    }
+
+    /// Makes `addresses` current. Only addresses that pass `public_only`'s guard are kept, and
+    /// `None` turns the guard off.
+    pub async fn resolve(
+        &self,
+        host: Host<&str>,
+        addresses: &Addresses,
+        public_only: Option<bool>,
+        now: Instant,
+        watch: &mut Watch,
+    ) -> Result<(), Setback> {
+        let seen = {
+            let state = lock(&addresses.state);
+            if state.valid_until.is_some_and(|until| until > now) {
+                return state.verdict();
+            }
+            state.lookups
+        };
+        let refresh = async {
+            let _alone = watch.excuse(addresses.looking_up.lock()).await;
+            if lock(&addresses.state).lookups == seen {
+                let found = match host {
+                    Host::Domain(name) => self.look_up(name, watch).await?,
+                    Host::Ipv4(ip) => Ok((vec![ip.into()], KEEP)),
+                    Host::Ipv6(ip) => Ok((vec![ip.into()], KEEP)),
+                };
+                store(&mut lock(&addresses.state), found, public_only);
+            }
+            lock(&addresses.state).verdict()
+        };
+        Box::pin(refresh).await
+    }
+
+    /// The inner error is about the name, and the outer one about this machine.
+    async fn look_up(&self, name: &str, watch: &mut Watch) -> Result<Found, Setback> {
+        // Already in ASCII. The parser for Unicode would refuse an underscore, which real hosts have.
+        let Ok(query) = Name::from_ascii(name) else {
+            return Ok(Err(LinkError::new(Reason::InvalidUri, "the host is not a valid name")));
+        };
+        let _turn = watch.excuse(self.in_flight.acquire()).await;
+        let resolver = self.resolver.get_or_try_init(|| async { self.new_resolver() }).await?;
+        let trouble = |cause: &dyn std::fmt::Display| {
+            // The resolver reports a socket that it could not open in several ways.
+            shortage()?;
+            Ok(Err(LinkError::new(Reason::Resolver, format!("cannot look up {name}: {cause}"))))
+        };
+        match watch.limit(self.patience, resolver.look_up(query)).await {
+            Ok(Ok(found)) => {
+                let left = found.valid_until().saturating_duration_since(Instant::now().into_std());
+                Ok(Ok((found.iter().collect(), left.max(KEEP))))
+            }
+            Ok(Err(NetError::Dns(DnsError::NoRecordsFound(_)))) => {
+                Ok(Err(LinkError::new(Reason::Dns, format!("no such name: {name}"))))
+            }
+            Ok(Err(NetError::Io(error))) if is_out_of_descriptors(&error) => {
+                Err(Setback::Shortage(error.into()))
+            }
+            Ok(Err(error)) => trouble(&error),
+            Err(_) => trouble(&"the name server did not answer"),
+        }
+    }
+
+    fn new_resolver(&self) -> Result<Resolver, Setback> {
+        // A hosts file that could not be opened would be taken as empty for good.
+        shortage()?;
+        Resolver::of_system(&self.servers).map_err(|error| {
+            Setback::Final(
+                LocalFault::new("set up DNS", error, "Set `FetcherBuilder::dns_server`").into(),
+            )
+        })
+    }
+}
+
+/// Addresses, and how long they hold.
+type Found = Result<(Vec<IpAddr>, Duration), LinkError>;
+
+fn shortage() -> Result<(), Setback> {
+    match std::fs::File::open("/dev/null") {
+        Err(error) if is_out_of_descriptors(&error) => Err(Setback::Shortage(error.into())),
+        _ => Ok(()),
+    }
+}
+
+fn store(state: &mut State, found: Found, public_only: Option<bool>) {
+    let keep = match &found {
+        Ok((_, keep)) => *keep,
+        Err(error) if error.reason() == Reason::Resolver => Duration::ZERO,
+        Err(_) => KEEP,
+    };
+    state.lookups += 1;
+    state.valid_until = Some(Instant::now() + keep);
+    let allowed = found.and_then(|(addresses, _)| usable(addresses, public_only));
+    state.failure = allowed.map(|allowed| state.allowed = allowed).err();
+}
+
+fn usable(mut addresses: Vec<IpAddr>, public_only: Option<bool>) -> Result<Vec<IpAddr>, LinkError> {
+    let mut refusal = LinkError::new(Reason::Dns, "the name has no address");
+    if let Some(public_only) = public_only {
+        addresses.retain(|&ip| guard::check(ip, public_only).map_err(|why| refusal = why).is_ok());
+    }
+    if addresses.is_empty() { Err(refusal) } else { Ok(addresses) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refused_addresses_are_dropped_from_an_answer() {
+        let [link_local, loopback] = ["169.254.7.7", "127.0.0.1"].map(|ip| ip.parse().unwrap());
+        assert_eq!(usable(vec![link_local, loopback], Some(false)), Ok(vec![loopback]));
+        assert_eq!(usable(vec![link_local], Some(false)).unwrap_err().reason(), Reason::Refused);
+        assert_eq!(usable(vec![loopback], Some(true)).unwrap_err().reason(), Reason::Refused);
+    }
+}

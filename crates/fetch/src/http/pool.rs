@@ -1,0 +1,94 @@
+//! Bounds the open connections over all hosts, by dropping the clients used longest ago.
+
+use std::sync::{Arc, Mutex};
+
+use lru::LruCache;
+
+use super::setback::Setback;
+use super::transport::Client;
+use blobflow_runtime::lock;
+
+/// This many connections may keep large read buffers between responses, which no budget covers.
+const FEW: usize = 128;
+
+pub(super) struct Pool {
+    limit: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    hosts: LruCache<Arc<str>, Entry>,
+    /// The sum of the entries' `connections`.
+    connections: usize,
+}
+
+#[derive(Default)]
+struct Entry {
+    client: Option<Client>,
+    /// The most exchanges that ran at once, each of which may have left a connection open.
+    connections: usize,
+    leases: Arc<()>,
+}
+
+/// Marks one connection as busy while it lives.
+pub(super) struct Lease {
+    _busy: Arc<()>,
+    /// Whether so many are open that this one must keep its buffer small.
+    pub is_one_of_many: bool,
+}
+
+impl Entry {
+    fn busy(&self) -> usize {
+        Arc::strong_count(&self.leases) - 1
+    }
+}
+
+impl Pool {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, state: Mutex::new(State { hosts: LruCache::unbounded(), connections: 0 }) }
+    }
+
+    pub fn lease(
+        &self,
+        host: &Arc<str>,
+        new_client: impl FnOnce() -> Result<Client, Setback>,
+    ) -> Result<(Client, Lease), Setback> {
+        let state = &mut *lock(&self.state);
+        let entry = state.hosts.get_or_insert_mut(host.clone(), Entry::default);
+        let client = match &entry.client {
+            Some(client) => client.clone(),
+            None => entry.client.insert(new_client()?).clone(),
+        };
+        let lease = Lease { _busy: entry.leases.clone(), is_one_of_many: state.connections > FEW };
+        if entry.busy() > entry.connections {
+            entry.connections += 1;
+            state.connections += 1;
+            state.trim(self.limit);
+        }
+        Ok((client, lease))
+    }
+
+    pub fn close_idle(&self) {
+        lock(&self.state).trim(0);
+    }
+}
+
+impl State {
+    fn trim(&mut self, limit: usize) {
+        for _ in 0..self.hosts.len() {
+            if self.connections <= limit {
+                return;
+            }
+            let Some((host, mut entry)) = self.hosts.pop_lru() else { return };
+            let busy = entry.busy();
+            if busy < entry.connections {
+                self.connections -= entry.connections - busy;
+                entry.connections = busy;
+                entry.client = None;
+            }
+            if busy > 0 {
+                self.hosts.put(host, entry);
+            }
+        }
+    }
+}

@@ -1,0 +1,320 @@
+//! Reads a body to its end across cuts, and never joins bytes of two versions of an object.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_RANGE, RANGE};
+use http::{HeaderMap, HeaderValue};
+use sha2::{Digest, Sha256};
+use tokio::time::{Instant, sleep_until};
+use url::Url;
+
+use super::decode::{Body, Broken, codings};
+use super::request::{Answer, Requester, jittered, status_error};
+use super::robots;
+use super::transport::{Cut, Resource, Response};
+use crate::destination::Destination;
+use crate::error::{Fault, LinkError, Reason, cut_short};
+use crate::hosts::Slot;
+use crate::range::ByteRange;
+use crate::task::Task;
+use blobflow_runtime::lock;
+
+const MAX_RECOVERIES: u32 = 5;
+
+pub(crate) async fn download(
+    task: &Task,
+    slot: &mut Slot,
+    url: &Url,
+    range: Option<ByteRange>,
+    destination: &mut Destination<'_, '_>,
+) -> Result<(), Fault> {
+    let wanted = range.unwrap_or_default();
+    if let Some(length) = wanted.length {
+        destination.declare(length)?;
+    }
+    if wanted.length == Some(0) {
+        return Ok(());
+    }
+    let requester = &mut Requester::new(task, slot);
+    let mut download = Download { requester, wanted, destination, version: None, ranges: true };
+    let (mut recoveries, mut unannounced_end) = (0, None);
+    loop {
+        let cut = match download.attempt(url).await {
+            Ok(()) => return Ok(()),
+            Err(Stop::Failed(fault)) => return Err(fault),
+            Err(Stop::Cut(cut)) => cut,
+        };
+        // A replay that ends on the very same byte shows that the end was meant.
+        let end = cut.maybe_whole.then_some(download.destination.len());
+        if end.is_some() && end == std::mem::replace(&mut unannounced_end, end) {
+            return Ok(());
+        }
+        let delay = jittered(task.shared.settings.backoff * recoveries / 2);
+        if recoveries == MAX_RECOVERIES || delay >= download.requester.watch.remaining() {
+            return Err(cut.error.into());
+        }
+        recoveries += 1;
+        task.metrics.resumes.add(1);
+        download.requester.rest(delay).await;
+    }
+}
+
+struct Download<'a, 'r, 'd, 't> {
+    requester: &'a mut Requester<'r>,
+    wanted: ByteRange,
+    destination: &'a mut Destination<'d, 't>,
+    /// What the bytes so far belong to, if the server vouches for that.
+    version: Option<Version>,
+    /// Whether the server can be trusted with a range.
+    ranges: bool,
+}
+
+/// One exact sequence of bytes. An ETag means nothing at another path.
+#[derive(PartialEq)]
+struct Version {
+    etag: HeaderValue,
+    resource: Arc<Resource>,
+    total: Option<u64>,
+}
+
+enum Stop {
+    /// Another request may get the rest.
+    Cut(Cut),
+    Failed(Fault),
+}
+
+impl<T: Into<Fault>> From<T> for Stop {
+    fn from(fault: T) -> Self {
+        Self::Failed(fault.into())
+    }
+}
+
+/// Where a response's body lies in the object.
+struct Span {
+    start: u64,
+    length: Option<u64>,
+    total: Option<u64>,
+}
+
+impl Download<'_, '_, '_, '_> {
+    async fn attempt(&mut self, url: &Url) -> Result<(), Stop> {
+        let settings = &self.requester.task.shared.settings;
+        let have = self.destination.len();
+        let resumes = have > 0 && self.ranges && self.version.is_some();
+        let from = self.wanted.offset.saturating_add(if resumes { have } else { 0 });
+        let headers = self.range_headers(from, resumes);
+        let Answer { response, lease: _lease } = match settings.robots_txt {
+            true => Box::pin(robots::get_if_allowed(self.requester, url, &headers)).await?,
+            false => self.requester.get(url, &headers).await?,
+        };
+
+        let codings = codings(response.headers(), settings.keep_encoding);
+        let plain = codings.as_ref().is_ok_and(Vec::is_empty);
+        let span = match response.status().as_u16() {
+            200 | 203 | 204 => {
+                let total = response.length().filter(|_| plain);
+                Span { start: 0, length: total, total }
+            }
+            206 if !headers.is_empty() => {
+                let span = content_range(&response).filter(|span| plain && span.start == from);
+                let fits = |span: &Span| match resumes {
+                    true => self.is_same_version(&response, span),
+                    false => span.total.or(self.wanted.length).is_some(),
+                };
+                span.filter(fits).ok_or_else(|| self.distrust_ranges())?
+            }
+            412 | 416 if !headers.is_empty() => return Err(self.distrust_ranges()),
+            404 if have > 0 => return Err(changed().into()),
+            _ => return Err(status_error(response.status()).into()),
+        };
+        robots::check_tags(response.headers(), settings)?;
+
+        let continues = resumes && response.status() == 206;
+        let version = Version::of(&response, span.total).filter(|_| plain);
+        if have == 0 {
+            let content_type = response.headers().get(CONTENT_TYPE);
+            let content_type = content_type.map(|value| String::from_utf8_lossy(value.as_bytes()));
+            self.destination.content_type = content_type.map(Into::into);
+        }
+        let mut reader = Reader { body: Body::new(response, codings?), span, at: 0, held: None };
+        if !continues {
+            self.declare(reader.span.total)?;
+            self.skip_to_offset(&mut reader).await?;
+            if have > 0 {
+                Box::pin(self.verify_prefix(&mut reader)).await?;
+            }
+            self.version = version;
+        }
+        self.copy_rest(&mut reader).await
+    }
+
+    fn range_headers(&self, from: u64, resumes: bool) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        if self.ranges && (from > 0 || self.wanted.length.is_some()) {
+            let last =
+                self.wanted.length.map(|length| self.wanted.offset.saturating_add(length - 1));
+            let range = format!("bytes={from}-{}", last.map(|n| n.to_string()).unwrap_or_default());
+            headers.extend(HeaderValue::try_from(range).map(|range| (RANGE, range)));
+            let version = self.version.as_ref().filter(|_| resumes);
+            headers.extend(version.map(|version| (IF_RANGE, version.etag.clone())));
+        }
+        headers
+    }
+
+    fn is_same_version(&self, response: &Response, span: &Span) -> bool {
+        let (Some(old), Some(new)) = (&self.version, Version::of(response, span.total)) else {
+            return false;
+        };
+        let same_total = old.total.is_none_or(|total| new.total == Some(total));
+        let has_end = new.total.or(self.wanted.length).is_some();
+        old.etag == new.etag && old.resource == new.resource && same_total && has_end
+    }
+
+    fn distrust_ranges(&mut self) -> Stop {
+        self.ranges = false;
+        Stop::Cut(LinkError::new(Reason::Body, "the server sent the wrong range").into())
+    }
+
+    /// Derives the element's length from the object's.
+    fn declare(&mut self, total: Option<u64>) -> Result<(), LinkError> {
+        let Some(total) = total else { return Ok(()) };
+        let available = total.checked_sub(self.wanted.offset).ok_or_else(past_the_end)?;
+        match (self.wanted.length, self.destination.declared()) {
+            (Some(length), _) if length > available => Err(cut_short(length, available)),
+            (Some(_), _) => Ok(()),
+            (None, Some(before)) if before != available && self.destination.len() > 0 => {
+                Err(changed())
+            }
+            (None, _) => self.destination.declare(available),
+        }
+    }
+
+    async fn skip_to_offset(&mut self, reader: &mut Reader) -> Result<(), Stop> {
+        let mut left = self.wanted.offset - reader.span.start;
+        while left > 0 {
+            left -= reader.next(self.requester, left).await?.ok_or_else(past_the_end)?.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Reads a replay up to where the cut was, and compares it with what was delivered.
+    async fn verify_prefix(&mut self, reader: &mut Reader) -> Result<(), Stop> {
+        let (mut replayed, mut left) = (Sha256::new(), self.destination.len());
+        while left > 0 {
+            let next = reader.next(self.requester, left).await.map_err(|stop| match stop {
+                Stop::Cut(cut) => Stop::Cut(cut.error.into()),
+                failed => failed,
+            })?;
+            let short = || LinkError::new(Reason::Body, "the replay ended before the cut");
+            let chunk = next.ok_or_else(|| Stop::Cut(short().into()))?;
+            left -= chunk.len() as u64;
+            replayed.update(&chunk);
+        }
+        let same = replayed.finalize()[..] == self.destination.sha256().await?;
+        if same { Ok(()) } else { Err(changed().into()) }
+    }
+
+    async fn copy_rest(&mut self, reader: &mut Reader) -> Result<(), Stop> {
+        self.declare(reader.span.total)?;
+        loop {
+            let left = self.wanted.length.map_or(u64::MAX, |all| all - self.destination.len());
+            if left == 0 {
+                return Ok(());
+            }
+            match reader.next(self.requester, left).await {
+                Ok(Some(chunk)) => self.destination.push(chunk).await?,
+                Ok(None) => {
+                    return self.destination.check_length().map_err(|e| Stop::Cut(e.into()));
+                }
+                Err(Stop::Cut(cut)) if cut.error.reason() == Reason::Body => {
+                    let short = self.destination.check_length().err();
+                    return Err(Stop::Cut(short.map_or(cut, Cut::from)));
+                }
+                Err(stop) => return Err(stop),
+            }
+        }
+    }
+}
+
+impl Version {
+    fn of(response: &Response, total: Option<u64>) -> Option<Self> {
+        let etag =
+            response.headers().get(ETAG).filter(|etag| etag.as_bytes().starts_with(b"\""))?;
+        // Copied, since a header's value keeps the connection's read buffer alive.
+        let etag = HeaderValue::from_bytes(etag.as_bytes()).ok()?;
+        Some(Self { etag, resource: response.resource().clone(), total })
+    }
+}
+
+/// One response's body, under the timeouts and the bandwidth cap.
+struct Reader {
+    body: Body,
+    span: Span,
+    at: u64,
+    held: Option<Bytes>,
+}
+
+impl Reader {
+    /// The next bytes, `most` at most.
+    async fn next(
+        &mut self,
+        requester: &mut Requester<'_>,
+        most: u64,
+    ) -> Result<Option<Bytes>, Stop> {
+        let mut chunk = match self.held.take() {
+            Some(chunk) => chunk,
+            None => match self.receive(requester).await? {
+                Some(chunk) => chunk,
+                None => return Ok(None),
+            },
+        };
+        if chunk.len() as u64 > most {
+            self.held = Some(chunk.split_off(most as usize));
+        }
+        Ok(Some(chunk))
+    }
+
+    async fn receive(&mut self, requester: &mut Requester<'_>) -> Result<Option<Bytes>, Stop> {
+        let (shared, watch) = (&requester.task.shared, &mut requester.watch);
+        let chunk = match watch.limit(shared.settings.idle_timeout, self.body.chunk()).await {
+            Ok(Ok(chunk)) => chunk,
+            Ok(Err(Broken::Corrupt(error))) => return Err(error.into()),
+            Ok(Err(Broken::Cut(cut))) => return Err(Stop::Cut(cut)),
+            Err(late) => return Err(Stop::Cut(late.into())),
+        };
+        self.at += chunk.as_ref().map_or(0, Bytes::len) as u64;
+        if self.span.length.is_some_and(|length| self.at > length) {
+            return Err(Fault::link(Reason::Body, "the body is longer than its range").into());
+        }
+        if let Some(bandwidth) = &shared.web.bandwidth {
+            let now = Instant::now();
+            let resume_at = lock(bandwidth).book(self.body.take_received(), now);
+            if resume_at > now {
+                watch.excuse(sleep_until(resume_at)).await;
+            }
+        }
+        Ok(chunk)
+    }
+}
+
+/// Reads `Content-Range: bytes FIRST-LAST/TOTAL`, if it agrees with itself and the length.
+fn content_range(response: &Response) -> Option<Span> {
+    let value = response.headers().get(CONTENT_RANGE)?.to_str().ok()?;
+    let (range, total) = value.strip_prefix("bytes ")?.split_once('/')?;
+    let (first, last) = range.split_once('-')?;
+    let (start, last): (u64, u64) = (first.trim().parse().ok()?, last.parse().ok()?);
+    let total = if total == "*" { None } else { Some(total.parse().ok()?) };
+    let length = last.checked_sub(start)?.checked_add(1)?;
+    let agrees = total.is_none_or(|total| last < total)
+        && response.length().is_none_or(|declared| declared == length);
+    agrees.then_some(Span { start, length: Some(length), total })
+}
+
+fn changed() -> LinkError {
+    LinkError::new(Reason::Changed, "the object changed after its body was cut")
+}
+
+fn past_the_end() -> LinkError {
+    LinkError::new(Reason::Body, "the descriptor's offset is past the object's end")
+}

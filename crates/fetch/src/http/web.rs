@@ -1,0 +1,31 @@
+//! What all HTTP fetches share.
+
+use std::sync::Mutex;
+
+use tokio::time::Instant;
+
+use super::{dns, pool, route, tls};
+use crate::limits::Limits;
+use crate::pace::Bandwidth;
+use crate::settings::{SettingError, Settings};
+
+pub struct Web {
+    pub(super) routes: route::Routes,
+    pub(super) names: dns::Names,
+    pub(super) tls: tls::Tls,
+    pub(super) pool: pool::Pool,
+    pub(super) bandwidth: Option<Mutex<Bandwidth>>,
+}
+
+impl Web {
+    pub fn new(settings: &Settings, limits: Limits) -> Result<Self, SettingError> {
+        let bandwidth = settings.bandwidth.map(|rate| Bandwidth::new(rate, Instant::now()));
+        Ok(Self {
+            routes: route::Routes::new(settings)?,
+            names: dns::Names::new(settings, limits.lookups),
+            tls: tls::Tls::new(settings)?,
+            pool: pool::Pool::new(limits.connections),
+            bandwidth: bandwidth.map(Mutex::new),
+        })
+    }
+}

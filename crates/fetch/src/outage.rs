@@ -1,0 +1,224 @@
+//! Tells an outage from ordinary dead links, by the share of recent fetches that failed.
+//!
+//! While the last 50 fetches look like an outage, failed elements are held back instead of becoming
+//! NULL. One of three things ends that. Fetches succeed again, and the held ones are repeated. The
+//! last 1,000 look like an outage too, and the job fails. Or no more fetches can come to settle it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use blobflow_runtime::Counter;
+use tokio::sync::Notify;
+
+use blobflow_runtime::lock;
+
+const WINDOW: usize = 1000;
+const RECENT: usize = 50;
+const LONGEST_PROBE_PAUSE: Duration = Duration::from_secs(60);
+
+pub(super) struct OutageGuard {
+    ratio: f64,
+    ring: Mutex<Ring>,
+    /// Elements of all queues that have no first result yet.
+    unanswered: AtomicUsize,
+    queues: AtomicUsize,
+    changed: Notify,
+    first_probe_pause: Duration,
+    /// The pause before the next probe. Held elements probe one at a time, under this lock.
+    probe_pause: tokio::sync::Mutex<Duration>,
+}
+
+struct Ring {
+    failed: [bool; WINDOW],
+    next: usize,
+    in_window: usize,
+    in_recent: usize,
+}
+
+impl Ring {
+    const EMPTY: Self = Self { failed: [false; WINDOW], next: 0, in_window: 0, in_recent: 0 };
+}
+
+impl OutageGuard {
+    pub fn new(ratio: f64, first_probe_pause: Duration) -> Self {
+        Self {
+            ratio,
+            ring: Mutex::new(Ring::EMPTY),
+            unanswered: AtomicUsize::new(0),
+            queues: AtomicUsize::new(0),
+            changed: Notify::new(),
+            first_probe_pause,
+            probe_pause: first_probe_pause.into(),
+        }
+    }
+
+    /// Returns the failures in the window, if they are now too many.
+    pub fn record(&self, failed: bool) -> Option<usize> {
+        let ring = &mut *lock(&self.ring);
+        let was_suspected = self.is_suspect(ring);
+        ring.in_window -= usize::from(ring.failed[ring.next]);
+        ring.in_recent -= usize::from(ring.failed[(ring.next + WINDOW - RECENT) % WINDOW]);
+        ring.in_window += usize::from(failed);
+        ring.in_recent += usize::from(failed);
+        ring.failed[ring.next] = failed;
+        ring.next = (ring.next + 1) % WINDOW;
+        if was_suspected && !self.is_suspect(ring) {
+            self.changed.notify_waiters();
+        }
+        self.has_tripped(ring).then_some(ring.in_window)
+    }
+
+    pub fn suspects_outage(&self) -> bool {
+        self.is_suspect(&lock(&self.ring))
+    }
+
+    fn is_suspect(&self, ring: &Ring) -> bool {
+        ring.in_recent as f64 / RECENT as f64 > self.ratio
+    }
+
+    fn has_tripped(&self, ring: &Ring) -> bool {
+        ring.in_window as f64 / WINDOW as f64 > self.ratio
+    }
+
+    /// Waits for this element's turn to test the network, and runs `fetch`. An idle job would
+    /// otherwise never learn that the outage is over.
+    pub async fn probe<T>(&self, fetch: impl Future<Output = T>, failed: impl Fn(&T) -> bool) -> T {
+        let mut pause = self.probe_pause.lock().await;
+        tokio::time::sleep(*pause).await;
+        let result = fetch.await;
+        *pause = match failed(&result) {
+            true => (*pause * 2).min(LONGEST_PROBE_PAUSE).max(self.first_probe_pause),
+            false => Duration::ZERO,
+        };
+        result
+    }
+
+    fn forget(&self, elements: usize) {
+        if self.unanswered.fetch_sub(elements, SeqCst) == elements {
+            self.changed.notify_waiters();
+        }
+    }
+}
+
+/// One queue's elements, as the outage guard sees them.
+pub(super) struct Holding {
+    guard: Arc<OutageGuard>,
+    unanswered: AtomicUsize,
+    held: AtomicUsize,
+    /// With fewer held elements than this, the queue can get no more rows.
+    starved_below: AtomicUsize,
+    held_counter: Counter,
+    /// Tells the queue that it may start another row.
+    made_room: Box<dyn Fn() + Send + Sync>,
+}
+
+/// What ends the holding of an element.
+pub(super) enum Release {
+    /// Fetches succeed again, so the element gets another try.
+    Recovered,
+    /// Nothing more can be learnt, so its failure stands.
+    Undecided,
+}
+
+impl Holding {
+    pub(super) fn new(
+        guard: &Arc<OutageGuard>,
+        held_counter: Counter,
+        made_room: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
+        // A restarted job repeats its held rows, which must not count twice.
+        let (is_first, ring) = (guard.queues.fetch_add(1, SeqCst) == 0, &mut *lock(&guard.ring));
+        if is_first || guard.has_tripped(ring) {
+            *ring = Ring::EMPTY;
+        }
+        let (unanswered, held, starved_below) = Default::default();
+        let made_room = Box::new(made_room);
+        Self { guard: guard.clone(), unanswered, held, starved_below, held_counter, made_room }
+    }
+
+    /// Announces elements that will be fetched.
+    pub(super) fn expect(&self, elements: usize) {
+        self.unanswered.fetch_add(elements, SeqCst);
+        self.guard.unanswered.fetch_add(elements, SeqCst);
+    }
+
+    pub(super) fn note_first_result(&self) {
+        self.unanswered.fetch_sub(1, SeqCst);
+        self.guard.forget(1);
+    }
+
+    /// Held elements do not count against the queue's limit, so that new rows can test the network.
+    pub(super) fn held(&self) -> usize {
+        self.held.load(SeqCst)
+    }
+
+    /// Says that the queue can get no more rows while it holds fewer than `held` elements.
+    pub(super) fn starve_below(&self, held: usize) {
+        if self.starved_below.swap(held, SeqCst) < held && self.held() > 0 {
+            self.guard.changed.notify_waiters();
+        }
+    }
+
+    /// Counts an element as held until this returns or is dropped.
+    pub(super) async fn hold(&self) -> Release {
+        self.held.fetch_add(1, SeqCst);
+        self.held_counter.add(1);
+        let _held = Held(self);
+        (self.made_room)();
+        loop {
+            let changed = self.guard.changed.notified();
+            if !self.guard.suspects_outage() {
+                return Release::Recovered;
+            }
+            if self.held() < self.starved_below.load(SeqCst)
+                && self.guard.unanswered.load(SeqCst) == 0
+            {
+                return Release::Undecided;
+            }
+            changed.await;
+        }
+    }
+}
+
+struct Held<'a>(&'a Holding);
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        self.0.held.fetch_sub(1, SeqCst);
+        self.0.held_counter.subtract(1);
+    }
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        self.guard.forget(*self.unanswered.get_mut());
+        self.guard.queues.fetch_sub(1, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_trips_just_above_the_ratio_and_forgets_old_failures() {
+        let window = OutageGuard::new(0.9, Duration::ZERO);
+        for n in 1..=900 {
+            assert_eq!(window.record(true), None);
+            assert_eq!(window.suspects_outage(), n > 45);
+        }
+        assert_eq!(window.record(true), Some(901));
+        for n in 1..=1000 {
+            window.record(false);
+            assert_eq!(window.suspects_outage(), n < 5);
+        }
+        assert_eq!(window.record(true), None);
+    }
+
+    #[test]
+    fn a_ratio_of_one_never_trips() {
+        let window = OutageGuard::new(1.0, Duration::ZERO);
+        assert!((0..3000).all(|_| window.record(true).is_none() && !window.suspects_outage()));
+    }
+}

@@ -1,0 +1,171 @@
+//! The one queue through which every operator fetches rows.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::Hash;
+use std::sync::Arc;
+
+use blobflow_runtime::{Load, TaskError};
+use tokio::sync::oneshot::{self, error::TryRecvError};
+
+use super::backlog::Backlog;
+use super::element::Element;
+use super::event::Event;
+use super::outage::Holding;
+use super::row::{RowFetcher, StartedRow, Turn};
+use super::session::Session;
+use super::workers::Workers;
+use blobflow_blob::BlobValue;
+
+/// A row to fetch.
+pub struct Row<T> {
+    /// The caller's name for the row, which comes back with its bodies.
+    pub ticket: T,
+    /// A value for each BLOB column.
+    pub values: Vec<BlobValue<Element>>,
+    /// Rows with the same key are fetched side by side, and delivered in their order.
+    pub key: Option<Box<[u8]>>,
+}
+
+/// How a [`RowQueue`] works.
+pub struct QueueSettings {
+    /// Rows that may be started and not finished. Most of them wait for a slot, which lets other
+    /// hosts' rows pass those of a busy host.
+    pub most_started: usize,
+    /// The queue is full at this many rows, started or not.
+    pub most_rows: usize,
+    /// Makes requests wait for the owner. It needs an owner that never waits for one row to use
+    /// another.
+    pub backlog: Option<Arc<Backlog>>,
+    /// Computes each body's SHA-256.
+    pub wants_sha256: bool,
+    /// Delivers one row at a time and at once, with streamed bodies.
+    pub is_direct: bool,
+}
+
+impl QueueSettings {
+    /// Staged fetching with no backlog, for up to `rows` rows.
+    pub fn with_room_for(rows: usize) -> Self {
+        Self {
+            most_started: rows,
+            most_rows: rows,
+            backlog: None,
+            wants_sha256: false,
+            is_direct: false,
+        }
+    }
+}
+
+/// Takes rows, fetches their elements by host, holds failed ones back in an outage, and delivers
+/// each row once it is whole.
+///
+/// Rows of one group `G` start together, so that a writer can put them in the same files. The
+/// owner saves the rows that it has not finished at a barrier, and pushes them again after a restore.
+pub struct RowQueue<T, G = ()> {
+    workers: Workers<T>,
+    holding: Arc<Holding>,
+    most_started: usize,
+    most_rows: usize,
+    is_direct: bool,
+    groups: HashMap<G, VecDeque<Row<T>>>,
+    /// The groups in `groups`, in the order in which they will start.
+    rotation: VecDeque<G>,
+    /// What is left of the group that is starting.
+    current: VecDeque<Row<T>>,
+    /// Queued or started.
+    rows: usize,
+    started: usize,
+    last_of_key: HashMap<Box<[u8]>, oneshot::Receiver<()>>,
+}
+
+impl<T: Send + 'static, G: Clone + Eq + Hash> RowQueue<T, G> {
+    /// Starts an empty queue in the session's task.
+    pub fn new(
+        session: Session,
+        settings: QueueSettings,
+        deliver: impl Fn(Event<T>) + Send + Sync + 'static,
+    ) -> Result<Self, TaskError> {
+        let QueueSettings { most_started, most_rows, backlog, wants_sha256, is_direct } = settings;
+        let deliver = Arc::new(deliver);
+        let notify = deliver.clone();
+        Ok(Self {
+            holding: session.hold_in_outages(move || notify(Event::MadeRoom)),
+            workers: Workers::start(RowFetcher { session, backlog, wants_sha256, deliver })?,
+            most_started: if is_direct { 1 } else { most_started },
+            most_rows,
+            is_direct,
+            groups: HashMap::new(),
+            rotation: VecDeque::new(),
+            current: VecDeque::new(),
+            rows: 0,
+            started: 0,
+            last_of_key: HashMap::new(),
+        })
+    }
+
+    /// Queues rows, even when full.
+    pub fn push(&mut self, group: &G, rows: impl IntoIterator<Item = Row<T>>) {
+        let queue = self.groups.entry(group.clone()).or_insert_with(|| {
+            self.rotation.push_back(group.clone());
+            VecDeque::new()
+        });
+        let before = queue.len();
+        queue.extend(rows);
+        self.rows += queue.len() - before;
+        if !self.is_direct {
+            let elements =
+                queue.range(before..).flat_map(|row| &row.values).flat_map(BlobValue::elements);
+            self.holding.expect(elements.filter(|element| element.is_fetched()).count());
+        }
+    }
+
+    /// Frees the places of delivered rows.
+    pub fn finish(&mut self, rows: usize) {
+        self.started -= rows;
+        self.rows -= rows;
+    }
+
+    /// Starts as many rows as there is room for. Call it after each change.
+    ///
+    /// `is_cut_off` says that no more rows can come while the present ones are here: the input has
+    /// ended, or the owner is full. Held rows then stop waiting for evidence of an outage.
+    pub fn start_rows(&mut self, is_cut_off: bool) {
+        while self.started < self.most_started + self.holding.held()
+            && let Some(Row { ticket, values, key }) = self.next_row()
+        {
+            self.started += 1;
+            if self.is_direct {
+                self.workers.stream(ticket, values);
+            } else {
+                let turn = key.map(|key| self.take_turn(key));
+                self.workers.stage(StartedRow { ticket, values, turn });
+            }
+        }
+        let while_full = (self.rows + 1).saturating_sub(self.most_rows);
+        self.holding.starve_below(if is_cut_off { usize::MAX } else { while_full });
+    }
+
+    /// How full the queue is. Held rows do not count, so that new rows can test the network.
+    pub fn load(&self) -> Load {
+        Load::of(self.rows, self.most_rows + self.holding.held())
+    }
+
+    /// Whether a directly streamed row is on its way.
+    pub fn is_streaming(&self) -> bool {
+        self.is_direct && self.started > 0
+    }
+
+    fn next_row(&mut self) -> Option<Row<T>> {
+        while self.current.is_empty() {
+            self.current = self.groups.remove(&self.rotation.pop_front()?)?;
+        }
+        self.current.pop_front()
+    }
+
+    fn take_turn(&mut self, key: Box<[u8]>) -> Turn {
+        if self.last_of_key.len() > 2 * self.most_started {
+            self.last_of_key.retain(|_, last| last.try_recv() == Err(TryRecvError::Empty));
+        }
+        let (done, finished) = oneshot::channel();
+        Turn { after: self.last_of_key.insert(key, finished), done }
+    }
+}

@@ -1,0 +1,368 @@
+//! One element's way from a location to a whole body, a NULL or the end of the task.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use blobflow_runtime::{Cancelled, TaskContext, TaskError};
+use bytes::Bytes;
+use tokio::sync::mpsc::Sender;
+
+use super::budget::Budget;
+use super::destination::{Destination, Output};
+use super::digest::{self, Digests};
+use super::error::{Fault, FetchError, LinkError, NullPolicy};
+use super::file;
+use super::hosts::Slot;
+use super::metrics::Metrics;
+use super::open_file::OpenSource;
+use super::outage::{Holding, Release};
+use super::range::ByteRange;
+use super::shared::Shared;
+use super::stage::{Stage, Staged, StagingArea, Traits};
+use super::target::{Location, Target};
+use super::task::Task;
+use super::transform::Call;
+use super::{http, stream};
+
+/// One task's use of the fetcher.
+#[derive(Clone)]
+pub struct Session(Arc<Task>);
+
+/// How an element ended, short of ending its task.
+#[derive(Debug)]
+pub(super) enum Outcome<T> {
+    Body(T),
+    Null(LinkError),
+}
+
+impl Session {
+    pub(super) fn new(shared: Arc<Shared>, context: &TaskContext, policy: NullPolicy) -> Self {
+        Self::with_budget(shared.budget.clone(), shared, context, policy)
+    }
+
+    pub(super) fn context(&self) -> &TaskContext {
+        &self.0.context
+    }
+
+    /// A session whose stages may take only `memory` of the fetcher's budget.
+    pub fn within(&self, memory: u64) -> Self {
+        let Task { shared, context, policy, .. } = &*self.0;
+        Self::with_budget(shared.budget.share(memory), shared.clone(), context, *policy)
+    }
+
+    /// Says that huge spill files will become BLOB files where they lie.
+    pub fn expect_adoption(&self) {
+        self.0.staging.adopts_spills.store(true, Ordering::Relaxed);
+    }
+
+    /// Holds failed elements back during a suspected outage. The caller announces every element.
+    pub(super) fn hold_in_outages(
+        &self,
+        made_room: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Holding> {
+        let Task { shared, context, holding, .. } = &*self.0;
+        let new = || Holding::new(&shared.outage, context.counter("fetch.held"), made_room).into();
+        holding.get_or_init(new).clone()
+    }
+
+    fn with_budget(
+        budget: Arc<Budget>,
+        shared: Arc<Shared>,
+        context: &TaskContext,
+        policy: NullPolicy,
+    ) -> Self {
+        let (metrics, open_source) = (Metrics::new(context), OpenSource::default());
+        let staging = StagingArea {
+            context: context.clone(),
+            budget,
+            spill_threshold: shared.settings.spill_threshold,
+            spill_writes: shared.spill_writes.clone(),
+            spills: context.counter("fetch.spills"),
+            adopts_spills: AtomicBool::new(false),
+        };
+        Self(Arc::new(Task {
+            shared,
+            context: context.clone(),
+            staging,
+            metrics,
+            open_source,
+            policy,
+            holding: OnceLock::new(),
+        }))
+    }
+
+    /// Waits for a slot at the location's host, and only then for one of the process's.
+    pub(super) async fn admit(&self, location: Location) -> Result<Admitted, Cancelled> {
+        let shared = &self.0.shared;
+        let (target, range) = location.parse(&shared.settings);
+        let slot = tokio::select! {
+            biased;
+            slot = shared.hosts.admit(shared.hosts.of(&target)) => slot?,
+            () = self.0.context.token().cancelled() => return Err(Cancelled),
+        };
+        if self.0.context.token().is_cancelled() {
+            return Err(Cancelled);
+        }
+        let (task, expected) = (self.0.clone(), Box::default());
+        Ok(Admitted { task, target, range, slot, wants_sha256: false, expected, transform: None })
+    }
+}
+
+/// An element that holds its slots. They come free when its body has arrived.
+pub(super) struct Admitted {
+    task: Arc<Task>,
+    target: Target,
+    range: Option<ByteRange>,
+    slot: Slot,
+    wants_sha256: bool,
+    /// The digest that the body must have, or nothing.
+    expected: Box<[u8]>,
+    transform: Option<Call>,
+}
+
+impl Admitted {
+    /// Asks for [`Staged::sha256`].
+    pub fn with_sha256(mut self) -> Self {
+        self.wants_sha256 = true;
+        self
+    }
+
+    /// Makes any body without this MD5, SHA-256 or SHA-512 a fetch failure.
+    pub fn expect_digest(mut self, text: &str) -> Self {
+        match digest::parse(text) {
+            Ok(digest) => self.expected = digest,
+            Err(error) => self.target = Target::Invalid { shown: self.target.redacted(), error },
+        }
+        self
+    }
+
+    /// Waits while many bodies are queued for a transform, since more would only spill.
+    pub async fn with_transform(mut self, call: Call) -> Self {
+        self.task.shared.transforms.backlog.room().await;
+        self.transform = Some(call);
+        self
+    }
+
+    /// Fetches the whole body into a stage.
+    pub fn stage(mut self) -> impl Future<Output = Result<Outcome<Staged>, TaskError>> + Send {
+        Box::pin(async move {
+            let started = Instant::now();
+            let mut staged = self.fill_stage().await;
+            let outage = self.tell_outage_guard(&staged);
+            if let Some(holding) = self.task.holding.get() {
+                holding.note_first_result();
+                if outage.is_none() && self.task.may_be_outage(&staged) {
+                    staged = Box::pin(self.wait_out_outage(holding.clone(), staged)).await;
+                }
+            }
+            self.settle(staged.map(|staged| (staged.len(), staged)), started, false, outage)
+        })
+    }
+
+    /// Holds a failed element while an outage is suspected, and then fetches it again.
+    async fn wait_out_outage(
+        &mut self,
+        holding: Arc<Holding>,
+        mut result: Result<Staged, Fault>,
+    ) -> Result<Staged, Fault> {
+        let task = self.task.clone();
+        let guard = &task.shared.outage;
+        while task.may_be_outage(&result) && guard.suspects_outage() {
+            self.slot.release();
+            let probes = async {
+                loop {
+                    let probed = guard.probe(self.fetch_again(), |it| task.may_be_outage(it)).await;
+                    if !task.may_be_outage(&probed) {
+                        return probed;
+                    }
+                }
+            };
+            let release = tokio::select! {
+                biased;
+                release = holding.hold() => release,
+                probed = probes => {
+                    self.tell_outage_guard(&probed);
+                    return probed;
+                }
+            };
+            match release {
+                Release::Recovered => result = self.fetch_again().await,
+                Release::Undecided => break,
+            }
+        }
+        result
+    }
+
+    async fn fetch_again(&mut self) -> Result<Staged, Fault> {
+        let hosts = &self.task.shared.hosts;
+        self.slot = hosts.admit(hosts.of(&self.target)).await?;
+        let staged = self.fill_stage().await;
+        self.slot.release();
+        staged
+    }
+
+    /// Returns the failures among the last 1,000 fetches, if this one makes them too many.
+    fn tell_outage_guard<T>(&self, result: &Result<T, Fault>) -> Option<usize> {
+        let guard = &self.task.shared.outage;
+        match result {
+            _ if self.task.may_be_outage(result) => guard.record(true),
+            Ok(_) | Err(Fault::Link(_)) => guard.record(false).and(None),
+            Err(_) => None,
+        }
+    }
+
+    /// Sends the body as it arrives, and gives its length. It is NULL only if nothing was sent.
+    pub fn stream(
+        mut self,
+        chunks: Sender<Bytes>,
+    ) -> impl Future<Output = Result<Outcome<u64>, TaskError>> + Send {
+        Box::pin(async move {
+            let started = Instant::now();
+            // Elements that wait for the output hold slots, so one given up might never return.
+            self.slot.keep_while_waiting();
+            let (sent, result) = match self.target {
+                Target::Custom(..) => (0, self.stage_then_send(&chunks).await),
+                _ => {
+                    let (sent, result) = self.transfer(Output::Direct(&chunks)).await;
+                    (sent, result.map(|_| sent))
+                }
+            };
+            let outage = self.tell_outage_guard(&result);
+            self.settle(result.map(|len| (len, len)), started, sent > 0, outage)
+        })
+    }
+
+    async fn stage_then_send(&mut self, chunks: &Sender<Bytes>) -> Result<u64, Fault> {
+        let staged = self.fill_stage().await?;
+        let len = staged.len();
+        self.task.cancellable(staged.send(&self.task.context, chunks)).await.map(|()| len)
+    }
+
+    async fn fill_stage(&mut self) -> Result<Staged, Fault> {
+        let task = self.task.clone();
+        let mut stage = Stage::new(&task.staging);
+        let transferred = tokio::select! {
+            biased;
+            () = task.context.stopping() => None,
+            transferred = self.transfer(Output::Stage(&mut stage)) => Some(transferred),
+        };
+        let Some(transferred) = transferred else { return Err(self.abandon(stage).await) };
+        match transferred {
+            (len, Ok(traits)) => match (stage.finish(len, traits).await?, self.transform.clone()) {
+                (staged, None) => Ok(staged),
+                (staged, Some(call)) => {
+                    self.slot.release();
+                    tokio::select! {
+                        biased;
+                        () = task.context.stopping() => Err(self.abandon(Stage::new(&task.staging)).await),
+                        transformed = task.cancellable(task.shared.transforms.run(call, staged)) => transformed,
+                    }
+                }
+            },
+            (_, Err(Fault::Link(error))) => stage.discard().await.and(Err(error.into())),
+            (_, Err(fault)) => Err(fault),
+        }
+    }
+
+    /// Gives the element up for a stop, and returns when the task ends. Its row stays unfinished.
+    async fn abandon(&mut self, stage: Stage<'_>) -> Fault {
+        // Other jobs may share the fetcher.
+        self.slot.release();
+        // Delete the spill file now, so that the last checkpoint's sync need not flush it.
+        drop(stage);
+        self.task.context.token().cancelled().await;
+        Fault::Cancelled
+    }
+
+    /// Also tells how many bytes reached `output`.
+    async fn transfer(&mut self, output: Output<'_, '_>) -> (u64, Result<Traits, Fault>) {
+        let (task, range) = (&*self.task, self.range);
+        let settings = &task.shared.settings;
+        let digests = Digests::new(self.wants_sha256, &self.expected);
+        let largest = self.transform.as_ref().map_or(u64::MAX, |it| it.transform.largest_input());
+        let mut destination = Destination::new(output, digests, settings.max_size.min(largest));
+        let to = &mut destination;
+        let result = match &self.target {
+            Target::Http(url) => {
+                let download = std::pin::pin!(http::download(task, &mut self.slot, url, range, to));
+                task.cancellable(download).await
+            }
+            Target::File(path) => {
+                task.cancellable(Box::pin(file::read(task, path, range, to))).await
+            }
+            Target::Custom(url, uri) => {
+                let opener = &*settings.openers[url.scheme()];
+                Box::pin(stream::read(task, opener, uri, range, to)).await
+            }
+            Target::Inline(bytes) => Box::pin(to.push(bytes.clone())).await,
+            Target::Invalid { error, .. } => Err(error.clone().into()),
+        };
+        (destination.len(), result.and_then(|()| Ok(destination.finish()?)))
+    }
+
+    /// Counts the element, once, and applies the policy.
+    fn settle<T>(
+        &self,
+        result: Result<(u64, T), Fault>,
+        started: Instant,
+        partly_sent: bool,
+        outage: Option<usize>,
+    ) -> Result<Outcome<T>, TaskError> {
+        let Task { context, metrics, .. } = &*self.task;
+        let settled = match result {
+            Ok((len, body)) => {
+                metrics.success.add(1);
+                metrics.bytes.add(len);
+                Ok(Outcome::Body(body))
+            }
+            Err(Fault::Cancelled) => return Err(TaskError::Cancelled),
+            // What breaks while a job is being torn down says nothing about the link.
+            Err(_) if context.token().is_cancelled() => return Err(TaskError::Cancelled),
+            Err(Fault::Local(fault)) => {
+                Err(FetchError::Local { url: self.target.redacted(), fault })
+            }
+            Err(Fault::Link(error)) => {
+                self.null_or_fatal(error, partly_sent, outage).map(Outcome::Null)
+            }
+        };
+        metrics.total.add(1);
+        metrics.latency.record(started.elapsed());
+        settled.map_err(|error| {
+            metrics.fatal.add(1);
+            TaskError::Failed(Box::new(error))
+        })
+    }
+
+    fn null_or_fatal(
+        &self,
+        error: LinkError,
+        partly_sent: bool,
+        outage: Option<usize>,
+    ) -> Result<LinkError, FetchError> {
+        let Task { shared, context, metrics, policy, .. } = &*self.task;
+        context.counter(&format!("fetch.failed.{}", error.reason())).add(1);
+        if error.reason().is_filter() {
+            metrics.null_filtered.add(1);
+            return Ok(error);
+        }
+        shared.hosts.count_failure(&self.target);
+        let url = self.target.redacted();
+        if partly_sent {
+            return Err(FetchError::Partial { url, error });
+        }
+        if !policy.covers(&error) {
+            return Err(FetchError::Link { url, error });
+        }
+        match outage {
+            _ if error.is_missing() => metrics.null_missing.add(1),
+            None => metrics.null_failure.add(1),
+            Some(failures) => {
+                let ratio = shared.settings.max_failure_ratio;
+                return Err(FetchError::Outage { failures, ratio, url, error });
+            }
+        }
+        tracing::debug!(%url, %error, "storing NULL");
+        Ok(error)
+    }
+}

@@ -1,0 +1,37 @@
+//! What the fetches of one task share.
+
+use std::sync::{Arc, OnceLock};
+
+use blobflow_runtime::TaskContext;
+
+use super::error::{Fault, NullPolicy};
+use super::metrics::Metrics;
+use super::open_file::OpenSource;
+use super::outage::Holding;
+use super::shared::Shared;
+use super::stage::StagingArea;
+
+pub(super) struct Task {
+    pub shared: Arc<Shared>,
+    pub context: TaskContext,
+    pub staging: StagingArea,
+    pub metrics: Metrics,
+    pub open_source: OpenSource,
+    pub policy: NullPolicy,
+    pub holding: OnceLock<Arc<Holding>>,
+}
+
+impl Task {
+    /// Whether `result` is a fetch failure that is about to become NULL.
+    pub fn may_be_outage<T>(&self, result: &Result<T, Fault>) -> bool {
+        matches!(result, Err(Fault::Link(error)) if !error.is_missing() && !error.reason().is_filter() && self.policy.covers(error))
+    }
+
+    pub async fn cancellable<T>(
+        &self,
+        work: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let finished = self.context.token().run_until_cancelled(work).await;
+        finished.unwrap_or(Err(Fault::Cancelled))
+    }
+}

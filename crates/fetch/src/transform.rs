@@ -1,0 +1,240 @@
+//! Changing or checking each body between its fetch and its file.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_schema::{ArrowError, DataType, Field, Schema};
+use blobflow_runtime::BoxError;
+use bytes::Bytes;
+
+use super::error::{Fault, LocalFault, Reason};
+use super::working_memory::Reservation;
+use blobflow_blob::{BlobValue, arrays, side_column};
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column::{self, ColumnError};
+
+/// Changes or checks each body of a BLOB column, and fills columns beside it.
+///
+/// It runs on a pool with a thread for each core, after the expected hash has been checked. A
+/// checkpoint never waits for it, so after a restore it may see the same element again.
+///
+/// ```
+/// use arrow_schema::{DataType, Field};
+/// use blobflow_fetch::{Rejection, Transform, TransformInput, Transformed};
+///
+/// /// Keeps only text, and counts its words.
+/// struct Words;
+///
+/// impl Transform for Words {
+///     fn recipe(&self) -> String {
+///         "words".into()
+///     }
+///
+///     fn columns(&self) -> Vec<Field> {
+///         vec![Field::new("words", DataType::Int64, true)]
+///     }
+///
+///     fn apply(&self, input: &TransformInput) -> Result<Transformed, Rejection> {
+///         let text = str::from_utf8(input.bytes()).map_err(Rejection::filtered)?;
+///         Ok(Transformed::same().with("words", text.split_whitespace().count()))
+///     }
+/// }
+/// ```
+pub trait Transform: Send + Sync + 'static {
+    /// Names the transform and every setting that changes its output. The table records it, and
+    /// refuses a job or a retry with another recipe for the same column. It must hold no secret.
+    fn recipe(&self) -> String;
+
+    /// The columns that it fills. `lines` beside the BLOB column `page` becomes `page_lines`, and
+    /// beside a collection it is a collection of the same shape.
+    fn columns(&self) -> Vec<Field> {
+        Vec::new()
+    }
+
+    /// The columns of the row that [`TransformInput::row`] gives.
+    fn reads(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// A larger body fails as `too_large`, because each is held in memory whole. The default is 1 GiB.
+    fn largest_input(&self) -> u64 {
+        1 << 30
+    }
+
+    /// Handles one element. A panic is a fetch failure of that element alone.
+    fn apply(&self, input: &TransformInput) -> Result<Transformed, Rejection>;
+}
+
+/// One whole body, and its row.
+pub struct TransformInput<'a> {
+    pub(super) bytes: Bytes,
+    pub(super) content_type: Option<&'a str>,
+    pub(super) call: &'a Call,
+    pub(super) memory: &'a Reservation<'a>,
+}
+
+impl TransformInput<'_> {
+    /// The bytes as served.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// What the server declared.
+    pub fn content_type(&self) -> Option<&str> {
+        self.content_type
+    }
+
+    /// One row, with the columns that [`Transform::reads`] names.
+    pub fn row(&self) -> RecordBatch {
+        self.call.rows.slice(self.call.row, 1)
+    }
+
+    /// The element's position in its ARRAY or MAP, or 0.
+    pub fn position(&self) -> usize {
+        self.call.position
+    }
+
+    /// Waits until this much working memory fits into the fetcher's budget, and holds it until
+    /// [`Transform::apply`] returns. It replaces an earlier reservation. One that is larger than the
+    /// budget waits until it is the only one.
+    pub fn reserve(&self, bytes: u64) {
+        self.memory.resize(bytes.saturating_add(self.bytes.len() as u64));
+    }
+}
+
+/// What to store for an element.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Transformed {
+    pub(super) bytes: Option<Bytes>,
+    pub(super) values: Values,
+}
+
+/// A transform's values for one element: each column's name, and the value as text.
+pub type Values = Vec<(&'static str, String)>;
+
+impl Transformed {
+    /// The bytes as served.
+    pub fn same() -> Self {
+        Self::default()
+    }
+
+    /// These bytes in their place.
+    pub fn new(bytes: impl Into<Bytes>) -> Self {
+        Self { bytes: Some(bytes.into()), values: Values::new() }
+    }
+
+    /// Gives one of the [columns](Transform::columns) a value, which is parsed into its type. The
+    /// others are NULL.
+    pub fn with(mut self, column: &'static str, value: impl Display) -> Self {
+        self.values.push((column, value.to_string()));
+        self
+    }
+}
+
+/// Why a transform stores nothing for an element.
+#[derive(Debug)]
+pub struct Rejection(pub(super) Fault);
+
+impl Rejection {
+    /// The body is unwanted, which is no failure. It is always NULL, with the reason `filtered`,
+    /// and a retry leaves it alone.
+    pub fn filtered(detail: impl Display) -> Self {
+        Self::because(Reason::Filtered, detail)
+    }
+
+    /// The body is bad. It is a fetch failure with the reason `transform`.
+    pub fn failed(detail: impl Display) -> Self {
+        Self::because(Reason::Transform, detail)
+    }
+
+    /// Like those, with a more exact reason.
+    pub fn because(reason: Reason, detail: impl Display) -> Self {
+        // The error column has a line for each element.
+        Self(Fault::link(reason, detail.to_string().replace(['\n', '\r'], " ")))
+    }
+
+    /// This machine is at fault, so the job fails and nothing becomes NULL.
+    pub fn local(cause: impl Into<BoxError>) -> Self {
+        Self(LocalFault::new("transform the body", cause, "Fix the cause and run again").into())
+    }
+}
+
+/// A transform, with the row of the element that it is to run on.
+#[derive(Clone)]
+pub struct Call {
+    pub(super) transform: Arc<dyn Transform>,
+    rows: Arc<RecordBatch>,
+    row: usize,
+    position: usize,
+}
+
+/// A transform as one BLOB column uses it.
+#[derive(Clone)]
+pub struct ColumnTransform(Arc<dyn Transform>);
+
+impl ColumnTransform {
+    /// Wraps a user's transform.
+    pub fn new(transform: impl Transform) -> Self {
+        Self(Arc::new(transform))
+    }
+
+    /// The fields of its columns beside `blob`, whose shape they take.
+    pub fn fields(&self, blob: &Field) -> Vec<Field> {
+        let beside = |field: Field| {
+            let data_type = arrays::with_elements(blob, field.data_type().clone());
+            Field::new(side_column::name(blob.name(), field.name()), data_type, true)
+        };
+        self.0.columns().into_iter().map(beside).collect()
+    }
+
+    /// The places in `schema` of the columns that it reads.
+    pub fn inputs(&self, schema: &Schema) -> Result<Vec<usize>, ColumnError> {
+        self.0.reads().iter().map(|name| Ok(column::find(schema, name)?.0)).collect()
+    }
+
+    /// Makes the call for an element from its row among `rows` and its position in that row's value.
+    pub fn calls(
+        &self,
+        rows: &RecordBatch,
+    ) -> Result<impl Fn(usize, usize) -> Call + use<>, ColumnError> {
+        let read = rows.project(&self.inputs(rows.schema_ref())?).map_err(ColumnError::at(""))?;
+        let (transform, rows) = (self.0.clone(), Arc::new(read));
+        Ok(move |row, position| Call {
+            transform: transform.clone(),
+            rows: rows.clone(),
+            row,
+            position,
+        })
+    }
+
+    /// The text for its `nth` column, in the shape of each row's value.
+    pub fn texts<'a>(
+        &self,
+        nth: usize,
+        rows: impl Iterator<Item = &'a BlobValue<Values>>,
+    ) -> Vec<BlobValue<String>> {
+        let name = self.0.columns().swap_remove(nth).name().clone();
+        let pick =
+            |_, values: &Values| values.iter().find(|it| it.0 == name).map(|it| it.1.clone());
+        rows.map(|value| value.as_ref().filter_map(pick)).collect()
+    }
+}
+
+impl std::ops::Deref for ColumnTransform {
+    type Target = dyn Transform;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
+/// Parses texts into a column of `field`'s type.
+pub fn parse_column(texts: &[BlobValue<String>], field: &Field) -> Result<ArrayRef, ColumnError> {
+    let parse = || -> Result<_, ArrowError> {
+        let text = arrays::build(texts, &arrays::with_elements(field, DataType::Utf8))?;
+        cast_strictly(&text, field.data_type())
+    };
+    parse().map_err(ColumnError::at(field.name()))
+}

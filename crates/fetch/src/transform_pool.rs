@@ -1,0 +1,78 @@
+//! The threads that run transforms.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
+
+use crossbeam_channel::Sender;
+use tokio::sync::oneshot;
+
+use super::backlog::Backlog;
+use super::budget::Budget;
+use super::error::{Fault, LocalFault, Reason};
+use super::stage::Staged;
+use super::transform::{Call, TransformInput};
+use super::working_memory::WorkingMemory;
+use blobflow_runtime::lock;
+
+type Job = (Call, Staged, oneshot::Sender<Result<Staged, Fault>>);
+
+pub(super) struct TransformPool {
+    /// The bodies that wait for a thread.
+    pub backlog: Arc<Backlog>,
+    memory: Arc<WorkingMemory>,
+    /// The threads start at the first job, and end when this is dropped.
+    jobs: Mutex<Option<Sender<Job>>>,
+}
+
+impl TransformPool {
+    pub fn new(memory: u64, budget: &Arc<Budget>) -> Self {
+        let working = WorkingMemory::new(memory / 2, budget.clone()).into();
+        Self { backlog: Backlog::new(memory / 8), memory: working, jobs: Mutex::default() }
+    }
+
+    /// Dropping the future withdraws a job that has not begun.
+    pub async fn run(&self, call: Call, body: Staged) -> Result<Staged, Fault> {
+        let (reply, result) = oneshot::channel();
+        let jobs = self.start()?;
+        self.backlog.add(body.len());
+        // The threads outlive `self`, and catch every panic.
+        let _ = jobs.send((call, body, reply));
+        result.await.unwrap_or(Err(Fault::Cancelled))
+    }
+
+    fn start(&self) -> Result<Sender<Job>, LocalFault> {
+        let mut started = lock(&self.jobs);
+        if let Some(jobs) = &*started {
+            return Ok(jobs.clone());
+        }
+        let (jobs, queue) = crossbeam_channel::unbounded::<Job>();
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            let (queue, memory, backlog) =
+                (queue.clone(), self.memory.clone(), self.backlog.clone());
+            let work = move || {
+                for (call, body, reply) in queue {
+                    backlog.remove(body.len());
+                    if !reply.is_closed() {
+                        let _ = reply.send(apply(&call, body, &memory));
+                    }
+                }
+            };
+            let thread = std::thread::Builder::new().name("transform".into()).spawn(work);
+            thread
+                .map_err(|error| LocalFault::new("start a thread", error, "Raise `ulimit -u`"))?;
+        }
+        Ok(started.insert(jobs).clone())
+    }
+}
+
+fn apply(call: &Call, mut body: Staged, memory: &WorkingMemory) -> Result<Staged, Fault> {
+    let memory = &memory.reservation();
+    memory.resize(body.len());
+    let input =
+        TransformInput { bytes: body.read()?, content_type: body.content_type(), call, memory };
+    match catch_unwind(AssertUnwindSafe(|| call.transform.apply(&input))) {
+        Ok(Ok(output)) => Ok(body.replace(output.bytes, output.values).map(|()| body)?),
+        Ok(Err(rejection)) => body.release().map_err(Fault::from).and(Err(rejection.0)),
+        Err(_) => Err(Fault::link(Reason::Transform, "the transform panicked")),
+    }
+}

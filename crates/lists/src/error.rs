@@ -1,0 +1,126 @@
+//! What can be wrong with a list.
+
+use std::io;
+
+use super::{COLUMN_LIMIT, SAMPLE_FILES};
+
+/// Why a list could not be read. Each message names the file and the way forward.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields hold")]
+pub enum ListError {
+    /// A setting makes no sense.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Setting { problem: String },
+    /// An input names no list.
+    #[error(
+        "found no list at {input}; check the path. In a folder, only .txt, .csv, .tsv, .json, \
+         .jsonl and .parquet files are read unless `Files::format` is given"
+    )]
+    #[non_exhaustive]
+    NoFiles { input: String },
+    /// A file could not be read, or is damaged or of another format.
+    #[error("cannot read {file}: {cause}")]
+    #[non_exhaustive]
+    Unreadable { file: String, cause: io::Error },
+    /// A required column is absent.
+    #[error(
+        "{file} has no column {column:?}; its columns are {found:?}. Name the URL column with \
+         `BlobSink::fetch`, or the columns of a file without a header with `Files::columns`"
+    )]
+    #[non_exhaustive]
+    MissingColumn { file: String, column: String, found: Vec<String> },
+    /// Two columns have one name.
+    #[error("{file} has more than one column named {column:?}; rename all but one")]
+    #[non_exhaustive]
+    DuplicateColumn { file: String, column: String },
+    /// A file has a column that the schema lacks.
+    #[error(
+        "{file} has the column {column:?}, which the first lists lack. Columns come from the \
+         first {SAMPLE_FILES} files, so name this file as the first input or remove the column"
+    )]
+    #[non_exhaustive]
+    NewColumn { file: String, column: String },
+    /// A file's values do not fit the type that the schema gives their column.
+    #[error(
+        "the column {column:?} of {file} does not fit the type {expected} that it has in other \
+         lists: {problem}. Give it one type in all lists"
+    )]
+    #[non_exhaustive]
+    ColumnType { file: String, column: String, expected: String, problem: String },
+    /// A record is malformed, and there is no file to set it aside in.
+    #[error(
+        "{file}, line {line}: {problem}. To set such records aside and go on, \
+         name a file for them in `Files::bad_records`"
+    )]
+    #[non_exhaustive]
+    BadRecord { file: String, line: u64, problem: String },
+    /// A row of a Parquet file cannot be used, and there is no file to set it aside in.
+    #[error(
+        "{file}, row {row}: {problem}. To set such rows aside and go on, name a file for them in `Files::bad_records`"
+    )]
+    #[non_exhaustive]
+    BadRow { file: String, row: u64, problem: String },
+    /// The file for bad records could not be used.
+    #[error("cannot set bad records aside in {file}: {cause}")]
+    #[non_exhaustive]
+    BadRecordsFile { file: String, cause: io::Error },
+    /// A file differs from when the job began to read it.
+    #[error(
+        "{file} has changed since this job began to read it. Restore the file to resume, or \
+         set another `JobBuilder::name` to read all input again, which repeats the rows already committed"
+    )]
+    #[non_exhaustive]
+    Changed { file: String },
+    /// Lines were added to a list that several shards share.
+    #[error(
+        "{file} has changed by growing, and shards that began it at different sizes would lose \
+         and repeat rows. Restore its first {size} bytes, and put the new lines in a new file"
+    )]
+    #[non_exhaustive]
+    GrewUnderShards { file: String, size: u64 },
+    /// A partly read file is no longer among the inputs.
+    #[error(
+        "{file} was only partly read and is no longer among the inputs. Restore the file to \
+         resume, or set another `JobBuilder::name` to start again"
+    )]
+    #[non_exhaustive]
+    Vanished { file: String },
+    /// The job began as another shard.
+    #[error(
+        "this job began as shard {was} and cannot resume as shard {now}, which would lose and \
+         repeat rows. Go on with `Files::shard` {was}, or another `JobBuilder::name` to start again"
+    )]
+    #[non_exhaustive]
+    ShardChanged { was: String, now: String },
+    /// The job has already read from standard input or a pipe.
+    #[error(
+        "{file} cannot resume, because it can be read only once. Set another `JobBuilder::name` to start \
+         again, or save the list to a file"
+    )]
+    #[non_exhaustive]
+    CannotResume { file: String },
+}
+
+impl ListError {
+    pub(super) fn unreadable(file: &str) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Unreadable { file: file.to_owned(), cause }
+    }
+}
+
+/// Refuses a list with more columns than the limit.
+pub(super) fn check_width(columns: usize) -> io::Result<()> {
+    if columns <= COLUMN_LIMIT {
+        return Ok(());
+    }
+    Err(invalid(format!(
+        "it makes {columns} columns, over the limit of {COLUMN_LIMIT}; drop some, or gather them \
+         in one list column"
+    )))
+}
+
+/// An error for content that cannot be read any further.
+pub(super) fn invalid(problem: impl ToString) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem.to_string())
+}

@@ -1,0 +1,318 @@
+//! The source of lists.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use async_trait::async_trait;
+use blobflow_runtime::{Cancelled, Counter, Source, TaskContext, TaskError};
+use futures::future::BoxFuture;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::list::List;
+use super::list_file::{is_pipe, pipe_name};
+use super::progress::ReadProgress;
+use super::reader::{Prepared, Reader, Step};
+use super::settings::Settings;
+use super::shard::Shard;
+use super::{FilesPosition, Format, ListError};
+use blobflow_storage::Storage;
+
+/// Streams lists as Arrow batches of at most 1,024 rows, all with one schema.
+///
+/// Text formats give nullable string columns, JSON also lists and maps of strings, and Parquet
+/// keeps its types. A folder such as `lang=en` gives a string column too. A resumed job reads new
+/// files and appended lines, and refuses a file that has changed in any other way.
+///
+/// | Counter | Holds |
+/// |---|---|
+/// | `NODE.bytes_total` | The size of the files as stored. A pipe adds nothing |
+/// | `NODE.bytes_read` | How much of that lies behind, earlier runs included |
+/// | `NODE.bytes_skipped` | How much of that earlier runs had read |
+/// | `NODE.rows` | Rows sent by this run |
+/// | `NODE.bad_records` | Records set aside by this run |
+///
+/// ```
+/// use blobflow_lists::Files;
+///
+/// let lists = Files::new("lists/*.parquet").and("extra.csv.gz").require("url").shard(0, 4);
+/// ```
+pub struct Files {
+    pub(super) settings: Settings,
+    schema: Option<SchemaRef>,
+    /// Pipes that [`Files::schema`] has begun to read.
+    pipes: VecDeque<List>,
+    opened_before: bool,
+    progress: Option<ReadProgress>,
+    run: Option<Run>,
+}
+
+type Stepped = Result<(Box<Reader>, Result<Step, ListError>), Cancelled>;
+
+struct Run {
+    context: TaskContext,
+    progress: ReadProgress,
+    /// Kept here so that dropping the future of `next` loses nothing. It starts when first polled.
+    step: Option<BoxFuture<'static, Stepped>>,
+    rows: Counter,
+    _stop_reading: DropGuard,
+}
+
+impl Files {
+    /// Reads a file, a folder and its subfolders, a glob, or `-` for standard input. All but the
+    /// last may be URLs, such as `s3://bucket/lists/*.csv`.
+    pub fn new(input: impl Into<PathBuf>) -> Self {
+        let settings = Settings {
+            inputs: vec![input.into()],
+            columns: Vec::new(),
+            required: Vec::new(),
+            bad_records: None,
+            format: None,
+            tsv_quotes: false,
+            escape: None,
+            target: None,
+            has_folder_columns: true,
+            follow: None,
+            shard: Shard::WHOLE,
+            storage: Storage::default(),
+        };
+        let pipes = VecDeque::new();
+        Self { settings, schema: None, pipes, opened_before: false, progress: None, run: None }
+    }
+
+    /// Reads another input too. A file that several inputs name is read once.
+    #[must_use]
+    pub fn and(mut self, input: impl Into<PathBuf>) -> Self {
+        self.settings.inputs.push(input.into());
+        self
+    }
+
+    /// Names the columns of files without a header. For JSON, names keys that the sample may miss.
+    #[must_use]
+    pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.columns = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Insists on a column. It matches in any letter case or padding, comes out under this name,
+    /// and tells the header from a title above it. Without any, `url` is looked for.
+    #[must_use]
+    pub fn require(mut self, column: impl Into<String>) -> Self {
+        let column = column.into();
+        if !self.settings.required.contains(&column) {
+            self.settings.required.push(column);
+        }
+        self
+    }
+
+    /// Appends malformed records to a JSON Lines file, each once, instead of failing.
+    #[must_use]
+    pub fn bad_records(mut self, path: impl Into<PathBuf>) -> Self {
+        self.settings.bad_records = Some(path.into());
+        self
+    }
+
+    /// Reads every input in this format, whatever its name.
+    #[must_use]
+    pub fn format(mut self, format: Format) -> Self {
+        self.settings.format = Some(format);
+        self
+    }
+
+    /// Whether double quotes enclose cells in TSV, as they do in CSV. By default they are text.
+    #[must_use]
+    pub fn tsv_quotes(mut self, enclose: bool) -> Self {
+        self.settings.tsv_quotes = enclose;
+        self
+    }
+
+    /// Inside a quoted cell, this character stands before a quote or before itself. Spark writes
+    /// `\`. With an escape, quotes enclose cells in TSV too.
+    #[must_use]
+    pub fn escape(mut self, escape: char) -> Self {
+        self.settings.escape = Some(escape);
+        self
+    }
+
+    /// Declares the columns that the rows are headed for, such as those of an existing table.
+    ///
+    /// A row with a value that its column there cannot hold exactly is a bad record. A column that
+    /// is only in folder names and not in `target` is left out, with a warning. Batches keep the
+    /// lists' own types.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_schema::{DataType, Field, Schema};
+    /// use blobflow_lists::Files;
+    ///
+    /// let target = Schema::new(vec![Field::new("id", DataType::Int64, false)]);
+    /// let lists = Files::new("urls.csv").fit_to(Arc::new(target)).bad_records("bad.jsonl");
+    /// ```
+    #[must_use]
+    pub fn fit_to(mut self, target: SchemaRef) -> Self {
+        self.settings.target = Some(target);
+        // The schema depends on the target, but a pipe's header cannot be read again.
+        if self.pipes.is_empty() {
+            self.schema = None;
+        }
+        self
+    }
+
+    /// Never ends, and looks for new files at this interval.
+    ///
+    /// A file counts as complete once it has been left alone for one interval. A writer that may
+    /// pause for longer should write under a hidden or `.tmp` name and then rename the file.
+    #[must_use]
+    pub fn follow(mut self, interval: Duration) -> Self {
+        self.settings.follow = Some(interval);
+        self
+    }
+
+    /// Takes only share `index`, from 0, of `count` even shares of every file.
+    #[must_use]
+    pub fn shard(mut self, index: usize, count: usize) -> Self {
+        self.settings.shard = Shard { index: index as u64, count: count as u64 };
+        self
+    }
+
+    /// The endpoint and the credentials for inputs in a bucket.
+    #[must_use]
+    pub fn storage(mut self, storage: Storage) -> Self {
+        self.settings.storage = storage;
+        self
+    }
+
+    /// False if an input is standard input or a pipe, which a job can read only once.
+    pub fn can_resume(&self) -> bool {
+        !self.settings.inputs.iter().any(|input| is_pipe(input))
+    }
+
+    /// The schema of every batch, from the first 32 files. Call it after the other settings.
+    ///
+    /// This blocks: on a pipe until its header or JSON sample has arrived, and when following
+    /// until there is a first list, unless [`columns`](Self::columns) names them. No row is lost.
+    pub fn schema(&mut self) -> Result<SchemaRef, ListError> {
+        self.settings.check()?;
+        loop {
+            if let Some(schema) = &self.schema {
+                return Ok(schema.clone());
+            }
+            match Prepared::new(&self.settings, &CancellationToken::new())? {
+                Some(Prepared { schema, pipes }) => {
+                    (self.schema, self.pipes) = (Some(schema), pipes)
+                }
+                None => std::thread::sleep(self.settings.follow.unwrap_or_default()),
+            }
+        }
+    }
+}
+
+impl Run {
+    fn schedule(&mut self, mut reader: Box<Reader>, after: Option<Duration>) {
+        let context = self.context.clone();
+        self.step = Some(Box::pin(async move {
+            if let Some(pause) = after {
+                let paused = context.token().run_until_cancelled(tokio::time::sleep(pause)).await;
+                paused.ok_or(Cancelled)?;
+            }
+            context
+                .blocking(move || {
+                    let step = reader.step();
+                    (reader, step)
+                })
+                .await
+        }));
+    }
+}
+
+/// Reading that the token cut short has not failed.
+fn unless_cancelled<T>(
+    result: Result<T, ListError>,
+    context: &TaskContext,
+) -> Result<T, TaskError> {
+    match result {
+        Err(_) if context.token().is_cancelled() => Err(Cancelled.into()),
+        other => Ok(other?),
+    }
+}
+
+#[async_trait]
+impl Source for Files {
+    type Item = RecordBatch;
+    type Position = FilesPosition;
+
+    async fn open(
+        &mut self,
+        context: &TaskContext,
+        position: Option<FilesPosition>,
+    ) -> Result<(), TaskError> {
+        self.run = None;
+        self.settings.check()?;
+        let progress = match position {
+            Some(position) => ReadProgress::resume(position, self.settings.shard)?,
+            None => ReadProgress::new(self.settings.shard),
+        };
+        self.settings.has_folder_columns = progress.has_folder_columns;
+        self.progress = Some(progress.clone());
+        let is_restart = std::mem::replace(&mut self.opened_before, true);
+        let pipes = std::mem::take(&mut self.pipes);
+        let prepared = self.schema.clone().map(|schema| Prepared { schema, pipes });
+        let stop = context.token().child_token();
+        let mut run = Run {
+            context: context.clone(),
+            progress: progress.clone(),
+            step: None,
+            rows: context.counter("rows"),
+            _stop_reading: stop.clone().drop_guard(),
+        };
+        let (settings, task) = (self.settings.clone(), context.clone());
+        let start = move || match settings.inputs.iter().find(|path| is_restart && is_pipe(path)) {
+            Some(pipe) => Err(ListError::CannotResume { file: pipe_name(pipe) }),
+            None => Reader::new(settings, progress, prepared, &task, stop),
+        };
+        let reader = unless_cancelled(context.blocking(start).await?, context)?;
+        run.schedule(Box::new(reader), None);
+        self.run = Some(run);
+        Ok(())
+    }
+
+    async fn next(&mut self) -> Result<Option<Vec<RecordBatch>>, TaskError> {
+        loop {
+            let closed = || ListError::Setting { problem: "the source is not open".to_owned() };
+            let run = self.run.as_mut().ok_or_else(closed)?;
+            let stepped = run.step.as_mut().ok_or_else(closed)?.await;
+            run.step = None;
+            let (reader, step) = stepped?;
+            let step = unless_cancelled(step, &run.context)?;
+            run.schedule(reader, if let Step::Idle(pause) = step { Some(pause) } else { None });
+            match step {
+                Step::Rows(batch, name, entry) => {
+                    match entry {
+                        Some(entry) => run.progress.set(name, entry),
+                        None => run.progress.set_pipe(name),
+                    }
+                    if batch.num_rows() > 0 {
+                        run.rows.add(batch.num_rows() as u64);
+                        return Ok(Some(vec![batch]));
+                    }
+                }
+                Step::Schema(schema) => self.schema = Some(schema),
+                Step::Busy | Step::Idle(_) => {}
+                Step::End => return Ok(None),
+            }
+        }
+    }
+
+    fn position(&self) -> FilesPosition {
+        self.progress.clone().unwrap_or_else(|| ReadProgress::new(self.settings.shard)).position()
+    }
+}
+
+impl fmt::Debug for Files {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Files").field("settings", &self.settings).finish_non_exhaustive()
+    }
+}

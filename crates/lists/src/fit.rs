@@ -1,0 +1,49 @@
+//! Finds the rows that the columns they are headed for cannot hold.
+
+use std::collections::BTreeMap;
+
+use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow_schema::{Field, Schema};
+use arrow_select::take::take;
+
+use blobflow_columns::column;
+use blobflow_columns::convert::{convert, fits};
+
+/// The columns in which a value could be refused: each one's index, and its target.
+pub(super) struct Fit(Vec<(usize, Field)>);
+
+impl Fit {
+    /// A column whose whole type is wrong is no fault of one row, and is left to the receiver.
+    pub fn new(schema: &Schema, target: Option<&Schema>) -> Self {
+        let checked = schema.fields().iter().enumerate().filter_map(|(index, field)| {
+            let wanted = target?.field(column::position(target?, field.name())?);
+            let (from, to) = (field.data_type(), wanted.data_type());
+            let needs_check = if from == to { !wanted.is_nullable() } else { fits(from, to) };
+            needs_check.then(|| (index, wanted.clone()))
+        });
+        Self(checked.collect())
+    }
+
+    /// The first problem of each row that has one.
+    pub fn misfits(&self, batch: &RecordBatch) -> BTreeMap<usize, String> {
+        let mut misfits = BTreeMap::new();
+        for (index, wanted) in &self.0 {
+            let values = batch.column(*index);
+            if convert(values, wanted).is_ok() {
+                continue;
+            }
+            for row in 0..values.len() {
+                if let Some(problem) = problem_of(values, row, wanted) {
+                    misfits.entry(row).or_insert(problem);
+                }
+            }
+        }
+        misfits
+    }
+}
+
+fn problem_of(values: &ArrayRef, row: usize, wanted: &Field) -> Option<String> {
+    // A slice of a list would still hold the other rows' items.
+    let value = take(values, &UInt32Array::from(vec![row as u32]), None).ok()?;
+    convert(&value, wanted).err().map(|error| format!("{:.500}", error.to_string()))
+}

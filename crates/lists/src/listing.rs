@@ -1,0 +1,215 @@
+//! Turns paths, folders and globs into files.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use tokio_util::sync::CancellationToken;
+
+use super::folders::FolderColumns;
+use super::list_file::{ListFile, Stat, check_stop, is_pipe};
+use super::settings::Settings;
+use super::{Format, ListError, object_listing};
+use blobflow_storage::as_url;
+
+pub(super) struct Listing<'a> {
+    /// Each file once: inputs in the order given, and by name within each.
+    pub files: Vec<ListFile>,
+    /// Files in folders whose extension names no format.
+    pub passed_over: Vec<PathBuf>,
+    settings: &'a Settings,
+    stop: &'a CancellationToken,
+    bad_records: Option<PathBuf>,
+    visited: HashSet<PathBuf>,
+}
+
+impl<'a> Listing<'a> {
+    pub fn of(settings: &'a Settings, stop: &'a CancellationToken) -> Result<Self, ListError> {
+        let mut listing = Self {
+            files: Vec::new(),
+            passed_over: Vec::new(),
+            settings,
+            stop,
+            bad_records: settings.bad_records.as_deref().and_then(|path| resolve(path).ok()),
+            visited: HashSet::new(),
+        };
+        for input in settings.inputs.iter().filter(|input| !is_pipe(input)) {
+            listing.visited.clear();
+            let before = listing.files.len();
+            let awaited = listing.add_input(input)? && settings.follow.is_some();
+            if listing.files.len() == before && !awaited {
+                return Err(ListError::NoFiles { input: input.display().to_string() });
+            }
+        }
+        let mut seen = HashSet::new();
+        listing.files.retain(|file| seen.insert(file.path.clone()));
+        Ok(listing)
+    }
+
+    /// Returns whether files could appear there later.
+    fn add_input(&mut self, input: &Path) -> Result<bool, ListError> {
+        if let Some(url) = as_url(input) {
+            return self.add_objects(url).map(|()| true);
+        }
+        let text = input.to_string_lossy();
+        // A file may have brackets in its name, so what exists is never taken for a pattern.
+        match fs::metadata(input) {
+            Ok(found) if found.is_dir() => self.add_folder(input, &columns_around(input))?,
+            Ok(found) => {
+                let path = resolve(input).map_err(ListError::unreadable(&text))?;
+                if self.bad_records.as_ref() == Some(&path) {
+                    let problem =
+                        format!("{text} is an input; give `Files::bad_records` another file");
+                    return Err(ListError::Setting { problem });
+                }
+                let folders = columns_around(parent(input));
+                self.files.push(ListFile { path, stat: Stat::of(&found), object: None, folders });
+            }
+            Err(_) if text.contains(['*', '?', '[']) => self.add_matches(&text)?,
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(false),
+            Err(cause) => return Err(ListError::unreadable(&text)(cause)),
+        }
+        Ok(true)
+    }
+
+    /// As on a disk, a key is an object, else a folder, else a pattern.
+    fn add_objects(&mut self, url: &str) -> Result<(), ListError> {
+        let setting = |problem: String| ListError::Setting { problem };
+        let input = self.settings.storage.object(url);
+        let input = input.map_err(|cause| setting(format!("cannot use an input: {cause}")))?;
+        let unreadable = ListError::unreadable(url);
+        if let Some(file) = object_listing::find(&input, self.stop).map_err(&unreadable)? {
+            let folders = FolderColumns::around(parent(Path::new(&input.key)));
+            self.files.push(ListFile { folders, ..file });
+            return Ok(());
+        }
+        let mut found = object_listing::below(&input, self.stop).map_err(&unreadable)?;
+        let (mut root, mut pattern) = (input.key.as_str(), "");
+        if let (true, Some(wild)) = (found.is_empty(), input.key.find(['*', '?', '['])) {
+            let (folder, rest) =
+                input.key.split_at(input.key[..wild].rfind('/').map_or(0, |at| at + 1));
+            found = object_listing::below(&input.bucket.object(folder), self.stop)
+                .map_err(&unreadable)?;
+            (root, pattern) = (folder, rest.trim_end_matches('/'));
+        }
+        let matcher = glob::Pattern::new(pattern).map_err(|cause| {
+            setting(format!("{url} is neither an object nor a valid pattern: {}", cause.msg))
+        })?;
+        let options =
+            glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
+        let is_spelled_out = |part: &str| pattern.split('/').any(|it| it == part);
+        let outer = FolderColumns::around(Path::new(root));
+        for (key, file) in found {
+            let mut paths = Path::new(&key).ancestors();
+            let Some(matched) = paths.find(|path| matcher.matches_path_with(path, options)) else {
+                continue;
+            };
+            if key.split('/').any(|part| is_ignored(part) && !is_spelled_out(part)) {
+                continue;
+            }
+            let any_name = matched == Path::new(&key) || self.settings.format.is_some();
+            match any_name || Format::of_path(&file.path).is_some() {
+                true => self
+                    .files
+                    .push(ListFile { folders: outer.enter(parent(Path::new(&key))), ..file }),
+                false => self.passed_over.push(file.path),
+            }
+        }
+        Ok(())
+    }
+
+    fn add_matches(&mut self, pattern: &str) -> Result<(), ListError> {
+        let matches = glob::glob(pattern).map_err(|cause| ListError::Setting {
+            problem: format!("{pattern} is neither a file nor a valid pattern: {}", cause.msg),
+        })?;
+        let spelled_out: HashSet<_> = Path::new(pattern).iter().collect();
+        let is_fixed = |folder: &&Path| !folder.to_string_lossy().contains(['*', '?', '[']);
+        let root = Path::new(pattern).ancestors().find(is_fixed).unwrap_or(Path::new(""));
+        let outer = columns_around(root);
+        for path in matches {
+            let path = path.map_err(|cause| ListError::unreadable(pattern)(cause.into()))?;
+            let mut wild = path.iter().filter(|part| !spelled_out.contains(part));
+            if !wild.any(|part| is_ignored(&part.to_string_lossy())) {
+                let below = path.strip_prefix(root.strip_prefix(".").unwrap_or(root));
+                let folders = outer.enter(parent(below.unwrap_or(&path)));
+                self.add_entry(resolve(&path).unwrap_or(path), true, &folders)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_folder(&mut self, folder: &Path, columns: &FolderColumns) -> Result<(), ListError> {
+        let read = |folder: &Path| -> io::Result<_> {
+            let folder = folder.canonicalize()?;
+            let names = fs::read_dir(&folder)?.map(|entry| Ok(entry?.file_name()));
+            Ok((folder, names.collect::<io::Result<Vec<_>>>()?))
+        };
+        let (folder, mut names) = match read(folder) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(()),
+            other => other.map_err(ListError::unreadable(&folder.to_string_lossy()))?,
+        };
+        // Links can lead back to a folder above.
+        if !self.visited.insert(folder.clone()) {
+            return Ok(());
+        }
+        names.retain(|name| !is_ignored(&name.to_string_lossy()));
+        names.sort();
+        let any_name = self.settings.format.is_some();
+        names.iter().try_for_each(|name| self.add_entry(folder.join(name), any_name, columns))
+    }
+
+    fn add_entry(
+        &mut self,
+        path: PathBuf,
+        any_name: bool,
+        folders: &FolderColumns,
+    ) -> Result<(), ListError> {
+        let found = match check_stop(self.stop).and_then(|()| fs::metadata(&path)) {
+            // Removed since its folder was read, as opposed to a link that leads nowhere.
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
+                return Ok(());
+            }
+            other => other.map_err(ListError::unreadable(&path.to_string_lossy()))?,
+        };
+        if found.is_dir() {
+            self.add_folder(&path, &folders.enter(path.file_name().unwrap_or_default()))?;
+        } else if found.is_file() && self.bad_records.as_ref() != Some(&path) {
+            if any_name || Format::of_path(&path).is_some() {
+                let folders = folders.clone();
+                self.files.push(ListFile { path, stat: Stat::of(&found), object: None, folders });
+            } else {
+                self.passed_over.push(path);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+/// The same from any working directory. A link counts under its own name.
+fn columns_around(folder: &Path) -> FolderColumns {
+    FolderColumns::around(&resolve(&Path::new(".").join(folder)).unwrap_or_default())
+}
+
+/// One spelling for a file. Its own name stays, link or not, since that tells the format.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) => Ok(folder.canonicalize()?.join(name)),
+        _ => path.canonicalize(),
+    }
+}
+
+/// Hidden files, markers such as `_SUCCESS`, editors' leftovers and unfinished downloads.
+fn is_ignored(name: &str) -> bool {
+    const UNFINISHED: [&str; 6] = ["~", ".tmp", ".part", ".partial", ".crdownload", ".crc"];
+    let name = name.to_ascii_lowercase();
+    // As in Spark, `_year=2024` is a partition.
+    name.starts_with('.')
+        || (name.starts_with('_') && !name.contains('='))
+        || name.starts_with("~$")
+        || UNFINISHED.iter().any(|ending| name.ends_with(ending))
+}

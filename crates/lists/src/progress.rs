@@ -1,0 +1,164 @@
+//! What a job has read of which files. Every type here is stored in checkpoints.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use serde::{Deserialize, Serialize};
+
+use super::ListError;
+use super::shard::Shard;
+use super::text::Place;
+
+/// How many removed files are remembered, in case they come back.
+pub(super) const REMOVED_LIMIT: usize = 10_000;
+
+/// How far a [`Files`](super::Files) has read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FilesPosition(Stored);
+
+impl FilesPosition {
+    fn progress(&self) -> &Progress {
+        let Self(Stored::V1(progress) | Stored::V2(progress)) = self;
+        progress
+    }
+
+    #[doc(hidden)]
+    pub fn finished_files(&self) -> usize {
+        let files = self.progress().files.values();
+        files.filter(|entry| !matches!(entry.stage, Stage::Reading(_))).count()
+    }
+
+    pub(super) fn shard(&self) -> Shard {
+        self.progress().shard
+    }
+
+    /// The begun and finished files that were still among the inputs.
+    pub(super) fn present_files(&self) -> impl Iterator<Item = (&String, &Entry)> {
+        self.progress().files.iter().filter(|(_, entry)| !matches!(entry.stage, Stage::Removed(_)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Stored {
+    /// A job whose batches began without the columns in folder names, and so go on without.
+    V1(Progress),
+    V2(Progress),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Progress {
+    shard: Shard,
+    /// The pipe that rows were taken from.
+    pipe: Option<String>,
+    /// Copied only when it changes while a checkpoint holds it.
+    files: Arc<BTreeMap<String, Entry>>,
+}
+
+/// Identifies a file's content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Fingerprint {
+    pub size: u64,
+    pub digest: u64,
+    /// Tells a moved file from a new one with the same content.
+    pub modified: i64,
+    /// While the file has this stamp, it need not be hashed again.
+    pub stamp: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Cursor {
+    pub records: u64,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Stage {
+    Reading(Cursor),
+    Finished,
+    /// Finished and then removed. Higher numbers went later.
+    Removed(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub fingerprint: Fingerprint,
+    pub stage: Stage,
+}
+
+/// The position, shared by the source and its reader.
+///
+/// The reader runs only once all its earlier rows have been returned, so it may record whatever
+/// involves no new rows. Only the source moves a cursor, as it returns the rows.
+#[derive(Clone)]
+pub(super) struct ReadProgress {
+    progress: Arc<Mutex<Progress>>,
+    pub has_folder_columns: bool,
+}
+
+impl ReadProgress {
+    pub fn new(shard: Shard) -> Self {
+        let progress = Progress { shard, pipe: None, files: Arc::default() };
+        Self { progress: Arc::new(Mutex::new(progress)), has_folder_columns: true }
+    }
+
+    pub fn resume(position: FilesPosition, shard: Shard) -> Result<Self, ListError> {
+        let has_folder_columns = !matches!(position, FilesPosition(Stored::V1(_)));
+        let FilesPosition(Stored::V1(progress) | Stored::V2(progress)) = position;
+        if progress.shard != shard {
+            let (was, now) = (progress.shard.to_string(), shard.to_string());
+            return Err(ListError::ShardChanged { was, now });
+        }
+        match progress.pipe {
+            Some(file) => Err(ListError::CannotResume { file }),
+            None => Ok(Self { progress: Arc::new(Mutex::new(progress)), has_folder_columns }),
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Progress> {
+        blobflow_runtime::lock(&self.progress)
+    }
+
+    pub fn position(&self) -> FilesPosition {
+        let version = if self.has_folder_columns { Stored::V2 } else { Stored::V1 };
+        FilesPosition(version(self.lock().clone()))
+    }
+
+    pub fn files(&self) -> Arc<BTreeMap<String, Entry>> {
+        self.lock().files.clone()
+    }
+
+    pub fn get(&self, name: &str) -> Option<Entry> {
+        self.lock().files.get(name).copied()
+    }
+
+    pub fn set(&self, name: String, entry: Entry) {
+        Arc::make_mut(&mut self.lock().files).insert(name, entry);
+    }
+
+    pub fn rename(&self, from: &str, to: String, entry: Entry) {
+        let mut progress = self.lock();
+        let files = Arc::make_mut(&mut progress.files);
+        files.remove(from);
+        files.insert(to, entry);
+    }
+
+    pub fn set_pipe(&self, name: String) {
+        self.lock().pipe = Some(name);
+    }
+
+    /// Notes that finished files are gone, and forgets those that went longest ago.
+    pub fn mark_removed(&self, names: impl IntoIterator<Item = String>) {
+        let order = |entry: &Entry| match entry.stage {
+            Stage::Removed(order) => Some(order),
+            _ => None,
+        };
+        let mut progress = self.lock();
+        let files = Arc::make_mut(&mut progress.files);
+        let mut latest = files.values().filter_map(order).max().unwrap_or(0);
+        for name in names {
+            latest += 1;
+            files.entry(name).and_modify(|entry| entry.stage = Stage::Removed(latest));
+        }
+        files.retain(|_, entry| order(entry).is_none_or(|at| latest - at < REMOVED_LIMIT as u64));
+    }
+}

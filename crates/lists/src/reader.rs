@@ -1,0 +1,287 @@
+//! Works through the inputs one blocking step at a time.
+
+use std::collections::{HashSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{Schema, SchemaRef};
+use blobflow_runtime::{Counter, TaskContext};
+use tokio_util::sync::CancellationToken;
+
+use super::bad_records::BadRecords;
+use super::columns::{Arrangement, into_schema, merge, text_field};
+use super::error::check_width;
+use super::fit::Fit;
+use super::list::List;
+use super::list_file::{ListFile, is_pipe};
+use super::listing::Listing;
+use super::names::same_name;
+use super::progress::{Entry, Fingerprint, ReadProgress, Stage};
+use super::settings::Settings;
+use super::survey::Survey;
+use super::{ListError, SAMPLE_FILES};
+
+/// The schema, and the pipes that were opened to learn it.
+pub(super) struct Prepared {
+    pub schema: SchemaRef,
+    pub pipes: VecDeque<List>,
+}
+
+impl Prepared {
+    /// Returns `None` while a followed input has nothing to learn the schema from.
+    pub fn new(settings: &Settings, stop: &CancellationToken) -> Result<Option<Self>, ListError> {
+        let listing = Listing::of(settings, stop)?;
+        if let [first, rest @ ..] = &listing.passed_over[..] {
+            let (first, others) = (first.display(), rest.len());
+            tracing::warn!(
+                "not reading {first} and {others} more of no known format; see `Files::format`"
+            );
+        }
+        let (mut fields, mut pipes) = (Vec::new(), VecDeque::new());
+        for path in settings.inputs.iter().filter(|path| is_pipe(path)) {
+            let pipe = List::of_pipe(path, settings, stop)?;
+            merge(&mut fields, &pipe.fields);
+            pipes.push_back(pipe);
+        }
+        for file in listing.files.iter().filter(|file| settings.is_ready(file)).take(SAMPLE_FILES) {
+            merge(&mut fields, &List::of_file(file, settings, stop)?.fields);
+            check_width(fields.len()).map_err(ListError::unreadable(&file.name()))?;
+        }
+        let is_known = !fields.is_empty() || !settings.columns.is_empty() || !pipes.is_empty();
+        let schema = with_folder_columns(&into_schema(fields, settings), &listing, settings);
+        Ok((is_known || settings.follow.is_none()).then_some(Self { schema, pipes }))
+    }
+}
+
+/// Adds the columns in the folder names of all files, except those that the target would refuse.
+fn with_folder_columns(schema: &Schema, listing: &Listing, settings: &Settings) -> SchemaRef {
+    let (mut fields, mut seen) = (schema.fields().to_vec(), HashSet::new());
+    let names = listing.files.iter().flat_map(|file| file.folders.names());
+    for name in names.filter(|name| seen.insert(*name)) {
+        if settings.target_has(name).unwrap_or(settings.has_folder_columns)
+            && !fields.iter().any(|field| same_name(field.name(), name))
+        {
+            // Tables that earlier releases made from these lists have no such column.
+            let optional = [(blobflow_columns::column::OPTIONAL.to_owned(), String::new())];
+            fields.push(Arc::new(text_field(name).with_metadata(optional.into())));
+        }
+    }
+    Arc::new(Schema::new(fields))
+}
+
+pub(super) enum Step {
+    /// Rows of a file or pipe, with the file's entry for once they have been returned.
+    Rows(RecordBatch, String, Option<Entry>),
+    /// The schema has been learnt.
+    Schema(SchemaRef),
+    /// Something was done that gave no rows.
+    Busy,
+    Idle(Duration),
+    End,
+}
+
+struct Open {
+    list: List,
+    arrangement: Arrangement,
+    fit: Fit,
+    /// `None` for a pipe.
+    file: Option<(ListFile, Fingerprint)>,
+}
+
+pub(super) struct Reader {
+    settings: Settings,
+    progress: ReadProgress,
+    stop: CancellationToken,
+    prepared: Option<Prepared>,
+    bad_records: BadRecords,
+    queue: VecDeque<ListFile>,
+    open: Option<Open>,
+    surveyed: bool,
+    /// Whether the queue still dates from the start, so that earlier runs began its begun files.
+    is_first_round: bool,
+    /// The columns in folder names that a warning has named as left out.
+    left_out: HashSet<String>,
+    /// The size of the files that are finished.
+    bytes_behind: u64,
+    bytes_read: Counter,
+    bytes_total: Counter,
+    bytes_skipped: Counter,
+}
+
+impl Reader {
+    pub fn new(
+        settings: Settings,
+        progress: ReadProgress,
+        prepared: Option<Prepared>,
+        context: &TaskContext,
+        stop: CancellationToken,
+    ) -> Result<Self, ListError> {
+        // First, since it refuses an input as the file for bad records.
+        let files = Listing::of(&settings, &stop)?.files;
+        let bad_count = context.counter("bad_records");
+        let mut reader = Self {
+            bad_records: BadRecords::open(settings.bad_records.as_deref(), bad_count)?,
+            settings,
+            progress,
+            stop,
+            prepared,
+            queue: VecDeque::new(),
+            open: None,
+            surveyed: false,
+            is_first_round: true,
+            left_out: HashSet::new(),
+            bytes_behind: 0,
+            bytes_read: context.counter("bytes_read"),
+            bytes_total: context.counter("bytes_total"),
+            bytes_skipped: context.counter("bytes_skipped"),
+        };
+        reader.enqueue(files, true)?;
+        let finished = reader.progress.files();
+        let finished = finished.values().filter(|entry| entry.stage == Stage::Finished);
+        reader.bytes_behind = finished.map(|entry| entry.fingerprint.size).sum();
+        reader.bytes_skipped.set(reader.bytes_behind);
+        reader.count_bytes();
+        Ok(reader)
+    }
+
+    fn survey(&self) -> Survey<'_> {
+        Survey { settings: &self.settings, progress: &self.progress, stop: &self.stop }
+    }
+
+    fn enqueue(&mut self, files: Vec<ListFile>, at_start: bool) -> Result<(), ListError> {
+        self.queue = self.survey().unread(files, at_start)?;
+        (self.surveyed, self.is_first_round) = (true, at_start);
+        Ok(())
+    }
+
+    fn count_bytes(&self) {
+        let queued: u64 = self.queue.iter().map(|file| file.stat.size).sum();
+        self.bytes_total.set(self.bytes_behind + queued);
+        self.bytes_read.set(self.bytes_behind);
+    }
+
+    pub fn step(&mut self) -> Result<Step, ListError> {
+        if let Some(open) = self.open.take() {
+            return self.read(open);
+        }
+        let Some(Prepared { schema, pipes }) = &mut self.prepared else {
+            self.prepared = Prepared::new(&self.settings, &self.stop)?;
+            return Ok(match &self.prepared {
+                Some(prepared) => Step::Schema(prepared.schema.clone()),
+                None => Step::Idle(self.settings.follow.unwrap_or_default()),
+            });
+        };
+        let schema = schema.clone();
+        if let Some(list) = pipes.pop_front() {
+            let name = &list.name;
+            tracing::warn!("{name} cannot resume: if this run ends early, it must start again");
+            self.open = Some(self.arrange(list, &schema)?);
+        } else if let Some(file) = self.queue.pop_front() {
+            self.open = self.open_file(file, &schema)?;
+        } else {
+            let Some(interval) = self.settings.follow else { return Ok(Step::End) };
+            if std::mem::take(&mut self.surveyed) {
+                return Ok(Step::Idle(interval));
+            }
+            let before = self.progress.files();
+            self.enqueue(Listing::of(&self.settings, &self.stop)?.files, false)?;
+            // A finished file that has grown is counted again, at its new size.
+            let again = self.queue.iter().filter_map(|file| before.get(&file.name()));
+            for entry in again.filter(|entry| entry.stage == Stage::Finished) {
+                self.bytes_behind = self.bytes_behind.saturating_sub(entry.fingerprint.size);
+            }
+            self.count_bytes();
+        }
+        Ok(Step::Busy)
+    }
+
+    fn arrange(&mut self, mut list: List, schema: &SchemaRef) -> Result<Open, ListError> {
+        list.folders.0.retain(|(name, _)| {
+            // One that only the schema lacks is refused below, as any new column is.
+            let is_kept = schema.fields().iter().any(|field| same_name(field.name(), name))
+                || self.settings.target_has(name) == Some(true);
+            if !is_kept && self.left_out.insert(name.clone()) {
+                tracing::warn!(
+                    "leaving out the column {name:?} in the folder names of {}, since the table \
+                     or the job began without it; write to a new table to keep it",
+                    list.name
+                );
+            }
+            is_kept
+        });
+        let arrangement = list.arrange(schema, &self.stop)?;
+        let fit = Fit::new(schema, self.settings.target.as_deref());
+        Ok(Open { list, arrangement, fit, file: None })
+    }
+
+    fn open_file(
+        &mut self,
+        mut file: ListFile,
+        schema: &SchemaRef,
+    ) -> Result<Option<Open>, ListError> {
+        let name = file.name();
+        let unreadable = ListError::unreadable(&name);
+        let begun = self.progress.get(&name).and_then(|entry| match entry.stage {
+            Stage::Reading(cursor) => Some((entry.fingerprint, cursor)),
+            _ => None,
+        });
+        let fingerprint = match begun {
+            Some((fingerprint, _)) => fingerprint,
+            None => {
+                // It may have waited in the queue for hours. A later survey finds it again.
+                let following = self.settings.follow.is_some();
+                match file.stat_now() {
+                    Err(cause) if following && cause.kind() == io::ErrorKind::NotFound => {
+                        return Ok(None);
+                    }
+                    stat => file.stat = stat.map_err(&unreadable)?,
+                }
+                if !self.settings.is_ready(&file) {
+                    return Ok(None);
+                }
+                self.survey().fingerprint(&file).map_err(&unreadable)?
+            }
+        };
+        let mut open = self.arrange(List::of_file(&file, &self.settings, &self.stop)?, schema)?;
+        open.list
+            .seek(&file, fingerprint.digest, begun.map(|(_, cursor)| cursor))
+            .map_err(unreadable)?;
+        if begun.is_some() && self.is_first_round {
+            self.bytes_skipped.add(open.list.stored_bytes_read());
+        }
+        Ok(Some(Open { file: Some((file, fingerprint)), ..open }))
+    }
+
+    fn read(&mut self, mut open: Open) -> Result<Step, ListError> {
+        let batch = open.list.read(&open.arrangement, &open.fit);
+        // A change explains any error, and rows read across one must not get out.
+        if let Some((file, fingerprint)) = &mut open.file
+            && let Ok(stat) = file.stat_now()
+            && stat.stamp != std::mem::replace(&mut file.stat, stat).stamp
+        {
+            if self.settings.follow.is_some() && stat.size > fingerprint.size {
+                // A later survey checks what was added, and goes on from the last batch.
+                return Ok(Step::Busy);
+            }
+            let confirmed = self.survey().confirm(file, *fingerprint)?;
+            *fingerprint = confirmed.ok_or_else(|| ListError::Changed { file: file.name() })?;
+        }
+        let name = open.list.name.clone();
+        let fingerprint = open.file.as_ref().map(|(_, fingerprint)| *fingerprint);
+        let Some((batch, bad)) = batch? else {
+            if let Some(fingerprint) = fingerprint {
+                self.progress.set(name, Entry { fingerprint, stage: Stage::Finished });
+                self.bytes_behind += fingerprint.size;
+                self.bytes_read.set(self.bytes_behind);
+            }
+            return Ok(Step::Busy);
+        };
+        self.bad_records.set_aside(&name, bad)?;
+        self.bytes_read.set(self.bytes_behind + open.list.stored_bytes_read());
+        let stage = Stage::Reading(open.list.cursor());
+        self.open = Some(open);
+        Ok(Step::Rows(batch, name, fingerprint.map(|fingerprint| Entry { fingerprint, stage })))
+    }
+}

@@ -1,0 +1,73 @@
+//! Which lists to read, and how.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use arrow_schema::SchemaRef;
+
+use super::list_file::ListFile;
+use super::shard::Shard;
+use super::{Format, ListError};
+use blobflow_columns::column;
+use blobflow_storage::{Storage, as_url};
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub inputs: Vec<PathBuf>,
+    pub columns: Vec<String>,
+    pub required: Vec<String>,
+    pub bad_records: Option<PathBuf>,
+    pub format: Option<Format>,
+    pub tsv_quotes: bool,
+    pub escape: Option<char>,
+    /// The columns that the rows are headed for.
+    pub target: Option<SchemaRef>,
+    pub has_folder_columns: bool,
+    pub follow: Option<Duration>,
+    pub shard: Shard,
+    pub storage: Storage,
+}
+
+impl Settings {
+    /// The columns that identify a header.
+    pub fn wanted(&self) -> impl Iterator<Item = &str> {
+        self.required.iter().map(String::as_str).chain(self.required.is_empty().then_some("url"))
+    }
+
+    /// Whether a file counts as complete. One of 0 bytes may yet be written while we follow.
+    pub fn is_ready(&self, file: &ListFile) -> bool {
+        match self.follow {
+            Some(interval) => file.stat.size > 0 && file.stat.has_rested(interval),
+            None => file.stat.size > 0 || self.is_cut_to_nothing(file),
+        }
+    }
+
+    /// Whether a file has 0 bytes, in a format that needs some even for no rows.
+    pub fn is_cut_to_nothing(&self, file: &ListFile) -> bool {
+        file.stat.size == 0
+            && (self.format.or(Format::of_path(&file.path)) == Some(Format::Parquet)
+                || Format::is_compressed(&file.path))
+    }
+
+    /// Whether the target has this column, or `None` if there is no target.
+    pub fn target_has(&self, name: &str) -> Option<bool> {
+        self.target.as_ref().map(|target| column::position(target, name).is_some())
+    }
+
+    pub fn check(&self) -> Result<(), ListError> {
+        let problem = if self.shard.index >= self.shard.count {
+            format!("there is no shard {}; in K/N, K counts from 0 and is below N", self.shard)
+        } else if self.follow == Some(Duration::ZERO) {
+            "the interval for following must be more than zero".to_owned()
+        } else if self.inputs.iter().filter(|input| *input == "-").count() > 1 {
+            "standard input can be read only once; name - once".to_owned()
+        } else if self.escape.is_some_and(|it| !it.is_ascii_punctuation() || ",;|".contains(it)) {
+            "`Files::escape` must be an ASCII sign that is no separator, such as '\\'".to_owned()
+        } else if self.bad_records.as_deref().and_then(as_url).is_some() {
+            "bad records are appended to a local file; give `Files::bad_records` a path".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(ListError::Setting { problem })
+    }
+}

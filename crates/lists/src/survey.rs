@@ -1,0 +1,180 @@
+//! Compares the files that are there with those that the job has read.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::ListError;
+use super::folders::are_in_different_partitions;
+use super::list::{digest, end_before_append};
+use super::list_file::ListFile;
+use super::progress::{Entry, Fingerprint, ReadProgress, Stage};
+use super::settings::Settings;
+
+/// File times are coarse, so a write this soon after another may leave the stamp as it was.
+const CLOCK_GRAIN: Duration = Duration::from_secs(2);
+
+pub(super) struct Survey<'a> {
+    pub settings: &'a Settings,
+    pub progress: &'a ReadProgress,
+    pub stop: &'a CancellationToken,
+}
+
+impl Survey<'_> {
+    pub fn fingerprint(&self, file: &ListFile) -> io::Result<Fingerprint> {
+        let stamp = file.stat.has_rested(CLOCK_GRAIN).then_some(file.stat.stamp);
+        let digest = digest(file, self.settings, self.stop)?;
+        Ok(Fingerprint { size: file.stat.size, digest, modified: file.stat.modified, stamp })
+    }
+
+    /// The file's fingerprint, if its content is still `known`.
+    pub fn confirm(
+        &self,
+        file: &ListFile,
+        known: Fingerprint,
+    ) -> Result<Option<Fingerprint>, ListError> {
+        if known.stamp == Some(file.stat.stamp) {
+            return Ok(Some(known));
+        }
+        if known.size != file.stat.size {
+            return Ok(None);
+        }
+        match self.fingerprint(file) {
+            Ok(found) => Ok((found.digest == known.digest).then_some(found)),
+            // Removed just now, which the next survey deals with.
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Some(known)),
+            // It was valid Parquet once.
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Ok(None),
+            Err(cause) => Err(ListError::unreadable(&file.name())(cause)),
+        }
+    }
+
+    /// The files that have rows left to read, starting with those that are partly read.
+    pub fn unread(
+        &self,
+        files: Vec<ListFile>,
+        at_start: bool,
+    ) -> Result<VecDeque<ListFile>, ListError> {
+        let mut absent = self.absent(&files);
+        let (mut begun, mut unread) = (VecDeque::new(), VecDeque::new());
+        for file in files {
+            let stage = match self.progress.get(&file.name()) {
+                Some(entry) => self.revisit(&file, entry)?,
+                None => self.trace_move(&file, &mut absent, at_start)?,
+            };
+            match stage {
+                Some(Stage::Reading(_)) => begun.push_back(file),
+                None if self.settings.is_ready(&file) => unread.push_back(file),
+                _ => {}
+            }
+        }
+        let mut absent: Vec<_> = absent.into_values().flatten().collect();
+        absent.retain(|(_, entry)| !matches!(entry.stage, Stage::Removed(_)));
+        absent.sort_by(|(left, _), (right, _)| left.cmp(right));
+        if let Some((file, _)) = absent.iter().find(|(_, entry)| entry.stage != Stage::Finished) {
+            return Err(ListError::Vanished { file: file.clone() });
+        }
+        if !absent.is_empty() {
+            self.progress.mark_removed(absent.into_iter().map(|(name, _)| name));
+        }
+        begun.append(&mut unread);
+        Ok(begun)
+    }
+
+    /// The known files that are not there, by size.
+    fn absent(&self, files: &[ListFile]) -> HashMap<u64, Vec<(String, Entry)>> {
+        let present: HashSet<_> = files.iter().map(ListFile::name).collect();
+        let mut absent = HashMap::<_, Vec<_>>::new();
+        for (name, entry) in self.progress.files().iter() {
+            if !present.contains(name) {
+                absent.entry(entry.fingerprint.size).or_default().push((name.clone(), *entry));
+            }
+        }
+        absent
+    }
+
+    /// The stage of a file whose name is known, or `None` if it is a new file of that name.
+    fn revisit(&self, file: &ListFile, entry: Entry) -> Result<Option<Stage>, ListError> {
+        let was_removed = matches!(entry.stage, Stage::Removed(_));
+        let Some(fingerprint) = self.confirm(file, entry.fingerprint)? else {
+            return if was_removed { Ok(None) } else { self.accept_append(file, entry) };
+        };
+        let now =
+            Entry { fingerprint, stage: if was_removed { Stage::Finished } else { entry.stage } };
+        if now != entry {
+            self.progress.set(file.name(), now);
+        }
+        Ok(Some(now.stage))
+    }
+
+    /// The stage of a file that has changed, if it has only gained records at its end.
+    fn accept_append(&self, file: &ListFile, entry: Entry) -> Result<Option<Stage>, ListError> {
+        let (name, known) = (file.name(), entry.fingerprint);
+        if file.stat.size <= known.size {
+            return Err(ListError::Changed { file: name });
+        }
+        if !self.settings.is_ready(file) {
+            // Nothing to read until its writer pauses.
+            return Ok(Some(Stage::Finished));
+        }
+        let end = match end_before_append(file, known, self.settings, self.stop) {
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => None,
+            end => end.map_err(ListError::unreadable(&name))?,
+        };
+        let cursor = match (end, entry.stage) {
+            (None, _) => return Err(ListError::Changed { file: name }),
+            // Records are dealt by the digest that each shard saw first, which now differs.
+            _ if self.settings.shard.count > 1 => {
+                return Err(ListError::GrewUnderShards { file: name, size: known.size });
+            }
+            (Some(end), _) if end.records == 0 => return Ok(None),
+            (Some(end), Stage::Reading(cursor)) if cursor.records < end.records => cursor,
+            (Some(end), _) => end,
+        };
+        let fingerprint = self.fingerprint(file).map_err(ListError::unreadable(&name))?;
+        self.progress.set(name, Entry { fingerprint, stage: Stage::Reading(cursor) });
+        Ok(Some(Stage::Reading(cursor)))
+    }
+
+    /// The stage of a file with a new name, if it is an absent file that has moved.
+    ///
+    /// Between runs the input may have been copied elsewhere, so content alone decides. Otherwise
+    /// the time of writing must agree too, since a producer may well publish one list twice.
+    fn trace_move(
+        &self,
+        file: &ListFile,
+        absent: &mut HashMap<u64, Vec<(String, Entry)>>,
+        at_start: bool,
+    ) -> Result<Option<Stage>, ListError> {
+        let was_removed = |entry: &Entry| matches!(entry.stage, Stage::Removed(_));
+        let may_be = |(name, entry): &(String, Entry)| {
+            (entry.fingerprint.modified == file.stat.modified || (at_start && !was_removed(entry)))
+                && !are_in_different_partitions(Path::new(name), &file.path)
+        };
+        let Some(alike) = absent.get_mut(&file.stat.size).filter(|all| all.iter().any(may_be))
+        else {
+            return Ok(None);
+        };
+        let fingerprint = match self.fingerprint(file) {
+            Ok(fingerprint) => fingerprint,
+            Err(cause)
+                if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) =>
+            {
+                return Ok(None);
+            }
+            Err(cause) => return Err(ListError::unreadable(&file.name())(cause)),
+        };
+        let is_same = |known: &(String, Entry)| {
+            known.1.fingerprint.digest == fingerprint.digest && may_be(known)
+        };
+        Ok(alike.iter().position(is_same).map(|index| {
+            let (from, entry) = alike.remove(index);
+            let stage = if was_removed(&entry) { Stage::Finished } else { entry.stage };
+            self.progress.rename(&from, file.name(), Entry { fingerprint, stage });
+            stage
+        }))
+    }
+}

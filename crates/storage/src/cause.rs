@@ -1,0 +1,6 @@
+//! The useful end of a chain of errors.
+
+/// The innermost cause, which is the one that says what happened.
+pub(super) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&it| it.source()).last().unwrap_or(error).to_string()
+}

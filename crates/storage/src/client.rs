@@ -1,0 +1,137 @@
+//! The HTTP client, which sends one request once.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{TryStreamExt, future, stream};
+use http::header::PROXY_AUTHORIZATION;
+use http::uri::Scheme;
+use http::{Extensions, Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy;
+use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
+use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use opendal::{Buffer, ErrorKind, HttpBody};
+use rustix::io::Errno;
+use rustls_platform_verifier::BuilderVerifierExt;
+use tokio::time::Instant;
+
+use super::cause::root_cause;
+use super::connect::{Activity, ProxyDown, Route};
+
+#[derive(Clone)]
+pub(super) struct Client {
+    pool: Arc<legacy::Client<HttpsConnector<Route>, Full<Buffer>>>,
+    proxies: Arc<Matcher>,
+}
+
+impl Client {
+    pub(super) fn new() -> io::Result<Self> {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let tls = rustls::ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .and_then(BuilderVerifierExt::with_platform_verifier)
+            .map_err(io::Error::other)?;
+        let (tls, proxies) = (Arc::new(tls.with_no_client_auth()), Arc::new(Matcher::from_env()));
+        let route = Route { proxies: proxies.clone(), tls: tls.clone() };
+        let pool = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .build(HttpsConnector::from((route, tls)));
+        Ok(Self { pool: Arc::new(pool), proxies })
+    }
+
+    /// With `streaming`, the body of a success is left unread. No redirect is followed.
+    pub(super) fn send(
+        &self,
+        mut request: Request<Buffer>,
+        streaming: bool,
+    ) -> (impl Future<Output = Result<Response<Body>, Failure>>, Progress) {
+        // A tunnel has its own credentials, and headers inside it reach the server.
+        if request.uri().scheme() == Some(&Scheme::HTTP)
+            && let Some(proxy) = self.proxies.intercept(request.uri())
+            && let Some(credentials) = proxy.basic_auth()
+        {
+            request.headers_mut().insert(PROXY_AUTHORIZATION, credentials.clone());
+        }
+        let progress =
+            Progress { began: Instant::now(), connection: capture_connection(&mut request) };
+        let response = self.pool.request(request.map(Full::new));
+        let exchange = async move {
+            let (head, body) = response.await.map_err(|it| Failure::of(&it))?.into_parts();
+            let body = match streaming && head.status.is_success() {
+                true => Body::Arriving(body),
+                false => {
+                    Body::Whole(body.collect().await.map_err(|it| Failure::of(&it))?.to_bytes())
+                }
+            };
+            Ok(Response::from_parts(head, body))
+        };
+        (exchange, progress)
+    }
+}
+
+pub(super) struct Progress {
+    began: Instant,
+    connection: CaptureConnection,
+}
+
+impl Progress {
+    /// When a byte of the request or the response last moved, or else when the request began.
+    pub(super) fn moved_at(&self) -> Instant {
+        let mut extras = Extensions::new();
+        if let Some(connection) = &*self.connection.connection_metadata() {
+            connection.get_extras(&mut extras);
+        }
+        extras.get().map_or(self.began, |it: &Activity| it.latest().max(self.began))
+    }
+}
+
+pub(super) enum Body {
+    Whole(Bytes),
+    Arriving(Incoming),
+}
+
+impl From<Body> for HttpBody {
+    /// hyper checks the length.
+    fn from(body: Body) -> Self {
+        match body {
+            Body::Whole(bytes) => Self::new(stream::iter([Ok(bytes.into())]), None),
+            Body::Arriving(body) => {
+                let cut = |error| {
+                    opendal::Error::new(ErrorKind::Unexpected, "the body was cut").set_source(error)
+                };
+                // opendal takes an empty chunk for the end.
+                let chunks = body.into_data_stream().try_filter(|it| future::ready(!it.is_empty()));
+                Self::new(chunks.map_ok(Buffer::from).map_err(cut), None)
+            }
+        }
+    }
+}
+
+/// Why a try got no whole response.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error("nothing moved for {} s (the storage option retry_for sets the wait)", .0.as_secs())]
+    Silence(Duration),
+    /// The proxy is down, or the process is out of descriptors.
+    #[error("{0}")]
+    Local(String),
+    #[error("{0}")]
+    Connection(String),
+}
+
+impl Failure {
+    fn of(error: &(dyn Error + 'static)) -> Self {
+        let is_local = std::iter::successors(Some(error), |&it| it.source()).any(|cause| {
+            let errno = cause.downcast_ref().and_then(Errno::from_io_error);
+            cause.is::<ProxyDown>() || matches!(errno, Some(Errno::MFILE | Errno::NFILE))
+        });
+        if is_local { Self::Local(root_cause(error)) } else { Self::Connection(root_cause(error)) }
+    }
+}

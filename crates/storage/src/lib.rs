@@ -1,0 +1,211 @@
+//! Folders and buckets, for tables, job state, lists and the objects that lists name.
+//!
+//! [`Storage`] holds the endpoint and the credentials, and gives an [`Object`] for a URL. An
+//! [`OutputFile`] is a local file or an upload, which is deleted unless a checkpoint keeps it.
+//!
+//! ```
+//! use blobflow_storage::Storage;
+//!
+//! let storage = Storage::default().option("endpoint", "http://127.0.0.1:9000");
+//! let state = storage.state_dir("s3://lake/jobs/crawl")?;
+//! assert_eq!(state.path(), "s3://lake/jobs/crawl");
+//! # Ok::<(), blobflow_storage::StorageError>(())
+//! ```
+//!
+//! `s3://` is built in. The cargo features `oss`, `gcs` and `azure` add `oss://`, `gs://` and
+//! `azblob://`, which are untested.
+//!
+//! This is a part of `blobflow`. Only what that crate re-exports is stable.
+
+mod bucket;
+mod cause;
+mod client;
+mod config;
+mod connect;
+mod credentials;
+mod early_sync;
+mod environment;
+mod error;
+mod output;
+mod pace;
+mod parts;
+mod patience;
+mod region;
+mod runtime;
+mod signer;
+mod state;
+mod transport;
+mod upload;
+mod verdict;
+pub mod writeback;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, io};
+
+use blobflow_runtime::StateDir;
+pub use bucket::{Bucket, Object};
+pub use config::SCHEMES;
+use error::local_fault;
+pub use error::{describe, io_error};
+pub use output::{OutputError, OutputFile, Outputs, Unsealed};
+pub use runtime::{runtime, wait};
+
+/// How to reach object stores. The default takes everything from the usual `AWS_` variables.
+///
+/// Clones share their connections.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Storage {
+    options: BTreeMap<String, String>,
+    single_writer: bool,
+    /// Set when bodies are passed on as they arrive: the default time for retries.
+    streaming: Option<Duration>,
+    buckets: Arc<Mutex<HashMap<String, Bucket>>>,
+}
+
+impl Storage {
+    /// Sets an option of the store's [OpenDAL service](https://opendal.apache.org/services/), such
+    /// as `endpoint`, `region`, `profile`, `access_key_id` or `secret_access_key`, or one of these:
+    ///
+    /// | Key | Default | Meaning |
+    /// |---|---|---|
+    /// | `retry_for` | `2m`, and `10s` for fetched objects | How long a request may fail or get no answer |
+    /// | `instance_metadata` | `false` | Whether to ask a cloud machine for its credentials |
+    /// | `sts_endpoint` | `AWS_ENDPOINT_URL_STS`, else the store's or AWS's | Where a role is assumed |
+    /// | `part_size` | 8 MiB, growing after 16 GiB except on R2 | One size for all parts of an upload |
+    ///
+    /// An unknown key is an error when a bucket is opened.
+    pub fn option(mut self, key: impl AsRef<str>, value: impl Into<String>) -> Self {
+        self.options.insert(config::canonical(key.as_ref()), value.into());
+        Self { buckets: Arc::default(), ..self }
+    }
+
+    /// Promises that only one process at a time writes to a table. Without this promise, a store
+    /// that cannot create an object only if it is absent is refused.
+    pub fn single_writer(self, single_writer: bool) -> Self {
+        Self { single_writer, buckets: Arc::default(), ..self }
+    }
+
+    /// The state at `location`, which is a folder or a URL.
+    pub fn state_dir(&self, location: impl AsRef<Path>) -> Result<StateDir, StorageError> {
+        Ok(match as_url(location.as_ref()) {
+            Some(url) => self.object(url.trim_end_matches('/'))?.into_state_dir(),
+            None => location.as_ref().into(),
+        })
+    }
+
+    /// The same settings for reading objects of any size.
+    #[doc(hidden)]
+    pub fn streaming(&self, retry_for: Duration) -> Self {
+        Self { streaming: Some(retry_for), buckets: Arc::default(), ..self.clone() }
+    }
+
+    /// Makes no request.
+    #[doc(hidden)]
+    pub fn object(&self, url: &str) -> Result<Object, StorageError> {
+        let (scheme, name, key) = split(url)?;
+        let root = format!("{scheme}://{name}");
+        let mut buckets = blobflow_runtime::lock(&self.buckets);
+        let bucket = match buckets.get(&root) {
+            Some(bucket) => bucket.clone(),
+            None => config::open(self, &scheme, name)?,
+        };
+        buckets.insert(root, bucket.clone());
+        Ok(bucket.object(key))
+    }
+}
+
+impl fmt::Debug for Storage {
+    /// Values may be secret.
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Storage").field("options", &self.options.keys()).finish_non_exhaustive()
+    }
+}
+
+/// The text of a path that is really a URL of some store.
+pub fn as_url(path: &Path) -> Option<&str> {
+    let text = path.to_str()?;
+    let (scheme, _) = text.split_once("://")?;
+    let is_scheme = scheme.chars().all(|letter| letter.is_ascii_alphanumeric());
+    (is_scheme && !scheme.is_empty() && !scheme.eq_ignore_ascii_case("file")).then_some(text)
+}
+
+/// The scheme, the bucket and the key. A key is plain text, as it is for the `aws` command.
+pub fn split(url: &str) -> Result<(String, &str, &str), StorageError> {
+    let (scheme, rest) = url.split_once("://").ok_or(StorageError::Url("it has no scheme"))?;
+    let scheme = config::known_scheme(scheme)?;
+    let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
+    let plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    if !bucket.starts_with(|it: char| it.is_ascii_alphanumeric()) || !bucket.chars().all(plain) {
+        return Err(StorageError::Url(
+            "a bucket's name has only letters, digits, `-`, `_` and `.`",
+        ));
+    }
+    // These would be tidied away on the way out, and so reach another key or another bucket.
+    let has_dots = key.split('/').any(|part| part == "." || part == "..");
+    if has_dots || rest.contains("//") || key.trim() != key {
+        return Err(StorageError::Url(
+            "a key cannot have `.`, `..`, `//` or a space at either end",
+        ));
+    }
+    Ok((scheme, bucket, key))
+}
+
+/// Why an object store cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StorageError {
+    /// This build has no such store.
+    #[error(
+        "`{0}` storage is not supported; use s3://, or build with the cargo feature `oss`, `gcs` \
+         or `azure` for oss://, gs:// or azblob://"
+    )]
+    Scheme(String),
+    /// The URL is not `SCHEME://BUCKET/KEY`.
+    #[error("{0}; write the URL as s3://BUCKET/KEY")]
+    Url(&'static str),
+    /// An option is unknown or has a wrong value.
+    #[error("invalid storage option: {0}")]
+    Option(String),
+    /// Rivals would overwrite each other's commits.
+    #[error(
+        "{0} does not honour create-if-absent, so two writers could overwrite each other's \
+         commits; if only one process at a time writes to the table, set `Storage::single_writer`"
+    )]
+    NotExclusive(String),
+    /// A request failed, or its client cannot be set up.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_never_leaves_its_bucket_or_carries_a_password() {
+        for url in
+            ["s3://a/../b/k", "s3://a/x/./k", "s3://../k", "s3:///k", "s3://a//k", "s3://a/k "]
+        {
+            assert!(matches!(split(url), Err(StorageError::Url(_))), "{url}");
+        }
+        assert!(!split("s3://me:secret@a/k").unwrap_err().to_string().contains("secret"));
+        assert_eq!(split("S3://a/b c%20?#.jpg").unwrap(), ("s3".into(), "a", "b c%20?#.jpg"));
+        assert_eq!(split("s3a://a").unwrap(), ("s3".into(), "a", ""));
+    }
+
+    #[test]
+    fn options_are_checked_and_their_values_never_shown() {
+        let open = |key, value| Storage::default().option(key, value).object("s3://a/k").map(drop);
+        open("AWS_SECRET_ACCESS_KEY", "x").unwrap();
+        open("endpoint-url", "http://127.0.0.1:1").unwrap();
+        for key in ["secret_key", "root", "retry_for", "instance_metadata", "part_size"] {
+            let message = open(key, "hunter2").unwrap_err().to_string();
+            assert!(message.contains(key) && !message.contains("hunter2"), "{message}");
+        }
+        assert!(!format!("{:?}", Storage::default().option("a", "hunter2")).contains("hunter2"));
+    }
+}

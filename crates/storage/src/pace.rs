@@ -1,0 +1,82 @@
+//! Spaces out a bucket's requests after the store has asked for fewer.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use blobflow_runtime::lock;
+
+const FIRST_GAP: Duration = Duration::from_millis(4);
+const WIDEST_GAP: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Pace {
+    state: Mutex<State>,
+    /// When the last paced request started. Waiting for this lock is the queue.
+    last_start: tokio::sync::Mutex<Option<Instant>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The least time between two requests.
+    gap: Duration,
+    widened_at: Option<Instant>,
+    served_at: Option<Instant>,
+}
+
+impl Pace {
+    /// Waits until the next request may start.
+    pub(super) async fn turn(&self) {
+        if self.gap().is_zero() {
+            return;
+        }
+        let mut last_start = self.last_start.lock().await;
+        let due = last_start.map(|start| start + self.gap());
+        if let Some(due) = due.filter(|due| *due > Instant::now()) {
+            sleep_until(due).await;
+        }
+        *last_start = Some(Instant::now());
+    }
+
+    fn gap(&self) -> Duration {
+        lock(&self.state).gap
+    }
+
+    /// Doubles the gap, but only once for requests that were in flight together.
+    pub(super) fn throttled(&self, sent: Instant) {
+        let mut state = lock(&self.state);
+        if state.widened_at.is_none_or(|widened| widened <= sent) {
+            state.gap = (state.gap * 2).clamp(FIRST_GAP, WIDEST_GAP);
+            state.widened_at = Some(Instant::now());
+        }
+    }
+
+    /// Narrows the gap by a tenth, and closes it once a timer could not keep it.
+    pub(super) fn served(&self) {
+        let mut state = lock(&self.state);
+        let gap = state.gap.mul_f64(0.9);
+        state.gap = if gap < Duration::from_millis(1) { Duration::ZERO } else { gap };
+        state.served_at = Some(Instant::now());
+    }
+
+    pub(super) fn has_served_since(&self, then: Instant) -> bool {
+        lock(&self.state).served_at.is_some_and(|served| served > then)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gap_widens_once_a_round_and_closes_again() {
+        let (pace, together) = (Pace::default(), Instant::now() - Duration::from_secs(1));
+        (0..64).for_each(|_| pace.throttled(together));
+        assert_eq!(pace.gap(), FIRST_GAP);
+        (0..64).for_each(|_| pace.throttled(Instant::now()));
+        assert_eq!(pace.gap(), WIDEST_GAP);
+        (0..64).for_each(|_| pace.served());
+        assert_eq!(pace.gap(), Duration::ZERO);
+    }
+}

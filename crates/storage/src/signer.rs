@@ -1,0 +1,70 @@
+//! Signs each try with the time, the credentials and the region of that moment.
+
+use std::sync::Mutex;
+
+use http::Request;
+use opendal::Buffer;
+use reqsign_aws_v4::{Credential, RequestSigner};
+use reqsign_core::{Context, SignRequest};
+
+use super::credentials::Credentials;
+use super::{local_fault, region};
+use blobflow_runtime::lock;
+
+pub(super) struct Signer {
+    service: &'static str,
+    region: String,
+    /// The region that a redirect named.
+    moved_to: Mutex<Option<String>>,
+    /// `None` for a public bucket.
+    credentials: Option<Credentials>,
+}
+
+pub(super) struct Signed {
+    pub request: Request<Buffer>,
+    pub credential: Option<Credential>,
+}
+
+impl Signer {
+    pub(super) fn new(
+        service: &'static str,
+        region: String,
+        credentials: Option<Credentials>,
+    ) -> Self {
+        Self { service, region, moved_to: Mutex::default(), credentials }
+    }
+
+    /// Also sends the request to the bucket's own region, once that is known.
+    pub(super) async fn sign(&self, request: Request<Buffer>) -> opendal::Result<Signed> {
+        let credential = match &self.credentials {
+            // The store judges expiry. reqsign would refuse early, and by our clock.
+            Some(credentials) => {
+                let current = credentials.current().await.map_err(local_fault)?;
+                Some(Credential { expires_in: None, ..current })
+            }
+            None => None,
+        };
+        let (mut head, body) = request.into_parts();
+        let moved_to = lock(&self.moved_to).clone();
+        if let Some(uri) = moved_to.as_ref().and_then(|it| region::relocate(&head.uri, it)) {
+            head.uri = uri;
+        }
+        RequestSigner::new(self.service, moved_to.as_ref().unwrap_or(&self.region))
+            .sign_request(&Context::new(), &mut head, credential.as_ref(), None)
+            .await
+            .map_err(|error| local_fault(format!("cannot sign with these credentials: {error}")))?;
+        Ok(Signed { request: Request::from_parts(head, body), credential })
+    }
+
+    pub(super) fn move_to(&self, region: String) {
+        *lock(&self.moved_to) = Some(region);
+    }
+
+    /// Whether there are now other credentials than the `rejected` ones.
+    pub(super) async fn renew(&self, rejected: Option<Credential>) -> opendal::Result<bool> {
+        let Some((credentials, rejected)) = self.credentials.as_ref().zip(rejected) else {
+            return Ok(false);
+        };
+        credentials.replace(&rejected).await.map_err(local_fault)
+    }
+}

@@ -1,0 +1,253 @@
+//! Data files on their way into a bucket.
+//!
+//! A file gathers in parts in the task's spill directory, so one that is open takes no memory. A
+//! few files at a time send their parts while they grow. The others send theirs when they close.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use blobflow_runtime::{CancellationToken, Cancelled, TaskContext};
+use tempfile::TempPath;
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
+use tokio_util::task::TaskTracker;
+
+use crate::{Bucket, Object, io_error, runtime, wait};
+
+/// A growing file waits for the store when this many parts are queued, which keeps a barrier short.
+const QUEUED_PARTS: usize = 2;
+/// How long an ending task waits for its uploads to be aborted and its files deleted.
+const CLEAN_UP_GRACE: Duration = Duration::from_secs(3);
+
+/// Growing files that upload, in the whole process. Each holds two parts in memory.
+static GROWING: Semaphore = Semaphore::const_new(8);
+/// The MiB of memory for the uploads of other files, which are closed and so always move on.
+static CLOSED: Semaphore = Semaphore::const_new(CLOSED_MIB as usize);
+const CLOSED_MIB: u64 = 64;
+
+/// One task's way into a bucket.
+#[derive(Clone, Debug)]
+pub(super) struct Uploader {
+    bucket: Bucket,
+    work: TaskTracker,
+}
+
+impl Uploader {
+    /// Must be called within the task.
+    pub(super) fn new(bucket: Bucket, context: &TaskContext) -> Self {
+        let (work, token) = (TaskTracker::new(), context.token().clone());
+        let this = Self { bucket, work: work.clone() };
+        work.close();
+        // A task joins its blocking work even when it is cancelled, and nothing else.
+        let clean_up = move || {
+            wait(&CancellationToken::new(), async {
+                token.cancelled().await;
+                tokio::time::timeout(CLEAN_UP_GRACE, work.wait()).await
+            })
+        };
+        let _ = futures::FutureExt::now_or_never(context.blocking(clean_up));
+        this
+    }
+
+    /// Takes charge of the object at `url`, which is deleted unless it is kept.
+    pub(super) fn claim(&self, url: &Path) -> io::Result<Claim> {
+        let url = url.to_string_lossy();
+        let key =
+            self.bucket.key_of(&url).ok_or_else(|| io::Error::other("it is in another bucket"))?;
+        let (object, (keep, kept)) = (self.bucket.object(key), oneshot::channel());
+        let (uploads, dropped) = (TaskTracker::new(), CancellationToken::new());
+        let claim = Claim {
+            object: object.clone(),
+            keep,
+            uploads: uploads.clone(),
+            dropped: dropped.clone(),
+        };
+        let watch = async move {
+            if kept.await.is_err() {
+                dropped.cancel();
+                uploads.close();
+                uploads.wait().await;
+                // What stays is unreferenced.
+                let _ = object.operator().delete(&object.key).await;
+            }
+        };
+        self.work.spawn_on(watch, runtime()?);
+        Ok(claim)
+    }
+}
+
+/// An object that no checkpoint names yet. Dropping this aborts its upload and deletes it.
+#[derive(Debug)]
+pub(super) struct Claim {
+    pub object: Object,
+    keep: oneshot::Sender<()>,
+    uploads: TaskTracker,
+    dropped: CancellationToken,
+}
+
+impl Claim {
+    pub(super) fn keep(self) {
+        let _ = self.keep.send(());
+    }
+}
+
+/// How an upload ended.
+#[derive(Debug)]
+pub(super) struct Receipt(oneshot::Receiver<io::Result<()>>);
+
+impl Receipt {
+    pub(super) async fn wait(&mut self) -> io::Result<()> {
+        (&mut self.0).await.unwrap_or_else(|_| Err(io::Error::other("the upload has ended")))
+    }
+}
+
+enum Order {
+    Send(Vec<TempPath>),
+    Complete,
+}
+
+/// The writer's side of one file. All methods block.
+pub(super) struct Upload {
+    /// The part that is being filled.
+    pub part: TempPath,
+    /// Which bytes of the file it takes. Empty until the first call of [`Upload::next_part`].
+    pub span: std::ops::Range<u64>,
+    parts_filled: u32,
+    waiting: Vec<TempPath>,
+    sending: Option<Sending>,
+    context: TaskContext,
+}
+
+impl Upload {
+    pub(super) fn new(context: &TaskContext) -> io::Result<Self> {
+        Ok(Self {
+            part: new_part(context)?,
+            span: 0..0,
+            parts_filled: 0,
+            waiting: Vec::new(),
+            sending: None,
+            context: context.clone(),
+        })
+    }
+
+    /// Hands over the part, which is full, and starts the next.
+    pub(super) fn next_part(&mut self, claim: &Claim) -> io::Result<()> {
+        let is_first = self.span.is_empty();
+        self.parts_filled += u32::from(!is_first);
+        let size = claim.object.bucket.part_sizes().of(self.parts_filled)?;
+        self.span = self.span.end..self.span.end + size;
+        if is_first {
+            return Ok(());
+        }
+        self.waiting.push(std::mem::replace(&mut self.part, new_part(&self.context)?));
+        if self.sending.is_none() {
+            let Ok(permit) = GROWING.try_acquire() else { return Ok(()) };
+            self.start(claim, permit)?;
+        }
+        let parts = Order::Send(std::mem::take(&mut self.waiting));
+        self.sending.as_mut().map_or(Ok(()), |sending| sending.order(parts, &self.context))
+    }
+
+    /// The upload goes on in the background.
+    pub(super) fn close(mut self, claim: &Claim, size: u64) -> io::Result<Receipt> {
+        if self.sending.is_none() {
+            let two_parts = 2 * (self.span.end - self.span.start);
+            let memory = size.min(two_parts).div_ceil(1 << 20).clamp(1, CLOSED_MIB) as u32;
+            let permit = wait(self.context.token(), CLOSED.acquire_many(memory))?;
+            self.start(claim, permit.map_err(io::Error::other)?)?;
+        }
+        let Self { part, mut waiting, sending, context, .. } = self;
+        let mut sending = sending.ok_or_else(|| io::Error::other("its upload never started"))?;
+        waiting.push(part);
+        sending.order(Order::Send(waiting), &context)?;
+        sending.order(Order::Complete, &context)?;
+        Ok(sending.receipt)
+    }
+
+    fn start(&mut self, claim: &Claim, permit: SemaphorePermit<'static>) -> io::Result<()> {
+        let ((orders, received), (report, receipt)) =
+            (mpsc::channel(QUEUED_PARTS), oneshot::channel());
+        let (object, dropped) = (claim.object.clone(), claim.dropped.clone());
+        let work = async move {
+            let _ = report.send(upload(&object, received, &dropped).await);
+            drop(permit);
+        };
+        claim.uploads.spawn_on(work, runtime()?);
+        self.sending = Some(Sending { orders, receipt: Receipt(receipt) });
+        Ok(())
+    }
+}
+
+struct Sending {
+    orders: mpsc::Sender<Order>,
+    receipt: Receipt,
+}
+
+impl Sending {
+    fn order(&mut self, order: Order, context: &TaskContext) -> io::Result<()> {
+        wait(context.token(), async {
+            match self.orders.send(order).await {
+                Ok(()) => Ok(()),
+                Err(_) => self.receipt.wait().await,
+            }
+        })?
+    }
+}
+
+fn new_part(context: &TaskContext) -> io::Result<TempPath> {
+    Ok(tempfile::NamedTempFile::new_in(context.spill_dir())?.into_temp_path())
+}
+
+/// One part at a time: with more, opendal keeps the bytes of those that it has sent.
+async fn upload(
+    object: &Object,
+    mut orders: mpsc::Receiver<Order>,
+    dropped: &CancellationToken,
+) -> io::Result<()> {
+    let mut writer = object.operator().writer(&object.key).await.map_err(io_error)?;
+    let sent = send(object, &mut writer, &mut orders, dropped).await;
+    if sent.is_err() {
+        // A store that is down must not delay the error by a second round of retries.
+        let _ = tokio::time::timeout(CLEAN_UP_GRACE, writer.abort()).await;
+    }
+    sent
+}
+
+async fn send(
+    object: &Object,
+    writer: &mut opendal::Writer,
+    orders: &mut mpsc::Receiver<Order>,
+    dropped: &CancellationToken,
+) -> io::Result<()> {
+    let (cancelled, mut size) = (|| io::Error::other(Cancelled), 0);
+    while let Order::Send(parts) = orders.recv().await.ok_or_else(cancelled)? {
+        for part in parts {
+            let bytes = tokio::fs::read(&part).await?;
+            size += bytes.len() as u64;
+            unless_dropped(writer.write(bytes), dropped).await?.map_err(io_error)?;
+        }
+    }
+    let Err(error) = unless_dropped(writer.close(), dropped).await? else { return Ok(()) };
+    // The store may have completed the upload on a try whose answer was lost.
+    let found = unless_dropped(object.operator().stat(&object.key), dropped).await?;
+    found.is_ok_and(|it| it.content_length() == size).then_some(()).ok_or(io_error(error))
+}
+
+/// A request under way gets a moment to end. Cut off, it could still start an upload or create the
+/// object, after the clean-up.
+async fn unless_dropped<F: Future>(
+    request: F,
+    dropped: &CancellationToken,
+) -> io::Result<F::Output> {
+    let grace = async {
+        dropped.cancelled().await;
+        tokio::time::sleep(CLEAN_UP_GRACE / 3).await;
+    };
+    if dropped.is_cancelled() {
+        return Err(io::Error::other(Cancelled));
+    }
+    tokio::select! {
+        reply = request => Ok(reply),
+        () = grace => Err(io::Error::other(Cancelled)),
+    }
+}

@@ -1,0 +1,292 @@
+//! Where a table is, and how it is opened and created.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use blobflow_runtime::{BoxError, StateDir};
+use paimon::catalog::Identifier;
+use paimon::io::{FileIO, FileIOBuilder};
+use paimon::spec::{Schema, SchemaChange, TableSchema};
+use paimon::table::SchemaManager;
+
+use super::error::TableError;
+use super::exclusive::DRAFT;
+use super::{exclusive, fault, routes};
+use blobflow_storage::{self as storage, Object, Storage, StorageError};
+
+/// A table's place in a warehouse. The table need not exist yet.
+///
+/// ```
+/// use blobflow_table::Table;
+///
+/// let table = Table::new("/data/warehouse", "images")?;
+/// assert_eq!(table.location(), "/data/warehouse/default.db/images");
+/// # Ok::<(), blobflow_table::TableError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Table {
+    pub(super) identifier: Identifier,
+    pub(super) location: String,
+    /// For a table in a bucket.
+    remote: Option<(Object, Storage)>,
+}
+
+impl Table {
+    /// Names the table `[DATABASE.]NAME` in `warehouse`, a folder or a URL such as
+    /// `s3://bucket/folder`. The database defaults to `default`.
+    pub fn new(warehouse: impl AsRef<Path>, name: &str) -> Result<Self, TableError> {
+        Self::with_storage(warehouse, name, &Storage::default())
+    }
+
+    /// Like [`Table::new`], with settings for the object store.
+    pub fn with_storage(
+        warehouse: impl AsRef<Path>,
+        name: &str,
+        storage: &Storage,
+    ) -> Result<Self, TableError> {
+        let (database, table) = name.split_once('.').unwrap_or(("default", name));
+        let identifier = Identifier::new(database, table);
+        for part in [database, table] {
+            let odd = |letter: char| letter.is_control() || "./\\$".contains(letter);
+            if part.is_empty() || part.trim() != part || part.contains(odd) {
+                return Err(TableError::Name(name.to_owned()));
+            }
+        }
+        if let Some(url) = storage::as_url(warehouse.as_ref()) {
+            let object = storage.object(url)?.join(&format!("{database}.db/{table}"));
+            let location = object.url();
+            return Ok(Self { identifier, location, remote: Some((object, storage.clone())) });
+        }
+        let folder = warehouse_folder(warehouse.as_ref())?;
+        let location = format!("{}/{database}.db/{table}", folder.trim_end_matches('/'));
+        Ok(Self { identifier, location, remote: None })
+    }
+
+    /// `DATABASE.NAME`
+    pub fn name(&self) -> String {
+        self.identifier.full_name()
+    }
+
+    /// The table's folder, as a path or a URL.
+    pub fn location(&self) -> &str {
+        &self.location
+    }
+
+    /// Where the job of this name keeps its state by default: inside the table's folder, so that
+    /// dropping the table drops the state.
+    pub fn state_dir(&self, job: &str) -> StateDir {
+        match self.object() {
+            Some(folder) => folder.join("blobflow").join(job).into_state_dir(),
+            None => self.own_folder().join(job).into(),
+        }
+    }
+
+    /// The table's folder, if it is in a bucket.
+    #[doc(hidden)]
+    pub fn object(&self) -> Option<&Object> {
+        self.remote.as_ref().map(|(folder, _)| folder)
+    }
+
+    /// Refuses a store on which rivals could overwrite each other.
+    pub(super) async fn check_exclusive(&self) -> Result<(), TableError> {
+        let Some(folder) = self.object() else { return Ok(()) };
+        folder.join("blobflow").check_exclusive().await.map_err(|error| match error {
+            StorageError::Io(cause) => self.fault("write to")(cause),
+            refusal => refusal.into(),
+        })
+    }
+
+    /// The folder for what blobflow adds to a table. Paimon's readers ignore it.
+    #[doc(hidden)]
+    pub fn own_folder(&self) -> PathBuf {
+        Path::new(&self.location).join("blobflow")
+    }
+
+    /// Reads a file in that folder, if it exists.
+    pub(super) async fn read_own(&self, name: &str) -> Result<Option<bytes::Bytes>, TableError> {
+        let path = format!("{}/blobflow/{name}", self.location);
+        read_if_present(&self.file_io(None)?, &path).await.map_err(self.fault("read"))
+    }
+
+    /// Writes or replaces a file in that folder.
+    pub(super) async fn write_own(&self, name: &str, bytes: Vec<u8>) -> Result<(), TableError> {
+        let (io, path) = (self.file_io(None)?, format!("{}/blobflow/{name}", self.location));
+        async { io.new_output(&path)?.write(bytes.into()).await }
+            .await
+            .map_err(self.fault("write to"))
+    }
+
+    /// Opens the table with its latest schema, if it exists.
+    #[doc(hidden)]
+    pub async fn load(&self) -> Result<Option<paimon::Table>, TableError> {
+        let schemas = SchemaManager::new(self.file_io(None)?, self.location.clone());
+        let schema = schemas.latest().await.map_err(self.fault("read the schema of"))?;
+        schema.map(|schema| self.with_schema((*schema).clone())).transpose()
+    }
+
+    /// Opens a table that must exist.
+    #[doc(hidden)]
+    pub async fn open(&self) -> Result<paimon::Table, TableError> {
+        self.load().await?.ok_or_else(|| TableError::NotFound(self.location.clone()))
+    }
+
+    /// The table as [`Table::create`] would make it. Nothing is written.
+    #[doc(hidden)]
+    pub fn draft(&self, schema: &Schema) -> Result<paimon::Table, TableError> {
+        self.with_schema(TableSchema::new(0, schema))
+    }
+
+    /// The table with this schema in place of its own. Nothing is written.
+    #[doc(hidden)]
+    pub fn with_schema(&self, schema: TableSchema) -> Result<paimon::Table, TableError> {
+        let (identifier, location) = (self.identifier.clone(), self.location.clone());
+        Ok(paimon::Table::new(self.file_io(None)?, identifier, location, schema, None))
+    }
+
+    /// When the table was created, which tells it from an earlier one in the same place.
+    #[doc(hidden)]
+    pub async fn birth(&self, table: &paimon::Table) -> Result<i64, TableError> {
+        let first = table.schema_manager().schema(0).await;
+        Ok(first.map_err(self.fault("read the first schema of"))?.time_millis())
+    }
+
+    /// Creates the table, or opens the one that another process has just created.
+    #[doc(hidden)]
+    pub async fn create(&self, schema: &Schema) -> Result<paimon::Table, TableError> {
+        let json = serde_json::to_vec_pretty(&TableSchema::new(0, schema));
+        let json = json.map_err(self.fault("create"))?;
+        self.publish("schema", "schema-0", json).await?;
+        self.open().await
+    }
+
+    /// Gives the table these options, in a new schema if it lacks any.
+    #[doc(hidden)]
+    pub async fn set_options(
+        &self,
+        mut table: paimon::Table,
+        options: &[(String, String)],
+    ) -> Result<paimon::Table, TableError> {
+        // A rival may publish the next schema first.
+        while options.iter().any(|(key, value)| table.schema().options().get(key) != Some(value)) {
+            let changes =
+                options.iter().cloned().map(|(key, value)| SchemaChange::set_option(key, value));
+            let next =
+                table.schema().apply_changes(changes.collect()).map_err(self.fault("alter"))?;
+            let json = serde_json::to_vec_pretty(&next).map_err(self.fault("alter"))?;
+            self.publish("schema", &format!("schema-{}", next.id()), json).await?;
+            table = self.open().await?;
+        }
+        Ok(table)
+    }
+
+    /// Creates a file whole, unless it exists.
+    pub(super) async fn publish(
+        &self,
+        folder: &str,
+        name: &str,
+        bytes: Vec<u8>,
+    ) -> Result<(), TableError> {
+        self.check_exclusive().await?;
+        let io = self.file_io(None)?;
+        let draft = format!("{}/{folder}/{DRAFT}{}", self.location, uuid::Uuid::new_v4());
+        let target = format!("{}/{folder}/{name}", self.location);
+        let publish = async {
+            if io.exists(&target).await? {
+                return Ok(());
+            }
+            io.new_output(&draft)?.write(bytes.into()).await?;
+            match io.rename(&draft, &target).await {
+                Err(_) if io.exists(&target).await? => io.delete_file(&draft).await,
+                published => published,
+            }
+        };
+        publish.await.map_err(self.fault("create"))
+    }
+
+    /// Turns a cause into the error "cannot ACTION table NAME".
+    #[doc(hidden)]
+    pub fn fault<E: Into<BoxError>>(&self, action: &'static str) -> impl Fn(E) -> TableError {
+        move |cause| TableError::Storage {
+            action,
+            table: self.location.clone(),
+            cause: fault::concise(cause.into()),
+        }
+    }
+
+    pub(super) fn file_io(
+        &self,
+        attempt: Option<Arc<exclusive::Attempt>>,
+    ) -> Result<FileIO, TableError> {
+        let bucket = self.object().map(|folder| folder.bucket.clone());
+        let operator = exclusive::operator(bucket, attempt).map_err(self.fault("reach"))?;
+        let builder = FileIOBuilder::new("file");
+        let io = match self.remote.clone() {
+            Some((folder, storage)) => {
+                let routes = Arc::new(routes::Routes { bucket: folder.bucket, operator, storage });
+                builder.build().map(|io| io.with_provider(routes))
+            }
+            None => builder.with_fs_operator(operator).build(),
+        };
+        io.map_err(self.fault("reach"))
+    }
+}
+
+pub(super) async fn read_if_present(
+    io: &FileIO,
+    path: &str,
+) -> paimon::Result<Option<bytes::Bytes>> {
+    match io.new_input(path)?.read().await {
+        Err(paimon::Error::IoUnexpected { source, .. })
+            if source.kind() == opendal::ErrorKind::NotFound =>
+        {
+            Ok(None)
+        }
+        read => read.map(Some),
+    }
+}
+
+/// An absolute path with no `..`, which opendal would refuse.
+fn warehouse_folder(warehouse: &Path) -> Result<String, TableError> {
+    let refuse = |reason: String| TableError::Warehouse { path: warehouse.to_owned(), reason };
+    let text = warehouse.to_str().ok_or_else(|| refuse("it is not UTF-8".into()))?;
+    let path = match url::Url::parse(text) {
+        Ok(url) if url.scheme() == "file" => {
+            url.to_file_path().map_err(|()| refuse("it names another host".into()))?
+        }
+        Ok(url) if text.contains("://") || storage::SCHEMES.contains(&url.scheme()) => {
+            return Err(refuse("a bucket is written as s3://BUCKET/FOLDER".into()));
+        }
+        _ => warehouse.to_owned(),
+    };
+    let resolve = || -> io::Result<PathBuf> {
+        let path = std::path::absolute(&path)?;
+        let Some(parent) = path.ancestors().find(|part| part.ends_with("..")) else {
+            return Ok(path);
+        };
+        Ok(parent.canonicalize()?.join(path.strip_prefix(parent).map_err(io::Error::other)?))
+    };
+    let path = resolve().map_err(|error| refuse(error.to_string()))?;
+    path.into_os_string().into_string().map_err(|_| refuse("it is not UTF-8".into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_never_leaves_the_warehouse() {
+        for name in ["", ".", "..", "../x", "a/b", "a.b.c", "a.", " a", "a$files", "a\\b", "a\n"] {
+            assert!(matches!(Table::new("/w", name), Err(TableError::Name(_))), "{name:?}");
+        }
+        assert_eq!(Table::new("/w/", "db.фото 1").unwrap().location(), "/w/db.db/фото 1");
+    }
+
+    #[test]
+    fn a_warehouse_is_a_path_or_a_file_url() {
+        let location = |warehouse| Table::new(warehouse, "t").map(|table| table.location);
+        assert_eq!(location("file:///a%20b").unwrap(), "/a b/default.db/t");
+        assert_eq!(location("/usr/../new/./w").unwrap(), "/new/w/default.db/t");
+        assert!(location("hdfs://host/w").unwrap_err().to_string().contains("`hdfs`"));
+    }
+}

@@ -1,0 +1,27 @@
+//! BLOB columns as a scan gives them.
+
+use arrow_array::ArrayRef;
+use arrow_array::cast::AsArray;
+use paimon::spec::DataType;
+
+use super::read_error::{ReadError, ResolveError};
+use blobflow_blob::{BlobValue, Descriptor, arrays};
+
+/// Whether a column is `BLOB`, `ARRAY<BLOB>` or `MAP<K, BLOB>`.
+pub fn holds_blobs(column: &DataType) -> bool {
+    let element = match column {
+        DataType::Array(array) => array.element_type(),
+        DataType::Map(map) => map.value_type(),
+        scalar => scalar,
+    };
+    matches!(element, DataType::Blob(_))
+}
+
+/// A row's value in a BLOB column that a scan has read.
+pub fn descriptors(column: &ArrayRef, row: usize) -> Result<BlobValue<Descriptor>, ReadError> {
+    let (stored, mut failure) = (arrays::elements(column).as_binary::<i64>(), None);
+    let value = arrays::positions(column, row)?.filter_map(|_, at| {
+        Descriptor::from_bytes(stored.value(at)).map_err(|error| failure = Some(error)).ok()
+    });
+    failure.map_or(Ok(value), |error| Err(ResolveError::from(error).into()))
+}

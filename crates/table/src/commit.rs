@@ -1,0 +1,340 @@
+//! Commits that are exclusive among processes and happen once per epoch.
+//!
+//! A commit reads every snapshot since its last one, to see that its epoch is not among them, and
+//! then tries to publish exactly the next. So two runs of a job can never both commit an epoch.
+
+use std::collections::HashMap;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use blobflow_runtime::{Counter, Recovery};
+use futures::{StreamExt, TryStreamExt, stream};
+use paimon::spec::Snapshot;
+use paimon::{CommitMessage, TableCommit};
+
+use super::exclusive::Attempt;
+use super::last_commit::{LastCommit, is_listed};
+use super::snapshots::{earliest, read};
+use super::{Table, TableError, manifests};
+
+/// Snapshots that are read at once.
+const READ_AHEAD: usize = 16;
+/// The longest pause after a lost race, in units of the time that the try took.
+const LONGEST_BACKOFF: u32 = 8;
+
+/// Another engine looks whether a snapshot's name is free and then renames its own onto it. This is
+/// how long that is given to happen before a commit counts as done.
+const RENAME_GRACE: Duration = Duration::from_millis(200);
+
+/// One commit user's commits to one table.
+pub struct Committer {
+    address: Table,
+    user: String,
+    /// The last epoch that an earlier run may have committed.
+    recovered_epoch: u64,
+    /// The newest snapshot that has been looked at, or 0.
+    seen: i64,
+    /// The user's last epoch up to there.
+    committed_epoch: i64,
+    /// The table and the job's last commit to it.
+    last: Option<(paimon::Table, LastCommit)>,
+    /// Whether a snapshot of another engine has been seen.
+    has_rivals: AtomicBool,
+    snapshot: Counter,
+    conflicts: Counter,
+}
+
+impl Committer {
+    /// Refuses a table that holds more of this job than its state knows.
+    pub async fn recover(
+        address: &Table,
+        table: Option<&paimon::Table>,
+        recovery: &Recovery,
+    ) -> Result<Self, TableError> {
+        address.check_exclusive().await?;
+        let mut this = Self {
+            address: address.clone(),
+            user: recovery.commit_user().to_owned(),
+            recovered_epoch: recovery.epoch(),
+            seen: 0,
+            committed_epoch: 0,
+            last: None,
+            has_rivals: AtomicBool::new(false),
+            snapshot: recovery.context().counter("snapshot"),
+            conflicts: recovery.context().counter("commit.conflicts"),
+        };
+        let Some(table) = table else { return Ok(this) };
+        let latest = table.snapshot_manager().get_latest_snapshot_id().await;
+        this.seen = latest.map_err(address.fault("read"))?.unwrap_or(0);
+        let is_ahead = |user: &str, epoch: u64| match user == recovery.commit_user() {
+            true => epoch > recovery.epoch(),
+            false => recovery.is_namesake(user),
+        };
+        let ahead =
+            |snapshot| TableError::AheadOfState { table: address.location().to_owned(), snapshot };
+        let related = |user: &str| this.is_own(user) || recovery.is_namesake(user);
+        let last = last_among(table, 1..this.seen + 1, related).await;
+        if let Some(last) = last.map_err(address.fault("read"))? {
+            if is_ahead(last.commit_user(), last.commit_identifier().cast_unsigned()) {
+                return Err(ahead(last.id()));
+            }
+            this.note(&last);
+        }
+        let earliest = earliest(table).await.map_err(address.fault("read"))?;
+        for record in LastCommit::of_job(address, &this.user).await? {
+            // A snapshot that is gone without having expired was rolled back.
+            if record.snapshot < earliest && is_ahead(&record.user, record.epoch) {
+                return Err(ahead(record.snapshot));
+            }
+            if record.user == this.user && record.epoch <= recovery.epoch() {
+                this.snapshot.set(this.snapshot.get().max(record.snapshot.cast_unsigned()));
+                this.last = Some((table.clone(), record));
+            }
+        }
+        Ok(this)
+    }
+
+    /// Whether this job has ever committed to the table.
+    pub fn has_committed(&self) -> bool {
+        self.committed_epoch > 0 || self.last.is_some()
+    }
+
+    /// The rows of the job's commits in all its runs, as far as the table remembers.
+    pub fn rows(&self) -> u64 {
+        self.last.as_ref().map_or(0, |(_, last)| last.rows)
+    }
+
+    /// Commits `messages`, which hold this many rows, unless `epoch` is there already.
+    pub async fn commit(
+        &mut self,
+        table: &paimon::Table,
+        epoch: u64,
+        messages: Vec<CommitMessage>,
+        rows: u64,
+    ) -> Result<(), TableError> {
+        let (address, last) = (self.address.clone(), self.last.as_ref().map(|it| &it.1));
+        if last.is_some_and(|last| last.epoch == epoch) {
+            return Ok(());
+        }
+        let is_recovered = epoch <= self.recovered_epoch;
+        let is_unknown = is_recovered && self.committed_epoch < epoch.cast_signed();
+        if !(is_unknown && is_listed(table, &messages).await.map_err(address.fault("read"))?) {
+            self.publish(table, epoch, &messages, is_recovered).await?;
+        }
+        let (snapshot, rows) = (self.snapshot.get().cast_signed(), self.rows() + rows);
+        let record = LastCommit::new(&self.user, epoch, snapshot, rows, &messages);
+        self.remember(table, record.map_err(address.fault("commit to"))?).await?;
+        if self.has_rivals.load(Relaxed) {
+            tokio::time::sleep(RENAME_GRACE).await;
+        }
+        Ok(())
+    }
+
+    async fn remember(
+        &mut self,
+        table: &paimon::Table,
+        record: LastCommit,
+    ) -> Result<(), TableError> {
+        self.last.insert((table.clone(), record)).1.write(&self.address).await
+    }
+
+    /// The id of the job's last snapshot, if another writer has put its own in that place.
+    pub async fn replaced_snapshot(&self) -> Result<Option<i64>, TableError> {
+        let Some((table, last)) = &self.last else { return Ok(None) };
+        let found = read(table, last.snapshot).await.map_err(self.address.fault("read"))?;
+        Ok(found.filter(|it| !self.is_own(it.commit_user())).map(|it| it.id()))
+    }
+
+    /// Commits the last epoch again if it was lost with its snapshot.
+    pub async fn repair(&mut self) -> Result<(), TableError> {
+        let replaced = self.replaced_snapshot().await?;
+        let Some((snapshot, (table, mut last))) = replaced.zip(self.last.clone()) else {
+            return Ok(());
+        };
+        let address = self.address.clone();
+        let messages = last.messages().map_err(address.fault("recover a commit to"))?;
+        // No snapshot has this id, so the question does not come up again.
+        last.snapshot = 0;
+        // A later snapshot may have been built on ours before it was replaced.
+        if !is_listed(&table, &messages).await.map_err(address.fault("read"))? {
+            tracing::warn!(
+                snapshot,
+                "another writer replaced this job's snapshot; committing again"
+            );
+            self.committed_epoch = 0;
+            match self.publish(&table, last.epoch, &messages, true).await {
+                Err(TableError::FilesGone { .. }) => tracing::warn!(
+                    "its files are gone, as after a rollback; start a new job to write its rows again"
+                ),
+                published => {
+                    last.snapshot = published.map(|()| self.snapshot.get().cast_signed())?
+                }
+            }
+        }
+        self.remember(&table, last).await
+    }
+
+    /// A lost race is tried again without limit, since it means that another commit went through.
+    async fn publish(
+        &mut self,
+        table: &paimon::Table,
+        epoch: u64,
+        messages: &[CommitMessage],
+        is_recovered: bool,
+    ) -> Result<(), TableError> {
+        let address = self.address.clone();
+        let _turn = Turn::take(&address).await.map_err(address.fault("lock"))?;
+        let known_epoch = self.committed_epoch;
+        self.skip_ahead(table).await.map_err(address.fault("read"))?;
+        let mut tries = 0;
+        loop {
+            self.catch_up(table).await.map_err(address.fault("read"))?;
+            match self.committed_epoch.cmp(&(epoch as i64)) {
+                std::cmp::Ordering::Less if self.committed_epoch == known_epoch => {}
+                std::cmp::Ordering::Equal if is_recovered || tries > 0 => return Ok(()),
+                _ => return Err(TableError::Superseded(address.location().to_owned())),
+            }
+            let (started, attempt) = (Instant::now(), Attempt::after(self.seen));
+            let commit = TableCommit::new(address.for_attempt(table, &attempt)?, self.user.clone());
+            // The first also checks that the files are still there.
+            let result = if is_recovered && tries == 0 {
+                commit.filter_and_commit(vec![(epoch as i64, messages.to_vec())]).await.map(drop)
+            } else {
+                commit.commit_with_identifier(messages.to_vec(), epoch as i64).await
+            };
+            let Err(error) = result else {
+                (self.seen, self.committed_epoch) = (self.seen + 1, epoch as i64);
+                self.snapshot.set(self.seen.cast_unsigned());
+                // The rows are in, and a later commit tries this again.
+                if let Err(error) = Box::pin(manifests::merge_if_due(table, self.seen)).await {
+                    tracing::warn!(%error, "cannot merge the table's manifests");
+                }
+                return Ok(());
+            };
+            if let Some(file) = attempt.missing_file().filter(|_| is_recovered) {
+                let earliest = earliest(table).await.map_err(address.fault("read"))?;
+                let maybe_committed = earliest > self.snapshot.get().cast_signed() + 1;
+                return Err(TableError::FilesGone { epoch, file, maybe_committed });
+            }
+            let took = started.elapsed();
+            let winner = match attempt.was_published() {
+                true => read(table, self.seen + 1).await.ok().flatten(),
+                false => None,
+            };
+            let Some(winner) = winner else { return Err(address.fault("commit to")(error)) };
+            tries += 1;
+            // Our own snapshot is in the way if the answer to its request was lost.
+            if winner.commit_user() != self.user {
+                self.conflicts.add(1);
+                discard(table, attempt.manifests()).await;
+                let longest = took.min(Duration::from_secs(5)) * LONGEST_BACKOFF.min(2 * tries);
+                tokio::time::sleep(longest.mul_f64(fastrand::f64())).await;
+            }
+        }
+    }
+
+    /// Reads up to the snapshot that the hint names, many at once.
+    async fn skip_ahead(&mut self, table: &paimon::Table) -> paimon::Result<()> {
+        // The crate would list every snapshot whenever the hint is one behind.
+        let hint = table.file_io().new_input(&format!("{}/snapshot/LATEST", table.location()))?;
+        let hint =
+            hint.read().await.ok().and_then(|it| str::from_utf8(&it).ok()?.trim().parse().ok());
+        let latest = match hint {
+            Some(id) if read(table, id).await?.is_some() => id,
+            _ => table.snapshot_manager().get_latest_snapshot_id().await?.unwrap_or(0),
+        };
+        let own = last_among(table, self.seen + 1..latest + 1, |user| self.is_own(user)).await?;
+        own.iter().for_each(|snapshot| self.note(snapshot));
+        self.seen = self.seen.max(latest);
+        Ok(())
+    }
+
+    async fn catch_up(&mut self, table: &paimon::Table) -> paimon::Result<()> {
+        while let Some(snapshot) = read(table, self.seen + 1).await? {
+            self.seen += 1;
+            self.note(&snapshot);
+        }
+        Ok(())
+    }
+
+    /// Also notes whether other engines write to the table.
+    fn is_own(&self, user: &str) -> bool {
+        self.has_rivals.fetch_or(!user.starts_with("blobflow"), Relaxed);
+        user == self.user
+    }
+
+    fn note(&mut self, snapshot: &Snapshot) {
+        if self.is_own(snapshot.commit_user()) {
+            self.committed_epoch = snapshot.commit_identifier();
+            self.snapshot.set(snapshot.id().cast_unsigned());
+        }
+    }
+}
+
+impl Table {
+    /// The table as one try at a commit sees it.
+    fn for_attempt(
+        &self,
+        table: &paimon::Table,
+        attempt: &Arc<Attempt>,
+    ) -> Result<paimon::Table, TableError> {
+        let (identifier, location) = (self.identifier.clone(), self.location.clone());
+        let io = self.file_io(Some(attempt.clone()))?;
+        let table = paimon::Table::new(io, identifier, location, table.schema().clone(), None);
+        Ok(table.copy_with_options(HashMap::from([("commit.max-retries".into(), "0".into())])))
+    }
+}
+
+/// Deletes the manifests of a snapshot that can never be published.
+async fn discard(table: &paimon::Table, manifests: Vec<String>) {
+    let delete = async |name| {
+        let _ = table.file_io().delete_file(&format!("{}/manifest/{name}", table.location())).await;
+    };
+    futures::future::join_all(manifests.into_iter().map(delete)).await;
+}
+
+/// The newest snapshot whose commit user is `wanted`, of those in `ids` that have not expired.
+async fn last_among(
+    table: &paimon::Table,
+    ids: std::ops::Range<i64>,
+    wanted: impl Fn(&str) -> bool,
+) -> paimon::Result<Option<Snapshot>> {
+    let mut snapshots = stream::iter(ids.rev()).map(|id| read(table, id)).buffered(READ_AHEAD);
+    while let Some(Some(snapshot)) = snapshots.try_next().await? {
+        if wanted(snapshot.commit_user()) {
+            return Ok(Some(snapshot));
+        }
+    }
+    Ok(None)
+}
+
+/// A local table's commit lock. Publishing is exclusive without it, but rivals would waste work.
+struct Turn(File);
+
+impl Turn {
+    async fn take(table: &Table) -> io::Result<Option<Self>> {
+        if table.object().is_some() {
+            return Ok(None);
+        }
+        fs::create_dir_all(table.own_folder())?;
+        let lock = File::create(table.own_folder().join(".commit-lock"))?;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(Some(Self(lock))),
+                Err(TryLockError::Error(error)) => return Err(error),
+                // A blocking lock could not be cancelled.
+                Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(2)).await,
+            }
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        // Closing is not enough while a child process that is being spawned shares the descriptor.
+        let _ = self.0.unlock();
+    }
+}

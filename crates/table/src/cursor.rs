@@ -1,0 +1,73 @@
+//! Reads a snapshot's parts in order, from any row on.
+
+use futures::TryStreamExt;
+use futures::stream::BoxStream;
+use paimon::DataSplit;
+
+use super::read_error::ReadError;
+use super::scan::{Chunk, Scan};
+
+/// A place in a list of parts, which a source can save and go back to.
+pub struct Cursor {
+    scan: Scan,
+    parts: Vec<DataSplit>,
+    parts_done: usize,
+    /// Of the part after those.
+    rows_done: usize,
+    open: Option<OpenPart>,
+}
+
+struct OpenPart {
+    chunks: BoxStream<'static, Result<Chunk, ReadError>>,
+    /// The latest chunk, which ends at this row of the part.
+    chunk: Option<Chunk>,
+    end: usize,
+}
+
+impl Cursor {
+    /// Starts after so many whole parts and so many rows of the next.
+    pub fn new(
+        scan: &Scan,
+        parts: Vec<DataSplit>,
+        (parts_done, rows_done): (usize, usize),
+    ) -> Self {
+        Self { scan: scan.clone(), parts, parts_done, rows_done, open: None }
+    }
+
+    /// The parts and rows behind it, as [`Cursor::new`] takes them.
+    pub fn place(&self) -> (usize, usize) {
+        (self.parts_done, self.rows_done)
+    }
+
+    /// The next rows, or `None` at the end. They come again until [`Cursor::advance`] passes them.
+    pub async fn peek(&mut self) -> Result<Option<Chunk>, ReadError> {
+        while let Some(part) = self.parts.get(self.parts_done) {
+            let open = match &mut self.open {
+                Some(open) => open,
+                none => {
+                    none.insert(OpenPart { chunks: self.scan.read(part)?, chunk: None, end: 0 })
+                }
+            };
+            while open.end <= self.rows_done {
+                open.chunk = open.chunks.try_next().await?;
+                let Some((rows, _)) = &open.chunk else { break };
+                open.end += rows.num_rows();
+            }
+            if let Some((rows, kinds)) = &open.chunk {
+                let count = open.end - self.rows_done;
+                let start = rows.num_rows() - count;
+                return Ok(Some((
+                    rows.slice(start, count),
+                    kinds.as_ref().map(|it| it.slice(start, count)),
+                )));
+            }
+            (self.open, self.parts_done, self.rows_done) = (None, self.parts_done + 1, 0);
+        }
+        Ok(None)
+    }
+
+    /// Passes the first `rows` of those that [`Cursor::peek`] gave.
+    pub fn advance(&mut self, rows: usize) {
+        self.rows_done += rows;
+    }
+}

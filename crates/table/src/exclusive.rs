@@ -1,0 +1,275 @@
+//! Storage on which publishing a snapshot or a schema is exclusive and durable.
+//!
+//! The `paimon` crate publishes by "exists, then rename", and on an object store by "exists, then
+//! write". Either overwrites a rival's snapshot, and opendal never syncs a directory.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use opendal::raw::{
+    OpCopier, OpCopy, OpCreateDir, OpList, OpPresign, OpRead, OpRename, OpStat, OpWrite,
+    RpCreateDir, RpPresign, RpRename, RpStat, Service, ServiceInfo, Servicer, new_std_io_error,
+    new_task_join_error, oio,
+};
+use opendal::{
+    Buffer, Capability, EntryMode, Error, ErrorKind, Metadata, OperationContext, Operator, Result,
+};
+use tempfile::TempPath;
+
+use super::local_reader::LocalReader;
+use blobflow_runtime::lock;
+use blobflow_storage::{Bucket, describe};
+
+/// How the name of a file starts that is about to be published under another.
+pub(super) const DRAFT: &str = ".draft-";
+/// How the name of the file starts that holds a job's number of shards.
+pub(super) const SHARDS: &str = ".shards-";
+
+/// For the local disk unless there is a `bucket`.
+pub(super) fn operator(bucket: Option<Bucket>, attempt: Option<Arc<Attempt>>) -> Result<Operator> {
+    let (context, inner) = match &bucket {
+        Some(bucket) => bucket.object("").operator().clone().into_parts(),
+        None => Operator::new(opendal_service_fs::Fs::default().root("/"))?.into_parts(),
+    };
+    let service = Exclusive { inner, bucket, attempt, drafts: Arc::default() };
+    Ok(Operator::from_parts(context, Arc::new(service)))
+}
+
+/// One try at a commit. To it, the table's only snapshot is `base`, so it can publish only the next.
+#[derive(Debug, Default)]
+pub(super) struct Attempt {
+    base: i64,
+    manifests: Mutex<Vec<String>>,
+    published: AtomicBool,
+    missing_file: OnceLock<String>,
+}
+
+impl Attempt {
+    pub(super) fn after(base: i64) -> Arc<Self> {
+        Arc::new(Self { base, ..Self::default() })
+    }
+
+    /// Whether it got as far as its snapshot, whatever became of that.
+    pub(super) fn was_published(&self) -> bool {
+        self.published.load(Ordering::Relaxed)
+    }
+
+    /// The name of a data file that it looked for and did not find.
+    pub(super) fn missing_file(&self) -> Option<String> {
+        self.missing_file.get().cloned()
+    }
+
+    /// The names of the files that it wrote into `manifest/`.
+    pub(super) fn manifests(&self) -> Vec<String> {
+        lock(&self.manifests).clone()
+    }
+}
+
+type Drafts = Arc<Mutex<HashMap<String, Buffer>>>;
+
+#[derive(Debug)]
+struct Exclusive {
+    inner: Servicer,
+    bucket: Option<Bucket>,
+    attempt: Option<Arc<Attempt>>,
+    /// A bucket has no rename, so its drafts stay in memory.
+    drafts: Drafts,
+}
+
+struct DraftWriter(Drafts, String, Vec<u8>);
+
+impl oio::Write for DraftWriter {
+    async fn write(&mut self, bytes: Buffer) -> Result<()> {
+        self.2.extend(bytes.flatten());
+        Ok(())
+    }
+
+    async fn close(&mut self) -> Result<Metadata> {
+        lock(&self.0).insert(self.1.clone(), std::mem::take(&mut self.2).into());
+        Ok(Metadata::new(EntryMode::FILE))
+    }
+
+    async fn abort(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct OneEntry(Option<oio::Entry>);
+
+impl oio::List for OneEntry {
+    async fn next(&mut self) -> Result<Option<oio::Entry>> {
+        Ok(self.0.take())
+    }
+}
+
+/// A file's own folder and its name.
+fn last_parts(path: &str) -> (&str, &str) {
+    let mut parts = path.rsplit('/');
+    let name = parts.next().unwrap_or_default();
+    (parts.next().unwrap_or_default(), name)
+}
+
+fn is_published_name(path: &str) -> bool {
+    let (folder, name) = last_parts(path);
+    let numbered = name.trim_end_matches(|letter: char| letter.is_ascii_digit());
+    matches!((folder, numbered), ("snapshot", "snapshot-") | ("schema", "schema-"))
+        || (folder == "blobflow" && name.starts_with(SHARDS))
+}
+
+fn is_draft_name(path: &str) -> bool {
+    let (folder, name) = last_parts(path);
+    name.starts_with(DRAFT) || (folder == "snapshot" && name.contains(".tmp-"))
+}
+
+fn publish(draft: &Path, target: &Path) -> io::Result<()> {
+    let sync = |dir: &Path| File::open(dir)?.sync_all();
+    // The metadata folder, the table, the database and the warehouse.
+    let folders: Vec<_> = target.ancestors().skip(1).take(4).collect();
+    let is_snapshot = folders[0].ends_with("snapshot");
+    if is_snapshot {
+        sync(&folders[1].join("manifest"))?;
+        sync(folders[1])?;
+    }
+    TempPath::try_from_path(draft)?.persist_noclobber(target)?;
+    folders.into_iter().take(if is_snapshot { 1 } else { 4 }).try_for_each(sync)
+}
+
+type Context = OperationContext;
+
+impl Service for Exclusive {
+    type Reader = oio::Reader;
+    type Writer = oio::Writer;
+    type Lister = oio::Lister;
+    type Deleter = oio::Deleter;
+    type Copier = oio::Copier;
+
+    async fn rename(&self, cx: &Context, from: &str, to: &str, op: OpRename) -> Result<RpRename> {
+        if !is_published_name(to) {
+            return self.inner.rename(cx, from, to, op).await;
+        }
+        let published = match &self.bucket {
+            Some(bucket) => {
+                let draft = lock(&self.drafts).remove(from);
+                let draft =
+                    draft.ok_or_else(|| Error::new(ErrorKind::NotFound, "no such draft"))?;
+                bucket.object(to).create(draft).await
+            }
+            None => {
+                let (draft, target) = (Path::new("/").join(from), Path::new("/").join(to));
+                let published = tokio::task::spawn_blocking(move || publish(&draft, &target)).await;
+                published.map_err(new_task_join_error)?.map_err(new_std_io_error)
+            }
+        };
+        if let Err(error) = &published
+            && !matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::ConditionNotMatch)
+        {
+            // The crate hides a rename's error behind that of its fallback.
+            tracing::warn!(error = describe(error), path = to, "cannot publish");
+        }
+        published.map(|()| RpRename::default())
+    }
+
+    fn write(&self, cx: &Context, path: &str, op: OpWrite) -> Result<Self::Writer> {
+        if is_published_name(path) {
+            // The crate's fallback after a failed rename, which would overwrite a rival.
+            return Err(Error::new(ErrorKind::Unsupported, "the snapshot could not be published"));
+        }
+        match (&self.attempt, last_parts(path)) {
+            (Some(attempt), ("manifest", name)) => lock(&attempt.manifests).push(name.to_owned()),
+            (Some(attempt), ("snapshot", _)) => attempt.published.store(true, Ordering::Relaxed),
+            _ => {}
+        }
+        if self.bucket.is_some() && is_draft_name(path) {
+            return Ok(Box::new(DraftWriter(self.drafts.clone(), path.to_owned(), Vec::new())));
+        }
+        self.inner.write(cx, path, op)
+    }
+
+    fn read(&self, cx: &Context, path: &str, op: OpRead) -> Result<Self::Reader> {
+        if self.attempt.is_some() && last_parts(path) == ("snapshot", "LATEST") {
+            return Err(Error::new(ErrorKind::NotFound, "a commit knows its base"));
+        }
+        let reader = self.inner.read(cx, path, op)?;
+        Ok(if self.bucket.is_some() { reader } else { Box::new(LocalReader::new(path, reader)) })
+    }
+
+    fn list(&self, cx: &Context, path: &str, op: OpList) -> Result<Self::Lister> {
+        match &self.attempt {
+            Some(attempt) if last_parts(path) == ("snapshot", "") => {
+                let base = format!("{}snapshot-{}", path.trim_start_matches('/'), attempt.base);
+                let entry = oio::Entry::new(&base, Metadata::new(EntryMode::FILE));
+                Ok(Box::new(OneEntry((attempt.base > 0).then_some(entry))))
+            }
+            _ => self.inner.list(cx, path, op),
+        }
+    }
+
+    async fn create_dir(&self, cx: &Context, path: &str, op: OpCreateDir) -> Result<RpCreateDir> {
+        match self.bucket {
+            // A marker would cost a request for each data file.
+            Some(_) => Ok(RpCreateDir::default()),
+            None => self.inner.create_dir(cx, path, op).await,
+        }
+    }
+
+    fn info(&self) -> ServiceInfo {
+        self.inner.info()
+    }
+
+    fn capability(&self) -> Capability {
+        Capability { rename: true, ..self.inner.capability() }
+    }
+
+    async fn stat(&self, cx: &Context, path: &str, op: OpStat) -> Result<RpStat> {
+        let (found, (folder, name)) = (self.inner.stat(cx, path, op).await, last_parts(path));
+        if let (Some(attempt), Err(error)) = (&self.attempt, &found)
+            && error.kind() == ErrorKind::NotFound
+            && folder.starts_with("bucket-")
+        {
+            attempt.missing_file.get_or_init(|| name.to_owned());
+        }
+        found
+    }
+
+    fn delete(&self, cx: &Context) -> Result<Self::Deleter> {
+        self.inner.delete(cx)
+    }
+
+    fn copy(
+        &self,
+        cx: &Context,
+        from: &str,
+        to: &str,
+        op: OpCopy,
+        copier: OpCopier,
+    ) -> Result<Self::Copier> {
+        self.inner.copy(cx, from, to, op, copier)
+    }
+
+    async fn presign(&self, cx: &Context, path: &str, op: OpPresign) -> Result<RpPresign> {
+        self.inner.presign(cx, path, op).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_published_snapshot_is_never_replaced() {
+        let table = tempfile::tempdir().unwrap();
+        std::fs::create_dir(table.path().join("manifest")).unwrap();
+        let path = |name: &str| format!("{}/snapshot/{name}", table.path().display());
+        let storage = operator(None, None).unwrap();
+        storage.write(&path("ours"), "ours").await.unwrap();
+        storage.write(&path("theirs"), "theirs").await.unwrap();
+        storage.rename(&path("ours"), &path("snapshot-1")).await.unwrap();
+        assert!(storage.rename(&path("theirs"), &path("snapshot-1")).await.is_err());
+        assert!(storage.write(&path("snapshot-1"), "theirs").await.is_err());
+        assert_eq!(std::fs::read_to_string(path("snapshot-1")).unwrap(), "ours");
+    }
+}

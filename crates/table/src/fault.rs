@@ -1,0 +1,74 @@
+//! Finds the storage's own words inside the `paimon` crate's errors, which spell out whole structures.
+
+use std::error::Error;
+use std::io;
+
+use blobflow_runtime::BoxError;
+use rustix::io::Errno;
+
+use blobflow_storage::describe;
+
+/// A failure to reach a file, in one line.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct StorageFault {
+    message: String,
+    /// The file is gone or cannot be read from its disk, whoever asks.
+    is_damage: bool,
+}
+
+impl StorageFault {
+    fn of(error: &opendal::Error) -> Self {
+        let local = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+        let is_damage = error.kind() == opendal::ErrorKind::NotFound
+            || local.is_some_and(|it| {
+                it.kind() == io::ErrorKind::UnexpectedEof
+                    || Errno::from_io_error(it) == Some(Errno::IO)
+            });
+        Self { message: local.map_or_else(|| describe(error), ToString::to_string), is_damage }
+    }
+}
+
+/// An error and all below it, also those that `source` skips.
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| {
+        use paimon::Error::{DataInvalid, IoUnexpected, ParquetDataUnexpected, UnexpectedError};
+        match (error.downcast_ref::<paimon::Error>(), error.downcast_ref::<io::Error>()) {
+            (Some(UnexpectedError { source, .. } | DataInvalid { source, .. }), _) => {
+                source.as_deref().map(|it| it as _)
+            }
+            (Some(IoUnexpected { source, .. }), _) => Some(&**source as _),
+            (Some(ParquetDataUnexpected { source, .. }), _) => Some(&**source as _),
+            (_, Some(io)) => io.get_ref().map(|it| it as _),
+            _ => error.source(),
+        }
+    })
+}
+
+pub(super) fn concise(cause: BoxError) -> BoxError {
+    let fault = causes(&*cause).find_map(|it| it.downcast_ref()).map(StorageFault::of);
+    fault.map_or(cause, BoxError::from)
+}
+
+/// Whether the fault lies with this machine or the way to the store, and says nothing about a file.
+pub fn is_local(error: &(dyn Error + 'static)) -> bool {
+    causes(error).any(|cause| match cause.downcast_ref() {
+        Some(error) => !StorageFault::of(error).is_damage,
+        None => cause.downcast_ref::<StorageFault>().is_some_and(|it| !it.is_damage),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_is_one_line_and_no_damage() {
+        let wrapped =
+            |errno: Errno| paimon::Error::from(opendal::raw::new_std_io_error(errno.into()));
+        let full = concise(wrapped(Errno::NOSPC).into());
+        assert_eq!(full.to_string(), "No space left on device (os error 28)");
+        assert!(is_local(&*full) && is_local(&wrapped(Errno::MFILE)));
+        assert!(!is_local(&wrapped(Errno::NOENT)) && !is_local(&wrapped(Errno::IO)));
+    }
+}

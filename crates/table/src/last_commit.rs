@@ -1,0 +1,106 @@
+//! What a table remembers of each job's last commit, whatever other engines do to its snapshots.
+//!
+//! Expiry removes the snapshots that name a job, and a writer that publishes by renaming can replace
+//! one. So after each commit a job writes `blobflow/.commits/JOB-HASH/RUN-ID`, as JSON.
+
+use std::collections::HashSet;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use paimon::CommitMessage;
+use paimon::spec::Manifest;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Table, TableError};
+
+/// The version of Paimon's encoding in which blobflow stores commit messages.
+pub const MESSAGE_VERSION: i32 = 14;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct LastCommit {
+    pub user: String,
+    pub epoch: u64,
+    pub snapshot: i64,
+    /// The rows of all the job's commits.
+    pub rows: u64,
+    /// In base64, for committing them again.
+    messages: Vec<String>,
+}
+
+/// The folder that the runs of one job share, and this run's name in it.
+fn place(user: &str) -> (String, &str) {
+    let (job, run) = user.rsplit_once('.').unwrap_or(("", user));
+    (format!(".commits/{:016x}", xxh3_64(job.as_bytes())), run)
+}
+
+impl LastCommit {
+    pub fn new(
+        user: &str,
+        epoch: u64,
+        snapshot: i64,
+        rows: u64,
+        messages: &[CommitMessage],
+    ) -> paimon::Result<Self> {
+        let messages = messages.iter().map(|it| Ok(BASE64_STANDARD.encode(it.serialize()?)));
+        let messages = messages.collect::<paimon::Result<_>>()?;
+        Ok(Self { user: user.to_owned(), epoch, snapshot, rows, messages })
+    }
+
+    pub fn messages(&self) -> paimon::Result<Vec<CommitMessage>> {
+        let bytes = self.messages.iter().map(|it| BASE64_STANDARD.decode(it).unwrap_or_default());
+        bytes.map(|bytes| CommitMessage::deserialize(MESSAGE_VERSION, &bytes)).collect()
+    }
+
+    /// The records of `user` and of the other runs of its job.
+    pub async fn of_job(table: &Table, user: &str) -> Result<Vec<Self>, TableError> {
+        let (folder, mut all) = (place(user).0, Vec::new());
+        let listed = table
+            .file_io(None)?
+            .list_status(&format!("{}/blobflow/{folder}", table.location))
+            .await;
+        for file in listed.map_err(table.fault("read"))? {
+            let name = file.path.rsplit('/').next().unwrap_or_default();
+            let json = table.read_own(&format!("{folder}/{name}")).await?;
+            // A crash can cut a record short. Its snapshot then still tells the same.
+            all.extend(json.and_then(|json| serde_json::from_slice::<Self>(&json).ok()));
+        }
+        Ok(all)
+    }
+
+    pub async fn write(&self, table: &Table) -> Result<(), TableError> {
+        let ((folder, run), json) = (place(&self.user), serde_json::to_vec(self));
+        table.write_own(&format!("{folder}/{run}"), json.map_err(table.fault("write to"))?).await
+    }
+}
+
+/// Whether the files in `messages` are in the table, for when no snapshot of the job tells.
+///
+/// A file that was committed stays on storage exactly as long as a snapshot or a tag names it. If
+/// its own snapshot has expired, the earliest one or a tag does.
+pub(super) async fn is_listed(
+    table: &paimon::Table,
+    messages: &[CommitMessage],
+) -> paimon::Result<bool> {
+    let names: HashSet<_> =
+        messages.iter().flat_map(|it| &it.new_files).map(|it| &it.file_name).collect();
+    let (snapshots, mut read) = (table.snapshot_manager(), HashSet::new());
+    let mut holders: Vec<_> =
+        table.tag_manager().list_all().await?.into_iter().map(|it| it.1).collect();
+    holders.extend(snapshots.get_latest_snapshot().await?);
+    if let Some(earliest) = snapshots.earliest_snapshot_id().await? {
+        holders.extend(super::snapshots::read(table, earliest).await?);
+    }
+    for snapshot in holders.iter().rev() {
+        for manifest in super::snapshots::manifests_of(table, snapshot).await? {
+            if read.insert(manifest.file_name().to_owned()) {
+                let entries =
+                    Manifest::read(table.file_io(), &snapshots.manifest_path(manifest.file_name()))
+                        .await?;
+                if entries.iter().any(|entry| names.contains(&entry.file().file_name)) {
+                    return Ok(true);
+                }
+            }
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,65 @@
+//! Opens, reads and commits to Apache Paimon tables. No other crate calls the `paimon` crate's async API.
+//!
+//! A [`Table`] is a place in a warehouse. A [`Scan`] reads its snapshots, with BLOBs as descriptors
+//! that a [`Resolver`] turns into bytes, and a [`Committer`] adds each checkpoint's files exactly once.
+//!
+//! ```no_run
+//! use blobflow_table::{Cursor, Scan, Table};
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let scan = Scan::open(&Table::new("warehouse", "images")?).await?;
+//! let parts = scan.plan_whole(scan.latest().await?.id).await?;
+//! let mut cursor = Cursor::new(&scan, parts, (0, 0));
+//! while let Some((rows, _)) = cursor.peek().await? {
+//!     println!("{} rows", rows.num_rows());
+//!     cursor.advance(rows.num_rows());
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! This is a part of `blobflow`. Only what that crate re-exports is stable.
+
+mod address;
+mod batch_size;
+mod blob_cells;
+mod cells;
+mod check;
+mod commit;
+mod consumer;
+mod cursor;
+mod error;
+mod exclusive;
+mod fault;
+pub mod files;
+mod job_names;
+mod key_writer;
+mod last_commit;
+mod local_reader;
+mod manifests;
+pub mod options;
+mod pack_folder;
+mod read_error;
+mod resolve;
+mod resolver;
+mod routes;
+mod scan;
+mod shards;
+mod snapshots;
+mod write;
+
+pub use address::Table;
+pub use error::TableError;
+pub use read_error::{ReadError, ResolveError};
+pub use resolver::Resolver;
+
+pub use blob_cells::{descriptors, holds_blobs};
+pub use cells::BATCH_BYTES;
+pub use check::check_file;
+pub use commit::Committer;
+pub use cursor::Cursor;
+pub use fault::is_local;
+pub use key_writer::KeyWriter;
+pub use last_commit::MESSAGE_VERSION;
+pub use read_error::find_column;
+pub use scan::{Change, Chunk, Scan, SnapshotMark};
+pub use write::RowWriter;

@@ -1,0 +1,34 @@
+//! Leads the `paimon` crate from a table in a bucket to the storage of each path.
+
+use std::path::Path;
+
+use opendal::Operator;
+use paimon::io::FileIOProvider;
+
+use super::exclusive;
+use blobflow_storage::{Bucket, Storage, as_url};
+
+#[derive(Debug)]
+pub(super) struct Routes {
+    pub bucket: Bucket,
+    /// For that bucket.
+    pub operator: Operator,
+    /// For the other places that a descriptor may name.
+    pub storage: Storage,
+}
+
+#[async_trait::async_trait]
+impl FileIOProvider for Routes {
+    async fn create(&self, path: &str) -> paimon::Result<(Operator, String)> {
+        if let Some(key) = self.bucket.key_of(path) {
+            return Ok((self.operator.clone(), key.to_owned()));
+        }
+        if as_url(Path::new(path)).is_none() {
+            return Ok((exclusive::operator(None, None)?, path.trim_start_matches('/').to_owned()));
+        }
+        match self.storage.object(path) {
+            Ok(object) => Ok((object.operator().clone(), object.key)),
+            Err(error) => Err(paimon::Error::ConfigInvalid { message: error.to_string() }),
+        }
+    }
+}

@@ -1,0 +1,364 @@
+//! Reads a table's snapshots, whole or one change at a time, with BLOBs as descriptors.
+
+use std::collections::HashMap;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{RecordBatch, StringArray};
+use arrow_schema::{FieldRef, Fields, Schema, SchemaRef};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use paimon::arrow::build_target_arrow_schema;
+use paimon::spec::{
+    CommitKind, DataField, DataFileMeta, Manifest, ManifestList, Snapshot, TableSchema,
+};
+use paimon::{DataSplit, IncrementalScanMode};
+use serde::{Deserialize, Serialize};
+
+use super::batch_size;
+use super::pack_folder::PackFolder;
+use super::read_error::{ReadError, find_column};
+use super::resolver::Resolver;
+use crate::Table;
+
+/// A snapshot, with what it takes to judge the next one. The default lies before the first.
+///
+/// It is stored in checkpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotMark {
+    /// The snapshot's id, or 0.
+    pub id: i64,
+    /// Unique, so it tells this snapshot from one with the same id after a rollback.
+    manifest_list: String,
+    next_row_id: i64,
+    index_manifest: Option<String>,
+}
+
+impl From<&Snapshot> for SnapshotMark {
+    fn from(snapshot: &Snapshot) -> Self {
+        Self {
+            id: snapshot.id(),
+            manifest_list: snapshot.delta_manifest_list().to_owned(),
+            next_row_id: snapshot.next_row_id().unwrap_or(0),
+            index_manifest: snapshot.index_manifest().map(str::to_owned),
+        }
+    }
+}
+
+/// What a snapshot did to the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// It added rows, or upserts and deletes.
+    Added,
+    /// It touched no file, as a merge of manifests does.
+    Nothing,
+    /// It moved rows to other files, and left their values as they were.
+    Reorganised {
+        /// Descriptors into the old files will die when those expire.
+        moved_blobs: bool,
+    },
+    /// It changed rows in a way that added files do not describe.
+    Rewritten(&'static str),
+}
+
+/// Rows, with their kinds (`+I`, `-U`, `+U`, `-D`) if they are changes to a primary-key table.
+pub type Chunk = (RecordBatch, Option<StringArray>);
+
+/// Some columns of a table, in the schema that it had when it was opened.
+#[derive(Clone, Debug)]
+pub struct Scan {
+    address: Table,
+    table: paimon::Table,
+    fields: Vec<DataField>,
+    schema: SchemaRef,
+}
+
+impl Scan {
+    /// Opens all columns.
+    pub async fn open(address: &Table) -> Result<Self, ReadError> {
+        let table = address.open().await?;
+        let fields = table.schema().fields().to_vec();
+        let schema = build_target_arrow_schema(&fields).map_err(address.fault("read"))?;
+        // The table's field ids would clash with those of a table that the rows go to.
+        let plain = |field: &FieldRef| field.as_ref().clone().with_metadata(HashMap::new());
+        let schema = Schema::new(schema.fields().iter().map(plain).collect::<Fields>()).into();
+        Ok(Self { address: address.clone(), table, fields, schema })
+    }
+
+    /// Keeps these columns, in this order, each once.
+    pub fn project<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a String>,
+    ) -> Result<Self, ReadError> {
+        let mut kept = Vec::new();
+        for name in names {
+            let column = find_column("table", &self.schema, name)?;
+            if !kept.contains(&column) {
+                kept.push(column);
+            }
+        }
+        let fields = kept.iter().map(|&column| self.fields[column].clone()).collect();
+        Ok(Self { fields, schema: self.schema.project(&kept)?.into(), ..self.clone() })
+    }
+
+    /// The open table.
+    pub fn table(&self) -> &paimon::Table {
+        &self.table
+    }
+
+    /// Where the table is.
+    pub fn address(&self) -> &Table {
+        &self.address
+    }
+
+    /// The table's schema, with all columns.
+    pub fn definition(&self) -> &TableSchema {
+        self.table.schema()
+    }
+
+    /// The columns that are read.
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    /// Whether rows replace each other by key.
+    pub fn has_primary_key(&self) -> bool {
+        !self.definition().primary_keys().is_empty()
+    }
+
+    /// What turns descriptors into bytes, or nothing if they are to stay descriptors. The user's
+    /// choice goes before the table's `option`.
+    pub fn resolver(
+        &self,
+        as_descriptor: Option<bool>,
+        option: &str,
+        custom: Option<&Resolver>,
+    ) -> Result<Option<Resolver>, ReadError> {
+        let as_descriptor = as_descriptor.map_or_else(|| self.flag(option), Ok)?;
+        let wanted = !as_descriptor && !self.blob_columns().is_empty();
+        Ok(wanted.then(|| custom.cloned().unwrap_or_else(|| Resolver::of(&self.table))))
+    }
+
+    /// A table option that is false unless set.
+    fn flag(&self, option: &str) -> Result<bool, ReadError> {
+        let Some(value) = self.definition().options().get(option) else { return Ok(false) };
+        value.trim().to_ascii_lowercase().parse().map_err(|_| {
+            ReadError::Invalid(format!("the table's {option} is {value:?}; set true or false"))
+        })
+    }
+
+    /// The positions of the BLOB, `ARRAY<BLOB>` and `MAP<K, BLOB>` columns.
+    pub fn blob_columns(&self) -> Vec<usize> {
+        let is_blob = |column: &usize| crate::holds_blobs(self.fields[*column].data_type());
+        (0..self.fields.len()).filter(is_blob).collect()
+    }
+
+    /// The newest snapshot.
+    pub async fn latest(&self) -> Result<SnapshotMark, ReadError> {
+        let latest = self.table.snapshot_manager().get_latest_snapshot().await;
+        Ok(latest.map_err(self.fault())?.as_ref().map(SnapshotMark::from).unwrap_or_default())
+    }
+
+    /// The snapshot with this id.
+    pub async fn mark(&self, id: i64) -> Result<SnapshotMark, ReadError> {
+        Ok(SnapshotMark::from(&self.snapshot(id).await?))
+    }
+
+    /// Fails with `Replaced` if `mark` is no part of the table's history, and else gives the
+    /// latest snapshot's id.
+    pub async fn check_history(&self, mark: &SnapshotMark) -> Result<i64, ReadError> {
+        let latest = self.table.snapshot_manager().get_latest_snapshot_id().await;
+        let latest = latest.map_err(self.fault())?.unwrap_or(0);
+        match self.mark(mark.id).await {
+            Ok(found) if found == *mark => Ok(latest),
+            Err(ReadError::Expired { .. }) if latest >= mark.id => Ok(latest),
+            Ok(_) | Err(ReadError::Expired { .. }) => Err(self.replaced()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The snapshot after `mark`, and what it did.
+    pub async fn step(&self, mark: &SnapshotMark) -> Result<(SnapshotMark, Change), ReadError> {
+        let snapshot = self.snapshot(mark.id + 1).await?;
+        let next = SnapshotMark::from(&snapshot);
+        let (files, removes) = self.touched_files(&snapshot).await.map_err(self.fault())?;
+        let change = match snapshot.commit_kind() {
+            _ if files.is_empty() && next.index_manifest == mark.index_manifest => Change::Nothing,
+            CommitKind::OVERWRITE => Change::Rewritten("an overwrite"),
+            CommitKind::ANALYZE | CommitKind::COMPACT => {
+                let moved_blobs = files.iter().any(|file| file.file_name.ends_with(".blob"));
+                Change::Reorganised { moved_blobs }
+            }
+            CommitKind::APPEND => {
+                let is_old = |row_id| row_id < mark.next_row_id;
+                let marks_deletions = !self.has_primary_key()
+                    && self.definition().core_options().deletion_vectors_enabled()
+                    && next.index_manifest != mark.index_manifest;
+                if removes || marks_deletions {
+                    Change::Rewritten("a deletion or an update of rows")
+                } else if files.iter().any(|file| file.first_row_id.is_some_and(is_old)) {
+                    Change::Rewritten("a column update")
+                } else {
+                    Change::Added
+                }
+            }
+        };
+        Ok((next, change))
+    }
+
+    /// The parts that hold all rows of a snapshot.
+    pub async fn plan_whole(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
+        if id == 0 {
+            return Ok(Vec::new());
+        }
+        let table = self.with_options([ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
+        let plan = table.new_read_builder().new_scan().plan().await.map_err(self.fault())?;
+        Ok(self.in_order(plan.into_splits()))
+    }
+
+    /// The parts that a snapshot added, with the changes to each key in order.
+    pub async fn plan_added(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
+        let table = self.with_options([ONE_GROUP_A_SPLIT]);
+        let builder = table.new_read_builder();
+        let scan = builder.new_incremental_scan(IncrementalScanMode::Delta, id - 1, id);
+        let splits = scan.plan_combined_delta().await.map_err(self.fault())?.into_splits();
+        if !self.has_primary_key() {
+            return Ok(self.in_order(splits));
+        }
+        let files = splits.iter().flat_map(|split| {
+            split.data_files().iter().map(|file| {
+                DataSplit::builder()
+                    .with_snapshot(id)
+                    .with_partition(split.partition().clone())
+                    .with_bucket(split.bucket())
+                    .with_bucket_path(split.bucket_path().to_owned())
+                    .with_total_buckets(split.total_buckets())
+                    .with_data_files(vec![file.clone()])
+                    .with_streaming(true)
+                    .build()
+            })
+        });
+        Ok(self.in_order(files.collect::<Result<_, _>>().map_err(self.fault())?))
+    }
+
+    /// Streams one part. The same part always gives the same rows in the same order.
+    pub fn read(
+        &self,
+        part: &DataSplit,
+    ) -> Result<BoxStream<'static, Result<Chunk, ReadError>>, ReadError> {
+        if let Some(file) = part.data_files().iter().find(|it| it.file_name.ends_with(".avro")) {
+            // The crate reads every cell of Java's Avro files as NULL.
+            return Err(ReadError::Invalid(format!(
+                "{} is an Avro data file, which blobflow cannot read; set the table's `file.format` \
+                 to parquet, and rewrite its files with a full compaction",
+                part.data_file_path(file)
+            )));
+        }
+        let (scan, part) = (self.clone(), part.clone());
+        let open = async move {
+            let rows = batch_size::for_part(scan.table.file_io(), &part, &scan.schema).await;
+            let most = scan.definition().core_options().read_batch_size().map_err(scan.fault())?;
+            scan.read_in_batches(&part, rows.min(most))
+        };
+        Ok(futures::stream::once(open).try_flatten().boxed())
+    }
+
+    fn read_in_batches(
+        &self,
+        part: &DataSplit,
+        rows: usize,
+    ) -> Result<BoxStream<'static, Result<Chunk, ReadError>>, ReadError> {
+        // Whoever wants bytes resolves them, which bounds a batch by its size and not by its rows.
+        let table = self
+            .with_options([("blob-as-descriptor", "true"), ("read.batch-size", &rows.to_string())]);
+        let packs = PackFolder::of(&self.table, &self.fields, part);
+        let mut builder = table.new_read_builder();
+        let read = builder.with_read_type(self.fields.clone()).new_read().map_err(self.fault())?;
+        let has_kinds = self.has_primary_key() && part.is_streaming();
+        let part = std::slice::from_ref(part);
+        let batches =
+            if has_kinds { read.to_arrow_with_row_kind(part) } else { read.to_arrow(part) };
+        let scan = self.clone();
+        let chunks = batches.map_err(self.fault())?.map(move |batch| {
+            let mut columns = batch.map_err(scan.fault())?.into_parts().1;
+            let kinds = has_kinds.then(|| columns.remove(0).as_string().clone());
+            packs.iter().try_for_each(|packs| packs.relocate(&mut columns))?;
+            Ok((RecordBatch::try_new(scan.schema.clone(), columns)?, kinds))
+        });
+        Ok(chunks.try_filter(|(rows, _)| std::future::ready(rows.num_rows() > 0)).boxed())
+    }
+
+    /// Whether the table still has the schema that was opened. One that was made anew may not.
+    pub async fn is_same_definition(&self) -> Result<bool, ReadError> {
+        let shape = |it: &TableSchema| {
+            (
+                it.id(),
+                it.fields().to_vec(),
+                it.primary_keys().to_vec(),
+                it.partition_keys().to_vec(),
+            )
+        };
+        let Some(now) = self.address.load().await? else { return Ok(false) };
+        let schemas = now.schema_manager().list_all().await.map_err(self.fault())?;
+        Ok(schemas.iter().any(|schema| shape(schema) == shape(self.definition())))
+    }
+
+    fn replaced(&self) -> ReadError {
+        ReadError::Replaced(self.address.location().to_owned())
+    }
+
+    /// Every snapshot that has not expired.
+    pub async fn snapshots(&self) -> Result<Vec<Snapshot>, ReadError> {
+        self.table.snapshot_manager().list_all().await.map_err(self.fault())
+    }
+
+    /// Fails with `Expired` if it is gone.
+    pub async fn snapshot(&self, id: i64) -> Result<Snapshot, ReadError> {
+        self.table.snapshot_manager().get_snapshot(id).await.map_err(self.fault())
+    }
+
+    /// The files that a snapshot added or removed, and whether it removed any.
+    async fn touched_files(
+        &self,
+        snapshot: &Snapshot,
+    ) -> paimon::Result<(Vec<DataFileMeta>, bool)> {
+        let (io, snapshots) = (self.table.file_io(), self.table.snapshot_manager());
+        let list = snapshots.manifest_path(snapshot.delta_manifest_list());
+        let (mut files, mut removes) = (Vec::new(), false);
+        for manifest in ManifestList::read(io, &list).await? {
+            removes |= manifest.num_deleted_files() > 0;
+            let entries =
+                Manifest::read(io, &snapshots.manifest_path(manifest.file_name())).await?;
+            files.extend(entries.iter().map(|entry| entry.file().clone()));
+        }
+        Ok((files, removes))
+    }
+
+    /// Oldest first, by a rule of our own, because saved positions count parts.
+    fn in_order(&self, mut parts: Vec<DataSplit>) -> Vec<DataSplit> {
+        parts.sort_by_cached_key(|part| {
+            let ages = part.data_files().iter().map(|file| {
+                let written = file.creation_time.filter(|_| !self.has_primary_key());
+                (file.first_row_id, written, file.min_sequence_number, file.file_name.clone())
+            });
+            ages.min()
+        });
+        parts
+    }
+
+    fn with_options<const N: usize>(&self, options: [(&str, &str); N]) -> paimon::Table {
+        let owned = options.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        self.table.copy_with_options(HashMap::from(owned))
+    }
+
+    fn fault(&self) -> impl Fn(paimon::Error) -> ReadError {
+        |error| match error {
+            paimon::Error::SnapshotNotExist { snapshot_id: snapshot } => {
+                ReadError::Expired { table: self.address.location().to_owned(), snapshot }
+            }
+            other => self.address.fault("read")(other).into(),
+        }
+    }
+}
+
+/// Makes each split the least set of files that must be read together.
+const ONE_GROUP_A_SPLIT: (&str, &str) = ("source.split.target-size", "1");

@@ -1,0 +1,119 @@
+//! Commits patches, unless someone else has changed the rows below them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
+use paimon::CommitMessage;
+
+use super::RetryError;
+use super::columns::Plan;
+use super::sealed::Sealed;
+use super::writer::RetryWriter;
+use blobflow_table::Committer;
+use blobflow_table::MESSAGE_VERSION;
+use blobflow_table::files::file_tag;
+use blobflow_table::{Change, SnapshotMark};
+
+pub(super) struct RetrySink {
+    plan: Arc<Plan>,
+    attempt: Option<Attempt>,
+}
+
+struct Attempt {
+    context: TaskContext,
+    committer: Committer,
+    user: String,
+    recovered_epoch: u64,
+    /// No one else has touched old rows up to here.
+    checked: SnapshotMark,
+    has_committed: bool,
+}
+
+impl RetrySink {
+    pub(super) fn new(plan: Arc<Plan>) -> Self {
+        Self { plan, attempt: None }
+    }
+}
+
+impl Attempt {
+    /// Later patches build on earlier ones, so the run must end if another writer has replaced one.
+    async fn check_own(&self) -> Result<(), TaskError> {
+        match self.committer.replaced_snapshot().await?.filter(|_| self.has_committed) {
+            Some(snapshot) => Err(RetryError::Conflict(snapshot).into()),
+            None => Ok(()),
+        }
+    }
+
+    async fn check_others(&mut self, plan: &Plan) -> Result<(), TaskError> {
+        let latest = plan.scan.latest().await?.id;
+        plan.scan.check_history(&self.checked).await?;
+        while self.checked.id < latest {
+            let snapshot = plan.scan.snapshot(self.checked.id + 1).await?;
+            // On an object store, a run that this one took over from may still commit once.
+            let is_ours = snapshot.commit_user() == self.user
+                && snapshot.commit_identifier() > self.recovered_epoch.cast_signed();
+            if !is_ours
+                && !matches!(
+                    plan.scan.step(&self.checked).await?.1,
+                    Change::Added | Change::Nothing
+                )
+            {
+                return Err(RetryError::Conflict(snapshot.id()).into());
+            }
+            self.checked = SnapshotMark::from(&snapshot);
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Sink for RetrySink {
+    type Writer = RetryWriter;
+
+    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        let Plan { scan, table, snapshot, .. } = &*self.plan;
+        let committer = Committer::recover(scan.address(), Some(table), recovery).await?;
+        let checked = scan.latest().await?;
+        snapshot.store(checked.id, Ordering::Release);
+        self.attempt = Some(Attempt {
+            context: recovery.context().clone(),
+            committer,
+            user: recovery.commit_user().to_owned(),
+            recovered_epoch: recovery.epoch(),
+            checked,
+            has_committed: false,
+        });
+        Ok(())
+    }
+
+    async fn writer(&mut self, context: &TaskContext, _: &Saved) -> Result<RetryWriter, TaskError> {
+        let user = self.attempt.as_ref().map_or("", |attempt| &attempt.user);
+        RetryWriter::new(self.plan.clone(), &file_tag(user), context)
+    }
+
+    async fn commit(&mut self, epoch: u64, sealed: Vec<Sealed>) -> Result<(), TaskError> {
+        // A dead run's patches may no longer fit the table. Dropping them costs only their fetches.
+        let attempt = self.attempt.as_mut().filter(|attempt| epoch > attempt.recovered_epoch);
+        let Some(attempt) = attempt else { return Ok(()) };
+        let mut all = Vec::new();
+        for bytes in sealed.iter().flat_map(|Sealed::V1 { messages, .. }| messages) {
+            all.push(CommitMessage::deserialize(MESSAGE_VERSION, bytes)?);
+        }
+        attempt.check_own().await?;
+        if !all.is_empty() {
+            attempt.check_others(&self.plan).await?;
+            // The commit itself checks the snapshots that slip in after these.
+            all.iter_mut().for_each(|it| it.check_from_snapshot = Some(attempt.checked.id));
+            attempt.context.fail_point("table.before_commit")?;
+            attempt.committer.commit(&self.plan.table, epoch, all, 0).await?;
+            attempt.has_committed = true;
+            attempt.context.fail_point("table.after_commit")?;
+            attempt.check_own().await?;
+        }
+        for (name, amount) in sealed.iter().flat_map(|Sealed::V1 { totals, .. }| &totals.0) {
+            attempt.context.counter(name).add(*amount);
+        }
+        Ok(())
+    }
+}

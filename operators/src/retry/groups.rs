@@ -1,0 +1,210 @@
+//! Finds the NULLs, one group of rows at a time.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, RecordBatch};
+use arrow_schema::DataType;
+use arrow_select::concat::concat_batches;
+use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use paimon::DataSplit;
+use paimon::spec::DataFileMeta;
+use serde::{Deserialize, Serialize};
+
+use super::RetryError;
+use super::columns::{Plan, Target};
+use blobflow_blob::{BlobValue, Descriptor, ErrorLine, SideColumn, arrays};
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column::ColumnError;
+use blobflow_fetch::Element;
+use blobflow_table::files::is_blob_file;
+
+/// The rows of one Parquet file.
+pub(super) struct Group {
+    pub part: DataSplit,
+    pub base: DataFileMeta,
+    /// The plan's rewritten columns, as the table has them.
+    pub columns: RecordBatch,
+}
+
+/// One row's value in one BLOB column, with at least one element to fetch.
+pub(super) struct Cell {
+    pub row: usize,
+    pub target: usize,
+    pub slots: BlobValue<Slot>,
+}
+
+pub(super) enum Slot {
+    Good(Descriptor),
+    Wanted(Element),
+    /// It stays NULL, with this line in the error column.
+    Skipped(Option<String>),
+}
+
+pub(super) type Work = (Arc<Group>, Vec<Cell>);
+
+/// The row id at which the next run starts. It goes round to the rows before that one last, so an
+/// interrupted run loses no progress and a finished one has tried every NULL.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Position {
+    V1(i64),
+}
+
+pub(super) struct Groups {
+    plan: Arc<Plan>,
+    steps: BoxStream<'static, Result<Work, TaskError>>,
+    /// The first row id of each group that is yet to be read.
+    ahead: VecDeque<i64>,
+    /// The sink drops a group when it is done with it.
+    sent: VecDeque<(i64, Weak<Group>)>,
+}
+
+impl Groups {
+    pub(super) fn new(plan: Arc<Plan>) -> Self {
+        Self { plan, steps: stream::empty().boxed(), ahead: VecDeque::new(), sent: VecDeque::new() }
+    }
+}
+
+#[async_trait]
+impl Source for Groups {
+    type Item = Work;
+    type Position = Position;
+
+    async fn open(&mut self, context: &TaskContext, at: Option<Position>) -> Result<(), TaskError> {
+        let Position::V1(start) = at.unwrap_or(Position::V1(0));
+        let mut parts = Vec::new();
+        for part in self.plan.scan.plan_whole(self.plan.snapshot.load(Ordering::Acquire)).await? {
+            let base = part.data_files().iter().find(|file| !is_blob_file(file)).cloned();
+            let found = base.and_then(|base| Some((base.first_row_id?, base, part)));
+            parts.push(found.ok_or(RetryError::Unsupported("its rows have no row ids"))?);
+        }
+        parts.sort_by_key(|(first, ..)| (*first < start, *first));
+        // Progress is judged by these two, whatever their unit.
+        let rows = parts.iter().map(|(_, base, _)| base.row_count.cast_unsigned());
+        context.counter("bytes_total").set(rows.sum());
+        context.counter("bytes_read").set(0);
+        (self.ahead, self.sent) = (parts.iter().map(|it| it.0).collect(), VecDeque::new());
+        let (plan, context) = (self.plan.clone(), context.clone());
+        let read = move |(_, base, part)| read_group(plan.clone(), part, base, context.clone());
+        self.steps = stream::iter(parts).then(read).boxed();
+        Ok(())
+    }
+
+    async fn next(&mut self) -> Result<Option<Vec<Work>>, TaskError> {
+        let Some((group, cells)) = self.steps.try_next().await? else { return Ok(None) };
+        self.sent.retain(|(_, group)| group.strong_count() > 0);
+        self.sent.extend(self.ahead.pop_front().map(|first| (first, Arc::downgrade(&group))));
+        Ok(Some(if cells.is_empty() { Vec::new() } else { vec![(group, cells)] }))
+    }
+
+    fn position(&self) -> Position {
+        let open = self.sent.iter().find(|(_, group)| group.strong_count() > 0);
+        Position::V1(open.map(|it| it.0).or(self.ahead.front().copied()).unwrap_or(0))
+    }
+}
+
+async fn read_group(
+    plan: Arc<Plan>,
+    part: DataSplit,
+    base: DataFileMeta,
+    context: TaskContext,
+) -> Result<Work, TaskError> {
+    let rewritten: Vec<_> = (0..plan.rewritten).collect();
+    let (mut chunks, mut columns) = (plan.scan.read(&part)?, Vec::new());
+    let (mut cells, mut count) = (Vec::new(), 0);
+    while let Some((rows, _)) = chunks.try_next().await? {
+        for (nth, target) in plan.targets.iter().enumerate() {
+            let found = find_cells(&plan, target, &rows, &context)?.into_iter();
+            cells.extend(found.map(|(row, slots)| Cell { row: count + row, target: nth, slots }));
+        }
+        count += rows.num_rows();
+        columns.push(rows.project(&rewritten)?);
+    }
+    if count as i64 != base.row_count && !cells.is_empty() {
+        let reason = "deletion vectors hide some of its rows; compact it first";
+        return Err(RetryError::Unsupported(reason).into());
+    }
+    context.counter("bytes_read").add(base.row_count.cast_unsigned());
+    context.counter("rows").add(cells.len() as u64);
+    let columns = concat_batches(&plan.scan.schema().project(&rewritten)?.into(), &columns)?;
+    Ok((Arc::new(Group { part, base, columns }), cells))
+}
+
+fn find_cells(
+    plan: &Plan,
+    target: &Target,
+    rows: &RecordBatch,
+    context: &TaskContext,
+) -> Result<Vec<(usize, BlobValue<Slot>)>, TaskError> {
+    let text = |at: Option<usize>| at.map(|at| cast_strictly(rows.column(at), &DataType::Utf8));
+    let (errors, hashes) =
+        (text(target.side(SideColumn::Error)).transpose()?, text(target.hashes).transpose()?);
+    let urls = target.reader.read(rows.column(target.source));
+    let urls = urls.map_err(ColumnError::at(rows.schema_ref().field(target.source).name()))?;
+    let calls = target.transform.as_ref().map(|it| it.0.calls(rows)).transpose()?;
+    let blobs = rows.column(target.blob);
+    let descriptors = arrays::elements(blobs).as_binary::<i64>();
+    let mut cells = Vec::new();
+    for (row, urls) in urls.into_iter().enumerate() {
+        let Some(stored) = align(&urls, arrays::positions(blobs, row)?) else { continue };
+        if stored.iter().flatten().count() == urls.elements().count() {
+            continue;
+        }
+        let lines: HashMap<_, _> = ErrorLine::all_in(text_at(&errors, row).unwrap_or_default())
+            .map(|line| (line.label, line))
+            .collect();
+        let good =
+            stored.iter().map(|at| at.map(|at| Descriptor::from_bytes(descriptors.value(at))));
+        let mut good = good.map(Option::transpose).collect::<Result<Vec<_>, _>>()?;
+        let slots = urls.filter_map(|nth, mut element| {
+            if let Some(descriptor) = good[nth].take() {
+                return Some(Slot::Good(descriptor));
+            }
+            let line = lines.get(&element.label.as_deref());
+            let code = line.map(|line| line.code);
+            if !plan.wants(target, code) {
+                context.counter(&format!("skipped.{}", code.unwrap_or("unknown"))).add(1);
+                return Some(Slot::Skipped(line.map(|line| line.text.to_owned())));
+            }
+            element.expect_digest(text_at(&hashes, row));
+            calls.iter().for_each(|call| element.transform(call(row, nth)));
+            Some(Slot::Wanted(element))
+        });
+        if slots.elements().any(|slot| matches!(slot, Slot::Wanted(_))) {
+            cells.push((row, slots));
+        }
+    }
+    Ok(cells)
+}
+
+fn text_at(column: &Option<ArrayRef>, row: usize) -> Option<&str> {
+    let column = column.as_ref()?.as_string::<i32>();
+    column.is_valid(row).then(|| column.value(row))
+}
+
+/// For each of a row's URLs, its stored element. `None` if someone has edited one of the two so
+/// that they no longer match, since writing the URLs' shape could then lose bytes.
+fn align(urls: &BlobValue<Element>, stored: BlobValue<usize>) -> Option<Vec<Option<usize>>> {
+    let count = stored.elements().count();
+    let has_url: Vec<_> = match urls {
+        BlobValue::Scalar(_) => vec![true],
+        BlobValue::Array(all) => all.iter().map(Option::is_some).collect(),
+        BlobValue::Map(all) => all.iter().map(|(_, url)| url.is_some()).collect(),
+        _ => return None,
+    };
+    let aligned = match (urls, stored) {
+        (BlobValue::Map(urls), BlobValue::Map(stored)) => {
+            let stored: HashMap<_, _> = stored.into_iter().collect();
+            urls.iter().map(|(key, _)| stored.get(key).copied().flatten()).collect()
+        }
+        (_, BlobValue::Array(stored)) => stored,
+        (_, BlobValue::Scalar(stored)) => vec![Some(stored)],
+        _ => vec![None; has_url.len()],
+    };
+    let kept = aligned.iter().zip(&has_url).filter(|(at, has_url)| at.is_some() && **has_url);
+    (aligned.len() == has_url.len() && kept.count() == count).then_some(aligned)
+}

@@ -1,0 +1,151 @@
+//! Turns the answers for a group's cells into a patch over its rows.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use arrow_schema::DataType;
+use blobflow_runtime::TaskError;
+
+use super::columns::{Plan, Target};
+use super::groups::{Group, Slot};
+use crate::sink::{Patch, Patcher, Piece, Written};
+use blobflow_blob::{BlobValue, SideColumn, arrays};
+use blobflow_columns::batch::cast_strictly;
+use blobflow_fetch::{Body, Failure, Reason, parse_column};
+use blobflow_table::files::is_blob_file;
+
+/// A cell after its fetches.
+pub(super) struct Answer {
+    row: usize,
+    target: usize,
+    /// `None` if no fetch succeeded, so that the old value stays.
+    pub value: Option<BlobValue<Piece>>,
+    error: Option<String>,
+    pub failed: Vec<Reason>,
+}
+
+impl Answer {
+    /// `bodies` are for the slots that are `None`, in their order.
+    pub fn new(
+        row: usize,
+        target: usize,
+        slots: BlobValue<Option<Slot>>,
+        bodies: Vec<Body>,
+    ) -> Self {
+        let is_better = bodies.iter().any(|body| !matches!(body, Body::Null(_)));
+        let (mut bodies, mut lines, mut failed) = (bodies.into_iter(), Vec::new(), Vec::new());
+        let value = slots.filter_map(|_, slot| match slot {
+            Some(Slot::Good(descriptor)) => Some(Piece::Kept(descriptor)),
+            Some(Slot::Skipped(line)) => {
+                lines.extend(line);
+                None
+            }
+            _ => match bodies.next()? {
+                Body::Null(failure) => {
+                    failed.push(failure.reason);
+                    lines.extend(Failure::describe(&[failure]));
+                    None
+                }
+                body => Some(Piece::Fetched(body)),
+            },
+        });
+        let error = (!lines.is_empty()).then(|| lines.join("\n"));
+        Self { row, target, value: is_better.then_some(value), error, failed }
+    }
+}
+
+/// A group with cells that are not written yet.
+pub(super) struct OpenGroup {
+    group: Arc<Group>,
+    /// The group's rewritten columns, with all patches so far.
+    pub columns: RecordBatch,
+    /// The BLOB columns that have a file over these rows.
+    covered: HashSet<String>,
+    pub unanswered: usize,
+    pub answers: Vec<Answer>,
+}
+
+/// New values as text, by column and then by row.
+type Edits = BTreeMap<usize, Vec<(usize, BlobValue<String>)>>;
+
+impl OpenGroup {
+    pub fn new(group: Arc<Group>, unanswered: usize) -> Self {
+        let blob_files = group.part.data_files().iter().filter(|file| is_blob_file(file));
+        let covered =
+            blob_files.flat_map(|file| file.write_cols.iter().flatten().cloned()).collect();
+        Self { columns: group.columns.clone(), group, covered, unanswered, answers: Vec::new() }
+    }
+
+    /// Writes the answers so far into durable files.
+    pub async fn patch(&mut self, plan: &Plan, patcher: &Arc<Patcher>) -> Result<Patch, TaskError> {
+        let (mut patch, mut edits) =
+            (patcher.over(&self.group.part, &self.group.base), Edits::new());
+        let mut edit = |at, row, text| edits.entry(at).or_default().push((row, text));
+        let scalar = |text: Option<String>| text.map_or(BlobValue::Null, BlobValue::Scalar);
+        let mut values = BTreeMap::<usize, BTreeMap<_, _>>::new();
+        for Answer { row, target, value, error, .. } in std::mem::take(&mut self.answers) {
+            if let Some(at) = plan.targets[target].side(SideColumn::Error) {
+                edit(at, row, scalar(error));
+            }
+            values.entry(target).or_default().extend(value.map(|value| (row, value)));
+        }
+        for (target, values) in values.into_iter().filter(|it| !it.1.is_empty()) {
+            let Target { name, sides, transform, .. } = &plan.targets[target];
+            let written = patch.put_blobs(name, values, !self.covered.insert(name.clone())).await?;
+            for (side, at) in sides.iter().filter(|it| it.0 != SideColumn::Error) {
+                written.iter().for_each(|(row, value)| edit(*at, *row, scalar(value.side(*side))));
+            }
+            let Some((transform, places)) = transform else { continue };
+            for (nth, at) in places.iter().enumerate() {
+                let texts =
+                    transform.texts(nth, written.iter().map(|it| Written::transformed(&it.1)));
+                written.iter().zip(texts).for_each(|((row, _), text)| edit(*at, *row, text));
+            }
+        }
+        let columns = edited(&self.columns, edits)?;
+        if columns.columns() != self.columns.columns() {
+            patch.put_columns(&columns).await?;
+            self.columns = columns;
+        }
+        if !patch.is_empty() {
+            patch.sync().await?;
+        }
+        Ok(patch)
+    }
+}
+
+fn edited(rows: &RecordBatch, edits: Edits) -> Result<RecordBatch, TaskError> {
+    if edits.is_empty() {
+        return Ok(rows.clone());
+    }
+    let mut columns = rows.columns().to_vec();
+    for (at, edits) in edits {
+        let field = rows.schema_ref().field(at);
+        let old = cast_strictly(&columns[at], &arrays::with_elements(field, DataType::Utf8))?;
+        let text = |at| arrays::elements(&old).as_string::<i32>().value(at).to_owned();
+        let texts = (0..old.len()).map(|row| arrays::positions(&old, row).map(|it| it.map(text)));
+        let mut texts = texts.collect::<Result<Vec<_>, _>>()?;
+        for (row, new) in edits {
+            texts[row] = merged(std::mem::replace(&mut texts[row], BlobValue::Null), new);
+        }
+        columns[at] = parse_column(&texts, field)?;
+    }
+    Ok(RecordBatch::try_new(rows.schema(), columns)?)
+}
+
+/// In a collection, the elements that were not fetched again keep their old values.
+fn merged(old: BlobValue<String>, mut new: BlobValue<String>) -> BlobValue<String> {
+    let keep = |new: &mut Option<String>, old| *new = new.take().or(old);
+    match (&mut new, old) {
+        (BlobValue::Array(new), BlobValue::Array(old)) => {
+            new.iter_mut().zip(old).for_each(|(new, old)| keep(new, old))
+        }
+        (BlobValue::Map(new), BlobValue::Map(old)) => {
+            new.iter_mut().zip(old).for_each(|(new, old)| keep(&mut new.1, old.1))
+        }
+        _ => {}
+    }
+    new
+}

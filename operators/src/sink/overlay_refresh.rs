@@ -1,0 +1,56 @@
+//! Keeps the overlay's view of the table at the last commit.
+
+use std::sync::Arc;
+
+use blobflow_runtime::{TaskContext, TaskError};
+use tokio::sync::watch;
+
+use super::destination::Destination;
+use super::overlay::{Layers, key_schema};
+use super::plan::check_overlay;
+use crate::lookup::index::TableIndex;
+
+/// Moves the table's layer to each new snapshot, and only then evicts what that snapshot covers.
+pub(super) async fn follow(
+    destination: Arc<Destination>,
+    context: TaskContext,
+) -> Result<(), TaskError> {
+    let Some(layers) = &destination.settings.overlay else { return Ok(()) };
+    let _reset = ResetOnDrop(layers);
+    let (address, mut committed) = (&destination.settings.table, destination.committed.subscribe());
+    let mut index = None;
+    loop {
+        let watermark = *committed.borrow_and_update();
+        if index.is_none()
+            && let Some(table) = address.load().await?
+        {
+            check_overlay(destination.settings.staging, &table)?;
+            let key = table.schema().primary_keys();
+            let opened =
+                TableIndex::open(address, key.to_vec(), context.spill_dir().into(), true).await?;
+            let schema = key_schema(opened.schema(), key)?;
+            layers.send_modify(|layers| layers.key_schema = Some(schema));
+            index = Some(opened);
+        }
+        if let Some(index) = &mut index {
+            index.refresh().await?;
+            context.counter("overlay.files_read").set(index.files_read());
+        }
+        let table = index.as_ref().and_then(TableIndex::view);
+        layers.send_modify(|layers| (layers.table, layers.is_ready) = (table, true));
+        while layers.send_if_modified(|layers| layers.evict_some(watermark)) {
+            tokio::task::yield_now().await;
+        }
+        context.counter("overlay.watermark").set(watermark);
+        committed.changed().await?;
+    }
+}
+
+/// What an attempt did not commit is gone with it.
+struct ResetOnDrop<'a>(&'a watch::Sender<Layers>);
+
+impl Drop for ResetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.send_replace(Layers::default());
+    }
+}

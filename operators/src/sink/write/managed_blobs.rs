@@ -1,0 +1,87 @@
+//! BLOBs in a primary-key table: rows hold descriptors into `.managed.blob` packs.
+//!
+//! The `paimon` crate would copy every BLOB into packs of its own. Ours are written already, so it
+//! gets a schema in which the descriptors are plain bytes, and we add the sidecar that it would.
+
+use std::path::Path;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{DataType, Field, Schema};
+use blobflow_runtime::TaskError;
+use bytes::BufMut;
+use paimon::arrow::arrow_to_paimon_type;
+
+use crate::sink::plan::{Fill, Plan};
+use blobflow_blob::arrays;
+use blobflow_columns::batch::cast_strictly;
+use blobflow_table::Table;
+
+fn plain_type(field: &Field, fill: Fill) -> Option<DataType> {
+    matches!(fill, Fill::Blob(_) | Fill::Null)
+        .then(|| arrays::with_elements(field, DataType::Binary))
+}
+
+pub(super) fn plain_table(address: &Table, plan: &Plan) -> Result<paimon::Table, TaskError> {
+    let mut schema = serde_json::to_value(plan.table.schema())?;
+    for (index, (field, fill)) in plan.columns.iter().enumerate() {
+        if let Some(plain) = plain_type(field, *fill) {
+            schema["fields"][index]["type"] =
+                serde_json::to_value(arrow_to_paimon_type(&plain, true)?)?;
+            schema["options"][format!("fields.{}.stats-mode", field.name())] = "none".into();
+        }
+    }
+    Ok(address.with_schema(serde_json::from_str(&schema.to_string())?)?)
+}
+
+pub(super) fn plain_rows(plan: &Plan, stored: &RecordBatch) -> Result<RecordBatch, TaskError> {
+    let (mut fields, mut columns) = (stored.schema().fields().to_vec(), stored.columns().to_vec());
+    for (index, (field, fill)) in plan.columns.iter().enumerate() {
+        if let Some(plain) = plain_type(field, *fill) {
+            columns[index] = cast_strictly(&columns[index], &plain)?;
+            fields[index] = Field::new(field.name(), plain, true).into();
+        }
+    }
+    Ok(RecordBatch::try_new(Schema::new(fields).into(), columns)?)
+}
+
+/// Tells Paimon's clean-up which packs a data file keeps alive. Big-endian: i32 magic, u8 version,
+/// i32 count, each pack's folder and name in order, and the CRC-32 of all after the magic.
+pub(super) fn sidecar(mut packs: Vec<&Path>) -> Vec<u8> {
+    packs.sort();
+    let mut bytes = Vec::from(*b"PBLR\x01");
+    bytes.put_u32(packs.len() as u32);
+    for pack in packs {
+        put_java_text(&mut bytes, &pack.parent().unwrap_or(pack).to_string_lossy());
+        put_java_text(&mut bytes, &pack.file_name().unwrap_or_default().to_string_lossy());
+    }
+    bytes.put_u32(crc32fast::hash(&bytes[4..]));
+    bytes
+}
+
+/// Java's `writeUTF`, which encodes each UTF-16 unit by itself. A path has no NUL.
+fn put_java_text(bytes: &mut Vec<u8>, text: &str) {
+    let mut encoded = Vec::new();
+    for unit in text.encode_utf16() {
+        let six_bits = |shift: u16| 0x80 | (unit >> shift & 0x3f) as u8;
+        match unit {
+            ..0x80 => encoded.push(unit as u8),
+            0x80..0x800 => encoded.extend([0xc0 | (unit >> 6) as u8, six_bits(0)]),
+            _ => encoded.extend([0xe0 | (unit >> 12) as u8, six_bits(6), six_bits(0)]),
+        }
+    }
+    bytes.put_u16(encoded.len() as u16);
+    bytes.extend(encoded);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sidecar_has_paimons_bytes() {
+        let bytes = sidecar(vec![Path::new("/é😀/p")]);
+        let body = b"\x01\0\0\0\x01\0\x09/\xc3\xa9\xed\xa0\xbd\xed\xb8\x80\0\x01p";
+        let crc = crc32fast::hash(body).to_be_bytes();
+        assert_eq!(bytes, [&0x5042_4C52_u32.to_be_bytes()[..], body, &crc].concat());
+    }
+}

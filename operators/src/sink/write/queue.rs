@@ -1,0 +1,132 @@
+//! A task's row queue and appender thread for one target: the live partitions, or the historical ones.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use blobflow_runtime::TaskError;
+use crossbeam_channel::Sender;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+
+use super::appender::{Appender, Order, Report, Ticket, WrittenRow};
+use super::segment::{ClosedFile, FileRules};
+use crate::sink::Staging;
+use crate::sink::destination::Destination;
+use crate::sink::plan::{BlobColumn, Plan};
+use crate::sink::routing::lifecycle::Target;
+use crate::sink::routing::partition::Partition;
+use blobflow_blob::Layout;
+use blobflow_fetch::{Backlog, Event, QueueSettings, RowQueue};
+
+/// The historical target gets one in this many slots and bytes of memory.
+const HISTORICAL_SHARE: usize = 4;
+
+/// A closed segment, whose Parquet file is still to be written.
+pub(super) struct ClosedSegment {
+    pub target: Target,
+    pub partition: Arc<Partition>,
+    pub rows: Vec<WrittenRow>,
+    pub files: Vec<Vec<ClosedFile>>,
+}
+
+pub(super) struct WriteQueue {
+    pub target: Target,
+    pub reports: UnboundedReceiver<Report>,
+    /// Each partition's rows start together, so that they share files.
+    pub rows: RowQueue<Ticket, Arc<Partition>>,
+    appender: Sender<Order>,
+    segments: HashMap<Arc<Partition>, Vec<WrittenRow>>,
+    /// Orders to close that are not answered yet.
+    closings: usize,
+}
+
+impl WriteQueue {
+    pub(super) fn start(
+        target: Target,
+        destination: &Arc<Destination>,
+        plan: &Arc<Plan>,
+        rules: &Arc<FileRules>,
+    ) -> Result<Self, TaskError> {
+        let (context, settings, fetcher) =
+            (rules.context.clone(), &destination.settings, &plan.fetcher);
+        let (tasks, slots) = (context.parallelism(), fetcher.concurrency());
+        let (mut session, mut memory) = (fetcher.session(&context, plan.policy), fetcher.memory());
+        let mut most_started = (fetcher.look_ahead() / tasks).max(slots);
+        let mut most_rows = most_started;
+        if let (Target::Historical, Some(retention)) = (target, &settings.retention) {
+            memory /= (HISTORICAL_SHARE * tasks) as u64;
+            session = session.within(memory);
+            most_started = (slots / HISTORICAL_SHARE / tasks).max(1);
+            most_rows = retention.queue_rows.div_ceil(tasks);
+        } else {
+            memory /= tasks as u64;
+        }
+        let device = |path: &Path| path.metadata().map(|it| it.dev()).ok();
+        let is_one_record =
+            |column: &BlobColumn| rules.packs || column.reader.layout() == Layout::Scalar;
+        if plan.blobs.iter().all(is_one_record)
+            && device(context.spill_dir()) == device(settings.table.location().as_ref())
+        {
+            session.expect_adoption();
+        }
+        let direct = settings.staging == Staging::Direct;
+
+        let ((appender, orders), (report, reports)) =
+            (crossbeam_channel::unbounded(), mpsc::unbounded_channel());
+        let backlog = Backlog::new(memory / 8);
+        let thread = Appender::new(
+            destination.clone(),
+            plan.clone(),
+            rules.clone(),
+            backlog.clone(),
+            report.clone(),
+        );
+        let task = context.clone();
+        context.spawn(async move { task.blocking(move || thread.run(&orders, !direct)).await? });
+
+        let (backlog, wants_sha256) = (Some(backlog), plan.wants_sha256);
+        let queue =
+            QueueSettings { most_started, most_rows, backlog, wants_sha256, is_direct: direct };
+        let to_append = appender.clone();
+        // A receiver that is gone has ended the task, and reports why itself.
+        let rows = RowQueue::new(session, queue, move |event| match event {
+            Event::Fetched(row) => drop(to_append.send(Order::Append(row))),
+            Event::MadeRoom => drop(report.send(Report::MadeRoom)),
+        })?;
+        Ok(Self { target, reports, rows, appender, segments: HashMap::new(), closings: 0 })
+    }
+
+    pub(super) fn note_appended(&mut self, rows: Vec<WrittenRow>) {
+        self.rows.finish(rows.len());
+        for row in rows {
+            match self.segments.get_mut(&row.ticket.partition) {
+                Some(segment) => segment.push(row),
+                None => drop(self.segments.insert(row.ticket.partition.clone(), vec![row])),
+            }
+        }
+    }
+
+    pub(super) fn note_closed(
+        &mut self,
+        partition: Arc<Partition>,
+        files: Vec<Vec<ClosedFile>>,
+    ) -> ClosedSegment {
+        let rows = self.segments.remove(&partition).unwrap_or_default();
+        ClosedSegment { target: self.target, partition, rows, files }
+    }
+
+    pub(super) fn note_all_closed(&mut self) {
+        self.closings -= 1;
+    }
+
+    pub(super) fn close_all(&mut self) {
+        self.closings += 1;
+        // An appender that is gone reports its own failure.
+        let _ = self.appender.send(Order::CloseAll);
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        self.closings > 0
+    }
+}

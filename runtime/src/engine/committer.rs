@@ -1,0 +1,15 @@
+//! A sink as the coordinator sees it.
+
+use async_trait::async_trait;
+
+use crate::state::Values;
+use crate::{Recovery, TaskError};
+
+/// A sink without its types.
+#[async_trait]
+pub(crate) trait Committer: Send + Sync {
+    fn name(&self) -> &str;
+    async fn open(&self, recovery: Recovery) -> Result<(), TaskError>;
+    async fn save(&self, epoch: u64) -> Result<Values, TaskError>;
+    async fn commit(&self, epoch: u64, sealed: &Values) -> Result<(), TaskError>;
+}

@@ -1,0 +1,148 @@
+//! A sink's two sides: the committer in the coordinator, and a writer in each task.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::Mutex;
+
+use super::chain::{Ack, Barrier, Node, Step};
+use super::committer::Committer;
+use super::graph::TaskWiring;
+use crate::Stream;
+use crate::state::{RestoredTypes, Values};
+use crate::{JobError, Load, Recovery, Sink, SinkWriter, Snapshot, TaskError};
+
+impl<T: Send + 'static> Stream<T> {
+    /// Ends the stream in a sink, with one writer for each task.
+    pub fn sink<S: Sink<Writer: SinkWriter<In = T>>>(self, name: &str, sink: S) {
+        sink.connect(name, self);
+    }
+
+    /// For [`Sink::connect`]: ends the stream in the sink's writers, with nothing between.
+    pub fn sink_directly<S: Sink<Writer: SinkWriter<In = T>>>(self, name: &str, sink: S) {
+        self.graph.add_name(name);
+        let node = SinkNode::new(name, sink);
+        self.graph.add_committer(node.clone());
+        self.outlet.connect(move |wiring| node.step(wiring));
+    }
+}
+
+pub(crate) struct SinkNode<S> {
+    name: String,
+    sink: Mutex<S>,
+    types: Mutex<RestoredTypes>,
+}
+
+type In<S> = <<S as Sink>::Writer as SinkWriter>::In;
+
+impl<S: Sink> SinkNode<S> {
+    pub(crate) fn new(name: &str, sink: S) -> Arc<Self> {
+        Arc::new(Self { name: name.to_owned(), sink: Mutex::new(sink), types: Mutex::default() })
+    }
+
+    pub(crate) fn step(
+        self: &Arc<Self>,
+        wiring: &mut TaskWiring,
+    ) -> Result<Box<dyn Step<In<S>>>, JobError> {
+        let node = wiring.node(&self.name)?;
+        Ok(Box::new(WriterStep {
+            node,
+            sink: self.clone(),
+            writer: None,
+            woken: false,
+            input_ended: false,
+            finished: false,
+        }))
+    }
+}
+
+#[async_trait]
+impl<S: Sink> Committer for SinkNode<S> {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn open(&self, recovery: Recovery) -> Result<(), TaskError> {
+        *self.types.lock().await = recovery.saved.types.clone();
+        self.sink.lock().await.open(&recovery).await
+    }
+
+    async fn save(&self, epoch: u64) -> Result<Values, TaskError> {
+        let mut snapshot = Snapshot::new(epoch);
+        self.sink.lock().await.save(&mut snapshot)?;
+        self.types.lock().await.check(&snapshot.values)?;
+        Ok(snapshot.values)
+    }
+
+    async fn commit(&self, epoch: u64, sealed: &Values) -> Result<(), TaskError> {
+        let sealed = sealed.decode().collect::<Result<_, _>>()?;
+        self.sink.lock().await.commit(epoch, sealed).await
+    }
+}
+
+struct WriterStep<S: Sink> {
+    node: Node,
+    sink: Arc<SinkNode<S>>,
+    writer: Option<S::Writer>,
+    woken: bool,
+    input_ended: bool,
+    finished: bool,
+}
+
+impl<S: Sink> WriterStep<S> {
+    fn writer(&mut self) -> &mut S::Writer {
+        self.writer.as_mut().expect("a task opens its chain first")
+    }
+
+    fn load(&self) -> Load {
+        self.writer.as_ref().map_or(Load::Idle, SinkWriter::load)
+    }
+}
+
+#[async_trait]
+impl<S: Sink> Step<In<S>> for WriterStep<S> {
+    async fn open(&mut self) -> Result<(), TaskError> {
+        let saved = self.node.take_saved();
+        self.writer = Some(self.sink.sink.lock().await.writer(&self.node.context, &saved).await?);
+        Ok(())
+    }
+
+    async fn push(&mut self, records: Vec<In<S>>) -> Result<(), TaskError> {
+        self.node.records.add(records.len() as u64);
+        self.writer().write(records).await
+    }
+
+    async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {
+        let (mut unfinished, mut sealed) = (Snapshot::new(barrier.epoch), Values::default());
+        for piece in self.writer().seal(&mut unfinished).await? {
+            sealed.push(&piece)?;
+        }
+        sealed.check_restorable::<<S::Writer as SinkWriter>::Sealed>()?;
+        ack.push(self.node.ack(unfinished, sealed)?);
+        Ok(())
+    }
+
+    fn is_full(&self) -> bool {
+        self.load() == Load::Full
+    }
+
+    async fn ready(&mut self) {
+        self.writer().ready().await;
+        self.woken = true;
+    }
+
+    async fn advance(&mut self) -> Result<(), TaskError> {
+        if std::mem::take(&mut self.woken) { self.writer().advance().await } else { Ok(()) }
+    }
+
+    async fn drain(&mut self) -> Result<bool, TaskError> {
+        if !std::mem::replace(&mut self.input_ended, true) {
+            self.writer().end_of_input();
+        }
+        if !self.finished && self.load() == Load::Idle {
+            self.finished = true;
+            self.writer().finish().await?;
+        }
+        Ok(self.finished)
+    }
+}
