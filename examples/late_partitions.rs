@@ -1,4 +1,4 @@
-//! Upserts a stream in which most rows are for days that retired long ago.
+//! Upserts a list in which most rows are late: their day's partition has already retired.
 
 use std::error::Error;
 use std::time::{Duration, UNIX_EPOCH};
@@ -38,16 +38,16 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let metrics = running.metrics().clone();
     running.wait().await?;
 
-    let (mut partitions, mut packs) = (0, 0);
+    let (mut partitions, mut blob_files) = (0, 0);
     for folder in std::fs::read_dir(table.location())? {
         let Ok(files) = std::fs::read_dir(folder?.path().join("bucket-0")) else { continue };
         partitions += 1;
-        packs +=
+        blob_files +=
             files.flatten().filter(|it| it.path().extension() == Some("blob".as_ref())).count();
     }
     let (all, late) =
         (metrics.counter("sink.committed.rows"), metrics.counter("sink.historical.rows"));
     println!("{} changes, {} of them through the historical target", all.get(), late.get());
-    println!("{partitions} partitions, {packs} BLOB files");
+    println!("{partitions} partitions, {blob_files} BLOB files");
     Ok(())
 }

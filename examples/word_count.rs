@@ -28,7 +28,7 @@ const TEXT: [&str; 6] = [
 /// Reads the text line by line. Its position is the number of lines read.
 struct Lines {
     read: usize,
-    /// Stands in for slow input: the source waits at this line, and tells so.
+    /// Stands in for slow input: at this line the source notifies `main` and stalls.
     pause: Option<(usize, Arc<Notify>)>,
 }
 
@@ -69,7 +69,7 @@ impl Operator for Count {
     type Out = (String, u64);
 
     async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
-        // The last run may have had other tasks, so each picks the words that are now its own.
+        // The last run may have had another parallelism, so each task picks the words it now owns.
         let totals = saved.all::<HashMap<String, u64>>()?.into_iter().flatten();
         self.0 = totals.filter(|(word, _)| context.owns(word)).collect();
         Ok(())

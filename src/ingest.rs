@@ -56,7 +56,8 @@ impl Ingest {
         if let Some(columns) = sink.table_columns().await? {
             files = files.fit_to(columns);
         }
-        // A thread of its own, because a pipe may never answer and must not hold up an exit.
+        // Read the schema on a detached thread: a pipe may never answer, and must not delay an
+        // exit.
         let (reply, answer) = tokio::sync::oneshot::channel();
         std::thread::spawn(move || {
             reply.send(files.schema().map(|schema| (files, schema))).is_ok()
@@ -104,7 +105,7 @@ impl Summary {
     /// Reads the summary from a job's metrics, while it runs or after.
     pub fn of(metrics: &Metrics) -> Self {
         let counters = metrics.counters();
-        // A counter's name is its node's, a dot and its own.
+        // Counters are named `NODE.NAME`.
         let all =
             || counters.iter().filter_map(|(name, count)| Some((name.split_once('.')?, *count)));
         let sum =
@@ -115,7 +116,7 @@ impl Summary {
         {
             *nulls.entry(reason.to_owned()).or_default() += count;
         }
-        // Nodes that read a table have a snapshot too.
+        // Nodes that read a table have a `snapshot` counter too, so take only those that commit.
         let commits = |node: &str| counters.contains_key(&format!("{node}.commit.conflicts"));
         let snapshots =
             all().filter(|((node, name), id)| *name == "snapshot" && *id > 0 && commits(node));

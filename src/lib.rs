@@ -23,6 +23,7 @@ mod ingest;
 pub use blobflow_operators::*;
 pub use blobflow_runtime as runtime;
 pub use ingest::{Ingest, IngestError, Summary};
+
 /// The Arrow crates whose batches carry table rows.
 pub mod arrow {
     pub use arrow_array as array;

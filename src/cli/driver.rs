@@ -19,7 +19,7 @@ const PARENT_POLL: Duration = Duration::from_millis(100);
 const ORPHAN_GRACE: Duration = Duration::from_secs(5);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Wakes its waiter once `parent` has died, and soon after ends the process.
+/// Notifies once the process `parent` has died, and exits this process `ORPHAN_GRACE` later.
 pub(super) fn watch_parent(parent: Option<i32>) -> Arc<Notify> {
     let orphaned = Arc::new(Notify::new());
     if let Some(parent) = parent {
@@ -36,7 +36,7 @@ pub(super) fn watch_parent(parent: Option<i32>) -> Arc<Notify> {
     orphaned
 }
 
-/// Says that another run holds the job's state, which is worth waiting out after a lost worker.
+/// Says that another run holds the job's lock. After a lost worker, the driver waits and retries.
 pub(super) fn report_locked(terminal: &Terminal) {
     let _ = terminal.result(json!({ "event": "locked" }));
 }
@@ -57,7 +57,7 @@ impl Reporter {
         let mut line = json!(summary);
         line["event"] = "progress".into();
         line["written_rows"] = metrics.counters().remove("sink.written.rows").unwrap_or(0).into();
-        // A driver that no longer reads has died, and `watch_parent` sees to that.
+        // The write fails only if the driver has died, which `watch_parent` handles.
         let _ = terminal.result(line);
         self.last = Some((Instant::now(), summary));
     }

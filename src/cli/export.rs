@@ -146,7 +146,7 @@ fn expect_empty(folder: &Path) -> Result<(), Exit> {
     match std::fs::read_dir(folder) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
         Err(error) => Err(Exit::usage(format!("cannot export into {shown}: {error}"))),
-        // The root of a fresh disk has this one.
+        // The root of a new file system has `lost+found`, and still counts as empty.
         Ok(entries) => match entries.flatten().find(|it| it.file_name() != "lost+found") {
             Some(_) => Err(Exit::usage(format!("{shown} is not empty; export into a new folder"))),
             None => Ok(()),

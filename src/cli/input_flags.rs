@@ -52,7 +52,7 @@ impl InputFlags {
         self.shard.into_iter().fold(files, |files, (index, count)| files.shard(index, count))
     }
 
-    /// The same for the same inputs, in any order and from any working directory.
+    /// Derives a job name from the input paths, whatever their order and the working directory.
     pub(super) fn job_name(&self) -> String {
         let inputs: BTreeSet<_> = self.inputs.iter().map(|input| resolved(input)).collect();
         let paths: Vec<_> = inputs.iter().map(|path| path.as_os_str().as_bytes()).collect();

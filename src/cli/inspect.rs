@@ -67,7 +67,7 @@ impl JobFlags {
 }
 
 impl Flags {
-    /// Prints one of the two, under the table's name.
+    /// Prints `json` or `text`, as the flags ask, with the table's name.
     fn report(&self, mut json: serde_json::Value, text: String, to: &Terminal) -> Result<(), Exit> {
         let name = self.table.table()?.name();
         json["table"] = name.as_str().into();

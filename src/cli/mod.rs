@@ -59,7 +59,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// How a command ended, unless it did all its work.
+/// Why a command ended without doing all its work.
 enum Exit {
     Failed(String),
     Usage(String),
@@ -85,7 +85,7 @@ pub(crate) fn main() -> ExitCode {
     let _ = rustix::thread::disable_transparent_huge_pages(true);
     let ending = tokio::runtime::Runtime::new().map_err(Exit::failed).and_then(|runtime| {
         let ending = runtime.block_on(arguments.command.run(&terminal));
-        // What outlives the job, such as a name look-up, must not delay us.
+        // Blocking work that outlives the job, such as a DNS look-up, must not delay the exit.
         runtime.shutdown_background();
         ending
     });

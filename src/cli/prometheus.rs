@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::Exit;
 
-/// Scrapes are served one at a time, so none may take long.
+/// The time limit for one scrape, since they are served one at a time.
 const PATIENCE: Duration = Duration::from_secs(2);
 const GAUGES: [&str; 5] = [".held", ".earlier.rows", ".snapshot", ".bytes_total", ".bytes_skipped"];
 

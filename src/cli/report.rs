@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::run::Ended;
 
-/// A new line with the total, and below it one for each kind, largest first.
+/// Formats the total on a new line, and below it a line for each kind, largest first.
 pub(super) fn by_count(title: &str, counts: &BTreeMap<String, u64>) -> String {
     let mut kinds: Vec<_> = counts.iter().collect();
     kinds.sort_by_key(|(_, count)| std::cmp::Reverse(**count));

@@ -27,7 +27,7 @@ Repeat headers and --allow flags.
 A link that is still dead stays NULL, with its new reason.";
 
 #[derive(clap::Args)]
-// That most of these links fail is no sign of an outage.
+// Most of these links are expected to fail, so the outage guard is off by default.
 #[command(mut_arg("max_failure_ratio", |ratio| ratio.default_value("1")))]
 pub(super) struct Flags {
     #[command(flatten)]

@@ -1,4 +1,4 @@
-//! Runs a job under signals, with its progress and metrics on show.
+//! Runs a job, handles signals, and shows its progress and metrics.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -58,7 +58,7 @@ impl Ended {
             (Ok(Outcome::Finished), _) => Ok(()),
             (Ok(_), Some(number)) => Err(Exit::Signal(number)),
             (Ok(_), None) => Err(Exit::failed("the job was interrupted; run it again to go on")),
-            // Which task met the fault is no help to someone who did not build the graph.
+            // Leave out the task's name, which means nothing to a user of the command.
             (Err(JobError::Task { cause, .. }), _) => Err(Exit::failed(cause)),
             (Err(error), _) => Err(Exit::failed(error)),
         }
@@ -116,7 +116,8 @@ impl RunFlags {
         Ok(Ended { result: job.wait().await, metrics, signal })
     }
 
-    /// A driver cancels with one SIGINT. Between two signals the stop could already commit.
+    /// The Python driver cancels with a single SIGINT. If it needed two signals, the stop that the
+    /// first began could commit before the second arrived.
     fn cancels(&self, signal: u8) -> bool {
         self.driver.is_some() && i32::from(signal) == SignalKind::interrupt().as_raw_value()
     }

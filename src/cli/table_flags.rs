@@ -29,7 +29,7 @@ pub(super) struct TableFlags {
 
 pub(super) const STORAGE: &str = "Object storage";
 
-/// Parsed here and not by clap, whose error would repeat a secret value.
+/// Parses storage options. clap does not, because its error would repeat a secret value.
 pub(super) fn storage_with(flag: &str, options: &[String]) -> Result<Storage, Exit> {
     options.iter().try_fold(Storage::default(), |storage, text| {
         let (key, value) = parse_pair(text).map_err(|how| Exit::usage(format!("{flag}: {how}")))?;

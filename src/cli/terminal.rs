@@ -14,7 +14,7 @@ use super::setting_names::with_flags;
 
 #[derive(Clone)]
 pub(super) struct Terminal {
-    /// Hidden until a job shows it. Other output steps around it.
+    /// Hidden until a job shows it. It is cleared while other output is printed.
     bar: ProgressBar,
     quiet: bool,
 }
@@ -93,7 +93,7 @@ impl Drop for NoControlEcho {
     }
 }
 
-/// A background job that changed the terminal's modes would be suspended.
+/// Sets the terminal's modes, but only in the foreground: a background process would be suspended.
 fn set_modes(modes: &Termios) -> Option<()> {
     termios::tcgetpgrp(io::stderr()).ok().filter(|group| *group == rustix::process::getpgrp())?;
     termios::tcsetattr(io::stderr(), OptionalActions::Now, modes).ok()

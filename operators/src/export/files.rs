@@ -1,11 +1,9 @@
-//! Samples as plain files.
+//! Writes samples as plain files.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use blobflow_runtime::{
-    Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait,
-};
+use blobflow_runtime::{Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 
 use super::{ExportError, Sample, new_draft, prepare};
 
@@ -64,7 +62,7 @@ impl Sink for FileSink {
 pub struct FileWriter {
     folder: PathBuf,
     context: TaskContext,
-    /// Samples and bytes.
+    /// The samples and bytes written since the last sync.
     unsynced: (u64, u64),
 }
 
@@ -87,7 +85,7 @@ impl SinkWriter for FileWriter {
             return Ok(Vec::new());
         }
         let folder = self.folder.clone();
-        // One call for the file system costs far less than one for each small file.
+        // One `syncfs` costs far less than an fsync for each small file.
         let sync = move || File::open(folder).and_then(|it| Ok(rustix::fs::syncfs(it)?));
         self.context.blocking(sync).await?.map_err(ExportError::output(&self.folder))?;
         Ok(vec![std::mem::take(&mut self.unsynced)])

@@ -29,15 +29,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use blobflow_runtime::{Job, Stream};
+use blobflow_table::{ReadError, Table};
 
 use crate::ColumnError;
-use blobflow_table::ReadError;
-use blobflow_table::Table;
+
 pub use files::{FileSink, FileWriter};
 pub use sample::Sample;
 pub use shards::{Shard, TarSink, TarWriter};
 
-/// How the name of a file starts until it is whole.
+/// The name prefix of a draft: a file that is not yet whole.
 const DRAFT: &str = ".blobflow-draft-";
 
 /// Reads one snapshot of a table as samples, for `blobflow export`.
@@ -90,7 +90,8 @@ impl Export {
         self
     }
 
-    /// Gives every BLOB this extension. By default it follows the first bytes, else the URL.
+    /// Gives every BLOB this extension. By default it is guessed from the first bytes, else the
+    /// URL.
     pub fn extension(mut self, extension: impl Into<String>) -> Self {
         self.extension = Some(extension.into());
         self

@@ -1,4 +1,4 @@
-//! From a table's rows to samples.
+//! Turns a table's rows into samples.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,24 +12,20 @@ use blobflow_runtime::TaskError;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use paimon::DataSplit;
+use blobflow_blob::{SOURCE_OPTION, BlobValue, Descriptor, arrays};
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column::{self, ColumnError};
+use blobflow_fetch::{Location, ColumnReader, Element};
+use blobflow_table::{Scan, descriptors, ResolveError, Resolver};
 
 use super::sample::{Content, escape};
 use super::{Export, ExportError, Sample};
-use blobflow_blob::SOURCE_OPTION;
-use blobflow_blob::{BlobValue, Descriptor, arrays};
-use blobflow_columns::batch::cast_strictly;
-use blobflow_columns::column::{self, ColumnError};
-use blobflow_fetch::Location;
-use blobflow_fetch::{ColumnReader, Element};
-use blobflow_table::Scan;
-use blobflow_table::descriptors;
-use blobflow_table::{ResolveError, Resolver};
 
-/// The samples of one step hold about this many bytes, and a larger BLOB is streamed.
+/// One batch of samples holds about this many bytes. A larger BLOB is streamed.
 const STEP_BYTES: u64 = 8 << 20;
 /// Enough of a BLOB's start to tell its type.
 const HEAD_BYTES: u64 = 8192;
-/// These leave room in a file's name for each other.
+/// Limits in bytes on a key and on a MAP key, so that both fit in one file name.
 const LONGEST_KEY: usize = 150;
 const LONGEST_LABEL: usize = 48;
 
@@ -39,7 +35,7 @@ const HARMLESS: &str = "jpg jpeg jpe jfif png gif webp avif heic heif jxl jp2 bm
     ppm pgm pbm exr hdr dng dcm mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv ogv mp3 m4a aac wav flac \
     ogg oga opus aiff wma mid pdf epub txt md csv tsv json jsonl xml html htm srt vtt obj stl ply gltf glb";
 
-/// Numbers are places in the scan.
+/// An exported BLOB column. The numbers are column indexes in the scan.
 struct Media {
     at: usize,
     /// The column's name, as part of an extension.
@@ -47,10 +43,10 @@ struct Media {
     urls: Option<(usize, ColumnReader)>,
 }
 
-/// Which columns go where.
+/// Which of the table's columns give a sample's key, files and caption.
 pub(super) struct Shape {
     pub scan: Scan,
-    /// Tells this export from one with other settings.
+    /// The settings as text, so that a resume with other settings can be refused.
     pub settings: String,
     resolver: Resolver,
     media: Vec<Media>,
@@ -63,7 +59,7 @@ pub(super) struct Shape {
 /// One BLOB of a row.
 struct Found {
     blob: Descriptor,
-    /// Its column, and its place in a collection.
+    /// The column's name, with the element's index or key in a collection.
     label: String,
     is_only: bool,
     url_extension: Option<String>,
@@ -127,7 +123,7 @@ impl Shape {
         Ok(Self { scan, settings, resolver, media, plain, key, caption, extension })
     }
 
-    /// Refuses a key column in which two samples would meet, before anything is written.
+    /// Refuses an empty, overlong or repeated key, before anything is written.
     pub(super) async fn check_keys(&self, parts: &[DataSplit]) -> Result<(), TaskError> {
         let Some(at) = self.key else { return Ok(()) };
         let (name, mut seen) = (self.scan.schema().field(at).name(), HashSet::new());
@@ -171,7 +167,7 @@ impl Shape {
             found.push(blobs);
         }
         let (count, rows) = (found.len(), rows.slice(0, found.len()));
-        // Once a step's memory is spent, only the start of a BLOB is read here.
+        // A BLOB that does not fit in memory is streamed later, so only its start is read here.
         let mut room = 2 * STEP_BYTES;
         let mut to_read = |blob: &Descriptor| match blob.length() {
             Some(length) if length > HEAD_BYTES && length > room.min(STEP_BYTES) => {

@@ -1,4 +1,4 @@
-//! A few files that belong together, and their names.
+//! A sample, which is a few files that share a key, and the names of those files.
 
 use std::collections::HashSet;
 use std::fmt::Write as _;
@@ -8,10 +8,10 @@ use std::path::Path;
 use blobflow_runtime::{TaskContext, TaskError};
 use bytes::Bytes;
 use futures::TryStreamExt;
-
-use super::ExportError;
 use blobflow_blob::Descriptor;
 use blobflow_table::Resolver;
+
+use super::ExportError;
 
 /// The longest name that file systems take.
 const LONGEST_NAME: usize = 255;
@@ -27,15 +27,15 @@ pub struct Sample {
 #[derive(Clone, Debug)]
 pub(super) enum Content {
     Bytes(Bytes),
-    /// Too large for memory. The length is known.
+    /// A BLOB that is too large for memory and is streamed from the table, with its length.
     Stored(Box<(Resolver, Descriptor)>, u64),
 }
 
 impl Sample {
     /// Starts a sample, whose key no other may have.
     ///
-    /// All but letters, digits, and `-` and `_` after the start is percent-encoded. So a key has no
-    /// dot, names no other folder, and stays distinct.
+    /// The key is percent-encoded, except for letters, digits, and a `-` or `_` that is not first.
+    /// So it has no dot, cannot name another folder, and stays distinct from other keys.
     pub fn new(key: &str) -> Self {
         Self { key: escape(key, char::is_alphanumeric), members: Vec::new() }
     }
@@ -46,7 +46,7 @@ impl Sample {
         self
     }
 
-    /// Each file's name and content, if every name is safe and its own.
+    /// Each file's name and content. Fails if a name is unsafe or repeated.
     pub(super) fn files(&self) -> Result<Vec<(String, &Content)>, ExportError> {
         let refuse = |why| ExportError::Refused(format!("the sample `{:.80}` {why}", self.key));
         if self.key.is_empty() || self.members.is_empty() {
@@ -74,7 +74,7 @@ impl Sample {
     }
 }
 
-/// Percent-encodes all but `-` and `_` after the start, and what is `plain`.
+/// Percent-encodes each character, unless it is `plain`, or a `-` or `_` that is not first.
 pub(super) fn escape(text: &str, plain: impl Fn(char) -> bool) -> String {
     let mut escaped = String::with_capacity(text.len());
     for (at, letter) in text.char_indices() {
@@ -97,7 +97,7 @@ impl Content {
         }
     }
 
-    /// Blocks. `path` is what errors call `out`.
+    /// Writes the content to `out`, and blocks. `path` is only for error messages.
     pub(super) fn write_to(
         &self,
         out: &mut impl Write,

@@ -1,15 +1,13 @@
 //! WebDataset shards, through a two-phase commit.
 //!
-//! A shard grows under a hidden name. A checkpoint records how long it is, so that its size does
-//! not depend on when checkpoints come. Once it is full it is sealed, and the commit renames it.
+//! A shard grows under a hidden name. A checkpoint records its length and leaves it open, so shard
+//! sizes do not depend on when checkpoints come. A full shard is sealed, and the commit renames it.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use blobflow_runtime::{
-    Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait,
-};
+use blobflow_runtime::{Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
 
 use super::{ExportError, Sample, new_draft, prepare};
@@ -31,7 +29,8 @@ pub struct TarSink {
     /// The number of the next shard.
     next: u64,
     context: Option<TaskContext>,
-    /// `next` as it was saved, before that checkpoint's commit. The first writer takes it.
+    /// `next` as the last checkpoint saved it, before its commit. The first writer recomputes
+    /// `next` from it.
     next_at_checkpoint: Option<u64>,
 }
 
@@ -217,7 +216,7 @@ impl SinkWriter for TarWriter {
     }
 }
 
-/// All methods block.
+/// One task's open shard and its full ones. All methods block.
 struct Shards {
     limits: Limits,
     context: TaskContext,
@@ -237,7 +236,7 @@ impl Shards {
                 none.insert((draft, BufWriter::with_capacity(BUFFER, file)))
             }
         };
-        // Readers would take the two for one.
+        // WebDataset readers would merge neighbours with the same key into one sample.
         if draft.last_key == sample.key {
             let reason = format!("two samples have the key `{}`; make keys unique", sample.key);
             return Err(ExportError::Refused(reason).into());
@@ -260,7 +259,7 @@ impl Shards {
         Ok(())
     }
 
-    /// Goes on with a shard, without what was written after its checkpoint.
+    /// Reopens a shard, and cuts off what was written after its checkpoint.
     fn reopen(&mut self, draft: Draft) -> Result<(), ExportError> {
         let path = self.limits.folder.join(&draft.name);
         let open = || {
@@ -285,7 +284,7 @@ impl Shards {
         Ok(())
     }
 
-    /// The open shard and the full ones, all durable.
+    /// Syncs to disk. Returns the open shard, and takes the full ones.
     fn sync(&mut self) -> Result<(Option<Draft>, Vec<Draft>), ExportError> {
         if let Some((draft, out)) = &mut self.open {
             make_durable(out)
@@ -301,7 +300,7 @@ fn make_durable(out: &mut BufWriter<File>) -> io::Result<()> {
     out.get_ref().sync_all()
 }
 
-/// The blocks before a member's bytes. A long name takes more than one.
+/// The tar header for one file. A long name takes more than one block.
 fn head(name: &str, size: u64) -> io::Result<Vec<u8>> {
     let (mut header, mut builder) = (tar::Header::new_gnu(), tar::Builder::new(Vec::new()));
     header.set_size(size);

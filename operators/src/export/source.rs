@@ -1,4 +1,4 @@
-//! One snapshot's samples, from any row on.
+//! The source that reads one snapshot as samples, and resumes at any row.
 
 use std::sync::Arc;
 
@@ -7,10 +7,10 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
 use serde::{Deserialize, Serialize};
+use blobflow_table::{Cursor, SnapshotMark};
 
 use super::rows::Shape;
 use super::{ExportError, Sample};
-use blobflow_table::{Cursor, SnapshotMark};
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
@@ -47,7 +47,8 @@ impl Source for Samples {
     async fn open(&mut self, context: &TaskContext, at: Option<Position>) -> Result<(), TaskError> {
         let scan = &self.shape.scan;
         (self.mark, self.place) = match at {
-            // With nothing read yet, there is nothing to be consistent with.
+            // A job that has read no row starts afresh, at the latest snapshot and with any
+            // settings.
             Some(Position::V1 { settings, mark, place }) if place.rows > 0 => {
                 if settings != self.shape.settings {
                     let reason = "this export began with another table or other columns; \
@@ -61,7 +62,7 @@ impl Source for Samples {
         };
         let parts = scan.plan_whole(self.mark.id).await?;
         context.counter("snapshot").set(self.mark.id.cast_unsigned());
-        // Progress is judged by these, whatever their unit.
+        // The progress bar needs only the ratio of the `bytes_` counters, so here they count rows.
         let rows = parts.iter().map(|part| part.merged_row_count().unwrap_or(part.row_count()));
         context.counter("bytes_total").set(rows.sum::<i64>().cast_unsigned());
         context.counter("bytes_skipped").set(self.place.rows);

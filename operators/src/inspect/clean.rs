@@ -1,15 +1,15 @@
 //! Removes the data files that dead runs wrote and no commit will ever name.
 //!
-//! The order of the three looks makes this safe without a lock. A file is listed first. If its job
-//! is then dead with no commit pending, the file is either committed by now or never will be. Only
-//! then are the commits read.
+//! No lock is needed, because of the order of three steps: list the files, read the jobs' states,
+//! then read the commits. If a listed file's job is dead with no commit pending, the file is either
+//! committed by then or never will be.
 
 use std::collections::HashMap;
 
 use serde::Serialize;
+use blobflow_table::files::{self, file_tag, name_of, own_part, tag_in};
 
 use super::{InspectError, Inspector, Phase, expect_local};
-use blobflow_table::files::{self, file_tag, name_of, own_part, tag_in};
 
 /// A data file that blobflow wrote, and that no snapshot, tag or branch names.
 #[derive(Clone, Debug, Serialize)]
@@ -45,7 +45,7 @@ impl Inspector {
             for id in state.ids() {
                 let phase = Phase::of(&state);
                 let owner = owners.entry(file_tag(id)).or_insert((name.clone(), phase));
-                // Of two copies of a state, the one that may still commit counts.
+                // If a state was copied, believe the copy that may still commit.
                 if matches!(phase, Phase::Running | Phase::CommitPending) {
                     *owner = (name.clone(), phase);
                 }

@@ -8,19 +8,19 @@ use std::path::{Path, PathBuf};
 use blobflow_runtime::JobState;
 use paimon::DataSplit;
 use serde::Serialize;
+use blobflow_table::Scan;
+use blobflow_table::files::{file_tag, is_blob_file, tag_in};
 
 use super::{InspectError, Inspector};
 use crate::retry::STATE_FOLDER;
 use crate::sink::BlobWriter;
 use crate::source::FilesPosition;
-use blobflow_table::Scan;
-use blobflow_table::files::{file_tag, is_blob_file, tag_in};
 
 /// One job's progress.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct JobStatus {
-    /// The job's name. That of `blobflow retry` is `.retry`.
+    /// The job's name. `blobflow retry` runs as `.retry`.
     pub name: String,
     /// What it is doing.
     pub phase: Phase,
@@ -32,7 +32,7 @@ pub struct JobStatus {
     pub committed_at: Option<u64>,
     /// How many list files it had read to their end at its last checkpoint.
     pub lists_done: Option<usize>,
-    /// How many rows it had read and not yet written then.
+    /// How many rows it had read and not yet written at that checkpoint.
     pub rows_waiting: Option<usize>,
     /// Why its state cannot be read.
     pub problem: Option<String>,
@@ -71,7 +71,7 @@ impl Phase {
 pub(super) type States = Vec<(String, Result<JobState, blobflow_runtime::StateError>)>;
 
 impl Inspector {
-    /// The states that lie in local folders.
+    /// Reads the jobs' states from the table's folder and `state_dirs`, if those are local.
     pub(super) async fn states(&self) -> Result<States, InspectError> {
         let own = Path::new(self.table.location()).join("blobflow");
         let own = Some(own).filter(|own| own.is_absolute() && own.exists());
@@ -85,7 +85,7 @@ impl Inspector {
         scan: &Scan,
         parts: &[DataSplit],
     ) -> Result<Vec<JobStatus>, InspectError> {
-        // By the tag of each job's files.
+        // The key is the tag that a job puts into its files' names.
         let mut jobs = BTreeMap::<String, JobStatus>::new();
         for snapshot in scan.snapshots().await? {
             let user = snapshot.commit_user();
@@ -100,7 +100,8 @@ impl Inspector {
         }
         for part in parts {
             let files = part.data_files().iter().filter(|file| !is_blob_file(file));
-            // Of the files over one range of rows, the oldest brought them.
+            // Several files can cover the same rows. The oldest added them, and the others patch
+            // them.
             let oldest = files.clone().map(|file| file.min_sequence_number).min();
             let adds_rows = |file: &&paimon::spec::DataFileMeta| {
                 file.first_row_id.is_none() || Some(file.min_sequence_number) == oldest
@@ -135,7 +136,8 @@ impl JobStatus {
         if self.name == STATE_FOLDER {
             return;
         }
-        // A pipeline of another shape than `Ingest` has other nodes, and so no such figures.
+        // Only `Ingest` is known to name its nodes `input` and `sink`. Other jobs may lack these
+        // figures.
         let position = state.saved("input").all::<FilesPosition>().ok().and_then(|mut it| it.pop());
         self.lists_done = position.map(|position| position.finished_files());
         self.rows_waiting = self.lists_done.and(BlobWriter::saved_rows(&state.saved("sink")));

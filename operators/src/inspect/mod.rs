@@ -7,15 +7,16 @@ mod verify;
 
 use std::path::PathBuf;
 
-use blobflow_table::ReadError;
-use blobflow_table::{Table, TableError};
+use blobflow_table::{ReadError, Table, TableError};
+
 pub use clean::Leftover;
 pub use jobs::{JobStatus, Phase};
 pub use status::{ColumnStatus, Status};
 pub use verify::{Problem, Verification};
 
-/// How many parts of a table are read at once.
+/// How many parts (Paimon's splits) of a table are read at once.
 const AT_ONCE: usize = 8;
+
 /// What `blobflow status`, `verify` and `clean` do. All of it is safe while jobs run.
 ///
 /// ```no_run
@@ -71,7 +72,7 @@ impl From<TableError> for InspectError {
     }
 }
 
-/// Refuses a step that works on the local file system alone.
+/// Refuses a table on an object store, for a `step` that needs a local one.
 fn expect_local(table: &Table, step: &str) -> Result<(), ReadError> {
     if table.location().starts_with('/') {
         return Ok(());

@@ -6,15 +6,11 @@ use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
+use blobflow_blob::{BlobValue, SOURCE_OPTION, ErrorLine, SideColumn};
+use blobflow_fetch::ColumnReader;
+use blobflow_table::{ReadError, Scan, descriptors};
 
 use super::{AT_ONCE, InspectError, Inspector, JobStatus};
-use blobflow_blob::BlobValue;
-use blobflow_blob::SOURCE_OPTION;
-use blobflow_blob::{ErrorLine, SideColumn};
-use blobflow_fetch::ColumnReader;
-use blobflow_table::ReadError;
-use blobflow_table::Scan;
-use blobflow_table::descriptors;
 
 /// A table's latest snapshot, and its jobs.
 #[derive(Clone, Debug, Serialize)]
@@ -26,7 +22,7 @@ pub struct Status {
     pub rows: u64,
     /// Its BLOB columns.
     pub columns: Vec<ColumnStatus>,
-    /// By name.
+    /// The jobs that write to the table, sorted by name.
     pub jobs: Vec<JobStatus>,
 }
 
@@ -50,8 +46,9 @@ impl Inspector {
         let whole = Scan::open(&self.table).await?;
         let name = |at| whole.schema().field(at).name().clone();
         let blobs: Vec<_> = whole.blob_columns().into_iter().map(name).collect();
-        // Beside each BLOB column, the one that tells of its dead links: its errors, or else its URLs.
-        let witness = |blob: &String| {
+        // A BLOB column's dead links are counted from its error column, or else from its URL
+        // column.
+        let evidence_of = |blob: &String| {
             let source =
                 whole.definition().options().get(&format!("{SOURCE_OPTION}{blob}")).cloned();
             [Some(SideColumn::Error.field(blob).name().clone()), source]
@@ -59,9 +56,9 @@ impl Inspector {
                 .flatten()
                 .find(|name| whole.schema().index_of(name).is_ok())
         };
-        let witnesses: Vec<_> = blobs.iter().map(witness).collect();
+        let evidence: Vec<_> = blobs.iter().map(evidence_of).collect();
         let first = blobs.is_empty().then(|| name(0));
-        let scan = whole.project(blobs.iter().chain(witnesses.iter().flatten()).chain(&first))?;
+        let scan = whole.project(blobs.iter().chain(evidence.iter().flatten()).chain(&first))?;
         let snapshot = scan.latest().await?.id;
         let parts = scan.plan_whole(snapshot).await?;
 
@@ -72,7 +69,7 @@ impl Inspector {
         while let Some((batch, _)) = chunks.try_next().await? {
             rows += batch.num_rows() as u64;
             for (at, column) in columns.iter_mut().enumerate() {
-                column.add(batch.column(at), &batch, witnesses[at].as_deref())?;
+                column.add(batch.column(at), &batch, evidence[at].as_deref())?;
             }
         }
         let jobs = self.jobs(&scan, &parts).await?;
@@ -85,7 +82,7 @@ impl ColumnStatus {
         &mut self,
         blobs: &ArrayRef,
         batch: &RecordBatch,
-        witness: Option<&str>,
+        evidence: Option<&str>,
     ) -> Result<(), ReadError> {
         let (before, mut slots) = (self.objects, 0);
         for row in 0..batch.num_rows() {
@@ -109,7 +106,7 @@ impl ColumnStatus {
             }
             return Ok(());
         }
-        if let Some((at, urls)) = witness.and_then(|name| batch.schema_ref().column_with_name(name))
+        if let Some((at, urls)) = evidence.and_then(|name| batch.schema_ref().column_with_name(name))
             && let Ok(reader) = ColumnReader::new(urls, urls, false)
         {
             slots = reader.read(batch.column(at))?.iter().map(|it| it.elements().count()).sum();

@@ -6,11 +6,11 @@ use blobflow_runtime::BoxError;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 use serde::Serialize;
-
-use super::{AT_ONCE, InspectError, Inspector};
 use blobflow_blob::{Layout, arrays};
 use blobflow_table::files::{PACK, is_blob_file};
 use blobflow_table::{ReadError, Scan, TableError, check_file, descriptors, is_local};
+
+use super::{AT_ONCE, InspectError, Inspector};
 
 /// What [`Inspector::verify`] read, and what was wrong.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -39,7 +39,8 @@ pub struct Problem {
 }
 
 impl Verification {
-    /// Passes on a local fault, such as a lack of descriptors, which says nothing about the file.
+    /// Records one file's result. A local fault, such as running out of file descriptors, says
+    /// nothing about the file and is returned as an error.
     fn note(&mut self, path: String, size: Result<u64, BoxError>) -> Result<(), BoxError> {
         match size {
             Ok(size) => (self.files, self.bytes) = (self.files + 1, self.bytes + size),
@@ -93,10 +94,9 @@ impl Inspector {
     }
 }
 
-/// Also gives the packs that hold the BLOBs of a primary-key table's rows.
+/// Checks one part's files and rows. Also returns the `.managed.blob` files that its rows point to.
 async fn check_part(
     scan: Scan,
-
     part: DataSplit,
 ) -> Result<(Verification, BTreeSet<String>), BoxError> {
     let mut found = Verification::default();
@@ -115,7 +115,7 @@ async fn check_part(
     }
     let plain = part.data_files().iter().filter(|file| !is_blob_file(file));
     let plain: Vec<_> = plain.map(|file| part.data_file_path(file)).collect();
-    // A task of its own, because damaged Parquet can make its reader panic.
+    // Read in a separate task, because damaged Parquet can make its reader panic.
     let read = tokio::spawn(read_rows(scan, part)).await;
     match read.map_err(BoxError::from).and_then(|read| read.map_err(unwrapped)) {
         Ok((rows, packs)) => Ok((Verification { rows, ..found }, packs)),
@@ -127,7 +127,7 @@ async fn check_part(
     }
 }
 
-/// A transparent error hides the one in it from `source`.
+/// Takes out a storage error's cause, which `is_local` could not reach through `source`.
 fn unwrapped(error: ReadError) -> BoxError {
     match error {
         ReadError::Table(TableError::Storage { cause, .. }) => cause,

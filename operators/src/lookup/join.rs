@@ -5,14 +5,11 @@ use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use blobflow_runtime::Stream;
+use blobflow_table::{Resolver, Scan, Table, ReadError, find_column};
 
 use super::index::{DEFAULT_MEMORY, DESCRIPTOR_OPTION, TableIndex};
 use super::join_task::{JoinTask, Plan};
 use super::keys::StreamKeys;
-use blobflow_table::Resolver;
-use blobflow_table::Scan;
-use blobflow_table::Table;
-use blobflow_table::{ReadError, find_column};
 
 /// Adds a table's columns to the rows of a stream whose keys match.
 ///
@@ -24,7 +21,7 @@ use blobflow_table::{ReadError, find_column};
 pub struct LookupJoin {
     table: Table,
     keeps_unmatched: bool,
-    /// The stream's column and the table's.
+    /// Pairs of a stream column and the table column that it must equal.
     keys: Vec<(String, String)>,
     columns: Option<Vec<String>>,
     prefix: String,
@@ -96,7 +93,7 @@ impl LookupJoin {
         self
     }
 
-    /// The pause between looks for new snapshots. The default is 10 s.
+    /// How often to check for new snapshots. The default is 10 s.
     pub fn refresh_every(mut self, interval: Duration) -> Self {
         self.refresh = interval;
         self

@@ -6,18 +6,13 @@ use std::time::Duration;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_schema::{Field, Schema};
 use arrow_select::take::{take_arrays, take_record_batch};
-use blobflow_runtime::{
-    Cancelled, Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait,
-};
+use blobflow_runtime::{Cancelled, Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use tokio::sync::watch;
+use blobflow_columns::backlog::Backlog;
+use blobflow_table::{BATCH_BYTES, ReadError, Resolver, Scan};
 
 use super::index::{Matches, Progress, Settings, Share, TableIndex, View};
 use super::keys::StreamKeys;
-use blobflow_columns::backlog::Backlog;
-use blobflow_table::BATCH_BYTES;
-use blobflow_table::ReadError;
-use blobflow_table::Resolver;
-use blobflow_table::Scan;
 
 /// The most rows in one probe, so that a huge batch neither delays a barrier nor is converted
 /// again for each piece of output.
@@ -37,7 +32,8 @@ pub(super) struct Plan {
     pub memory: usize,
 }
 
-/// Rows wait in the backlog while the cache loads in the background, so barriers pass meanwhile.
+/// The join's operator. Rows wait in the backlog while the cache loads in the background, so a load
+/// never delays a barrier.
 pub(super) struct JoinTask {
     plan: Arc<Plan>,
     backlog: Backlog,
@@ -109,7 +105,7 @@ impl Operator for JoinTask {
         if self.backlog.oldest().is_none() {
             std::future::pending().await
         }
-        // It cannot fail, because this task holds a sender.
+        // The wait cannot fail, because this task holds a sender.
         let _ = self.cache.subscribe().wait_for(Option::is_some).await;
     }
 
@@ -142,7 +138,7 @@ async fn keep_fresh(
         reading("cache_bytes").set(index.disk_bytes()?);
         let stale = cache.send_replace(index.view());
         reading("snapshot").set(snapshot.unwrap_or(0).cast_unsigned());
-        // The last view of a replaced store deletes a file of any size.
+        // Dropping the last view of a replaced store deletes its file, which can be slow.
         context.blocking(move || drop(stale)).await?;
         tokio::time::sleep(interval).await;
     }

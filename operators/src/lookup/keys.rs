@@ -8,7 +8,6 @@ use arrow_schema::{ArrowError, DataType};
 use arrow_select::nullif::nullif;
 use arrow_select::take::take_record_batch;
 use blobflow_runtime::{Route, TaskError, task_for_key};
-
 use blobflow_columns::batch::row_keys;
 use blobflow_table::{ReadError, find_column};
 
@@ -17,7 +16,8 @@ use blobflow_table::{ReadError, find_column};
 pub(super) struct StreamKeys(pub Arc<[(String, DataType)]>);
 
 impl StreamKeys {
-    /// A value that the table's type cannot hold becomes NULL, and so matches nothing.
+    /// Casts a batch's keys to the table's types. A value that does not fit becomes NULL, and so
+    /// matches nothing.
     pub fn of(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>, ReadError> {
         let convert = |(name, wanted): &(String, DataType)| {
             let column = batch.column(find_column("stream", batch.schema_ref(), name)?);
@@ -33,7 +33,7 @@ impl StreamKeys {
         self.0.iter().map(convert).collect()
     }
 
-    /// Splits a batch among the tasks as the index shares out its rows.
+    /// Splits a batch by key, so that each row goes to the task whose index holds its key.
     pub fn split(&self, batch: &RecordBatch, tasks: usize) -> Result<Vec<RecordBatch>, ReadError> {
         let mut shares = vec![Vec::new(); tasks];
         for (row, key) in (0..).zip(&row_keys(&self.of(batch)?)?) {
@@ -61,7 +61,8 @@ impl Route<RecordBatch> for StreamKeys {
     }
 }
 
-/// Arrow also casts between kinds, such as a count to a date, where no match would mean anything.
+/// Whether keys of these types may be joined. Arrow would also cast an integer to a date, say,
+/// where a match would mean nothing.
 fn are_comparable(found: &DataType, wanted: &DataType) -> bool {
     let kinds = [DataType::is_numeric, DataType::is_temporal, DataType::is_binary];
     let related = found == wanted
@@ -72,7 +73,7 @@ fn are_comparable(found: &DataType, wanted: &DataType) -> bool {
     related && can_cast_types(found, wanted)
 }
 
-/// A plain cast would let 1.5 match 1.
+/// Casts, and makes each value that was rounded NULL. A plain cast would let 1.5 match 1.
 fn cast_exactly(column: ArrayRef, wanted: &DataType) -> Result<ArrayRef, ArrowError> {
     let found = column.data_type().clone();
     let converted = cast(&column, wanted)?;

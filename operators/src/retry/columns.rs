@@ -1,29 +1,26 @@
-//! Which columns a retry reads, and which of their NULLs it wants.
+//! Which columns a retry reads, and which of their NULLs it fetches again.
 
 use std::sync::atomic::AtomicI64;
 
 use arrow_schema::{Field, Schema};
+use blobflow_blob::{HASH_OPTION, SOURCE_OPTION, Layout, SideColumn, arrays};
+use blobflow_columns::column::{self, ColumnError};
+use blobflow_fetch::{ColumnReader, ColumnTransform, Fetcher, Reason};
+use blobflow_table::{ReadError, Scan};
 
 use super::{Retry, RetryError};
 use crate::sink::check_recipe;
-use blobflow_blob::{HASH_OPTION, SOURCE_OPTION};
-use blobflow_blob::{Layout, SideColumn, arrays};
-use blobflow_columns::column::{self, ColumnError};
-use blobflow_fetch::ColumnReader;
-use blobflow_fetch::{ColumnTransform, Fetcher, Reason};
-use blobflow_table::ReadError;
-use blobflow_table::Scan;
 
-/// A BLOB column to fill. Numbers are places in the plan's scan.
+/// A BLOB column to fill. The numbers are column indexes in the plan's scan.
 pub(super) struct Target {
     pub name: String,
     pub reader: ColumnReader,
     pub blob: usize,
     pub source: usize,
     pub hashes: Option<usize>,
-    /// Those of the columns beside it that the table has.
+    /// The side columns, such as `NAME_error`, that the table has.
     pub sides: Vec<(SideColumn, usize)>,
-    /// With the places of its columns.
+    /// The transform, and the indexes of the columns that it fills.
     pub transform: Option<(ColumnTransform, Vec<usize>)>,
 }
 
@@ -37,7 +34,8 @@ pub(super) struct Plan {
     pub table: paimon::Table,
     /// The rewritten columns come first.
     pub scan: Scan,
-    /// How many columns a patch rewrites: the partition's, and those beside the targets.
+    /// How many columns a patch rewrites: the partition columns, and each target's side and
+    /// transform columns.
     pub rewritten: usize,
     /// The snapshot whose NULLs are retried. The sink sets it for each attempt, before any read.
     pub snapshot: AtomicI64,
@@ -134,7 +132,7 @@ impl Plan {
         let reason = Reason::ALL.iter().find(|reason| Some(reason.as_str()) == code);
         match reason {
             _ if !self.reasons.is_empty() => reason.is_some_and(|it| self.reasons.contains(it)),
-            // The flag that set the rule may be missing now, and the rule must not lapse unasked.
+            // This run may lack the rule that caused the NULL, and must not bypass it unasked.
             Some(Reason::Refused | Reason::OptedOut | Reason::RobotsTxt) => false,
             Some(Reason::RobotsUnreachable) => self.fetcher.obeys_robots_txt(),
             Some(reason) if reason.is_filter() => false,

@@ -1,19 +1,17 @@
-//! Commits patches, unless someone else has changed the rows below them.
+//! Commits patches, unless another writer has changed the rows that they cover.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
 use paimon::CommitMessage;
+use blobflow_table::{Committer, MESSAGE_VERSION, Change, SnapshotMark};
+use blobflow_table::files::file_tag;
 
 use super::RetryError;
 use super::columns::Plan;
 use super::sealed::Sealed;
 use super::writer::RetryWriter;
-use blobflow_table::Committer;
-use blobflow_table::MESSAGE_VERSION;
-use blobflow_table::files::file_tag;
-use blobflow_table::{Change, SnapshotMark};
 
 pub(super) struct RetrySink {
     plan: Arc<Plan>,
@@ -25,7 +23,7 @@ struct Attempt {
     committer: Committer,
     user: String,
     recovered_epoch: u64,
-    /// No one else has touched old rows up to here.
+    /// Up to this snapshot, no other writer has changed existing rows.
     checked: SnapshotMark,
     has_committed: bool,
 }
@@ -37,7 +35,7 @@ impl RetrySink {
 }
 
 impl Attempt {
-    /// Later patches build on earlier ones, so the run must end if another writer has replaced one.
+    /// Fails if another writer has replaced this run's last snapshot, on which later patches build.
     async fn check_own(&self) -> Result<(), TaskError> {
         match self.committer.replaced_snapshot().await?.filter(|_| self.has_committed) {
             Some(snapshot) => Err(RetryError::Conflict(snapshot).into()),
@@ -50,7 +48,8 @@ impl Attempt {
         plan.scan.check_history(&self.checked).await?;
         while self.checked.id < latest {
             let snapshot = plan.scan.snapshot(self.checked.id + 1).await?;
-            // On an object store, a run that this one took over from may still commit once.
+            // On an object store, the run that this one fenced may still commit once, as the same
+            // user.
             let is_ours = snapshot.commit_user() == self.user
                 && snapshot.commit_identifier() > self.recovered_epoch.cast_signed();
             if !is_ours
@@ -103,7 +102,7 @@ impl Sink for RetrySink {
         attempt.check_own().await?;
         if !all.is_empty() {
             attempt.check_others(&self.plan).await?;
-            // The commit itself checks the snapshots that slip in after these.
+            // The commit itself checks any snapshot that appears after this check.
             all.iter_mut().for_each(|it| it.check_from_snapshot = Some(attempt.checked.id));
             attempt.context.fail_point("table.before_commit")?;
             attempt.committer.commit(&self.plan.table, epoch, all, 0).await?;

@@ -14,14 +14,14 @@ use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 use serde::{Deserialize, Serialize};
-
-use super::RetryError;
-use super::columns::{Plan, Target};
 use blobflow_blob::{BlobValue, Descriptor, ErrorLine, SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::ColumnError;
 use blobflow_fetch::Element;
 use blobflow_table::files::is_blob_file;
+
+use super::RetryError;
+use super::columns::{Plan, Target};
 
 /// The rows of one Parquet file.
 pub(super) struct Group {
@@ -47,7 +47,7 @@ pub(super) enum Slot {
 
 pub(super) type Work = (Arc<Group>, Vec<Cell>);
 
-/// The row id at which the next run starts. It goes round to the rows before that one last, so an
+/// The row id at which the next run starts. That run wraps round to the earlier rows last, so an
 /// interrupted run loses no progress and a finished one has tried every NULL.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
@@ -59,7 +59,8 @@ pub(super) struct Groups {
     steps: BoxStream<'static, Result<Work, TaskError>>,
     /// The first row id of each group that is yet to be read.
     ahead: VecDeque<i64>,
-    /// The sink drops a group when it is done with it.
+    /// The groups sent to the sink, by first row id. A dead `Weak` means that the sink is done with
+    /// one.
     sent: VecDeque<(i64, Weak<Group>)>,
 }
 
@@ -83,7 +84,7 @@ impl Source for Groups {
             parts.push(found.ok_or(RetryError::Unsupported("its rows have no row ids"))?);
         }
         parts.sort_by_key(|(first, ..)| (*first < start, *first));
-        // Progress is judged by these two, whatever their unit.
+        // The progress bar needs only the ratio of the `bytes_` counters, so here they count rows.
         let rows = parts.iter().map(|(_, base, _)| base.row_count.cast_unsigned());
         context.counter("bytes_total").set(rows.sum());
         context.counter("bytes_read").set(0);
@@ -186,8 +187,8 @@ fn text_at(column: &Option<ArrayRef>, row: usize) -> Option<&str> {
     column.is_valid(row).then(|| column.value(row))
 }
 
-/// For each of a row's URLs, its stored element. `None` if someone has edited one of the two so
-/// that they no longer match, since writing the URLs' shape could then lose bytes.
+/// Pairs each of a row's URLs with its stored element. `None` if the URLs or the BLOBs were edited
+/// and no longer match, because rewriting the value could then lose bytes.
 fn align(urls: &BlobValue<Element>, stored: BlobValue<usize>) -> Option<Vec<Option<usize>>> {
     let count = stored.elements().count();
     let has_url: Vec<_> = match urls {

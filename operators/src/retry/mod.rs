@@ -1,7 +1,7 @@
 //! Fetches a table's NULLs again, and fills them in place.
 //!
 //! The table is the only record of what is left to do. A run reads it one *group* at a time: the
-//! rows of one Parquet file. What it fetches goes into new files over the same row ids.
+//! rows of one Parquet file. What it fetches goes into a *patch*: new files over the same row ids.
 
 mod columns;
 mod committer;
@@ -13,13 +13,12 @@ mod writer;
 use std::sync::Arc;
 
 use blobflow_runtime::{Job, JobError, JobHandle, StateDir};
+use blobflow_fetch::{ColumnTransform, Fetcher, Reason, SettingError, Transform};
+use blobflow_table::{ReadError, Table};
 
 use crate::ColumnError;
-use blobflow_fetch::{ColumnTransform, Fetcher, Reason, SettingError, Transform};
-use blobflow_table::ReadError;
-use blobflow_table::Table;
 
-/// The folder of a retry's state. No job's name has a dot.
+/// The folder of a retry's state. It cannot clash with a job's, because job names have no dot.
 pub(crate) const STATE_FOLDER: &str = ".retry";
 
 /// The pipeline behind `blobflow retry`. Its nodes are named `input` and `sink`.
@@ -32,7 +31,7 @@ pub(crate) const STATE_FOLDER: &str = ".retry";
 /// use blobflow_runtime::Job;
 ///
 /// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-/// // That most of these links fail is no sign of an outage.
+/// // Most of these links are expected to fail, so turn off the outage guard.
 /// let fetcher = Fetcher::builder().max_failure_ratio(1.0).build()?;
 /// let retry = Retry::new(Table::new("warehouse", "images")?, fetcher).reason(Reason::Timeout);
 /// let job = Job::builder(retry.state_dir()).build();
@@ -61,7 +60,7 @@ impl Retry {
     /// The guards that the table records, such as `public_only`, apply unless `fetcher` sets them.
     ///
     /// NULLs that a rule caused are left alone unless [`Retry::reason`] names them: `refused`,
-    /// `opted_out`, `robots_txt`, and `hash_mismatch` if the column of hashes is unknown.
+    /// `opted_out`, `robots_txt`, `filtered`, and `hash_mismatch` if the hash column is unknown.
     pub fn new(table: Table, fetcher: Fetcher) -> Self {
         Self {
             table,
@@ -73,33 +72,33 @@ impl Retry {
         }
     }
 
-    /// Retries only NULLs with this reason, and with any other that is given.
+    /// Retries only NULLs with this reason. Repeat it for several reasons.
     pub fn reason(mut self, reason: Reason) -> Self {
         self.reasons.push(reason);
         self
     }
 
-    /// Retries only the BLOB column `target` from the URLs in `source`, and any other that is given.
+    /// Retries only the BLOB column `target`, from the URLs in `source`. Repeat it for several.
     pub fn fetch(mut self, source: impl Into<String>, target: impl Into<String>) -> Self {
         self.sources.push((target.into(), source.into()));
         self
     }
 
-    /// Checks the bodies of the BLOB column `target`, or of the only one, against the column
-    /// `hashes`. The default is the column that was checked when the table was created.
+    /// Checks the bodies of the BLOB column `target` against the column `hashes`. `None` means the
+    /// only BLOB column. The default is the hash column that the table was created with.
     pub fn verify_hash(mut self, target: Option<&str>, hashes: impl Into<String>) -> Self {
         self.hashes.push((target.map(str::to_owned), hashes.into()));
         self
     }
 
-    /// Gives the transform with which the BLOB column `target` was filled. A column that records
-    /// another recipe, or none, is refused.
+    /// Sets the transform with which the BLOB column `target` was filled. The retry is refused if
+    /// the table records another recipe for that column, or none.
     pub fn transform(mut self, target: impl Into<String>, transform: impl Transform) -> Self {
         self.transforms.push((target.into(), ColumnTransform::new(transform)));
         self
     }
 
-    /// The place for the job's state. Using it keeps a table to one retry at a time.
+    /// Where the job should keep its state. Its lock then allows one retry of the table at a time.
     pub fn state_dir(&self) -> StateDir {
         self.table.state_dir(STATE_FOLDER)
     }
@@ -129,7 +128,7 @@ pub enum RetryError {
     /// The table is of a kind that cannot be filled in place.
     #[error("cannot retry in this table: {0}")]
     Unsupported(&'static str),
-    /// Another writer changed the rows, so that the fetched values may no longer be theirs.
+    /// Another writer changed the rows, so the fetched values may no longer belong to them.
     #[error("snapshot {0} changed or compacted old rows during the retry; run it again")]
     Conflict(i64),
     /// The job's state or settings cannot be used.

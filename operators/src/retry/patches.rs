@@ -1,4 +1,4 @@
-//! Turns the answers for a group's cells into a patch over its rows.
+//! Turns the fetch results for a group into a patch over its rows.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -7,14 +7,14 @@ use arrow_array::RecordBatch;
 use arrow_array::cast::AsArray;
 use arrow_schema::DataType;
 use blobflow_runtime::TaskError;
-
-use super::columns::{Plan, Target};
-use super::groups::{Group, Slot};
-use crate::sink::{Patch, Patcher, Piece, Written};
 use blobflow_blob::{BlobValue, SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_fetch::{Body, Failure, Reason, parse_column};
 use blobflow_table::files::is_blob_file;
+
+use super::columns::{Plan, Target};
+use super::groups::{Group, Slot};
+use crate::sink::{Patch, Patcher, Piece, Written};
 
 /// A cell after its fetches.
 pub(super) struct Answer {
@@ -27,7 +27,7 @@ pub(super) struct Answer {
 }
 
 impl Answer {
-    /// `bodies` are for the slots that are `None`, in their order.
+    /// `bodies` fill the slots that are `None`, in order.
     pub fn new(
         row: usize,
         target: usize,
@@ -135,7 +135,7 @@ fn edited(rows: &RecordBatch, edits: Edits) -> Result<RecordBatch, TaskError> {
     Ok(RecordBatch::try_new(rows.schema(), columns)?)
 }
 
-/// In a collection, the elements that were not fetched again keep their old values.
+/// Merges two values of a collection. Elements that were not fetched again keep their old values.
 fn merged(old: BlobValue<String>, mut new: BlobValue<String>) -> BlobValue<String> {
     let keep = |new: &mut Option<String>, old| *new = new.take().or(old);
     match (&mut new, old) {

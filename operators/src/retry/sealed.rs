@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use paimon::CommitMessage;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use blobflow_fetch::Reason;
 
 use crate::sink::Piece;
-use blobflow_fetch::Reason;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Sealed {
@@ -24,7 +24,7 @@ impl Sealed {
     }
 }
 
-/// Amounts by the name of their counter.
+/// What to add to each counter, by name, once the commit is done.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Totals(pub BTreeMap<String, u64>);
 

@@ -1,7 +1,7 @@
-//! Fetches the wanted elements, and writes them over their groups.
+//! Fetches the NULL elements again, and writes a patch for each group.
 //!
-//! A BLOB file holds its rows in order, so bodies stay in their stages until the whole group has
-//! answered or a checkpoint comes. A group therefore gets at most one patch in a commit.
+//! A BLOB file holds its rows in order, so bodies stay staged until all of the group's fetches have
+//! ended or a checkpoint comes. A group therefore gets at most one patch in a commit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,14 +9,14 @@ use std::sync::Arc;
 use blobflow_runtime::{Load, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
+use blobflow_blob::{BlobValue, SideColumn};
+use blobflow_fetch::{Event, FetchedRow, NullPolicy, QueueSettings, Row, RowQueue};
 
 use super::columns::Plan;
 use super::groups::{Cell, Slot, Work};
 use super::patches::{Answer, OpenGroup};
 use super::sealed::{Sealed, Totals};
 use crate::sink::{Patch, Patcher};
-use blobflow_blob::{BlobValue, SideColumn};
-use blobflow_fetch::{Event, FetchedRow, NullPolicy, QueueSettings, Row, RowQueue};
 
 const PATCHES_AT_ONCE: usize = 8;
 
@@ -35,7 +35,7 @@ pub(super) struct RetryWriter {
     queue: RowQueue<Ticket>,
     events: mpsc::UnboundedReceiver<Event<Ticket>>,
     received: Vec<Event<Ticket>>,
-    /// By order of arrival.
+    /// The unfinished groups, numbered in order of arrival.
     open: BTreeMap<u64, OpenGroup>,
     arrived: u64,
     input_ended: bool,
@@ -58,7 +58,7 @@ impl RetryWriter {
         };
         Ok(Self {
             patcher: Patcher::new(plan.scan.address(), &plan.table, file_tag, context),
-            // Nobody listens once the task has ended.
+            // The send fails only after the task has ended.
             queue: RowQueue::new(session, settings, move |event| drop(report.send(event)))?,
             context: context.clone(),
             plan,

@@ -156,7 +156,7 @@ impl<T: 'static> Route<T> for Router<T> {
         if targets.is_empty() {
             return Err(RouteError::OutOfRange { index: 0, tasks: 0 }.into());
         }
-        // Senders start their rotations apart, so that a trickle is spread too.
+        // Each sender starts its rotation at another task, so that even a few records spread out.
         let turn = self.turn.unwrap_or(sender) % targets.len();
         let mut sender = Sender { index: sender, turn };
         (self.deal)(&mut sender, records, targets)?;

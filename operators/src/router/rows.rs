@@ -5,9 +5,9 @@ use std::hash::Hash;
 use arrow_array::{ArrayRef, RecordBatch, UInt64Array};
 use arrow_select::take::take_record_batch;
 use blobflow_runtime::{Keys, task_for_key};
+use blobflow_columns::batch::row_keys;
 
 use super::{RouteError, Router};
-use blobflow_columns::batch::row_keys;
 
 impl Router<RecordBatch> {
     /// Slices each batch evenly over the tasks, without copying.

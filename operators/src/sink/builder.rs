@@ -1,4 +1,4 @@
-//! The BLOB sink as users set it up.
+//! `BlobSink`: its builder methods, and how it joins a job.
 
 mod table_columns;
 
@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
-use blobflow_runtime::{
-    BoxError, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError, async_trait,
-};
+use blobflow_runtime::{BoxError, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError, async_trait};
+use blobflow_blob::Descriptor;
+use blobflow_fetch::{ColumnTransform, Fetcher, Transform};
+use blobflow_table::Table;
 
 use super::committer::Coordination;
 use super::destination::Destination;
@@ -22,9 +23,6 @@ use super::write::routed::RoutedWriter;
 use super::write::sealed::SealedFiles;
 use super::write::writer::BlobWriter;
 use crate::router::Router;
-use blobflow_blob::Descriptor;
-use blobflow_fetch::{ColumnTransform, Fetcher, Transform};
-use blobflow_table::Table;
 
 /// Fetches each row's objects and commits them, with the row, to a Paimon table.
 ///
@@ -46,9 +44,8 @@ use blobflow_table::Table;
 /// # Ok(()) }
 /// ```
 ///
-/// Besides the fetcher's counters it keeps `historical.rows`, `written.rows`,
-/// `committed.rows`, `committed.bytes`,
-/// `committed.null.REASON` and `snapshot`.
+/// Besides the fetcher's counters it keeps `historical.rows`, `written.rows`, `committed.rows`,
+/// `committed.bytes`, `committed.null.REASON` and `snapshot`.
 #[must_use]
 pub struct BlobSink {
     settings: Settings,
@@ -83,10 +80,11 @@ impl BlobSink {
         Self { settings, destination: None, coordination: None }
     }
 
-    /// Declares this job one of `count` shards that share the name `job`, or with 1, the whole of it.
+    /// Declares this job one of `count` shards that share the name `job`. An unsharded job passes
+    /// 1.
     ///
-    /// The table records the first count for each name. Another would split the input differently
-    /// and repeat rows, so it is refused.
+    /// The table records the first count for each name. A different count is refused, because it
+    /// would split the input differently and repeat rows.
     pub fn one_of_shards(mut self, job: impl Into<String>, count: usize) -> Self {
         self.settings.shards = Some((job.into(), count));
         self
@@ -198,20 +196,20 @@ impl BlobSink {
     }
 
     /// Reads each row's kind from this column: `+I` or `+U` (or NULL) writes the row, and `-D` or
-    /// `-U` deletes its key. The default is the table's `rowkind.field`.
+    /// `-U` deletes its key. If the table has a `rowkind.field`, that column is used instead.
     pub fn row_kind(mut self, column: impl Into<String>) -> Self {
         self.settings.row_kind = Some(column.into());
         self
     }
 
-    /// Retires old partitions, whose rows then share the historical target.
+    /// Retires old partitions, whose late rows then share one writer. See [`Retention`].
     pub fn retention(mut self, retention: Retention) -> Self {
         self.settings.retention = Some(retention);
         self
     }
 
-    /// How many partitions may have files open at once, over all tasks. The historical target has
-    /// as many again. The default is 16.
+    /// How many partitions may have files open at once, over all tasks. Retired partitions get as
+    /// many again. The default is 16.
     pub fn open_writers(mut self, partitions: usize) -> Self {
         self.settings.open_writers = partitions;
         self
@@ -245,12 +243,12 @@ impl BlobSink {
     }
 }
 
-/// For a sink of a user's own that wraps this one.
+/// Ends the error that a user's own sink gets if it wraps this one and so bypasses `connect`.
 const NEEDS_ROUTER: &str = "needs the sink's router; give the `BlobSink` itself to `Stream::sink`";
 
 impl BlobSink {
     async fn start(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        // The last attempt's lock must go first.
+        // Release the last attempt's lock before taking it again.
         self.coordination = None;
         self.coordination =
             Some(Coordination::recover(self.destination().clone(), recovery).await?);
@@ -266,8 +264,8 @@ impl BlobSink {
 impl Sink for BlobSink {
     type Writer = BlobWriter;
 
-    /// Puts the sink's own router in the place of a route that only spreads rows, and in front of a
-    /// table that cannot do without it.
+    /// Adds the sink's own router where needed. It replaces a preceding route that only spreads
+    /// rows, and a primary key or a retention always needs it.
     fn connect(self, name: &str, stream: Stream<RecordBatch>) {
         let (parallelism, has_key) = (stream.parallelism(), !self.settings.primary_key.is_empty());
         match stream.before_spread() {

@@ -1,16 +1,16 @@
-//! The sink's side in the coordinator: recovery, commits, and the life of partitions.
+//! The part of the sink that runs in the coordinator: recovery, commits and retiring partitions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use blobflow_runtime::{Recovery, Snapshot, TaskContext, TaskError};
 use serde::{Deserialize, Serialize};
+use blobflow_table::{Committer, KeyWriter, TableError};
 
 use super::destination::Destination;
 use super::error::SinkError;
 use super::routing::lifecycle::Lifecycle;
 use super::write::sealed::SealedFiles;
-use blobflow_table::{Committer, KeyWriter, TableError};
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -68,7 +68,8 @@ impl Coordination {
             key_writer = Some(KeyWriter::claim(&settings.table, recovery.commit_user()).await?);
         }
         committer.repair().await?;
-        // A writer of the last attempt may have added entries after its overlay ended.
+        // Clear the overlay: a writer of the last attempt may have added entries after the last
+        // reset.
         settings.overlay.iter().for_each(|layers| drop(layers.send_replace(Default::default())));
         destination.committed.send_replace(recovery.epoch());
         destination.file_tag.send_replace(blobflow_table::files::file_tag(recovery.commit_user()));
@@ -77,8 +78,9 @@ impl Coordination {
         Ok(this)
     }
 
-    /// Refuses to fill a column from another source than the job's committed rows came from. It
-    /// runs after the recovery commit, so that a job that stored nothing can be corrected.
+    /// Refuses to fill a BLOB column from a different source column than the job's committed rows
+    /// used. It runs after the recovery commit, and a job that has stored nothing may still change
+    /// it.
     pub(super) fn check_sources(&mut self) -> Result<(), SinkError> {
         for column in &self.destination.settings.columns {
             let (target, source) = (column.target.to_lowercase(), column.source.to_lowercase());

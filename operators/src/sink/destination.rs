@@ -6,14 +6,15 @@ use std::sync::{Arc, OnceLock};
 use arrow_schema::Schema;
 use blobflow_runtime::TaskError;
 use tokio::sync::{OnceCell, watch};
+use blobflow_table::TableError;
 
 use super::plan::Plan;
 use super::routing::lifecycle::RouteTable;
 use super::schema;
 use super::settings::Settings;
-use blobflow_table::TableError;
 
-/// Notices travel through it, outside the data channels, which may be full.
+/// Shared state, through which notices such as a new route table bypass the data channels, which
+/// may be full.
 pub(super) struct Destination {
     pub settings: Settings,
     pub routes: watch::Sender<Arc<RouteTable>>,
@@ -34,7 +35,7 @@ impl Destination {
         Arc::new(Self { settings, routes, committed, file_tag, blocked_routers, plan, birth })
     }
 
-    /// The first call creates or checks the table.
+    /// The plan for writing `input`. The first call creates or checks the table.
     pub(super) async fn plan(&self, input: &Schema) -> Result<&Arc<Plan>, TaskError> {
         let make = async || {
             let address = &self.settings.table;

@@ -1,9 +1,9 @@
 //! Writes rows and the bytes that they point to into a Paimon table, exactly once.
 //!
 //! ```text
-//! dispatcher ─▶ writer: queue ─▶ fetch ─▶ appender thread ─▶ .blob files ─┐
-//!     ▲                 └─ pending of rows ─────────────▶ Parquet files ──┴─▶ committer
-//!     └──────────────────────── route table ◀────────────────────────────────────┘
+//! router ─▶ writer ─▶ RowQueue ─▶ appender thread ─▶ .blob files ─┐
+//!   ▲         └─ pending rows ───────────────────▶ Parquet files ─┴─▶ committer
+//!   └──────────────────────── route table ◀───────────────────────────────┘
 //! ```
 
 mod builder;

@@ -7,20 +7,20 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::{ArrowError, Schema, SchemaRef};
 use blobflow_runtime::TaskError;
 use tokio::sync::watch;
-
-use crate::lookup::index::View;
 use blobflow_columns::batch::row_keys;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::convert;
 use blobflow_table::ReadError;
 
-/// How many entries one hold of the lock evicts.
+use crate::lookup::index::View;
+
+/// How many entries are evicted before the lock is released for lookups.
 const EVICTION_STEP: usize = 256;
 
 type Key = Box<[u8]>;
 
 struct Entry {
-    /// The epoch whose commit puts it into the table.
+    /// The epoch whose commit puts this entry into the table.
     epoch: u64,
     /// `None` is a tombstone.
     row: Option<(Arc<RecordBatch>, usize)>,
@@ -60,8 +60,9 @@ pub enum OverlayError {
 }
 
 impl Overlay {
-    /// For each row of `keys`, which holds the partition and primary-key columns, the key's row in
-    /// the table's columns. BLOBs are descriptors. It waits while the job starts or restarts.
+    /// Finds the current row of each key, in the table's columns and with BLOBs as descriptors.
+    /// `keys` holds the partition and primary-key columns. The call waits while the job starts or
+    /// restarts.
     ///
     /// ```
     /// # use arrow_array::RecordBatch;
@@ -143,7 +144,7 @@ pub(super) fn record(
 }
 
 impl Layers {
-    /// False once nothing at or below the watermark is left.
+    /// Evicts some entries of epochs up to `watermark`. Returns false if none were left.
     pub fn evict_some(&mut self, watermark: u64) -> bool {
         let Some(mut oldest) = self.keys_by_epoch.first_entry().filter(|it| *it.key() <= watermark)
         else {

@@ -10,7 +10,8 @@ use super::overlay::{Layers, key_schema};
 use super::plan::check_overlay;
 use crate::lookup::index::TableIndex;
 
-/// Moves the table's layer to each new snapshot, and only then evicts what that snapshot covers.
+/// Refreshes the overlay's table index after each commit, and only then evicts the entries that the
+/// index now covers.
 pub(super) async fn follow(
     destination: Arc<Destination>,
     context: TaskContext,
@@ -46,7 +47,7 @@ pub(super) async fn follow(
     }
 }
 
-/// What an attempt did not commit is gone with it.
+/// Clears the overlay when an attempt ends, because its uncommitted rows are lost.
 struct ResetOnDrop<'a>(&'a watch::Sender<Layers>);
 
 impl Drop for ResetOnDrop<'_> {

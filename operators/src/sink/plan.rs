@@ -1,7 +1,8 @@
-//! How input columns, fetched bytes and columns map onto the table's columns.
+//! How input columns, fetched bytes and side columns map onto the table's columns.
 //!
 //! Rows are first brought into the *working schema*: the table's plain columns in the table's
-//! types, then the input columns that only steer the sink. Checkpoints hold rows in that form.
+//! types, then the input columns that the sink reads but does not store. Checkpoints hold rows in
+//! that form.
 
 use std::sync::Arc;
 
@@ -10,19 +11,18 @@ use arrow_array::{Array, Int8Array, RecordBatch, new_null_array};
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use blobflow_runtime::TaskError;
 use paimon::spec::RowKind;
-
-use super::schema::expect_partition_type;
-use super::settings::Settings;
-use super::{Detail, SinkError, Staging};
 use blobflow_blob::{Layout, SideColumn, TRANSFORM_OPTION, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::{convert, fits, not_null};
-use blobflow_fetch::ColumnReader;
-use blobflow_fetch::{ColumnTransform, Fetcher, NullPolicy};
+use blobflow_fetch::{ColumnReader, ColumnTransform, Fetcher, NullPolicy};
 use blobflow_table::holds_blobs;
 
-/// A BLOB column that the sink fills. Numbers are places in the working schema.
+use super::schema::expect_partition_type;
+use super::settings::Settings;
+use super::{Detail, SinkError, Staging};
+
+/// A BLOB column that the sink fills. The numbers are column indexes in the working schema.
 pub(super) struct BlobColumn {
     pub field: Field,
     pub source: usize,
@@ -35,13 +35,13 @@ pub(super) struct BlobColumn {
 #[derive(Clone, Copy)]
 pub(super) enum Fill {
     Working(usize),
-    /// By number in [`Plan::blobs`].
+    /// An index into [`Plan::blobs`].
     Blob(usize),
-    /// Beside that BLOB column.
+    /// A side column of the BLOB column with this index.
     Side(usize, SideColumn),
-    /// The nth column of that BLOB column's transform.
+    /// A BLOB column's index, and the index of a column of its transform.
     Transformed(usize, usize),
-    /// By number in [`Plan::references`].
+    /// An index into [`Plan::references`].
     Reference(usize),
     /// A BLOB column that nothing fills.
     Null,
@@ -53,7 +53,7 @@ pub(super) struct Plan {
     pub policy: NullPolicy,
     pub working: SchemaRef,
     pub blobs: Vec<BlobColumn>,
-    /// Columns of `blob-descriptor-field`.
+    /// The columns in `blob-descriptor-field`, which store a descriptor and fetch nothing.
     pub references: Vec<BlobColumn>,
     pub columns: Vec<(Field, Fill)>,
     pub partition_columns: Vec<usize>,
@@ -217,7 +217,8 @@ impl Plan {
         self.columns.iter().any(|(column, _)| column.name() == field.name())
     }
 
-    /// The BLOB columns that get files of NULLs. Other engines cannot read rows that no file covers.
+    /// The BLOB columns that nothing fills. They get files of NULLs, because other engines cannot
+    /// read rows that no file covers.
     pub(super) fn unfilled_blobs(&self) -> impl Iterator<Item = &Field> {
         let references = self.table.schema().core_options().blob_descriptor_fields();
         let unfilled =
@@ -236,7 +237,8 @@ impl Plan {
             let problem = match column::position(&self.working, field.name()) {
                 Some(at) if given[at].replace(values).is_none() => continue,
                 Some(_) => "the input has it twice",
-                // Saved rows have every plain column, and this run may fill one that theirs did not.
+                // Rows from a checkpoint can have an all-NULL column that the sink did not fill
+                // then.
                 None if self.is_in_table(field) && values.null_count() == values.len() => continue,
                 None if self.is_in_table(field) => "the sink fills it, so drop it from the input",
                 None if field.metadata().contains_key(column::OPTIONAL) => continue,

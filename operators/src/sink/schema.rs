@@ -4,14 +4,13 @@ use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::TaskError;
 use paimon::arrow::arrow_to_paimon_type;
 use paimon::spec::{self, ArrayType, BlobType, MapType};
-
-use super::SinkError;
-use super::settings::Settings;
 use blobflow_blob::{HASH_OPTION, Layout, SOURCE_OPTION, TRANSFORM_OPTION, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::storable;
-use blobflow_fetch::ColumnReader;
-use blobflow_fetch::Fetcher;
+use blobflow_fetch::{ColumnReader, Fetcher};
+
+use super::SinkError;
+use super::settings::Settings;
 
 /// The Parquet writer takes about 30 KB of memory for each column.
 const MOST_COLUMNS: usize = 4096;
@@ -148,7 +147,7 @@ pub(super) fn warn_of_differences(settings: &Settings, table: &paimon::Table) {
     let sources = settings.columns.iter().map(|it| (SOURCE_OPTION, &it.target, &it.source));
     let hashes = settings.hashes.iter().map(|(target, hashes)| (HASH_OPTION, target, hashes));
     let given: Vec<_> = sources.chain(hashes).collect();
-    for (prefix, flag) in
+    for (prefix, setting) in
         [(SOURCE_OPTION, "`BlobSink::fetch`"), (HASH_OPTION, "`BlobSink::verify_hash`")]
     {
         let recorded = options.iter().filter_map(|(key, it)| Some((key.strip_prefix(prefix)?, it)));
@@ -158,7 +157,7 @@ pub(super) fn warn_of_differences(settings: &Settings, table: &paimon::Table) {
             };
             if !given.iter().any(is_same) {
                 tracing::warn!(
-                    "the table was created with {flag} {column}:{blob}, and this run is not"
+                    "the table was created with {setting} {column}:{blob}, and this run is not"
                 );
             }
         }

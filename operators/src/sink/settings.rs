@@ -5,14 +5,14 @@ use std::sync::Arc;
 use arrow_schema::SchemaRef;
 use blobflow_runtime::BoxError;
 use tokio::sync::watch;
-
-use super::error::SinkError;
-use super::overlay::Layers;
-use super::routing::retention::Retention;
 use blobflow_blob::{Descriptor, Layout, SideColumn};
 use blobflow_columns::column;
 use blobflow_fetch::{ColumnTransform, Fetcher};
 use blobflow_table::Table;
+
+use super::error::SinkError;
+use super::overlay::Layers;
+use super::routing::retention::Retention;
 
 /// Where a body waits until it is known to be whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,7 +90,7 @@ impl Settings {
         can_fail.then_some(SideColumn::Error).into_iter().chain(details).collect()
     }
 
-    /// Refuses what no table could make right.
+    /// Refuses settings that are wrong whatever the table is.
     pub(super) fn check(&self) -> Result<(), SinkError> {
         if self.columns.is_empty() {
             return Err(SinkError::refused(

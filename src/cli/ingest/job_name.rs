@@ -10,7 +10,7 @@ use super::Flags;
 use crate::cli::Exit;
 
 impl Flags {
-    /// The name that all shards share.
+    /// The job's name, without the suffix of a shard.
     pub(super) async fn job_name(&self, table: &Table, files: &Files) -> Result<String, Exit> {
         if let Some(name) = &self.job {
             return Ok(name.clone());
@@ -33,7 +33,8 @@ impl Flags {
         Ok(name)
     }
 
-    /// Lists that have moved derive a new name, under which every row would be written again.
+    /// Looks for a job that began the same lists at another path. Moved lists get a new derived
+    /// name, under which every row would be written again.
     async fn name_by_content(
         &self,
         derived: &str,

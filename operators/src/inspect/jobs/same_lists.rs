@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex};
 
 use blobflow_runtime::{JobState, StateError, StateStore};
 use futures::{StreamExt, TryStreamExt, stream};
+use blobflow_lists::{Comparison, Files, FilesPosition, ListError, Overlap};
+use blobflow_storage::{Object, Storage, as_url, io_error};
 
 use super::{JobStatus, Phase};
 use crate::inspect::{AT_ONCE, InspectError, Inspector};
 use crate::sink::BlobWriter;
-use blobflow_lists::{Comparison, Files, FilesPosition, ListError, Overlap};
-use blobflow_storage::{Object, Storage, as_url, io_error};
 
 /// The folder that holds a folder of state for each job.
 enum StateRoot {
@@ -21,16 +21,17 @@ enum StateRoot {
 }
 
 impl Inspector {
-    /// The job of this table that a new job named `name` would repeat if it read `files`.
+    /// Finds the job whose rows a new job named `name` would write again if it read `files`.
     ///
-    /// That is one which has begun only lists with the content of these, wherever they lay. An
-    /// unfinished one is preferred. Only its `name`, which all its shards share, and its `phase`
-    /// are set: `Finished` if every shard has, else `Interrupted`. If `name` has begun, it is no
-    /// new job, and the result is `None`.
+    /// A job matches if each list that it has begun has the same content as one of `files`, at any
+    /// path. An unfinished job is preferred. The result has only `name`, which all its shards
+    /// share, and `phase`: `Finished` if every shard has finished, else `Interrupted`. It is `None`
+    /// if the job `name` has begun already.
     ///
-    /// It knows the jobs that called [`one_of_shards`](crate::sink::BlobSink::one_of_shards) and
-    /// keep their state as the command does: in the first [`state_dir`](Self::state_dir), which
-    /// `storage` reaches if it is a URL, or else in the table's folder.
+    /// The search covers the jobs that called
+    /// [`one_of_shards`](crate::sink::BlobSink::one_of_shards) and keep their state as the command
+    /// does: in the first [`state_dir`](Self::state_dir), or else in the table's folder. `storage`
+    /// opens a `state_dir` that is a URL.
     pub async fn job_with_same_lists(
         &self,
         name: &str,
@@ -56,7 +57,7 @@ impl Inspector {
         Ok(same.into_iter().flatten().min_by_key(|job| job.phase == Phase::Finished))
     }
 
-    /// The job, if some shard has begun these lists and none has begun others.
+    /// Returns the job `name` if one of its shards has begun these lists and none has begun others.
     async fn compare(
         &self,
         name: String,
@@ -94,7 +95,7 @@ impl Inspector {
             has_begun |= overlap != Overlap::Empty;
             has_finished &= match root {
                 StateRoot::Local(_) => Phase::of(&state) == Phase::Finished,
-                // A run leaves no note of its end in a bucket.
+                // State in a bucket has no `finished` marker, so judge by the last checkpoint.
                 StateRoot::Bucket(_) => {
                     overlap == Overlap::WhollyRead
                         && !state.has_pending_commit()
@@ -123,7 +124,7 @@ impl StateRoot {
         }
     }
 
-    /// State that is damaged counts as none, so that it does not hold up every new job.
+    /// Reads a job's state. Damaged state counts as none, so that it does not block every new job.
     async fn read(&self, name: &str) -> io::Result<Option<JobState>> {
         let (folder, _copy) = match self {
             Self::Local(root) => (root.join(name), None),
@@ -140,11 +141,11 @@ impl StateRoot {
     }
 }
 
-/// The last checkpoint of state in a bucket, as a local state folder has it. Opening the state
-/// itself would fence a live run.
+/// Copies a job's last checkpoint from a bucket into a temporary state folder. Opening the state in
+/// the bucket would fence a live run.
 async fn local_copy(state: &Object) -> io::Result<tempfile::TempDir> {
     let copy = tempfile::tempdir()?;
-    // `checkpoint-RUN-RANDOM-EPOCH`, of which the greatest counts.
+    // Names are `checkpoint-RUN-RANDOM-EPOCH`, and the greatest is the latest.
     let order = |name: &str| -> Option<[u64; 3]> {
         let mut parts = name.strip_prefix("checkpoint-")?.split('-');
         let mut next = |radix| u64::from_str_radix(parts.next()?, radix).ok();

@@ -1,4 +1,4 @@
-//! Columns as one string of bytes a row, and back.
+//! Encodes each row of some columns as one byte string, and decodes it again.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ impl Codec {
         Ok(Self { columns, converter: RowConverter::new(fields.collect())?, types })
     }
 
-    /// Encodes this codec's columns out of all of the schema's.
+    /// Picks this codec's columns from `all` the schema's, and encodes them.
     pub fn pick(&self, all: &[ArrayRef]) -> Result<Rows, ArrowError> {
         self.encode(&self.columns.iter().map(|&column| all[column].clone()).collect::<Vec<_>>())
     }

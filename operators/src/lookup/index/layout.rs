@@ -3,13 +3,11 @@
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray};
 use arrow_schema::{ArrowError, SchemaRef};
 use blobflow_runtime::task_for_key;
+use blobflow_table::{Resolver, Scan, ReadError, find_column};
 
 use super::codec::Codec;
 use super::sorter::Sorter;
 use super::store::{DELETE, MOVE, POINTER, PUT, ROW};
-use blobflow_table::Resolver;
-use blobflow_table::Scan;
-use blobflow_table::{ReadError, find_column};
 
 /// What tells apart the rows that share a lookup key.
 #[derive(Debug)]
@@ -33,7 +31,7 @@ pub(crate) struct Share {
 pub(super) struct Layout {
     pub schema: SchemaRef,
     pub keys: Codec,
-    /// The other columns. A match's key is the probe's, so it is not stored twice.
+    /// The columns other than the key. A match takes its key from the probe.
     pub values: Codec,
     pub identity: Identity,
 }
@@ -74,7 +72,7 @@ impl Layout {
         Ok(Self { schema, keys, values, identity })
     }
 
-    /// Which rows the index holds, as opposed to deletes and other tasks' rows.
+    /// Marks the rows that the index holds: not deletes, and not other tasks' rows.
     pub fn held(
         &self,
         rows: &RecordBatch,
@@ -96,8 +94,8 @@ impl Layout {
         Ok(held.into())
     }
 
-    /// Adds the edits for some rows. `first_ordinal` numbers them, and `are_changes` says that
-    /// they may replace others.
+    /// Adds the store edits for some rows, which are numbered from `first_ordinal`. `are_changes`
+    /// says that they may replace earlier rows.
     pub fn edit(
         &self,
         edits: &mut Sorter,

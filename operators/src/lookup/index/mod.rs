@@ -1,4 +1,4 @@
-//! A table's rows by key, on local disk, kept up with the table's snapshots.
+//! An index of a table's rows by key, on local disk, which follows the table's snapshots.
 
 mod codec;
 mod layout;
@@ -19,15 +19,13 @@ use blobflow_runtime::{BoxError, CancellationToken, Counter};
 use futures::TryStreamExt;
 use paimon::DataSplit;
 use paimon::spec::MergeEngine;
+use blobflow_table::{ReadError, Resolver, Table, Change, Chunk, Scan, SnapshotMark};
 
-use blobflow_table::ReadError;
-use blobflow_table::Resolver;
-use blobflow_table::Table;
-use blobflow_table::{Change, Chunk, Scan, SnapshotMark};
 use layout::Layout;
-pub(crate) use layout::Share;
 use sorter::{RUN_BYTES, Sorter};
 use store::Store;
+
+pub(crate) use layout::Share;
 pub(crate) use view::{Matches, View};
 
 pub(crate) const DEFAULT_MEMORY: usize = 256 << 20;
@@ -48,7 +46,7 @@ pub(crate) struct Settings {
     pub progress: Progress,
 }
 
-/// Counts that only rise.
+/// The counters of an index's loads and refreshes.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Progress {
     pub files_planned: Counter,
@@ -110,7 +108,7 @@ impl TableIndex {
         self.settings.progress.files_read.get()
     }
 
-    /// The index as of the last refresh. Its probes can run beside the next one.
+    /// The index as of the last refresh. It can be probed while the next refresh runs.
     pub(crate) fn view(&self) -> Option<Arc<View>> {
         self.view.clone()
     }
@@ -145,7 +143,7 @@ impl TableIndex {
         Ok((self.mark.id > 0).then_some(self.mark.id))
     }
 
-    /// Applies the new snapshots, or gives the reason why only a whole load will do.
+    /// Applies the new snapshots. The inner error says why the whole table must be loaded instead.
     async fn catch_up(&mut self) -> Result<Result<(), &'static str>, ReadError> {
         let Some(view) = self.view.clone() else { return Ok(Err("the first load")) };
         let latest = self.scan.check_history(&self.mark).await?;
@@ -211,7 +209,7 @@ impl TableIndex {
                     let rows = progress.rows_cached.get();
                     tracing::info!(files = read, of, rows, "loading a lookup cache");
                 }
-                // Decoding seldom waits, and a cancellation is seen only at a wait.
+                // Decoding seldom awaits, so yield to let a cancellation take effect.
                 tokio::task::yield_now().await;
             }
             progress.files_read.add(files(part));

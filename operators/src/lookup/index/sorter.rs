@@ -1,7 +1,7 @@
 //! Sorts more entries than fit in memory.
 //!
 //! A B-tree that is larger than its cache rewrites a page for every key that arrives out of order.
-//! In order, it writes each page once and fills it.
+//! With sorted keys it writes each page once and fills it.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -15,7 +15,7 @@ use std::path::PathBuf;
 pub(super) const RUN_BYTES: usize = 32 << 20;
 const READ_BUFFER: usize = 16 << 10;
 
-/// Entries with equal keys keep the order in which they were pushed.
+/// An external merge sort. Entries with equal keys keep the order in which they were pushed.
 pub(super) struct Sorter {
     dir: PathBuf,
     run_bytes: usize,
@@ -130,7 +130,7 @@ fn read_part(input: &mut impl Read, part: &mut Vec<u8>) -> io::Result<()> {
     input.read_exact(part)
 }
 
-/// A position of its own in a shared file.
+/// Reads a shared file from an offset, without moving the file's cursor.
 struct At<'a> {
     file: &'a File,
     offset: u64,

@@ -14,9 +14,9 @@ const ENTRIES: TableDefinition<&[u8], &[u8]> = TableDefinition::new("entries");
 
 pub(super) type Entries = ReadOnlyTable<&'static [u8], &'static [u8]>;
 
-/// Starts the key of a row: then come its lookup key, and what tells it from others of that key.
+/// The first byte of a row's key. The lookup key follows, and then the row's `Identity`.
 pub(super) const ROW: &[u8] = &[0];
-/// Starts the key of a pointer: then comes a primary key. The value is the key of its row.
+/// The first byte of a pointer's key. A primary key follows. The value is the key of that row.
 pub(super) const POINTER: &[u8] = &[1];
 
 // An edit is a sorter entry whose value starts with one of these.
@@ -27,7 +27,7 @@ pub(super) const DELETE: &[u8] = &[1];
 /// Replaces a pointer's row. The rest is the u64 size of the row's key, that key, and the row.
 pub(super) const MOVE: &[u8] = &[2];
 
-/// The file goes when the store is dropped.
+/// A redb database in a temporary file, which is deleted on drop.
 pub(super) struct Store {
     database: Database,
     file: NamedTempFile,
@@ -41,7 +41,7 @@ impl Store {
         Ok(Self { database, file })
     }
 
-    /// Applies all edits or none, and gives the entries as they then are.
+    /// Applies all edits or none, and returns a read-only view of the result.
     pub fn apply(&self, edits: Sorter, abandoned: &CancellationToken) -> Result<Entries, BoxError> {
         let transaction = self.database.begin_write()?;
         let mut entries = transaction.open_table(ENTRIES)?;
@@ -72,13 +72,13 @@ impl Store {
         Ok(self.database.begin_read()?.open_table(ENTRIES)?)
     }
 
-    /// The disk space in use. The file is sparse, so its length says more.
+    /// The disk space in use. The file is sparse, so its length would overstate that.
     pub fn disk_bytes(&self) -> std::io::Result<u64> {
         Ok(self.file.as_file().metadata()?.blocks() * 512)
     }
 }
 
-/// A cache never outlives its process, so waiting for the disk would buy nothing.
+/// A redb backend that skips fsync, because a cache never outlives its process.
 #[derive(Debug)]
 struct Unsynced(File);
 

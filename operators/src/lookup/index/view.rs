@@ -8,10 +8,10 @@ use arrow_row::Rows;
 use arrow_select::take::take;
 use blobflow_runtime::BoxError;
 use redb::ReadableTable;
+use blobflow_table::ReadError;
 
 use super::layout::{Identity, Layout};
 use super::store::{Entries, ROW, Store};
-use blobflow_table::ReadError;
 
 /// An index as of one snapshot. Later refreshes neither change it nor wait for it.
 pub(crate) struct View {
@@ -24,7 +24,7 @@ pub(crate) struct View {
 /// The rows that match a batch of keys, in the order of the keys.
 #[derive(Debug)]
 pub(crate) struct Matches {
-    /// In the index's schema.
+    /// The matching rows, in the index's schema.
     pub rows: RecordBatch,
     /// For each row, the position of its key.
     pub keys: UInt32Array,

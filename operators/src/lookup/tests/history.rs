@@ -4,11 +4,11 @@ use std::fs;
 use std::time::Duration;
 
 use blobflow_runtime::{FailPoints, Source, TaskContext, TaskError};
+use blobflow_blob::Descriptor;
 
 use super::*;
 use crate::lookup::{ReadError, Resolver};
 use crate::source::TableSource;
-use blobflow_blob::Descriptor;
 
 impl Fixture {
     async fn overwrite(&self, rows: &[Row]) {

@@ -1,10 +1,11 @@
 use std::collections::BTreeMap;
 
+use blobflow_blob::Descriptor;
+use blobflow_table::Scan;
+
 use super::*;
 use crate::lookup::Resolver;
 use crate::lookup::index::{Progress, Settings, Share};
-use blobflow_blob::Descriptor;
-use blobflow_table::Scan;
 
 fn by_id(index: &TableIndex, ids: impl IntoIterator<Item = i64>) -> Vec<Row> {
     rows_of(index.probe(&[numbers(ids)]).unwrap())

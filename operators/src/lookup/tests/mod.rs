@@ -12,9 +12,9 @@ use arrow_schema::{DataType as Arrow, Field};
 use paimon::CommitMessage;
 use paimon::spec::{BigIntType, BlobType, DataType, Schema, VarCharType};
 use tempfile::TempDir;
+use blobflow_table::Table;
 
 use super::index::{Matches, TableIndex};
-use blobflow_table::Table;
 
 /// `day`, `id`, `tag` and `image`. A row without an image is a delete in a primary-key table.
 type Row = (String, i64, i64, Option<Vec<u8>>);

@@ -1,9 +1,9 @@
 //! The columns that an existing table expects of the sink's input.
 
 use arrow_schema::SchemaRef;
+use blobflow_table::{TableError, holds_blobs};
 
 use super::BlobSink;
-use blobflow_table::{TableError, holds_blobs};
 
 impl BlobSink {
     /// The table's columns other than BLOBs, or `None` if it does not exist yet.

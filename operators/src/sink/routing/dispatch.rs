@@ -7,15 +7,15 @@ use std::sync::Arc;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
 use blobflow_runtime::{Route, TaskError, task_for_key};
+use blobflow_columns::batch::row_keys;
 
 use super::lifecycle::{Phase, RouteTable, Target};
 use super::partition::{Namer, Partition};
 use crate::router::Router;
 use crate::sink::destination::Destination;
 use crate::sink::plan::Plan;
-use blobflow_columns::batch::row_keys;
 
-/// The cache of partitions starts again at this size.
+/// The cache of partitions is cleared at this size.
 const MOST_CACHED: usize = 4096;
 
 /// Rows in the working schema, for one task.
@@ -32,7 +32,7 @@ impl RoutedBatch {
     }
 }
 
-/// The rows of a routed that share an original partition.
+/// The rows of a [`RoutedBatch`] that belong to one partition.
 pub(crate) struct PartitionSlice {
     pub target: Target,
     pub partition: Arc<Partition>,
@@ -45,10 +45,10 @@ pub(crate) struct Dispatcher {
     tasks: usize,
     routes: Arc<RouteTable>,
     namer: Namer,
-    /// By the bytes of the partition columns, so that routing a row is one lookup.
+    /// Keyed by the encoded partition columns, so that routing a row is one lookup.
     cache: HashMap<Box<[u8]>, Arc<Place>>,
     spread: Router<RecordBatch>,
-    /// The one partition of a table without any. Shared, so that it compares by address.
+    /// The only partition of an unpartitioned table. It is shared, so it compares by address.
     whole_table: Arc<Partition>,
 }
 
@@ -81,7 +81,7 @@ impl Dispatcher {
         })
     }
 
-    /// Whether `routes` is new.
+    /// Switches to `routes`, and returns whether they are a new version.
     pub(crate) fn adopt(&mut self, routes: Arc<RouteTable>) -> bool {
         let is_new = routes.version != self.routes.version;
         if is_new {
@@ -96,7 +96,8 @@ impl Dispatcher {
         self.plan.partition_columns.is_empty() && !self.plan.has_key()
     }
 
-    /// Rows of freezing partitions go to `held`, or without it to their own target.
+    /// Splits a batch by task. Rows of freezing partitions go to `held`, or to the live target if
+    /// `held` is `None`.
     pub(crate) fn dispatch(
         &mut self,
         batch: &RecordBatch,
@@ -146,8 +147,8 @@ impl Dispatcher {
         Ok(shares.map(ship).collect())
     }
 
-    /// A partition stays with one task, whichever target writes it. That gives the fewest files and
-    /// keeps each key in order. Without partitions, the key chooses the task.
+    /// Groups rows by partition, or by key if the table has no partitions. A partition stays with
+    /// one task, even once retired, which gives the fewest files and keeps each key in order.
     fn group(&mut self, rows: &RecordBatch) -> Result<Vec<Group>, TaskError> {
         let plan = self.plan.clone();
         let by_key = plan.partition_columns.is_empty();

@@ -1,7 +1,8 @@
-//! A partition's way from Active through Freezing to Retired, as pure state.
+//! The state machine that takes a partition from Active through Freezing to Retired. It does no
+//! I/O.
 //!
-//! Partitions expire in the order of their ends, so two rising horizons stand for all of them, and
-//! the state does not grow with the number of old partitions.
+//! Partitions expire in the order in which their time spans end. So two rising timestamps,
+//! `frozen_until` and `retired_until`, describe them all, and the state does not grow with age.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,16 +19,16 @@ pub(crate) enum Phase {
     Retired,
 }
 
-/// Who writes a row.
+/// Which of a task's two write queues takes a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Target {
-    /// The partition's own writer.
+    /// The queue for partitions that are not retired.
     Live,
-    /// The one that all retired partitions share.
+    /// The queue that all retired partitions share, with a smaller share of fetches and memory.
     Historical,
 }
 
-/// A writer's word, at a barrier, on the rows that one target took for one original partition.
+/// A writer's report, at a barrier, on the rows that one target took for one partition.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Acknowledgement {
     pub target: Target,
@@ -37,14 +38,14 @@ pub(crate) struct Acknowledgement {
     pub unfinished: u64,
 }
 
-/// What routers need to know. Only the coordinator changes it.
+/// Tells routers each partition's phase. Only the coordinator changes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RouteTable {
     pub version: u64,
     pub zone: String,
     frozen_until: Option<i64>,
     retired_until: Option<i64>,
-    /// Behind `retired_until`, but with rows that their own writers have not finished.
+    /// Partitions old enough to retire, whose rows the live target has not finished.
     draining: BTreeSet<String>,
 }
 
@@ -67,14 +68,14 @@ impl RouteTable {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Lifecycle {
     routes: RouteTable,
-    /// The ends of partitions that have had a writer and are not retired, for the log.
+    /// The end time of each partition that has had rows and is not retired. Only the log uses it.
     known: BTreeMap<String, i64>,
 }
 
 impl Lifecycle {
     pub(crate) fn resume(saved: Option<Self>, retention: &Retention) -> Result<Self, SinkError> {
         let lifecycle = saved.unwrap_or_else(|| {
-            // No writer exists yet, so what has expired needs no handoff.
+            // A new job has no rows in flight, so expired partitions retire at once.
             let horizon = Some(retention.horizon());
             let zone = retention.zone.clone().unwrap_or_else(|| "UTC".to_owned());
             let (frozen_until, retired_until, draining) = (horizon, horizon, BTreeSet::new());
@@ -97,12 +98,12 @@ impl Lifecycle {
         &self.routes
     }
 
-    /// At a barrier. A clock that went backwards changes nothing.
+    /// Freezes the partitions that ended by `horizon`, at a barrier. An earlier horizon is ignored.
     pub(crate) fn freeze(&mut self, horizon: i64) {
         self.change(|routes| routes.frozen_until = routes.frozen_until.max(Some(horizon)));
     }
 
-    /// Once that barrier's epoch is committed.
+    /// Retires the frozen partitions that have no unfinished rows, after that barrier's commit.
     pub(crate) fn retire<'a>(&mut self, all: impl Iterator<Item = &'a Acknowledgement>) {
         let mut draining = BTreeSet::new();
         for ack in all.filter(|ack| ack.target == Target::Live) {

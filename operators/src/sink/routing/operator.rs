@@ -7,12 +7,12 @@ use arrow_array::RecordBatch;
 use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use blobflow_columns::batch::SavedRows;
 
 use super::dispatch::{Dispatcher, RoutedBatch};
 use super::lifecycle::RouteTable;
 use super::sequence::Sequences;
 use crate::sink::destination::Destination;
-use blobflow_columns::batch::SavedRows;
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -26,9 +26,9 @@ pub(crate) struct RouteOperator {
     index: usize,
     dispatcher: Option<Dispatcher>,
     sequences: Sequences,
-    /// In order of arrival within each partition.
+    /// The rows of freezing partitions, in order of arrival within each.
     held: Vec<RecordBatch>,
-    /// Restored rows have not been tried against this run's table yet.
+    /// Set while restored rows have not been routed under this run's route table.
     must_retry_held: bool,
     input_ended: bool,
     /// Whether it counts among the destination's blocked routers.
@@ -112,7 +112,7 @@ impl Operator for RouteOperator {
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
         self.set_blocked(self.load() == Load::Full || (self.input_ended && !self.held.is_empty()));
         self.sequences = Sequences::default();
-        // Without state, the next run may do without the router.
+        // Save nothing when empty, so that the next run may leave this node out.
         if !self.held.is_empty() {
             snapshot.put(&Stored::V1(SavedRows::encode(&self.held)?))?;
         }

@@ -1,4 +1,4 @@
-//! A partition's folder and the end of its time.
+//! Works out a row's partition: its folder, and when its time span ends.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -11,28 +11,28 @@ use arrow_schema::Schema;
 use blobflow_runtime::TaskError;
 use jiff::tz::TimeZone;
 use paimon::spec::is_java_whitespace_only;
+use blobflow_columns::column::{self, ColumnError};
 
 use super::retention::{Retention, TimeUnit, zone_named};
 use crate::sink::plan::Plan;
-use blobflow_columns::column::{self, ColumnError};
 
 /// The longest name that file systems take.
 const LONGEST_FOLDER_NAME: usize = 255;
 
-/// An unpartitioned table has one, with no values.
+/// A partition of the table. An unpartitioned table has one, with no values.
 #[derive(Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Partition {
     /// `KEY=VALUE/` for each column, below the table's folder.
     pub path: String,
     /// NULL and blank text share a path, and are still different partitions.
     values: Vec<Option<String>>,
-    /// The second at which its time ends, if it can expire.
+    /// The Unix time at which its time span ends, if it can expire.
     pub end: Option<i64>,
 }
 
 pub(super) struct Namer {
     plan: Arc<Plan>,
-    /// The time column's place among the partition columns.
+    /// The time column's index among the partition columns, with its unit and zone.
     time: Option<(usize, TimeUnit, TimeZone)>,
     has_warned: bool,
 }
@@ -97,7 +97,7 @@ impl Namer {
     }
 }
 
-/// Paimon's escaping, which leaves no separator in a name.
+/// Escapes a name as Paimon does, so that no path separator is left.
 fn escape(text: &str) -> String {
     text.chars().fold(String::new(), |mut escaped, letter| {
         if letter.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(letter) {

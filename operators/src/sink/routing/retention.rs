@@ -1,4 +1,4 @@
-//! When a partition's time is over.
+//! When a time partition expires.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -54,8 +54,9 @@ impl TimeUnit {
 
 /// How long a time partition keeps a writer of its own, and what happens after that.
 ///
-/// No data is ever deleted. A partition that ended longer ago than the period is retired, and its
-/// rows reach it through the historical target.
+/// No data is ever deleted. A partition that ended longer ago than the period is retired. Its late
+/// rows are still written to it, through the *historical target*: a queue that all retired
+/// partitions share, with a quarter of the fetches and memory.
 ///
 /// ```
 /// use std::time::Duration;
@@ -100,8 +101,8 @@ impl Retention {
         self
     }
 
-    /// How many rows the historical target queues, and how many may wait for a handoff, before the
-    /// input is held back. The default is 100,000.
+    /// How many rows the historical target queues, and how many may wait for their partition to
+    /// retire, before the input is held back. The default is 100,000.
     pub fn queue_rows(mut self, rows: usize) -> Self {
         self.queue_rows = rows.max(1);
         self
@@ -113,7 +114,7 @@ impl Retention {
         self
     }
 
-    /// The last second at which an expired partition may have ended.
+    /// Partitions that ended at or before this Unix time have expired.
     pub(crate) fn horizon(&self) -> i64 {
         let now = (self.clock)().duration_since(UNIX_EPOCH).unwrap_or_default();
         now.as_secs().cast_signed().saturating_sub_unsigned(self.period.as_secs())

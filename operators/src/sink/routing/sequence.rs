@@ -1,6 +1,7 @@
 //! Numbers each target's batches, so that a writer notices a repeat or a gap.
 //!
-//! Both ends start again at each barrier, which they pass at the same place in the stream.
+//! Router and writer both restart from 0 at each barrier, which they see at the same place in the
+//! stream.
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
@@ -11,7 +12,7 @@ use super::lifecycle::Target;
 use super::partition::Partition;
 use crate::sink::SinkError;
 
-/// The next number for each peer task and target. All historical rows are one target.
+/// The next number for each peer task and live partition. All historical rows share one sequence.
 #[derive(Default)]
 pub(crate) struct Sequences(HashMap<(usize, Option<Arc<Partition>>), u64>);
 
@@ -26,7 +27,7 @@ impl Sequences {
         slice.sequence = std::mem::replace(next, *next + 1);
     }
 
-    /// False for a repeat.
+    /// Checks a slice's number. Returns false for a repeat, and fails at a gap.
     pub(crate) fn accept(
         &mut self,
         sender: usize,

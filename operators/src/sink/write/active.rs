@@ -6,6 +6,10 @@ use std::sync::atomic::Ordering;
 use std::task::Poll;
 
 use blobflow_runtime::{Counter, Load, TaskContext, TaskError};
+use blobflow_columns::batch::{row_keys, row_weight};
+use blobflow_columns::pending::PendingRows;
+use blobflow_fetch::Row;
+use blobflow_storage::Unsealed;
 
 use super::appender::{Report, Ticket, WrittenRow};
 use super::finish::{Finished, Finisher};
@@ -19,10 +23,6 @@ use crate::sink::routing::dispatch::{Dispatcher, RoutedBatch};
 use crate::sink::routing::lifecycle::{Acknowledgement, Phase, Target};
 use crate::sink::routing::partition::Partition;
 use crate::sink::{Detail, overlay};
-use blobflow_columns::batch::{row_keys, row_weight};
-use blobflow_columns::pending::PendingRows;
-use blobflow_fetch::Row;
-use blobflow_storage::Unsealed;
 
 /// The memory, over all tasks, for rows that wait for their fetch. Rows that wait for their Parquet
 /// file may take half as much again.
@@ -34,7 +34,7 @@ pub(super) struct ActiveWriter {
     pub destination: Arc<Destination>,
     pub plan: Arc<Plan>,
     rules: Arc<FileRules>,
-    /// Splits rows that came without the sink's router.
+    /// Splits rows by partition when the sink runs without its router.
     pub dispatcher: Dispatcher,
     pub pending: PendingRows,
     queues: Vec<WriteQueue>,
@@ -46,7 +46,7 @@ pub(super) struct ActiveWriter {
     totals: Totals,
     written_rows: Counter,
     historical_rows: Counter,
-    /// Rows that no finished file holds, for partitions that can expire.
+    /// For each partition that can expire, how many of its rows are in no finished file yet.
     unfinished: HashMap<(Target, Arc<Partition>), u64>,
     waiting_weight: u64,
     appended_weight: u64,
@@ -96,10 +96,10 @@ impl ActiveWriter {
         let routes = self.destination.routes.borrow().clone();
         let (mut next, ids) = (0, self.pending.add(rows));
         for slice in slices {
-            // Rows between slices were repeats.
+            // Rows between slices were dropped as repeats.
             self.pending.remove(ids.start + next..ids.start + slice.rows.start as u64);
             next = slice.rows.end as u64;
-            // A batch that a stale table sent to a retired partition's own target is rerouted.
+            // A router with a stale route table may have sent a retired partition's rows as live.
             let is_retired = routes.phase(&slice.partition) == Phase::Retired;
             let target = if is_retired { Target::Historical } else { slice.target };
             if target == Target::Historical {
@@ -130,7 +130,7 @@ impl ActiveWriter {
         let is_cut_off = self.input_ended
             || self.waiting_weight > self.row_memory()
             || self.destination.blocked_routers.load(Ordering::Acquire) > 0;
-        // One full queue holds the input back from all.
+        // One full queue blocks the input, so the other queues get no more rows either.
         let full = self.queues.iter().position(|queue| queue.rows.load() == Load::Full);
         for (index, queue) in self.queues.iter_mut().enumerate() {
             queue.rows.start_rows(is_cut_off || full.is_some_and(|full| full != index));
@@ -282,7 +282,8 @@ impl ActiveWriter {
     pub(super) async fn advance(&mut self, last_sealed_epoch: u64) -> Result<(), TaskError> {
         self.handle_waiting_reports(last_sealed_epoch + 1)?;
         self.start_rows();
-        // A key's new value would lose to its old one if that is still on its way into the table.
+        // Wait for the last commit. Rows written before it would get older sequence numbers than
+        // its rows, and a key's old value would win.
         if self.plan.has_key() && *self.destination.committed.borrow() < last_sealed_epoch {
             return Ok(());
         }

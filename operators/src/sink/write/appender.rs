@@ -8,26 +8,26 @@ use blobflow_runtime::TaskError;
 use crossbeam_channel::Receiver;
 use lru::LruCache;
 use tokio::sync::mpsc::UnboundedSender;
+use blobflow_blob::BlobValue;
+use blobflow_columns::pending::RowId;
+use blobflow_fetch::{Backlog, FetchedRow, Staged};
 
 use super::segment::{ClosedFile, ColumnFiles, FileRules, Written};
 use crate::sink::SinkError;
 use crate::sink::destination::Destination;
 use crate::sink::plan::Plan;
 use crate::sink::routing::partition::Partition;
-use blobflow_blob::BlobValue;
-use blobflow_columns::pending::RowId;
-use blobflow_fetch::{Backlog, FetchedRow, Staged};
 
-/// Past this many partitions in one epoch, the least recent is closed early.
+/// Past this many partitions in one epoch, the least recently used segment is closed early.
 const MOST_SEGMENTS: usize = 16_384;
 /// Rows gather for this long, so that one wake-up and one write serve many.
 const LINGER: Duration = Duration::from_millis(2);
 
-/// Which row, and where it goes.
+/// Identifies a row and its partition while the row is fetched and written.
 pub(super) struct Ticket {
     pub id: RowId,
     pub partition: Arc<Partition>,
-    /// The memory that its columns take.
+    /// The bytes of memory that the row's columns take.
     pub weight: u64,
 }
 
@@ -64,10 +64,10 @@ pub(super) struct Appender {
     backlog: Arc<Backlog>,
     reports: UnboundedSender<Report>,
     most_open: usize,
-    /// The rows and the weight at which a segment ends.
+    /// The row count and the total row weight at which a segment ends.
     full_segment: (u64, u64),
     segments: LruCache<Arc<Partition>, Segment>,
-    /// The segments that may hold descriptors, least recent first.
+    /// The segments that may have files open, least recently used first.
     open: VecDeque<Arc<Partition>>,
     unreported: Vec<WrittenRow>,
     spent: Vec<Staged>,
@@ -100,7 +100,7 @@ impl Appender {
         }
     }
 
-    /// Ends when the task does, which drops every sender.
+    /// Carries out orders until the task ends and drops every sender.
     pub(super) fn run(mut self, orders: &Receiver<Order>, linger: bool) -> Result<(), TaskError> {
         while let Ok(first) = orders.recv() {
             if linger && matches!(first, Order::Append(_)) && self.backlog.is_small() {
@@ -121,7 +121,7 @@ impl Appender {
         Ok(())
     }
 
-    /// False if the row's streamed body was abandoned, which spoils its file.
+    /// Returns false if the row's streamed body was abandoned, which leaves its file unusable.
     fn append(&mut self, row: FetchedRow<Ticket>) -> Result<bool, TaskError> {
         let FetchedRow { ticket, values, bytes } = row;
         self.make_room(&ticket.partition)?;
@@ -173,7 +173,7 @@ impl Appender {
         Ok(())
     }
 
-    /// Writes what is queued, lets go of its stages, and reports its rows.
+    /// Flushes the open files, releases the staged bodies, and reports their rows.
     fn flush(&mut self) -> Result<(), TaskError> {
         if self.unreported.is_empty() {
             return Ok(());

@@ -7,6 +7,10 @@ use blobflow_runtime::TaskError;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::CommitMessage;
 use paimon::spec::DataFileMeta;
+use blobflow_columns::pending::PendingRows;
+use blobflow_storage::Unsealed;
+use blobflow_table::files::SIDECAR;
+use blobflow_table::{RowWriter, Table};
 
 use super::queue::ClosedSegment;
 use super::segment::{ClosedFile, FileRules};
@@ -14,12 +18,8 @@ use super::{managed_blobs, rows};
 use crate::sink::SinkError;
 use crate::sink::plan::Plan;
 use crate::sink::routing::partition::Partition;
-use blobflow_columns::pending::PendingRows;
-use blobflow_storage::Unsealed;
-use blobflow_table::files::SIDECAR;
-use blobflow_table::{RowWriter, Table};
 
-/// How many partitions are finished at once over all tasks. Each holds a descriptor.
+/// How many partitions are finished at once over all tasks. Each has a file open.
 const AT_ONCE: usize = 16;
 
 /// Files that are durable and wait for the next barrier.
@@ -27,7 +27,8 @@ const AT_ONCE: usize = 16;
 pub(super) struct Finished {
     pub messages: Vec<CommitMessage>,
     pub files: Vec<Unsealed>,
-    /// Each partition's writer is kept until its files are sealed.
+    /// In a primary-key table a partition keeps its writer until the barrier, so that its sequence
+    /// numbers keep rising.
     pub writers: HashMap<Arc<Partition>, RowWriter>,
 }
 
@@ -188,7 +189,7 @@ pub(super) fn blob_meta(file: &ClosedFile, column: &str, parquet: &DataFileMeta)
         file_name: file.name.path().file_name().unwrap_or_default().to_string_lossy().into_owned(),
         file_size: file.size.cast_signed(),
         row_count: file.rows as i64,
-        // An append file's key statistics are empty, and the crate offers no other empty ones.
+        // The `paimon` crate cannot make empty statistics, so borrow the empty key statistics.
         value_stats: parquet.key_stats.clone(),
         value_stats_cols: Some(Vec::new()),
         write_cols: Some(vec![column.to_owned()]),

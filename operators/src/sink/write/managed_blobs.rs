@@ -1,7 +1,8 @@
-//! BLOBs in a primary-key table: rows hold descriptors into `.managed.blob` packs.
+//! BLOBs in a primary-key table: rows hold descriptors that point into `.managed.blob` files, which
+//! Paimon calls packs.
 //!
-//! The `paimon` crate would copy every BLOB into packs of its own. Ours are written already, so it
-//! gets a schema in which the descriptors are plain bytes, and we add the sidecar that it would.
+//! The `paimon` crate would copy every BLOB into new packs. Ours are written already, so the crate
+//! gets a schema in which descriptors are plain bytes, and the sink writes the sidecar file itself.
 
 use std::path::Path;
 
@@ -10,11 +11,11 @@ use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::TaskError;
 use bytes::BufMut;
 use paimon::arrow::arrow_to_paimon_type;
-
-use crate::sink::plan::{Fill, Plan};
 use blobflow_blob::arrays;
 use blobflow_columns::batch::cast_strictly;
 use blobflow_table::Table;
+
+use crate::sink::plan::{Fill, Plan};
 
 fn plain_type(field: &Field, fill: Fill) -> Option<DataType> {
     matches!(fill, Fill::Blob(_) | Fill::Null)
@@ -44,8 +45,9 @@ pub(super) fn plain_rows(plan: &Plan, stored: &RecordBatch) -> Result<RecordBatc
     Ok(RecordBatch::try_new(Schema::new(fields).into(), columns)?)
 }
 
-/// Tells Paimon's clean-up which packs a data file keeps alive. Big-endian: i32 magic, u8 version,
-/// i32 count, each pack's folder and name in order, and the CRC-32 of all after the magic.
+/// Encodes the sidecar that tells Paimon's clean-up which packs a data file needs. Big-endian: i32
+/// magic, u8 version, i32 count, each pack's folder and name in order, and the CRC-32 of all after
+/// the magic.
 pub(super) fn sidecar(mut packs: Vec<&Path>) -> Vec<u8> {
     packs.sort();
     let mut bytes = Vec::from(*b"PBLR\x01");

@@ -1,4 +1,4 @@
-//! New files that lie over rows which an append table has already.
+//! Patches: new files that replace some values in the existing rows of an append table.
 //!
 //! Paimon reads each plain column of a row range from the newest file that has it, and each BLOB
 //! from the newest file that holds no placeholder for the row.
@@ -14,19 +14,20 @@ use futures::TryStreamExt;
 use paimon::spec::DataFileMeta;
 use paimon::{CommitMessage, DataSplit};
 use tokio::sync::{mpsc, oneshot};
-
-use super::finish::blob_meta;
-use super::segment::{ColumnFiles, FileRules, Written};
-use crate::sink::SinkError;
 use blobflow_blob::{BlobValue, Descriptor};
 use blobflow_fetch::{Body, Staged};
 use blobflow_storage::Unsealed;
 use blobflow_table::{Resolver, RowWriter, Table};
 
+use super::finish::blob_meta;
+use super::segment::{ColumnFiles, FileRules, Written};
+use crate::sink::SinkError;
+
 /// An element of a value that replaces a row's old one.
 pub(crate) enum Piece {
     Fetched(Body),
-    /// A collection is one record, so its good elements move along with the new ones.
+    /// A good element of a collection. The collection is one record, so it is copied to the new
+    /// one.
     Kept(Descriptor),
 }
 
@@ -76,7 +77,7 @@ impl Patcher {
     }
 }
 
-/// Its files are deleted unless it is kept.
+/// The new files over one range of rows. Dropping it without `keep` deletes them.
 pub(crate) struct Patch {
     patcher: Arc<Patcher>,
     folder: PathBuf,
@@ -86,13 +87,14 @@ pub(crate) struct Patch {
 }
 
 impl Patch {
-    /// Gives some rows of a BLOB column new values, and every other row a placeholder. Where no
-    /// older file `lies_below`, they get NULL, because other engines refuse a placeholder over nothing.
+    /// Gives some rows of a BLOB column new values, and every other row a placeholder. If the
+    /// column has no older file, the others get NULL, because other engines refuse a placeholder
+    /// over nothing.
     pub(crate) async fn put_blobs(
         &mut self,
         column: &str,
         values: BTreeMap<usize, BlobValue<Piece>>,
-        lies_below: bool,
+        has_older_file: bool,
     ) -> Result<Vec<(usize, Written)>, TaskError> {
         let mut copies = Vec::new();
         let mut to_body = |piece| match piece {
@@ -113,7 +115,7 @@ impl Patch {
             for row in 0..rows {
                 let (is_new, value) = match values.remove(&row) {
                     Some(value) => (true, value),
-                    None if lies_below => (false, BlobValue::Placeholder),
+                    None if has_older_file => (false, BlobValue::Placeholder),
                     None => (false, BlobValue::Null),
                 };
                 let written = files.append(value, &mut spent)?;
@@ -149,7 +151,6 @@ impl Patch {
             let meta = DataFileMeta { first_row_id, ..blob_meta(&file, column, &self.template) };
             first_row_id = first_row_id.map(|id| id + meta.row_count);
             self.message.new_files.push(meta);
-
             self.files.push(file.name);
         }
         Ok(details)

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use blobflow_runtime::TaskError;
 use crossbeam_channel::Sender;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
+use blobflow_blob::Layout;
+use blobflow_fetch::{Backlog, Event, QueueSettings, RowQueue};
 
 use super::appender::{Appender, Order, Report, Ticket, WrittenRow};
 use super::segment::{ClosedFile, FileRules};
@@ -16,10 +18,8 @@ use crate::sink::destination::Destination;
 use crate::sink::plan::{BlobColumn, Plan};
 use crate::sink::routing::lifecycle::Target;
 use crate::sink::routing::partition::Partition;
-use blobflow_blob::Layout;
-use blobflow_fetch::{Backlog, Event, QueueSettings, RowQueue};
 
-/// The historical target gets one in this many slots and bytes of memory.
+/// The historical target gets the fetch slots and the memory divided by this.
 const HISTORICAL_SHARE: usize = 4;
 
 /// A closed segment, whose Parquet file is still to be written.
@@ -37,7 +37,7 @@ pub(super) struct WriteQueue {
     pub rows: RowQueue<Ticket, Arc<Partition>>,
     appender: Sender<Order>,
     segments: HashMap<Arc<Partition>, Vec<WrittenRow>>,
-    /// Orders to close that are not answered yet.
+    /// How many `CloseAll` orders the appender has not answered yet.
     closings: usize,
 }
 
@@ -64,7 +64,7 @@ impl WriteQueue {
         }
         let device = |path: &Path| path.metadata().map(|it| it.dev()).ok();
         let is_one_record =
-            |column: &BlobColumn| rules.packs || column.reader.layout() == Layout::Scalar;
+            |column: &BlobColumn| rules.managed_blobs || column.reader.layout() == Layout::Scalar;
         if plan.blobs.iter().all(is_one_record)
             && device(context.spill_dir()) == device(settings.table.location().as_ref())
         {
@@ -89,7 +89,7 @@ impl WriteQueue {
         let queue =
             QueueSettings { most_started, most_rows, backlog, wants_sha256, is_direct: direct };
         let to_append = appender.clone();
-        // A receiver that is gone has ended the task, and reports why itself.
+        // A send fails only if the appender or the task has ended, and that reports its own error.
         let rows = RowQueue::new(session, queue, move |event| match event {
             Event::Fetched(row) => drop(to_append.send(Order::Append(row))),
             Event::MadeRoom => drop(report.send(Report::MadeRoom)),

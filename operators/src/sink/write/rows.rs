@@ -1,4 +1,4 @@
-//! From working rows to what must be fetched, and from written rows to the table's columns.
+//! Finds what to fetch for rows in the working schema, and builds the table's columns afterwards.
 
 use std::sync::Arc;
 
@@ -7,16 +7,15 @@ use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
 use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::TaskError;
 use paimon::spec::{RowKind, VALUE_KIND_FIELD_NAME};
-
-use super::appender::WrittenRow;
-use super::segment::Written;
-use crate::sink::plan::{BlobColumn, Fill, Plan};
 use blobflow_blob::{BlobValue, Descriptor, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::ColumnError;
 use blobflow_columns::convert::not_null;
-use blobflow_fetch::Location;
-use blobflow_fetch::{Element, parse_column};
+use blobflow_fetch::{Location, Element, parse_column};
+
+use super::appender::WrittenRow;
+use super::segment::Written;
+use crate::sink::plan::{BlobColumn, Fill, Plan};
 
 /// Each row's values, by BLOB column. A row that cannot be stored is refused here, before its fetch.
 pub(super) fn to_fetch(

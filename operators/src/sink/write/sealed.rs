@@ -6,10 +6,10 @@ use blobflow_runtime::TaskContext;
 use paimon::CommitMessage;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use blobflow_table::MESSAGE_VERSION;
 
 use super::appender::WrittenRow;
 use crate::sink::routing::lifecycle::Acknowledgement;
-use blobflow_table::MESSAGE_VERSION;
 
 /// The files that one task made durable in one epoch. Only the runtime uses it.
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use blobflow_runtime::TaskContext;
 use sha2::{Digest, Sha256};
-
-use crate::sink::SinkError;
 use blobflow_blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record, SideColumn};
 use blobflow_fetch::{Body, Content, Failure, OWN_FILE_SIZE, SPILL_HEADER, Staged, Values};
 use blobflow_storage::{OutputFile, Outputs, Unsealed};
 use blobflow_table::Table;
 use blobflow_table::files::PACK;
+
+use crate::sink::SinkError;
 
 /// What is known about one value once it is written.
 #[derive(Default)]
@@ -21,14 +21,14 @@ pub(crate) struct Written {
     pub size: Option<u64>,
     pub content_type: Option<Box<str>>,
     pub sha256: Option<Box<[u8; 32]>>,
-    /// What a transform said about each element.
+    /// The values of a transform's columns, for each element.
     transformed: Option<Box<BlobValue<Values>>>,
-    /// Kept only if someone needs them.
+    /// Where each element was written. Only a primary-key table and `on_written` need this.
     pub descriptors: Option<Box<BlobValue<Descriptor>>>,
 }
 
 impl Written {
-    /// The text for one of the columns beside it.
+    /// The text for one of the value's side columns.
     pub(crate) fn side(&self, column: SideColumn) -> Option<String> {
         match column {
             SideColumn::Error => Failure::describe(&self.failures),
@@ -38,7 +38,6 @@ impl Written {
         }
     }
 
-    /// What a transform said about each element.
     pub(crate) fn transformed(&self) -> &BlobValue<Values> {
         self.transformed.as_deref().unwrap_or(&BlobValue::Null)
     }
@@ -55,8 +54,8 @@ pub(super) struct FileRules {
     pub context: TaskContext,
     pub outputs: Arc<Outputs>,
     pub prefix: String,
-    /// A primary-key table keeps its BLOBs in packs, one record per element.
-    pub packs: bool,
+    /// Set for a primary-key table, which writes `.managed.blob` files with a record per element.
+    pub managed_blobs: bool,
     pub target_size: u64,
     pub wants_sha256: bool,
     pub wants_content_type: bool,
@@ -64,7 +63,7 @@ pub(super) struct FileRules {
 }
 
 impl FileRules {
-    /// Rules that keep no fact about a value but its size.
+    /// Rules that record only each value's size.
     pub(super) fn new(
         address: &Table,
         table: &paimon::Table,
@@ -77,7 +76,7 @@ impl FileRules {
             context: context.clone(),
             outputs: Outputs::new(address.location(), bucket, context),
             prefix: format!("{}{file_tag}", options.data_file_prefix()),
-            packs: !table.schema().primary_keys().is_empty(),
+            managed_blobs: !table.schema().primary_keys().is_empty(),
             target_size: options.blob_target_file_size().cast_unsigned(),
             wants_sha256: false,
             wants_content_type: false,
@@ -92,7 +91,7 @@ impl FileRules {
 }
 
 enum AppendError {
-    /// A streamed body's fetch ended early, and reports why itself.
+    /// The fetch of a streamed body ended early. That fetch reports the cause.
     Abandoned,
     Blob(BlobError),
 }
@@ -120,7 +119,8 @@ impl ColumnFiles {
         Self { folder, rules: rules.clone(), open: None, closed: Vec::new() }
     }
 
-    /// Stages go to `spent`, to be released after the next flush. `None` means abandoned.
+    /// Appends one value. Its staged bodies go to `spent`, to be released after the next flush.
+    /// Returns `None` if a streamed body was abandoned.
     pub(super) fn append(
         &mut self,
         value: BlobValue<Body>,
@@ -130,7 +130,7 @@ impl ColumnFiles {
         if value.elements().any(Body::is_transformed) {
             written.transformed = Some(value.as_ref().filter_map(|_, body| body.values()).into());
         }
-        let descriptors = if self.rules.packs {
+        let descriptors = if self.rules.managed_blobs {
             self.append_elements(value, &mut written, spent)
         } else {
             self.append_record(value, &mut written, spent)
@@ -192,6 +192,7 @@ impl ColumnFiles {
         Ok(descriptors)
     }
 
+    /// Makes a huge spill file the start of a new BLOB file, to save a copy. Returns whether it did.
     fn adopt(&mut self, value: &BlobValue<Body>) -> Result<bool, BlobError> {
         if let BlobValue::Scalar(Body::Staged(staged)) = value
             && let Content::Spilled { path: spill, .. } = staged.content()
@@ -211,7 +212,7 @@ impl ColumnFiles {
     }
 
     fn new_path(&self) -> PathBuf {
-        let suffix = if self.rules.packs { PACK } else { ".blob" };
+        let suffix = if self.rules.managed_blobs { PACK } else { ".blob" };
         self.folder.join(format!("{}{}{suffix}", self.rules.prefix, uuid::Uuid::new_v4().simple()))
     }
 
@@ -232,7 +233,7 @@ impl ColumnFiles {
             .map_err(SinkError::output(&self.folder))
     }
 
-    /// Gives up the file's descriptor until the next append.
+    /// Closes the file handle until the next append.
     pub(super) fn park(&mut self) -> Result<(), SinkError> {
         self.flush()?;
         self.open.iter_mut().for_each(|file| file.output().park());
@@ -245,7 +246,7 @@ impl ColumnFiles {
     }
 }
 
-/// Whether the element is there.
+/// Writes one body into `record`. Returns false if the element is NULL.
 fn put(
     body: Body,
     record: &mut Record<OutputFile>,

@@ -6,13 +6,13 @@ use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use blobflow_runtime::{Load, Saved, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
+use blobflow_columns::batch::SavedRows;
 
 use super::active::ActiveWriter;
 use super::sealed::SealedFiles;
 use crate::sink::destination::Destination;
 use crate::sink::overlay_refresh;
 use crate::sink::routing::dispatch::{Dispatcher, RoutedBatch};
-use blobflow_columns::batch::SavedRows;
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -23,13 +23,13 @@ enum Stored {
 pub struct BlobWriter {
     destination: Arc<Destination>,
     context: TaskContext,
-    /// Made at the first rows, whose schema may be what creates the table.
+    /// Made when the first rows arrive, because the table may be created from their schema.
     active: Option<ActiveWriter>,
     last_sealed_epoch: u64,
 }
 
 impl BlobWriter {
-    /// How many unfinished rows the writers saved, if it was they who saved.
+    /// How many unfinished rows a checkpoint holds, or `None` if `saved` is another node's state.
     pub(crate) fn saved_rows(saved: &Saved) -> Option<usize> {
         let count = |Stored::V1(rows)| -> Option<usize> {
             Some(rows.decode().ok()?.iter().map(RecordBatch::num_rows).sum())
@@ -63,7 +63,7 @@ impl BlobWriter {
             writer.write(decode(saved.share()?)?).await?;
             return Ok(writer);
         }
-        // The rows go where the router would send them today, at today's parallelism.
+        // Route the saved rows afresh, because the route table or the parallelism may have changed.
         let mut router =
             Dispatcher::new(&active.destination, active.plan.clone(), context.parallelism())?;
         for batch in &all {

@@ -1,4 +1,4 @@
-//! Keeps the table's record of this reader at the last committed position.
+//! Keeps this reader's Paimon consumer at its last committed position, which holds back expiry.
 
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,8 @@ pub(super) struct Consumer {
 
 impl Consumer {
     pub fn new(settings: &Settings, context: &TaskContext) -> Self {
-        // Unlike the job's id, this is known before the first checkpoint, so a crash strands no file.
+        // The id comes from the state's path. The job's id is new after a crash before the first
+        // checkpoint, which would strand a consumer file.
         let state = context.state_dir().path();
         let state = state.canonicalize().unwrap_or_else(|_| state.to_owned());
         let id = format!(

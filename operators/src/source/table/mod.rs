@@ -10,9 +10,8 @@ use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
+use blobflow_table::{Table, ReadError, Resolver};
 
-use blobflow_table::Table;
-use blobflow_table::{ReadError, Resolver};
 use consumer::Consumer;
 use reader::{Position, Reader};
 

@@ -7,12 +7,11 @@ use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::{Counter, TaskContext};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
+use blobflow_table::{Change, Cursor, Scan, SnapshotMark, ReadError, Resolver};
 
 use super::{Settings, TableSource};
-use blobflow_table::{Change, Cursor, Scan, SnapshotMark};
-use blobflow_table::{ReadError, Resolver};
 
-/// It is stored in checkpoints.
+/// Where the reader is among the snapshots. Checkpoints store this type.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Position {
     New,
@@ -28,7 +27,7 @@ pub(super) struct Progress {
     /// A hash of the parts' files. The counts below mean nothing for other parts.
     plan: u64,
     parts_done: usize,
-    /// Of the part after those.
+    /// The rows read from the next part.
     rows_done: usize,
 }
 
@@ -48,7 +47,7 @@ pub(super) struct Reader {
     scan: Scan,
     resolver: Option<Resolver>,
     position: Position,
-    /// In the snapshot that the position is inside.
+    /// The place within the snapshot that is being read.
     cursor: Cursor,
     snapshot: Counter,
     skipped: Counter,
