@@ -1,4 +1,4 @@
-//! What the runtime lends to one task of one node.
+//! The services that the runtime gives to each task of a node.
 
 use std::hash::Hash;
 use std::io;
@@ -14,7 +14,7 @@ use crate::engine::scope::TaskScope;
 use crate::spill::{IoManager, SpillDir};
 use crate::{Cancelled, Counter, JobError, Latency, Metrics, StateDir, TaskError, task_for_key};
 
-/// A task's identity, token, spill directory and metrics. Clones share them.
+/// A task's identity, cancellation token, spill directory and metrics. Clones share them.
 #[derive(Clone, Debug)]
 pub struct TaskContext(Arc<Inner>);
 
@@ -70,14 +70,15 @@ impl TaskContext {
         self.0.scope.parallelism
     }
 
-    /// Where the job keeps its checkpoints, which tells it from other jobs.
+    /// Where the job keeps its checkpoints. No two jobs share this, so it identifies the job.
     pub fn state_dir(&self) -> &StateDir {
         &self.0.scope.attempt.state_dir
     }
 
     /// Whether routing by hash sends `key` to this task.
     ///
-    /// It fails the job if the route in front of the task [cannot](crate::Keys) have hashed `key`.
+    /// The job fails if the route in front of this task does not hash keys of this kind. See
+    /// [`Keys`](crate::Keys).
     pub fn owns(&self, key: &impl Hash) -> bool {
         let keys = self.0.scope.keys.get().filter(|_| self.parallelism() > 1);
         if let Some(mismatch) = keys.and_then(|keys| keys.mismatch(key)) {
@@ -90,17 +91,18 @@ impl TaskContext {
         task_for_key(key, self.parallelism()) == self.index()
     }
 
-    /// Fires when the task must end. Firing it yourself cancels the job.
+    /// The token that is cancelled when the task must end. Cancelling it yourself cancels the job.
     pub fn token(&self) -> &CancellationToken {
         &self.0.scope.token
     }
 
-    /// Returns once the job is asked to [stop](crate::JobHandle::stop), and on no other ending. It
-    /// is cancel-safe.
+    /// Returns once the job is asked to [stop](crate::JobHandle::stop). It never returns if the job
+    /// finishes, fails or is cancelled instead. It is cancel-safe.
     ///
-    /// The task goes on until the last checkpoint, which may take a while. Background work can give
-    /// up early and leave the disk to it. The node must then save that work's records as
-    /// unfinished. It must not wait for them, or report [`Load::Idle`](crate::Load::Idle).
+    /// After a stop request the task keeps running until the last checkpoint, which may take a
+    /// while. Background work can quit early, so that it does not compete with that checkpoint for
+    /// the disk. The node must then save the abandoned records as unfinished. It must neither wait
+    /// for them nor report [`Load::Idle`](crate::Load::Idle).
     ///
     /// ```
     /// # use blobflow_runtime::{TaskContext, TaskError};
@@ -140,7 +142,7 @@ impl TaskContext {
         self.metrics().latency(&format!("{}.{name}", self.node()))
     }
 
-    /// Fails if a test has put a fault at this name.
+    /// Returns the error that a test has injected at the fail point `name`, if any.
     pub fn fail_point(&self, name: &str) -> io::Result<()> {
         self.0.scope.attempt.fail_point(name)
     }
@@ -148,7 +150,7 @@ impl TaskContext {
     /// Runs `work` in the background. Its error or panic ends the task, and it is dropped when the
     /// task ends.
     pub fn spawn(&self, work: impl Future<Output = Result<(), TaskError>> + Send + 'static) {
-        // Boxed, or each layer around it would hold a copy.
+        // Box the future, or each wrapper below would add its full size again.
         let (scope, work) = (self.0.scope.clone(), Box::pin(work));
         let supervised = async move {
             let work = AssertUnwindSafe(work).catch_unwind();
@@ -161,7 +163,7 @@ impl TaskContext {
         self.0.scope.background.spawn(supervised.in_current_span());
     }
 
-    /// Runs `work` on a thread that may block, and waits for it or for the token.
+    /// Runs `work` on a thread that may block, and waits until it returns or the task is cancelled.
     ///
     /// The work cannot be aborted and the task waits for it before it ends, so long work must check
     /// [`TaskContext::token`] between chunks. Its panic fails the task, even if nobody waits
@@ -173,7 +175,7 @@ impl TaskContext {
         if self.token().is_cancelled() {
             return Err(Cancelled);
         }
-        // The clone also keeps the directory if the async runtime shuts down first.
+        // The clone also keeps the spill directory alive if the async runtime shuts down first.
         let (context, span) = (self.clone(), tracing::Span::current());
         let thread = self.0.scope.background.spawn_blocking(move || {
             catch_unwind(AssertUnwindSafe(|| span.in_scope(work)))

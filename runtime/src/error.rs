@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// A wait ended because its token fired.
+/// A wait ended because its cancellation token was cancelled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("cancelled")]
 pub struct Cancelled;

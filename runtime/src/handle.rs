@@ -1,4 +1,4 @@
-//! Steering a running job.
+//! Controlling a running job.
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;

@@ -34,8 +34,8 @@ impl Job {
 
     /// Adds a source.
     ///
-    /// A node's name keys its state and its metrics. It must be unique in the job, and made of
-    /// ASCII letters, digits, `-` and `_`.
+    /// The name identifies the node's state in checkpoints, and its metrics. It must be unique in
+    /// the job, and made of ASCII letters, digits, `-` and `_`.
     pub fn source<S: Source>(&self, name: &str, source: S) -> Stream<S::Item> {
         Stream::from_source(self.graph.clone(), name, source)
     }
@@ -65,14 +65,15 @@ impl JobBuilder {
         self
     }
 
-    /// How many batches a task may have on their way to another before it waits. The default is 4.
+    /// How many batches may be in flight from one task to another before the sender waits. The
+    /// default is 4.
     pub fn channel_capacity(mut self, batches: usize) -> Self {
         self.0.channel_capacity = batches.max(1);
         self
     }
 
-    /// Adds a root for spill directories. Tasks take the roots in turn. Without any, the process's
-    /// temp directory is used.
+    /// Adds a folder in which tasks make their spill directories. With several, tasks are assigned
+    /// to them round-robin. With none, the process's temp directory is used.
     pub fn spill_root(mut self, root: impl Into<PathBuf>) -> Self {
         self.0.spill_roots.push(root.into());
         self
@@ -84,7 +85,7 @@ impl JobBuilder {
         self
     }
 
-    /// Cancels the job when `token` fires. The job never fires it.
+    /// Cancels the job when `token` is cancelled. The job itself never cancels `token`.
     pub fn cancel_on(mut self, token: CancellationToken) -> Self {
         self.0.parent_token = token;
         self

@@ -52,12 +52,12 @@ impl Counter {
         self.0.fetch_add(amount, Ordering::Relaxed);
     }
 
-    /// Takes back what was added, for a reading such as "rows that wait".
+    /// Subtracts from the value, for a gauge such as "rows waiting".
     pub fn subtract(&self, amount: u64) {
         self.0.fetch_sub(amount, Ordering::Relaxed);
     }
 
-    /// Replaces the value, for a reading such as "the last snapshot".
+    /// Replaces the value, for a gauge such as "the last snapshot".
     pub fn set(&self, value: u64) {
         self.0.store(value, Ordering::Relaxed);
     }

@@ -8,12 +8,12 @@ use crate::{Saved, Snapshot, TaskContext, TaskError};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Load {
-    /// None. The task may finish if its input has ended.
+    /// The node holds no input. The task may finish if its input has ended.
     Idle,
-    /// Some, and there is room for more.
+    /// The node holds some input and has room for more.
     Busy,
-    /// Enough. Upstream is held back, but records that are already on their way still arrive, so
-    /// that the barrier behind them does too.
+    /// The node wants no more input, so upstream tasks pause. Records already in flight still
+    /// arrive, because a checkpoint barrier may be queued behind them.
     Full,
 }
 
@@ -81,8 +81,8 @@ pub trait Operator: Send + 'static {
         Ok(())
     }
 
-    /// How much unfinished input the operator holds. It may fall only in a call from the task, or
-    /// when [`Operator::ready`] returns.
+    /// How much unfinished input the operator holds. The task reads it only after calling another
+    /// method or after [`Operator::ready`] returns, so it must not fall at any other time.
     fn load(&self) -> Load {
         Load::Idle
     }
@@ -97,8 +97,8 @@ pub trait Operator: Send + 'static {
         Ok(Vec::new())
     }
 
-    /// Called once when input has ended, however much the operator still holds. Work that waits for
-    /// later input must go on without it now, or the task never becomes idle.
+    /// Called once when input has ended, even if the operator still holds records. Any work that is
+    /// waiting for more input must proceed now, or the task never becomes idle.
     fn end_of_input(&mut self) {}
 
     /// Emits last records, once input has ended and the operator is idle.

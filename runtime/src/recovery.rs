@@ -24,8 +24,9 @@ impl Recovery {
         &self.commit_user
     }
 
-    /// Whether `commit_user` is this sink in a job of the same [name](crate::JobBuilder::name)
-    /// but with other state. Its commits mean that the job's state was lost.
+    /// Whether `commit_user` belongs to this sink in a job with the same
+    /// [name](crate::JobBuilder::name) but different state. If the destination holds commits by
+    /// such a user, this job's state was lost.
     pub fn is_namesake(&self, commit_user: &str) -> bool {
         let related = self.lineage.as_ref().is_some_and(|start| commit_user.starts_with(start));
         related && commit_user != self.commit_user

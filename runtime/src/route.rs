@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use crate::TaskError;
 
-/// Deals the records of one task out to the tasks after an exchange.
+/// Decides which task of the next node receives each record.
 ///
 /// Each sending task gets its own clone.
 pub trait Route<T>: Clone + Send + Sync + 'static {
@@ -23,22 +23,23 @@ pub trait Route<T>: Clone + Send + Sync + 'static {
     }
 }
 
-/// The keys for which [`task_for_key`] names the task that a [`Route`] chooses.
+/// The kinds of key for which [`task_for_key`] agrees with a [`Route`]'s choice of task.
 ///
-/// A task that restored its keys by any other rule would keep state for records that go elsewhere.
+/// On restore, a task uses [`task_for_key`] to pick the keys whose state it keeps. If the route
+/// disagreed, the task would keep state for records that go to another task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Keys {
-    /// The program chose the key, so it knows which to ask about.
+    /// Any key. The program supplied the key function, so it knows the key's type.
     Any,
     /// Only byte strings, such as `[u8]` or `Vec<u8>`: the route hashes an encoding of the key.
     Bytes,
-    /// None: records with equal keys go to different tasks.
+    /// No key: records with equal keys may go to different tasks.
     None,
 }
 
 impl Keys {
-    /// Why `key` is not one of these.
+    /// Explains why `key` is not of this kind, or returns `None` if it is.
     pub(crate) fn mismatch(self, key: &impl Hash) -> Option<&'static str> {
         match self {
             Self::Bytes if Calls::of(key) != Calls::of(&[0_u8].as_slice()) => {
@@ -50,7 +51,7 @@ impl Keys {
     }
 }
 
-/// The methods that a key calls on its hasher, which tell a byte string from text or a number.
+/// Records which `Hasher` methods a key calls. That tells a byte string from text or a number.
 #[derive(Default, PartialEq)]
 struct Calls(Vec<&'static str>);
 
@@ -85,7 +86,8 @@ const KEY_HASHER: ahash::RandomState = ahash::RandomState::with_seeds(
 
 /// The task, of `tasks`, that owns `key`.
 ///
-/// The answer holds within one process. Save keys and not task numbers, and ask again on restore.
+/// The result is stable only within one process. So save keys, not task numbers, and call this
+/// again on restore.
 ///
 /// ```
 /// use blobflow_runtime::task_for_key;

@@ -22,10 +22,12 @@ pub trait Sink: Send + 'static {
         stream.sink_directly(name, self);
     }
 
-    /// Connects to the destination, before the recovery commit and before any writer opens.
+    /// Connects to the destination. It runs before a restored checkpoint is committed again, and
+    /// before any writer opens.
     ///
-    /// Refuse a destination that holds an epoch of this commit user above [`Recovery::epoch`].
-    /// It is called again after a restart.
+    /// Return an error if the destination holds a commit by [`Recovery::commit_user`] with an epoch
+    /// above [`Recovery::epoch`]: the job's state is then older than its output. This method is
+    /// called again after a restart.
     async fn open(&mut self, _recovery: &Recovery) -> Result<(), TaskError> {
         Ok(())
     }
@@ -54,8 +56,8 @@ pub trait Sink: Send + 'static {
 
 /// One task's side of a [`Sink`].
 ///
-/// A writer is dropped when its task ends. It may then delete what it has not sealed, but never
-/// what it has: a checkpoint may name it.
+/// A writer is dropped when its task ends. It may then delete unsealed output. It must never delete
+/// sealed output, because a checkpoint may refer to it.
 #[async_trait]
 pub trait SinkWriter: Send + 'static {
     /// The record type.
@@ -86,8 +88,8 @@ pub trait SinkWriter: Send + 'static {
         Ok(())
     }
 
-    /// Called once when input has ended, however much the writer still holds. Work that waits for
-    /// later input must go on without it now, or the task never becomes idle.
+    /// Called once when input has ended, even if the writer still holds records. Any work that is
+    /// waiting for more input must proceed now, or the task never becomes idle.
     fn end_of_input(&mut self) {}
 
     /// Completes output that the writer keeps open across checkpoints, once input has ended and

@@ -36,7 +36,7 @@ pub trait Source: Send + 'static {
     /// Called once every sink has committed the records up to `position`, so that the source can
     /// acknowledge them to where they came from. No restore goes back before that position.
     ///
-    /// A crash can skip a call. The job's last one comes after the source's task has ended.
+    /// A crash can skip a call. The final call comes after the source's task has ended.
     async fn committed(&mut self, _position: Self::Position) -> Result<(), TaskError> {
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! The I/O manager: private scratch directories that do not outlive their task.
 //!
-//! A directory's owner holds a lock on it. The lock dies with the process, so a directory that can
-//! be locked was left by a hard kill.
+//! A directory's owner holds a file lock on it, which the system releases when the process dies. So
+//! a directory that we can lock was left by a killed process, and is safe to delete.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -41,7 +41,7 @@ impl IoManager {
         }
     }
 
-    /// A node's tasks take the roots in turn.
+    /// Makes a task's directory. A node's tasks are spread over the roots round-robin.
     pub(crate) fn create(&self, task_index: usize) -> Result<SpillDir, JobError> {
         let root = &self.roots[task_index % self.roots.len()];
         SpillDir::create(root).map_err(|cause| JobError::Spill { root: root.clone(), cause })
@@ -60,7 +60,8 @@ impl SpillDir {
         loop {
             let path = root.join(format!("{PREFIX}{}", uuid::Uuid::new_v4().simple()));
             DirBuilder::new().mode(0o700).create(&path)?;
-            // Another job's sweep can take the directory until we hold its lock.
+            // Until we hold its lock, another job's sweep may delete the directory. If so, try
+            // again.
             let handle = match File::open(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 handle => handle?,

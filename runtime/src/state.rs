@@ -27,7 +27,7 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> State for T {}
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Values {
     encoded: Vec<ByteBuf>,
-    /// They come from a version 1 checkpoint.
+    /// True for values from a version 1 checkpoint, which stored no shapes.
     #[serde(skip)]
     pub lack_shapes: bool,
 }
@@ -84,13 +84,14 @@ fn encoding(cause: postcard::Error) -> StateError {
 
 type Check = fn(&Values) -> Result<(), StateError>;
 
-/// The types as which a node has asked for its state. [`Snapshot::put`] takes any value that can be
-/// written, so only these tell whether it can be read.
+/// The types that a node has used to read its saved state. [`Snapshot::put`] accepts anything that
+/// serializes, so each new value is test-decoded as these types before it is stored.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct RestoredTypes(Arc<Mutex<Vec<Check>>>);
 
 impl RestoredTypes {
-    /// A node that migrates its state asks for several types, and any of them will do.
+    /// Passes if `values` decode as any one of the types. A node that migrates its state reads
+    /// several.
     pub(crate) fn check(&self, values: &Values) -> Result<(), StateError> {
         let checks = lock(&self.0).clone();
         let mut first_error = None;
@@ -127,9 +128,9 @@ impl Snapshot {
 
 /// What a node's tasks saved in the last checkpoint. Empty for a new job.
 ///
-/// The last run may have had another parallelism. Take [`Saved::share`] if any task may carry a
-/// value on, and filter [`Saved::all`] with [`TaskContext::owns`](crate::TaskContext::owns) if
-/// values belong to keys.
+/// The last run may have had a different parallelism. Use [`Saved::share`] if any task can take
+/// over any value. If values belong to keys, filter [`Saved::all`] with
+/// [`TaskContext::owns`](crate::TaskContext::owns).
 #[derive(Clone, Debug)]
 pub struct Saved {
     tasks: Arc<Vec<Values>>,

@@ -33,7 +33,8 @@ const COMMITTED: &str = "committed-";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
-    /// The job's first name and a random part. It never changes, since commit users hold it.
+    /// The name with which the job first ran, plus a random part. It never changes, because sinks'
+    /// commit users contain it.
     pub job_id: String,
     pub epoch: u64,
     pub nodes: BTreeMap<String, NodeState>,
@@ -149,8 +150,9 @@ impl LocalStore {
         write().map_err(StateError::io(&path))
     }
 
-    /// Also prunes older epochs, which recovery must never go back to. Nothing here needs a sync:
-    /// losing the record only repeats an idempotent commit.
+    /// Records that every sink has committed `epoch`, and deletes older epochs, to which recovery
+    /// must never go back. Nothing here needs an fsync: losing the record only repeats an
+    /// idempotent commit.
     pub(crate) fn record_committed(&self, epoch: u64) -> Result<(), StateError> {
         let record = self.path(COMMITTED, epoch);
         File::create(&record).map_err(StateError::io(&record))?;
@@ -171,7 +173,7 @@ impl LocalStore {
         self.dir.join(format!("{kind}{epoch}"))
     }
 
-    /// In rising order.
+    /// The epochs of the files whose names start with `kind`, in ascending order.
     fn epochs(&self, kind: &str) -> Result<Vec<u64>, StateError> {
         let fault = self.fault();
         let mut epochs = Vec::new();
@@ -187,7 +189,8 @@ impl LocalStore {
 
 impl Drop for LocalStore {
     fn drop(&mut self) {
-        // Closing is not enough while a child process that is being spawned shares the descriptor.
+        // Unlock explicitly. Closing the file would not release the lock while a child process,
+        // between fork and exec, still shares the descriptor.
         let _ = self.lock.unlock();
     }
 }

@@ -19,9 +19,10 @@ pub struct Stream<T> {
     pub(crate) graph: Arc<Graph>,
     pub(crate) outlet: Arc<Outlet<T>>,
     parallelism: usize,
-    /// Whether a route has dealt records to several tasks without regard to any key.
+    /// Whether an upstream route has spread records over several tasks without using a key.
     is_spread: bool,
-    /// If that route is the last node: its exchange, and the stream in front of it.
+    /// If the last node is a route that uses no key: its exchange and its input, so that
+    /// [`Stream::before_spread`] can undo it.
     spread_from: Option<(Arc<dyn Head>, Box<Self>)>,
 }
 
@@ -135,26 +136,29 @@ impl<T: Send + 'static> Stream<T> {
         (left, right)
     }
 
-    /// For [`Sink::connect`](crate::Sink::connect): takes back the last node if it is a route that goes by no key, so that
-    /// the sink can deal the records in a better way. Otherwise the error is this stream.
+    /// For use in [`Sink::connect`](crate::Sink::connect). If the last node is a route that uses no
+    /// key, removes it and returns its input, so that the sink can route the records itself.
+    /// Otherwise returns this stream unchanged as the error.
     pub fn before_spread(mut self) -> Result<Self, Self> {
         let Some((exchange, input)) = self.spread_from.take() else { return Err(self) };
         self.graph.remove_head(&exchange);
         Ok(*input)
     }
 
-    /// False once a route that goes by no key has dealt the records to several tasks. Those of one
-    /// key can then overtake each other.
+    /// Whether records with the same key stay in one task, and so in order. It is false once a
+    /// route that uses no key has spread the records over several tasks.
     pub fn keeps_keys_together(&self) -> bool {
         !self.is_spread
     }
 
-    /// For [`Sink::connect`](crate::Sink::connect): makes the job fail to start with [`JobError::Invalid`].
+    /// For use in [`Sink::connect`](crate::Sink::connect). Makes the job fail to start with
+    /// [`JobError::Invalid`].
     pub fn refuse(self, mistake: String) {
         self.graph.refuse(mistake);
     }
 
-    /// Ends the stream in a function. After a restore it sees records again.
+    /// Ends the stream by calling `f` on each record. After a restore, `f` sees the records since
+    /// the last checkpoint again.
     pub fn for_each(self, f: impl Fn(T) + Send + Sync + 'static) {
         let f = Arc::new(f);
         self.outlet.connect(move |_| Ok(Box::new(ForEach(f.clone()))));

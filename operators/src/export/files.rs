@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use blobflow_runtime::{Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{
+    Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait,
+};
 
 use super::{ExportError, Sample, new_draft, prepare};
 

@@ -5,11 +5,11 @@ use std::fmt::Write as _;
 use std::io::Write;
 use std::path::Path;
 
+use blobflow_blob::Descriptor;
 use blobflow_runtime::{TaskContext, TaskError};
+use blobflow_table::Resolver;
 use bytes::Bytes;
 use futures::TryStreamExt;
-use blobflow_blob::Descriptor;
-use blobflow_table::Resolver;
 
 use super::ExportError;
 

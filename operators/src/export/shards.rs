@@ -7,7 +7,9 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use blobflow_runtime::{Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{
+    Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{ExportError, Sample, new_draft, prepare};

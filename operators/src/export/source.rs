@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use blobflow_table::{Cursor, SnapshotMark};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
 use serde::{Deserialize, Serialize};
-use blobflow_table::{Cursor, SnapshotMark};
 
 use super::rows::Shape;
 use super::{ExportError, Sample};

@@ -6,8 +6,8 @@
 
 use std::collections::HashMap;
 
-use serde::Serialize;
 use blobflow_table::files::{self, file_tag, name_of, own_part, tag_in};
+use serde::Serialize;
 
 use super::{InspectError, Inspector, Phase, expect_local};
 

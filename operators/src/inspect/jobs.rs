@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use blobflow_runtime::JobState;
-use paimon::DataSplit;
-use serde::Serialize;
 use blobflow_table::Scan;
 use blobflow_table::files::{file_tag, is_blob_file, tag_in};
+use paimon::DataSplit;
+use serde::Serialize;
 
 use super::{InspectError, Inspector};
 use crate::retry::STATE_FOLDER;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch};
-use futures::{StreamExt, TryStreamExt, stream};
-use serde::Serialize;
-use blobflow_blob::{BlobValue, SOURCE_OPTION, ErrorLine, SideColumn};
+use blobflow_blob::{BlobValue, ErrorLine, SOURCE_OPTION, SideColumn};
 use blobflow_fetch::ColumnReader;
 use blobflow_table::{ReadError, Scan, descriptors};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
 
 use super::{AT_ONCE, InspectError, Inspector, JobStatus};
 
@@ -106,7 +106,8 @@ impl ColumnStatus {
             }
             return Ok(());
         }
-        if let Some((at, urls)) = evidence.and_then(|name| batch.schema_ref().column_with_name(name))
+        if let Some((at, urls)) =
+            evidence.and_then(|name| batch.schema_ref().column_with_name(name))
             && let Ok(reader) = ColumnReader::new(urls, urls, false)
         {
             slots = reader.read(batch.column(at))?.iter().map(|it| it.elements().count()).sum();

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use blobflow_blob::{Layout, arrays};
 use blobflow_runtime::BoxError;
+use blobflow_table::files::{PACK, is_blob_file};
+use blobflow_table::{ReadError, Scan, TableError, check_file, descriptors, is_local};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 use serde::Serialize;
-use blobflow_blob::{Layout, arrays};
-use blobflow_table::files::{PACK, is_blob_file};
-use blobflow_table::{ReadError, Scan, TableError, check_file, descriptors, is_local};
 
 use super::{AT_ONCE, InspectError, Inspector};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use blobflow_runtime::Stream;
-use blobflow_table::{Resolver, Scan, Table, ReadError, find_column};
+use blobflow_table::{ReadError, Resolver, Scan, Table, find_column};
 
 use super::index::{DEFAULT_MEMORY, DESCRIPTOR_OPTION, TableIndex};
 use super::join_task::{JoinTask, Plan};

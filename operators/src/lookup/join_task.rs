@@ -6,10 +6,12 @@ use std::time::Duration;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_schema::{Field, Schema};
 use arrow_select::take::{take_arrays, take_record_batch};
-use blobflow_runtime::{Cancelled, Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
-use tokio::sync::watch;
 use blobflow_columns::backlog::Backlog;
+use blobflow_runtime::{
+    Cancelled, Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait,
+};
 use blobflow_table::{BATCH_BYTES, ReadError, Resolver, Scan};
+use tokio::sync::watch;
 
 use super::index::{Matches, Progress, Settings, Share, TableIndex, View};
 use super::keys::StreamKeys;

@@ -7,8 +7,8 @@ use arrow_cast::{can_cast_types, cast};
 use arrow_schema::{ArrowError, DataType};
 use arrow_select::nullif::nullif;
 use arrow_select::take::take_record_batch;
-use blobflow_runtime::{Route, TaskError, task_for_key};
 use blobflow_columns::batch::row_keys;
+use blobflow_runtime::{Route, TaskError, task_for_key};
 use blobflow_table::{ReadError, find_column};
 
 /// The stream's key columns, each with the type of the table's column.

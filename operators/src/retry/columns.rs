@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicI64;
 
 use arrow_schema::{Field, Schema};
-use blobflow_blob::{HASH_OPTION, SOURCE_OPTION, Layout, SideColumn, arrays};
+use blobflow_blob::{HASH_OPTION, Layout, SOURCE_OPTION, SideColumn, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{ColumnReader, ColumnTransform, Fetcher, Reason};
 use blobflow_table::{ReadError, Scan};

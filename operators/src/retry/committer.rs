@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
-use paimon::CommitMessage;
-use blobflow_table::{Committer, MESSAGE_VERSION, Change, SnapshotMark};
 use blobflow_table::files::file_tag;
+use blobflow_table::{Change, Committer, MESSAGE_VERSION, SnapshotMark};
+use paimon::CommitMessage;
 
 use super::RetryError;
 use super::columns::Plan;

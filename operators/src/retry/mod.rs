@@ -12,8 +12,8 @@ mod writer;
 
 use std::sync::Arc;
 
-use blobflow_runtime::{Job, JobError, JobHandle, StateDir};
 use blobflow_fetch::{ColumnTransform, Fetcher, Reason, SettingError, Transform};
+use blobflow_runtime::{Job, JobError, JobHandle, StateDir};
 use blobflow_table::{ReadError, Table};
 
 use crate::ColumnError;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_array::cast::AsArray;
 use arrow_schema::DataType;
-use blobflow_runtime::TaskError;
 use blobflow_blob::{BlobValue, SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_fetch::{Body, Failure, Reason, parse_column};
+use blobflow_runtime::TaskError;
 use blobflow_table::files::is_blob_file;
 
 use super::columns::{Plan, Target};

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use blobflow_fetch::Reason;
 use paimon::CommitMessage;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use blobflow_fetch::Reason;
 
 use crate::sink::Piece;
 

@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use blobflow_blob::{BlobValue, SideColumn};
+use blobflow_fetch::{Event, FetchedRow, NullPolicy, QueueSettings, Row, RowQueue};
 use blobflow_runtime::{Load, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
-use blobflow_blob::{BlobValue, SideColumn};
-use blobflow_fetch::{Event, FetchedRow, NullPolicy, QueueSettings, Row, RowQueue};
 
 use super::columns::Plan;
 use super::groups::{Cell, Slot, Work};

@@ -4,8 +4,8 @@ use std::hash::Hash;
 
 use arrow_array::{ArrayRef, RecordBatch, UInt64Array};
 use arrow_select::take::take_record_batch;
-use blobflow_runtime::{Keys, task_for_key};
 use blobflow_columns::batch::row_keys;
+use blobflow_runtime::{Keys, task_for_key};
 
 use super::{RouteError, Router};
 

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
-use blobflow_runtime::{BoxError, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError, async_trait};
 use blobflow_blob::Descriptor;
 use blobflow_fetch::{ColumnTransform, Fetcher, Transform};
+use blobflow_runtime::{
+    BoxError, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError, async_trait,
+};
 use blobflow_table::Table;
 
 use super::committer::Coordination;

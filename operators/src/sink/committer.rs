@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use blobflow_runtime::{Recovery, Snapshot, TaskContext, TaskError};
-use serde::{Deserialize, Serialize};
 use blobflow_table::{Committer, KeyWriter, TableError};
+use serde::{Deserialize, Serialize};
 
 use super::destination::Destination;
 use super::error::SinkError;

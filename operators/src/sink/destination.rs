@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use arrow_schema::Schema;
 use blobflow_runtime::TaskError;
-use tokio::sync::{OnceCell, watch};
 use blobflow_table::TableError;
+use tokio::sync::{OnceCell, watch};
 
 use super::plan::Plan;
 use super::routing::lifecycle::RouteTable;

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::{ArrowError, Schema, SchemaRef};
-use blobflow_runtime::TaskError;
-use tokio::sync::watch;
 use blobflow_columns::batch::row_keys;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::convert;
+use blobflow_runtime::TaskError;
 use blobflow_table::ReadError;
+use tokio::sync::watch;
 
 use crate::lookup::index::View;
 

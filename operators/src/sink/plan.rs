@@ -9,14 +9,14 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, Int8Array, RecordBatch, new_null_array};
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
-use blobflow_runtime::TaskError;
-use paimon::spec::RowKind;
 use blobflow_blob::{Layout, SideColumn, TRANSFORM_OPTION, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::{convert, fits, not_null};
 use blobflow_fetch::{ColumnReader, ColumnTransform, Fetcher, NullPolicy};
+use blobflow_runtime::TaskError;
 use blobflow_table::holds_blobs;
+use paimon::spec::RowKind;
 
 use super::schema::expect_partition_type;
 use super::settings::Settings;

@@ -1,13 +1,13 @@
 //! The schema of a new table.
 
 use arrow_schema::{DataType, Field, Schema};
-use blobflow_runtime::TaskError;
-use paimon::arrow::arrow_to_paimon_type;
-use paimon::spec::{self, ArrayType, BlobType, MapType};
 use blobflow_blob::{HASH_OPTION, Layout, SOURCE_OPTION, TRANSFORM_OPTION, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::storable;
 use blobflow_fetch::{ColumnReader, Fetcher};
+use blobflow_runtime::TaskError;
+use paimon::arrow::arrow_to_paimon_type;
+use paimon::spec::{self, ArrayType, BlobType, MapType};
 
 use super::SinkError;
 use super::settings::Settings;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use arrow_schema::SchemaRef;
-use blobflow_runtime::BoxError;
-use tokio::sync::watch;
 use blobflow_blob::{Descriptor, Layout, SideColumn};
 use blobflow_columns::column;
 use blobflow_fetch::{ColumnTransform, Fetcher};
+use blobflow_runtime::BoxError;
 use blobflow_table::Table;
+use tokio::sync::watch;
 
 use super::error::SinkError;
 use super::overlay::Layers;

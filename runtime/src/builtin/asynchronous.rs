@@ -20,7 +20,7 @@ pub(crate) struct AsyncMap<T, U, F> {
     limit: usize,
     context: Option<TaskContext>,
     queued: VecDeque<T>,
-    /// Inputs by ticket, kept until their result is emitted.
+    /// Inputs whose call has started, by sequence number. Each is kept until its result is emitted.
     started: BTreeMap<u64, T>,
     results: BTreeMap<u64, U>,
     next_ticket: u64,
@@ -65,7 +65,8 @@ where
             self.started.insert(ticket, input);
             self.next_ticket += 1;
             context.spawn(async move {
-                // Nobody listens once the task has ended, and then the checkpoint has the input.
+                // Sending fails once the task has ended. That loses nothing: a restore repeats the
+                // call.
                 let _ = report.send((ticket, work.await?));
                 Ok(())
             });

@@ -119,7 +119,7 @@ impl<F> Clone for ByKey<F> {
 
 impl<T, K: Hash, F: Fn(&T) -> K + Send + Sync + 'static> Route<T> for ByKey<F> {
     fn route(&mut self, _: usize, records: Vec<T>, to: &mut [Vec<T>]) -> Result<(), TaskError> {
-        // A little over an even share, so that a target seldom grows.
+        // Reserve a little more than an even share, so that the lists seldom reallocate.
         let expected = records.len() / to.len() + records.len() / 16;
         to.iter_mut().for_each(|target| target.reserve(expected));
         for record in records {

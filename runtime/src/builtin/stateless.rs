@@ -1,4 +1,4 @@
-//! Steps that keep nothing, and so need no name.
+//! Steps without state. They put nothing in a checkpoint, so they need no name.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The steps that one task drives, each calling the next.
+//! A chain: the steps that run in one task, each passing its output directly to the next.
 
 use async_trait::async_trait;
 
@@ -40,7 +40,7 @@ impl Node {
         }
     }
 
-    /// Hands the encoded state over, so that it is freed once every task has opened.
+    /// Moves the restored state out, so that its memory is freed once every task has opened.
     pub(crate) fn take_saved(&mut self) -> Saved {
         self.saved.take().unwrap_or_else(|| Saved::new(Default::default(), 0, 1))
     }
@@ -52,14 +52,14 @@ impl Node {
     }
 }
 
-/// Every method covers this step and all steps after it.
+/// One link of a chain. Every method applies to this step and to all steps after it.
 #[async_trait]
 pub(crate) trait Step<T: Send + 'static>: Send {
     async fn open(&mut self) -> Result<(), TaskError> {
         Ok(())
     }
 
-    /// Takes a batch that is not empty, even when full.
+    /// Takes a non-empty batch. A step must accept it even when it is full.
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError>;
 
     async fn push_any(&mut self, records: Vec<T>) -> Result<(), TaskError> {
@@ -77,8 +77,9 @@ pub(crate) trait Step<T: Send + 'static>: Send {
         Ok(())
     }
 
-    /// Passes the end of input on as far as steps are idle. It is repeated until it returns true,
-    /// and may be repeated after that.
+    /// Passes the end of input down the chain, stopping at the first step that is still busy.
+    /// Returns true once every step has finished. The task calls it until then, and may call it
+    /// again afterwards.
     async fn drain(&mut self) -> Result<bool, TaskError>;
 }
 

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use crate::state::Values;
 use crate::{Recovery, TaskError};
 
-/// A sink without its types.
+/// A type-erased [`Sink`](crate::Sink), so that the coordinator can hold sinks of any type.
 #[async_trait]
 pub(crate) trait Committer: Send + Sync {
     fn name(&self) -> &str;

@@ -13,10 +13,11 @@ use crate::state::Values;
 use crate::store::{Checkpoint, Store};
 use crate::{Outcome, Recovery, StateError};
 
-/// The handle's side of the job, which outlives an attempt.
+/// Requests from the job's handle. They outlive an attempt, so a restart loses none.
 pub(crate) struct Control {
     pub commands: mpsc::UnboundedReceiver<Command>,
-    /// Who waits for a checkpoint. If the attempt fails first, the next one takes it.
+    /// The caller that is waiting for a checkpoint. If this attempt fails first, the next one
+    /// answers it.
     pub asking: Option<oneshot::Sender<u64>>,
 }
 
@@ -25,8 +26,8 @@ pub(crate) struct CommitTask {
     pub scope: Arc<TaskScope>,
 }
 
-/// Waits for the attempt's token. Between its calls a committer has no task to pass its own token
-/// on to the attempt, so that happens here.
+/// Returns once the attempt or any sink is cancelled, and cancels the attempt in both cases. A
+/// committer has no task of its own that could pass its cancellation on.
 async fn interrupted(attempt: &Attempt, sinks: &[CommitTask]) {
     let tokens = sinks.iter().map(|sink| &sink.scope.token).chain([&attempt.token]);
     futures::future::select_all(tokens.map(|token| Box::pin(token.cancelled()))).await;
@@ -164,7 +165,8 @@ impl Coordinator {
         .await
     }
 
-    /// Store calls are short and are always joined, so that none outlives the attempt.
+    /// Runs a blocking store call and always waits for it, so that no call outlives the attempt.
+    /// The calls are short.
     async fn with_store<T: Send + 'static>(
         &mut self,
         call: impl FnOnce(&Store, &Attempt) -> Result<T, StateError> + Send + 'static,

@@ -1,9 +1,10 @@
 //! Channels between tasks, bounded by credit.
 //!
-//! A channel carries `(Records | Barrier)* End? Barrier*`. Sending never waits and a receiver
-//! always reads on, so nothing blocks a barrier. A receiver returns a batch's credit only while its
-//! own chain has room, and a sender without credit counts as full. That reaches the source, which
-//! then stops reading.
+//! A channel carries `(Records | Barrier)* End? Barrier*`. Sending never waits and a receiver never
+//! stops reading, so nothing blocks a barrier. Backpressure uses credit instead: each batch costs
+//! the sender one credit, which the receiver returns only while its own chain has room. A sender
+//! without credit reports that it is full. That spreads upstream to the source, which stops
+//! reading.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -55,7 +56,8 @@ pub(crate) struct Exchange<T> {
     receivers: usize,
     keys: Keys,
     outlet: Arc<Outlet<T>>,
-    /// Made with the receiving tasks, for the sending tasks that are wired after them.
+    /// The sending ends of the channels. They are created when the receiving tasks are wired, and
+    /// wait here until the sending tasks are.
     fans: Mutex<Vec<Fan<T>>>,
 }
 
@@ -168,8 +170,9 @@ impl<T> Inbox<T> {
         for _ in 0..self.receivers.len() {
             let index = self.turn;
             self.turn = (index + 1) % self.receivers.len();
-            // Alignment is just not reading past a barrier. A closed channel is no end of input:
-            // its sender failed, and the token will fire.
+            // To align barriers, stop reading a channel once its barrier has arrived. A closed
+            // channel does not mean end of input: its sender failed, and this task is about to be
+            // cancelled.
             while let receiver = &mut self.receivers[index]
                 && !receiver.at_barrier
                 && let Poll::Ready(Some(element)) = receiver.channel.poll_recv(context)

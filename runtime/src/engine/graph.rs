@@ -30,7 +30,7 @@ pub(crate) struct Graph(Mutex<Plan>);
 
 #[derive(Default)]
 pub(crate) struct Plan {
-    /// Each comes after all that feed it.
+    /// In topological order: each comes after all that feed it.
     pub heads: Vec<Arc<dyn Head>>,
     pub committers: Vec<Arc<dyn Committer>>,
     names: BTreeSet<String>,
@@ -69,7 +69,8 @@ impl Graph {
         lock(&self.0).committers.push(committer);
     }
 
-    /// Builder methods cannot fail, so the first mistake waits for the start.
+    /// Records a mistake in the graph. Builder methods return no errors, so the first mistake is
+    /// reported when the job starts.
     pub(crate) fn refuse(&self, mistake: String) {
         lock(&self.0).mistake.get_or_insert(mistake);
     }

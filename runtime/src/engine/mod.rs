@@ -1,7 +1,8 @@
 //! Runs a graph.
 //!
-//! The supervisor makes attempts. An attempt wires the graph into tasks, each of which drives one
-//! chain of steps, and runs a coordinator that checkpoints and commits.
+//! The supervisor runs the graph once, and again after each restart. Each such run is an "attempt".
+//! An attempt turns the graph into tasks, each of which drives one chain of steps, and runs a
+//! coordinator that takes checkpoints and commits them.
 
 pub(crate) mod chain;
 mod committer;

@@ -1,4 +1,4 @@
-//! The tree of cancellation: a job has attempts, and an attempt has tasks.
+//! Cancellation scopes. Cancelling a job cancels its current attempt, which cancels its tasks.
 
 use std::io;
 use std::panic::AssertUnwindSafe;
@@ -44,7 +44,8 @@ impl Attempt {
         })
     }
 
-    /// The first cause wins: an error after a failure or a cancellation only followed from it.
+    /// Fails the attempt. Only the first error is kept, since errors after a failure or a
+    /// cancellation are usually its consequences.
     pub(crate) fn fail(&self, error: JobError) {
         let mut failure = lock(&self.failure);
         if !self.token.is_cancelled() {
@@ -69,10 +70,11 @@ pub(crate) struct TaskScope {
     pub index: usize,
     pub parallelism: usize,
     pub token: CancellationToken,
-    /// The task's own copy of the attempt's, so that tasks do not wait under one lock.
+    /// A child of the attempt's `stopping` token, so that tasks do not contend for one token's
+    /// lock.
     pub stopping: CancellationToken,
     pub background: TaskTracker,
-    /// Set if an exchange feeds the task.
+    /// Which keys the route in front of this task hashes. Unset if no exchange feeds the task.
     pub keys: OnceLock<Keys>,
     labels: Mutex<Vec<String>>,
     spill_dirs: Mutex<Vec<Arc<SpillDir>>>,
@@ -119,7 +121,8 @@ impl TaskScope {
         self.attempt.fail(JobError::Task { task: self.name(), cause });
     }
 
-    /// Ends the task for an error. Once the token has fired, an error is only a consequence.
+    /// Ends the task because of `error`. If the task is already cancelled, the error is taken for a
+    /// consequence of that and dropped.
     pub(crate) fn report(&self, error: TaskError) {
         match error {
             TaskError::Failed(cause) if !self.token.is_cancelled() => self.fail(cause),
@@ -158,7 +161,8 @@ impl TaskScope {
     }
 }
 
-/// A panic in the runtime's own work, or in a factory that it calls.
+/// Waits for `work`, and turns a panic in it into a job error. The panic may come from the runtime
+/// or from a user's operator factory.
 pub(crate) async fn joined<T>(work: JoinHandle<T>) -> Result<T, JobError> {
     work.await.map_err(|error| JobError::Task { task: "coordinator".into(), cause: error.into() })
 }

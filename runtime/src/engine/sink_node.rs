@@ -18,7 +18,7 @@ impl<T: Send + 'static> Stream<T> {
         sink.connect(name, self);
     }
 
-    /// For [`Sink::connect`]: ends the stream in the sink's writers, with nothing between.
+    /// For use in [`Sink::connect`]. Connects the stream straight to the sink's writers.
     pub fn sink_directly<S: Sink<Writer: SinkWriter<In = T>>>(self, name: &str, sink: S) {
         self.graph.add_name(name);
         let node = SinkNode::new(name, sink);

@@ -1,4 +1,4 @@
-//! Starts a job, and makes attempts until one ends it.
+//! Starts a job, and restarts it after failures as its restart policy allows.
 
 use std::sync::Arc;
 
@@ -65,7 +65,7 @@ impl Supervisor {
         if matches!(ending, Ok(Outcome::Finished)) {
             self.store.note_finish();
         }
-        // The handle sees the end when `control` goes, and the state must be unlocked by then.
+        // Unlock the job's state first: the handle reports the end as soon as `control` is dropped.
         drop(self);
         ending
     }
@@ -122,7 +122,7 @@ impl Supervisor {
         coordinator.attempt.take_failure().map_or(Ok(outcome.unwrap_or(Outcome::Cancelled)), Err)
     }
 
-    /// Blocks.
+    /// Loads the last checkpoint and wires the tasks for one attempt. It blocks.
     fn prepare(&self) -> Result<Prepared, JobError> {
         let Restored { checkpoint, committed } = self.store.load()?.unwrap_or_else(|| {
             let name = self.settings.name.as_deref().unwrap_or_default();

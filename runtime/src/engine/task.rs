@@ -23,7 +23,8 @@ pub(crate) enum Element<T> {
 
 /// Where a task's elements come from: a source, or the channels of an exchange.
 pub(crate) trait Input<T>: Send + 'static {
-    /// Cancel-safe. Without room in the chain, upstream must be held back.
+    /// The next element. If `has_room` is false, the input must apply backpressure upstream. It
+    /// must be cancel-safe.
     fn next(
         &mut self,
         has_room: bool,
@@ -48,17 +49,18 @@ pub(crate) async fn run<T: Send + 'static>(
     mut chain: Box<dyn Step<T>>,
     events: mpsc::UnboundedSender<Event>,
 ) {
-    // Sending fails only once the coordinator has given the attempt up.
+    // Sending fails only once the coordinator has abandoned the attempt.
     let tell = |event| drop(events.send(event));
     let last_ack = scope.guard(drive(&mut input, &mut *chain, &tell)).await;
-    // The nodes go only now that the ending is settled. Dropping one can close channels and fire
-    // tokens, and what follows from that must not pass for the cause.
+    // Drop the nodes only after the task's result is recorded. Dropping one can close channels and
+    // cancel tokens, and the errors that this causes must not hide the real one.
     scope.token.cancel();
     if let Err(panic) = catch_unwind(AssertUnwindSafe(|| drop((input, chain)))) {
         scope.fail(panic_cause(panic));
     }
     scope.clean_up().await;
-    // Sent after the clean-up, whose failure must prevent the last commit.
+    // Acknowledge the last barrier only after the clean-up, so that a failed clean-up prevents the
+    // last commit.
     if let Some(ack) = last_ack {
         tell(Event::Ack(ack));
     }
@@ -99,15 +101,17 @@ async fn drive<T: Send + 'static>(
             drained = true;
             tell(Event::Drained);
         }
-        // A chain that never has to wait must still let its token and other tasks be seen.
+        // Yield on every turn, or a chain that never waits would miss its cancellation and starve
+        // other tasks.
         if took_records { requeue().await } else { tokio::task::yield_now().await }
     }
 }
 
 /// Yields in a way that lets an idle thread take this task over.
 ///
-/// Sending a batch wakes the receiver into a slot that only the sender's thread runs, and after
-/// `yield_now` the sender waits for that thread too. The two would take turns on one core.
+/// When a task sends a batch, Tokio puts the woken receiver in the current thread's LIFO slot, from
+/// which no other thread can steal it. `yield_now` would keep the sender on this thread too, so the
+/// two would share one core.
 async fn requeue() {
     let mut yielded = false;
     std::future::poll_fn(|context| {

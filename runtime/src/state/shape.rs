@@ -1,10 +1,11 @@
-//! A digest of the kinds of number in a value.
+//! A value's "shape": a hash of which kinds of number it holds (unsigned, signed, float, bool).
 //!
 //! postcard stores no types, so the bytes of `101_u64` are also those of `-51_i64`. A checkpoint
 //! keeps this digest beside each value, and a restore that decodes another one is refused.
 //!
-//! The digest leaves out what postcard reads back unharmed: an integer's width, names, and whether
-//! a collection is a map or a list of pairs. It ignores order, because that of a hash map changes.
+//! The digest ignores changes that postcard reads back correctly: an integer's width, names, and a
+//! map that became a list of pairs. It also ignores the order of elements, since a hash map's order
+//! varies.
 
 use serde::{Serialize, Serializer, ser};
 
@@ -16,7 +17,7 @@ pub(super) fn of(value: &impl Serialize) -> postcard::Result<u64> {
 
 struct Walker<'a> {
     digest: &'a mut u64,
-    /// The value's position in its struct or tuple, so that swapped fields show.
+    /// The value's position in its struct or tuple, so that swapping two fields changes the digest.
     field: u64,
 }
 

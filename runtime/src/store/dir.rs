@@ -24,7 +24,7 @@ pub struct StateDir {
 }
 
 impl StateDir {
-    /// State in `store`, which messages call `url`.
+    /// Keeps the state in `store`, such as a bucket. Error messages refer to it as `url`.
     ///
     /// In a local folder, a second run of a job is refused. Here it takes over, and the first fails
     /// with [`StateError::Superseded`] at its next checkpoint. Both may then call
@@ -62,7 +62,7 @@ pub(crate) enum Store {
 }
 
 impl Store {
-    /// `token` ends the waits for a shared store.
+    /// Cancelling `token` aborts any call that is waiting for a shared store.
     pub(crate) fn open(dir: &StateDir, token: &CancellationToken) -> Result<Self, StateError> {
         match &dir.shared {
             Some(store) => {

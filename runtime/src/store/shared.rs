@@ -6,8 +6,9 @@
 //! | `checkpoint-NUMBER-RANDOM-EPOCH` | That run's checkpoint. The greatest counts |
 //! | `committed-EPOCH` | Empty. Every sink has committed that epoch |
 //!
-//! A run announces itself and then looks for checkpoints. It writes a checkpoint and then looks for
-//! a later run. So a checkpoint that goes on to its commit is one that every later run starts from.
+//! A run first writes its `run-` object and then lists the checkpoints. After writing a checkpoint,
+//! it lists again, and fails if a newer run exists. So a checkpoint is committed only if every
+//! newer run is sure to see it.
 
 use std::fmt::{self, Debug};
 use std::io;
@@ -98,7 +99,7 @@ pub(crate) struct SharedStore {
     runtime: Handle,
     token: CancellationToken,
     run: Mutex<Option<Run>>,
-    /// What the last look for a later run found, which is what can be pruned.
+    /// The listing taken after the last checkpoint was written. Only objects in it are pruned.
     seen: Mutex<Contents>,
 }
 
@@ -108,8 +109,8 @@ impl SharedStore {
         Self { dir: dir.to_owned(), objects, runtime: Handle::current(), token, run, seen }
     }
 
-    /// Takes the job over. Each attempt is a run of its own, since the last one's write may still
-    /// be on its way.
+    /// Takes over the job and loads its last checkpoint. Each restart counts as a new run, because
+    /// a write of the failed attempt may still be in flight.
     pub(super) fn load(&self) -> Result<Option<Restored>, StateError> {
         let last = self.look()?.runs.into_iter().max().unwrap_or_default();
         let random = uuid::Uuid::new_v4().as_u64_pair().1;
@@ -133,7 +134,8 @@ impl SharedStore {
         if checkpoint.epoch != epoch {
             return Err(corrupt(&self.dir.join(name), "it holds another epoch than its name"));
         }
-        // Under our name it outranks whatever a fenced run may still write.
+        // Copy the checkpoint under this run's name, so that it sorts above anything that a
+        // superseded run may still write.
         self.publish(epoch, bytes)?;
         Ok(Some(Restored { checkpoint, committed: committed == Some(epoch) }))
     }

@@ -1,11 +1,12 @@
-//! A look at a job's state from outside the job, and the notes that a run leaves for it.
+//! Reading a job's state from another process, and the marker files that a run writes for such
+//! readers.
 //!
 //! | File | Meaning |
 //! |---|---|
 //! | `run-ID` | Empty. A run had this id, which a checkpoint may never have recorded |
 //! | `finished` | Empty. The last run reached the end of its input |
 //!
-//! Recovery reads neither, so a note that is lost costs only knowledge.
+//! Recovery uses neither file, so losing one only makes a status report less complete.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
@@ -18,7 +19,8 @@ use crate::{Saved, StateError};
 const RUN: &str = "run-";
 const FINISHED: &str = "finished";
 
-/// A viewer holds the lock for an instant, which must not pass for a live run.
+/// Takes the job's lock, with a few retries. [`JobState::read`] holds the lock for an instant, and
+/// must not be mistaken for a live run.
 pub(super) fn lock_past_viewers(lock: &File) -> Result<(), TryLockError> {
     for _ in 0..10 {
         match lock.try_lock() {
@@ -70,7 +72,8 @@ impl JobState {
             }
             lock => lock.map_err(&fault)?,
         };
-        // The ids come first, so that a run which is found dead is the run that they name.
+        // Read the ids before testing the lock. Otherwise a run that starts in between would be
+        // listed and reported as dead.
         let mut ids = Vec::new();
         for entry in fs::read_dir(dir).map_err(&fault)? {
             let name = entry.map_err(&fault)?.file_name();
@@ -110,8 +113,9 @@ impl JobState {
         self.restored.as_ref().is_some_and(|it| !it.committed)
     }
 
-    /// How the [commit users](crate::Recovery::commit_user) of the job's runs end. A run that died
-    /// before the job's first checkpoint had an id of its own.
+    /// The ids of the job's runs, which are the suffixes of their [commit
+    /// users](crate::Recovery::commit_user). There can be several, since a run that died before the
+    /// job's first checkpoint had its own id.
     pub fn ids(&self) -> &[String] {
         &self.ids
     }

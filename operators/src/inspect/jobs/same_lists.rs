@@ -5,10 +5,10 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use blobflow_runtime::{JobState, StateError, StateStore};
-use futures::{StreamExt, TryStreamExt, stream};
 use blobflow_lists::{Comparison, Files, FilesPosition, ListError, Overlap};
+use blobflow_runtime::{JobState, StateError, StateStore};
 use blobflow_storage::{Object, Storage, as_url, io_error};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{JobStatus, Phase};
 use crate::inspect::{AT_ONCE, InspectError, Inspector};

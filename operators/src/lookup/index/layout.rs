@@ -3,7 +3,7 @@
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray};
 use arrow_schema::{ArrowError, SchemaRef};
 use blobflow_runtime::task_for_key;
-use blobflow_table::{Resolver, Scan, ReadError, find_column};
+use blobflow_table::{ReadError, Resolver, Scan, find_column};
 
 use super::codec::Codec;
 use super::sorter::Sorter;

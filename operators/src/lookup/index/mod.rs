@@ -16,10 +16,10 @@ use arrow_schema::SchemaRef;
 use arrow_select::filter::filter_record_batch;
 use arrow_select::nullif::nullif;
 use blobflow_runtime::{BoxError, CancellationToken, Counter};
+use blobflow_table::{Change, Chunk, ReadError, Resolver, Scan, SnapshotMark, Table};
 use futures::TryStreamExt;
 use paimon::DataSplit;
 use paimon::spec::MergeEngine;
-use blobflow_table::{ReadError, Resolver, Table, Change, Chunk, Scan, SnapshotMark};
 
 use layout::Layout;
 use sorter::{RUN_BYTES, Sorter};

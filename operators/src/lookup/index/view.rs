@@ -7,8 +7,8 @@ use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_row::Rows;
 use arrow_select::take::take;
 use blobflow_runtime::BoxError;
-use redb::ReadableTable;
 use blobflow_table::ReadError;
+use redb::ReadableTable;
 
 use super::layout::{Identity, Layout};
 use super::store::{Entries, ROW, Store};

@@ -3,8 +3,8 @@
 use std::fs;
 use std::time::Duration;
 
-use blobflow_runtime::{FailPoints, Source, TaskContext, TaskError};
 use blobflow_blob::Descriptor;
+use blobflow_runtime::{FailPoints, Source, TaskContext, TaskError};
 
 use super::*;
 use crate::lookup::{ReadError, Resolver};

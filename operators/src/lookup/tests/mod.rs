@@ -9,10 +9,10 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use arrow_array::{ArrayRef, Int8Array, Int64Array, LargeBinaryArray, RecordBatch, StringArray};
 use arrow_schema::{DataType as Arrow, Field};
+use blobflow_table::Table;
 use paimon::CommitMessage;
 use paimon::spec::{BigIntType, BlobType, DataType, Schema, VarCharType};
 use tempfile::TempDir;
-use blobflow_table::Table;
 
 use super::index::{Matches, TableIndex};
 

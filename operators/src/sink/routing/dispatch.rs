@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
-use blobflow_runtime::{Route, TaskError, task_for_key};
 use blobflow_columns::batch::row_keys;
+use blobflow_runtime::{Route, TaskError, task_for_key};
 
 use super::lifecycle::{Phase, RouteTable, Target};
 use super::partition::{Namer, Partition};

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use arrow_array::RecordBatch;
+use blobflow_columns::batch::SavedRows;
 use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use blobflow_columns::batch::SavedRows;
 
 use super::dispatch::{Dispatcher, RoutedBatch};
 use super::lifecycle::RouteTable;

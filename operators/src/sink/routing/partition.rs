@@ -8,10 +8,10 @@ use arrow_array::types::Date32Type;
 use arrow_array::{Array, RecordBatch};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::Schema;
+use blobflow_columns::column::{self, ColumnError};
 use blobflow_runtime::TaskError;
 use jiff::tz::TimeZone;
 use paimon::spec::is_java_whitespace_only;
-use blobflow_columns::column::{self, ColumnError};
 
 use super::retention::{Retention, TimeUnit, zone_named};
 use crate::sink::plan::Plan;

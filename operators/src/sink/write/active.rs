@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Poll;
 
-use blobflow_runtime::{Counter, Load, TaskContext, TaskError};
 use blobflow_columns::batch::{row_keys, row_weight};
 use blobflow_columns::pending::PendingRows;
 use blobflow_fetch::Row;
+use blobflow_runtime::{Counter, Load, TaskContext, TaskError};
 use blobflow_storage::Unsealed;
 
 use super::appender::{Report, Ticket, WrittenRow};

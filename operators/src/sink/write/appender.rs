@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use blobflow_blob::BlobValue;
+use blobflow_columns::pending::RowId;
+use blobflow_fetch::{Backlog, FetchedRow, Staged};
 use blobflow_runtime::TaskError;
 use crossbeam_channel::Receiver;
 use lru::LruCache;
 use tokio::sync::mpsc::UnboundedSender;
-use blobflow_blob::BlobValue;
-use blobflow_columns::pending::RowId;
-use blobflow_fetch::{Backlog, FetchedRow, Staged};
 
 use super::segment::{ClosedFile, ColumnFiles, FileRules, Written};
 use crate::sink::SinkError;

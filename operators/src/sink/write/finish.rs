@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use blobflow_runtime::TaskError;
-use futures::{StreamExt, TryStreamExt, stream};
-use paimon::CommitMessage;
-use paimon::spec::DataFileMeta;
 use blobflow_columns::pending::PendingRows;
+use blobflow_runtime::TaskError;
 use blobflow_storage::Unsealed;
 use blobflow_table::files::SIDECAR;
 use blobflow_table::{RowWriter, Table};
+use futures::{StreamExt, TryStreamExt, stream};
+use paimon::CommitMessage;
+use paimon::spec::DataFileMeta;
 
 use super::queue::ClosedSegment;
 use super::segment::{ClosedFile, FileRules};

@@ -8,12 +8,12 @@ use std::path::Path;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema};
-use blobflow_runtime::TaskError;
-use bytes::BufMut;
-use paimon::arrow::arrow_to_paimon_type;
 use blobflow_blob::arrays;
 use blobflow_columns::batch::cast_strictly;
+use blobflow_runtime::TaskError;
 use blobflow_table::Table;
+use bytes::BufMut;
+use paimon::arrow::arrow_to_paimon_type;
 
 use crate::sink::plan::{Fill, Plan};
 

@@ -9,15 +9,15 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use arrow_array::RecordBatch;
+use blobflow_blob::{BlobValue, Descriptor};
+use blobflow_fetch::{Body, Staged};
 use blobflow_runtime::{TaskContext, TaskError};
+use blobflow_storage::Unsealed;
+use blobflow_table::{Resolver, RowWriter, Table};
 use futures::TryStreamExt;
 use paimon::spec::DataFileMeta;
 use paimon::{CommitMessage, DataSplit};
 use tokio::sync::{mpsc, oneshot};
-use blobflow_blob::{BlobValue, Descriptor};
-use blobflow_fetch::{Body, Staged};
-use blobflow_storage::Unsealed;
-use blobflow_table::{Resolver, RowWriter, Table};
 
 use super::finish::blob_meta;
 use super::segment::{ColumnFiles, FileRules, Written};

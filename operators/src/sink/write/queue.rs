@@ -5,11 +5,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use blobflow_blob::Layout;
+use blobflow_fetch::{Backlog, Event, QueueSettings, RowQueue};
 use blobflow_runtime::TaskError;
 use crossbeam_channel::Sender;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
-use blobflow_blob::Layout;
-use blobflow_fetch::{Backlog, Event, QueueSettings, RowQueue};
 
 use super::appender::{Appender, Order, Report, Ticket, WrittenRow};
 use super::segment::{ClosedFile, FileRules};

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
 use arrow_schema::{DataType, Field, Schema};
-use blobflow_runtime::TaskError;
-use paimon::spec::{RowKind, VALUE_KIND_FIELD_NAME};
 use blobflow_blob::{BlobValue, Descriptor, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::ColumnError;
 use blobflow_columns::convert::not_null;
-use blobflow_fetch::{Location, Element, parse_column};
+use blobflow_fetch::{Element, Location, parse_column};
+use blobflow_runtime::TaskError;
+use paimon::spec::{RowKind, VALUE_KIND_FIELD_NAME};
 
 use super::appender::WrittenRow;
 use super::segment::Written;

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use blobflow_runtime::TaskContext;
+use blobflow_table::MESSAGE_VERSION;
 use paimon::CommitMessage;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use blobflow_table::MESSAGE_VERSION;
 
 use super::appender::WrittenRow;
 use crate::sink::routing::lifecycle::Acknowledgement;

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use blobflow_runtime::TaskContext;
-use sha2::{Digest, Sha256};
 use blobflow_blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record, SideColumn};
 use blobflow_fetch::{Body, Content, Failure, OWN_FILE_SIZE, SPILL_HEADER, Staged, Values};
+use blobflow_runtime::TaskContext;
 use blobflow_storage::{OutputFile, Outputs, Unsealed};
 use blobflow_table::Table;
 use blobflow_table::files::PACK;
+use sha2::{Digest, Sha256};
 
 use crate::sink::SinkError;
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
+use blobflow_columns::batch::SavedRows;
 use blobflow_runtime::{Load, Saved, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
-use blobflow_columns::batch::SavedRows;
 
 use super::active::ActiveWriter;
 use super::sealed::SealedFiles;

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use blobflow_table::{ReadError, Resolver, Table};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
-use blobflow_table::{Table, ReadError, Resolver};
 
 use consumer::Consumer;
 use reader::{Position, Reader};

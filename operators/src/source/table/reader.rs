@@ -5,9 +5,9 @@ use std::sync::Arc;
 use arrow_array::{RecordBatch, StringArray};
 use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::{Counter, TaskContext};
+use blobflow_table::{Change, Cursor, ReadError, Resolver, Scan, SnapshotMark};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
-use blobflow_table::{Change, Cursor, Scan, SnapshotMark, ReadError, Resolver};
 
 use super::{Settings, TableSource};
 
