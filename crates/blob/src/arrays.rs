@@ -15,7 +15,7 @@ use bytes::Bytes;
 
 use super::{BlobValue, Layout};
 
-/// The layout of a column of this type, a MAP's key type, and the elements' field.
+/// Splits a column's type into its layout, its key type (for a MAP) and the field of its elements.
 pub fn shape(column: &Field) -> (Layout, Option<&DataType>, &Field) {
     match column.data_type() {
         DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
@@ -31,7 +31,7 @@ pub fn shape(column: &Field) -> (Layout, Option<&DataType>, &Field) {
     }
 }
 
-/// The type with `like`'s layout and keys, and nullable elements of `element`.
+/// Returns a type with the same layout and keys as `like`, but with nullable `element`s.
 pub fn with_elements(like: &Field, element: DataType) -> DataType {
     match shape(like) {
         (Layout::Array, ..) => DataType::new_list(element, true),
@@ -50,7 +50,7 @@ pub fn elements(column: &ArrayRef) -> &ArrayRef {
     list.or(column.as_map_opt().map(MapArray::values)).unwrap_or(column)
 }
 
-/// A row's value, as positions in [`elements`].
+/// Returns a row's value with each element replaced by its index in the [`elements`] array.
 pub fn positions(column: &ArrayRef, row: usize) -> Result<BlobValue<usize>, ArrowError> {
     let span = |offsets: &[i32]| offsets[row] as usize..offsets[row + 1] as usize;
     let present = |position| elements(column).is_valid(position).then_some(position);
@@ -66,7 +66,7 @@ pub fn positions(column: &ArrayRef, row: usize) -> Result<BlobValue<usize>, Arro
     })
 }
 
-/// A column of `data_type`, whose elements are binary.
+/// Builds an Arrow column from BLOB values. The elements of `data_type` must be binary.
 pub fn build<'a, T: AsRef<[u8]> + 'a>(
     values: impl IntoIterator<Item = &'a BlobValue<T>>,
     data_type: &DataType,

@@ -54,7 +54,7 @@ pub const RECORD_MAGIC: [u8; 4] = 1_481_511_375_i32.to_le_bytes();
 const ARRAY_MAGIC: [u8; 4] = 1_094_861_634_i32.to_le_bytes();
 const MAP_MAGIC: [u8; 4] = 1_296_188_226_i32.to_le_bytes();
 const VERSION: u8 = 1;
-/// The record's length and its CRC.
+/// The size of a record's trailer, which holds its length (8 bytes) and its CRC (4).
 const RECORD_TRAILER: u64 = 12;
 const NULL: i64 = -1;
 const PLACEHOLDER: i64 = -2;

@@ -12,18 +12,19 @@ use super::{
 };
 
 const MAGIC_SIZE: u64 = RECORD_MAGIC.len() as u64;
-/// The index's size and the version.
+/// The size of the file's footer, which holds the index size (4 bytes) and the version (1).
 const FOOTER: u64 = 5;
-/// A collection's magic, version and count.
+/// The size of an ARRAY's or MAP's header: magic (4 bytes), version (1) and element count (4).
 const COLLECTION_HEADER: u64 = 9;
 
 /// Reads a `.blob` file in any order. The [module's example](super) uses one.
 ///
-/// Every size in the file is checked against the file's own before anything is allocated.
+/// Every size stored in the file is checked against the file's length before anything is allocated,
+/// so a damaged file cannot exhaust memory.
 #[derive(Debug)]
 pub struct BlobFileReader<R> {
     input: R,
-    /// Each row's start, and its record's length or marker.
+    /// For each row, its record's offset and length. The length may be `NULL` or `PLACEHOLDER`.
     records: Vec<(u64, i64)>,
 }
 
@@ -90,7 +91,8 @@ impl<R: Read + Seek> BlobFileReader<R> {
         (0..self.rows()).try_for_each(|row| self.locate(row, layout).map(drop))
     }
 
-    /// The row's whole record as a scalar, or its marker.
+    /// Returns the byte range of the row's whole record as a `Scalar`, or else `Null` or
+    /// `Placeholder`.
     fn record(&self, row: usize) -> Result<BlobValue<Range<u64>>, BlobError> {
         Ok(match *self.records.get(row).ok_or(BlobError::NoSuchRow(row))? {
             (_, NULL) => BlobValue::Null,

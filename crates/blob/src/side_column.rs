@@ -4,26 +4,28 @@ use std::fmt::Display;
 
 use arrow_schema::{DataType, Field};
 
-/// A table records under this prefix, for each BLOB column, the column that it came from.
+/// The prefix of the table option that names the input column from which a BLOB column was fetched.
+/// The BLOB column's name follows the prefix.
 pub const SOURCE_OPTION: &str = "blobflow.source.";
-/// Likewise the column of expected hashes, so that a retry checks them too.
+/// The prefix of the table option that names a BLOB column's column of expected hashes. A retry
+/// reads it to check the same hashes.
 pub const HASH_OPTION: &str = "blobflow.hash.";
-/// Likewise the recipe of its transform.
+/// The prefix of the table option that holds the settings of a BLOB column's transform.
 pub const TRANSFORM_OPTION: &str = "blobflow.transform.";
 
-/// The name of a column that tells `fact` about the BLOB column `blob`.
+/// Names the side column that holds `fact` about the BLOB column `blob`, such as `image_size`.
 pub fn name(blob: &str, fact: &str) -> String {
     format!("{blob}_{fact}")
 }
 
-/// A column that blobflow itself fills.
+/// A column that describes a BLOB column, and that blobflow fills while it fetches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SideColumn {
     /// Why a value is NULL, as [`ErrorLine`]s.
     Error,
-    /// The bytes stored.
+    /// The number of bytes stored.
     Size,
-    /// What the server declared.
+    /// The `Content-Type` that the server sent.
     ContentType,
     /// The hash of the bytes as served, in hex.
     Sha256,
@@ -42,7 +44,8 @@ impl SideColumn {
     }
 }
 
-/// One failed element in an error column: `CODE: detail`, after `[LABEL] ` in a collection.
+/// One line of an error column, which says why one element failed. Its form is `CODE: detail`, or
+/// `[LABEL] CODE: detail` for an element of an ARRAY or MAP.
 #[derive(Debug, PartialEq)]
 pub struct ErrorLine<'a> {
     /// The element's position, or its key in quotes.
@@ -54,12 +57,12 @@ pub struct ErrorLine<'a> {
 }
 
 impl<'a> ErrorLine<'a> {
-    /// The line for an `error` that displays as `CODE: detail`.
+    /// Formats a line. `error` must display as `CODE: detail`.
     pub fn format(label: Option<&str>, error: impl Display) -> String {
         label.map_or_else(|| error.to_string(), |label| format!("[{label}] {error}"))
     }
 
-    /// The lines of an error column's value. It leaves out those that blobflow did not write.
+    /// Parses an error column's value, skipping any line that is not in blobflow's form.
     pub fn all_in(value: &'a str) -> impl Iterator<Item = Self> {
         value.lines().filter_map(|text| {
             let (label, rest) = match text.strip_prefix('[') {
@@ -76,7 +79,8 @@ impl<'a> ErrorLine<'a> {
     }
 }
 
-/// A label is a position, or a key in quotes with backslash escapes.
+/// Returns the length of the label that starts `text`. A label is a position, or a key in quotes
+/// with backslash escapes.
 fn label_length(text: &str) -> Option<usize> {
     if !text.starts_with('"') {
         return text.find(']');

@@ -18,17 +18,17 @@ const MOST_QUEUED_BYTES: u64 = 4 << 20;
 
 /// Writes a `.blob` file. The [module's example](super) uses one.
 ///
-/// Payloads are never copied: they are queued and leave in vectored writes, so `out` needs no
-/// buffer. After an error the file is unusable, and every later call fails.
+/// Payloads are never copied: they are queued and then written with vectored writes, so `out` needs
+/// no buffer. After an error the file is unusable, and every later call fails.
 #[derive(Debug)]
 pub struct BlobFileWriter<W> {
     out: W,
     lengths: Vec<i64>,
-    /// Counts queued bytes too.
+    /// The size of the file so far, including bytes that are still queued.
     position: u64,
     written: u64,
     queue: Vec<Bytes>,
-    /// Headers and trailers that follow the queue.
+    /// Header and trailer bytes to be written after everything in `queue`.
     framing: BytesMut,
     broken: bool,
 }
@@ -60,8 +60,8 @@ impl<W: Write> BlobFileWriter<W> {
         self.append_with(value, |bytes, record| record.put(bytes).map(|()| true))
     }
 
-    /// Appends a value whose elements `write` puts into the record. It may return false, having put
-    /// nothing, to make an element NULL.
+    /// Appends a value, calling `write` to put each element's bytes into the record. To make an
+    /// element NULL, `write` puts nothing and returns false.
     #[doc(hidden)]
     pub fn append_with<T, E: From<BlobError>>(
         &mut self,
@@ -97,7 +97,7 @@ impl<W: Write> BlobFileWriter<W> {
         Ok(ranges)
     }
 
-    /// Writes all that is queued, which lets go of the payloads.
+    /// Writes everything that is queued, which frees the payloads' memory.
     pub fn flush(&mut self) -> Result<(), BlobError> {
         self.begin_call()?;
         self.write_queue()?;
@@ -115,7 +115,8 @@ impl<W: Write> BlobFileWriter<W> {
         Ok(self.out)
     }
 
-    /// A call that returns early leaves the writer broken.
+    /// Marks the writer as broken. The caller clears the mark when it succeeds, so that any early
+    /// return leaves it set.
     fn begin_call(&mut self) -> Result<(), BlobError> {
         if std::mem::replace(&mut self.broken, true) {
             return Err(BlobError::Corrupt("an earlier write to this file failed"));
@@ -162,8 +163,8 @@ fn size_of_index(index: &[u8]) -> Result<[u8; 4], BlobError> {
     Ok(size?.to_le_bytes())
 }
 
-/// The record that is being written. Its magic waits for the first byte, so that a scalar can still
-/// turn out to be NULL.
+/// The record that is being written. Its magic number is not written until the first payload byte
+/// is, because a scalar that turns out to be NULL has no record at all.
 pub struct Record<'a, W> {
     file: &'a mut BlobFileWriter<W>,
     start: u64,
@@ -178,7 +179,8 @@ impl<W: Write> Record<'_, W> {
         Ok(self.file.enqueue(bytes)?)
     }
 
-    /// Lets `copy` put `length` bytes, whose CRC is already known, straight into the output.
+    /// Appends `length` bytes whose CRC is already known. `copy` writes them directly to the
+    /// output, so they need not pass through memory.
     pub fn copy_hashed(
         &mut self,
         length: u64,
@@ -192,7 +194,8 @@ impl<W: Write> Record<'_, W> {
         Ok(())
     }
 
-    /// For an output that holds a record's magic and its payload already.
+    /// Counts `length` payload bytes without writing them. Use it when the output already holds
+    /// this record's magic number and payload, as a reused spill file does.
     pub fn adopt(&mut self, length: u64, crc: u32) {
         self.account(length, crc);
         self.file.framing.clear();
@@ -226,7 +229,8 @@ impl<W: Write> Record<'_, W> {
         self.file.frame(bytes);
     }
 
-    /// Writes what comes before the elements. Returns a NULL length for each, and a MAP's key index.
+    /// Writes an ARRAY's or MAP's header, and a MAP's keys. Returns the elements' lengths, all NULL
+    /// until the caller fills them in, and a MAP's encoded key index.
     fn open_collection<T>(
         &mut self,
         value: &BlobValue<T>,

@@ -42,7 +42,7 @@ impl Bucket {
         Object { bucket: self.clone(), key: key.into() }
     }
 
-    /// The key of a URL as [`Object::url`] writes it, if it is in this bucket.
+    /// Extracts the key from a URL made by [`Object::url`]. `None` if the URL is in another bucket.
     pub fn key_of<'a>(&self, url: &'a str) -> Option<&'a str> {
         url.strip_prefix(&self.0.root)?.strip_prefix('/')
     }
@@ -74,13 +74,15 @@ impl Object {
         self.bucket.object(key.trim_start_matches('/'))
     }
 
-    /// Never replaces an object. After a retry, the one that is in the way may be our own.
+    /// Creates the object, and fails if it already exists. If the request was retried, the existing
+    /// object may be the one that an earlier attempt created.
     pub async fn create(&self, bytes: Buffer) -> opendal::Result<()> {
         let write = self.operator().write_with(&self.key, bytes);
         write.if_not_exists(!self.bucket.0.single_writer).await.map(drop)
     }
 
-    /// Tries [`Object::create`] in this folder, because some stores ignore its condition.
+    /// Checks that [`Object::create`] really refuses to overwrite, by creating a probe object in
+    /// this folder twice. Some stores silently ignore the if-absent condition.
     pub async fn check_exclusive(&self) -> Result<(), StorageError> {
         if self.bucket.0.single_writer {
             return Ok(());

@@ -1,4 +1,4 @@
-//! The useful end of a chain of errors.
+//! Finds the root cause of an error.
 
 /// The innermost cause, which is the one that says what happened.
 pub(super) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {

@@ -1,4 +1,4 @@
-//! The HTTP client, which sends one request once.
+//! The HTTP client for object stores. It makes single attempts; `transport` retries them.
 
 use std::error::Error;
 use std::io;
@@ -46,13 +46,15 @@ impl Client {
         Ok(Self { pool: Arc::new(pool), proxies })
     }
 
-    /// With `streaming`, the body of a success is left unread. No redirect is followed.
+    /// Sends a request without following redirects. With `streaming`, a successful response's body
+    /// is left for the caller to read. Any other body is read into memory.
     pub(super) fn send(
         &self,
         mut request: Request<Buffer>,
         streaming: bool,
     ) -> (impl Future<Output = Result<Response<Body>, Failure>>, Progress) {
-        // A tunnel has its own credentials, and headers inside it reach the server.
+        // Add the proxy's credentials to plain HTTP requests only. HTTPS goes through a tunnel,
+        // where this header would reach the server instead of the proxy.
         if request.uri().scheme() == Some(&Scheme::HTTP)
             && let Some(proxy) = self.proxies.intercept(request.uri())
             && let Some(credentials) = proxy.basic_auth()
@@ -82,7 +84,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    /// When a byte of the request or the response last moved, or else when the request began.
+    /// The last time that a byte was sent or received, or the request's start if none has been.
     pub(super) fn moved_at(&self) -> Instant {
         let mut extras = Extensions::new();
         if let Some(connection) = &*self.connection.connection_metadata() {
@@ -98,7 +100,7 @@ pub(super) enum Body {
 }
 
 impl From<Body> for HttpBody {
-    /// hyper checks the length.
+    /// Passes no expected length to opendal, because hyper already checks it.
     fn from(body: Body) -> Self {
         match body {
             Body::Whole(bytes) => Self::new(stream::iter([Ok(bytes.into())]), None),
@@ -106,7 +108,7 @@ impl From<Body> for HttpBody {
                 let cut = |error| {
                     opendal::Error::new(ErrorKind::Unexpected, "the body was cut").set_source(error)
                 };
-                // opendal takes an empty chunk for the end.
+                // Drop empty chunks, because opendal treats one as the end of the body.
                 let chunks = body.into_data_stream().try_filter(|it| future::ready(!it.is_empty()));
                 Self::new(chunks.map_ok(Buffer::from).map_err(cut), None)
             }
@@ -114,7 +116,7 @@ impl From<Body> for HttpBody {
     }
 }
 
-/// Why a try got no whole response.
+/// Why an attempt did not get a complete response.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
     #[error("nothing moved for {} s (the storage option retry_for sets the wait)", .0.as_secs())]

@@ -38,7 +38,7 @@ pub(super) fn known_scheme(scheme: &str) -> Result<String, StorageError> {
     }
 }
 
-/// People also spell a key as its variable or as the `aws` command's flag.
+/// Normalizes an option's key, so that `AWS_ENDPOINT_URL` and `endpoint-url` both mean `endpoint`.
 pub(super) fn canonical(key: &str) -> String {
     let key = key.trim().to_ascii_lowercase().replace('-', "_");
     let key = key.trim_start_matches("aws_");
@@ -86,7 +86,8 @@ pub(super) fn open(storage: &Storage, scheme: &str, name: &str) -> Result<Bucket
             };
             let credentials = (!unsigned).then(|| Credentials::from(sources));
             transport = transport.signed_by(Signer::new("s3", region, credentials));
-            // opendal would sign once for all tries, and for one region.
+            // Our transport signs each attempt itself. opendal would sign a request only once, so a
+            // retry could use neither fresh credentials nor another region.
             let fixed = [
                 ("bucket", name),
                 ("disable_ec2_metadata", &no_metadata),
@@ -100,7 +101,8 @@ pub(super) fn open(storage: &Storage, scheme: &str, name: &str) -> Result<Bucket
     Ok(Bucket::new(&root, operator, storage.single_writer, part_sizes.unwrap_or_default()))
 }
 
-/// Settles the options `endpoint` and `region` of an S3 bucket, and returns them.
+/// Resolves an S3 bucket's `endpoint` and `region` from the options, the environment and the
+/// defaults. It stores them in `options` and returns them.
 fn locate(options: &mut Options, ignores_environment: bool) -> Result<(Url, String), StorageError> {
     let region = take_text(options, "region")
         .or_else(|| ["AWS_REGION", "AWS_DEFAULT_REGION"].into_iter().find_map(variable))
@@ -142,7 +144,7 @@ fn take_text(options: &mut Options, key: &str) -> Option<String> {
     options.remove(key).filter(|value| !value.is_empty())
 }
 
-/// Takes the spellings that opendal does.
+/// Removes a boolean option and parses it, accepting the same words as opendal.
 fn take_flag(options: &mut Options, key: &str) -> Result<bool, StorageError> {
     let flag = take(options, key, "true or false", |text| match &*text.to_ascii_lowercase() {
         "true" | "on" => Ok(true),
@@ -162,7 +164,8 @@ fn take<T, E>(
     value.map_err(|_| StorageError::Option(format!("`{key}` must be {expected}")))
 }
 
-/// opendal ignores a key that it does not know, so a typo would send requests elsewhere.
+/// Builds the operator, and rejects unknown options. opendal would ignore them, so a mistyped
+/// `endpoint` would send requests to the default server.
 fn build<C: Configurator + Default>(
     mut options: Options,
     fixed: &[(&str, &str)],

@@ -1,4 +1,5 @@
-//! Connections that record when bytes last moved, which tells a slow server from a frozen one.
+//! Connections that record when they last sent or received a byte, so that a slow server can be
+//! told from one that has stopped responding.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -27,7 +28,8 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Keeps a NAT gateway from forgetting a quiet connection.
 const KEEPALIVE: Duration = Duration::from_secs(15);
-/// The kernel would otherwise accept megabytes at once, and sending them would look like silence.
+/// Limits the unsent bytes in a socket's buffer. Otherwise the kernel accepts megabytes at once,
+/// and the connection looks idle while it sends them.
 const MOST_UNSENT_BYTES: u32 = 128 << 10;
 
 /// The proxy itself, and not the server behind it, cannot be reached.
@@ -35,7 +37,7 @@ const MOST_UNSENT_BYTES: u32 = 128 << 10;
 #[error("cannot reach the proxy: {0}")]
 pub(super) struct ProxyDown(String);
 
-/// Reaches a server directly or through its proxy. TLS to the server goes on top.
+/// Connects to a server, directly or through a proxy. The caller adds TLS to the server.
 #[derive(Clone)]
 pub(super) struct Route {
     pub proxies: Arc<Matcher>,
@@ -162,7 +164,7 @@ impl AsyncWrite for Socket {
         self.activity.note(poll)
     }
 
-    /// Otherwise hyper copies each body.
+    /// Without this, hyper copies each body into a buffer of its own.
     fn is_write_vectored(&self) -> bool {
         true
     }

@@ -1,7 +1,7 @@
 //! Syncs files in the background while they grow.
 //!
-//! Writeback only reaches the disk's own cache, which on a virtual machine can hold gigabytes. Left
-//! alone, all of that would be flushed at the next checkpoint, with nothing else to do meanwhile.
+//! Kernel writeback only moves data into the disk's own cache, which on a virtual machine can hold
+//! gigabytes. Without these early syncs, the job would stall at each checkpoint to flush it all.
 
 use std::fs::File;
 use std::io;
@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 /// A file is worth an early sync once it has grown by this much.
 pub(super) const STEP: u64 = 32 << 20;
 
-/// It is kept, since each later confirmation must fail too.
+/// A failed sync and its file. It is remembered so that every later `confirm` fails too.
 pub(super) type Fault = (PathBuf, Arc<io::Error>);
 
 /// One task's early syncs, of which one runs at a time.
@@ -25,7 +25,8 @@ pub(super) struct EarlySync {
 }
 
 impl EarlySync {
-    /// It never waits. False if another sync is running or has failed, or descriptors are short.
+    /// Starts a background sync of `file`, without waiting. Returns false if another sync is
+    /// running or has failed, or if no file descriptor is free.
     pub(super) fn try_start(&self, file: &File, path: &Path, context: &TaskContext) -> bool {
         let Ok(mut fault) = self.fault.clone().try_lock_owned() else { return false };
         let (None, Ok(file)) = (&*fault, file.try_clone()) else { return false };
@@ -38,8 +39,9 @@ impl EarlySync {
         true
     }
 
-    /// Call it after the files' own syncs. Linux does not repeat a write error to a descriptor that
-    /// is opened later, so those syncs prove nothing unless the early ones passed too.
+    /// Waits for the running sync, and fails if any early sync has failed. Call it after the final
+    /// syncs. Linux does not report a write error again on a descriptor that is opened later, so a
+    /// final sync can succeed even though data was lost.
     pub(super) async fn confirm(&self) -> Result<(), Fault> {
         self.fault.lock().await.clone().map_or(Ok(()), Err)
     }

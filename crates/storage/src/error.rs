@@ -11,12 +11,13 @@ use super::client::Failure;
 pub(super) const NO_CREDENTIALS: &str = "found no credentials (set AWS_ACCESS_KEY_ID and \
     AWS_SECRET_ACCESS_KEY, or the storage option instance_metadata=true or skip_signature=true)";
 
-/// A fault of our settings or our machine, which no object is to blame for.
+/// An error caused by our settings or our machine. It must not be recorded as a dead link.
 pub(super) fn local_fault(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::ConfigInvalid, message)
 }
 
-/// A local fault has the kind `InvalidInput`.
+/// Converts an opendal error. One caused by our settings or our machine gets the kind
+/// `InvalidInput`.
 pub fn io_error(error: Error) -> io::Error {
     let failure = error.source().and_then(|cause| cause.downcast_ref::<Failure>());
     let kind = match (error.kind(), failure) {
@@ -30,12 +31,13 @@ pub fn io_error(error: Error) -> io::Error {
     io::Error::new(kind, describe(&error))
 }
 
-/// For the services whose requests opendal signs. It gives this failure no kind of its own.
+/// Detects missing credentials for the services whose requests opendal signs (all but S3). opendal
+/// has no error kind for this, so we match its message.
 fn lacks_credentials(error: &Error) -> bool {
     error.message() == "signing http request"
 }
 
-/// One line. opendal's own text spells out the whole response.
+/// Describes an error in one line. opendal's own message includes the whole response.
 pub fn describe(error: &Error) -> String {
     match error.source() {
         _ if lacks_credentials(error) => NO_CREDENTIALS.to_owned(),

@@ -61,7 +61,8 @@ pub use runtime::{runtime, wait};
 pub struct Storage {
     options: BTreeMap<String, String>,
     single_writer: bool,
-    /// Set when bodies are passed on as they arrive: the default time for retries.
+    /// If set, response bodies are streamed instead of buffered, and this is the default
+    /// `retry_for`.
     streaming: Option<Duration>,
     buckets: Arc<Mutex<HashMap<String, Bucket>>>,
 }
@@ -89,7 +90,7 @@ impl Storage {
         Self { single_writer, buckets: Arc::default(), ..self }
     }
 
-    /// The state at `location`, which is a folder or a URL.
+    /// Returns the place for a job's checkpoints at `location`, which is a local folder or a URL.
     pub fn state_dir(&self, location: impl AsRef<Path>) -> Result<StateDir, StorageError> {
         Ok(match as_url(location.as_ref()) {
             Some(url) => self.object(url.trim_end_matches('/'))?.into_state_dir(),
@@ -97,13 +98,13 @@ impl Storage {
         })
     }
 
-    /// The same settings for reading objects of any size.
+    /// Returns a copy that streams response bodies, so that it can read objects of any size.
     #[doc(hidden)]
     pub fn streaming(&self, retry_for: Duration) -> Self {
         Self { streaming: Some(retry_for), buckets: Arc::default(), ..self.clone() }
     }
 
-    /// Makes no request.
+    /// Returns a handle to the object at `url`, without contacting the store.
     #[doc(hidden)]
     pub fn object(&self, url: &str) -> Result<Object, StorageError> {
         let (scheme, name, key) = split(url)?;
@@ -119,13 +120,13 @@ impl Storage {
 }
 
 impl fmt::Debug for Storage {
-    /// Values may be secret.
+    /// Shows only the options' keys, because their values may be secret.
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_struct("Storage").field("options", &self.options.keys()).finish_non_exhaustive()
     }
 }
 
-/// The text of a path that is really a URL of some store.
+/// Returns `path` as text if it is an object store's URL, and `None` if it is local.
 pub fn as_url(path: &Path) -> Option<&str> {
     let text = path.to_str()?;
     let (scheme, _) = text.split_once("://")?;
@@ -133,7 +134,8 @@ pub fn as_url(path: &Path) -> Option<&str> {
     (is_scheme && !scheme.is_empty() && !scheme.eq_ignore_ascii_case("file")).then_some(text)
 }
 
-/// The scheme, the bucket and the key. A key is plain text, as it is for the `aws` command.
+/// Splits a URL into its scheme, bucket and key. As with the `aws` command, the key is not
+/// percent-decoded.
 pub fn split(url: &str) -> Result<(String, &str, &str), StorageError> {
     let (scheme, rest) = url.split_once("://").ok_or(StorageError::Url("it has no scheme"))?;
     let scheme = config::known_scheme(scheme)?;
@@ -144,7 +146,7 @@ pub fn split(url: &str) -> Result<(String, &str, &str), StorageError> {
             "a bucket's name has only letters, digits, `-`, `_` and `.`",
         ));
     }
-    // These would be tidied away on the way out, and so reach another key or another bucket.
+    // URL normalization would remove these, and the request would go to another key or bucket.
     let has_dots = key.split('/').any(|part| part == "." || part == "..");
     if has_dots || rest.contains("//") || key.trim() != key {
         return Err(StorageError::Url(
@@ -170,7 +172,7 @@ pub enum StorageError {
     /// An option is unknown or has a wrong value.
     #[error("invalid storage option: {0}")]
     Option(String),
-    /// Rivals would overwrite each other's commits.
+    /// The store cannot create an object only if it is absent, which concurrent writers rely on.
     #[error(
         "{0} does not honour create-if-absent, so two writers could overwrite each other's \
          commits; if only one process at a time writes to the table, set `Storage::single_writer`"

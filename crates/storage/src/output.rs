@@ -1,4 +1,4 @@
-//! A file on its way into a folder or a bucket.
+//! Writes files to a local folder or a bucket, and deletes those that no checkpoint keeps.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -43,7 +43,8 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    /// With a `bucket`, `root` and all paths are URLs in it. Call it within the task.
+    /// Prepares to write below `root`. With a `bucket`, `root` and all later paths are URLs in that
+    /// bucket. It must be called from the task that `context` belongs to.
     pub fn new(
         root: impl Into<PathBuf>,
         bucket: Option<Bucket>,
@@ -63,7 +64,7 @@ impl Outputs {
         &self.root
     }
 
-    /// Takes charge of a file that something else has written.
+    /// Takes ownership of a file that other code wrote, so that it is deleted unless it is kept.
     pub fn claim(&self, path: PathBuf) -> Result<Unsealed, OutputError> {
         Unsealed::new(path.clone(), self.uploader.as_ref()).map_err(OutputError::at(&path))
     }
@@ -73,7 +74,8 @@ impl Outputs {
         self.claim(path.clone())?.write(bytes, &self.context).await.map_err(OutputError::at(&path))
     }
 
-    /// Waits until closed files would survive a power cut, with their names.
+    /// Waits until closed files would survive a power cut: they and their folders are synced, or
+    /// their uploads are complete.
     pub async fn make_durable(&self, files: &mut [Unsealed]) -> Result<(), OutputError> {
         if self.uploader.is_some() {
             for file in files {
@@ -105,10 +107,11 @@ impl Outputs {
     }
 }
 
-/// A file that no checkpoint names yet. It is deleted unless it is kept.
+/// A file that no checkpoint refers to yet. Dropping it deletes the file, unless [`Unsealed::keep`]
+/// is called.
 #[derive(Debug)]
 pub struct Unsealed {
-    /// A URL, in a bucket.
+    /// A local path, or a URL if the file is in a bucket.
     path: PathBuf,
     claim: Option<Claim>,
     receipt: Option<Receipt>,
@@ -154,13 +157,14 @@ impl Unsealed {
 impl Drop for Unsealed {
     fn drop(&mut self) {
         if self.claim.is_none() && !self.path.as_os_str().is_empty() {
-            // What stays is unreferenced, and `blobflow clean` finds it.
+            // If this fails, nothing refers to the file, and `blobflow clean` removes it later.
             let _ = fs::remove_file(&self.path);
         }
     }
 }
 
-/// A file that is being written. It can give up its descriptor and go on later.
+/// A local file or an upload that is being written. [`OutputFile::park`] closes its descriptor
+/// between writes, so that many can be in progress at once.
 pub struct OutputFile {
     /// Deletes the file if it is dropped unfinished.
     pub name: Unsealed,
@@ -187,8 +191,8 @@ impl OutputFile {
         Ok(Self::new(Unsealed::new(path, None)?, Some(file), 0, outputs))
     }
 
-    /// Makes a spill file of `size` bytes the start of this local one, so that they are written
-    /// once. `None` in a bucket, or if it lies on another file system.
+    /// Starts the file as a hard link to a spill file of `size` bytes, which saves copying them.
+    /// Returns `None` if the output is in a bucket or on another file system.
     pub fn adopt(spill: &Path, size: u64, path: PathBuf, outputs: &Arc<Outputs>) -> Option<Self> {
         if outputs.uploader.is_some() {
             return None;
@@ -211,12 +215,13 @@ impl OutputFile {
         Ok((name, size))
     }
 
-    /// Gives up its descriptor until the next write.
+    /// Closes the file descriptor. The next write reopens it.
     pub fn park(&mut self) {
         self.file = None;
     }
 
-    /// Copies a part of a local file within the kernel.
+    /// Appends a range of a local file. The kernel copies the bytes, so they never enter our
+    /// memory.
     pub fn copy_from(&mut self, spill: &Path, offset: u64, length: u64) -> io::Result<()> {
         let mut from = File::open(spill)?;
         from.seek(SeekFrom::Start(offset))?;
@@ -234,7 +239,8 @@ impl OutputFile {
         Ok(())
     }
 
-    /// How many bytes may be written in one go. It is never 0.
+    /// Returns how many bytes fit in the upload's current part, starting a new part if it is full.
+    /// The result is never 0, and a local file has no limit.
     fn room(&mut self) -> io::Result<u64> {
         let (Some(upload), Some(claim)) = (&mut self.upload, &self.name.claim) else {
             return Ok(u64::MAX);
@@ -255,7 +261,8 @@ impl OutputFile {
                     Some(upload) => (&*upload.part, upload.span.start),
                     None => (self.name.path(), 0),
                 };
-                // Not in append mode, which outputs out copying within the kernel.
+                // Seek instead of appending, because `copy_file_range` refuses a file in append
+                // mode.
                 let mut file = File::options().write(true).open(path)?;
                 file.seek(SeekFrom::Start(self.size - start))?;
                 parked.insert(file)

@@ -1,4 +1,4 @@
-//! Spaces out a bucket's requests after the store has asked for fewer.
+//! Slows down the requests to a bucket after the store has throttled one.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -13,7 +13,7 @@ const WIDEST_GAP: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub(super) struct Pace {
     state: Mutex<State>,
-    /// When the last paced request started. Waiting for this lock is the queue.
+    /// When the last delayed request started. Requests queue up by waiting for this lock.
     last_start: tokio::sync::Mutex<Option<Instant>>,
 }
 
@@ -43,7 +43,8 @@ impl Pace {
         lock(&self.state).gap
     }
 
-    /// Doubles the gap, but only once for requests that were in flight together.
+    /// Doubles the gap after a throttled request. Requests sent before the last doubling are
+    /// ignored, so that one burst of rejections doubles it only once.
     pub(super) fn throttled(&self, sent: Instant) {
         let mut state = lock(&self.state);
         if state.widened_at.is_none_or(|widened| widened <= sent) {
@@ -52,7 +53,8 @@ impl Pace {
         }
     }
 
-    /// Narrows the gap by a tenth, and closes it once a timer could not keep it.
+    /// Shrinks the gap by a tenth after a served request. Below the timer's resolution it becomes
+    /// zero.
     pub(super) fn served(&self) {
         let mut state = lock(&self.state);
         let gap = state.gap.mul_f64(0.9);

@@ -11,7 +11,8 @@ const MOST_PARTS: u32 = 10_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum PartSizes {
-    /// They double every thousand parts from 16 GiB on, so that a file can reach 4 TiB.
+    /// Parts start at 8 MiB. After 16 GiB they double every thousand parts, so that a file can
+    /// reach 4 TiB.
     #[default]
     Growing,
     Equal(u64),
@@ -23,8 +24,8 @@ impl PartSizes {
         (5 << 20..=5 << 30).contains(&size).then_some(Self::Equal(size)).ok_or(())
     }
 
-    /// R2 refuses an upload unless all parts but the last are of one size. Behind another host
-    /// name, it shows by its region.
+    /// Chooses equal parts for Cloudflare R2, which requires all parts but the last to be of one
+    /// size. R2 is recognized by its host name or by its region, `auto`.
     pub(super) fn suited_to(endpoint: &Url, region: &str) -> Self {
         let host = endpoint.host_str().unwrap_or_default();
         let is_r2 = host.ends_with(".r2.cloudflarestorage.com") || region == "auto";

@@ -1,18 +1,19 @@
-//! How long one request may go on failing.
+//! The retry budget of one request: its backoff, its idle timeouts and when to give up.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// A request that starts this soon after another gave up is taken for its fallback or clean-up.
+/// A request that starts this soon after another gave up is assumed to be its fallback or clean-up,
+/// and gets no retries of its own.
 pub(super) const AFTERMATH: Duration = Duration::from_millis(500);
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// A healthy store can be this silent, so a short `retry_for` does not cut a try sooner.
+/// The smallest idle timeout, even if `retry_for` is shorter. A healthy store can pause this long.
 pub(super) const SHORTEST_SILENCE: Duration = Duration::from_secs(5);
-/// After this a new connection is tried. The next try waits three times as long, in case the
-/// store is only slow.
+/// The first attempt's idle timeout, after which a new connection is tried. Each timeout triples
+/// the next one, in case the store is only slow.
 const FIRST_SILENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct Patience {
@@ -34,7 +35,7 @@ impl Patience {
         }
     }
 
-    /// Allows one brief try.
+    /// A budget that allows one short attempt and no retry.
     pub(super) fn spent() -> Self {
         Self { shortest_silence: Duration::from_secs(1), ..Self::new(Duration::ZERO) }
     }
@@ -43,17 +44,18 @@ impl Patience {
         self.retry_for.saturating_sub(self.failing_since.map_or(Duration::ZERO, |it| it.elapsed()))
     }
 
-    /// Leaves a delay of our own making out of the count.
+    /// Extends the budget by `delay`, which we caused ourselves and the store did not.
     pub(super) fn excuse(&mut self, delay: Duration) {
         self.failing_since = self.failing_since.map(|since| since + delay);
     }
 
-    /// How long the next try may go without moving a byte.
+    /// How long the next attempt may go without sending or receiving a byte.
     pub(super) fn silence_limit(&self) -> Duration {
         self.left().min(self.longest_silence).max(self.shortest_silence)
     }
 
-    /// A try was cut. Its silence counts as time spent failing.
+    /// Records that an attempt timed out after being idle since `then`. That time counts against
+    /// the budget.
     pub(super) fn fell_silent_at(&mut self, then: Instant) {
         self.failing_since.get_or_insert(then);
         self.longest_silence = self.longest_silence.saturating_mul(3);

@@ -1,7 +1,7 @@
-//! Where a bucket in another region is.
+//! Finds the endpoint of a bucket that turns out to be in another region.
 //!
-//! A redirect is trusted for the name of a region and nothing else. The host follows from the
-//! configured endpoint, so that no answer can lead a request or a session token elsewhere.
+//! Only the region's name is taken from a redirect. The host is derived from the configured
+//! endpoint, so that a response cannot send our requests or session token to another server.
 
 use http::Uri;
 
@@ -21,7 +21,8 @@ pub(super) fn is_aws_region(name: &str) -> bool {
     words.contains('-') && words.split('-').all(is_word) && number.parse::<u8>().is_ok()
 }
 
-/// Whether `name` is fit for a signature. Other stores name their regions freely.
+/// Whether `name` is safe to use as the region in a signature. Stores other than AWS name their
+/// regions freely, so only its characters and length are checked.
 pub(super) fn is_region(name: &str) -> bool {
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
     (1..=64).contains(&name.len()) && name.chars().all(is_plain)

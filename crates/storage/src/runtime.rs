@@ -8,8 +8,8 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 use blobflow_runtime::lock;
 
-/// Connections live here, so that plain threads can use a bucket, and so can one runtime after
-/// another.
+/// Returns the process-wide Tokio runtime that owns all connections to stores. With it, a bucket
+/// works from plain threads too, and outlives the runtime of any one job.
 pub fn runtime() -> io::Result<&'static Handle> {
     static RUNTIME: OnceLock<Runtime> = OnceLock::new();
     static STARTING: Mutex<()> = Mutex::new(());

@@ -1,4 +1,4 @@
-//! Signs each try with the time, the credentials and the region of that moment.
+//! Signs each attempt separately, with the current time, credentials and region.
 
 use std::sync::Mutex;
 
@@ -34,10 +34,11 @@ impl Signer {
         Self { service, region, moved_to: Mutex::default(), credentials }
     }
 
-    /// Also sends the request to the bucket's own region, once that is known.
+    /// Signs a request. If a redirect has named the bucket's region, the URL is changed to match.
     pub(super) async fn sign(&self, request: Request<Buffer>) -> opendal::Result<Signed> {
         let credential = match &self.credentials {
-            // The store judges expiry. reqsign would refuse early, and by our clock.
+            // Hide the expiry time and let the store decide. reqsign would reject credentials
+            // shortly before they expire, and our clock may be wrong.
             Some(credentials) => {
                 let current = credentials.current().await.map_err(local_fault)?;
                 Some(Credential { expires_in: None, ..current })
@@ -60,7 +61,7 @@ impl Signer {
         *lock(&self.moved_to) = Some(region);
     }
 
-    /// Whether there are now other credentials than the `rejected` ones.
+    /// Reloads the credentials, and returns whether they now differ from the `rejected` ones.
     pub(super) async fn renew(&self, rejected: Option<Credential>) -> opendal::Result<bool> {
         let Some((credentials, rejected)) = self.credentials.as_ref().zip(rejected) else {
             return Ok(false);

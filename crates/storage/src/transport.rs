@@ -1,4 +1,4 @@
-//! Carries a bucket's requests: it paces, signs and sends each try, and decides on the next.
+//! The retry loop for a bucket's requests. It paces, signs and sends each attempt.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::pin::pin;
@@ -23,10 +23,11 @@ use super::verdict::Verdict;
 use super::{local_fault, runtime};
 use blobflow_runtime::lock;
 
-/// A server that is silent, or a credential process that runs, for this long is reported.
+/// A warning is logged when a server is silent, or a credential process runs, for this long.
 pub(super) const WARN_AFTER: Duration = Duration::from_secs(3);
 const WARN_EVERY: Duration = Duration::from_secs(30);
-/// Below the fetcher's default timeouts, which would blame the object.
+/// Shorter than the fetcher's default timeouts. If one of those fired first, a slow credential
+/// service would be recorded as a dead link.
 const FETCH_CREDENTIALS_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
@@ -36,7 +37,7 @@ pub(super) struct Transport {
     /// What messages call the server.
     role: &'static str,
     pub retry_for: Duration,
-    /// Otherwise a response is read whole, so that a cut body is retried too.
+    /// Whether bodies are streamed. If not, they are buffered, so a truncated body can be retried.
     streaming: bool,
     pub instance_metadata: bool,
     /// `None` if requests come signed, or need no signature.
@@ -44,7 +45,7 @@ pub(super) struct Transport {
     shared: Arc<Shared>,
 }
 
-/// What the requests to one bucket know of each other.
+/// State that all requests to one bucket share.
 #[derive(Default)]
 struct Shared {
     pace: Pace,
@@ -70,7 +71,7 @@ impl Transport {
         })
     }
 
-    /// A transport for the services that hand out this one's credentials.
+    /// Returns a transport for calling credential services, such as STS, on behalf of this one.
     pub(super) fn for_credentials(&self) -> Self {
         let most = if self.streaming { FETCH_CREDENTIALS_WITHIN } else { Duration::MAX };
         Self {
@@ -148,8 +149,9 @@ impl Transport {
         }
     }
 
-    /// A failed request is often followed by others, which must not each wait for `retry_for`.
-    /// Fetched objects have no such followers, and each deserves its own tries.
+    /// Returns the retry budget for a new request. Right after one request has given up, those that
+    /// follow it (its clean-up, for example) get one attempt, so that the error is not delayed.
+    /// Streamed fetches are independent of each other, and always get the full budget.
     fn patience(&self) -> Patience {
         let is_down = lock(&self.shared.gave_up_at).is_some_and(|then| {
             then.elapsed() < AFTERMATH && !self.shared.pace.has_served_since(then)
@@ -157,7 +159,8 @@ impl Transport {
         if is_down && !self.streaming { Patience::spent() } else { Patience::new(self.retry_for) }
     }
 
-    /// A queue that moves is our own delay, so it does not count against `retry_for`.
+    /// Waits until pacing lets the request start. If the store served other requests meanwhile, it
+    /// is not down, so the wait does not count against `retry_for`.
     async fn wait_for_turn(&self, patience: &mut Patience) {
         let queued = Instant::now();
         let _ = timeout(patience.left(), self.shared.pace.turn()).await;
@@ -173,7 +176,7 @@ impl Transport {
         }
     }
 
-    /// One try. It may take any time while bytes move in either direction.
+    /// Makes one attempt. It times out only when no byte is sent or received for too long.
     async fn send(
         &self,
         request: Request<Buffer>,
@@ -205,7 +208,8 @@ impl Transport {
         }
     }
 
-    /// The answer to a HEAD has no body, so only a GET can tell why it was refused.
+    /// Repeats a refused HEAD as a one-byte GET to get the error code, since a HEAD response has no
+    /// body.
     async fn explain_refused_head(
         &self,
         request: &Request<Buffer>,
@@ -227,7 +231,8 @@ impl Transport {
         Ok(())
     }
 
-    /// Many requests meet the same trouble, and one line about it is enough.
+    /// Logs at most one warning per `WARN_EVERY`, because many requests hit the same problem at
+    /// once.
     fn warn(&self, message: fmt::Arguments<'_>) {
         let mut warned_at = lock(&self.shared.warned_at);
         if warned_at.is_none_or(|then| then.elapsed() >= WARN_EVERY) {
@@ -265,8 +270,9 @@ fn finish(
     })
 }
 
-/// Not every service's credential chain has a switch for these. A container's credential endpoint
-/// is not among them, since only a variable leads there.
+/// Whether `uri` is a cloud's instance metadata service. We block these here because not every
+/// service's credential chain can turn them off. A container's credential endpoint is allowed,
+/// since it is only used when an environment variable names it.
 fn is_instance_metadata(uri: &Uri) -> bool {
     const AWS_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']', '.']);

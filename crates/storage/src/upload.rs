@@ -1,7 +1,7 @@
-//! Data files on their way into a bucket.
+//! Uploads files to a bucket while they are being written.
 //!
-//! A file gathers in parts in the task's spill directory, so one that is open takes no memory. A
-//! few files at a time send their parts while they grow. The others send theirs when they close.
+//! A file is written as parts in the task's spill directory, so an open file takes no memory. A few
+//! files at a time upload each part as soon as it is full. The others upload when they are closed.
 
 use std::io;
 use std::path::Path;
@@ -14,18 +14,20 @@ use tokio_util::task::TaskTracker;
 
 use crate::{Bucket, Object, io_error, runtime, wait};
 
-/// A growing file waits for the store when this many parts are queued, which keeps a barrier short.
+/// The writer blocks when this many parts are queued, so that a checkpoint never waits for a long
+/// backlog.
 const QUEUED_PARTS: usize = 2;
 /// How long an ending task waits for its uploads to be aborted and its files deleted.
 const CLEAN_UP_GRACE: Duration = Duration::from_secs(3);
 
-/// Growing files that upload, in the whole process. Each holds two parts in memory.
+/// Limits how many unfinished files upload at once in this process. Each holds two parts in memory.
 static GROWING: Semaphore = Semaphore::const_new(8);
-/// The MiB of memory for the uploads of other files, which are closed and so always move on.
+/// Limits the memory, in MiB, for uploads that start when their file is closed. Those never wait
+/// for a writer, so their permits always come back.
 static CLOSED: Semaphore = Semaphore::const_new(CLOSED_MIB as usize);
 const CLOSED_MIB: u64 = 64;
 
-/// One task's way into a bucket.
+/// Starts one task's uploads, and cleans up after them when the task ends.
 #[derive(Clone, Debug)]
 pub(super) struct Uploader {
     bucket: Bucket,
@@ -38,7 +40,8 @@ impl Uploader {
         let (work, token) = (TaskTracker::new(), context.token().clone());
         let this = Self { bucket, work: work.clone() };
         work.close();
-        // A task joins its blocking work even when it is cancelled, and nothing else.
+        // Run the clean-up as blocking work, which is the only kind that a cancelled task waits
+        // for.
         let clean_up = move || {
             wait(&CancellationToken::new(), async {
                 token.cancelled().await;
@@ -49,7 +52,7 @@ impl Uploader {
         this
     }
 
-    /// Takes charge of the object at `url`, which is deleted unless it is kept.
+    /// Takes ownership of the object at `url`, which is deleted unless it is kept.
     pub(super) fn claim(&self, url: &Path) -> io::Result<Claim> {
         let url = url.to_string_lossy();
         let key =
@@ -67,7 +70,7 @@ impl Uploader {
                 dropped.cancel();
                 uploads.close();
                 uploads.wait().await;
-                // What stays is unreferenced.
+                // If this fails, the object is only wasted space: nothing refers to it.
                 let _ = object.operator().delete(&object.key).await;
             }
         };
@@ -91,7 +94,7 @@ impl Claim {
     }
 }
 
-/// How an upload ended.
+/// A handle for waiting until a background upload has ended.
 #[derive(Debug)]
 pub(super) struct Receipt(oneshot::Receiver<io::Result<()>>);
 
@@ -110,7 +113,8 @@ enum Order {
 pub(super) struct Upload {
     /// The part that is being filled.
     pub part: TempPath,
-    /// Which bytes of the file it takes. Empty until the first call of [`Upload::next_part`].
+    /// The range of the file's bytes that `part` is for. Empty until the first
+    /// [`Upload::next_part`].
     pub span: std::ops::Range<u64>,
     parts_filled: u32,
     waiting: Vec<TempPath>,
@@ -130,7 +134,7 @@ impl Upload {
         })
     }
 
-    /// Hands over the part, which is full, and starts the next.
+    /// Queues the current part, which is full, for upload and starts the next.
     pub(super) fn next_part(&mut self, claim: &Claim) -> io::Result<()> {
         let is_first = self.span.is_empty();
         self.parts_filled += u32::from(!is_first);
@@ -148,7 +152,7 @@ impl Upload {
         self.sending.as_mut().map_or(Ok(()), |sending| sending.order(parts, &self.context))
     }
 
-    /// The upload goes on in the background.
+    /// Queues the last part and returns. The upload finishes in the background.
     pub(super) fn close(mut self, claim: &Claim, size: u64) -> io::Result<Receipt> {
         if self.sending.is_none() {
             let two_parts = 2 * (self.span.end - self.span.start);
@@ -198,7 +202,7 @@ fn new_part(context: &TaskContext) -> io::Result<TempPath> {
     Ok(tempfile::NamedTempFile::new_in(context.spill_dir())?.into_temp_path())
 }
 
-/// One part at a time: with more, opendal keeps the bytes of those that it has sent.
+/// Uploads one part at a time. With concurrent parts, opendal keeps the sent ones in memory.
 async fn upload(
     object: &Object,
     mut orders: mpsc::Receiver<Order>,
@@ -228,13 +232,13 @@ async fn send(
         }
     }
     let Err(error) = unless_dropped(writer.close(), dropped).await? else { return Ok(()) };
-    // The store may have completed the upload on a try whose answer was lost.
+    // An earlier attempt may have completed the upload, with only its response lost.
     let found = unless_dropped(object.operator().stat(&object.key), dropped).await?;
     found.is_ok_and(|it| it.content_length() == size).then_some(()).ok_or(io_error(error))
 }
 
-/// A request under way gets a moment to end. Cut off, it could still start an upload or create the
-/// object, after the clean-up.
+/// Runs `request` unless the claim is dropped. A request in flight then gets a moment to finish: if
+/// we abandoned it, the store could still create the object after our clean-up.
 async fn unless_dropped<F: Future>(
     request: F,
     dropped: &CancellationToken,

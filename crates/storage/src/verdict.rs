@@ -1,4 +1,4 @@
-//! What a response means, by the error codes that S3, R2, MinIO and STS document.
+//! Decides whether to retry a response, by the error codes that S3, R2, MinIO and STS document.
 
 use http::{Method, Request, Response};
 use opendal::Buffer;
@@ -8,10 +8,10 @@ use super::client::Body;
 use super::region::is_region;
 
 const THROTTLING: &[&str] = &["SlowDown", "Throttling", "TooManyRequests"];
-/// These come with a status that otherwise means that the request is wrong.
+/// Transient errors that come with a 4xx status, which would otherwise mean a bad request.
 const PASSING: &[&str] =
     &["RequestTimeout", "ClientDisconnect", "IncompleteBody", "BadDigest", "IDPCommunicationError"];
-/// Completing the upload again cannot fix these.
+/// Errors in the body of a 200 response that a retry cannot fix.
 const LASTING_IN_200: &[&str] = &[
     "AccessDenied",
     "EntityTooSmall",
@@ -38,7 +38,8 @@ const WRONG_CREDENTIALS: &[&str] = &[
 const WRONG_CLOCK: &[&str] = &["RequestTimeTooSkewed", "RequestExpired", "ExpiredRequest"];
 const WRONG_ACCOUNT: &[&str] = &["AccountProblem", "NotEntitled", "NotSignedUp"];
 
-/// Each text gives the server's answer and, for a fault of ours, the remedy.
+/// What to do about a response. Each message holds the server's answer and, if our setup is at
+/// fault, the remedy.
 #[derive(Debug)]
 pub(super) enum Verdict {
     /// A success, or a refusal that concerns only this object.
@@ -89,7 +90,7 @@ impl Verdict {
             200..=299 if is_readable && (code.is_empty() || is(LASTING_IN_200)) => Self::Final,
             200..=299 => retry(false),
             429 | 503 => retry(true),
-            // 409 is two conditional writes that met. 499 is R2's for a broken connection.
+            // 409 means that two conditional writes collided. R2 sends 499 for a broken connection.
             408 | 409 | 499 | 500 | 502 | 504 => retry(false),
             _ if is(PASSING) => retry(false),
             301 | 302 | 307 | 308 => wrong_region(),

@@ -1,14 +1,14 @@
-//! Keeps the disk busy while a file grows, so that little is left for its sync.
+//! Starts writing a growing file to disk early, so that its final sync has little left to do.
 
 use std::fs::File;
 use std::num::NonZeroU64;
 
 use rustix::fs::{Advice, fadvise};
 
-/// The disk starts on a file each time that it has grown by this much.
+/// Writeback is started each time that a file has grown by this much.
 pub(super) const PIECE: u64 = 4 << 20;
-/// Earlier pieces within this distance are on disk by now. Freeing their pages lets the next piece
-/// reuse them, instead of pushing everything else out of the page cache.
+/// How far back to drop pages from the page cache. Earlier pieces are on disk by now, and freeing
+/// their pages keeps a large file from pushing everything else out of the cache.
 const LOOK_BACK: u64 = 8 * PIECE;
 
 /// Call it after `file` has grown from `before` to `size` bytes. It never waits for the write.

@@ -77,7 +77,8 @@ impl Credentials {
         let Some(sources) = &self.sources else {
             return Ok(cache.credential.clone().unwrap_or_default());
         };
-        // Requests that waited for a failed load, or follow at once, must not each repeat it.
+        // If a load has just failed, return its error, so that queued requests do not each repeat
+        // it.
         if let Some((failed, problem)) = &cache.last_failure
             && asked < *failed + AFTERMATH
         {
@@ -100,7 +101,8 @@ fn time_left(credential: &Credential) -> Option<Duration> {
     Some(expiry.duration_since(SystemTime::now()).unwrap_or_default())
 }
 
-/// A short-lived credential is kept for half its life, or every request would load another.
+/// When to renew a credential. A short-lived one is kept for half its life, because the usual
+/// margin would make every request load a new one.
 fn renewal_time(credential: &Credential) -> Option<SystemTime> {
     let left = time_left(credential)?;
     SystemTime::now().checked_add(left - RENEW_BEFORE_EXPIRY.min(left / 2))

@@ -30,7 +30,7 @@ impl CommandExecute for Runner {
 impl Runner {
     async fn run(&self, program: &str, arguments: &[&str]) -> io::Result<CommandOutput> {
         let mut command = Command::new(program);
-        // Our standard input may be a list.
+        // The child must not read our standard input, which may be the job's list of URLs.
         command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let child = command.spawn()?;
         let pid = Pid::from_child(&child);

@@ -1,6 +1,7 @@
 //! Where credentials come from, and in which order.
 //!
-//! A source that is set up and fails is an error. Going on to the next would act as someone else.
+//! If a configured source fails, that is an error. Falling back to the next source would silently
+//! use another identity.
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -20,7 +21,7 @@ use super::super::transport::Transport;
 use super::process::Runner;
 use super::{Loaded, Role, Sts};
 
-/// More roles than this in a row are taken for a loop.
+/// A longer chain of roles is assumed to be a loop.
 const LONGEST_ROLE_CHAIN: u32 = 8;
 
 type Found = Loaded<Option<Credential>>;
@@ -31,9 +32,9 @@ pub struct Sources {
     pub secret_access_key: Option<String>,
     pub session_token: Option<String>,
     pub profile: Option<String>,
-    /// Assumed with whatever the other sources give.
+    /// A role to assume, using the credentials that the other sources give.
     pub role: Option<Role>,
-    /// Leaves out the keys in variables and the default profile.
+    /// Whether to ignore the keys in environment variables, and the default profile.
     pub ignores_environment: bool,
     pub sts: Sts,
     pub transport: Transport,
@@ -85,7 +86,7 @@ impl Sources {
         let setting = |option: &Option<String>, name| option.clone().or_else(|| variable(name));
         let id = setting(&self.access_key_id, "AWS_ACCESS_KEY_ID");
         let secret = setting(&self.secret_access_key, "AWS_SECRET_ACCESS_KEY");
-        // The environment's token belongs to the environment's secret.
+        // A session token from the environment is only valid with the secret from the environment.
         let token = variable("AWS_SESSION_TOKEN").filter(|_| self.secret_access_key.is_none());
         keys(id, secret, self.session_token.clone().or(token)).ok_or_else(|| {
             "set both the storage options access_key_id and secret_access_key".into()
@@ -112,7 +113,8 @@ impl Sources {
             setting("aws_secret_access_key"),
             setting("aws_session_token"),
         );
-        // As a source, a profile gives its keys and not its role. So it can be its own source.
+        // A profile named by `source_profile` supplies its keys, if it has any, instead of assuming
+        // its role. This lets a profile name itself as its source.
         if let Some(arn) = setting("role_arn").filter(|_| depth == 0 || own_keys.is_none()) {
             let role = Role {
                 arn,

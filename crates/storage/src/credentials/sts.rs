@@ -68,7 +68,7 @@ impl Sts {
         let form =
             [("Action", Some("AssumeRoleWithWebIdentity")), ("WebIdentityToken", Some(token))];
         call(&endpoint, role, form, via.clone()).await.map_err(|problem| {
-            // A server may quote the token.
+            // Hide the token, in case the server's message repeats it.
             let problem = if token.is_empty() { problem } else { problem.replace(token, "***") };
             format!("cannot assume the role {}: {problem}", role.arn)
         })
