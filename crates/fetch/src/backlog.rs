@@ -1,12 +1,12 @@
-//! Slows fetching down to the speed of what comes after it.
+//! Backpressure: slows fetching down to the speed of the writer or the transform.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::Notify;
 
-/// The bytes that are fetched and wait for the disk or the processor. New requests wait while there are many, since
-/// their bodies would only spill and be written twice.
+/// Counts the fetched bytes that have not been written or transformed yet. Above a limit, new requests wait: their
+/// bodies would only spill to disk and be written twice.
 pub struct Backlog {
     bytes: AtomicU64,
     limit: u64,
@@ -23,14 +23,14 @@ impl Backlog {
         self.bytes.fetch_add(bytes, Ordering::AcqRel);
     }
 
-    /// Call it once the bytes are written and their stages released.
+    /// Call it once the bytes are written and their memory is freed.
     pub fn remove(&self, bytes: u64) {
         if self.bytes.fetch_sub(bytes, Ordering::AcqRel) > self.limit {
             self.shrunk.notify_waiters();
         }
     }
 
-    /// Whether there is time to let more rows gather before a write.
+    /// Whether the backlog is far below its limit, so that a writer can wait for a larger batch.
     pub fn is_small(&self) -> bool {
         !self.is_worth_releasing(self.bytes.load(Ordering::Acquire))
     }

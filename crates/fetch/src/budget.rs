@@ -1,4 +1,4 @@
-//! The bytes of memory that all stages share.
+//! Accounts for the memory that downloaded bodies take, against one limit for the process.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub(super) struct Budget {
     limit: u64,
     used: AtomicU64,
-    /// The budget of which this one is a share.
+    /// The parent budget, if this is a part of one. Every charge counts against both.
     whole: Option<Arc<Budget>>,
 }
 
@@ -33,7 +33,7 @@ impl Budget {
     }
 }
 
-/// A share of the budget, returned on drop.
+/// Bytes counted against a budget until this is dropped.
 #[derive(Debug)]
 pub(super) struct Charge {
     budget: Arc<Budget>,
@@ -45,7 +45,7 @@ impl Charge {
         Self { budget: budget.clone(), bytes: 0 }
     }
 
-    /// Always succeeds, since the memory is in use already. The caller spills if it overdrew.
+    /// Never fails, since the memory is already allocated. If the budget is exceeded, the caller spills to disk.
     pub fn raise_to(&mut self, bytes: u64) {
         if bytes > self.bytes {
             self.add(bytes - self.bytes);

@@ -64,7 +64,7 @@ impl Fetcher {
 }
 
 impl FetcherBuilder {
-    /// Fetches in flight at most. It is lowered to fit the descriptor limit.
+    /// The most fetches in flight at once. It is lowered to fit the limit on open files.
     ///
     /// The default is one for each 128 KiB of [`memory`](Self::memory), from 512 to 2,048.
     pub fn concurrency(mut self, fetches: usize) -> Self {
@@ -72,7 +72,7 @@ impl FetcherBuilder {
         self
     }
 
-    /// Fetches in flight at most for one scheme, host and port (64).
+    /// The most fetches in flight for one scheme, host and port (64).
     pub fn host_concurrency(mut self, fetches: usize) -> Self {
         self.0.host_concurrency = fetches;
         self
@@ -97,7 +97,7 @@ impl FetcherBuilder {
     }
 
     /// Further tries after a connection error, 408, 429 or a transient 5xx (3).
-    /// A cut body has five recoveries apart from these.
+    /// Apart from these, a body that breaks off is resumed up to five times.
     pub fn retries(mut self, retries: u32) -> Self {
         self.0.retries = retries;
         self
@@ -122,13 +122,13 @@ impl FetcherBuilder {
         self
     }
 
-    /// The memory that all staged bodies share (256 MiB). Beyond it they spill early.
+    /// The memory for all downloaded bodies together (256 MiB). Beyond it they spill to disk.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.0.memory = bytes;
         self
     }
 
-    /// The largest body that is staged in memory (1 MiB).
+    /// The largest body that is kept in memory (1 MiB). A larger one spills to disk.
     pub fn spill_threshold(mut self, bytes: u64) -> Self {
         self.0.spill_threshold = bytes;
         self
@@ -164,13 +164,13 @@ impl FetcherBuilder {
         self
     }
 
-    /// Requests a second at most for each host. There is no limit by default.
+    /// The most requests per second to each host. There is no limit by default.
     pub fn host_rate(mut self, requests_per_second: f64) -> Self {
         self.0.host_rate = Some(requests_per_second);
         self
     }
 
-    /// Body bytes a second at most, over all hosts. There is no limit by default.
+    /// The most body bytes per second, over all hosts. There is no limit by default.
     pub fn bandwidth(mut self, bytes_per_second: u64) -> Self {
         self.0.bandwidth = Some(bytes_per_second);
         self

@@ -1,4 +1,4 @@
-//! From a column of URLs, descriptors or bytes to each row's elements.
+//! Reads an Arrow column of URLs, descriptors or bytes into the elements to fetch for each row.
 
 use std::sync::Arc;
 
@@ -112,7 +112,7 @@ impl ColumnReader {
     }
 }
 
-/// White space, and the marks of direction, joining and byte order that come with pasted text.
+/// White space, and the invisible Unicode marks (direction, joiners, byte order) that pasted text often carries.
 fn is_invisible(letter: char) -> bool {
     letter.is_whitespace()
         || matches!(letter, '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')

@@ -1,4 +1,4 @@
-//! Takes a body's bytes from any source, and holds them to the size limit and the digest.
+//! Receives a body's bytes from any source, and checks their size and expected hash.
 
 use bytes::Bytes;
 use bytesize::ByteSize;
@@ -11,7 +11,7 @@ use super::stage::{Stage, Traits};
 /// Where accepted bytes go.
 pub(super) enum Output<'a, 'task> {
     Stage(&'a mut Stage<'task>),
-    /// Bytes sent here cannot be read back, so a running hash stands in for them.
+    /// Bytes sent here cannot be read back, so a resumed download is compared with their running hash.
     Direct(&'a Sender<Bytes>),
 }
 

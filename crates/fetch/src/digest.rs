@@ -9,8 +9,8 @@ use super::error::{LinkError, Reason};
 
 pub(super) type Sha256Sum = [u8; 32];
 
-/// Decodes a published MD5, SHA-256 or SHA-512, in hex or in either alphabet of base64. Their
-/// lengths differ, so no text is both.
+/// Decodes a published MD5, SHA-256 or SHA-512, in hex or in either alphabet of base64. The
+/// text's length tells which it is.
 pub(super) fn parse(text: &str) -> Result<Box<[u8]>, LinkError> {
     let text = text.trim();
     let bytes = match text.len() {
@@ -29,7 +29,7 @@ pub(super) fn parse(text: &str) -> Result<Box<[u8]>, LinkError> {
 pub(super) struct Digests {
     sha256: Option<Box<Sha256>>,
     expected: Box<[u8]>,
-    /// The hash behind `expected`, unless that is SHA-256.
+    /// Computes the MD5 or SHA-512, when `expected` is one of those.
     other: Option<Box<dyn DynDigest + Send + Sync>>,
 }
 

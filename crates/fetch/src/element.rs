@@ -40,14 +40,14 @@ impl Element {
     }
 }
 
-/// An element that has ended without ending its task.
+/// The result of fetching one element: its bytes, or a NULL that the policy allows.
 pub enum Body {
     /// Bytes that were in the row.
     Inline(Bytes),
     /// A whole body, in memory or in a spill file.
     Staged(Staged),
-    /// The chunks as they arrive, and then whether the element is NULL after all. If that answer
-    /// never comes, the sender has failed and reports why.
+    /// A body that is still downloading. The first channel gives its chunks, and the second then says
+    /// whether it failed and is NULL. If the second closes instead, the fetch has failed the task.
     Streamed(mpsc::Receiver<Bytes>, oneshot::Receiver<Option<Failure>>),
     /// A dead link or a filtered body.
     Null(Failure),
@@ -59,7 +59,7 @@ impl Body {
         matches!(self, Self::Staged(staged) if !staged.values().is_empty())
     }
 
-    /// What a transform said about it. `None` if it is NULL.
+    /// The values that a transform gave for its columns. `None` if it is NULL.
     pub fn values(&self) -> Option<Values> {
         let Self::Staged(staged) = self else { return None };
         Some(staged.values().clone())

@@ -218,7 +218,7 @@ fn setting_for(error: &LinkError) -> &'static str {
     }
 }
 
-/// Any way a fetch can end without its object, classed where it happened.
+/// Why a fetch gave no object: the link, this machine, or a cancellation. The code that meets an error decides which.
 #[derive(Debug)]
 pub(super) enum Fault {
     Link(LinkError),

@@ -3,9 +3,9 @@
 use super::element::Body;
 use blobflow_blob::BlobValue;
 
-/// A row whose elements have all ended, as bodies or as NULLs.
+/// A row whose elements are all fetched or NULL.
 pub struct FetchedRow<T> {
-    /// As in its `Row`.
+    /// The ticket that the caller gave the `Row`.
     pub ticket: T,
     /// In the order and shape of the row's values.
     pub values: Vec<BlobValue<Body>>,
@@ -17,6 +17,6 @@ pub struct FetchedRow<T> {
 pub enum Event<T> {
     /// Use the row, and then call `RowQueue::finish`.
     Fetched(FetchedRow<T>),
-    /// A row is held back for an outage. Call `RowQueue::start_rows` to start another.
+    /// A failed row is held back during a suspected outage, which frees its place. Call `RowQueue::start_rows`.
     MadeRoom,
 }

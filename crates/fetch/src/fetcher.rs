@@ -17,7 +17,7 @@ use super::settings::{SettingError, Settings};
 use super::shared::Shared;
 use super::transform_pool::TransformPool;
 
-/// The slots, connections and memory budget for fetching. Clones share them, so make one for
+/// The concurrency limits, connections and memory budget for fetching. Clones share them, so make one for
 /// the process and give it to every operator that fetches.
 #[derive(Clone)]
 pub struct Fetcher(pub(super) Arc<Shared>);
@@ -48,20 +48,20 @@ impl Fetcher {
         self.0.hosts.top_failing(count)
     }
 
-    /// One task's use of the fetcher, for its queue.
+    /// A handle through which one task's `RowQueue` fetches.
     #[doc(hidden)]
     pub fn session(&self, context: &TaskContext, policy: NullPolicy) -> Session {
         Session::new(self.0.clone(), context, policy)
     }
 
-    /// The fetches in flight at most, after sizing to the descriptor limit.
+    /// The most fetches in flight, after fitting them to the limit on open files.
     #[doc(hidden)]
     pub fn concurrency(&self) -> usize {
         self.0.limits.fetches
     }
 
-    /// The rows that may have started. Most wait for a slot, which lets other hosts' rows pass a
-    /// busy host's.
+    /// How many rows a queue should start at once. It is far above the concurrency, so that rows for
+    /// idle hosts can overtake those that wait for a busy one.
     #[doc(hidden)]
     pub fn look_ahead(&self) -> usize {
         16_384.clamp(4 * self.concurrency(), 16 * self.concurrency())

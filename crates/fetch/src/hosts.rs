@@ -1,4 +1,6 @@
-//! Schedules fetches by host, so that a slow or crowded host holds back only its own.
+//! Schedules fetches by host, so that a slow or busy host delays only its own URLs.
+//!
+//! A fetch needs two permits, called slots: one of its host's, and one of the whole process's.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -16,7 +18,7 @@ use super::settings::Settings;
 use super::target::{Target, authority};
 use blobflow_runtime::lock;
 
-/// Hosts that are remembered while no fetch waits for them.
+/// How many idle hosts keep their state, such as their request rate.
 const REMEMBERED: usize = 8192;
 const FAILING_COUNTED: usize = 4096;
 
@@ -26,7 +28,7 @@ pub(super) struct Host {
     pub site: Site,
     slots: Arc<Semaphore>,
     pace: Mutex<Pace>,
-    /// The queue of requests to a metered host.
+    /// Requests to a rate-limited host queue on this lock, and start one at a time.
     turnstile: tokio::sync::Mutex<()>,
 }
 
@@ -54,7 +56,7 @@ pub(super) struct Hosts {
 pub(super) type FailuresByHost = Arc<Mutex<HashMap<String, u64>>>;
 
 struct Table {
-    /// Each with the tick of its latest use.
+    /// Each host, with the value of `tick` at its latest use.
     hosts: HashMap<Arc<str>, (Arc<Host>, usize)>,
     tick: usize,
     sweep_at: usize,
@@ -166,9 +168,9 @@ fn worst(mut hosts: Vec<(String, u64)>, count: usize) -> Vec<(String, u64)> {
     hosts
 }
 
-/// An element's place among its host's fetches, and among the process's.
+/// The two permits of one fetch: its host's and the process's.
 pub(super) struct Slot {
-    /// Keeps the host in the table, and so its slots counted.
+    /// Keeps the host from being evicted, which would reset its count of fetches.
     _host: Arc<Host>,
     at_host: Option<OwnedSemaphorePermit>,
     overall: Option<OwnedSemaphorePermit>,
@@ -176,7 +178,7 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    /// Lets another host use the process's slot until the next turn.
+    /// Gives up the process's slot during a wait, so that another host can use it. `take_turn` gets one back.
     pub fn step_aside(&mut self) {
         if !self.keep {
             self.overall = None;
@@ -187,7 +189,7 @@ impl Slot {
         self.keep = true;
     }
 
-    /// For an element that will send no more requests.
+    /// Frees both slots, once the element will send no more requests.
     pub fn release(&mut self) {
         (self.at_host, self.overall) = (None, None);
     }

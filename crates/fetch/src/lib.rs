@@ -1,6 +1,6 @@
 //! Fetches the bytes behind rows of URLs, Paimon descriptors and users' own streams.
 //!
-//! A [`Fetcher`] holds what the whole process shares: slots, connections and the memory budget. Each
+//! A [`Fetcher`] holds what the whole process shares: limits, connections and the memory budget. Each
 //! task feeds it through a [`RowQueue`], and a [`Transform`] can change each body on its way. A fetch
 //! ends with the whole object or with a [`LinkError`], which a [`NullPolicy`] may turn into NULL. A
 //! cancellation or a [`LocalFault`] never becomes NULL.

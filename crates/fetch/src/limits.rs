@@ -8,7 +8,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::error::{BoxError, LocalFault};
 
-/// How many of each thing that holds a descriptor may exist at once.
+/// The most of each kind of open file or socket, chosen so that together they fit `ulimit -n`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Limits {
     pub fetches: usize,
@@ -38,7 +38,7 @@ impl Limits {
     }
 }
 
-/// A busy connection holds buffers that cannot be spilled, so a small budget gets fewer.
+/// A busy connection holds buffers that cannot be spilled, so less memory means fewer fetches at once.
 pub(super) fn default_concurrency(memory: u64) -> usize {
     (memory / (128 << 10)).clamp(512, 2048) as usize
 }
@@ -47,14 +47,14 @@ pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
 
-/// One wait for descriptors or ports to come free.
+/// Backs off while the process is out of file descriptors or ports, and gives up after two minutes.
 #[derive(Default)]
 pub(super) struct Shortage {
     since: Option<Instant>,
 }
 
 impl Shortage {
-    /// Longer than a closed connection keeps its port.
+    /// Longer than TIME_WAIT, during which a closed connection keeps its port.
     const PATIENCE: Duration = Duration::from_secs(120);
 
     /// How long to pause before the next try.

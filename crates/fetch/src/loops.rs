@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::error::LocalFault;
 use super::target::{Location, authority};
 
-/// Starts them at the first call.
+/// The two event loops, which the first call starts.
 pub(super) fn shared() -> Result<[Handle; 2], LocalFault> {
     static LOOPS: Mutex<Vec<Runtime>> = Mutex::new(Vec::new());
     let mut loops = blobflow_runtime::lock(&LOOPS);
@@ -27,7 +27,7 @@ pub(super) fn shared() -> Result<[Handle; 2], LocalFault> {
     Ok([0, 1].map(|index| loops[index].handle().clone()))
 }
 
-/// The loop for a row: that of its first host. `None` unless all its elements are parsed HTTP
+/// The index of the loop that fetches a row, chosen by its first host. `None` unless all its elements are parsed HTTP
 /// URLs.
 pub(super) fn of<'a>(row: impl Iterator<Item = &'a Location>) -> Option<usize> {
     row.map(of_host).reduce(|first, other| other.and(first))?

@@ -1,4 +1,4 @@
-//! The handles that fetches count on.
+//! The counters and the latency histogram that fetches update.
 
 use blobflow_runtime::{Counter, Latency, TaskContext};
 

@@ -1,4 +1,4 @@
-//! Objects in the buckets that the user allows.
+//! Reads `s3://` URLs and their like, from the buckets that the user allows.
 
 use std::io;
 use std::ops::Bound;
@@ -15,7 +15,7 @@ use super::{ByteRange, ByteStream, Opener, StreamError};
 use blobflow_storage::{Object, Storage, io_error, split};
 
 const RETRY_FOR: Duration = Duration::from_secs(10);
-/// How often a cut body is taken up again.
+/// How many times a download that breaks off is resumed.
 const RECOVERIES: u32 = 5;
 
 /// A fetch failure with a more exact reason than a user's opener can give.
@@ -95,7 +95,7 @@ struct Body {
     position: u64,
     end: Option<u64>,
     version: Option<String>,
-    /// Of a whole object.
+    /// The declared size, when the whole object is read and not a range.
     length: Option<u64>,
     recoveries: u32,
 }

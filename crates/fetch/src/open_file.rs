@@ -1,4 +1,4 @@
-//! Keeps a local file open between the descriptors that point into it.
+//! Keeps a local file open while consecutive BLOB descriptors point into it.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};

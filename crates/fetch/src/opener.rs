@@ -1,4 +1,4 @@
-//! Users' own sources of bytes.
+//! The traits with which users add a URL scheme of their own.
 
 use std::error::Error;
 use std::io;
@@ -55,7 +55,7 @@ pub trait Opener: Send + Sync + 'static {
     ) -> Result<Box<dyn ByteStream>, StreamError>;
 }
 
-/// The bytes of one object. They are always staged, and a failure is not retried.
+/// The bytes of one object. They are buffered whole before they are written, and a failure is not retried.
 #[async_trait]
 pub trait ByteStream: Send {
     /// The number of bytes that the stream must yield, if it is known.

@@ -1,4 +1,4 @@
-//! Fetching as a step of its own.
+//! The `Fetch` operator, which adds fetched bytes to rows in the middle of a pipeline.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -258,7 +258,7 @@ impl Operator for FetchOperator {
     }
 }
 
-/// The bytes and the errors.
+/// Builds one fetched column's array of bytes, and its error column.
 fn to_columns(
     values: impl Iterator<Item = BlobValue<Body>>,
     data_type: &DataType,

@@ -1,8 +1,11 @@
 //! Tells an outage from ordinary dead links, by the share of recent fetches that failed.
 //!
 //! While the last 50 fetches look like an outage, failed elements are held back instead of becoming
-//! NULL. One of three things ends that. Fetches succeed again, and the held ones are repeated. The
-//! last 1,000 look like an outage too, and the job fails. Or no more fetches can come to settle it.
+//! NULL. That ends in one of three ways:
+//!
+//! - Fetches succeed again, and the held elements are fetched again.
+//! - The last 1,000 fetches look like an outage too, and the job fails.
+//! - No more rows can arrive to decide the question, and the held elements become NULL.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -20,7 +23,7 @@ const LONGEST_PROBE_PAUSE: Duration = Duration::from_secs(60);
 pub(super) struct OutageGuard {
     ratio: f64,
     ring: Mutex<Ring>,
-    /// Elements of all queues that have no first result yet.
+    /// Elements, over all queues, whose first fetch has not ended yet.
     unanswered: AtomicUsize,
     queues: AtomicUsize,
     changed: Notify,
@@ -101,23 +104,23 @@ impl OutageGuard {
     }
 }
 
-/// One queue's elements, as the outage guard sees them.
+/// Holds one queue's failed elements back during a suspected outage.
 pub(super) struct Holding {
     guard: Arc<OutageGuard>,
     unanswered: AtomicUsize,
     held: AtomicUsize,
-    /// With fewer held elements than this, the queue can get no more rows.
+    /// The queue is full, or its input has ended, while fewer elements than this are held.
     starved_below: AtomicUsize,
     held_counter: Counter,
     /// Tells the queue that it may start another row.
     made_room: Box<dyn Fn() + Send + Sync>,
 }
 
-/// What ends the holding of an element.
+/// Why an element is no longer held.
 pub(super) enum Release {
     /// Fetches succeed again, so the element gets another try.
     Recovered,
-    /// Nothing more can be learnt, so its failure stands.
+    /// No more fetches are coming that could confirm an outage, so the element becomes NULL.
     Undecided,
 }
 
@@ -137,7 +140,7 @@ impl Holding {
         Self { guard: guard.clone(), unanswered, held, starved_below, held_counter, made_room }
     }
 
-    /// Announces elements that will be fetched.
+    /// Counts elements that are queued. Held elements wait for their results before giving up.
     pub(super) fn expect(&self, elements: usize) {
         self.unanswered.fetch_add(elements, SeqCst);
         self.guard.unanswered.fetch_add(elements, SeqCst);

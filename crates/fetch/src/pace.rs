@@ -1,4 +1,4 @@
-//! What a host's answers say about when to ask it next. Pure decisions: the caller does the waiting.
+//! Adapts the request rate for one host to its answers, and notices when it is down. The caller does the waiting.
 
 use std::time::Duration;
 
@@ -9,9 +9,9 @@ use super::error::LinkError;
 const FIRST_GAP: Duration = Duration::from_millis(4);
 const WIDEST_GAP: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// Elements in a row that must find a host unreachable before others stop trying.
+/// After this many consecutive elements cannot connect, the host counts as down and others fail at once.
 const DEAD_AFTER: u32 = 3;
-/// Elements in a row that a host must turn away for good before it stops counting as just busy.
+/// After this many consecutive elements end on 429 or 503, the host no longer counts as merely busy.
 const HOPELESS_AFTER: u32 = 8;
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl Pace {
         Self { floor, ..Self::default() }
     }
 
-    /// Whether requests must take turns.
+    /// Whether the host is rate-limited or paused, so that requests must start one at a time.
     pub fn is_metered(&self, now: Instant) -> bool {
         let paused = self.paused_until.is_some_and(|until| until > now);
         (paused || !self.spacing().is_zero()) && self.death(now).is_none()
@@ -71,10 +71,10 @@ impl Pace {
         self.narrow(0.9);
     }
 
-    /// The host answered 429 or 503 to a request sent at `sent`. Returns whether that slowed it.
+    /// The host answered 429 or 503 to a request sent at `sent`. Returns whether the rate was lowered.
     ///
-    /// Requests that were in flight together slow it once, and so does one element, since a
-    /// single URL that always gets 503 says nothing about the rate.
+    /// Requests that were in flight together slow it only once. So do all the tries of one element,
+    /// since a single URL that always gets 503 says nothing about the rate.
     pub fn throttled(&mut self, sent: Instant, now: Instant, first_for_element: bool) -> bool {
         self.reached();
         let slows = first_for_element && self.slowed_at.is_none_or(|slowed| slowed <= sent);
@@ -90,7 +90,7 @@ impl Pace {
         self.paused_until = self.paused_until.max(Some(now + length.min(LONGEST_PAUSE)));
     }
 
-    /// An element ended on 429 or 503. If it had slowed the host, that did not help.
+    /// An element's last try got 429 or 503. If it had lowered the rate, that did not help and is undone.
     pub fn turned_away(&mut self, had_slowed: bool) {
         self.turned_away = self.turned_away.saturating_add(1);
         if had_slowed {
@@ -98,7 +98,7 @@ impl Pace {
         }
     }
 
-    /// Whether `status` looks like a limit on the rate, which patience overcomes.
+    /// Whether `status` looks like rate limiting, so that trying again later should succeed.
     pub fn is_just_busy(&self, status: u16, element_began: Instant) -> bool {
         let serves_others = self.served_at.is_some_and(|served| served >= element_began);
         self.turned_away < HOPELESS_AFTER && (status == 429 || serves_others)
@@ -126,7 +126,7 @@ impl Pace {
         }
     }
 
-    /// Why the host is not worth a try at present.
+    /// The connection error, while the host counts as down.
     pub fn death(&self, now: Instant) -> Option<&LinkError> {
         self.dead.as_ref().filter(|dead| dead.until > now).map(|dead| &dead.cause)
     }
@@ -148,7 +148,7 @@ impl Bandwidth {
         Self { bytes_per_second, paid_until: now }
     }
 
-    /// Books bytes that have arrived, and tells when their reader may go on.
+    /// Counts bytes that have arrived, and returns when their download may continue.
     pub fn book(&mut self, bytes: u64, now: Instant) -> Instant {
         let earliest = now.checked_sub(Duration::from_millis(50)).unwrap_or(now);
         let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);

@@ -18,27 +18,27 @@ use blobflow_blob::BlobValue;
 
 /// A row to fetch.
 pub struct Row<T> {
-    /// The caller's name for the row, which comes back with its bodies.
+    /// Identifies the row to the caller. It comes back with the row's bodies.
     pub ticket: T,
     /// A value for each BLOB column.
     pub values: Vec<BlobValue<Element>>,
-    /// Rows with the same key are fetched side by side, and delivered in their order.
+    /// Rows with the same key are fetched concurrently, but delivered in input order.
     pub key: Option<Box<[u8]>>,
 }
 
 /// How a [`RowQueue`] works.
 pub struct QueueSettings {
-    /// Rows that may be started and not finished. Most of them wait for a slot, which lets other
-    /// hosts' rows pass those of a busy host.
+    /// Rows that may be started and not finished. Set it far above the concurrency, so that rows
+    /// for idle hosts can overtake those that wait for a busy one.
     pub most_started: usize,
     /// The queue is full at this many rows, started or not.
     pub most_rows: usize,
-    /// Makes requests wait for the owner. It needs an owner that never waits for one row to use
-    /// another.
+    /// Pauses requests while the owner has many delivered bytes left to write. An owner that holds
+    /// rows until another arrives, as for ordering, would deadlock and must not set it.
     pub backlog: Option<Arc<Backlog>>,
     /// Computes each body's SHA-256.
     pub wants_sha256: bool,
-    /// Delivers one row at a time and at once, with streamed bodies.
+    /// Fetches one row at a time, and delivers it before its bodies, which stream in afterwards.
     pub is_direct: bool,
 }
 
@@ -69,9 +69,9 @@ pub struct RowQueue<T, G = ()> {
     groups: HashMap<G, VecDeque<Row<T>>>,
     /// The groups in `groups`, in the order in which they will start.
     rotation: VecDeque<G>,
-    /// What is left of the group that is starting.
+    /// The rows not yet started of the group whose turn it is.
     current: VecDeque<Row<T>>,
-    /// Queued or started.
+    /// How many rows are queued or started.
     rows: usize,
     started: usize,
     last_of_key: HashMap<Box<[u8]>, oneshot::Receiver<()>>,
@@ -118,7 +118,7 @@ impl<T: Send + 'static, G: Clone + Eq + Hash> RowQueue<T, G> {
         }
     }
 
-    /// Frees the places of delivered rows.
+    /// Says that the owner is done with this many delivered rows, which makes room for others.
     pub fn finish(&mut self, rows: usize) {
         self.started -= rows;
         self.rows -= rows;

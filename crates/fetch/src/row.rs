@@ -1,4 +1,4 @@
-//! One row's way from its start to its delivery.
+//! Fetches all the elements of one row, and delivers the row.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -17,11 +17,11 @@ use super::session::{Admitted, Outcome, Session};
 use super::target::Location;
 use blobflow_blob::BlobValue;
 
-/// How many elements of one row are fetched at once. It is above the outage guard's window, so that
-/// held elements cannot keep the others from settling whether there is an outage.
+/// How many elements of one row are fetched at once. It exceeds the outage guard's window of 1,000, so
+/// that even one huge row can confirm an outage while its failed elements are held.
 const ELEMENTS_AT_ONCE: usize = 2048;
 
-/// A row's place among those of its key.
+/// Keeps the rows of one key in order: a row is delivered after `after` fires, and then fires `done`.
 pub(super) struct Turn {
     pub after: Option<oneshot::Receiver<()>>,
     pub done: oneshot::Sender<()>,
@@ -48,11 +48,11 @@ impl<T> RowFetcher<T> {
         let is_single = matches!(values[..], [BlobValue::Scalar(_)]);
         let values = match values.pop_if(|_| is_single) {
             Some(BlobValue::Scalar(element)) => vec![BlobValue::Scalar(self.fetch(element).await?)],
-            // Many rows wait in this future at once, so the rare case stays out of its size.
+            // Boxed to keep this future small, since thousands of them exist at once.
             _ => Box::pin(self.fetch_all(values)).await?,
         };
         let (after, done) = turn.map(|turn| (turn.after, turn.done)).unzip();
-        // An earlier row of the key that never finished has ended the task.
+        // If the key's previous row was dropped, the task is already failing.
         if let Some(after) = after.flatten()
             && after.await.is_err()
         {

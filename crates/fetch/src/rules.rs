@@ -1,5 +1,5 @@
 //! The settings that decide which bytes may be stored. A table remembers them, so that a retry
-//! keeps to them unasked. None is a secret.
+//! follows them without being told. None is a secret.
 
 use std::collections::HashMap;
 use std::str::FromStr;

@@ -1,4 +1,4 @@
-//! One element's way from a location to a whole body, a NULL or the end of the task.
+//! Fetches one element. The result is a whole body, a NULL, or an error that fails the task.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -25,11 +25,11 @@ use super::task::Task;
 use super::transform::Call;
 use super::{http, stream};
 
-/// One task's use of the fetcher.
+/// One task's handle on the fetcher, with its own NULL policy and metrics.
 #[derive(Clone)]
 pub struct Session(Arc<Task>);
 
-/// How an element ended, short of ending its task.
+/// The result of a fetch that did not fail the task.
 #[derive(Debug)]
 pub(super) enum Outcome<T> {
     Body(T),
@@ -51,7 +51,7 @@ impl Session {
         Self::with_budget(shared.budget.share(memory), shared.clone(), context, *policy)
     }
 
-    /// Says that huge spill files will become BLOB files where they lie.
+    /// Says that huge spill files will be renamed into BLOB files, so they should be flushed as they grow.
     pub fn expect_adoption(&self) {
         self.0.staging.adopts_spills.store(true, Ordering::Relaxed);
     }
@@ -109,7 +109,7 @@ impl Session {
     }
 }
 
-/// An element that holds its slots. They come free when its body has arrived.
+/// An element that may start fetching. It holds its slots until its body has arrived.
 pub(super) struct Admitted {
     task: Arc<Task>,
     target: Target,
@@ -219,7 +219,7 @@ impl Admitted {
     ) -> impl Future<Output = Result<Outcome<u64>, TaskError>> + Send {
         Box::pin(async move {
             let started = Instant::now();
-            // Elements that wait for the output hold slots, so one given up might never return.
+            // Keep the slot during pauses: elements that wait for the output could hold all the others.
             self.slot.keep_while_waiting();
             let (sent, result) = match self.target {
                 Target::Custom(..) => (0, self.stage_then_send(&chunks).await),
@@ -265,7 +265,8 @@ impl Admitted {
         }
     }
 
-    /// Gives the element up for a stop, and returns when the task ends. Its row stays unfinished.
+    /// Drops the fetch because the job is stopping, and waits for the task to end. The row stays unfinished, so
+    /// the last checkpoint saves it.
     async fn abandon(&mut self, stage: Stage<'_>) -> Fault {
         // Other jobs may share the fetcher.
         self.slot.release();
@@ -275,7 +276,7 @@ impl Admitted {
         Fault::Cancelled
     }
 
-    /// Also tells how many bytes reached `output`.
+    /// Reads the target into `output`. Also returns how many bytes were written, even after a failure.
     async fn transfer(&mut self, output: Output<'_, '_>) -> (u64, Result<Traits, Fault>) {
         let (task, range) = (&*self.task, self.range);
         let settings = &task.shared.settings;
@@ -301,7 +302,7 @@ impl Admitted {
         (destination.len(), result.and_then(|()| Ok(destination.finish()?)))
     }
 
-    /// Counts the element, once, and applies the policy.
+    /// Records the element in the metrics, and decides whether a failure is NULL or fails the task.
     fn settle<T>(
         &self,
         result: Result<(u64, T), Fault>,

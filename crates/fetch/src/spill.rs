@@ -1,4 +1,4 @@
-//! A stage's file. Everything here blocks, and holds a descriptor only during the call.
+//! The temporary file of a body that does not fit in memory. Every call here blocks, and closes the file again.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, IoSlice, Write};
@@ -103,7 +103,7 @@ impl SpillFile {
         read.map(|()| bytes.into()).map_err(|error| self.fault("read", error))
     }
 
-    /// A file that is gone already was adopted by the sink, which is no fault.
+    /// A missing file is no error: the sink has renamed it into a BLOB file.
     pub fn delete(mut self) -> Result<(), LocalFault> {
         match self.context.fail_point("stage.delete").and_then(|()| fs::remove_file(&self.path)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
@@ -140,9 +140,9 @@ impl Drop for SpillFile {
             return;
         }
         let path = std::mem::take(&mut self.path);
-        // The spill directory's own removal catches what this misses.
+        // A failure is ignored, since the whole spill directory is removed later.
         let delete = move || drop(fs::remove_file(path));
-        // An ending drops all files at once, on an event loop. Each deletion can wait for the disk.
+        // A job that ends drops all its files at once. Deleting can block, so keep that off the event loop.
         let is_ending =
             self.context.token().is_cancelled() || self.context.stopping().now_or_never().is_some();
         match Handle::try_current() {

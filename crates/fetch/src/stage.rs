@@ -1,4 +1,6 @@
-//! Holds one body, in memory and then on disk, until it is known to be whole.
+//! Staging: buffers one body, in memory and then on disk, until it has arrived whole.
+//!
+//! Only whole bodies reach the table, so a download that fails halfway can still become NULL.
 
 use std::mem::take;
 use std::path::Path;
@@ -17,10 +19,10 @@ use super::spill::{OWN_FILE_SIZE, SpillFile};
 use super::transform::Values;
 
 /// A chunk keeps the connection's whole read buffer alive. Chunks below this size are packed into
-/// a buffer of our own. Larger ones are kept, and charged double, since the read buffer grows and
-/// shrinks by halves to fit them.
+/// a buffer of our own. Larger ones are kept, and count double against the budget, since the read
+/// buffer can be twice their size.
 const PACK_BELOW: usize = 16 << 10;
-/// What a connection in the middle of a body holds besides two chunks.
+/// The memory of a connection that is receiving a body, apart from the two chunks that it reads ahead.
 const CONNECTION: u64 = 48 << 10;
 /// How much a spilled body gathers for one write, while the budget allows.
 const BATCH: u64 = 1 << 20;
@@ -30,10 +32,10 @@ pub(super) struct StagingArea {
     pub context: TaskContext,
     pub budget: Arc<Budget>,
     pub spill_threshold: u64,
-    /// Turns to write to a spill file, for the whole process.
+    /// Limits how many spill files the process writes at once.
     pub spill_writes: Arc<Semaphore>,
     pub spills: Counter,
-    /// Whether huge spill files will become BLOB files where they lie.
+    /// Whether huge spill files will be renamed into BLOB files.
     pub adopts_spills: AtomicBool,
 }
 
@@ -107,7 +109,7 @@ impl<'a> Stage<'a> {
     async fn flush(&mut self, last: bool) -> Result<(), Fault> {
         self.seal_packed();
         let StagingArea { context, spill_writes, spills, .. } = self.area;
-        // Until its turn the file stays in the stage, where a stop finds it.
+        // Take the file only after this wait, so that a stop during the wait deletes it with the stage.
         let _turn = spill_writes.acquire().await;
         let mut file = self.spill.take().unwrap_or_else(|| {
             spills.add(1);
@@ -171,7 +173,7 @@ pub(super) struct Traits {
     pub values: Values,
 }
 
-/// A whole body. Dropping it frees its memory and, as far as possible, its file.
+/// A whole body. Dropping it frees its memory and tries to delete its spill file.
 pub struct Staged {
     chunks: Vec<Bytes>,
     spill: Option<Box<SpillFile>>,

@@ -1,4 +1,4 @@
-//! Reads one of a user's own streams into its destination.
+//! Downloads an object through an `Opener`, the handler of a custom URL scheme.
 
 use std::time::Duration;
 
@@ -59,7 +59,7 @@ pub(super) async fn read(
             let next = watch.limit(settings.idle_timeout, stream.chunk()).await?;
             let Some(chunk) = next.map_err(|error| error.into_fault(task))? else { return Ok(()) };
             destination.push(chunk).await?;
-            // A stream that is always ready must not keep the token unheard.
+            // Yield now and then, or a stream that is always ready could never be cancelled.
             tokio::task::coop::consume_budget().await;
         }
     };

@@ -38,7 +38,7 @@ pub(super) enum Target {
 }
 
 impl Location {
-    /// Parses an HTTP URL now, to spare the thread that will fetch it.
+    /// Parses an HTTP URL ahead of the fetch, which takes that work off the event loop.
     pub(super) fn parse_http(&mut self) {
         let (text, range) = match &*self {
             Self::Url(text) => (text.trim(), None),
@@ -120,7 +120,7 @@ fn redact(url: &Url) -> String {
     shorten(&format!("{}://{}{}", url.scheme(), authority(url), url.path()))
 }
 
-/// In text that is no URL, a password may lie on either side of a `?`, so both sides go.
+/// Redacts text that is no valid URL. Everything before an `@` or after a `?` may be secret, and is dropped.
 fn redact_text(text: &str) -> String {
     let before_query = text.split(['?', '#']).next().unwrap_or_default();
     match text.rfind('@') {

@@ -13,7 +13,7 @@ use super::error::{LinkError, Reason};
 pub(super) struct Watch {
     timeout: Duration,
     deadline: Instant,
-    /// Left alone while it is due early enough, so that a chunk costs no timer work.
+    /// Reset only when it fires or would fire too late, since resetting it for each chunk is costly.
     timer: Pin<Box<Sleep>>,
 }
 
@@ -27,7 +27,7 @@ impl Watch {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// Awaits a delay of our own making, which does not count against the object.
+    /// Awaits a delay that we impose, such as a rate limit, and extends the deadline by as much.
     pub async fn excuse<T>(&mut self, delay: impl Future<Output = T>) -> T {
         let start = Instant::now();
         let value = delay.await;

@@ -53,12 +53,12 @@ impl<T: Send + 'static> Workers<T> {
             return self.fetcher.session.context().spawn(async move { fetcher.stage(row).await });
         };
         self.turns[index] = (self.turns[index] + 1) % self.tasks[index].len();
-        // A worker that is gone has ended the task.
+        // Sending fails only if the worker has failed, and then the task is already ending.
         let _ = self.tasks[index][self.turns[index]].send(row);
     }
 }
 
-/// Ends with the queue, since the event loop would otherwise go on after the job's runtime is gone.
+/// One worker. It returns when the queue is dropped, since the shared event loop outlives the job.
 async fn run<T>(
     fetcher: Arc<RowFetcher<T>>,
     mut rows: UnboundedReceiver<StartedRow<T>>,

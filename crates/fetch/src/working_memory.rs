@@ -8,7 +8,7 @@ use blobflow_runtime::lock;
 
 pub(super) struct WorkingMemory {
     limit: u64,
-    /// Stages spill to make room for what is reserved.
+    /// Reservations count against this too, so downloaded bodies spill to disk to make room.
     budget: Arc<Budget>,
     reserved: Mutex<u64>,
     freed: Condvar,
@@ -32,7 +32,7 @@ impl WorkingMemory {
     }
 }
 
-/// One call's share, returned on drop.
+/// The memory that one call of a transform has reserved. Dropping it frees that.
 pub(super) struct Reservation<'a> {
     memory: &'a WorkingMemory,
     bytes: Cell<u64>,
@@ -40,7 +40,7 @@ pub(super) struct Reservation<'a> {
 }
 
 impl Reservation<'_> {
-    /// Blocks. The earlier share goes first, so that two calls never wait for each other.
+    /// Blocks until `bytes` fit. It frees the earlier reservation first, or two calls could deadlock.
     pub fn resize(&self, bytes: u64) {
         self.release();
         let WorkingMemory { limit, reserved, freed, first_in_line, .. } = self.memory;

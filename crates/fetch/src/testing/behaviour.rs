@@ -9,7 +9,7 @@ use flate2::{Compression, write::GzEncoder};
 use super::body;
 use super::exchange::{Exchange, hang_up};
 
-/// What a correct client makes of a [`Behaviour`], given retries and a timeout.
+/// The result that a correct client gets from a [`Behaviour`], given retries and a timeout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Expected {
@@ -74,7 +74,7 @@ behaviours! {
     DownOnce = "down-once" => Whole,
     /// Resets the connection after 100 bytes, once.
     ResetOnce = "reset-once" => Whole,
-    /// Cuts every full response, and serves ranges under its strong ETag.
+    /// Breaks off every full response midway ("cuts" it), and serves ranges under its strong ETag.
     CutStrongEtag = "cut-strong-etag" => Whole,
     /// Cuts the body, once.
     CutOnce = "cut-once" => Whole,
@@ -98,7 +98,7 @@ behaviours! {
     Forbidden = "forbidden" => Failed,
     /// Answers 503.
     Down = "down" => Failed,
-    /// Stalls before the head, and hangs up when released.
+    /// Stalls before the headers, and hangs up when released.
     StallHeaders = "stall-headers" => Failed,
     /// Stalls in mid-body, and hangs up when released.
     StallBody = "stall-body" => Failed,

@@ -1,4 +1,4 @@
-//! Bodies that differ by name and by position, at the cost of a copy.
+//! Generates test bodies cheaply. They differ by name and by offset, so misplaced bytes are noticed.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -14,7 +14,7 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     noise
 });
 
-/// Each block is a random window on the noise, stamped with a number of its own.
+/// Each block is copied from a random offset in one buffer of noise, and stamped with a unique number.
 pub(super) fn slice(name: &str, range: Range<u64>) -> Vec<u8> {
     let seed = xxh3_64(name.as_bytes());
     let mut bytes = Vec::with_capacity(range.end.saturating_sub(range.start) as usize);

@@ -58,7 +58,7 @@ impl<'a> Exchange<'a> {
         self.socket.write_all(format!("HTTP/1.1 {status} X\r\n{fields}\r\n").as_bytes())
     }
 
-    /// A head that declares `length`.
+    /// Sends response headers that declare `length`.
     pub fn promise(&mut self, status: u16, length: u64, fields: &[&str]) -> io::Result<()> {
         self.head(status, &[&[&*format!("Content-Length: {length}")], fields].concat())
     }
@@ -84,7 +84,7 @@ impl<'a> Exchange<'a> {
         self.stream(name, 0..size)
     }
 
-    /// Sends a third of what it declares.
+    /// Declares a length, but sends only a third of the body.
     pub fn cut(&mut self, name: &str, size: u64, fields: &[&str]) -> io::Result<()> {
         self.promise(200, size, fields)?;
         self.stream(name, 0..size / 3)?;
