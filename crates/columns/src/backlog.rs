@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::SavedRows;
 
-/// Upstream is held back from this many rows.
+/// With this many rows waiting, the operator stops taking input.
 const LIMIT: usize = 4096;
 
 /// A waiting batch in a checkpoint.
 #[derive(Serialize, Deserialize)]
 pub enum SavedBatch {
-    /// The first layout.
+    /// Version 1 of the stored format.
     V1(SavedRows),
 }
 

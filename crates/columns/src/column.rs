@@ -64,7 +64,7 @@ pub fn names(schema: &Schema) -> String {
     names.join(", ")
 }
 
-/// Brings a batch into the schema of an earlier one, from which it may differ in nullability only.
+/// Casts a batch to the schema `first`. The two may differ only in which fields allow NULL.
 pub fn as_schema(first: &SchemaRef, batch: RecordBatch) -> Result<RecordBatch, ColumnError> {
     let differs = |field: &Field| ColumnError::new(field.name(), "it differs between batches");
     let (wanted, given) = (first.fields(), batch.schema_ref().fields());
@@ -81,7 +81,7 @@ pub fn as_schema(first: &SchemaRef, batch: RecordBatch) -> Result<RecordBatch, C
         .map_err(ColumnError::at(""))
 }
 
-/// The field with NULL allowed in it and in all that it holds, apart from a map's keys.
+/// The same field with NULL allowed at every level of nesting, except in a map's keys.
 pub fn nullable(field: &FieldRef) -> FieldRef {
     use DataType::*;
     let data_type = match field.data_type() {

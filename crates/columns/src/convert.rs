@@ -61,7 +61,7 @@ pub fn storable(data_type: &DataType) -> DataType {
         Duration(_) => SECONDS,
         Dictionary(_, values) => storable(values),
         List(item) | LargeList(item) => List(inner(item)),
-        // A NULL row has items too, which are often NULL whatever the field says.
+        // A NULL list still has item slots. They often hold NULL even if the item field forbids it.
         FixedSizeList(item, _) => List(Arc::new(inner(item).as_ref().clone().with_nullable(true))),
         Map(entries, sorted) => Map(inner(entries), *sorted),
         Struct(fields) => Struct(fields.iter().map(inner).collect()),
@@ -69,7 +69,7 @@ pub fn storable(data_type: &DataType) -> DataType {
     }
 }
 
-/// Whether each value either converts with its meaning intact or is refused by the cast.
+/// Whether `from` can be converted to `to` safely: each value keeps its meaning or fails the cast.
 pub fn fits(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
     let same_meaning = match (&storable(from), &storable(to)) {
@@ -92,9 +92,10 @@ pub fn fits(from: &DataType, to: &DataType) -> bool {
     same_meaning && (can_cast_types(from, to) || can_cast_types(&storable(from), to))
 }
 
-/// Does at any depth the conversions to [`storable`] types that Arrow's cast gets wrong.
+/// Converts the types that Arrow's cast gets wrong to their [`storable`] types, also when nested.
 ///
-/// It would take a duration for a bare number, and keep the item name of a fixed-size list.
+/// Arrow would turn a duration into a number without its unit, and would keep the item name of a
+/// fixed-size list.
 fn prepare(values: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     use DataType::*;
     Ok(match values.data_type() {
@@ -126,7 +127,8 @@ fn prepare(values: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     })
 }
 
-/// `nest` makes the type of `values` from the new fields of its children.
+/// Applies [`prepare`] to each child array. `nest` builds the parent's type from the new child
+/// fields.
 fn prepare_children<'a>(
     values: &ArrayRef,
     fields: impl IntoIterator<Item = &'a FieldRef>,
@@ -145,7 +147,8 @@ fn prepare_children<'a>(
     Ok(make_array(data.into_builder().data_type(data_type).child_data(children).build()?))
 }
 
-/// Arrow rounds times, decimals and large integers without a word.
+/// Casts, and fails if a value was rounded. Arrow silently rounds times, decimals and large
+/// integers.
 fn cast_exactly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
     use DataType::*;
     if values.data_type() == to {

@@ -1,4 +1,4 @@
-//! The rows that an operator has taken in and must still answer for.
+//! The rows that an operator has received and not yet finished. Each checkpoint saves them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,13 +10,13 @@ use arrow_select::interleave::interleave_record_batch;
 
 use crate::batch::SavedRows;
 
-/// A row's number in its pending, in order of arrival.
+/// Identifies a row in a [`PendingRows`]. Ids count up in order of arrival.
 pub type RowId = u64;
 
 /// Holds batches of one schema, whose rows leave in any order.
 #[derive(Default)]
 pub struct PendingRows {
-    /// By the id of the first row that each once had.
+    /// Keyed by the id of the chunk's first row, even after that row has been removed.
     chunks: BTreeMap<RowId, Chunk>,
     next_id: RowId,
 }

@@ -1,7 +1,7 @@
 //! Sets malformed records aside, each once.
 //!
-//! An entry is on disk before the position moves past its record, so none is lost. A replay
-//! meets the same records again, so those that the file already has are left out.
+//! Each entry is synced before the read position passes its record, so none is lost. After a
+//! restart the same records are read again, and those already in the file are skipped.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -41,7 +41,8 @@ struct Entry<'a> {
 }
 
 impl Entry<'_> {
-    /// Leaves out the problem, which another release may word differently.
+    /// A hash that identifies the record. It omits `problem`, which another release may word
+    /// differently.
     fn identity(&self) -> u64 {
         let place = xxh3_64(format!("{} {}", self.number, self.file).as_bytes());
         xxh3_64_with_seed(self.record.as_bytes(), place)
@@ -63,7 +64,8 @@ impl BadRecords {
         Ok(Self { path, earlier, count })
     }
 
-    /// Makes the records of `file` durable here, or fails with the first.
+    /// Appends and syncs the bad records of `file`. With no path to write to, fails with the first
+    /// one.
     pub fn set_aside(&mut self, file: &str, records: Vec<BadRecord>) -> Result<(), ListError> {
         let Some(path) = &self.path else {
             let file = file.to_owned();
@@ -100,7 +102,8 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> ListError {
     move |cause| ListError::BadRecordsFile { file: path.display().to_string(), cause }
 }
 
-/// Shards may share the file, so each takes a lock, and drops what a killed writer left unfinished.
+/// Opens and locks the file, which shards may share. Cuts off a partial last line left by a killed
+/// writer.
 fn lock(path: &Path) -> io::Result<File> {
     use std::os::unix::fs::FileExt;
 

@@ -60,7 +60,8 @@ pub(super) fn tidy(
     Ok(fields)
 }
 
-/// For each of a file's fields, its index in `known`. No two get the same one.
+/// For each of a file's fields, the index of the field in `known` with the same name. Each index is
+/// used at most once.
 fn match_up(fields: &[Field], known: &[Field]) -> Vec<Option<usize>> {
     let by_name: HashMap<_, _> = known.iter().map(Field::name).zip(0..).collect();
     let mut places: Vec<_> = fields.iter().map(|it| by_name.get(it.name()).copied()).collect();
@@ -115,8 +116,8 @@ fn widen(first: &DataType, second: &DataType) -> DataType {
     }
 }
 
-/// The schema of `fields`. One with only NULLs so far is text, and no fields at all are the
-/// columns that the settings name.
+/// Builds the schema. A column that has held only NULLs becomes text. If no file gave any fields,
+/// the settings name the columns.
 pub(super) fn into_schema(mut fields: Vec<Field>, settings: &Settings) -> SchemaRef {
     if fields.is_empty() {
         let named: Vec<_> = settings.columns.iter().map(|name| text_field(name)).collect();
@@ -129,7 +130,7 @@ pub(super) fn into_schema(mut fields: Vec<Field>, settings: &Settings) -> Schema
     Arc::new(Schema::new(fields))
 }
 
-/// Arranges one file's columns as the schema has them.
+/// Reorders and casts one file's columns to match the shared schema.
 pub(super) struct Arrangement {
     file: String,
     schema: SchemaRef,
@@ -149,7 +150,8 @@ impl Arrangement {
                 return Err(ListError::NewColumn { file, column });
             };
             sources[place] = Some(index);
-            // A late file may have more categories than the first files' index type can number.
+            // The schema's dictionary has 8-bit keys, and this file may have more distinct values.
+            // Keep batches small enough for those keys.
             if let wanted @ DataType::Dictionary(keys, _) = known[place].data_type()
                 && keys.primitive_width() == Some(1)
                 && wanted != fields[index].data_type()

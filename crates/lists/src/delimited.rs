@@ -1,7 +1,7 @@
 //! txt, CSV and TSV.
 //!
-//! Cells are split here because CSV libraries forgive a stray quote by joining lines, which
-//! loses rows without a word. Here it makes one line a bad record, and reading goes on below it.
+//! No CSV library is used, because they handle a stray quote by joining lines, which silently loses
+//! rows. Here a stray quote makes one bad record, and reading continues on the next line.
 
 use std::io;
 
@@ -29,9 +29,9 @@ const STRAY: &str =
 struct Dialect {
     separator: u8,
     quotes: bool,
-    /// In a quoted cell, this stands before a quote or itself. A quote may always be doubled.
+    /// Escapes a quote, or itself, in a quoted cell. A doubled quote is always accepted too.
     escape: u8,
-    /// Spaces after a separator are layout, as the header shows by having them too.
+    /// Whether to ignore spaces after a separator. True if the header has such spaces.
     spaced: bool,
 }
 
@@ -136,7 +136,7 @@ impl Dialect {
         Ok(true)
     }
 
-    /// The setting under which a malformed record might be read, as the end of a message.
+    /// A hint to append to an error message, naming a setting that might make the record readable.
     fn quoting_hint(self, record: &[u8]) -> &'static str {
         if self.separator == b'\t' && !self.quotes {
             "; if quotes enclose cells, as pandas and Excel write them, set `Files::tsv_quotes`"
@@ -184,7 +184,7 @@ impl Delimited {
                 )
             }
             (_, []) => {
-                // A header that names its columns only once unquoted shows that quotes enclose.
+                // If the column names match only after removing quotes, the file quotes its cells.
                 let quoted_tabs = Dialect { separator: b'\t', quotes: true, ..dialects[0] };
                 read_header(text, &[&dialects[..], &[quoted_tabs]].concat(), settings)?
             }

@@ -1,4 +1,4 @@
-//! The source of lists.
+//! [`Files`], the source that streams list files as Arrow batches.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -55,7 +55,8 @@ type Stepped = Result<(Box<Reader>, Result<Step, ListError>), Cancelled>;
 struct Run {
     context: TaskContext,
     progress: ReadProgress,
-    /// Kept here so that dropping the future of `next` loses nothing. It starts when first polled.
+    /// The reader's next step. It is stored here so that no rows are lost if the future of `next`
+    /// is dropped. It starts when first polled.
     step: Option<BoxFuture<'static, Stepped>>,
     rows: Counter,
     _stop_reading: DropGuard,
@@ -97,8 +98,9 @@ impl Files {
         self
     }
 
-    /// Insists on a column. It matches in any letter case or padding, comes out under this name,
-    /// and tells the header from a title above it. Without any, `url` is looked for.
+    /// Requires a column. Its name matches in any letter case or padding, and batches spell it as
+    /// given here. The header is the first row that has the required columns, or `url` if none are
+    /// required.
     #[must_use]
     pub fn require(mut self, column: impl Into<String>) -> Self {
         let column = column.into();
@@ -129,8 +131,8 @@ impl Files {
         self
     }
 
-    /// Inside a quoted cell, this character stands before a quote or before itself. Spark writes
-    /// `\`. With an escape, quotes enclose cells in TSV too.
+    /// Sets the character that escapes a quote, or itself, inside a quoted cell. Spark writes `\`.
+    /// Setting it also turns on quoting for TSV.
     #[must_use]
     pub fn escape(mut self, escape: char) -> Self {
         self.settings.escape = Some(escape);
@@ -228,7 +230,7 @@ impl Run {
     }
 }
 
-/// Reading that the token cut short has not failed.
+/// Reports an error as a cancellation if the task was cancelled, since that interrupts reads.
 fn unless_cancelled<T>(
     result: Result<T, ListError>,
     context: &TaskContext,

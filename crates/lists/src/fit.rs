@@ -1,4 +1,4 @@
-//! Finds the rows that the columns they are headed for cannot hold.
+//! Finds the rows with a value that the target table's column cannot hold.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +9,12 @@ use arrow_select::take::take;
 use blobflow_columns::column;
 use blobflow_columns::convert::{convert, fits};
 
-/// The columns in which a value could be refused: each one's index, and its target.
+/// The columns that need checking: each one's index in the batch, and its field in the target.
 pub(super) struct Fit(Vec<(usize, Field)>);
 
 impl Fit {
-    /// A column whose whole type is wrong is no fault of one row, and is left to the receiver.
+    /// Skips a column whose type cannot be converted at all. No single row is at fault there, so
+    /// the sink reports it.
     pub fn new(schema: &Schema, target: Option<&Schema>) -> Self {
         let checked = schema.fields().iter().enumerate().filter_map(|(index, field)| {
             let wanted = target?.field(column::position(target?, field.name())?);

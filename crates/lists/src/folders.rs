@@ -14,14 +14,15 @@ const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 pub(super) struct FolderColumns(pub Vec<(String, Option<String>)>);
 
 impl FolderColumns {
-    /// Those of `folder` and its parents, up to the first that is not named `KEY=VALUE`.
+    /// The columns in the names of `folder` and its parents, up to the first not named `KEY=VALUE`.
     pub fn around(folder: &Path) -> Self {
         let names = folder.iter().rev().take_while(|name| parse(&name.to_string_lossy()).is_some());
         let innermost_first: Vec<_> = names.collect();
         innermost_first.iter().rev().fold(Self::default(), |outer, name| outer.enter(name))
     }
 
-    /// These and those of each folder in the relative path `folders`. An inner value wins.
+    /// Adds the columns named in the relative path `folders`. If a name repeats, the inner folder
+    /// wins.
     pub fn enter(&self, folders: impl AsRef<Path>) -> Self {
         let mut all = self.0.clone();
         for column in folders.as_ref().iter().filter_map(|name| parse(&name.to_string_lossy())) {

@@ -42,14 +42,14 @@ impl Format {
             .is_some_and(|it| is_compression(&it.to_string_lossy().to_ascii_lowercase()))
     }
 
-    /// The format that a file's extension names, under that of any compression.
+    /// The format that a file's extension names, ignoring a compression suffix such as `.gz`.
     pub(super) fn of_path(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
         let mut extensions = name.split_once('.')?.1.rsplit('.').map(str::trim);
         Self::named(extensions.find(|part| !is_compression(part))?)
     }
 
-    /// The format of a list whose name does not tell, from its first line.
+    /// Guesses the format from the first line, for a file whose name does not give it.
     pub(super) fn of_first_line(line: &[u8], has_column_names: bool) -> Self {
         let line = String::from_utf8_lossy(line);
         let scheme = line.trim().split_once("://").map(|(scheme, _)| scheme);

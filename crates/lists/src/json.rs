@@ -24,7 +24,7 @@ const PIPE_SAMPLE_RECORDS: usize = 1000;
 const DATA_FRAME: &str = "it is one object of objects, as `DataFrame.to_json()` writes a whole \
     table; write it with orient=\"records\". If it is meant as one row, put it between [ and ]";
 
-/// What the sample holds under one key.
+/// The kind of value that the sampled records have under one key.
 #[derive(Clone, Copy, PartialEq)]
 enum Shape {
     Null,
@@ -221,8 +221,8 @@ fn column_name(key: &str) -> &str {
 
 /// Whether a record has the shape `{COLUMN: {INDEX: VALUE}}`, or that with the two swapped.
 ///
-/// It could also be a row of maps. JSON Lines promises rows, so there only pandas' default index,
-/// which starts at "0", counts.
+/// Such a record could also be an ordinary row whose cells are maps. In JSON Lines that is
+/// likelier, so there it counts only if it has pandas' default index, which starts at "0".
 fn looks_like_data_frame(record: &Record, format: Format) -> bool {
     let json = String::from_utf8_lossy(&record.bytes);
     let start: String = json.chars().filter(|c| !c.is_whitespace()).take(1000).collect();
@@ -245,7 +245,7 @@ fn looks_like_data_frame(record: &Record, format: Format) -> bool {
     })
 }
 
-/// So many keys are data, as in an object keyed by id, and not columns.
+/// The error for a file whose keys must be data, as in an object keyed by id, and not column names.
 fn too_many_keys() -> io::Error {
     invalid(format!(
         "its keys are over the limit of {COLUMN_LIMIT} columns; give each row its own object, as \
@@ -278,7 +278,8 @@ fn sample(text: &mut Text, layout: Layout, format: Format) -> io::Result<Vec<Fie
         for (Key(key), value) in &all {
             let key = column_name(key);
             let place = places.get(key).copied().unwrap_or_else(|| {
-                // Two spellings are one column, unless a record has both.
+                // Keys that differ only in case or padding are one column, unless a record has
+                // both.
                 let is_respelled = |(name, _): &(String, Shape)| {
                     same_name(name, key) && all.iter().all(|(other, _)| trim(&other.0) != name)
                 };

@@ -19,7 +19,7 @@ pub(super) enum Layout {
 }
 
 impl Layout {
-    /// Either extension is used for either layout, so the first line decides.
+    /// Detects the layout from the first line, because `.json` and `.jsonl` files come in both.
     pub fn of(text: &mut Text, format: Format) -> io::Result<Self> {
         let first = text.first_line()?;
         let spans_lines = match first.trim_ascii() {

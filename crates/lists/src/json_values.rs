@@ -77,7 +77,7 @@ pub(super) fn standardised(record: &str) -> Cow<'_, str> {
     (json + &record[copied..]).into()
 }
 
-/// Follows JSON a character at a time, to tell strings from what lies between them.
+/// Tracks, one character at a time, whether the scan is inside a JSON string.
 #[derive(Default)]
 struct Strings {
     inside: bool,
@@ -106,7 +106,7 @@ pub(super) fn text_of(value: &RawValue) -> Result<Option<Cow<'_, str>>, String> 
     })
 }
 
-/// The same value must give the same text, however its file is indented.
+/// Removes whitespace outside strings, so that a value's text does not depend on indentation.
 fn without_layout(json: &str) -> String {
     let mut strings = Strings::default();
     json.chars().filter(|&c| strings.contain(c) || !c.is_ascii_whitespace()).collect()

@@ -33,7 +33,7 @@ pub(super) struct List {
     pub name: String,
     /// Empty if the list has not even a header.
     pub fields: Vec<Field>,
-    /// Those that the file does not hold itself.
+    /// The columns from folder names, except those that the file itself has.
     pub folders: FolderColumns,
     rows: Rows,
 }
@@ -105,7 +105,7 @@ impl List {
         Arrangement::new(&self.name, &fields.collect::<Vec<_>>(), schema)
     }
 
-    /// Takes this shard's rows of a file with the given digest, from `cursor` on.
+    /// Moves to `cursor`, if any. The file's digest decides which records belong to this shard.
     pub fn seek(&mut self, file: &ListFile, digest: u64, cursor: Option<Cursor>) -> io::Result<()> {
         match &mut self.rows {
             Rows::Text(list) => {
@@ -180,7 +180,8 @@ pub(super) fn digest(
     }
 }
 
-/// The cursor behind the last record that a text file had at the size and digest of `known`.
+/// The cursor just after the last record of the earlier version of a text file, which `known`
+/// describes.
 ///
 /// `None` if the file has changed in any other way than by records added at its end.
 pub(super) fn end_before_append(

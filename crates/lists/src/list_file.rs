@@ -19,7 +19,7 @@ use super::objects::ListObject;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stat {
     pub size: u64,
-    /// Differs after any write, but also after a touch or a copy.
+    /// A hash of the metadata. It changes with any write, but also with a touch or a copy.
     pub stamp: u64,
     /// In nanoseconds. Survives a move.
     pub modified: i64,
@@ -45,7 +45,7 @@ impl Stat {
         }
     }
 
-    /// An object appears whole, so it has always rested.
+    /// An object in a bucket is never half written, so [`Stat::has_rested`] is always true for it.
     pub fn of_object(size: u64, version: &str, modified: Option<SystemTime>) -> Self {
         // Some requests give the time only to the second.
         let seconds = modified
@@ -177,7 +177,7 @@ pub(super) fn pipe_name(path: &Path) -> String {
     if path == "-" { "standard input".to_owned() } else { format!("the pipe {}", path.display()) }
 }
 
-/// Ends blocking work whose result nobody awaits any more.
+/// Fails once the job has stopped, so that blocking work ends early.
 pub(super) fn check_stop(stop: &CancellationToken) -> io::Result<()> {
     if stop.is_cancelled() { Err(io::Error::other("the job has ended")) } else { Ok(()) }
 }

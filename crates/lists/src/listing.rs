@@ -72,7 +72,7 @@ impl<'a> Listing<'a> {
         Ok(true)
     }
 
-    /// As on a disk, a key is an object, else a folder, else a pattern.
+    /// Tries the URL as an object, then as a folder, then as a glob, as for a local path.
     fn add_objects(&mut self, url: &str) -> Result<(), ListError> {
         let setting = |problem: String| ListError::Setting { problem };
         let input = self.settings.storage.object(url);
@@ -165,7 +165,8 @@ impl<'a> Listing<'a> {
         folders: &FolderColumns,
     ) -> Result<(), ListError> {
         let found = match check_stop(self.stop).and_then(|()| fs::metadata(&path)) {
-            // Removed since its folder was read, as opposed to a link that leads nowhere.
+            // The file was removed after its folder was listed. A dangling link is an error
+            // instead.
             Err(cause) if cause.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
                 return Ok(());
             }
@@ -189,12 +190,14 @@ fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// The same from any working directory. A link counts under its own name.
+/// The columns in a folder's path, independent of the working directory. A link counts under its
+/// own name.
 fn columns_around(folder: &Path) -> FolderColumns {
     FolderColumns::around(&resolve(&Path::new(".").join(folder)).unwrap_or_default())
 }
 
-/// One spelling for a file. Its own name stays, link or not, since that tells the format.
+/// The canonical path of a file. The last part is kept even if it is a link, because its extension
+/// gives the format.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
     match (path.parent(), path.file_name()) {

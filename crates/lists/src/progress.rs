@@ -40,7 +40,7 @@ impl FilesPosition {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Stored {
-    /// A job whose batches began without the columns in folder names, and so go on without.
+    /// A job that started before folder names gave columns. It resumes without those columns.
     V1(Progress),
     V2(Progress),
 }
@@ -61,7 +61,8 @@ pub(super) struct Fingerprint {
     pub digest: u64,
     /// Tells a moved file from a new one with the same content.
     pub modified: i64,
-    /// While the file has this stamp, it need not be hashed again.
+    /// A hash of the file's size, times and inode. While it is unchanged, the content need not be
+    /// hashed again.
     pub stamp: Option<u64>,
 }
 
@@ -75,7 +76,7 @@ pub(super) struct Cursor {
 pub(super) enum Stage {
     Reading(Cursor),
     Finished,
-    /// Finished and then removed. Higher numbers went later.
+    /// Finished and then removed from the inputs. The number orders the removals.
     Removed(u64),
 }
 
@@ -87,8 +88,8 @@ pub(super) struct Entry {
 
 /// The position, shared by the source and its reader.
 ///
-/// The reader runs only once all its earlier rows have been returned, so it may record whatever
-/// involves no new rows. Only the source moves a cursor, as it returns the rows.
+/// The reader takes a step only after all its earlier rows were emitted, so it may record any
+/// change that involves no new rows. Only the source advances a cursor, when it emits the rows.
 #[derive(Clone)]
 pub(super) struct ReadProgress {
     progress: Arc<Mutex<Progress>>,
@@ -146,7 +147,7 @@ impl ReadProgress {
         self.lock().pipe = Some(name);
     }
 
-    /// Notes that finished files are gone, and forgets those that went longest ago.
+    /// Marks finished files as removed, and forgets the oldest removals beyond [`REMOVED_LIMIT`].
     pub fn mark_removed(&self, names: impl IntoIterator<Item = String>) {
         let order = |entry: &Entry| match entry.stage {
             Stage::Removed(order) => Some(order),

@@ -55,7 +55,7 @@ impl Prepared {
     }
 }
 
-/// Adds the columns in the folder names of all files, except those that the target would refuse.
+/// Adds the columns that folder names such as `lang=en` give, unless the target lacks them.
 fn with_folder_columns(schema: &Schema, listing: &Listing, settings: &Settings) -> SchemaRef {
     let (mut fields, mut seen) = (schema.fields().to_vec(), HashSet::new());
     let names = listing.files.iter().flat_map(|file| file.folders.names());
@@ -72,7 +72,7 @@ fn with_folder_columns(schema: &Schema, listing: &Listing, settings: &Settings) 
 }
 
 pub(super) enum Step {
-    /// Rows of a file or pipe, with the file's entry for once they have been returned.
+    /// A batch, the name of its file or pipe, and the progress to record once the batch is emitted.
     Rows(RecordBatch, String, Option<Entry>),
     /// The schema has been learnt.
     Schema(SchemaRef),
@@ -99,9 +99,10 @@ pub(super) struct Reader {
     queue: VecDeque<ListFile>,
     open: Option<Open>,
     surveyed: bool,
-    /// Whether the queue still dates from the start, so that earlier runs began its begun files.
+    /// Whether the queue is from the first listing. If so, a partly read file in it was begun by an
+    /// earlier run.
     is_first_round: bool,
-    /// The columns in folder names that a warning has named as left out.
+    /// Folder columns that were left out, so that each is warned about only once.
     left_out: HashSet<String>,
     /// The size of the files that are finished.
     bytes_behind: u64,
@@ -118,7 +119,8 @@ impl Reader {
         context: &TaskContext,
         stop: CancellationToken,
     ) -> Result<Self, ListError> {
-        // First, since it refuses an input as the file for bad records.
+        // List the inputs before opening the file for bad records: listing fails if that file is an
+        // input.
         let files = Listing::of(&settings, &stop)?.files;
         let bad_count = context.counter("bad_records");
         let mut reader = Self {
@@ -199,7 +201,8 @@ impl Reader {
 
     fn arrange(&mut self, mut list: List, schema: &SchemaRef) -> Result<Open, ListError> {
         list.folders.0.retain(|(name, _)| {
-            // One that only the schema lacks is refused below, as any new column is.
+            // Keep a column that the target has and the schema lacks, so that `arrange` reports it
+            // as new.
             let is_kept = schema.fields().iter().any(|field| same_name(field.name(), name))
                 || self.settings.target_has(name) == Some(true);
             if !is_kept && self.left_out.insert(name.clone()) {
@@ -230,7 +233,8 @@ impl Reader {
         let fingerprint = match begun {
             Some((fingerprint, _)) => fingerprint,
             None => {
-                // It may have waited in the queue for hours. A later survey finds it again.
+                // Check the file again, as it may have been queued for hours. If it is skipped
+                // here, a later listing finds it.
                 let following = self.settings.follow.is_some();
                 match file.stat_now() {
                     Err(cause) if following && cause.kind() == io::ErrorKind::NotFound => {
@@ -256,13 +260,15 @@ impl Reader {
 
     fn read(&mut self, mut open: Open) -> Result<Step, ListError> {
         let batch = open.list.read(&open.arrangement, &open.fit);
-        // A change explains any error, and rows read across one must not get out.
+        // Check whether the file changed during the read. If so, report the change instead of any
+        // read error, and emit none of these rows.
         if let Some((file, fingerprint)) = &mut open.file
             && let Ok(stat) = file.stat_now()
             && stat.stamp != std::mem::replace(&mut file.stat, stat).stamp
         {
             if self.settings.follow.is_some() && stat.size > fingerprint.size {
-                // A later survey checks what was added, and goes on from the last batch.
+                // Drop this batch. The next listing checks that lines were only appended, and
+                // resumes after the last emitted batch.
                 return Ok(Step::Busy);
             }
             let confirmed = self.survey().confirm(file, *fingerprint)?;

@@ -1,4 +1,4 @@
-//! Tells whether another job's position is about these lists, wherever they lay then.
+//! Checks by content whether an earlier job read these same lists, even from another path.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -15,16 +15,16 @@ use super::settings::Settings;
 use super::shard::Shard;
 use super::{Files, FilesPosition, Format, ListError};
 
-/// What a position has to do with the lists at hand.
+/// How an earlier job's position relates to the current inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overlap {
-    /// It has begun no list.
+    /// The job has not started on any list.
     Empty,
-    /// It has begun a list that is none of these.
+    /// The job has read from a list that is not among the inputs.
     OtherLists,
-    /// It has begun only these lists, and more may be left to read.
+    /// The job has read only from these lists, and may not have finished them.
     PartlyRead,
-    /// It has read exactly these lists.
+    /// The job has read all of these lists, and no others.
     WhollyRead,
 }
 
@@ -42,7 +42,8 @@ impl Comparison {
         Self { settings: files.settings.clone(), files: None, digests: HashMap::new() }
     }
 
-    /// Blocks, to hash those lists that have the size of one in `position`.
+    /// Compares `position` with the inputs. This blocks while it hashes each input that has the
+    /// size of a file in `position`.
     pub fn overlap(&mut self, position: &FilesPosition) -> Result<Overlap, ListError> {
         let stop = CancellationToken::new();
         let files = match &mut self.files {

@@ -20,7 +20,7 @@ pub(super) struct Settings {
     pub format: Option<Format>,
     pub tsv_quotes: bool,
     pub escape: Option<char>,
-    /// The columns that the rows are headed for.
+    /// The schema of the table that the rows will be written to.
     pub target: Option<SchemaRef>,
     pub has_folder_columns: bool,
     pub follow: Option<Duration>,
@@ -34,7 +34,8 @@ impl Settings {
         self.required.iter().map(String::as_str).chain(self.required.is_empty().then_some("url"))
     }
 
-    /// Whether a file counts as complete. One of 0 bytes may yet be written while we follow.
+    /// Whether a file is complete and can be read. When following, an empty file may still be
+    /// written to.
     pub fn is_ready(&self, file: &ListFile) -> bool {
         match self.follow {
             Some(interval) => file.stat.size > 0 && file.stat.has_rested(interval),
@@ -42,7 +43,8 @@ impl Settings {
         }
     }
 
-    /// Whether a file has 0 bytes, in a format that needs some even for no rows.
+    /// Whether a file is empty although its format always has a header, so it must have been
+    /// truncated.
     pub fn is_cut_to_nothing(&self, file: &ListFile) -> bool {
         file.stat.size == 0
             && (self.format.or(Format::of_path(&file.path)) == Some(Format::Parquet)

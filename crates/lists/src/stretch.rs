@@ -1,10 +1,11 @@
-//! What a reader of one format gives.
+//! The result of one read from a list, in any format.
 
 use arrow_array::ArrayRef;
 
 use super::bad_records::BadRecord;
 
-/// A stretch of a file: its rows in the file's own columns, and the records that gave none.
+/// Consecutive records of a file: the good ones as arrays in the file's column order, and the bad
+/// ones.
 pub(super) struct Columns {
     pub arrays: Vec<ArrayRef>,
     pub rows: usize,

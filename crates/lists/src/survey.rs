@@ -1,4 +1,5 @@
-//! Compares the files that are there with those that the job has read.
+//! Compares the current input files with those that the job has read, to find new, changed, moved
+//! and removed ones.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
@@ -44,9 +45,9 @@ impl Survey<'_> {
         }
         match self.fingerprint(file) {
             Ok(found) => Ok((found.digest == known.digest).then_some(found)),
-            // Removed just now, which the next survey deals with.
+            // The file was removed just now. The next listing handles that.
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Some(known)),
-            // It was valid Parquet once.
+            // The file was valid Parquet when first read, so it has changed.
             Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Ok(None),
             Err(cause) => Err(ListError::unreadable(&file.name())(cause)),
         }
@@ -84,7 +85,7 @@ impl Survey<'_> {
         Ok(begun)
     }
 
-    /// The known files that are not there, by size.
+    /// The files in the position that are no longer among the inputs, grouped by size.
     fn absent(&self, files: &[ListFile]) -> HashMap<u64, Vec<(String, Entry)>> {
         let present: HashSet<_> = files.iter().map(ListFile::name).collect();
         let mut absent = HashMap::<_, Vec<_>>::new();
@@ -126,7 +127,8 @@ impl Survey<'_> {
         };
         let cursor = match (end, entry.stage) {
             (None, _) => return Err(ListError::Changed { file: name }),
-            // Records are dealt by the digest that each shard saw first, which now differs.
+            // A file's digest decides which shard gets which record. Appending changes the digest,
+            // so shards could disagree.
             _ if self.settings.shard.count > 1 => {
                 return Err(ListError::GrewUnderShards { file: name, size: known.size });
             }
@@ -141,8 +143,9 @@ impl Survey<'_> {
 
     /// The stage of a file with a new name, if it is an absent file that has moved.
     ///
-    /// Between runs the input may have been copied elsewhere, so content alone decides. Otherwise
-    /// the time of writing must agree too, since a producer may well publish one list twice.
+    /// At the start of a run, equal content is enough, because the input may have been copied
+    /// elsewhere. Later the modification time must match too, because a producer may publish the
+    /// same list twice on purpose.
     fn trace_move(
         &self,
         file: &ListFile,

@@ -57,7 +57,8 @@ impl Record {
 enum Feed {
     File {
         reader: Box<dyn Read + Send>,
-        /// Where the text starts in the file, if it is stored as it is read.
+        /// The text's offset in the file, if it is neither compressed nor transcoded and so allows
+        /// seeking.
         plain_from: Option<u64>,
     },
     Pipe(Receiver<io::Result<Vec<u8>>>),
@@ -146,7 +147,7 @@ impl Text {
         &self.buffer[self.start..]
     }
 
-    /// Makes more text pending. Returns false at the end.
+    /// Reads more text into the buffer. Returns false at the end.
     pub fn fill(&mut self) -> io::Result<bool> {
         check_stop(&self.stop)?;
         if self.ended {
@@ -239,7 +240,7 @@ impl Text {
         })
     }
 
-    /// Runs `look`, then goes back to where it began.
+    /// Runs `look`, then rewinds to where it began.
     pub fn look_ahead<R>(&mut self, look: impl FnOnce(&mut Self) -> R) -> R {
         let before = (self.start, self.place, self.looking_ahead);
         self.looking_ahead = true;

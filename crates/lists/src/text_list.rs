@@ -24,7 +24,7 @@ enum Parser {
 pub(super) struct TextList {
     pub text: Text,
     pub shard: Shard,
-    /// How many records lie behind, including bad ones and those of other shards.
+    /// How many records have been read, including bad ones and those of other shards.
     pub records: u64,
     parser: Parser,
     /// Where each row of the last batch came from, in case it turns out to be a bad record.
@@ -95,7 +95,7 @@ impl TextList {
         Ok(end)
     }
 
-    /// Whether the text from here on leaves the record before it as it was.
+    /// Whether a new record starts here. If not, appended text has extended the previous record.
     pub fn is_between_records(&mut self) -> io::Result<bool> {
         let next = self.text.skip_while(|_| false)?;
         Ok(matches!(self.parser, Parser::Json(_)) || next.is_none_or(is_line_end))
@@ -161,7 +161,7 @@ impl TextList {
     }
 }
 
-/// Spreadsheets save tables as `.txt` too, which a header or a list of columns gives away.
+/// Detects a table saved as `.txt`, as spreadsheets do, by its header or by the named columns.
 fn format_of_txt(first_line: &[u8], settings: &Settings) -> Format {
     let line = String::from_utf8_lossy(first_line);
     let cells: Vec<_> = line.split(['\t', ',', ';', '|']).collect();

@@ -88,7 +88,7 @@ impl Table {
         self.remote.as_ref().map(|(folder, _)| folder)
     }
 
-    /// Refuses a store on which rivals could overwrite each other.
+    /// Fails if the object store would let concurrent writers overwrite each other's snapshots.
     pub(super) async fn check_exclusive(&self) -> Result<(), TableError> {
         let Some(folder) = self.object() else { return Ok(()) };
         folder.join("blobflow").check_exclusive().await.map_err(|error| match error {
@@ -144,7 +144,7 @@ impl Table {
         Ok(paimon::Table::new(self.file_io(None)?, identifier, location, schema, None))
     }
 
-    /// When the table was created, which tells it from an earlier one in the same place.
+    /// The table's creation time, which distinguishes it from a dropped table at the same path.
     #[doc(hidden)]
     pub async fn birth(&self, table: &paimon::Table) -> Result<i64, TableError> {
         let first = table.schema_manager().schema(0).await;
@@ -167,7 +167,7 @@ impl Table {
         mut table: paimon::Table,
         options: &[(String, String)],
     ) -> Result<paimon::Table, TableError> {
-        // A rival may publish the next schema first.
+        // Loop, because another writer may publish the next schema first.
         while options.iter().any(|(key, value)| table.schema().options().get(key) != Some(value)) {
             let changes =
                 options.iter().cloned().map(|(key, value)| SchemaChange::set_option(key, value));
@@ -180,7 +180,7 @@ impl Table {
         Ok(table)
     }
 
-    /// Creates a file whole, unless it exists.
+    /// Creates a file atomically, unless it exists.
     pub(super) async fn publish(
         &self,
         folder: &str,

@@ -9,15 +9,15 @@ use paimon::io::{FileIO, FileRead};
 use parquet::file::metadata::ParquetMetaDataReader;
 
 const BATCH_BYTES: i64 = 8 << 20;
-/// A file with no more rows is not worth a look.
+/// The footer of a file with at most this many rows is not read.
 const FEW_ROWS: i64 = 8;
 
-/// The rows of `part` whose `columns` fill a batch.
+/// How many rows of `part` make one batch when only `columns` are read.
 pub(super) async fn for_part(io: &FileIO, part: &DataSplit, columns: &Schema) -> usize {
     let mut widest = 1;
     for file in part.data_files() {
         if file.row_count > FEW_ROWS && file.file_name.ends_with(".parquet") {
-            // The read itself reports a file that is damaged or out of reach.
+            // Ignore errors here. Reading the rows reports a damaged or unreachable file.
             let (path, size) = (part.data_file_path(file), file.file_size.cast_unsigned());
             widest = widest.max(row_size(io, &path, size, columns).await.unwrap_or(0));
         }
@@ -25,7 +25,7 @@ pub(super) async fn for_part(io: &FileIO, part: &DataSplit, columns: &Schema) ->
     (BATCH_BYTES / widest).max(1) as usize
 }
 
-/// The average in the row group where it is largest.
+/// The average size of a decoded row, in the row group where that is largest.
 async fn row_size(io: &FileIO, path: &str, size: u64, columns: &Schema) -> Option<i64> {
     let file = io.new_input(path).ok()?.reader().await.ok()?;
     // A file ends in its footer, the footer's length and four magic bytes.

@@ -18,7 +18,7 @@ use blobflow_blob::Descriptor;
 /// A batch with bytes in it ends once it holds about this many.
 pub const BATCH_BYTES: usize = 8 << 20;
 
-/// A BLOB column of any layout, as its elements and the offsets that share them out to rows.
+/// A BLOB column of any layout, flattened: all its elements, and each row's offset among them.
 struct Elements<'a> {
     values: &'a LargeBinaryArray,
     offsets: Option<&'a [i32]>,

@@ -42,7 +42,7 @@ pub async fn check_file(
     }
 }
 
-/// A file of any warehouse, for a thread that may block.
+/// A blocking reader over a local or remote file. Use it only on a thread that may block.
 struct Blocking<F> {
     file: F,
     size: u64,

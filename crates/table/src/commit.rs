@@ -25,8 +25,8 @@ const READ_AHEAD: usize = 16;
 /// The longest pause after a lost race, in units of the time that the try took.
 const LONGEST_BACKOFF: u32 = 8;
 
-/// Another engine looks whether a snapshot's name is free and then renames its own onto it. This is
-/// how long that is given to happen before a commit counts as done.
+/// How long to wait before a commit counts as done. Other engines check that a snapshot's name is
+/// free and then rename their file onto it, which can overwrite ours a moment after we publish.
 const RENAME_GRACE: Duration = Duration::from_millis(200);
 
 /// One commit user's commits to one table.
@@ -37,7 +37,7 @@ pub struct Committer {
     recovered_epoch: u64,
     /// The newest snapshot that has been looked at, or 0.
     seen: i64,
-    /// The user's last epoch up to there.
+    /// The last epoch that this commit user committed, up to the snapshot `seen`.
     committed_epoch: i64,
     /// The table and the job's last commit to it.
     last: Option<(paimon::Table, LastCommit)>,
@@ -48,7 +48,8 @@ pub struct Committer {
 }
 
 impl Committer {
-    /// Refuses a table that holds more of this job than its state knows.
+    /// Resumes after a restart. Fails if the table has commits of this job that the job's state
+    /// does not know.
     pub async fn recover(
         address: &Table,
         table: Option<&paimon::Table>,
@@ -156,7 +157,7 @@ impl Committer {
         };
         let address = self.address.clone();
         let messages = last.messages().map_err(address.fault("recover a commit to"))?;
-        // No snapshot has this id, so the question does not come up again.
+        // No snapshot has id 0, so this commit is not reported as replaced again.
         last.snapshot = 0;
         // A later snapshot may have been built on ours before it was replaced.
         if !is_listed(&table, &messages).await.map_err(address.fault("read"))? {
@@ -177,7 +178,8 @@ impl Committer {
         self.remember(&table, last).await
     }
 
-    /// A lost race is tried again without limit, since it means that another commit went through.
+    /// Publishes the next snapshot. Conflicts are retried without limit, since each means that
+    /// another commit succeeded.
     async fn publish(
         &mut self,
         table: &paimon::Table,
@@ -199,7 +201,7 @@ impl Committer {
             }
             let (started, attempt) = (Instant::now(), Attempt::after(self.seen));
             let commit = TableCommit::new(address.for_attempt(table, &attempt)?, self.user.clone());
-            // The first also checks that the files are still there.
+            // After a restart, the first try also checks that the data files still exist.
             let result = if is_recovered && tries == 0 {
                 commit.filter_and_commit(vec![(epoch as i64, messages.to_vec())]).await.map(drop)
             } else {
@@ -208,7 +210,7 @@ impl Committer {
             let Err(error) = result else {
                 (self.seen, self.committed_epoch) = (self.seen + 1, epoch as i64);
                 self.snapshot.set(self.seen.cast_unsigned());
-                // The rows are in, and a later commit tries this again.
+                // The rows are committed, so only warn. A later commit retries the merge.
                 if let Err(error) = Box::pin(manifests::merge_if_due(table, self.seen)).await {
                     tracing::warn!(%error, "cannot merge the table's manifests");
                 }
@@ -226,7 +228,7 @@ impl Committer {
             };
             let Some(winner) = winner else { return Err(address.fault("commit to")(error)) };
             tries += 1;
-            // Our own snapshot is in the way if the answer to its request was lost.
+            // The winner may be our own snapshot, if the response to its request was lost.
             if winner.commit_user() != self.user {
                 self.conflicts.add(1);
                 discard(table, attempt.manifests()).await;
@@ -236,9 +238,10 @@ impl Committer {
         }
     }
 
-    /// Reads up to the snapshot that the hint names, many at once.
+    /// Reads the snapshots up to the one that Paimon's `LATEST` hint names, many at once.
     async fn skip_ahead(&mut self, table: &paimon::Table) -> paimon::Result<()> {
-        // The crate would list every snapshot whenever the hint is one behind.
+        // Read the hint directly: the `paimon` crate lists every snapshot whenever it is one
+        // behind.
         let hint = table.file_io().new_input(&format!("{}/snapshot/LATEST", table.location()))?;
         let hint =
             hint.read().await.ok().and_then(|it| str::from_utf8(&it).ok()?.trim().parse().ok());
@@ -260,7 +263,7 @@ impl Committer {
         Ok(())
     }
 
-    /// Also notes whether other engines write to the table.
+    /// Whether `user` is this commit user. Also records whether other engines write to the table.
     fn is_own(&self, user: &str) -> bool {
         self.has_rivals.fetch_or(!user.starts_with("blobflow"), Relaxed);
         user == self.user
@@ -311,7 +314,8 @@ async fn last_among(
     Ok(None)
 }
 
-/// A local table's commit lock. Publishing is exclusive without it, but rivals would waste work.
+/// A local table's commit lock. Commits are safe without it, but concurrent ones would conflict and
+/// waste work.
 struct Turn(File);
 
 impl Turn {
@@ -334,7 +338,8 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        // Closing is not enough while a child process that is being spawned shares the descriptor.
+        // Unlock explicitly: a child process that is being spawned may share the descriptor, and
+        // closing would then keep the lock.
         let _ = self.0.unlock();
     }
 }

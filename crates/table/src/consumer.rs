@@ -1,4 +1,5 @@
-//! A reader's place in a table, which Paimon's snapshot expiry waits for.
+//! Paimon consumers: a reader records its next snapshot, and expiry keeps that one and all later
+//! ones.
 
 use super::{Table, TableError};
 
@@ -18,7 +19,7 @@ impl Table {
             if self.object().is_some() {
                 return io.new_output(&path)?.write(json).await;
             }
-            // An expiry must never read half a file.
+            // Write under a temporary name first, so that expiry never reads half a file.
             let draft = format!("{folder}/{}{id}", super::exclusive::DRAFT);
             io.new_output(&draft)?.write(json).await?;
             io.rename(&draft, &path).await

@@ -12,20 +12,20 @@ pub struct Cursor {
     scan: Scan,
     parts: Vec<DataSplit>,
     parts_done: usize,
-    /// Of the part after those.
+    /// How many rows of the current part have been read.
     rows_done: usize,
     open: Option<OpenPart>,
 }
 
 struct OpenPart {
     chunks: BoxStream<'static, Result<Chunk, ReadError>>,
-    /// The latest chunk, which ends at this row of the part.
+    /// The last chunk read. It ends at row `end` of the part.
     chunk: Option<Chunk>,
     end: usize,
 }
 
 impl Cursor {
-    /// Starts after so many whole parts and so many rows of the next.
+    /// Starts at a saved place: the number of finished parts, and of rows read in the next one.
     pub fn new(
         scan: &Scan,
         parts: Vec<DataSplit>,
@@ -34,12 +34,13 @@ impl Cursor {
         Self { scan: scan.clone(), parts, parts_done, rows_done, open: None }
     }
 
-    /// The parts and rows behind it, as [`Cursor::new`] takes them.
+    /// The current place, in the form that [`Cursor::new`] takes.
     pub fn place(&self) -> (usize, usize) {
         (self.parts_done, self.rows_done)
     }
 
-    /// The next rows, or `None` at the end. They come again until [`Cursor::advance`] passes them.
+    /// The next rows, or `None` at the end. It returns the same rows until [`Cursor::advance`] is
+    /// called.
     pub async fn peek(&mut self) -> Result<Option<Chunk>, ReadError> {
         while let Some(part) = self.parts.get(self.parts_done) {
             let open = match &mut self.open {
@@ -66,7 +67,7 @@ impl Cursor {
         Ok(None)
     }
 
-    /// Passes the first `rows` of those that [`Cursor::peek`] gave.
+    /// Moves past the first `rows` of those that [`Cursor::peek`] returned.
     pub fn advance(&mut self, rows: usize) {
         self.rows_done += rows;
     }

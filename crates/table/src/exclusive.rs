@@ -1,7 +1,8 @@
 //! Storage on which publishing a snapshot or a schema is exclusive and durable.
 //!
-//! The `paimon` crate publishes by "exists, then rename", and on an object store by "exists, then
-//! write". Either overwrites a rival's snapshot, and opendal never syncs a directory.
+//! The `paimon` crate checks that a name is free and then renames or writes to it. That can
+//! overwrite a snapshot that another writer published in between. Also, opendal never syncs a
+//! directory.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -24,9 +25,9 @@ use super::local_reader::LocalReader;
 use blobflow_runtime::lock;
 use blobflow_storage::{Bucket, describe};
 
-/// How the name of a file starts that is about to be published under another.
+/// The name prefix of a temporary file that will be published under its final name.
 pub(super) const DRAFT: &str = ".draft-";
-/// How the name of the file starts that holds a job's number of shards.
+/// The name prefix of the file that holds a job's number of shards.
 pub(super) const SHARDS: &str = ".shards-";
 
 /// For the local disk unless there is a `bucket`.
@@ -39,7 +40,8 @@ pub(super) fn operator(bucket: Option<Bucket>, attempt: Option<Arc<Attempt>>) ->
     Ok(Operator::from_parts(context, Arc::new(service)))
 }
 
-/// One try at a commit. To it, the table's only snapshot is `base`, so it can publish only the next.
+/// One try at a commit. It sees `base` as the table's only snapshot, so it can publish only the
+/// next one.
 #[derive(Debug, Default)]
 pub(super) struct Attempt {
     base: i64,
@@ -53,7 +55,7 @@ impl Attempt {
         Arc::new(Self { base, ..Self::default() })
     }
 
-    /// Whether it got as far as its snapshot, whatever became of that.
+    /// Whether it tried to publish its snapshot, successfully or not.
     pub(super) fn was_published(&self) -> bool {
         self.published.load(Ordering::Relaxed)
     }
@@ -167,7 +169,7 @@ impl Service for Exclusive {
         if let Err(error) = &published
             && !matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::ConditionNotMatch)
         {
-            // The crate hides a rename's error behind that of its fallback.
+            // Log the error here: the `paimon` crate reports only that of its fallback.
             tracing::warn!(error = describe(error), path = to, "cannot publish");
         }
         published.map(|()| RpRename::default())
@@ -175,7 +177,8 @@ impl Service for Exclusive {
 
     fn write(&self, cx: &Context, path: &str, op: OpWrite) -> Result<Self::Writer> {
         if is_published_name(path) {
-            // The crate's fallback after a failed rename, which would overwrite a rival.
+            // After a failed rename the `paimon` crate writes directly. Refuse that, as it could
+            // overwrite another writer's snapshot.
             return Err(Error::new(ErrorKind::Unsupported, "the snapshot could not be published"));
         }
         match (&self.attempt, last_parts(path)) {
@@ -210,7 +213,7 @@ impl Service for Exclusive {
 
     async fn create_dir(&self, cx: &Context, path: &str, op: OpCreateDir) -> Result<RpCreateDir> {
         match self.bucket {
-            // A marker would cost a request for each data file.
+            // Buckets need no folders, and a folder marker would cost a request for each data file.
             Some(_) => Ok(RpCreateDir::default()),
             None => self.inner.create_dir(cx, path, op).await,
         }

@@ -1,4 +1,5 @@
-//! Finds the storage's own words inside the `paimon` crate's errors, which spell out whole structures.
+//! Extracts the storage's one-line message from the `paimon` crate's errors, which print whole
+//! structs.
 
 use std::error::Error;
 use std::io;
@@ -13,7 +14,7 @@ use blobflow_storage::describe;
 #[error("{message}")]
 struct StorageFault {
     message: String,
-    /// The file is gone or cannot be read from its disk, whoever asks.
+    /// Whether the file itself is missing or unreadable, so that any reader would fail.
     is_damage: bool,
 }
 
@@ -29,7 +30,7 @@ impl StorageFault {
     }
 }
 
-/// An error and all below it, also those that `source` skips.
+/// An error and its chain of causes, including those that `source` skips.
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| {
         use paimon::Error::{DataInvalid, IoUnexpected, ParquetDataUnexpected, UnexpectedError};

@@ -1,4 +1,4 @@
-//! A table's data files: whose they are, and which of them a snapshot names.
+//! A table's data files: which job wrote each, and which of them a snapshot refers to.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -6,14 +6,15 @@ use blobflow_runtime::BoxError;
 use paimon::io::FileIO;
 use paimon::spec::{DataFileMeta, Manifest, ManifestList};
 
-/// How every [`file_tag`] starts.
+/// The prefix of every [`file_tag`].
 const TAG_START: &str = "blobflow-";
-/// How the name of a primary-key table's BLOB file ends.
+/// The name suffix of a pack: a file that holds the BLOBs of a primary-key table.
 pub const PACK: &str = ".managed.blob";
 /// Added to a data file's name for the file that lists its packs.
 pub const SIDECAR: &str = ".blobref";
 
-/// The part of a data file's name that says whose it is. A commit user ends in its random part.
+/// The part of a data file's name that identifies its writer. It uses the random suffix of the
+/// commit user.
 pub fn file_tag(commit_user: &str) -> String {
     let random = commit_user.rsplit('.').next().unwrap_or_default();
     format!("{TAG_START}{random:.12}-")
@@ -106,7 +107,8 @@ pub async fn named(table: &paimon::Table) -> Result<HashSet<String>, BoxError> {
             named.extend(names.map(|name| own_part(name).to_owned()));
         }
     }
-    // A primary-key table names its packs in sidecars, as plain text among binary lengths.
+    // A primary-key table lists its packs in sidecar files, as plain text between binary length
+    // fields.
     let sidecars = files.keys().filter(|path| path.ends_with(SIDECAR));
     let sidecars: Vec<_> = sidecars.filter(|it| named.contains(own_part(name_of(it)))).collect();
     for path in sidecars {
@@ -117,7 +119,7 @@ pub async fn named(table: &paimon::Table) -> Result<HashSet<String>, BoxError> {
     Ok(named)
 }
 
-/// A manifest's path. One that is gone must not pass for one that names nothing.
+/// A manifest's path. Fails if the manifest is missing, or its files would seem to be unused.
 async fn present(io: &FileIO, root: &str, name: &str) -> Result<String, BoxError> {
     let path = format!("{root}/manifest/{name}");
     if io.exists(&path).await? { Ok(path) } else { Err(format!("{path} is gone").into()) }

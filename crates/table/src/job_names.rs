@@ -5,18 +5,19 @@ use std::collections::BTreeSet;
 use super::exclusive::SHARDS;
 use super::{Table, TableError};
 
-/// `blobflow/.shards-NAME.job` holds the name of the job that runs of `NAME` go on as. No record
-/// of a shard count ends like this, because those escape their dots.
+/// The suffix of the alias file `blobflow/.shards-NAME.job`, which holds the job name that runs
+/// named `NAME` use instead. It cannot clash with a shard count's file, whose name has its dots
+/// escaped.
 const ALIAS: &str = ".job";
 
 impl Table {
-    /// The job that runs named `name` go on as, if [one was agreed](Table::agree_on_job_alias).
+    /// The job name to use in place of `name`, if [one was recorded](Table::agree_on_job_alias).
     pub async fn job_alias(&self, name: &str) -> Result<Option<String>, TableError> {
         self.read_record(&self.alias_record(name)?).await
     }
 
-    /// Records that runs named `name` go on as `job`, and returns the job that was recorded first.
-    /// So shards that start at different times all join the same one.
+    /// Records `job` as the name to use in place of `name`, and returns the alias that was recorded
+    /// first. So shards that start at different times all join the same job.
     pub async fn agree_on_job_alias(&self, name: &str, job: &str) -> Result<String, TableError> {
         self.publish("blobflow", &self.alias_record(name)?, job.into()).await?;
         Ok(self.job_alias(name).await?.unwrap_or_else(|| job.to_owned()))

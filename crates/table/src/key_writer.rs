@@ -7,7 +7,8 @@ use std::fs::{self, File, TryLockError};
 
 use super::{Table, TableError};
 
-/// In `blobflow/`. In a folder it is locked. In a bucket it holds the commit user that came last.
+/// A file in `blobflow/`. On a local disk it is locked. In a bucket it names the latest writer's
+/// commit user.
 const NAME: &str = ".key-writer";
 
 /// A job's right to write. In a folder a second job is refused. A bucket has no locks, so there the
@@ -53,7 +54,8 @@ impl KeyWriter {
 
 impl Drop for KeyWriter {
     fn drop(&mut self) {
-        // Closing is not enough while a child process that is being spawned shares the descriptor.
+        // Unlock explicitly: a child process that is being spawned may share the descriptor, and
+        // closing would then keep the lock.
         self.lock.iter().for_each(|lock| drop(lock.unlock()));
     }
 }

@@ -61,7 +61,7 @@ impl LastCommit {
         for file in listed.map_err(table.fault("read"))? {
             let name = file.path.rsplit('/').next().unwrap_or_default();
             let json = table.read_own(&format!("{folder}/{name}")).await?;
-            // A crash can cut a record short. Its snapshot then still tells the same.
+            // Skip a record that a crash truncated. Its snapshot holds the same information.
             all.extend(json.and_then(|json| serde_json::from_slice::<Self>(&json).ok()));
         }
         Ok(all)
@@ -73,7 +73,8 @@ impl LastCommit {
     }
 }
 
-/// Whether the files in `messages` are in the table, for when no snapshot of the job tells.
+/// Whether the files in `messages` were committed. Used when none of the job's snapshots remains to
+/// show it.
 ///
 /// A file that was committed stays on storage exactly as long as a snapshot or a tag names it. If
 /// its own snapshot has expired, the earliest one or a tag does.

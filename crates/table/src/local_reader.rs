@@ -12,7 +12,7 @@ use opendal::raw::{RpRead, new_std_io_error, new_task_join_error, oio};
 use opendal::{Buffer, BytesRange, Result};
 use tokio::sync::Semaphore;
 
-/// Each read holds a descriptor while it lasts.
+/// Limits concurrent reads, since each holds a file descriptor open.
 static READS: Semaphore = Semaphore::const_new(16);
 
 pub(super) struct LocalReader {
@@ -51,7 +51,7 @@ impl oio::Read for LocalReader {
         let (path, offset, _turn) = (self.path.clone(), range.offset(), READS.acquire().await);
         let read = move || {
             let file = File::open(path)?;
-            // A damaged file's claim must not decide an allocation.
+            // Check the range before allocating, since it may come from a damaged file.
             if offset.saturating_add(size) > file.metadata()?.len() {
                 return Err(std::io::ErrorKind::UnexpectedEof.into());
             }

@@ -14,13 +14,13 @@ const MERGE_AT: usize = 30;
 const LOOK_EVERY: i64 = 16;
 /// A manifest with this many entries is left alone.
 const FULL: usize = 2048;
-/// How often a merge races other commits before it is left to a later one.
+/// How often a merge is retried after a conflict before it is left to a later commit.
 const TRIES: usize = 8;
 const COMMIT_USER: &str = "blobflow-manifests";
 
 /// Publishes a COMPACT snapshot that merges the manifests of snapshot `id`, if that is worth it.
 pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Result<()> {
-    // Looking reads the whole list again, so not every commit does.
+    // Checking reads the whole manifest list, so only some commits do it.
     if id % LOOK_EVERY != 0 {
         return Ok(());
     }
@@ -58,8 +58,8 @@ pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Resu
     Ok(())
 }
 
-/// Publishes `merged` in place of `old`, ahead of whatever rivals have added since. False only if
-/// it is certain that no snapshot names `merged`.
+/// Publishes a snapshot with `merged` in place of `old`, keeping the manifests that other writers
+/// have added since. Returns false only if no snapshot can refer to `merged`.
 async fn replace(
     table: &paimon::Table,
     mut latest: Snapshot,
@@ -79,7 +79,7 @@ async fn replace(
         ManifestList::write(io, &paths[1], &[]).await?;
         let [base, delta] = names;
         let ours = after(&latest, base, delta);
-        // Our own snapshot is in the way if the answer to its request was lost.
+        // The conflict may be with our own snapshot, if the response to its request was lost.
         if snapshots.commit_snapshot(&ours).await?
             || snapshots.get_snapshot(ours.id()).await?.uuid() == ours.uuid()
         {

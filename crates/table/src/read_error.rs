@@ -90,7 +90,7 @@ pub enum ReadError {
     Arrow(#[from] ArrowError),
 }
 
-/// Constructors for the crates that read tables, since the variants may gain fields.
+/// Constructors for other crates, which cannot build `#[non_exhaustive]` variants themselves.
 #[doc(hidden)]
 impl ReadError {
     pub fn key_type(column: &str, found: &DataType, wanted: &DataType) -> Self {

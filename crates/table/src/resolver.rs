@@ -162,7 +162,8 @@ impl Resolver {
         read_exactly(&*self.open_file(uri, range.end).await?, uri, range).await
     }
 
-    /// Checks the size first, so that a wrong descriptor never decides an allocation.
+    /// Opens a file and checks that it reaches `end`, so that a wrong descriptor cannot cause a
+    /// huge allocation.
     async fn open_file(&self, uri: &str, end: u64) -> Result<Box<dyn FileRead>, ResolveError> {
         let size = self.size(uri).await?;
         if size < end {

@@ -1,4 +1,4 @@
-//! Leads the `paimon` crate from a table in a bucket to the storage of each path.
+//! Tells the `paimon` crate which storage serves each path, for a table in a bucket.
 
 use std::path::Path;
 
@@ -11,9 +11,9 @@ use blobflow_storage::{Bucket, Storage, as_url};
 #[derive(Debug)]
 pub(super) struct Routes {
     pub bucket: Bucket,
-    /// For that bucket.
+    /// Serves paths in the table's own bucket.
     pub operator: Operator,
-    /// For the other places that a descriptor may name.
+    /// Serves the other places that a descriptor may name.
     pub storage: Storage,
 }
 

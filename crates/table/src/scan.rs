@@ -20,7 +20,8 @@ use super::read_error::{ReadError, find_column};
 use super::resolver::Resolver;
 use crate::Table;
 
-/// A snapshot, with what it takes to judge the next one. The default lies before the first.
+/// Identifies a snapshot, with the details needed to tell what the next one changed. The default
+/// stands before the first snapshot.
 ///
 /// It is stored in checkpoints.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,7 +54,8 @@ pub enum Change {
     Nothing,
     /// It moved rows to other files, and left their values as they were.
     Reorganised {
-        /// Descriptors into the old files will die when those expire.
+        /// Whether BLOBs moved too. Descriptors into the old files stop working when those files
+        /// expire.
         moved_blobs: bool,
     },
     /// It changed rows in a way that added files do not describe.
@@ -125,8 +127,8 @@ impl Scan {
         !self.definition().primary_keys().is_empty()
     }
 
-    /// What turns descriptors into bytes, or nothing if they are to stay descriptors. The user's
-    /// choice goes before the table's `option`.
+    /// The resolver that turns descriptors into bytes, or `None` if they are to stay descriptors.
+    /// The user's choice overrides the table's `option`.
     pub fn resolver(
         &self,
         as_descriptor: Option<bool>,
@@ -267,7 +269,8 @@ impl Scan {
         part: &DataSplit,
         rows: usize,
     ) -> Result<BoxStream<'static, Result<Chunk, ReadError>>, ReadError> {
-        // Whoever wants bytes resolves them, which bounds a batch by its size and not by its rows.
+        // Always read descriptors. Resolving them later lets a batch be limited by bytes and not by
+        // rows.
         let table = self
             .with_options([("blob-as-descriptor", "true"), ("read.batch-size", &rows.to_string())]);
         let packs = PackFolder::of(&self.table, &self.fields, part);
@@ -333,7 +336,8 @@ impl Scan {
         Ok((files, removes))
     }
 
-    /// Oldest first, by a rule of our own, because saved positions count parts.
+    /// Sorts parts oldest first. Saved positions count parts, so the order must not depend on the
+    /// `paimon` crate.
     fn in_order(&self, mut parts: Vec<DataSplit>) -> Vec<DataSplit> {
         parts.sort_by_cached_key(|part| {
             let ages = part.data_files().iter().map(|file| {

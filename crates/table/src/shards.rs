@@ -1,4 +1,5 @@
-//! How many shards a job has. Each shard's own state cannot tell, since a new shard has none.
+//! Records a job's number of shards in the table. Job state cannot hold it, because a new shard
+//! starts without state.
 
 use super::exclusive::SHARDS;
 use super::{Table, TableError};

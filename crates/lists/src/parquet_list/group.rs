@@ -1,7 +1,8 @@
 //! Reads a row group in batches of bounded size.
 //!
-//! A footer does not tell how large rows are: a thousand may share one dictionary value of a
-//! megabyte. So rows are decoded as views and weighed, and only those that fit a batch are copied.
+//! The footer does not say how large decoded rows are: a thousand rows may share one dictionary
+//! value of a megabyte. So rows are first decoded as Arrow views, which copy nothing, and measured.
+//! Only those that fit in a batch are then copied.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,9 +23,10 @@ use crate::BATCH_BYTES;
 use crate::list_file::Chunks;
 use blobflow_columns::batch::cast_strictly;
 
-/// A row may be larger than this only if its row group is too, before any value is repeated.
+/// A decoded row may exceed this size only if its whole row group, as stored, does too.
 pub(super) const ROW_LIMIT: usize = 64 << 20;
-/// The most rows that are decoded before they are weighed. Delta encodings copy even into views.
+/// The most rows to decode before measuring them. It is small because delta encodings copy values
+/// even into views.
 const STEP_ROWS: usize = 64;
 
 pub(super) struct GroupReader {
@@ -36,7 +38,8 @@ pub(super) struct GroupReader {
 }
 
 impl GroupReader {
-    /// Reads `rows` of the row group `index`, as `schema` has them but for its dictionaries.
+    /// Opens `rows` of the row group `index`. Batches have the types of `schema`, with dictionaries
+    /// unpacked.
     pub fn open(
         file: Chunks,
         metadata: &Arc<ParquetMetaData>,

@@ -67,7 +67,8 @@ fn unit_of(
             break;
         }
         for value in values {
-            // The nanoseconds of a far date are dropped: 9999-12-31 23:59:59.999999999 is "never".
+            // Drop the nanoseconds of a date outside Arrow's range. Such dates are placeholders,
+            // like 9999-12-31 23:59:59.999999999 for "never".
             match value.to_micros().checked_mul(1000) {
                 Some(nanos) => has_nanos |= nanos != value.to_nanos(),
                 None => has_far_dates = true,

@@ -26,7 +26,7 @@ use super::stretch::Columns;
 const INT96_SAMPLE: usize = 10_000;
 
 pub(super) struct ParquetList {
-    /// How many rows of the share lie behind.
+    /// How many of this shard's rows have been read.
     pub records: u64,
     file: ListFile,
     stop: CancellationToken,

@@ -36,7 +36,8 @@ const LEVEL_0: &str = "readers skip rows until they are compacted, and blobflow 
 const NOT_WRITTEN: &str = "blobflow does not write that layout";
 const NEEDS_KEY: &str = "it needs a primary key";
 
-/// For every table, new or not. We would write what readers skip, misread or cannot open.
+/// Checked for every table. Under these options, readers would skip, misread or fail to open what
+/// blobflow writes.
 #[rustfmt::skip]
 pub(super) const WRITABLE: &[Rule] = &[
     only("deletion-vectors.enabled", "false", LEVEL_0)
