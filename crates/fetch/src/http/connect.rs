@@ -65,7 +65,7 @@ where
     let socket: Box<dyn Socket> = Box::new(socket);
     if is_http2 {
         let mut settings = http2::Builder::new(TokioExecutor::new());
-        // Without pings, every fetch would keep going to a connection that died in silence.
+        // Pings detect a connection that died silently, which every fetch would keep using.
         settings.timer(TokioTimer::new()).keep_alive_interval(PING).keep_alive_timeout(PING);
         let (sender, driver) =
             settings.max_header_list_size(LARGEST_HEAD as u32).handshake(socket).await?;
@@ -75,7 +75,8 @@ where
     Ok(Link::Http1(Http1::over(socket, room).await?))
 }
 
-/// Gives the connector the addresses that passed the guard, so it never looks a name up again.
+/// A resolver that returns the addresses already checked by the address guard. A second DNS look-up
+/// could return addresses that the guard has not seen.
 #[derive(Clone)]
 struct Checked(Arc<Addresses>);
 

@@ -1,4 +1,4 @@
-//! Undoes the content coding of a body that came encoded although we asked for none.
+//! Decompresses a body that the server compressed although we asked for `identity`.
 
 use std::io;
 use std::pin::Pin;
@@ -69,7 +69,7 @@ enum Source {
 }
 
 struct Encoded {
-    /// Set until the first read, which must see some bytes to pick a decoder.
+    /// The undecoded input, until the first read. Choosing a decoder needs the first bytes.
     raw: Option<(Reader, Vec<Coding>)>,
     decoded: Option<ReaderStream<Reader>>,
     received: Arc<AtomicU64>,
@@ -90,7 +90,7 @@ impl Body {
         let state = (response, received.clone());
         let chunks = futures::stream::try_unfold(state, |(mut response, received)| async {
             let chunk = match response.chunk().await {
-                // Each coding marks its own end, so the decoder can tell.
+                // A compressed stream marks its own end, so the decoder will detect a cut.
                 Err(cut) if cut.maybe_whole => None,
                 chunk => chunk.map_err(io::Error::other)?,
             };

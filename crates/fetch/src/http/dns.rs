@@ -1,4 +1,4 @@
-//! Keeps each host's addresses current, and passes them through the guard.
+//! Caches each host's IP addresses, and drops those that the address guard refuses.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
@@ -74,8 +74,8 @@ impl Names {
         }
     }
 
-    /// Makes `addresses` current. Only addresses that pass `public_only`'s guard are kept, and
-    /// `None` turns the guard off.
+    /// Looks the host up again if `addresses` has expired. `public_only` is passed to the address
+    /// guard, and `None` skips the guard.
     pub async fn resolve(
         &self,
         host: Host<&str>,
@@ -106,16 +106,18 @@ impl Names {
         Box::pin(refresh).await
     }
 
-    /// The inner error is about the name, and the outer one about this machine.
+    /// The inner error means that the name did not resolve. The outer one is a local fault.
     async fn look_up(&self, name: &str, watch: &mut Watch) -> Result<Found, Setback> {
-        // Already in ASCII. The parser for Unicode would refuse an underscore, which real hosts have.
+        // The name is already ASCII. The Unicode parser would refuse underscores, which real host
+        // names contain.
         let Ok(query) = Name::from_ascii(name) else {
             return Ok(Err(LinkError::new(Reason::InvalidUri, "the host is not a valid name")));
         };
         let _turn = watch.excuse(self.in_flight.acquire()).await;
         let resolver = self.resolver.get_or_try_init(|| async { self.new_resolver() }).await?;
         let trouble = |cause: &dyn std::fmt::Display| {
-            // The resolver reports a socket that it could not open in several ways.
+            // Running out of file descriptors shows up as several different resolver errors, so
+            // test for it directly.
             shortage()?;
             Ok(Err(LinkError::new(Reason::Resolver, format!("cannot look up {name}: {cause}"))))
         };
@@ -136,7 +138,7 @@ impl Names {
     }
 
     fn new_resolver(&self) -> Result<Resolver, Setback> {
-        // A hosts file that could not be opened would be taken as empty for good.
+        // With no descriptor free, the hosts file would be cached as empty for the whole run.
         shortage()?;
         Resolver::of_system(&self.servers).map_err(|error| {
             Setback::Final(
@@ -146,7 +148,7 @@ impl Names {
     }
 }
 
-/// Addresses, and how long they hold.
+/// A name's addresses, and how long they may be cached.
 type Found = Result<(Vec<IpAddr>, Duration), LinkError>;
 
 fn shortage() -> Result<(), Setback> {

@@ -15,7 +15,7 @@ use futures::task::AtomicWaker;
 use http_body_util::Empty;
 use hyper::client::conn::http1::{Builder, Connection, SendRequest};
 
-/// What browsers accept in a response's head.
+/// The size limit of a response's status line and headers, the same as in browsers.
 pub(super) const LARGEST_HEAD: usize = 256 << 10;
 pub(super) type NoBody = Empty<Bytes>;
 
@@ -26,7 +26,7 @@ impl<T: hyper::rt::Read + hyper::rt::Write + Send + Unpin> Socket for T {}
 /// hyper's read buffer starts at 8 KiB, and grows to this size while reads fill it. Its
 /// allocation may reach twice that.
 const READ_BUFFER: usize = 256 << 10;
-/// The same for each of many connections.
+/// The read buffer's limit while many connections are open.
 pub(super) const SMALL_READ_BUFFER: usize = 16 << 10;
 const MOST_HEADERS: usize = 2000;
 /// A connection that still wakes itself after this many polls lets other tasks run.
@@ -37,9 +37,9 @@ type Driver = Connection<Box<dyn Socket>, NoBody>;
 /// How much memory a connection may take.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
-    /// Space for a very large head, which slows every response.
+    /// Allow very large response headers. This slows every response, so it is off at first.
     pub for_large_heads: bool,
-    /// So many connections are open that their buffers add up.
+    /// Use a small read buffer, because many connections are open.
     pub is_scarce: bool,
 }
 
@@ -90,8 +90,9 @@ impl Http1 {
         Ok(Box::new(Self { sender, takes_large_heads, driver: Some(driver), relay, waker }))
     }
 
-    /// The same socket with a small read buffer, if it is between responses. hyper would hold the
-    /// grown one all through the wait for the next. `None` if it is of no more use.
+    /// Replaces the read buffer with a small one, if no response is in progress. hyper would keep
+    /// the grown buffer while the connection is idle. Returns `None` if the connection cannot be
+    /// reused.
     pub fn shrunk(mut self: Box<Self>) -> Option<Box<Self>> {
         match self.is_usable().now_or_never() {
             None => Some(self),
@@ -116,7 +117,7 @@ impl Http1 {
         for _ in 0..MOST_ROUNDS {
             self.relay.waiting.take();
             self.relay.was_woken.swap(false, AcqRel);
-            // Its error reaches `work` too, at the latest when it is dropped.
+            // The driver's error can be ignored: `work` sees it too, once the driver is dropped.
             self.driver.take_if(|driver| Pin::new(driver).poll(relayed).is_ready());
             if let Poll::Ready(value) = work(&mut self.sender, relayed) {
                 return Poll::Ready(value);

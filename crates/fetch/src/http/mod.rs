@@ -1,7 +1,8 @@
 //! HTTP and HTTPS: from a URL to a whole body.
 //!
-//! `recovery` asks for bodies until one is whole, `request` retries and follows redirects until
-//! it has a response, and `transport` makes one exchange.
+//! `recovery` resumes or repeats a download until the body is complete. Each of its requests goes
+//! through `request`, which retries and follows redirects. `transport` sends one request and reads
+//! its response.
 
 mod connect;
 mod decode;

@@ -1,4 +1,4 @@
-//! Bounds the open connections over all hosts, by dropping the clients used longest ago.
+//! Limits the open connections over all hosts, by closing those of the least recently used hosts.
 
 use std::sync::{Arc, Mutex};
 
@@ -8,7 +8,8 @@ use super::setback::Setback;
 use super::transport::Client;
 use blobflow_runtime::lock;
 
-/// This many connections may keep large read buffers between responses, which no budget covers.
+/// Up to this many connections may keep large read buffers while idle. The memory budget does not
+/// count those buffers.
 const FEW: usize = 128;
 
 pub(super) struct Pool {
@@ -25,15 +26,15 @@ struct State {
 #[derive(Default)]
 struct Entry {
     client: Option<Client>,
-    /// The most exchanges that ran at once, each of which may have left a connection open.
+    /// An upper bound on the host's open connections: the most requests that ran at once.
     connections: usize,
     leases: Arc<()>,
 }
 
-/// Marks one connection as busy while it lives.
+/// Counts one connection as busy until it is dropped.
 pub(super) struct Lease {
     _busy: Arc<()>,
-    /// Whether so many are open that this one must keep its buffer small.
+    /// Whether so many connections are open that this one must keep its read buffer small.
     pub is_one_of_many: bool,
 }
 

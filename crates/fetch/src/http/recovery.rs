@@ -1,4 +1,5 @@
-//! Reads a body to its end across cuts, and never joins bytes of two versions of an object.
+//! Downloads a body, and resumes it if the connection is cut. Bytes of two versions of an object
+//! are never joined.
 
 use std::sync::Arc;
 
@@ -45,7 +46,8 @@ pub(crate) async fn download(
             Err(Stop::Failed(fault)) => return Err(fault),
             Err(Stop::Cut(cut)) => cut,
         };
-        // A replay that ends on the very same byte shows that the end was meant.
+        // The body has no declared length and TLS closed abruptly. If a second download ends at the
+        // same byte, that is the real end.
         let end = cut.maybe_whole.then_some(download.destination.len());
         if end.is_some() && end == std::mem::replace(&mut unannounced_end, end) {
             return Ok(());
@@ -64,13 +66,13 @@ struct Download<'a, 'r, 'd, 't> {
     requester: &'a mut Requester<'r>,
     wanted: ByteRange,
     destination: &'a mut Destination<'d, 't>,
-    /// What the bytes so far belong to, if the server vouches for that.
+    /// The version of the object that the bytes so far came from, if it has a strong ETag.
     version: Option<Version>,
-    /// Whether the server can be trusted with a range.
+    /// Whether to send `Range` requests. False once the server has answered one wrongly.
     ranges: bool,
 }
 
-/// One exact sequence of bytes. An ETag means nothing at another path.
+/// Identifies one version of an object. An ETag is only unique within one URL.
 #[derive(PartialEq)]
 struct Version {
     etag: HeaderValue,
@@ -176,7 +178,7 @@ impl Download<'_, '_, '_, '_> {
         Stop::Cut(LinkError::new(Reason::Body, "the server sent the wrong range").into())
     }
 
-    /// Derives the element's length from the object's.
+    /// Works out the wanted range's length from the object's total, and tells the destination.
     fn declare(&mut self, total: Option<u64>) -> Result<(), LinkError> {
         let Some(total) = total else { return Ok(()) };
         let available = total.checked_sub(self.wanted.offset).ok_or_else(past_the_end)?;
@@ -198,7 +200,8 @@ impl Download<'_, '_, '_, '_> {
         Ok(())
     }
 
-    /// Reads a replay up to where the cut was, and compares it with what was delivered.
+    /// After a restart from the first byte, reads up to the cut and checks that these bytes match
+    /// the ones already stored.
     async fn verify_prefix(&mut self, reader: &mut Reader) -> Result<(), Stop> {
         let (mut replayed, mut left) = (Sha256::new(), self.destination.len());
         while left > 0 {
@@ -256,7 +259,7 @@ struct Reader {
 }
 
 impl Reader {
-    /// The next bytes, `most` at most.
+    /// The next chunk, of at most `most` bytes.
     async fn next(
         &mut self,
         requester: &mut Requester<'_>,
@@ -298,7 +301,8 @@ impl Reader {
     }
 }
 
-/// Reads `Content-Range: bytes FIRST-LAST/TOTAL`, if it agrees with itself and the length.
+/// Parses `Content-Range: bytes FIRST-LAST/TOTAL`. Returns `None` if the numbers contradict each
+/// other or `Content-Length`.
 fn content_range(response: &Response) -> Option<Span> {
     let value = response.headers().get(CONTENT_RANGE)?.to_str().ok()?;
     let (range, total) = value.strip_prefix("bytes ")?.split_once('/')?;

@@ -1,4 +1,5 @@
-//! Gets one object a response worth reading: retries, redirects, and each host's pace.
+//! Requests one object until there is a final response. Handles retries, redirects and each host's
+//! rate limit.
 
 use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
@@ -24,7 +25,7 @@ use crate::task::Task;
 use crate::watch::Watch;
 
 const MAX_REDIRECTS: usize = 20;
-/// Tries beyond `FetcherBuilder::retries` that an element gets from a host that is just busy.
+/// Extra tries, beyond `FetcherBuilder::retries`, when a working host answers 429 or 503.
 const BUSY_TRIES: u32 = 8;
 
 /// Makes the requests for one object, which share a deadline and the retries.
@@ -33,7 +34,8 @@ pub(super) struct Requester<'a> {
     pub watch: Watch,
     slot: &'a mut Slot,
     began: Instant,
-    /// Admission was the turn for the first request.
+    /// Whether the next request may go without waiting for the host. True at first, because the
+    /// queue has already waited for it.
     has_turn: bool,
     tries: Tries,
 }
@@ -51,7 +53,7 @@ struct Tries {
 pub(super) struct Trail<'a> {
     pub url: Cow<'a, Url>,
     redirects: usize,
-    /// Headers that went over TLS are never sent on without it.
+    /// Whether any hop used HTTPS. If so, the user's headers are not sent over plain HTTP.
     was_secure: bool,
 }
 
@@ -61,7 +63,7 @@ impl<'a> Trail<'a> {
     }
 }
 
-/// A response, and the claim on its connection.
+/// A response, and the lease that counts its connection as busy.
 pub(super) struct Answer {
     pub response: Response,
     pub lease: Lease,
@@ -83,7 +85,7 @@ impl<'a> Requester<'a> {
         }
     }
 
-    /// Asks for the trail's URL. If that redirects, it moves the trail on and gives `None`.
+    /// Requests `trail.url`. On a redirect, sets it to the new URL and returns `None`.
     pub async fn follow(
         &mut self,
         trail: &mut Trail<'_>,
@@ -156,13 +158,13 @@ impl<'a> Requester<'a> {
         }
     }
 
-    /// Lets other elements use the process's slot until the next request.
+    /// Gives up this fetch's concurrency slot until its next request, so that others can run.
     pub fn step_aside(&mut self) {
         self.slot.step_aside();
         self.has_turn = false;
     }
 
-    /// The tries that `robots.txt` took are not the object's.
+    /// Resets the retry counts, so that retries of `robots.txt` do not count against the object.
     pub fn forget_tries(&mut self) {
         self.tries = Tries::default();
     }
@@ -174,7 +176,8 @@ impl<'a> Requester<'a> {
         }
     }
 
-    /// Spends a try and gives the delay before it, if there is a try left and time for it.
+    /// Uses up one retry and returns the delay before it. Returns `None` if no retry or no time is
+    /// left.
     fn next_delay(&mut self, at_least: Duration, host_is_busy: bool) -> Option<Duration> {
         let (settings, tries) = (&self.task.shared.settings, &mut self.tries);
         let doublings = tries.retries.saturating_add(tries.busy).min(5);
@@ -309,7 +312,8 @@ impl<'a> Requester<'a> {
     }
 }
 
-/// Tells a proxy that is down from one that is still waiting for the host.
+/// After a timeout, checks that the proxy itself accepts connections. If it does, the host is to
+/// blame.
 async fn probe(proxy: &Proxy, addresses: Vec<IpAddr>, limit: Duration) -> Result<(), LocalFault> {
     let port = proxy.url.port_or_known_default().unwrap_or_default();
     let addresses: Vec<_> = addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();

@@ -1,7 +1,7 @@
 //! Looks one name up: in the hosts file, then in DNS along the search list.
 //!
-//! hickory's own walk of the search list reads the hosts file for the first candidate alone, and
-//! lets "no such name" for a later candidate hide trouble with an earlier one.
+//! We walk the search list ourselves. hickory checks the hosts file only for the first candidate
+//! name, and reports "no such name" for a later candidate even if an earlier query failed.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
@@ -23,9 +23,9 @@ pub(super) struct Resolver {
 }
 
 impl Resolver {
-    /// Any `servers` replace all of the system's DNS settings.
+    /// Uses the system's DNS settings, or only `servers` if any are given.
     pub fn of_system(servers: &[SocketAddr]) -> Result<Self, NetError> {
-        // Without settings, the C library asks this machine too.
+        // With no resolv.conf, ask localhost, as the C library does.
         let this_machine = |_| only(&[(Ipv4Addr::LOCALHOST, 53).into()]);
         let settings = match servers {
             [] => read_system_conf().unwrap_or_else(this_machine),
@@ -40,7 +40,7 @@ impl Resolver {
     ) -> Result<Self, NetError> {
         let search = config.search().to_vec();
         options.use_hosts_file = ResolveHosts::Never;
-        // A look-up then holds one socket.
+        // Ask one server at a time, so that a look-up holds only one socket.
         options.num_concurrent_reqs = 1;
         options.max_active_requests = 1024;
         options.cache_size = 16_384;
@@ -74,7 +74,8 @@ impl Resolver {
         names
     }
 
-    /// One query for most names halves the name server's load, and some never answer for IPv6.
+    /// Asks for IPv6 addresses only if there is no usable IPv4 one. That halves the name server's
+    /// load, and some servers never answer IPv6 queries.
     async fn ipv4_or_else_ipv6(&self, name: Name) -> Result<LookupIp, NetError> {
         let ask = async |kind| self.dns.lookup(name.clone(), kind).await.map(LookupIp::from);
         match ask(RecordType::A).await {
@@ -97,7 +98,8 @@ fn only(servers: &[SocketAddr]) -> (ResolverConfig, ResolverOpts) {
     (ResolverConfig::from_name_servers(servers.collect()), ResolverOpts::default())
 }
 
-/// Connecting a UDP socket sends nothing, and fails if the machine has no way to the address.
+/// Whether this machine has a route to `address`. Connecting a UDP socket tests that without
+/// sending a packet.
 pub(super) fn is_routable(address: &IpAddr) -> bool {
     let any: IpAddr =
         if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };

@@ -15,12 +15,12 @@ use crate::error::{Fault, LinkError, Reason};
 use crate::settings::Settings;
 use blobflow_runtime::lock;
 
-/// The RFC asks that at least 500 KiB be read.
+/// RFC 9309 asks crawlers to read at least 500 KiB.
 const MAX_FILE: usize = 512 << 10;
-/// In units of the first backoff, so 30 s by default: how long a host's rows wait for a file that
-/// cannot be read, and then how long they fail without asking for it again.
+/// How long a host's rows wait for an unreadable `robots.txt`, and then how long they fail before
+/// it is requested again. A multiple of the first backoff: 30 s by default.
 const PATIENCE: u32 = 120;
-/// Directives whose colon is followed by a value, and does not end a crawler's name.
+/// Directives of the form `name: value`. Before any other colon stands a crawler's name.
 const WITH_VALUE: [&str; 4] =
     ["unavailable_after", "max-snippet", "max-image-preview", "max-video-preview"];
 
@@ -53,9 +53,9 @@ fn opt_out<'a>(value: &'a str, agent: &str, tags: &[String]) -> Option<&'a str> 
 }
 
 impl RobotsCache {
-    /// One element reads the file while the others wait.
+    /// Fetches `robots.txt`. One fetch does so while the host's other fetches wait.
     async fn refresh(&self, requester: &mut Requester<'_>, url: &Url) -> Result<Verdict, Fault> {
-        // The one that reads may need a slot that the waiting ones hold.
+        // Give up the concurrency slot while waiting, because the fetch that reads may need it.
         requester.step_aside();
         let _alone = requester.watch.excuse(self.reading.lock()).await;
         if let Some(verdict) = self.current() {
@@ -105,7 +105,8 @@ pub(super) async fn get_if_allowed(
     }
 }
 
-/// A file that does not exist forbids nothing. The outer error is about the host as a whole.
+/// Fetches and parses `robots.txt`. A missing file allows everything. The inner error means that
+/// the file is unreadable, and the outer one that the host itself failed.
 async fn read(requester: &mut Requester<'_>, url: &Url) -> Result<Verdict, Fault> {
     let settings = &requester.task.shared.settings;
     let mut file = url.clone();

@@ -5,7 +5,7 @@ pub(super) fn product(user_agent: &str) -> &str {
     user_agent.trim().split(['/', ' ']).next().unwrap_or_default()
 }
 
-/// The patterns that apply to us and whether each allows.
+/// The path patterns that apply to our user agent, each with true for `Allow`.
 #[derive(Default)]
 pub(super) struct Rules(Vec<(String, bool)>);
 
@@ -48,7 +48,7 @@ impl Rules {
     }
 }
 
-/// Spells each byte one way: unreserved ones plain, and escapes in upper case.
+/// Normalises percent-encoding: unreserved characters are decoded, and escapes are upper case.
 fn normalise(path: &str) -> String {
     let (mut normal, mut rest) = (String::new(), path.as_bytes());
     while let [first, after @ ..] = rest {

@@ -1,8 +1,8 @@
-//! How one exchange failed.
+//! The ways in which one HTTP request can fail.
 
 use crate::error::{BoxError, Fault, LinkError};
 
-/// How one exchange failed, by what is worth doing next.
+/// Why one request failed, grouped by what the caller should do next.
 pub(super) enum Setback {
     /// This machine is out of descriptors or ports.
     Shortage(BoxError),
@@ -10,7 +10,8 @@ pub(super) enum Setback {
     Unreachable(LinkError),
     /// The connection closed before a response, as a reused one may at any time.
     Dropped(LinkError),
-    /// The head did not parse, perhaps for want of room. The host's next connection has more.
+    /// The response headers did not parse, perhaps because they were too large. The host's next
+    /// connection allows larger ones.
     Cramped(LinkError),
     /// Another try may work.
     Transient(LinkError),

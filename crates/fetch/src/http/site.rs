@@ -1,4 +1,4 @@
-//! What is learnt about one host at its first request.
+//! What is cached for one host: its proxy and headers, its addresses and its `robots.txt`.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -17,7 +17,8 @@ pub struct Site {
 }
 
 impl Site {
-    /// Whether a pooled client reads these addresses, and so needs them kept current.
+    /// Whether a client in the connection pool still uses these addresses. If so, the site must be
+    /// kept, or they would never be refreshed.
     pub fn has_client(&self) -> bool {
         Arc::strong_count(&self.addresses) > 1
     }
@@ -26,7 +27,7 @@ impl Site {
 /// What is known about one host's `robots.txt`.
 #[derive(Default)]
 pub(super) struct RobotsCache {
-    /// The rules or why there are none, and until when that holds.
+    /// The rules, or the error from reading them, and when that result expires.
     pub latest: Mutex<Option<(Verdict, Instant)>>,
     pub reading: tokio::sync::Mutex<()>,
 }

@@ -15,7 +15,7 @@ use crate::settings::{SettingError, Settings};
 pub(super) struct Tls {
     extra_roots: Vec<CertificateDer<'static>>,
     insecure: bool,
-    /// For clients that speak no TLS, then for those that do.
+    /// Index 0 is for plain HTTP, which needs no root certificates. Index 1 is for HTTPS.
     configs: [OnceLock<Arc<ClientConfig>>; 2],
 }
 

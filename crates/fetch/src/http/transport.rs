@@ -1,4 +1,4 @@
-//! One HTTP exchange, on a new or a kept connection.
+//! Sends one HTTP request, on a new or a reused connection.
 //!
 //! It uses hyper's connections directly. reqwest on top of them adds a task and a wake-up to each
 //! exchange, and cannot bound a connection's read buffer.
@@ -39,7 +39,7 @@ use blobflow_runtime::lock;
 
 /// A connection that has been idle for longer may have been forgotten by a NAT on the way.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
-/// An unwanted body up to this size has probably arrived, so its connection can be kept.
+/// An unread body up to this size has probably arrived, so its connection can be reused.
 const DRAINABLE: u64 = 16 << 10;
 const ALL_TURNS: usize = 1 << 16;
 
@@ -49,17 +49,18 @@ pub(super) struct Client(Arc<Connections>);
 
 struct Connections {
     origin: Uri,
-    /// What each request starts from.
+    /// The headers sent with every request.
     headers: HeaderMap,
     addresses: Arc<Addresses>,
     tls: Arc<rustls::ClientConfig>,
     connect_timeout: Duration,
-    /// The most recent last.
+    /// Idle HTTP/1 connections, with the most recently used last.
     idle: Mutex<Vec<(Instant, Box<Http1>)>>,
     shared: Mutex<Option<(Instant, http2::SendRequest<NoBody>)>>,
     has_large_heads: AtomicBool,
-    /// Turns to open a connection. A TLS handshake costs more than most objects, so they start at
-    /// one and double with each round, and a fetch takes a connection that comes free first.
+    /// Permits to open a connection. A TLS handshake costs more than most objects, so HTTPS starts
+    /// with one permit and each success adds one. A waiting fetch takes an idle connection instead,
+    /// if one comes free first.
     turns: Semaphore,
     came_free: Notify,
 }
@@ -168,7 +169,7 @@ impl Client {
         }
     }
 
-    /// Also tells whether the connection was used before.
+    /// Waits for an idle connection or a permit to open one. The flag is true for a reused one.
     async fn next_link(&self, route: &Route, room: Room) -> Result<(Link, bool), Setback> {
         let turns = &self.0.turns;
         loop {
@@ -182,7 +183,8 @@ impl Client {
             }
             if turn.is_some() {
                 let link = self.new_link(route, room).await;
-                // Fetches must not queue up to learn, one timeout each, that the host is down.
+                // After a failure, let all waiting fetches connect at once. Otherwise each would
+                // wait for its own timeout in turn.
                 let more = if link.is_ok() { 1 } else { ALL_TURNS };
                 turns.add_permits(if turns.available_permits() < ALL_TURNS { more } else { 0 });
                 return Ok((link?, false));
@@ -256,7 +258,7 @@ pub(super) struct Response {
     connection: Option<Box<Http1>>,
     home: Weak<Connections>,
     resource: Arc<Resource>,
-    /// Whether the connection gives up its read buffer afterwards.
+    /// Whether to shrink the connection's read buffer once this response is read.
     shrinks: bool,
     is_whole: bool,
 }
@@ -264,7 +266,7 @@ pub(super) struct Response {
 /// The origin, and the path with its query.
 pub(super) type Resource = (Uri, Uri);
 
-/// A body that ended before its time.
+/// A body that ended early.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 pub(super) struct Cut {
@@ -288,7 +290,7 @@ impl Response {
         self.response.headers()
     }
 
-    /// What answered, after the redirects.
+    /// The URL that gave this response, after any redirects.
     pub fn resource(&self) -> &Arc<Resource> {
         &self.resource
     }
@@ -360,7 +362,7 @@ fn no_connection(error: &BoxError, origin: &Uri, route: &Route, addresses: &Addr
         return Setback::Shortage(root_cause(error).into());
     }
     let proxy_failed = match find::<TunnelError>(error).next() {
-        // The proxy works, and says that the host does not.
+        // The proxy answered, but could not reach the host.
         Some(TunnelError::TunnelUnsuccessful) => {
             let detail = "the proxy would not or could not connect to the host";
             return Setback::Unreachable(LinkError::new(Reason::Connect, detail));
@@ -379,7 +381,7 @@ fn no_connection(error: &BoxError, origin: &Uri, route: &Route, addresses: &Addr
     }
 }
 
-/// An error and all below it. `io::Error::source` skips the error that it wraps.
+/// An error and its chain of causes. `io::Error::source` would skip the error that it wraps.
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
         Some(io) => io.get_ref().map(|inner| inner as &(dyn Error + 'static)),

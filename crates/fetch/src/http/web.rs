@@ -1,4 +1,4 @@
-//! What all HTTP fetches share.
+//! The state shared by all HTTP fetches: routes, DNS, TLS, connections and the bandwidth cap.
 
 use std::sync::Mutex;
 
