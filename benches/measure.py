@@ -42,14 +42,27 @@ def median(costs: Sequence[Cost]) -> Cost:
     return Cost(seconds, cpu_seconds, peak_mib, costs[0].log)
 
 
+def tree(pid: int) -> list[int]:
+    """A process and its live descendants."""
+    with suppress(OSError):
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        return [pid, *(member for child in children for member in tree(int(child)))]
+    return []
+
+
 def tree_mib(pid: int) -> float:
     """The sum of each live process's own peak."""
-    total = 0.0
-    with suppress(OSError, IndexError):
-        total += int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        total += sum(tree_mib(int(child)) for child in children)
-    return total
+    kib = 0
+    for member in tree(pid):
+        with suppress(OSError, IndexError):
+            kib += int(Path(f"/proc/{member}/status").read_text().split("VmHWM:")[1].split()[0])
+    return kib / 1024
+
+
+def cpu_seconds(pid: int) -> float:
+    """The processor time of a live process so far."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def run(command: Command, drive: Callable[[Child], None] | None = None, code: int = 0) -> Cost:

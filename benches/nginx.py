@@ -13,10 +13,12 @@ from pathlib import Path
 
 ECHO_MODULE = Path("/usr/lib/nginx/modules/ngx_http_echo_module.so")
 DELAYED = """
-    location ~ ^/after/([0-9.]+)(/.*)$ { echo_sleep $1; echo_exec $2; }"""
+    location ~ ^/after/([0-9.]+)(/.*)$ { echo_sleep $1; echo_exec $2; }""" + "".join(
+    f"location = /status/{status} {{ return {status}; }}" for status in (403, 404, 500, 503)
+)
 CONFIG = """
 {preamble}
-daemon off; pid nginx.pid; error_log stderr; worker_processes 1;
+daemon off; pid nginx.pid; error_log stderr; master_process off;
 events {{ worker_connections {connections}; }}
 http {{
   access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000;
@@ -40,8 +42,11 @@ def free_port() -> int:
 @contextmanager
 def serve(
     root: Path, listens: Sequence[str], *, delays: bool = False, certificates: Path | None = None
-) -> Iterator[None]:
-    """Serves `root` at each `ADDRESS:PORT[ ssl]`. With `delays`, /after/SECONDS/PATH waits."""
+) -> Iterator[int]:
+    """Serves `root` at each `[ADDRESS:]PORT[ ssl]`, and gives the id of nginx's process.
+
+    With `delays`, /after/SECONDS/PATH waits, and /status/CODE fails.
+    """
     program = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
     if program is None or (delays and not ECHO_MODULE.exists()):
         raise SystemExit("run: apt-get install nginx-light libnginx-mod-http-echo")
@@ -69,6 +74,6 @@ def serve(
                     if server.poll() is not None:
                         raise SystemExit("nginx did not start")
                     time.sleep(0.02)
-                yield
+                yield server.pid
             finally:
                 server.terminate()

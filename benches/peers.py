@@ -46,27 +46,40 @@ def daft_command(programs: Path, urls: Path, output: Path, settings: Settings) -
     return [programs / "python", script, urls, output, *map(str, settings)]
 
 
-def img2dataset_command(programs: Path, urls: Path, output: Path, settings: Settings) -> Command:
+def img2dataset_command(
+    programs: Path, urls: Path, output: Path, settings: Settings, timeout: int = 60
+) -> Command:
     for_each_core, threads, shard_rows = settings
     processes = for_each_core * (os.cpu_count() or 1)
     flags = (
         "--input_format parquet --output_format webdataset --save_additional_columns [id] "
-        "--disable_all_reencoding True --extract_exif False --compute_hash None --timeout 60 "
-        f"--processes_count {processes} --thread_count {threads} "
+        "--disable_all_reencoding True --extract_exif False --compute_hash None "
+        f"--timeout {timeout} --processes_count {processes} --thread_count {threads} "
         f"--number_sample_per_shard {shard_rows}"
     )
     return [programs / "img2dataset", "--url_list", urls, "--output_folder", output, *flags.split()]
 
 
+def shard_samples(path: Path) -> Iterator[tuple[int, bytes]]:
+    parts: dict[str, bytes] = {}
+    with tarfile.open(path) as shard:
+        for member in shard:
+            if file := shard.extractfile(member):
+                parts[member.name.partition(".")[2]] = file.read()
+            if len(parts) == 2:
+                yield json.loads(parts.pop("json"))["id"], parts.pop("jpg")
+
+
 def tar_samples(folder: Path) -> Iterator[tuple[int, bytes]]:
     for path in folder.glob("*.tar"):
-        parts: dict[str, bytes] = {}
-        with tarfile.open(path) as shard:
-            for member in shard:
-                if file := shard.extractfile(member):
-                    parts[member.name.partition(".")[2]] = file.read()
-                if len(parts) == 2:
-                    yield json.loads(parts.pop("json"))["id"], parts.pop("jpg")
+        yield from shard_samples(path)
+
+
+def committed_samples(folder: Path) -> Iterator[tuple[int, bytes | None, float]]:
+    """Also gives the time at which each sample's shard was marked as done, for a resume to skip."""
+    for path in folder.glob("*.tar"):
+        done = path.with_name(f"{path.stem}_stats.json").stat().st_mtime
+        yield from ((n, blob, done) for n, blob in shard_samples(path))
 
 
 DAFT = Peer(

@@ -92,8 +92,7 @@ class Process:
         proc = Path(f"/proc/{self.child.pid}")
         # It may end between two of these.
         with suppress(OSError, IndexError):
-            fields = (proc / "stat").read_text().rsplit(")", 1)[1].split()
-            self.cpu = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+            self.cpu = measure.cpu_seconds(self.child.pid)
             self.descriptors = max(self.descriptors, len(os.listdir(proc / "fd")))
             resident = int((proc / "status").read_text().split("VmRSS:")[1].split()[0])
             self.mib = max(self.mib, resident / 1024)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "blobflow-bench")
-OBJECTS, CERTIFICATES = HOME / "objects", HOME / "certificates"
+OBJECTS, CERTIFICATES = HOME / "objects", HOME / "tls"
 PORT = 18080
 WEB_HOSTS = [f"127.0.1.{n}:{PORT}" for n in range(1, 201)]
 # A port stands for a host: each needs connections and handshakes of its own.
@@ -104,12 +104,14 @@ def make(name: str) -> Workload:
 
 
 def make_certificates() -> None:
+    if (CERTIFICATES / "server.pem").exists():
+        return
     CERTIFICATES.mkdir(parents=True, exist_ok=True)
-    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2"
+    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 3650"
     for command in (
         f"{new} -subj /CN=benchmark -keyout ca.key -out ca.pem",
         f"{new} -subj /CN=origin -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key"
-        " -addext subjectAltName=IP:127.0.2.1 -addext basicConstraints=CA:FALSE",
+        " -addext subjectAltName=IP:127.0.2.1,DNS:*.rot.test -addext basicConstraints=CA:FALSE",
     ):
         subprocess.run(command.split(), cwd=CERTIFICATES, check=True, capture_output=True)
 
