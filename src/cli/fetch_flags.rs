@@ -23,6 +23,9 @@ pub(super) struct FetchFlags {
     /// Requests a second to one host [default: no limit]
     #[arg(long, value_name = "N")]
     host_rate: Option<f64>,
+    /// Requests a second over all hosts [default: no limit]
+    #[arg(long, value_name = "N")]
+    rate: Option<f64>,
     /// Bytes a second over all hosts, such as 50MB [default: no limit]
     #[arg(long, value_name = "SIZE")]
     bandwidth: Option<ByteSize>,
@@ -121,6 +124,7 @@ impl FetchFlags {
             .fold(fetcher, FetcherBuilder::robots_tags);
         fetcher = self.keep_encoding.into_iter().fold(fetcher, FetcherBuilder::keep_encoding);
         fetcher = self.host_rate.into_iter().fold(fetcher, FetcherBuilder::host_rate);
+        fetcher = self.rate.into_iter().fold(fetcher, FetcherBuilder::rate);
         fetcher = self.bandwidth.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::bandwidth);
         fetcher = self.allow_files.iter().fold(fetcher, FetcherBuilder::allow_files);
         fetcher = self.allow_bucket.iter().fold(fetcher, FetcherBuilder::allow_bucket);

@@ -1,7 +1,7 @@
 //! Progress: a bar on a terminal, and otherwise a log line now and then.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use blobflow::runtime::Metrics;
 use bytesize::ByteSize;
@@ -44,6 +44,15 @@ impl Reading {
     fn done_of_all(&self) -> Option<(u64, u64)> {
         let earlier = self.get("sink.earlier.rows") + self.get("input.earlier.rows");
         Some((earlier + self.rows(), earlier + self.expected_rows()?))
+    }
+
+    /// What a job that has nearly stopped moving is waiting for. `now` is the time since 1970.
+    fn waiting(&self, now: Duration) -> Option<String> {
+        let fetches = Some(self.get("sink.fetch.waiting")).filter(|&count| count > 0)?;
+        let seconds = self.get("sink.fetch.waiting_until").saturating_sub(now.as_secs()).max(1);
+        let (count, noun) =
+            (HumanCount(fetches), if fetches == 1 { "fetch waits" } else { "fetches wait" });
+        Some(format!("{count} {noun} for silent or down hosts, for up to {seconds} s"))
     }
 
     fn nulls(&self) -> String {
@@ -99,7 +108,8 @@ impl Progress {
             self.last_commit = (reading.get("sink.committed.rows"), now);
         }
         let (since, earlier) = &self.history[0];
-        let speed = speed(earlier, &reading, now - *since);
+        let speed =
+            speed(earlier, &reading, now - *since, UNIX_EPOCH.elapsed().unwrap_or_default());
         let commit = match self.last_commit {
             (0, _) => "no commit yet".to_owned(),
             (rows, at) if reading.get("sink.snapshot") == 0 => {
@@ -126,7 +136,7 @@ impl Progress {
     }
 }
 
-fn speed(earlier: &Reading, now: &Reading, elapsed: Duration) -> String {
+fn speed(earlier: &Reading, now: &Reading, elapsed: Duration, clock: Duration) -> String {
     let rate = |name| {
         now.get(name).saturating_sub(earlier.get(name)) as f64 / elapsed.as_secs_f64().max(0.1)
     };
@@ -139,13 +149,16 @@ fn speed(earlier: &Reading, now: &Reading, elapsed: Duration) -> String {
     let (rows, bytes) = (rate("sink.written.rows"), rate(moved));
     let left = now.expected_rows().map(|all| (all - now.rows()) as f64 / rows);
     let left = left.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let is_tail = rows < now.get("sink.fetch.waiting") as f64;
+    let outlook = now.waiting(clock).filter(|_| is_tail);
+    let outlook = outlook.or(left.map(|left| format!("ETA {}", HumanDuration(left))));
     format!(
         "{} rows, {} at {} rows/s, {}/s{}",
         HumanCount(now.rows()),
         ByteSize(now.get(moved)),
         HumanCount(rows as u64),
         ByteSize(bytes as u64),
-        left.map(|left| format!("; ETA {}", HumanDuration(left))).unwrap_or_default(),
+        outlook.map(|it| format!("; {it}")).unwrap_or_default(),
     )
 }
 
@@ -177,10 +190,21 @@ mod tests {
         assert_eq!(now.expected_rows(), Some(2000));
         assert_eq!(now.done_of_all(), Some((2700, 4500)));
         assert_eq!(
-            speed(&Reading::default(), &now, Duration::from_secs(2)),
+            speed(&Reading::default(), &now, Duration::from_secs(2), Duration::ZERO),
             "200 rows, 2.0 KiB at 100 rows/s, 1.0 KiB/s; ETA 18 seconds"
         );
         assert_eq!(now.nulls(), "5 NULL (4 not_found, 1 dns)");
         assert_eq!(Reading::default().expected_rows(), None);
+    }
+
+    #[test]
+    fn the_tail_says_what_it_waits_for() {
+        let counters = [("sink.fetch.waiting", 12), ("sink.fetch.waiting_until", 1031)];
+        let now = Reading(counters.map(|(name, value)| (name.to_owned(), value)).into());
+        let line = speed(&now, &now, Duration::from_secs(2), Duration::from_secs(1000));
+        assert!(
+            line.ends_with("; 12 fetches wait for silent or down hosts, for up to 31 s"),
+            "{line}"
+        );
     }
 }

@@ -39,6 +39,7 @@ impl Default for FetcherBuilder {
             storage: Storage::default(),
             public_only: false,
             openers: HashMap::new(),
+            rate: None,
             host_rate: None,
             bandwidth: None,
             dns_servers: Vec::new(),
@@ -170,6 +171,12 @@ impl FetcherBuilder {
         self
     }
 
+    /// Requests a second at most, over all hosts. There is no limit by default.
+    pub fn rate(mut self, requests_per_second: f64) -> Self {
+        self.0.rate = Some(requests_per_second);
+        self
+    }
+
     /// The most body bytes per second, over all hosts. There is no limit by default.
     pub fn bandwidth(mut self, bytes_per_second: u64) -> Self {
         self.0.bandwidth = Some(bytes_per_second);
@@ -254,6 +261,7 @@ impl FetcherBuilder {
             ("`FetcherBuilder::connect_timeout`", !settings.connect_timeout.is_zero()),
             ("`FetcherBuilder::idle_timeout`", !settings.idle_timeout.is_zero()),
             ("`FetcherBuilder::host_rate`", settings.host_rate.is_none_or(|rate| rate > 0.0)),
+            ("`FetcherBuilder::rate`", settings.rate.is_none_or(|rate| rate > 0.0)),
             ("`FetcherBuilder::bandwidth`", settings.bandwidth != Some(0)),
         ];
         if let Some((setting, _)) = positive.into_iter().find(|(_, holds)| !holds) {

@@ -208,6 +208,19 @@ pub enum FetchError {
         /// How it failed.
         error: LinkError,
     },
+    /// The last fetches of the input failed, and no host can be reached to show that the network works.
+    #[error(
+        "nearly all of the last 50 fetches failed and no host answers, which looks like an outage. The latest \
+         was {url} ({error}). Run the same command again once the cause is gone, or set \
+         `FetcherBuilder::max_failure_ratio` to 1 to store these failures as NULL"
+    )]
+    #[non_exhaustive]
+    NothingReachable {
+        /// The latest link to fail.
+        url: String,
+        /// How it failed.
+        error: LinkError,
+    },
 }
 
 fn setting_for(error: &LinkError) -> &'static str {

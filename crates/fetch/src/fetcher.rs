@@ -31,7 +31,7 @@ impl Fetcher {
         }
         let budget = Budget::new(settings.memory);
         Ok(Self(Arc::new(Shared {
-            hosts: Hosts::new(&settings, limits.fetches, failures),
+            hosts: Hosts::new(&settings, limits, failures),
             web: Web::new(&settings, limits)?,
             transforms: TransformPool::new(settings.memory, &budget),
             budget,

@@ -8,12 +8,17 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use blobflow_runtime::Cancelled;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 use url::{Position, Url};
 
+use super::error::LinkError;
+use super::health::Health;
 use super::http::Site;
-use super::pace::Pace;
+use super::limits::Limits;
+use super::outage::Holding;
+use super::pace::{Allowance, Pace};
 use super::settings::Settings;
 use super::target::{Target, authority};
 use blobflow_runtime::lock;
@@ -28,6 +33,13 @@ pub(super) struct Host {
     pub site: Site,
     slots: Arc<Semaphore>,
     pace: Mutex<Pace>,
+    health: Mutex<Health>,
+    /// Signalled when the host dies, or when a pause or a probe ends early.
+    pub changed: Notify,
+    /// Fires once the host has kept a request waiting. Its queued rows are parked from then on.
+    slow: CancellationToken,
+    /// Held by the one element that finds out whether the host is down.
+    pub prober: tokio::sync::Mutex<()>,
     /// Requests to a rate-limited host queue on this lock, and start one at a time.
     turnstile: tokio::sync::Mutex<()>,
 }
@@ -37,10 +49,57 @@ impl Host {
         lock(&self.pace)
     }
 
-    async fn until_due(&self) {
+    pub fn health(&self) -> MutexGuard<'_, Health> {
+        lock(&self.health)
+    }
+
+    pub fn mark_slow(&self) {
+        self.slow.cancel();
+    }
+
+    /// Waits until the host counts as dead, and returns why.
+    pub async fn death(&self) -> LinkError {
         loop {
+            let changed = self.changed.notified();
+            if let Some(cause) = self.health().death(Instant::now()) {
+                return cause.clone();
+            }
+            changed.await;
+        }
+    }
+
+    /// Whether requests must start one at a time. A dead host's rows fail without waiting.
+    fn is_metered(&self) -> bool {
+        let (now, health) = (Instant::now(), self.health());
+        (health.is_probed || self.pace().is_metered(now)) && health.death(now).is_none()
+    }
+
+    async fn until_due(&self, is_probe: bool) {
+        loop {
+            let changed = self.changed.notified();
+            if !self.is_metered() {
+                return;
+            }
+            if !is_probe && self.health().is_probed {
+                changed.await;
+                continue;
+            }
             let Some(due) = self.pace().due(Instant::now()) else { return };
-            sleep_until(due).await;
+            let _ = tokio::time::timeout_at(due, changed).await;
+        }
+    }
+
+    /// Waits for one of the host's slots. Behind a slow host, the element counts as parked.
+    async fn queue_for_slot(&self, holding: Option<&Holding>) -> Option<OwnedSemaphorePermit> {
+        let park = async {
+            self.slow.cancelled().await;
+            let _parked = holding.map(Holding::park);
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            slot = self.slots.clone().acquire_owned() => slot.ok(),
+            never = park => never,
         }
     }
 }
@@ -48,6 +107,9 @@ impl Host {
 pub(super) struct Hosts {
     table: Mutex<Table>,
     slots: Arc<Semaphore>,
+    /// For requests that a host has not answered yet. They hold a connection, but no body.
+    waiting_slots: Arc<Semaphore>,
+    rate: Option<Mutex<Allowance>>,
     slots_per_host: usize,
     least_gap: Duration,
     pub failures: FailuresByHost,
@@ -63,12 +125,14 @@ struct Table {
 }
 
 impl Hosts {
-    pub fn new(settings: &Settings, concurrency: usize, failures: FailuresByHost) -> Self {
+    pub fn new(settings: &Settings, limits: Limits, failures: FailuresByHost) -> Self {
         let gap = settings.host_rate.map_or(0.0, |rate| rate.recip().min(1e9));
         Self {
             table: Mutex::new(Table { hosts: HashMap::new(), tick: 0, sweep_at: 2 * REMEMBERED }),
-            slots: Arc::new(Semaphore::new(concurrency)),
-            slots_per_host: settings.host_concurrency.min(concurrency),
+            slots: Arc::new(Semaphore::new(limits.fetches)),
+            waiting_slots: Arc::new(Semaphore::new(limits.waiting())),
+            rate: settings.rate.map(|rate| Allowance::new(rate, Instant::now()).into()),
+            slots_per_host: settings.host_concurrency.min(limits.fetches),
             least_gap: Duration::from_secs_f64(gap),
             failures,
         }
@@ -109,16 +173,28 @@ impl Hosts {
             site: Site::default(),
             slots: Arc::new(Semaphore::new(self.slots_per_host)),
             pace: Mutex::new(Pace::new(least_gap)),
+            health: Mutex::default(),
+            changed: Notify::new(),
+            slow: CancellationToken::new(),
+            prober: tokio::sync::Mutex::new(()),
             turnstile: tokio::sync::Mutex::new(()),
         });
         table.hosts.insert(host.key.clone(), (host.clone(), tick));
         host
     }
 
-    pub async fn admit(&self, host: Arc<Host>) -> Result<Slot, Cancelled> {
-        let at_host = Some(host.slots.clone().acquire_owned().await.map_err(|_| Cancelled)?);
-        let mut slot = Slot { _host: host.clone(), at_host, overall: None, keep: false };
-        if !host.pace().is_metered(Instant::now()) {
+    pub async fn admit(
+        &self,
+        host: Arc<Host>,
+        holding: Option<&Holding>,
+    ) -> Result<Slot, Cancelled> {
+        let at_host = match host.slots.clone().try_acquire_owned() {
+            Ok(slot) => slot,
+            Err(_) => host.queue_for_slot(holding).await.ok_or(Cancelled)?,
+        };
+        let mut slot =
+            Slot { host: host.clone(), at_host: Some(at_host), overall: None, keep: false };
+        if !host.is_metered() && self.rate.is_none() {
             slot.overall = self.slots.clone().try_acquire_owned().ok();
         }
         if slot.overall.is_none() {
@@ -130,22 +206,52 @@ impl Hosts {
 
     /// Waits until `host` may be sent a request, and leaves `slot` with one of the process's slots.
     pub async fn take_turn(&self, slot: &mut Slot, host: &Host) {
-        let is_metered = || host.pace().is_metered(Instant::now());
-        if slot.overall.is_none() && !is_metered() {
+        if !host.is_metered() {
+            self.take_process_turn(slot).await;
+            if !host.is_metered() {
+                return;
+            }
+        }
+        host.mark_slow();
+        slot.step_aside();
+        // An element that keeps its slot must not queue behind one that is waiting for a slot.
+        let _first_in_line = if slot.keep { None } else { Some(host.turnstile.lock().await) };
+        host.until_due(false).await;
+        self.take_process_turn(slot).await;
+        host.pace().start(Instant::now());
+    }
+
+    /// Like [`Self::take_turn`], but passes the requests that wait for the probe's result.
+    pub async fn take_probe_turn(&self, slot: &mut Slot, host: &Host) {
+        host.until_due(true).await;
+        self.take_process_turn(slot).await;
+        host.pace().start(Instant::now());
+    }
+
+    async fn take_process_turn(&self, slot: &mut Slot) {
+        if slot.overall.is_none() {
             slot.overall = self.slots.clone().acquire_owned().await.ok();
         }
-        if slot.overall.is_some() && !is_metered() {
-            return;
+        if let Some(rate) = &self.rate {
+            let due = lock(rate).book(1, Instant::now());
+            sleep_until(due).await;
         }
-        if slot.keep {
-            host.until_due().await;
-            return host.pace().start(Instant::now());
+    }
+
+    /// Trades the process's slot for a waiting slot, if one is free.
+    pub fn wait_aside(&self, slot: &mut Slot) {
+        if let (false, Ok(waiting)) = (slot.keep, self.waiting_slots.clone().try_acquire_owned()) {
+            slot.overall = Some(waiting);
         }
-        slot.step_aside();
-        let _first_in_line = host.turnstile.lock().await;
-        host.until_due().await;
-        slot.overall = self.slots.clone().acquire_owned().await.ok();
-        host.pace().start(Instant::now());
+    }
+
+    /// The slots for a second request beside one that is unanswered, if every limit allows it now.
+    pub fn spare_slots(&self, host: &Host) -> Option<[OwnedSemaphorePermit; 2]> {
+        if host.is_metered() || self.rate.is_some() {
+            return None;
+        }
+        let at_host = host.slots.clone().try_acquire_owned().ok()?;
+        Some([at_host, self.waiting_slots.clone().try_acquire_owned().ok()?])
     }
 
     pub fn count_failure(&self, target: &Target) {
@@ -171,7 +277,7 @@ fn worst(mut hosts: Vec<(String, u64)>, count: usize) -> Vec<(String, u64)> {
 /// The two permits of one fetch: its host's and the process's.
 pub(super) struct Slot {
     /// Keeps the host from being evicted, which would reset its count of fetches.
-    _host: Arc<Host>,
+    pub host: Arc<Host>,
     at_host: Option<OwnedSemaphorePermit>,
     overall: Option<OwnedSemaphorePermit>,
     keep: bool,

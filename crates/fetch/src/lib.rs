@@ -32,6 +32,7 @@ mod event;
 mod fetcher;
 mod file;
 mod guard;
+mod health;
 mod hosts;
 mod http;
 mod limits;

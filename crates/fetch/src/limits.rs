@@ -25,6 +25,12 @@ impl Limits {
         Self::within(descriptors.min(1 << 24) as usize, concurrency)
     }
 
+    /// Requests that may wait for a host's first answer outside `fetches`. They take the place of
+    /// idle connections.
+    pub fn waiting(&self) -> usize {
+        (self.connections - self.fetches) * 3 / 4
+    }
+
     pub fn within(descriptors: usize, concurrency: usize) -> Self {
         let left_to_the_job = (descriptors / 2).min(256);
         let ours = descriptors - left_to_the_job;

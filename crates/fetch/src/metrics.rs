@@ -1,5 +1,7 @@
 //! The counters and the latency histogram that fetches update.
 
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
 use blobflow_runtime::{Counter, Latency, TaskContext};
 
 pub(super) struct Metrics {
@@ -13,6 +15,8 @@ pub(super) struct Metrics {
     pub retries: Counter,
     pub resumes: Counter,
     pub latency: Latency,
+    waiting: Counter,
+    waiting_until: Counter,
 }
 
 impl Metrics {
@@ -27,8 +31,26 @@ impl Metrics {
             fatal: context.counter("fetch.fatal"),
             retries: context.counter("fetch.retries"),
             resumes: context.counter("fetch.resumes"),
-
             latency: context.latency("fetch.latency"),
+            waiting: context.counter("fetch.waiting"),
+            waiting_until: context.counter("fetch.waiting_until"),
         }
+    }
+
+    /// Counts a fetch as waiting for a silent or down host, until the result is dropped.
+    pub fn wait(&self, at_most: Duration) -> Waiting {
+        let end = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default() + at_most;
+        let others = if self.waiting.get() == 0 { 0 } else { self.waiting_until.get() };
+        self.waiting_until.set(others.max(end.as_secs() + 1));
+        self.waiting.add(1);
+        Waiting(self.waiting.clone())
+    }
+}
+
+pub(super) struct Waiting(Counter);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.subtract(1);
     }
 }

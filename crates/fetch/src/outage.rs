@@ -5,7 +5,8 @@
 //!
 //! - Fetches succeed again, and the held elements are fetched again.
 //! - The last 1,000 fetches look like an outage too, and the job fails.
-//! - No more rows can arrive to decide the question, and the held elements become NULL.
+//! - No more rows can arrive to decide the question, and the held elements become NULL. If
+//!   they got no answer and no other host can be reached either, the job fails instead.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -109,6 +110,8 @@ pub(super) struct Holding {
     guard: Arc<OutageGuard>,
     unanswered: AtomicUsize,
     held: AtomicUsize,
+    /// Elements that wait for a slot at a slow host.
+    parked: AtomicUsize,
     /// The queue is full, or its input has ended, while fewer elements than this are held.
     starved_below: AtomicUsize,
     held_counter: Counter,
@@ -120,7 +123,7 @@ pub(super) struct Holding {
 pub(super) enum Release {
     /// Fetches succeed again, so the element gets another try.
     Recovered,
-    /// No more fetches are coming that could confirm an outage, so the element becomes NULL.
+    /// No more fetches are coming that could confirm an outage, so the element's failure stands.
     Undecided,
 }
 
@@ -135,9 +138,17 @@ impl Holding {
         if is_first || guard.has_tripped(ring) {
             *ring = Ring::EMPTY;
         }
-        let (unanswered, held, starved_below) = Default::default();
+        let (unanswered, held, parked, starved_below) = Default::default();
         let made_room = Box::new(made_room);
-        Self { guard: guard.clone(), unanswered, held, starved_below, held_counter, made_room }
+        Self {
+            guard: guard.clone(),
+            unanswered,
+            held,
+            parked,
+            starved_below,
+            held_counter,
+            made_room,
+        }
     }
 
     /// Counts elements that are queued. Held elements wait for their results before giving up.
@@ -154,6 +165,17 @@ impl Holding {
     /// Held elements do not count against the queue's limit, so that new rows can test the network.
     pub(super) fn held(&self) -> usize {
         self.held.load(SeqCst)
+    }
+
+    pub(super) fn parked(&self) -> usize {
+        self.parked.load(SeqCst)
+    }
+
+    /// Counts an element as parked until the result is dropped.
+    pub(super) fn park(&self) -> Parked<'_> {
+        self.parked.fetch_add(1, SeqCst);
+        (self.made_room)();
+        Parked(self)
     }
 
     /// Says that the queue can get no more rows while it holds fewer than `held` elements.
@@ -181,6 +203,14 @@ impl Holding {
             }
             changed.await;
         }
+    }
+}
+
+pub(super) struct Parked<'a>(&'a Holding);
+
+impl Drop for Parked<'_> {
+    fn drop(&mut self) {
+        self.0.parked.fetch_sub(1, SeqCst);
     }
 }
 

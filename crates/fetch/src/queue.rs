@@ -16,6 +16,9 @@ use super::session::Session;
 use super::workers::Workers;
 use blobflow_blob::BlobValue;
 
+/// Rows that wait for slow hosts may add this many times the queue's size.
+const PARKING: usize = 4;
+
 /// A row to fetch.
 pub struct Row<T> {
     /// Identifies the row to the caller. It comes back with the row's bodies.
@@ -129,7 +132,7 @@ impl<T: Send + 'static, G: Clone + Eq + Hash> RowQueue<T, G> {
     /// `is_cut_off` says that no more rows can come while the present ones are here: the input has
     /// ended, or the owner is full. Held rows then stop waiting for evidence of an outage.
     pub fn start_rows(&mut self, is_cut_off: bool) {
-        while self.started < self.most_started + self.holding.held()
+        while self.started < self.most_started + self.rows_set_aside()
             && let Some(Row { ticket, values, key }) = self.next_row()
         {
             self.started += 1;
@@ -144,9 +147,16 @@ impl<T: Send + 'static, G: Clone + Eq + Hash> RowQueue<T, G> {
         self.holding.starve_below(if is_cut_off { usize::MAX } else { while_full });
     }
 
-    /// How full the queue is. Held rows do not count, so that new rows can test the network.
+    /// How full the queue is.
     pub fn load(&self) -> Load {
-        Load::of(self.rows, self.most_rows + self.holding.held())
+        Load::of(self.rows, self.most_rows + self.rows_set_aside())
+    }
+
+    /// Held and parked rows take no place in the queue, so that new rows can test the network and
+    /// reach other hosts.
+    fn rows_set_aside(&self) -> usize {
+        let parking = if self.is_direct { 0 } else { PARKING * self.most_started };
+        self.holding.held() + self.holding.parked().min(parking)
     }
 
     /// Whether a directly streamed row is on its way.
@@ -162,7 +172,7 @@ impl<T: Send + 'static, G: Clone + Eq + Hash> RowQueue<T, G> {
     }
 
     fn take_turn(&mut self, key: Box<[u8]>) -> Turn {
-        if self.last_of_key.len() > 2 * self.most_started {
+        if self.last_of_key.len() > 2 * self.most_started.max(self.started) {
             self.last_of_key.retain(|_, last| last.try_recv() == Err(TryRecvError::Empty));
         }
         let (done, finished) = oneshot::channel();

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::Sender;
 use super::budget::Budget;
 use super::destination::{Destination, Output};
 use super::digest::{self, Digests};
-use super::error::{Fault, FetchError, LinkError, NullPolicy};
+use super::error::{Fault, FetchError, LinkError, NullPolicy, Reason};
 use super::file;
 use super::hosts::Slot;
 use super::metrics::Metrics;
@@ -34,6 +34,13 @@ pub struct Session(Arc<Task>);
 pub(super) enum Outcome<T> {
     Body(T),
     Null(LinkError),
+}
+
+/// Why a failure that the policy covers fails the job after all.
+enum Outage {
+    /// This many of the last 1,000 fetches failed.
+    Failures(usize),
+    NothingReachable,
 }
 
 impl Session {
@@ -98,7 +105,7 @@ impl Session {
         let (target, range) = location.parse(&shared.settings);
         let slot = tokio::select! {
             biased;
-            slot = shared.hosts.admit(shared.hosts.of(&target)) => slot?,
+            slot = shared.hosts.admit(shared.hosts.of(&target), self.0.holding.get().map(Arc::as_ref)) => slot?,
             () = self.0.context.token().cancelled() => return Err(Cancelled),
         };
         if self.0.context.token().is_cancelled() {
@@ -149,15 +156,42 @@ impl Admitted {
         Box::pin(async move {
             let started = Instant::now();
             let mut staged = self.fill_stage().await;
-            let outage = self.tell_outage_guard(&staged);
+            let timed_out =
+                matches!(&staged, Err(Fault::Link(error)) if error.reason() == Reason::Timeout);
+            let is_late_news = timed_out && Box::pin(self.is_late_news()).await;
+            let mut outage = if is_late_news { None } else { self.tell_outage_guard(&staged) };
             if let Some(holding) = self.task.holding.get() {
                 holding.note_first_result();
-                if outage.is_none() && self.task.may_be_outage(&staged) {
-                    staged = Box::pin(self.wait_out_outage(holding.clone(), staged)).await;
+                if outage.is_none() && !is_late_news && self.task.may_be_outage(&staged) {
+                    (staged, outage) =
+                        Box::pin(self.wait_out_outage(holding.clone(), staged)).await;
                 }
             }
             self.settle(staged.map(|staged| (staged.len(), staged)), started, false, outage)
         })
+    }
+
+    /// Timeouts end last, so those of scattered dead hosts bunch up at the end of a job and look
+    /// like an outage. They are none while a host that has served us can still be reached.
+    async fn is_late_news(&mut self) -> bool {
+        let shared = &self.task.shared;
+        let is_scattered = {
+            let health = self.slot.host.health();
+            !health.has_answered() && !health.was_dead()
+        };
+        self.slot.release();
+        is_scattered
+            && shared.outage.suspects_outage()
+            && shared.web.witnesses.any_is_reachable(&shared.settings).await
+    }
+
+    /// Whether a failure that no later fetch can explain is the network's, and not the link's.
+    async fn is_network_down(&self, error: &LinkError) -> bool {
+        use Reason::{Connect, Dns, Http5xx, Resolver, Timeout};
+        let shared = &self.task.shared;
+        matches!(self.target, Target::Http(_))
+            && matches!(error.reason(), Dns | Resolver | Connect | Timeout | Http5xx)
+            && !shared.web.witnesses.any_is_reachable(&shared.settings).await
     }
 
     /// Holds a failed element while an outage is suspected, and then fetches it again.
@@ -165,7 +199,7 @@ impl Admitted {
         &mut self,
         holding: Arc<Holding>,
         mut result: Result<Staged, Fault>,
-    ) -> Result<Staged, Fault> {
+    ) -> (Result<Staged, Fault>, Option<Outage>) {
         let task = self.task.clone();
         let guard = &task.shared.outage;
         while task.may_be_outage(&result) && guard.suspects_outage() {
@@ -183,30 +217,34 @@ impl Admitted {
                 release = holding.hold() => release,
                 probed = probes => {
                     self.tell_outage_guard(&probed);
-                    return probed;
+                    return (probed, None);
                 }
             };
             match release {
                 Release::Recovered => result = self.fetch_again().await,
-                Release::Undecided => break,
+                Release::Undecided => {
+                    let Err(Fault::Link(error)) = &result else { break };
+                    let is_down = self.is_network_down(error).await;
+                    return (result, is_down.then_some(Outage::NothingReachable));
+                }
             }
         }
-        result
+        (result, None)
     }
 
     async fn fetch_again(&mut self) -> Result<Staged, Fault> {
         let hosts = &self.task.shared.hosts;
-        self.slot = hosts.admit(hosts.of(&self.target)).await?;
+        self.slot = hosts.admit(hosts.of(&self.target), None).await?;
         let staged = self.fill_stage().await;
         self.slot.release();
         staged
     }
 
-    /// Returns the failures among the last 1,000 fetches, if this one makes them too many.
-    fn tell_outage_guard<T>(&self, result: &Result<T, Fault>) -> Option<usize> {
+    /// Returns an outage if this result makes the failures among the last 1,000 fetches too many.
+    fn tell_outage_guard<T>(&self, result: &Result<T, Fault>) -> Option<Outage> {
         let guard = &self.task.shared.outage;
         match result {
-            _ if self.task.may_be_outage(result) => guard.record(true),
+            _ if self.task.may_be_outage(result) => guard.record(true).map(Outage::Failures),
             Ok(_) | Err(Fault::Link(_)) => guard.record(false).and(None),
             Err(_) => None,
         }
@@ -308,7 +346,7 @@ impl Admitted {
         result: Result<(u64, T), Fault>,
         started: Instant,
         partly_sent: bool,
-        outage: Option<usize>,
+        outage: Option<Outage>,
     ) -> Result<Outcome<T>, TaskError> {
         let Task { context, metrics, .. } = &*self.task;
         let settled = match result {
@@ -339,7 +377,7 @@ impl Admitted {
         &self,
         error: LinkError,
         partly_sent: bool,
-        outage: Option<usize>,
+        outage: Option<Outage>,
     ) -> Result<LinkError, FetchError> {
         let Task { shared, context, metrics, policy, .. } = &*self.task;
         context.counter(&format!("fetch.failed.{}", error.reason())).add(1);
@@ -358,7 +396,10 @@ impl Admitted {
         match outage {
             _ if error.is_missing() => metrics.null_missing.add(1),
             None => metrics.null_failure.add(1),
-            Some(failures) => {
+            Some(Outage::NothingReachable) => {
+                return Err(FetchError::NothingReachable { url, error });
+            }
+            Some(Outage::Failures(failures)) => {
                 let ratio = shared.settings.max_failure_ratio;
                 return Err(FetchError::Outage { failures, ratio, url, error });
             }

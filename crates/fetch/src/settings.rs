@@ -50,6 +50,7 @@ pub(super) struct Settings {
     pub storage: Storage,
     pub public_only: bool,
     pub openers: HashMap<String, Arc<dyn Opener>>,
+    pub rate: Option<f64>,
     pub host_rate: Option<f64>,
     pub bandwidth: Option<u64>,
     pub dns_servers: Vec<SocketAddr>,

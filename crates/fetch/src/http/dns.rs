@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use hickory_resolver::net::{DnsError, NetError};
 use hickory_resolver::proto::rr::Name;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use url::Host;
 
+use super::lookup_limit::LookupLimit;
+use super::request::jittered;
 use super::resolver::{Resolver, is_routable};
 use super::setback::Setback;
 use crate::error::{LinkError, LocalFault, Reason};
@@ -22,11 +24,15 @@ use blobflow_runtime::lock;
 /// An answer is kept at least this long, whatever its time to live.
 const KEEP: Duration = Duration::from_secs(30);
 
+/// How often a look-up is repeated for an overloaded name server, before it costs the element a try.
+const OVERLOAD_REPEATS: u32 = 8;
+
 pub(super) struct Names {
     servers: Vec<SocketAddr>,
     patience: Duration,
     resolver: OnceCell<Resolver>,
-    in_flight: Semaphore,
+    backoff: Duration,
+    in_flight: LookupLimit,
 }
 
 /// The latest answer for one host, which all its fetches share.
@@ -70,7 +76,8 @@ impl Names {
             servers: settings.dns_servers.clone(),
             patience: 2 * settings.connect_timeout,
             resolver: OnceCell::new(),
-            in_flight: Semaphore::new(lookups),
+            backoff: settings.backoff,
+            in_flight: LookupLimit::new(lookups, 2 * settings.connect_timeout),
         }
     }
 
@@ -113,7 +120,29 @@ impl Names {
         let Ok(query) = Name::from_ascii(name) else {
             return Ok(Err(LinkError::new(Reason::InvalidUri, "the host is not a valid name")));
         };
-        let _turn = watch.excuse(self.in_flight.acquire()).await;
+        let _turn = watch.excuse(self.in_flight.turn()).await;
+        let (began, mut repeats) = (Instant::now(), 0);
+        loop {
+            let sent = Instant::now();
+            let found = self.ask(name, query.clone(), watch).await?;
+            if !found.as_ref().is_err_and(|error| error.reason() == Reason::Resolver) {
+                self.in_flight.answered(Instant::now());
+                return Ok(found);
+            }
+            if !self.in_flight.failed(sent, Instant::now(), repeats == 0) {
+                return Ok(found);
+            }
+            if repeats == OVERLOAD_REPEATS || began.elapsed() >= self.patience {
+                self.in_flight.name_is_broken();
+                return Ok(found);
+            }
+            repeats += 1;
+            // Keeping the turn meanwhile also slows a server that limits queries by the second.
+            watch.excuse(tokio::time::sleep(jittered(self.backoff))).await;
+        }
+    }
+
+    async fn ask(&self, name: &str, query: Name, watch: &mut Watch) -> Result<Found, Setback> {
         let resolver = self.resolver.get_or_try_init(|| async { self.new_resolver() }).await?;
         let trouble = |cause: &dyn std::fmt::Display| {
             // Running out of file descriptors shows up as several different resolver errors, so

@@ -7,7 +7,10 @@
 mod connect;
 mod decode;
 mod dns;
+mod downtime;
+mod first_contact;
 mod http1;
+mod lookup_limit;
 mod pool;
 mod recovery;
 mod request;
@@ -19,7 +22,9 @@ mod setback;
 mod site;
 mod tls;
 mod transport;
+mod tries;
 mod web;
+mod witness;
 
 pub(super) use recovery::download;
 pub(super) use site::Site;

@@ -5,48 +5,56 @@ use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use http::header::{LOCATION, RETRY_AFTER};
+use http::header::LOCATION;
 use http::{HeaderMap, StatusCode};
 use tokio::time::{Instant, sleep};
 use url::Url;
 
+use super::downtime::first_pause;
+use super::first_contact::{FirstContact, slow_after};
 use super::pool::Lease;
 use super::route::{Proxy, Route, proxy_fault};
 use super::setback::Setback;
 use super::transport::{Client, Response};
+use super::tries::{Tries, asked_pause, is_throttle};
 use crate::error::{Fault, LinkError, LocalFault, Reason};
 use crate::guard;
 use crate::hosts::{Host, Slot};
 use crate::limits::Shortage;
+use crate::pace::Limited;
 use crate::target::is_http;
 use crate::task::Task;
 use crate::watch::Watch;
 
 const MAX_REDIRECTS: usize = 20;
-/// Extra tries, beyond `FetcherBuilder::retries`, when a working host answers 429 or 503.
-const BUSY_TRIES: u32 = 8;
 
 /// Makes the requests for one object, which share a deadline and the retries.
 pub(super) struct Requester<'a> {
     pub task: &'a Task,
     pub watch: Watch,
-    slot: &'a mut Slot,
-    began: Instant,
+    pub(super) slot: &'a mut Slot,
     /// Whether the next request may go without waiting for the host. True at first, because the
     /// queue has already waited for it.
     has_turn: bool,
-    tries: Tries,
+    tries: Tries<'a>,
+    first_contact: FirstContact,
 }
 
-#[derive(Default)]
-struct Tries {
-    retries: u32,
-    busy: u32,
-    redialled: bool,
-    throttled: bool,
-    slowed_host: bool,
+/// A request that failed in a way that may pass.
+struct Failed {
+    error: LinkError,
+    /// The delay before the next try, if one is left.
+    delay: Option<Duration>,
+    is_unreachable: bool,
+    may_be_ban: bool,
+}
+
+impl Failed {
+    fn new(error: LinkError, delay: Option<Duration>) -> Self {
+        Self { error, delay, is_unreachable: false, may_be_ban: false }
+    }
 }
 
 /// Where one request's redirects have led so far.
@@ -71,8 +79,9 @@ pub(super) struct Answer {
 
 impl<'a> Requester<'a> {
     pub fn new(task: &'a Task, slot: &'a mut Slot) -> Self {
-        let (watch, began) = (Watch::start(task.shared.settings.timeout), Instant::now());
-        Self { task, watch, slot, began, has_turn: true, tries: Tries::default() }
+        let (watch, tries) =
+            (Watch::start(task.shared.settings.timeout), Tries::new(&task.shared.settings));
+        Self { task, watch, slot, has_turn: true, tries, first_contact: FirstContact::default() }
     }
 
     /// The response at the end of the redirects, with a status that is not worth a retry.
@@ -123,15 +132,15 @@ impl<'a> Requester<'a> {
                 self.watch.excuse(Box::pin(shared.hosts.take_turn(self.slot, host))).await;
             }
             let sent = Instant::now();
-            if let Some(cause) = host.pace().death(sent) {
+            if let Some(cause) = host.health().death(sent) {
                 return Err(cause.clone().into());
             }
-            let delay = match self.exchange(host, url, headers, send_secrets, sent).await {
+            let failed = match self.exchange(host, url, headers, send_secrets, sent).await {
                 Ok(answer) if is_transient(answer.response.status()) => {
-                    self.after_status(host, answer.response, sent)?
+                    self.after_status(host, answer.response, sent)
                 }
                 Ok(answer) => {
-                    host.pace().served(Instant::now());
+                    self.note_served(host, url, answer.response.status(), sent);
                     return Ok(answer);
                 }
                 Err(Setback::Final(fault)) => return Err(fault),
@@ -140,22 +149,60 @@ impl<'a> Requester<'a> {
                     self.watch.excuse(sleep(shortage.pause(cause)?)).await;
                     continue;
                 }
-                Err(Setback::Dropped(_)) if !self.tries.redialled => {
+                Err(Setback::Dropped(error)) if !self.tries.redialled => {
                     self.tries.redialled = true;
-                    Duration::ZERO
+                    Failed::new(error, Some(Duration::ZERO))
                 }
-                Err(Setback::Cramped(_)) if !was_cramped => {
+                Err(Setback::Cramped(error)) if !was_cramped => {
                     was_cramped = true;
-                    Duration::ZERO
+                    Failed::new(error, Some(Duration::ZERO))
+                }
+                Err(Setback::Transient(error)) if self.is_silence(host, &error, sent) => {
+                    let delay =
+                        self.tries.after_silence(host, &error, 1 + self.first_contact.overlapped);
+                    Failed::new(error, delay)
                 }
                 Err(
                     Setback::Dropped(error) | Setback::Cramped(error) | Setback::Transient(error),
-                ) => self.next_delay(Duration::ZERO, false).ok_or(error)?,
-                Err(Setback::Unreachable(error)) => self.after_no_connection(host, error)?,
+                ) => Failed::new(error, self.tries.after_failure(Duration::ZERO)),
+                Err(Setback::Unreachable(error)) => {
+                    let is_congested = shared.web.congestion.lasted_until(sent);
+                    let delay = self.tries.after_no_connection(host, &error, is_congested);
+                    Failed { is_unreachable: true, ..Failed::new(error, delay) }
+                }
             };
+            Box::pin(self.wait_for_next_try(host, failed, sent, send_secrets)).await?;
             self.task.metrics.retries.add(1);
-            self.rest(delay).await;
         }
+    }
+
+    /// Returns the error if there will be no next try.
+    async fn wait_for_next_try(
+        &mut self,
+        host: &Host,
+        failed: Failed,
+        sent: Instant,
+        send_secrets: bool,
+    ) -> Result<(), LinkError> {
+        let (now, settings) = (Instant::now(), &self.task.shared.settings);
+        let delay = failed.delay.filter(|&delay| delay < self.watch.remaining());
+        let previous_failure = self.tries.failed_at.replace(now);
+        let suspect_since = match delay {
+            None => previous_failure.or(Some(now)),
+            Some(_) => now.checked_sub(first_pause(settings)).filter(|_| failed.may_be_ban),
+        };
+        if let Some(since) = suspect_since
+            && self.wait_while_down(host, since, sent, send_secrets).await
+        {
+            self.forget_tries();
+            return Ok(());
+        }
+        let Some(delay) = delay else {
+            self.tries.give_up(host, &failed.error, failed.is_unreachable);
+            return Err(failed.error);
+        };
+        self.rest(delay).await;
+        Ok(())
     }
 
     /// Gives up this fetch's concurrency slot until its next request, so that others can run.
@@ -164,9 +211,9 @@ impl<'a> Requester<'a> {
         self.has_turn = false;
     }
 
-    /// Resets the retry counts, so that retries of `robots.txt` do not count against the object.
+    /// Resets the retry counts, when the failures so far were not about the object.
     pub fn forget_tries(&mut self) {
-        self.tries = Tries::default();
+        self.tries = Tries::new(&self.task.shared.settings);
     }
 
     pub async fn rest(&mut self, delay: Duration) {
@@ -176,58 +223,48 @@ impl<'a> Requester<'a> {
         }
     }
 
-    /// Uses up one retry and returns the delay before it. Returns `None` if no retry or no time is
-    /// left.
-    fn next_delay(&mut self, at_least: Duration, host_is_busy: bool) -> Option<Duration> {
-        let (settings, tries) = (&self.task.shared.settings, &mut self.tries);
-        let doublings = tries.retries.saturating_add(tries.busy).min(5);
-        if host_is_busy && settings.retries > 0 && tries.busy < BUSY_TRIES {
-            tries.busy += 1;
-        } else if tries.retries < settings.retries {
-            tries.retries += 1;
-        } else {
-            return None;
+    fn note_served(&mut self, host: &Arc<Host>, url: &Url, status: StatusCode, sent: Instant) {
+        let (shared, now) = (&self.task.shared, Instant::now());
+        let was_slow = now - sent > slow_after(&shared.settings);
+        if was_slow {
+            host.mark_slow();
         }
-        let delay = jittered(settings.backoff * (1 << doublings)).max(at_least);
-        (delay < self.watch.remaining()).then_some(delay)
+        if host.pace().served(now) {
+            host.changed.notify_waiters();
+        }
+        if host.health().served(sent, status.is_success().then_some(url)) {
+            let proxy = host.site.route.get().and_then(|route| route.proxy.as_ref());
+            let port = proxy.map_or(url, |proxy| &proxy.url).port_or_known_default();
+            shared.web.witnesses.add(host, port.unwrap_or_default());
+            shared.web.congestion.first_answer(was_slow, now);
+        }
     }
 
-    fn after_status(
-        &mut self,
-        host: &Host,
-        response: Response,
-        sent: Instant,
-    ) -> Result<Duration, LinkError> {
-        let (status, now) = (response.status(), Instant::now());
-        let asked = retry_after(response.headers(), SystemTime::now()).unwrap_or_default();
-        let mut pace = host.pace();
-        if !matches!(status.as_u16(), 429 | 503) {
-            pace.served(now);
-            return self.next_delay(asked, false).ok_or_else(|| status_error(status));
-        }
-        let first = !std::mem::replace(&mut self.tries.throttled, true);
-        self.tries.slowed_host |= pace.throttled(sent, now, first);
-        let delay = self.next_delay(asked, pace.is_just_busy(status.as_u16(), self.began));
-        match delay {
-            Some(_) => pace.pause(now, asked),
-            None => pace.turned_away(self.tries.slowed_host),
-        }
-        delay.ok_or_else(|| status_error(status))
+    /// Whether a host that has never answered let the whole wait for a response pass.
+    fn is_silence(&self, host: &Host, error: &LinkError, sent: Instant) -> bool {
+        error.reason() == Reason::Timeout
+            && !host.health().has_answered()
+            && !self.watch.remaining().is_zero()
+            && !self.task.shared.web.congestion.lasted_until(sent + self.head_patience() / 2)
     }
 
-    fn after_no_connection(
-        &mut self,
-        host: &Host,
-        error: LinkError,
-    ) -> Result<Duration, LinkError> {
-        let mut pace = host.pace();
-        self.next_delay(Duration::ZERO, false).filter(|_| !pace.was_dead()).ok_or_else(|| {
-            pace.unreachable(Instant::now(), &error, 8 * self.task.shared.settings.backoff);
-            error
-        })
+    fn head_patience(&self) -> Duration {
+        self.task.shared.settings.connect_timeout + self.task.shared.settings.idle_timeout
     }
 
-    async fn exchange(
+    fn after_status(&mut self, host: &Host, response: Response, sent: Instant) -> Failed {
+        let (status, asked) = (response.status(), asked_pause(response.headers()));
+        let error = status_error(status);
+        if !is_throttle(status) {
+            host.pace().served(Instant::now());
+            return Failed::new(error, self.tries.after_failure(asked));
+        }
+        let delay = self.tries.after_throttle(host, status, &error, asked, sent);
+        let may_be_ban = asked.is_zero() && host.pace().limited() == Limited::Host;
+        Failed { may_be_ban, ..Failed::new(error, delay) }
+    }
+
+    pub(super) async fn exchange(
         &mut self,
         host: &Host,
         url: &Url,
@@ -251,21 +288,32 @@ impl<'a> Requester<'a> {
         let speaks_tls = is_tls(url) || route.proxy.as_ref().is_some_and(|p| is_tls(&p.url));
         let new_client =
             || Client::new(settings, url, addresses, web.tls.config(speaks_tls).map_err(local)?);
-        let (client, lease) = web.pool.lease(&host.key, new_client)?;
         let mut headers = headers.clone();
         if send_secrets {
             headers.extend(route.headers.clone());
         }
-        let patience = settings.connect_timeout + settings.idle_timeout;
-        let sent = self
-            .watch
-            .limit(patience, pin!(client.get(url, headers, route, lease.is_one_of_many)))
-            .await;
+        let send = |headers| async move {
+            let (client, lease) = web.pool.lease(&host.key, new_client)?;
+            let response = client.get(url, headers, route, lease.is_one_of_many).await?;
+            Ok(Answer { response, lease })
+        };
+        let (patience, has_answered) = (self.head_patience(), host.health().has_answered());
+        let sent = if has_answered {
+            self.watch.limit(patience, pin!(send(headers))).await
+        } else {
+            let (retries, send) = (self.tries.retries_left(), || send(headers.clone()));
+            let race = self.first_contact.race(self.task, host, self.slot, retries, send);
+            self.watch.limit(patience, Box::pin(race)).await
+        };
         match (sent.unwrap_or_else(|late| Err(Setback::Transient(late))), &route.proxy) {
-            (Ok(response), Some(_)) if response.status() == 407 && !is_tls(url) => {
+            (Ok(answer), Some(_)) if answer.response.status() == 407 && !is_tls(url) => {
                 Err(local(proxy_fault("it wants other credentials (HTTP 407)")))
             }
-            (Ok(response), _) => Ok(Answer { response, lease }),
+            (Ok(answer), _) => {
+                host.health().answered();
+                self.first_contact.waiting = None;
+                Ok(answer)
+            }
             (Err(Setback::Unreachable(error)), Some(proxy))
                 if error.reason() == Reason::Timeout =>
             {
@@ -326,7 +374,7 @@ pub(super) fn jittered(delay: Duration) -> Duration {
 }
 
 /// 520 to 524 are a CDN's codes for an origin that it could not reach.
-fn is_transient(status: StatusCode) -> bool {
+pub(super) fn is_transient(status: StatusCode) -> bool {
     matches!(status.as_u16(), 408 | 429 | 500 | 502..=504 | 520..=524)
 }
 
@@ -340,14 +388,6 @@ pub(super) fn status_error(status: StatusCode) -> LinkError {
     };
     let text = format!("HTTP {} {}", status.as_u16(), status.canonical_reason().unwrap_or(""));
     LinkError::new(reason, text.trim_end())
-}
-
-fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let value = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-    match value.parse() {
-        Ok(seconds) => Some(Duration::from_secs(seconds)),
-        Err(_) => httpdate::parse_http_date(value).ok()?.duration_since(now).ok(),
-    }
 }
 
 fn redirect_target(from: &Url, headers: &HeaderMap) -> Result<Url, LinkError> {
@@ -366,23 +406,4 @@ fn redirect_target(from: &Url, headers: &HeaderMap) -> Result<Url, LinkError> {
         return Err(LinkError::new(Reason::Refused, "a redirect away from http and https"));
     }
     Ok(target)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn retry_after_is_seconds_or_a_date() {
-        let now = httpdate::parse_http_date("Sun, 06 Nov 1994 08:49:00 GMT").unwrap();
-        for (value, seconds) in [
-            ("7", Some(7)),
-            ("Sun, 06 Nov 1994 08:49:37 GMT", Some(37)),
-            ("Sun, 06 Nov 1994 08:00:00 GMT", None),
-            ("-1", None),
-        ] {
-            let headers = HeaderMap::from_iter([(RETRY_AFTER, value.parse().unwrap())]);
-            assert_eq!(retry_after(&headers, now), seconds.map(Duration::from_secs), "{value}");
-        }
-    }
 }

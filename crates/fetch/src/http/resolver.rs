@@ -53,14 +53,16 @@ impl Resolver {
         if let Some(found) = listed(RecordType::A).or_else(|| listed(RecordType::AAAA)) {
             return Ok(found.into());
         }
-        let mut found = Err(NetError::Message("no name to look up"));
+        let (mut found, mut trouble) = (Err(NetError::Message("no name to look up")), None);
         for candidate in self.candidates(name) {
-            found = self.ipv4_or_else_ipv6(candidate).await;
-            if !found.as_ref().is_err_and(NetError::is_no_records_found) {
-                break;
+            match self.ipv4_or_else_ipv6(candidate).await {
+                Err(none) if none.is_no_records_found() => found = Err(none),
+                // The C library also goes on after SERVFAIL, and stops when the server is silent.
+                Err(error @ NetError::Dns(_)) => trouble = trouble.or(Some(error)),
+                decided => return decided,
             }
         }
-        found
+        trouble.map_or(found, Err)
     }
 
     fn candidates(&self, mut name: Name) -> Vec<Name> {
@@ -118,6 +120,7 @@ mod tests {
     async fn a_search_list_hides_neither_the_hosts_file_nor_trouble() {
         let server = NameServer::start().await;
         let (mut settings, mut hosts) = (only(&[server.address]), Hosts::default());
+        settings.0.add_search("failing.test".parse().unwrap());
         settings.0.add_search("corp.test".parse().unwrap());
         hosts.read_hosts_conf(&b"127.0.0.9 listed"[..]).unwrap();
         let resolver = Resolver::new(settings, hosts).unwrap();

@@ -44,6 +44,7 @@ fn answer(query: &[u8], asked: &mut Vec<String>) -> Option<Vec<u8>> {
     asked.extend(wants_v4.then(|| label.clone()));
     let searched = query[12..end].windows(4).any(|part| part == b"corp");
     let code = match label.as_str() {
+        "inner" if query[12..end].windows(7).any(|part| part == b"failing") => SERVFAIL,
         "inner" if searched => 0,
         _ if searched || label == "inner" => NXDOMAIN,
         "gone" => NXDOMAIN,
@@ -130,4 +131,33 @@ async fn the_guard_sees_literals_in_any_spelling_and_resolved_names() {
         assert_null(rig.get(&at(name, &origin)).await, Reason::Refused);
     }
     assert_eq!(origin.connections(), 0);
+}
+
+#[tokio::test]
+async fn a_name_server_that_fails_under_load_loses_no_name() {
+    let (socket, origin) =
+        (UdpSocket::bind("127.0.0.1:0").await.unwrap(), Origin::start().unwrap());
+    let rig = Rig::new(
+        quick().dns_server(socket.local_addr().unwrap()).backoff(Duration::from_millis(20)),
+    );
+    let (socket, capacity) = (Arc::new(socket), Arc::new(tokio::sync::Semaphore::new(10)));
+    tokio::spawn(async move {
+        let mut query = [0; 1500];
+        while let Ok((length, peer)) = socket.recv_from(&mut query).await {
+            let Ok(room) = capacity.clone().try_acquire_owned() else {
+                (query[2], query[3]) = (0x81, 0x82);
+                socket.send_to(&query[..length], peer).await.unwrap();
+                continue;
+            };
+            let (socket, answer) = (socket.clone(), answer(&query, &mut Vec::new()).unwrap());
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_millis(40)).await;
+                drop(room);
+                socket.send_to(&answer, peer).await
+            });
+        }
+    });
+    let urls: Vec<_> = (0..300).map(|n| at(&format!("h{n}.test"), &origin)).collect();
+    join_all(urls.iter().map(|url| rig.get(url))).await;
+    assert_eq!(rig.count("success"), 300);
 }

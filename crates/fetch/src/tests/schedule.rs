@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use super::*;
-use crate::pace::Pace;
+use crate::health::Health;
+use crate::pace::{Limited, Pace};
 
 #[tokio::test]
 async fn a_crowded_host_holds_back_only_its_own_elements() {
@@ -76,6 +77,7 @@ async fn rows_of_a_rate_limited_host_arrive_late_and_not_null() {
 fn throttling_widens_the_gap_and_success_or_futility_closes_it() {
     let (now, mut pace) = (tokio::time::Instant::now(), Pace::new(Duration::ZERO));
     let at = |ms| now + Duration::from_millis(ms);
+    assert!(!pace.throttled(at(0), at(1), true), "one URL is no evidence");
     assert!(pace.throttled(at(0), at(1), true));
     assert!(!pace.throttled(at(0), at(2), true), "it was in flight with the first");
     assert!(!pace.throttled(at(3), at(4), false), "its element has slowed the host before");
@@ -84,7 +86,9 @@ fn throttling_widens_the_gap_and_success_or_futility_closes_it() {
     assert_eq!(pace.due(at(5)), Some(at(13)));
     pace.turned_away(true);
     assert_eq!(pace.due(at(5)), Some(at(9)));
-    (0..20).for_each(|_| pace.served(at(6)));
+    for _ in 0..20 {
+        pace.served(at(6));
+    }
     assert!(!pace.is_metered(at(6)));
 
     assert!(pace.is_just_busy(503, at(6)) && !pace.is_just_busy(503, at(7)));
@@ -93,16 +97,32 @@ fn throttling_widens_the_gap_and_success_or_futility_closes_it() {
 }
 
 #[test]
-fn a_dead_host_is_tried_again_after_ever_longer_periods() {
+fn scattered_refusals_are_about_their_urls_and_a_ban_is_remembered() {
     let (now, mut pace) = (tokio::time::Instant::now(), Pace::new(Duration::ZERO));
+    for n in 1..=100 {
+        assert!(if n % 5 == 0 { !pace.throttled(now, now, true) } else { !pace.served(now) });
+        assert_eq!(pace.limited(), Limited::SomeUrls);
+    }
+    pace.ban_ended(Duration::from_secs(5), Duration::from_secs(8));
+    for _ in 0..20 {
+        pace.served(now);
+    }
+    pace.start(now);
+    let gap = pace.due(now).unwrap() - now;
+    assert!((95..100).contains(&gap.as_millis()), "80 were served in the window of 8 s: {gap:?}");
+}
+
+#[test]
+fn a_dead_host_is_tried_again_after_ever_longer_periods() {
+    let (now, mut health) = (tokio::time::Instant::now(), Health::default());
     let (at, second) = (|s| now + Duration::from_secs(s), Duration::from_secs(1));
     let cause = LinkError::new(Reason::Connect, "refused");
-    (0..3).for_each(|_| pace.unreachable(at(0), &cause, second));
-    assert_eq!([0, 1].map(|s| pace.death(at(s)).is_some()), [true, false]);
-    pace.unreachable(at(1), &cause, second);
-    assert_eq!([2, 3].map(|s| pace.death(at(s)).is_some()), [true, false]);
-    pace.served(at(2));
-    assert!(pace.death(at(2)).is_none() && !pace.was_dead());
+    (0..3).for_each(|_| health.unreachable(at(0), &cause, second));
+    assert_eq!([0, 1].map(|s| health.death(at(s)).is_some()), [true, false]);
+    health.unreachable(at(1), &cause, second);
+    assert_eq!([2, 3].map(|s| health.death(at(s)).is_some()), [true, false]);
+    health.served(at(2), None);
+    assert!(health.death(at(2)).is_none() && !health.was_dead());
 }
 
 #[tokio::test]
@@ -155,4 +175,14 @@ async fn a_busy_host_gets_eight_tries_beyond_the_retries() {
     let (origin, url) = scripted(|x| x.reply(429, b"", &[]));
     assert_null(Rig::new(quick().retries(1)).get(&url).await, Reason::Http4xx);
     assert_eq!(origin.requests(), 10);
+}
+
+#[tokio::test]
+async fn the_rate_holds_over_all_hosts() {
+    let (origins, start) = ([0; 4].map(|_| Origin::start().unwrap()), Instant::now());
+    let rig = Rig::new(quick().rate(40.0));
+    let urls = origins.each_ref().map(|origin| origin.url(Behaviour::Redirect, 9, "a"));
+    join_all(urls.iter().chain(&urls).map(|url| rig.get(url))).await;
+    assert_eq!(rig.count("success"), 8);
+    assert!(start.elapsed() >= 14 * Duration::from_millis(25));
 }
