@@ -48,7 +48,15 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 
 pub(super) fn concise(cause: BoxError) -> BoxError {
     let fault = causes(&*cause).find_map(|it| it.downcast_ref()).map(StorageFault::of);
-    fault.map_or(cause, BoxError::from)
+    fault.map(BoxError::from).or_else(|| flattened_source(&*cause).map(Into::into)).unwrap_or(cause)
+}
+
+/// The crate's Parquet writer keeps its cause only as text, which ends with the system's message.
+fn flattened_source(error: &(dyn Error + 'static)) -> Option<String> {
+    let paimon::Error::DataInvalid { message, source: None } = error.downcast_ref()? else {
+        return None;
+    };
+    Some(message.rsplit_once(", source: ")?.1.to_owned())
 }
 
 /// Whether the fault lies with this machine or the way to the store, and says nothing about a file.
@@ -69,6 +77,10 @@ mod tests {
             |errno: Errno| paimon::Error::from(opendal::raw::new_std_io_error(errno.into()));
         let full = concise(wrapped(Errno::NOSPC).into());
         assert_eq!(full.to_string(), "No space left on device (os error 28)");
+        let cause = opendal::raw::new_std_io_error(Errno::NOSPC.into());
+        let message = format!("Failed to close parquet writer: {cause}");
+        let flattened = concise(paimon::Error::DataInvalid { message, source: None }.into());
+        assert_eq!(flattened.to_string(), full.to_string());
         assert!(is_local(&*full) && is_local(&wrapped(Errno::MFILE)));
         assert!(!is_local(&wrapped(Errno::NOENT)) && !is_local(&wrapped(Errno::IO)));
     }

@@ -91,7 +91,8 @@ impl Coordination {
                 let target = &column.target;
                 return Err(SinkError::refused(format!(
                     "this job has filled `{target}` from `{earlier}`, and `{source}` would mix two \
-                     sources in one column; go on with `BlobSink::fetch` {earlier}:{target}, or use a new table"
+                     sources in one column; go on with `BlobSink::fetch` {earlier}:{target}, or use a new table. \
+                     To fill only the NULLs from `{source}`, run a retry with that column"
                 )));
             }
         }

@@ -157,7 +157,7 @@ pub(super) fn warn_of_differences(settings: &Settings, table: &paimon::Table) {
             };
             if !given.iter().any(is_same) {
                 tracing::warn!(
-                    "the table was created with {setting} {column}:{blob}, and this run is not"
+                    "the table was created with {setting} {column}:{blob}, but this run does not have that setting"
                 );
             }
         }
