@@ -47,6 +47,20 @@ pub enum TableError {
         /// The number of this run.
         now: usize,
     },
+    /// The job was started with shards that split its input by another rule.
+    #[error(
+        "the shards of the job {job} were started as {was}, and {now} would lose and repeat rows; \
+         split it as before, or choose another job name to write the rows again"
+    )]
+    #[non_exhaustive]
+    SplitChanged {
+        /// The name that the shards share.
+        job: String,
+        /// The number of shards and the rule that the table records.
+        was: String,
+        /// Those of this run.
+        now: String,
+    },
     /// The table does not exist.
     #[error("there is no table at {0}; check the warehouse and the table's name")]
     NotFound(String),

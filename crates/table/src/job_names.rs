@@ -45,7 +45,7 @@ impl Table {
     #[doc(hidden)]
     pub async fn declared_shards(&self, job: &str) -> Result<usize, TableError> {
         let count = self.read_record(&format!("{SHARDS}{job}")).await?;
-        Ok(count.and_then(|count| count.parse().ok()).unwrap_or(1))
+        Ok(count.and_then(|count| count.split(' ').next()?.parse().ok()).unwrap_or(1))
     }
 
     async fn read_record(&self, name: &str) -> Result<Option<String>, TableError> {

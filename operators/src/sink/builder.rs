@@ -78,6 +78,7 @@ impl BlobSink {
             open_writers: 16,
             overlay: None,
             shards: None,
+            shard_split: None,
         };
         Self { settings, destination: None, coordination: None }
     }
@@ -89,6 +90,13 @@ impl BlobSink {
     /// would split the input differently and repeat rows.
     pub fn one_of_shards(mut self, job: impl Into<String>, count: usize) -> Self {
         self.settings.shards = Some((job.into(), count));
+        self
+    }
+
+    /// Declares that the [shards](Self::one_of_shards) split their input by the host of the URLs in
+    /// `column`. The table records that with their number, and refuses a shard that disagrees.
+    pub fn sharded_by_host(mut self, column: &str) -> Self {
+        self.settings.shard_split = Some(format!("by the host in {:?}", column.to_lowercase()));
         self
     }
 

@@ -52,7 +52,7 @@ impl Destination {
             schema::warn_of_differences(&self.settings, &table);
             let mut plan = Plan::new(&self.settings, table, input)?;
             if let Some((job, count)) = &self.settings.shards {
-                address.agree_on_shards(job, *count).await?;
+                address.agree_on_shards(job, *count, self.settings.shard_split.as_deref()).await?;
             }
             plan.table = address.set_options(plan.table, &plan.fetcher.rules()).await?;
             Ok(Arc::new(plan))

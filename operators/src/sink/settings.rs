@@ -71,6 +71,8 @@ pub(super) struct Settings {
     pub overlay: Option<watch::Sender<Layers>>,
     /// The name that a job's shards share, and their number.
     pub shards: Option<(String, usize)>,
+    /// How the shards split the input, if not by position.
+    pub shard_split: Option<String>,
 }
 
 impl Settings {
