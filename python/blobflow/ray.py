@@ -30,7 +30,15 @@ _LOSSES = (
     exceptions.OutOfMemoryError,
     exceptions.WorkerCrashedError,
 )
-_PATH_OPTIONS = ("warehouse", "state_dir", "bad_records", "spill_dir", "allow_files", "ca_cert")
+_PATH_OPTIONS = (
+    "warehouse",
+    "state_dir",
+    "bad_records",
+    "spill_dir",
+    "allow_files",
+    "ca_cert",
+    "deny_hosts",
+)
 
 
 def ingest(
@@ -39,6 +47,7 @@ def ingest(
     warehouse: Path,
     table: str,
     shards: int,
+    shard_by_host: bool = False,
     max_restarts: int = 10,
     ray_options: Mapping[str, Any] | None = None,
     on_progress: Callable[[Progress], object] | None = None,
@@ -53,7 +62,8 @@ def ingest(
     their rows again, pass another `job`.
 
     `ray_options` go to each task, as in `{"num_cpus": 4}`. Limits in `options` hold for each
-    shard. Local paths must be the same files on the driver and on every node.
+    shard. With `shard_by_host`, each host's rows go to one shard, so the limits for one host hold
+    for the whole job. Local paths must be the same files on the driver and on every node.
     """
     if shards < 1:
         raise ValueError(f"shards must be 1 or more, not {shards}")
@@ -61,7 +71,7 @@ def ingest(
         raise TypeError("'shard' is not an option here; shards=N runs them all")
     # Ray would resume a lost task by itself, but unseen, and its counts would be lost.
     task = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **(ray_options or {}), "max_retries": 0}
-    options = {"warehouse": warehouse, "table": table, **options}
+    options = {"warehouse": warehouse, "table": table, "shard_by_host": shard_by_host, **options}
     if options.get("parallelism") is None:
         options["parallelism"] = min(max(math.ceil(task["num_cpus"]), 1), 8)
     # `ray job submit --working-dir` gives the same lists another path each time.

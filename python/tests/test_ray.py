@@ -74,6 +74,13 @@ def test_shards_add_up(scratch):
     scratch.assert_each_row_once()
 
 
+def test_by_host_one_shard_gets_all_rows_of_the_only_host(scratch):
+    job = scratch.job(free=30) | {"checkpoint_interval": "1h"}
+    summary = blobflow.ray.ingest(**job, shards=3, shard_by_host=True)
+    assert (summary.rows, summary.snapshot) == (30, 1)
+    scratch.assert_each_row_once()
+
+
 def test_a_killed_worker_and_a_killed_command_resume(scratch):
     def kill():
         orphan = shard_process(scratch, "--shard=0/2")

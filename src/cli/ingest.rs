@@ -71,8 +71,13 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     }
     let columns = flags.sink.columns()?;
     let files = flags.input.files().storage(flags.table.storage()?);
-    let files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
+    let mut files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
     let (shard, shards) = flags.input.shard.unwrap_or((0, 1));
+    if flags.input.shard_by_host && shards > 1 {
+        let no_urls = || Exit::usage("--shard-by-host needs a column of URLs; give --fetch");
+        let (urls, _) = columns.first().ok_or_else(no_urls)?;
+        (files, sink) = (files.shard_by_host(shard, shards, *urls), sink.sharded_by_host(urls));
+    }
     if shards > 1 && flags.table.single_writer {
         return Err(Exit::usage("shards are several writers; drop --shard or --single-writer"));
     }

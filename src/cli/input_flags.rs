@@ -36,6 +36,9 @@ pub(super) struct InputFlags {
     /// Take share K (from 0) of the input, as one of N processes
     #[arg(long, value_name = "K/N", value_parser = parse_shard)]
     pub shard: Option<(usize, usize)>,
+    /// Give all of a host's rows to one shard, so that its limits hold over all shards
+    #[arg(long, requires = "shard")]
+    pub shard_by_host: bool,
 }
 
 impl InputFlags {

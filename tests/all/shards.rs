@@ -172,3 +172,23 @@ async fn another_number_of_shards_is_refused_even_where_it_has_no_state() {
         scratch.assert_whole(&objects).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shards_by_host_give_one_host_to_one_shard_and_refuse_another_split() {
+    let (objects, scratch) = ([(Good, 10); 12], Scratch::new());
+    scratch.url_list(&objects);
+    let mut rows = Vec::new();
+    for shard in ["0/3", "1/3", "2/3"] {
+        let by_host = ["ingest", "urls.csv", "--json", "--shard", shard, "--shard-by-host"];
+        if !rows.is_empty() {
+            let (_, errors) = scratch.run(&by_host[..5], 1).await;
+            assert!(errors.contains("started as 3 by the host in \"url\""), "{errors}");
+        }
+        let report: serde_json::Value =
+            serde_json::from_str(&scratch.run(&by_host, 0).await.0).unwrap();
+        rows.push(report["rows"].as_u64().unwrap());
+    }
+    rows.sort_unstable();
+    assert_eq!(rows, [0, 0, 12]);
+    scratch.assert_whole(&objects).await;
+}

@@ -12,6 +12,7 @@ use blobflow_runtime::{Cancelled, Counter, Source, TaskContext, TaskError};
 use futures::future::BoxFuture;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::host_shard::HostShard;
 use super::list::List;
 use super::list_file::{is_pipe, pipe_name};
 use super::progress::ReadProgress;
@@ -78,6 +79,7 @@ impl Files {
             has_folder_columns: true,
             follow: None,
             shard: Shard::WHOLE,
+            host_shard: None,
             storage: Storage::default(),
         };
         let pipes = VecDeque::new();
@@ -177,7 +179,24 @@ impl Files {
     #[must_use]
     pub fn shard(mut self, index: usize, count: usize) -> Self {
         self.settings.shard = Shard { index: index as u64, count: count as u64 };
+        self.settings.host_shard = None;
         self
+    }
+
+    /// Takes only the rows of the hosts that belong to shard `index`, from 0, of `count`. Use it in
+    /// place of [`shard`](Self::shard), so that limits for one host hold over all shards.
+    ///
+    /// A row's host is that of the first URL in `column`. Every shard reads the whole input.
+    ///
+    /// ```
+    /// let lists = blobflow_lists::Files::new("lists/*.parquet").shard_by_host(0, 16, "url");
+    /// ```
+    #[must_use]
+    pub fn shard_by_host(mut self, index: usize, count: usize, column: impl Into<String>) -> Self {
+        let (shard, column) = (Shard { index: index as u64, count: count as u64 }, column.into());
+        self.settings.shard = Shard::WHOLE;
+        self.settings.host_shard = Some(HostShard { shard, column: column.clone() });
+        self.require(column)
     }
 
     /// The endpoint and the credentials for inputs in a bucket.
@@ -254,8 +273,8 @@ impl Source for Files {
         self.run = None;
         self.settings.check()?;
         let progress = match position {
-            Some(position) => ReadProgress::resume(position, self.settings.shard)?,
-            None => ReadProgress::new(self.settings.shard),
+            Some(position) => ReadProgress::resume(position, &self.settings)?,
+            None => ReadProgress::new(&self.settings),
         };
         self.settings.has_folder_columns = progress.has_folder_columns;
         self.progress = Some(progress.clone());
@@ -309,7 +328,7 @@ impl Source for Files {
     }
 
     fn position(&self) -> FilesPosition {
-        self.progress.clone().unwrap_or_else(|| ReadProgress::new(self.settings.shard)).position()
+        self.progress.clone().unwrap_or_else(|| ReadProgress::new(&self.settings)).position()
     }
 }
 

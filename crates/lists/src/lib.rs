@@ -26,6 +26,7 @@ mod files;
 mod fit;
 mod folders;
 mod format;
+mod host_shard;
 mod json;
 mod json_frames;
 mod json_values;

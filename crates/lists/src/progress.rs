@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::ListError;
+use super::host_shard::HostShard;
+use super::settings::Settings;
 use super::shard::Shard;
 use super::text::Place;
 
@@ -18,7 +20,7 @@ pub struct FilesPosition(Stored);
 
 impl FilesPosition {
     fn progress(&self) -> &Progress {
-        let Self(Stored::V1(progress) | Stored::V2(progress)) = self;
+        let Self(Stored::V1(progress) | Stored::V2(progress) | Stored::ByHost(progress, _)) = self;
         progress
     }
 
@@ -43,6 +45,7 @@ enum Stored {
     /// A job that started before folder names gave columns. It resumes without those columns.
     V1(Progress),
     V2(Progress),
+    ByHost(Progress, HostShard),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,24 +97,40 @@ pub(super) struct Entry {
 pub(super) struct ReadProgress {
     progress: Arc<Mutex<Progress>>,
     pub has_folder_columns: bool,
+    host_shard: Option<HostShard>,
 }
 
 impl ReadProgress {
-    pub fn new(shard: Shard) -> Self {
-        let progress = Progress { shard, pipe: None, files: Arc::default() };
-        Self { progress: Arc::new(Mutex::new(progress)), has_folder_columns: true }
+    pub fn new(settings: &Settings) -> Self {
+        let progress = Progress { shard: settings.shard, pipe: None, files: Arc::default() };
+        let (progress, host_shard) = (Arc::new(Mutex::new(progress)), settings.host_shard.clone());
+        Self { progress, has_folder_columns: true, host_shard }
     }
 
-    pub fn resume(position: FilesPosition, shard: Shard) -> Result<Self, ListError> {
+    pub fn resume(position: FilesPosition, settings: &Settings) -> Result<Self, ListError> {
         let has_folder_columns = !matches!(position, FilesPosition(Stored::V1(_)));
-        let FilesPosition(Stored::V1(progress) | Stored::V2(progress)) = position;
-        if progress.shard != shard {
-            let (was, now) = (progress.shard.to_string(), shard.to_string());
+        let (progress, host_shard) = match position.0 {
+            Stored::V1(progress) | Stored::V2(progress) => (progress, None),
+            Stored::ByHost(progress, host_shard) => (progress, Some(host_shard)),
+        };
+        let describe = |shard: Shard, host_shard: &Option<HostShard>| match host_shard {
+            Some(HostShard { shard, column }) => {
+                format!("{shard} by the host in {:?}", column.to_lowercase())
+            }
+            None => shard.to_string(),
+        };
+        let was = describe(progress.shard, &host_shard);
+        let now = describe(settings.shard, &settings.host_shard);
+        if was != now {
             return Err(ListError::ShardChanged { was, now });
         }
         match progress.pipe {
             Some(file) => Err(ListError::CannotResume { file }),
-            None => Ok(Self { progress: Arc::new(Mutex::new(progress)), has_folder_columns }),
+            None => Ok(Self {
+                progress: Arc::new(Mutex::new(progress)),
+                has_folder_columns,
+                host_shard,
+            }),
         }
     }
 
@@ -120,8 +139,12 @@ impl ReadProgress {
     }
 
     pub fn position(&self) -> FilesPosition {
-        let version = if self.has_folder_columns { Stored::V2 } else { Stored::V1 };
-        FilesPosition(version(self.lock().clone()))
+        let progress = self.lock().clone();
+        FilesPosition(match &self.host_shard {
+            Some(host_shard) => Stored::ByHost(progress, host_shard.clone()),
+            None if self.has_folder_columns => Stored::V2(progress),
+            None => Stored::V1(progress),
+        })
     }
 
     pub fn files(&self) -> Arc<BTreeMap<String, Entry>> {

@@ -284,6 +284,10 @@ impl Reader {
             }
             return Ok(Step::Busy);
         };
+        let (batch, bad) = match &self.settings.host_shard {
+            Some(shard) => shard.select(&batch, bad)?,
+            None => (batch, bad),
+        };
         self.bad_records.set_aside(&name, bad)?;
         self.bytes_read.set(self.bytes_behind + open.list.stored_bytes_read());
         let stage = Stage::Reading(open.list.cursor());

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 
+use super::host_shard::HostShard;
 use super::list_file::ListFile;
 use super::shard::Shard;
 use super::{Format, ListError};
@@ -24,7 +25,9 @@ pub(super) struct Settings {
     pub target: Option<SchemaRef>,
     pub has_folder_columns: bool,
     pub follow: Option<Duration>,
+    /// The share by position. It is the whole list if `host_shard` is set.
     pub shard: Shard,
+    pub host_shard: Option<HostShard>,
     pub storage: Storage,
 }
 
@@ -57,8 +60,9 @@ impl Settings {
     }
 
     pub fn check(&self) -> Result<(), ListError> {
-        let problem = if self.shard.index >= self.shard.count {
-            format!("there is no shard {}; in K/N, K counts from 0 and is below N", self.shard)
+        let shard = self.host_shard.as_ref().map_or(self.shard, |it| it.shard);
+        let problem = if shard.index >= shard.count {
+            format!("there is no shard {shard}; in K/N, K counts from 0 and is below N")
         } else if self.follow == Some(Duration::ZERO) {
             "the interval for following must be more than zero".to_owned()
         } else if self.inputs.iter().filter(|input| *input == "-").count() > 1 {
