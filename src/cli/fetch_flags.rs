@@ -67,13 +67,17 @@ pub(super) struct FetchFlags {
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_name = "BOOL", hide_possible_values = true, help_heading = "Network")]
     public_only: Option<bool>,
+    /// Refuse the names, addresses and ranges in this file, one on each line. Repeatable
+    #[arg(long, value_name = "FILE", help_heading = "Network")]
+    deny_hosts: Vec<PathBuf>,
     /// Ask this server instead of the system's. Repeatable
     #[arg(long, value_name = "IP[:PORT]", value_parser = parse_dns_server, help_heading = "Network")]
     dns_server: Vec<SocketAddr>,
     /// [default: blobflow/VERSION]
     #[arg(long, value_name = "TEXT", help_heading = "Network")]
     user_agent: Option<String>,
-    /// Send a header to one host, such as 'cdn.example.com=Authorization: Bearer x'. Repeatable
+    /// Send a header to one host, such as 'cdn.example.com=Authorization: Bearer x', or to
+    /// all, such as '*=Referer: URL'. Repeatable
     #[arg(long, value_name = "HOST=NAME:VALUE", help_heading = "Network")]
     header: Vec<String>,
     /// Also trust the certificates in this PEM file. Repeatable
@@ -128,6 +132,7 @@ impl FetchFlags {
         fetcher = self.bandwidth.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::bandwidth);
         fetcher = self.allow_files.iter().fold(fetcher, FetcherBuilder::allow_files);
         fetcher = self.allow_bucket.iter().fold(fetcher, FetcherBuilder::allow_bucket);
+        fetcher = self.deny_hosts.iter().fold(fetcher, FetcherBuilder::deny_hosts);
         fetcher = self.dns_server.iter().copied().fold(fetcher, FetcherBuilder::dns_server);
         fetcher = self.user_agent.iter().fold(fetcher, FetcherBuilder::user_agent);
         fetcher = self.ca_cert.iter().fold(fetcher, FetcherBuilder::ca_cert);
@@ -135,8 +140,11 @@ impl FetchFlags {
         self.header.iter().try_fold(fetcher, |fetcher, text| {
             let parts =
                 text.split_once('=').and_then(|(host, rest)| Some((host, rest.split_once(':')?)));
-            let refusal =
-                || Exit::usage("--header needs its host, as in 'example.com=Name: value'");
+            let refusal = || {
+                Exit::usage(
+                    "--header needs its host, as in 'example.com=Name: value', or * for all",
+                )
+            };
             let (host, (name, value)) = parts.ok_or_else(refusal)?;
             Ok(fetcher.header(host.trim(), name.trim(), value.trim()))
         })

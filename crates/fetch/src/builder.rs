@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::deny_list::DenyList;
 use super::fetcher::Fetcher;
 use super::objects::Objects;
 use super::opener::Opener;
@@ -38,6 +39,8 @@ impl Default for FetcherBuilder {
             allowed_buckets: Vec::new(),
             storage: Storage::default(),
             public_only: false,
+            deny_files: Vec::new(),
+            denied: Arc::default(),
             openers: HashMap::new(),
             rate: None,
             host_rate: None,
@@ -159,6 +162,15 @@ impl FetcherBuilder {
         self.with_rule(settings::PUBLIC_ONLY, public_only)
     }
 
+    /// Refuses the hosts in this file, on redirects too. Repeatable.
+    ///
+    /// Each line has a name, which covers its subdomains, an IP address or a range such as
+    /// `192.0.2.0/24`. URLs, the lines of a hosts file and `#` comments are understood too.
+    pub fn deny_hosts(mut self, file: impl Into<PathBuf>) -> Self {
+        self.0.deny_files.push(file.into());
+        self
+    }
+
     /// Has `opener` read the URIs that start with `name:`.
     pub fn scheme(mut self, name: &str, opener: impl Opener) -> Self {
         self.0.openers.insert(name.to_ascii_lowercase(), Arc::new(opener));
@@ -196,12 +208,14 @@ impl FetcherBuilder {
     }
 
     /// Sends a header to `host` alone, which is `NAME`, `NAME:PORT` or `*.DOMAIN`. Repeatable.
+    ///
+    /// `*` sends it to every host that has no header of that name. It is refused for credentials.
     pub fn header(mut self, host: &str, name: &str, value: &str) -> Self {
         self.0.headers.push([host, name, value].map(|part| part.trim().to_owned()));
         self
     }
 
-    /// Sends every request through this HTTP proxy, whatever the proxy variables say.
+    /// Sends every request through this HTTP or SOCKS5 proxy, whatever the proxy variables say.
     pub fn proxy(mut self, url: impl Into<String>) -> Self {
         self.0.proxy = ProxyChoice::Url(url.into());
         self
@@ -251,9 +265,25 @@ impl FetcherBuilder {
         self
     }
 
+    /// Reads the files of [`deny_hosts`](Self::deny_hosts), and makes their paths a rule.
+    pub(super) fn read_deny_files(mut self) -> Result<Self, SettingError> {
+        let denied = DenyList::read(&self.0.deny_files);
+        self.0.denied =
+            denied.map_err(|it| SettingError::new("`FetcherBuilder::deny_hosts`", it))?.into();
+        // A pipe cannot be read again.
+        let files = self.0.deny_files.iter().filter(|path| path.is_file());
+        let paths: Vec<_> =
+            files.flat_map(std::path::absolute).map(|it| it.display().to_string()).collect();
+        Ok(if paths.is_empty() {
+            self
+        } else {
+            self.with_rule(settings::DENY_HOSTS, paths.join("\n"))
+        })
+    }
+
     /// Checks the settings. It needs no runtime and opens no connection.
     pub fn build(self) -> Result<Fetcher, SettingError> {
-        let mut settings = self.0;
+        let mut settings = self.read_deny_files()?.0;
         let positive = [
             ("`FetcherBuilder::concurrency`", settings.concurrency != Some(0)),
             ("`FetcherBuilder::host_concurrency`", settings.host_concurrency > 0),

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::fmt;
+use std::sync::Arc;
 
 use blobflow_runtime::Cancelled;
 
@@ -99,12 +100,14 @@ impl fmt::Display for Reason {
 pub struct LinkError {
     reason: Reason,
     detail: String,
+    /// After a TLS failure, the URL of a certificate that may complete the server's chain.
+    pub(super) missing_issuer: Option<Arc<url::Url>>,
 }
 
 impl LinkError {
     #[doc(hidden)]
     pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
-        Self { reason, detail: detail.into() }
+        Self { reason, detail: detail.into(), missing_issuer: None }
     }
 
     /// The class of the failure.

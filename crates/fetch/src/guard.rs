@@ -22,7 +22,7 @@ pub(super) fn check(address: IpAddr, public_only: bool) -> Result<(), LinkError>
 }
 
 /// The IPv4 address that a mapped, NAT64 or 6to4 address leads to.
-fn unwrap_v4(address: IpAddr) -> IpAddr {
+pub(super) fn unwrap_v4(address: IpAddr) -> IpAddr {
     let IpAddr::V6(v6) = address else { return address };
     match v6.segments() {
         [0, 0, 0, 0, 0, 0xffff, high, low]

@@ -24,6 +24,7 @@ mod backlog;
 mod budget;
 mod builder;
 mod column;
+mod deny_list;
 mod destination;
 mod digest;
 mod element;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use super::builder::FetcherBuilder;
 use super::fetcher::Fetcher;
 use super::settings::{
-    KEEP_ENCODING, MAX_SIZE, PUBLIC_ONLY, ROBOTS_TAGS, ROBOTS_TXT, SettingError,
+    DENY_HOSTS, KEEP_ENCODING, MAX_SIZE, PUBLIC_ONLY, ROBOTS_TAGS, ROBOTS_TXT, SettingError,
 };
 
 /// Each rule is the table option of this prefix and its name.
@@ -31,6 +31,9 @@ impl Fetcher {
             builder = match key.strip_prefix(OPTION).filter(|it| !settings.rules.contains_key(it)) {
                 Some(MAX_SIZE) => builder.max_size(parse(key, value)?),
                 Some(PUBLIC_ONLY) => builder.public_only(parse(key, value)?),
+                Some(DENY_HOSTS) if settings.deny_files.is_empty() => {
+                    value.lines().fold(builder, FetcherBuilder::deny_hosts).read_deny_files()?
+                }
                 Some(ROBOTS_TXT) => builder.robots_txt(parse(key, value)?),
                 Some(ROBOTS_TAGS) => builder.robots_tags(value.split(',')),
                 Some(KEEP_ENCODING) => builder.keep_encoding(parse(key, value)?),

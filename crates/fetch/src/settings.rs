@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::deny_list::DenyList;
 use super::opener::Opener;
 use blobflow_storage::Storage;
 
@@ -49,6 +50,9 @@ pub(super) struct Settings {
     pub allowed_buckets: Vec<String>,
     pub storage: Storage,
     pub public_only: bool,
+    pub deny_files: Vec<PathBuf>,
+    /// What `deny_files` hold, once they have been read.
+    pub denied: Arc<DenyList>,
     pub openers: HashMap<String, Arc<dyn Opener>>,
     pub rate: Option<f64>,
     pub host_rate: Option<f64>,
@@ -71,6 +75,7 @@ pub(super) struct Settings {
 // The names of the rules.
 pub(super) const MAX_SIZE: &str = "max-size";
 pub(super) const PUBLIC_ONLY: &str = "public-only";
+pub(super) const DENY_HOSTS: &str = "deny-hosts";
 pub(super) const ROBOTS_TXT: &str = "robots-txt";
 pub(super) const ROBOTS_TAGS: &str = "robots-tags";
 pub(super) const KEEP_ENCODING: &str = "keep-encoding";

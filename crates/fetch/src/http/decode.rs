@@ -10,10 +10,10 @@ use async_compression::tokio::bufread::{
 };
 use async_compression::zstd::DParameter;
 use bytes::Bytes;
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::transport::{Cut, Response};
@@ -140,11 +140,7 @@ impl Encoded {
 
 async fn decoder(coding: Coding, mut input: Reader) -> io::Result<Pin<Box<dyn AsyncRead + Send>>> {
     Ok(match coding {
-        Coding::Gzip => {
-            let mut decoder = GzipDecoder::new(input);
-            decoder.multiple_members(true);
-            Box::pin(decoder)
-        }
+        Coding::Gzip => Box::pin(StreamReader::new(gzip_members(input).fuse())),
         // Servers send "deflate" with and without the zlib wrapper, and browsers take both.
         Coding::Deflate => match input.fill_buf().await?.first() {
             Some(first) if first & 0x8f == 0x08 => Box::pin(ZlibDecoder::new(input)),
@@ -157,6 +153,21 @@ async fn decoder(coding: Coding, mut input: Reader) -> io::Result<Pin<Box<dyn As
             decoder.multiple_members(true);
             Box::pin(decoder)
         }
+    })
+}
+
+/// Decodes one gzip member after another, and ignores anything else that follows a whole member.
+fn gzip_members(input: Reader) -> impl Stream<Item = io::Result<Bytes>> + Send {
+    futures::stream::try_unfold(GzipDecoder::new(input), |mut member| async move {
+        let mut piece = Vec::with_capacity(PIECE);
+        while member.read_buf(&mut piece).await? == 0 {
+            let mut input = member.into_inner();
+            if !matches!(input.fill_buf().await?, [0x1f] | [0x1f, 0x8b, ..]) {
+                return Ok(None);
+            }
+            member = GzipDecoder::new(input);
+        }
+        Ok(Some((piece.into(), member)))
     })
 }
 

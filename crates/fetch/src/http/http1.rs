@@ -1,227 +1,309 @@
-//! An HTTP/1 connection that is driven by the fetch that uses it.
+//! An HTTP/1 connection, which sends requests without a body and reads their responses.
 //!
-//! hyper expects the connection and the response to live in two tasks, which wake each other
-//! several times in an exchange. Here they are polled in turn, and only the socket wakes the task.
+//! hyper's client refuses responses that browsers accept, and keeps its buffers while it waits.
+//! This one parses with `httparse`, as hyper does. It never reads ahead of its caller, and it has
+//! no buffer while it is idle or waits for a response.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::AcqRel};
-use std::task::{Context, Poll, Wake, Waker};
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
 
-use bytes::Bytes;
-use futures::FutureExt;
-use futures::task::AtomicWaker;
-use http_body_util::Empty;
-use hyper::client::conn::http1::{Builder, Connection, SendRequest};
+use bytes::{Buf, Bytes, BytesMut};
+use http::header::CONNECTION;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio_util::io::poll_read_buf;
+
+use super::framing::{Framing, Malformed, Step, items};
+use crate::error::BoxError;
 
 /// The size limit of a response's status line and headers, the same as in browsers.
 pub(super) const LARGEST_HEAD: usize = 256 << 10;
-pub(super) type NoBody = Empty<Bytes>;
-
-pub(super) trait Socket: hyper::rt::Read + hyper::rt::Write + Send + Unpin {}
-
-impl<T: hyper::rt::Read + hyper::rt::Write + Send + Unpin> Socket for T {}
-
-/// hyper's read buffer starts at 8 KiB, and grows to this size while reads fill it. Its
-/// allocation may reach twice that.
-const READ_BUFFER: usize = 256 << 10;
-/// The read buffer's limit while many connections are open.
-pub(super) const SMALL_READ_BUFFER: usize = 16 << 10;
 const MOST_HEADERS: usize = 2000;
-/// A connection that still wakes itself after this many polls lets other tasks run.
-const MOST_ROUNDS: usize = 4;
+/// The size of a response's first read, and of every read while many connections are open.
+const SMALL_READ: usize = 16 << 10;
+const LARGE_READ: usize = 256 << 10;
+/// A read buffer with less room than this is replaced.
+const LEAST_ROOM: usize = 2 << 10;
+/// An unread body up to this size has probably arrived, so its connection can be reused.
+const DRAINABLE: u64 = 16 << 10;
 
-type Driver = Connection<Box<dyn Socket>, NoBody>;
+pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
-/// How much memory a connection may take.
-#[derive(Clone, Copy)]
-pub(super) struct Room {
-    /// Allow very large response headers. This slows every response, so it is off at first.
-    pub for_large_heads: bool,
-    /// Use a small read buffer, because many connections are open.
-    pub is_scarce: bool,
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+/// A response's status and headers.
+pub(super) struct Head {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
 }
 
 pub(super) struct Http1 {
-    pub sender: SendRequest<NoBody>,
-    pub takes_large_heads: bool,
-    driver: Option<Driver>,
-    relay: Arc<Relay>,
-    /// Wakes `relay`.
-    waker: Waker,
-}
-
-/// Passes a wake-up on to the task only if the task waits for this connection.
-#[derive(Default)]
-struct Relay {
-    was_woken: AtomicBool,
-    waiting: AtomicWaker,
-}
-
-impl Wake for Relay {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        if !self.was_woken.swap(true, AcqRel) {
-            self.waiting.wake();
-        }
-    }
+    socket: Box<dyn Socket>,
+    /// Bytes that were read and not yet handed out.
+    input: BytesMut,
+    body: Framing,
+    keeps_alive: bool,
+    /// The body's bytes so far.
+    received: usize,
+    /// Whether to keep reads small, because so many connections are open that their buffers add up.
+    pub is_one_of_many: bool,
 }
 
 impl Http1 {
-    pub async fn over(socket: Box<dyn Socket>, room: Room) -> hyper::Result<Box<Self>> {
-        let mut settings = Builder::new();
-        settings
-            .title_case_headers(true)
-            .allow_obsolete_multiline_headers_in_responses(true)
-            .allow_spaces_after_header_name_in_responses(true)
-            .ignore_invalid_headers_in_responses(true)
-            .max_buf_size(if room.is_scarce { SMALL_READ_BUFFER } else { READ_BUFFER });
-        if room.for_large_heads {
-            settings.max_headers(MOST_HEADERS).max_buf_size(LARGEST_HEAD);
-        }
-        let ((sender, driver), relay) =
-            (settings.handshake(socket).await?, Arc::<Relay>::default());
-        let waker = relay.clone().into();
-        let takes_large_heads = room.for_large_heads;
-        Ok(Box::new(Self { sender, takes_large_heads, driver: Some(driver), relay, waker }))
+    pub fn new(socket: Box<dyn Socket>) -> Self {
+        let (input, body) = (BytesMut::new(), Framing::Length(0));
+        Self { socket, input, body, keeps_alive: true, received: 0, is_one_of_many: false }
     }
 
-    /// Replaces the read buffer with a small one, if no response is in progress. hyper would keep
-    /// the grown buffer while the connection is idle. Returns `None` if the connection cannot be
-    /// reused.
-    pub fn shrunk(mut self: Box<Self>) -> Option<Box<Self>> {
-        match self.is_usable().now_or_never() {
-            None => Some(self),
-            Some(false) => None,
-            Some(true) => {
-                let parts = self.driver?.into_parts();
-                let socket = parts.read_buf.is_empty().then_some(parts.io)?;
-                let room = Room { for_large_heads: self.takes_large_heads, is_scarce: true };
-                // HTTP/1 has no handshake on the wire, so this does not wait.
-                Self::over(socket, room).now_or_never()?.ok()
+    pub fn into_socket(self) -> Box<dyn Socket> {
+        self.socket
+    }
+
+    /// Sends a request, and waits for its final response. The body is left for `poll_chunk`.
+    pub async fn send<B>(&mut self, request: Request<B>) -> Result<Head, BoxError> {
+        self.keeps_alive = false;
+        self.socket.write_all(&encode(request)).await?;
+        self.socket.flush().await?;
+        loop {
+            let mut searched = 0;
+            let bytes = poll_fn(|context| self.poll_head(context, &mut searched)).await?;
+            let (head, is_version_1_1) = parse(&bytes)?;
+            if head.status.is_informational() && head.status != StatusCode::SWITCHING_PROTOCOLS {
+                continue;
             }
+            (self.body, self.received) = (Framing::of(head.status, &head.headers)?, 0);
+            let says = |word: &[u8]| {
+                items(&head.headers, CONNECTION).any(|it| it.eq_ignore_ascii_case(word))
+            };
+            self.keeps_alive = !head.status.is_informational()
+                && !says(b"close")
+                && match self.body {
+                    Framing::Length(_) => is_version_1_1 || says(b"keep-alive"),
+                    Framing::Chunked(_) => is_version_1_1,
+                    Framing::UntilClose => false,
+                };
+            return Ok(head);
         }
     }
 
-    /// Polls `work`, which waits for something that this connection delivers.
-    pub fn poll_with<T>(
+    /// Reads up to the empty line that ends the headers. It is not in the first `searched` bytes.
+    fn poll_head(
         &mut self,
-        task: &mut Context,
-        mut work: impl FnMut(&mut SendRequest<NoBody>, &mut Context) -> Poll<T>,
-    ) -> Poll<T> {
-        let relayed = &mut Context::from_waker(&self.waker);
-        for _ in 0..MOST_ROUNDS {
-            self.relay.waiting.take();
-            self.relay.was_woken.swap(false, AcqRel);
-            // The driver's error can be ignored: `work` sees it too, once the driver is dropped.
-            self.driver.take_if(|driver| Pin::new(driver).poll(relayed).is_ready());
-            if let Poll::Ready(value) = work(&mut self.sender, relayed) {
-                return Poll::Ready(value);
+        context: &mut Context,
+        searched: &mut usize,
+    ) -> Poll<Result<Bytes, BoxError>> {
+        loop {
+            self.input.advance(self.input.iter().take_while(|byte| b"\r\n".contains(byte)).count());
+            if !b"HTTP/".starts_with(&self.input[..self.input.len().min(5)]) {
+                return Poll::Ready(Err(Malformed("the response is not HTTP").into()));
             }
-            self.relay.waiting.register(task.waker());
-            if !self.relay.was_woken.swap(false, AcqRel) {
-                return Poll::Pending;
+            let ends_head =
+                |at: &usize| matches!(self.input[..*at], [.., b'\n'] | [.., b'\n', b'\r']);
+            let line_ends = memchr::memchr_iter(b'\n', &self.input[*searched..]);
+            if let Some(end) = line_ends.map(|at| *searched + at).find(ends_head) {
+                return Poll::Ready(Ok(self.input.split_to(end + 1).freeze()));
+            }
+            *searched = self.input.len();
+            if *searched >= LARGEST_HEAD {
+                return Poll::Ready(Err(Malformed("the response's headers are too large").into()));
+            }
+            let read = self.poll_read(context, SMALL_READ.max(*searched));
+            if self.input.is_empty() {
+                self.input = BytesMut::new();
+            }
+            if ready!(read)? == 0 {
+                return Poll::Ready(Err("the connection closed before a response".into()));
             }
         }
-        task.waker().wake_by_ref();
-        Poll::Pending
     }
 
-    pub async fn drive<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let mut work = pin!(work);
-        poll_fn(|task| self.poll_with(task, |_, context| work.as_mut().poll(context))).await
+    /// Reads into the buffer. If that is nearly full, a new one gets room for `wanted` more bytes.
+    fn poll_read(&mut self, context: &mut Context, wanted: usize) -> Poll<io::Result<usize>> {
+        if self.input.capacity() - self.input.len() < wanted.min(LEAST_ROOM) {
+            let mut fresh = BytesMut::with_capacity(self.input.len() + wanted);
+            fresh.extend_from_slice(&self.input);
+            self.input = fresh;
+        }
+        poll_read_buf(Pin::new(&mut self.socket), context, &mut self.input)
     }
 
-    /// False if the server has closed it, or its last body could not be read to the end.
-    pub async fn is_usable(&mut self) -> bool {
-        let ready = poll_fn(|task| self.poll_with(task, SendRequest::poll_ready));
-        ready.await.is_ok() && self.driver.is_some()
+    /// The next bytes of the body, or `None` at its end.
+    pub fn poll_chunk(&mut self, context: &mut Context) -> Poll<Result<Option<Bytes>, BoxError>> {
+        let chunk = ready!(self.poll_body(context));
+        self.keeps_alive &= chunk.is_ok();
+        Poll::Ready(chunk)
     }
+
+    fn poll_body(&mut self, context: &mut Context) -> Poll<Result<Option<Bytes>, BoxError>> {
+        loop {
+            match self.body.take(&mut self.input)? {
+                Step::Data(chunk) => {
+                    self.received = self.received.saturating_add(chunk.len());
+                    return Poll::Ready(Ok(Some(chunk)));
+                }
+                Step::End => return Poll::Ready(Ok(None)),
+                Step::NeedsInput => {}
+            }
+            // A chunk keeps its whole buffer alive, so no buffer may be much larger than the body.
+            let likely = self.body.left().unwrap_or(self.received.max(SMALL_READ) as u64);
+            let most = if self.is_one_of_many { SMALL_READ } else { LARGE_READ };
+            if ready!(self.poll_read(context, likely.min(most as u64) as usize))? == 0 {
+                if !self.ends_at_close() {
+                    return Poll::Ready(Err("the connection closed before the body's end".into()));
+                }
+                self.body = Framing::Length(0);
+            }
+        }
+    }
+
+    /// The body's bytes still to come, if the response declares its length.
+    pub fn left(&self) -> Option<u64> {
+        self.body.left()
+    }
+
+    /// Whether nothing but the end of the connection marks the end of the body.
+    pub fn ends_at_close(&self) -> bool {
+        matches!(self.body, Framing::UntilClose)
+    }
+
+    /// Whether it may be of use for another request, now or once a short body has arrived.
+    pub fn is_worth_keeping(&mut self) -> bool {
+        self.drain() != Poll::Ready(false)
+    }
+
+    /// False if the last body is not over, or the server has since closed it or sent stray bytes.
+    pub fn is_usable(&mut self) -> bool {
+        let (context, byte) = (&mut Context::from_waker(Waker::noop()), &mut [0]);
+        self.drain() == Poll::Ready(true)
+            && Pin::new(&mut self.socket).poll_read(context, &mut ReadBuf::new(byte)).is_pending()
+    }
+
+    /// Discards what has arrived of a short body, and tells whether that leaves a clean connection.
+    fn drain(&mut self) -> Poll<bool> {
+        let (context, mut drained) = (&mut Context::from_waker(Waker::noop()), 0);
+        while self.keeps_alive && self.left().unwrap_or(drained) <= DRAINABLE {
+            match self.poll_chunk(context) {
+                Poll::Ready(Ok(Some(chunk))) => drained += chunk.len() as u64,
+                Poll::Ready(Ok(None)) => {
+                    return Poll::Ready(std::mem::take(&mut self.input).is_empty());
+                }
+                Poll::Pending if self.left().is_some() => return Poll::Pending,
+                _ => break,
+            }
+        }
+        Poll::Ready(false)
+    }
+}
+
+/// Header names are capitalised, since some old servers know them in no other spelling.
+fn encode<B>(request: Request<B>) -> Vec<u8> {
+    let mut bytes = format!("{} {} HTTP/1.1\r\n", request.method(), request.uri()).into_bytes();
+    bytes.reserve(256);
+    for (name, value) in request.headers() {
+        for letter in name.as_str().bytes() {
+            let starts_word = matches!(bytes.last(), Some(b'\n' | b'-'));
+            bytes.push(if starts_word { letter.to_ascii_uppercase() } else { letter });
+        }
+        [b": ", value.as_bytes(), b"\r\n"].iter().for_each(|part| bytes.extend_from_slice(part));
+    }
+    bytes.extend_from_slice(b"\r\n");
+    bytes
+}
+
+/// Also tells whether the version is 1.1. Header lines that make no sense are left out.
+fn parse(bytes: &Bytes) -> Result<(Head, bool), Malformed> {
+    let lines = memchr::memchr_iter(b'\n', bytes).count();
+    let mut fields = vec![httparse::EMPTY_HEADER; lines.min(MOST_HEADERS)];
+    let mut response = httparse::Response::new(&mut fields);
+    let parsed = httparse::ParserConfig::default()
+        .allow_multiple_spaces_in_response_status_delimiters(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .ignore_invalid_headers_in_responses(true)
+        .parse_response(&mut response, bytes);
+    let status = match (parsed, response.code.map(StatusCode::from_u16)) {
+        (Ok(httparse::Status::Complete(_)), Some(Ok(status))) => status,
+        (Err(httparse::Error::TooManyHeaders), _) => {
+            return Err(Malformed("the response has too many headers"));
+        }
+        _ => return Err(Malformed("the response's status line or headers are invalid")),
+    };
+    let mut headers = HeaderMap::with_capacity(response.headers.len());
+    for field in response.headers.iter() {
+        let value = HeaderValue::from_maybe_shared(bytes.slice_ref(field.value)).or_else(|_| {
+            let folded = field.value.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+            HeaderValue::from_bytes(&folded.collect::<Vec<_>>().join(&b' '))
+        });
+        if let (Ok(name), Ok(value)) = (HeaderName::from_bytes(field.name.as_bytes()), value) {
+            headers.append(name, value);
+        }
+    }
+    Ok((Head { status, headers }, response.version == Some(1)))
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    use std::pin::pin;
 
-    use http_body_util::BodyExt;
-    use hyper_util::rt::TokioIo;
-    use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+    use tokio::io::DuplexStream;
 
     use super::*;
 
-    const BODY: usize = 1 << 20;
-
-    /// A pipe, not a socket, so that the test decides how much has arrived at each read.
-    async fn connected() -> (Box<Http1>, DuplexStream) {
-        let (client, server) = tokio::io::duplex(2 * BODY);
-        let room = Room { for_large_heads: false, is_scarce: false };
-        let mut connection = Http1::over(Box::new(TokioIo::new(client)), room).await.unwrap();
-        assert!(connection.is_usable().await);
+    /// Sends a request, and has all of `response` arrive at once.
+    async fn answered(response: &[u8]) -> (Http1, DuplexStream) {
+        let (client, mut server) = tokio::io::duplex(4 << 20);
+        let mut connection = Http1::new(Box::new(client));
+        server.write_all(response).await.unwrap();
+        connection.send(Request::new(())).await.unwrap();
         (connection, server)
     }
 
-    /// The size of each chunk of a body that has all arrived.
-    async fn exchange(connection: &mut Http1, server: &mut DuplexStream) -> Vec<usize> {
-        assert!(connection.is_usable().await);
-        let answer = connection.sender.send_request(http::Request::default());
-        let serve = async {
-            assert!(server.read(&mut [0; 1024]).await.unwrap() > 0);
-            let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {BODY}\r\n\r\n");
-            server.write_all(&[head.into_bytes(), vec![0; BODY]].concat()).await.unwrap();
-        };
-        let mut body = tokio::join!(connection.drive(answer), serve).0.unwrap().into_body();
-        let mut sizes = Vec::new();
-        while let Some(frame) = connection.drive(body.frame()).await {
-            sizes.push(frame.unwrap().into_data().unwrap().len());
+    #[tokio::test]
+    async fn reads_are_small_among_many_connections_and_no_buffer_outlives_the_body() {
+        let head = b"HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n";
+        for (is_one_of_many, largest) in [(false, LARGE_READ), (true, SMALL_READ)] {
+            let (mut connection, _server) = answered(&[&head[..], &[0; 1_000_000]].concat()).await;
+            connection.is_one_of_many = is_one_of_many;
+            let mut sizes = Vec::new();
+            while let Some(chunk) = poll_fn(|it| connection.poll_chunk(it)).await.unwrap() {
+                sizes.push(chunk.len());
+            }
+            assert_eq!((sizes.iter().sum(), sizes.iter().max()), (1_000_000, Some(&largest)));
+            assert!(connection.is_usable());
+            let context = &mut Context::from_waker(Waker::noop());
+            assert!(pin!(connection.send(Request::new(()))).poll(context).is_pending());
+            assert_eq!(connection.input.capacity(), 0);
         }
-        assert_eq!(sizes.iter().sum::<usize>(), BODY);
-        sizes
     }
 
     #[tokio::test]
-    async fn a_shrunk_connection_goes_on_with_a_small_buffer() {
-        let (mut connection, mut server) = connected().await;
-        exchange(&mut connection, &mut server).await;
-        assert!(exchange(&mut connection, &mut server).await[0] > SMALL_READ_BUFFER);
-        let mut connection = connection.shrunk().unwrap();
-        let sizes = exchange(&mut connection, &mut server).await;
-        assert!(sizes[0] <= 8 << 10, "{sizes:?}");
-        assert!(sizes.iter().all(|&it| it <= 2 * SMALL_READ_BUFFER), "{sizes:?}");
+    async fn a_connection_is_reused_only_after_a_clean_end() {
+        for (response, is_usable) in [
+            ("1.1 200 OK\r\nContent-Length: 2\r\n\r\nok", true),
+            ("1.1 302 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n", true),
+            ("1.0 200 OK\r\nConnection: Keep-Alive\r\nContent-Length: 2\r\n\r\nok", true),
+            ("1.0 200 OK\r\nContent-Length: 2\r\n\r\nok", false),
+            ("1.1 200 OK\r\nConnection: x, close\r\nContent-Length: 2\r\n\r\nok", false),
+            ("1.1 200 OK\r\nContent-Length: 3\r\n\r\nok", false),
+            ("1.1 200 OK\r\nContent-Length: 1\r\n\r\nok", false),
+            ("1.1 200 OK\r\n\r\n", false),
+            ("1.1 101 OK\r\n\r\n", false),
+        ] {
+            let (mut connection, _server) = answered(format!("HTTP/{response}").as_bytes()).await;
+            assert_eq!(connection.is_usable(), is_usable, "{response}");
+        }
     }
 
     #[tokio::test]
-    async fn a_shrunk_connection_notices_a_close_or_stray_bytes() {
+    async fn an_idle_connection_notices_a_close_or_stray_bytes() {
         for stray in [&b""[..], b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"] {
-            let (mut connection, mut server) = connected().await;
-            exchange(&mut connection, &mut server).await;
-            let mut connection = connection.shrunk().unwrap();
+            let (mut connection, mut server) = answered(b"HTTP/1.1 204 OK\r\n\r\n").await;
+            assert!(connection.is_usable());
             server.write_all(stray).await.unwrap();
             let _still_open = (!stray.is_empty()).then_some(server);
-            assert!(!connection.is_usable().await);
+            assert!(!connection.is_usable());
         }
-    }
-
-    #[tokio::test]
-    async fn only_the_socket_wakes_the_task() {
-        #[derive(Default)]
-        struct Wakes(AtomicUsize);
-        impl Wake for Wakes {
-            fn wake(self: Arc<Self>) {
-                self.0.fetch_add(1, SeqCst);
-            }
-        }
-        let ((mut connection, mut server), wakes) = (connected().await, Arc::<Wakes>::default());
-        let (waker, answer) =
-            (wakes.clone().into(), connection.sender.send_request(<_>::default()));
-        let mut answer = pin!(connection.drive(answer));
-        assert!(answer.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
-        assert_eq!(wakes.0.load(SeqCst), 0);
-        server.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
-        assert!(answer.poll(&mut Context::from_waker(&waker)).is_ready());
-        assert_eq!(wakes.0.load(SeqCst), 1);
     }
 }

@@ -4,14 +4,22 @@
 //! through `request`, which retries and follows redirects. `transport` sends one request and reads
 //! its response.
 
+mod causes;
 mod connect;
+mod cookies;
 mod decode;
+mod dial;
 mod dns;
 mod downtime;
 mod first_contact;
+mod framing;
 mod http1;
+mod issuer_cache;
+mod issuers;
 mod lookup_limit;
 mod pool;
+mod proxy;
+mod proxy_health;
 mod recovery;
 mod request;
 mod resolver;
@@ -23,8 +31,10 @@ mod site;
 mod tls;
 mod transport;
 mod tries;
+mod verifier;
 mod web;
 mod witness;
+mod x509;
 
 pub(super) use recovery::download;
 pub(super) use site::Site;

@@ -8,8 +8,8 @@ use super::setback::Setback;
 use super::transport::Client;
 use blobflow_runtime::lock;
 
-/// Up to this many connections may keep large read buffers while idle. The memory budget does not
-/// count those buffers.
+/// Up to this many connections may read a body in large pieces. The memory budget does not count a
+/// buffer that is still being filled.
 const FEW: usize = 128;
 
 pub(super) struct Pool {

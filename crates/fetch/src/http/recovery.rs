@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep_until};
 use url::Url;
 
 use super::decode::{Body, Broken, codings};
+use super::issuers::get_with_issuers;
 use super::request::{Answer, Requester, jittered, status_error};
 use super::robots;
 use super::transport::{Cut, Resource, Response};
@@ -106,10 +107,8 @@ impl Download<'_, '_, '_, '_> {
         let resumes = have > 0 && self.ranges && self.version.is_some();
         let from = self.wanted.offset.saturating_add(if resumes { have } else { 0 });
         let headers = self.range_headers(from, resumes);
-        let Answer { response, lease: _lease } = match settings.robots_txt {
-            true => Box::pin(robots::get_if_allowed(self.requester, url, &headers)).await?,
-            false => self.requester.get(url, &headers).await?,
-        };
+        let Answer { response, lease: _lease } =
+            get_with_issuers(self.requester, url, &headers).await?;
 
         let codings = codings(response.headers(), settings.keep_encoding);
         let plain = codings.as_ref().is_ok_and(Vec::is_empty);

@@ -2,7 +2,7 @@
 //! rate limit.
 
 use std::borrow::Cow;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +12,12 @@ use http::{HeaderMap, StatusCode};
 use tokio::time::{Instant, sleep};
 use url::Url;
 
+use super::cookies::Cookies;
 use super::downtime::first_pause;
 use super::first_contact::{FirstContact, slow_after};
 use super::pool::Lease;
-use super::route::{Proxy, Route, proxy_fault};
+use super::proxy_health::proxy_fault;
+use super::route::Route;
 use super::setback::Setback;
 use super::transport::{Client, Response};
 use super::tries::{Tries, asked_pause, is_throttle};
@@ -63,11 +65,17 @@ pub(super) struct Trail<'a> {
     redirects: usize,
     /// Whether any hop used HTTPS. If so, the user's headers are not sent over plain HTTP.
     was_secure: bool,
+    cookies: Cookies,
 }
 
 impl<'a> Trail<'a> {
     pub fn new(url: &'a Url) -> Self {
-        Self { url: Cow::Borrowed(url), redirects: 0, was_secure: false }
+        Self {
+            url: Cow::Borrowed(url),
+            redirects: 0,
+            was_secure: false,
+            cookies: Cookies::default(),
+        }
     }
 }
 
@@ -103,10 +111,12 @@ impl<'a> Requester<'a> {
         let (host, secure) =
             (self.task.shared.hosts.of_url(&trail.url), trail.url.scheme() == "https");
         trail.was_secure |= secure;
-        let answer = self.persist(&host, &trail.url, headers, secure || !trail.was_secure).await?;
+        let headers = trail.cookies.added_to(headers, &trail.url);
+        let answer = self.persist(&host, &trail.url, &headers, secure || !trail.was_secure).await?;
         if !matches!(answer.response.status().as_u16(), 301..=303 | 307 | 308) {
             return Ok(Some(answer));
         }
+        trail.cookies.store(&trail.url, answer.response.headers());
         trail.url = Cow::Owned(redirect_target(&trail.url, answer.response.headers())?);
         trail.redirects += 1;
         match trail.redirects > MAX_REDIRECTS {
@@ -126,7 +136,7 @@ impl<'a> Requester<'a> {
         send_secrets: bool,
     ) -> Result<Answer, Fault> {
         let shared = &*self.task.shared;
-        let (mut shortage, mut was_cramped) = (Shortage::default(), false);
+        let mut shortage = Shortage::default();
         loop {
             if !std::mem::take(&mut self.has_turn) {
                 self.watch.excuse(Box::pin(shared.hosts.take_turn(self.slot, host))).await;
@@ -153,18 +163,14 @@ impl<'a> Requester<'a> {
                     self.tries.redialled = true;
                     Failed::new(error, Some(Duration::ZERO))
                 }
-                Err(Setback::Cramped(error)) if !was_cramped => {
-                    was_cramped = true;
-                    Failed::new(error, Some(Duration::ZERO))
-                }
                 Err(Setback::Transient(error)) if self.is_silence(host, &error, sent) => {
                     let delay =
                         self.tries.after_silence(host, &error, 1 + self.first_contact.overlapped);
                     Failed::new(error, delay)
                 }
-                Err(
-                    Setback::Dropped(error) | Setback::Cramped(error) | Setback::Transient(error),
-                ) => Failed::new(error, self.tries.after_failure(Duration::ZERO)),
+                Err(Setback::Dropped(error) | Setback::Transient(error)) => {
+                    Failed::new(error, self.tries.after_failure(Duration::ZERO))
+                }
                 Err(Setback::Unreachable(error)) => {
                     let is_congested = shared.web.congestion.lasted_until(sent);
                     let delay = self.tries.after_no_connection(host, &error, is_congested);
@@ -277,7 +283,7 @@ impl<'a> Requester<'a> {
         let route = match host.site.route.get() {
             Some(route) => route,
             None => {
-                let route = web.routes.to(url, &host.key).map_err(local)?;
+                let route = web.routes.to(url, &host.key).map_err(Setback::Final)?;
                 host.site.route.get_or_init(|| Box::new(route))
             }
         };
@@ -290,7 +296,7 @@ impl<'a> Requester<'a> {
             || Client::new(settings, url, addresses, web.tls.config(speaks_tls).map_err(local)?);
         let mut headers = headers.clone();
         if send_secrets {
-            headers.extend(route.headers.clone());
+            route.add_private_headers(&mut headers);
         }
         let send = |headers| async move {
             let (client, lease) = web.pool.lease(&host.key, new_client)?;
@@ -305,23 +311,10 @@ impl<'a> Requester<'a> {
             let race = self.first_contact.race(self.task, host, self.slot, retries, send);
             self.watch.limit(patience, Box::pin(race)).await
         };
-        match (sent.unwrap_or_else(|late| Err(Setback::Transient(late))), &route.proxy) {
-            (Ok(answer), Some(_)) if answer.response.status() == 407 && !is_tls(url) => {
-                Err(local(proxy_fault("it wants other credentials (HTTP 407)")))
-            }
-            (Ok(answer), _) => {
-                host.health().answered();
-                self.first_contact.waiting = None;
-                Ok(answer)
-            }
-            (Err(Setback::Unreachable(error)), Some(proxy))
-                if error.reason() == Reason::Timeout =>
-            {
-                let probe = probe(proxy, addresses.latest(), settings.connect_timeout);
-                Err(Box::pin(probe).await.map_or_else(local, |()| Setback::Unreachable(error)))
-            }
-            (Err(setback), _) => Err(setback),
-        }
+        let answer = sent.map_err(Setback::Transient)??;
+        host.health().answered();
+        self.first_contact.waiting = None;
+        Ok(answer)
     }
 
     /// Finds the addresses to connect to: the host's, or its proxy's.
@@ -358,15 +351,6 @@ impl<'a> Requester<'a> {
             resolved => resolved,
         }
     }
-}
-
-/// After a timeout, checks that the proxy itself accepts connections. If it does, the host is to
-/// blame.
-async fn probe(proxy: &Proxy, addresses: Vec<IpAddr>, limit: Duration) -> Result<(), LocalFault> {
-    let port = proxy.url.port_or_known_default().unwrap_or_default();
-    let addresses: Vec<_> = addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
-    let connect = tokio::time::timeout(limit, tokio::net::TcpStream::connect(&addresses[..]));
-    connect.await.map_err(proxy_fault)?.map(drop).map_err(proxy_fault)
 }
 
 pub(super) fn jittered(delay: Duration) -> Duration {

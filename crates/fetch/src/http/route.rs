@@ -1,27 +1,60 @@
-//! Which proxy and which extra headers a host's requests get.
+//! Whether a host may be asked, and which proxy and extra headers its requests get.
 
-use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, IF_RANGE, RANGE, TRANSFER_ENCODING};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use blobflow_runtime::lock;
+use http::header::{
+    ACCEPT_ENCODING, AUTHORIZATION, CONTENT_LENGTH, COOKIE, IF_RANGE, PROXY_AUTHORIZATION, RANGE,
+    TRANSFER_ENCODING,
+};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
-use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use url::Url;
 
-use crate::error::{BoxError, LocalFault};
+use super::proxy::{Protocol, Proxy};
+use super::proxy_health::{ProxyHealth, proxy_fault};
+use crate::deny_list::DenyList;
+use crate::error::{Fault, LocalFault};
 use crate::settings::{ProxyChoice, SettingError, Settings};
-use crate::target::is_http;
+
+const SOCKS_PORT: u16 = 1080;
 
 pub(super) struct Routes {
     proxies: Matcher,
-    headers: Vec<(Scope, HeaderName, HeaderValue)>,
+    /// By the proxy's address.
+    health: Mutex<HashMap<Url, Arc<ProxyHealth>>>,
+    backoff: Duration,
+    /// A header without a scope goes to every host.
+    headers: Vec<(Option<Scope>, HeaderName, HeaderValue)>,
+    denied: Arc<DenyList>,
 }
 
 pub(super) struct Route {
     pub proxy: Option<Proxy>,
-    pub headers: HeaderMap,
+    /// The user's headers for every host.
+    pub public_headers: HeaderMap,
+    /// The user's headers for this host, which may be secrets.
+    private_headers: HeaderMap,
+    /// The host's name has passed this list. Its addresses have yet to.
+    pub denied: Arc<DenyList>,
 }
 
-pub(super) struct Proxy {
-    pub url: Url,
-    pub credentials: Option<HeaderValue>,
+impl Route {
+    /// The user's cookies go in front of any that a redirect has set.
+    pub fn add_private_headers(&self, headers: &mut HeaderMap) {
+        if self.private_headers.is_empty() {
+            return;
+        }
+        let from_redirect = headers.remove(COOKIE);
+        headers.extend(self.private_headers.clone());
+        if let Some(from_redirect) = from_redirect {
+            let all = headers.get_all(COOKIE).iter().chain([&from_redirect]);
+            let joined = all.map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
+            headers.insert(COOKIE, HeaderValue::try_from(joined).unwrap_or(from_redirect));
+        }
+    }
 }
 
 impl Routes {
@@ -35,47 +68,68 @@ impl Routes {
             ProxyChoice::Url(url) => {
                 let proxies = Matcher::builder().all(url).build();
                 let any_host = Uri::from_static("http://host.invalid/");
-                let problem = "it must be like http://HOST:PORT";
+                let problem = "it must be like http://HOST:PORT or socks5://HOST:PORT";
                 proxies.intercept(&any_host).ok_or_else(|| SettingError::new("proxy", problem))?;
                 proxies
             }
         };
         let headers = settings.headers.iter().map(scoped_header).collect::<Result<_, _>>()?;
-        Ok(Self { proxies, headers })
+        let (health, denied) = (Mutex::default(), settings.denied.clone());
+        Ok(Self { proxies, health, backoff: settings.backoff, headers, denied })
     }
 
     /// `origin` is the scheme, host and port of `url`.
-    pub fn to(&self, url: &Url, origin: &str) -> Result<Route, LocalFault> {
+    pub fn to(&self, url: &Url, origin: &str) -> Result<Route, Fault> {
+        self.denied.check(url)?;
         let intercept = origin.parse().ok().and_then(|origin| self.proxies.intercept(&origin));
-        let proxy = intercept.map(|proxy| {
-            let url = Url::parse(&proxy.uri().to_string()).ok().filter(is_http);
-            let url =
-                url.ok_or_else(|| proxy_fault("only http and https proxies are supported"))?;
-            Ok(Proxy { url, credentials: proxy.basic_auth().cloned() })
-        });
-        let mut headers = HeaderMap::new();
-        for (_, name, value) in self.headers.iter().filter(|(scope, ..)| scope.covers(url)) {
-            headers.append(name, value.clone());
+        let proxy = intercept.map(|intercept| self.proxy(&intercept)).transpose()?;
+        let (mut public_headers, mut private_headers) = (HeaderMap::new(), HeaderMap::new());
+        for (scope, name, value) in &self.headers {
+            match scope {
+                None => public_headers.append(name, value.clone()),
+                Some(scope) => scope.covers(url) && private_headers.append(name, value.clone()),
+            };
         }
-        Ok(Route { proxy: proxy.transpose()?, headers })
+        Ok(Route { proxy, public_headers, private_headers, denied: self.denied.clone() })
     }
-}
 
-pub(super) fn proxy_fault(cause: impl Into<BoxError>) -> LocalFault {
-    let remedy = "Check the proxy, and HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY";
-    LocalFault::new("use the proxy", cause, remedy)
+    fn proxy(&self, intercept: &Intercept) -> Result<Proxy, LocalFault> {
+        let uri = intercept.uri();
+        let (url, protocol) = match uri.scheme_str() {
+            Some("http" | "https") => {
+                (uri.to_string(), Protocol::Http(intercept.basic_auth().cloned()))
+            }
+            Some("socks5" | "socks5h") => {
+                let (host, port) =
+                    (uri.host().unwrap_or_default(), uri.port_u16().unwrap_or(SOCKS_PORT));
+                let login =
+                    intercept.raw_auth().map(|(user, password)| (user.into(), password.into()));
+                (format!("http://{host}:{port}"), Protocol::Socks5(login))
+            }
+            _ => return Err(proxy_fault("only http, https and socks5 proxies are supported")),
+        };
+        let url = Url::parse(&url).map_err(proxy_fault)?;
+        let new_health = || ProxyHealth::new(self.backoff).into();
+        let health = lock(&self.health).entry(url.clone()).or_insert_with(new_health).clone();
+        Ok(Proxy { url, protocol, health })
+    }
 }
 
 /// The messages leave the value out, since it is often a secret.
 fn scoped_header(
     [host, name, value]: &[String; 3],
-) -> Result<(Scope, HeaderName, HeaderValue), SettingError> {
+) -> Result<(Option<Scope>, HeaderName, HeaderValue), SettingError> {
     let invalid = |problem: &str| SettingError::new("`FetcherBuilder::header`", problem);
-    let scope = Scope::parse(host)
-        .ok_or_else(|| invalid("the host must be NAME, NAME:PORT or *.DOMAIN"))?;
+    let scope = Scope::parse(host);
+    if scope.is_none() && host != "*" {
+        return Err(invalid("the host must be NAME, NAME:PORT, *.DOMAIN or *"));
+    }
     let name = HeaderName::try_from(name).map_err(|_| invalid("the name is not a header name"))?;
     if [RANGE, IF_RANGE, ACCEPT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING].contains(&name) {
         return Err(invalid(&format!("`{name}` would change which bytes arrive")));
+    }
+    if scope.is_none() && [AUTHORIZATION, PROXY_AUTHORIZATION, COOKIE].contains(&name) {
+        return Err(invalid(&format!("`{name}` would give a secret to every host; name the host")));
     }
     let mut value = HeaderValue::try_from(value)
         .map_err(|_| invalid(&format!("the value of `{name}` holds a control character")))?;

@@ -4,15 +4,12 @@ use crate::error::{BoxError, Fault, LinkError};
 
 /// Why one request failed, grouped by what the caller should do next.
 pub(super) enum Setback {
-    /// This machine is out of descriptors or ports.
+    /// This machine is out of descriptors or ports, or its proxy is failing. It costs no try.
     Shortage(BoxError),
     /// No connection was made.
     Unreachable(LinkError),
     /// The connection closed before a response, as a reused one may at any time.
     Dropped(LinkError),
-    /// The response headers did not parse, perhaps because they were too large. The host's next
-    /// connection allows larger ones.
-    Cramped(LinkError),
     /// Another try may work.
     Transient(LinkError),
     Final(Fault),

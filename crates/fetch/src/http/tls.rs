@@ -2,19 +2,25 @@
 
 use std::sync::{Arc, OnceLock};
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::client::danger::ServerCertVerifier;
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
-use rustls_platform_verifier::Verifier;
+use rustls::{
+    AlertDescription, CertificateError, ClientConfig, Error, PeerIncompatible, PeerMisbehaved,
+    RootCertStore,
+};
+use rustls_platform_verifier::Verifier as SystemVerifier;
 
-use crate::error::LocalFault;
+use super::issuer_cache::IssuerCache;
+use super::verifier::{AnyCertificate, MissingIssuer, Verifier};
+use crate::error::{LinkError, LocalFault, Reason};
 use crate::settings::{SettingError, Settings};
 
 pub(super) struct Tls {
     extra_roots: Vec<CertificateDer<'static>>,
     insecure: bool,
+    pub issuers: Arc<IssuerCache>,
     /// Index 0 is for plain HTTP, which needs no root certificates. Index 1 is for HTTPS.
     configs: [OnceLock<Arc<ClientConfig>>; 2],
 }
@@ -39,7 +45,8 @@ impl Tls {
             }
             extra_roots.extend(roots);
         }
-        Ok(Self { extra_roots, insecure: settings.insecure, configs: Default::default() })
+        let issuers = IssuerCache::new().into();
+        Ok(Self { extra_roots, insecure: settings.insecure, issuers, configs: Default::default() })
     }
 
     pub fn config(&self, speaks_tls: bool) -> Result<Arc<ClientConfig>, LocalFault> {
@@ -54,7 +61,7 @@ impl Tls {
     }
 
     fn build(&self, speaks_tls: bool) -> Result<ClientConfig, Error> {
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let provider = Arc::new(provider());
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?;
         if !speaks_tls {
@@ -63,50 +70,48 @@ impl Tls {
                 .with_no_client_auth());
         }
         let verifier: Arc<dyn ServerCertVerifier> = match self.insecure {
-            true => Arc::new(AnyCertificate(provider.signature_verification_algorithms)),
-            false => Arc::new(Verifier::new_with_extra_roots(self.extra_roots.clone(), provider)?),
+            true => Arc::new(AnyCertificate(
+                provider.signature_verification_algorithms.supported_schemes(),
+            )),
+            false => Arc::new(Verifier {
+                system: SystemVerifier::new_with_extra_roots(self.extra_roots.clone(), provider)?,
+                pinned: self.extra_roots.clone(),
+                issuers: self.issuers.clone(),
+            }),
         };
-        let mut config =
-            builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth();
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Ok(config)
+        Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
     }
 }
 
-#[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
+/// rustls prefers P-384, which costs both sides many times what X25519 does.
+fn provider() -> CryptoProvider {
+    use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+    let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
+    CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() }
+}
 
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
+/// Words a TLS failure for the error column.
+pub(super) fn link_error(error: &Error) -> LinkError {
+    use AlertDescription::{HandshakeFailure, InsufficientSecurity, ProtocolVersion};
+    let hint = match error {
+        Error::InvalidCertificate(CertificateError::Other(other)) => {
+            if let Some(missing) = other.0.downcast_ref::<MissingIssuer>() {
+                let mut error = LinkError::new(Reason::Tls, missing.to_string());
+                error.missing_issuer = Some(missing.0.clone());
+                return error;
+            }
+            ""
+        }
+        Error::AlertReceived(HandshakeFailure | InsufficientSecurity)
+        | Error::PeerMisbehaved(PeerMisbehaved::SelectedUnofferedCipherSuite) => {
+            "; the server probably offers only ciphers that blobflow lacks, such as CBC, DHE or RSA \
+             key exchange"
+        }
+        Error::AlertReceived(ProtocolVersion)
+        | Error::PeerIncompatible(PeerIncompatible::ServerDoesNotSupportTls12Or13) => {
+            "; the server offers only TLS versions older than 1.2"
+        }
+        _ => "",
+    };
+    LinkError::new(Reason::Tls, format!("{error}{hint}"))
 }

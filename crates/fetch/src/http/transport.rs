@@ -1,46 +1,41 @@
 //! Sends one HTTP request, on a new or a reused connection.
-//!
-//! It uses hyper's connections directly. reqwest on top of them adds a task and a wake-up to each
-//! exchange, and cannot bound a connection's read buffer.
 
 use std::error::Error;
 use std::future::poll_fn;
 use std::io;
-use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{
-    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, HOST, PROXY_AUTHORIZATION, TRANSFER_ENCODING,
-    USER_AGENT,
-};
-use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri, Version};
+use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, HOST, PROXY_AUTHORIZATION, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http2;
 use percent_encoding::percent_decode_str;
-use rustix::io::Errno;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::{Instant, error::Elapsed, timeout};
+use tokio::time::Instant;
 use url::{Position, Url};
 
-use super::connect::{Link, TunnelError, connect};
+use super::causes::{find, root_cause};
+use super::connect::{Connector, Link, NoBody};
 use super::dns::Addresses;
-use super::http1::{Http1, NoBody, Room, SMALL_READ_BUFFER};
-use super::route::{Route, proxy_fault};
+use super::framing::Malformed;
+use super::http1::{Head, Http1};
+use super::proxy::WANTS_CREDENTIALS;
+use super::proxy_health::proxy_fault;
+use super::route::Route;
 use super::setback::Setback;
+use super::tls;
 use crate::error::{BoxError, LinkError, Reason};
-use crate::limits::is_out_of_descriptors;
 use crate::settings::Settings;
 use crate::target::authority;
 use blobflow_runtime::lock;
 
 /// A connection that has been idle for longer may have been forgotten by a NAT on the way.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
-/// An unread body up to this size has probably arrived, so its connection can be reused.
-const DRAINABLE: u64 = 16 << 10;
 const ALL_TURNS: usize = 1 << 16;
 
 /// The connections to one host. The idle ones close when the last clone goes.
@@ -51,13 +46,10 @@ struct Connections {
     origin: Uri,
     /// The headers sent with every request.
     headers: HeaderMap,
-    addresses: Arc<Addresses>,
-    tls: Arc<rustls::ClientConfig>,
-    connect_timeout: Duration,
+    connector: Connector,
     /// Idle HTTP/1 connections, with the most recently used last.
     idle: Mutex<Vec<(Instant, Box<Http1>)>>,
     shared: Mutex<Option<(Instant, http2::SendRequest<NoBody>)>>,
-    has_large_heads: AtomicBool,
     /// Permits to open a connection. A TLS handshake costs more than most objects, so HTTPS starts
     /// with one permit and each success adds one. A waiting fetch takes an idle connection instead,
     /// if one comes free first.
@@ -72,20 +64,24 @@ impl Client {
         addresses: &Arc<Addresses>,
         tls: Arc<rustls::ClientConfig>,
     ) -> Result<Self, Setback> {
+        let origin = format!("{}://{}", url.scheme(), authority(url));
+        let timeout = settings.connect_timeout;
         Ok(Self(Arc::new(Connections {
-            origin: format!("{}://{}", url.scheme(), authority(url)).parse().map_err(invalid)?,
+            origin: origin.parse().map_err(invalid)?,
             headers: HeaderMap::from_iter([
                 (HOST, authority(url).parse().map_err(invalid)?),
                 (USER_AGENT, settings.user_agent.parse().map_err(invalid)?),
                 (ACCEPT, HeaderValue::from_static("*/*")),
                 (ACCEPT_ENCODING, HeaderValue::from_static("identity")),
             ]),
-            addresses: addresses.clone(),
-            tls,
-            connect_timeout: settings.connect_timeout,
+            connector: Connector::new(
+                origin.parse().map_err(invalid)?,
+                addresses.clone(),
+                tls,
+                timeout,
+            ),
             idle: Mutex::default(),
             shared: Mutex::default(),
-            has_large_heads: AtomicBool::new(false),
             turns: Semaphore::new(if url.scheme() == "https" { 1 } else { ALL_TURNS }),
             came_free: Notify::new(),
         })))
@@ -99,78 +95,68 @@ impl Client {
         is_one_of_many: bool,
     ) -> Result<Response, Setback> {
         let path: Uri = url[Position::BeforePath..Position::AfterQuery].parse().map_err(invalid)?;
-        let room = Room {
-            for_large_heads: self.0.has_large_heads.load(Relaxed),
-            is_scarce: is_one_of_many,
-        };
-        let (link, is_reused) = match self.kept_link().await {
-            Some(link) => (link, true),
-            None => Box::pin(self.next_link(route, room)).await?,
-        };
-        let request = self.request(url, &path, headers, route, &link)?;
-        let (answer, connection) = match link {
-            Link::Http2(mut sender) => (Box::pin(sender.send_request(request)).await, None),
-            Link::Http1(mut connection) => {
-                let answer = connection.sender.send_request(request);
-                (connection.drive(answer).await, Some(connection))
+        let connector = &self.0.connector;
+        let forwarder = route.proxy.as_ref().filter(|proxy| proxy.forwards(url));
+        let mut has_fallen_back = false;
+        loop {
+            let (link, dialled) = match self.kept_link() {
+                Some(link) => (link, None),
+                None => Box::pin(self.next_link(route)).await?,
+            };
+            let may_be_stale = dialled.is_none() || matches!(link, Link::Http2(_));
+            let request = self.request(url, &path, &headers, route, &link)?;
+            let error = match send(link, request, is_one_of_many).await {
+                Ok((head, _)) if head.status == 407 && forwarder.is_some() => {
+                    return Err(Setback::Final(proxy_fault(WANTS_CREDENTIALS).into()));
+                }
+                Ok((head, source)) => {
+                    if let Some(address) = dialled {
+                        connector.note_response(address, route);
+                    }
+                    let resource = Arc::new((self.0.origin.clone(), path));
+                    return Ok(Response { head, source, home: Arc::downgrade(&self.0), resource });
+                }
+                Err(error) => error,
+            };
+            if connector.falls_back(&error) && !std::mem::replace(&mut has_fallen_back, true) {
+                continue;
             }
-        };
-        let error = match answer {
-            Ok(response) => {
-                let (home, resource) =
-                    (Arc::downgrade(&self.0), Arc::new((self.0.origin.clone(), path)));
-                let length = response.body().size_hint().upper();
-                let is_large = length.is_none_or(|n| n > SMALL_READ_BUFFER as u64);
-                let shrinks = room.is_scarce && is_large;
-                return Ok(Response {
-                    response,
-                    connection,
-                    home,
-                    resource,
-                    shrinks,
-                    is_whole: false,
-                });
-            }
-            Err(error) => BoxError::from(error),
-        };
-        let link = |reason| LinkError::new(reason, root_cause(&error));
-        Err(if find::<rustls::Error>(&error).next().is_some() {
-            Setback::Final(link(Reason::Tls).into())
-        } else if !find(&error).any(hyper::Error::is_parse) {
-            let may_be_stale = is_reused || connection.is_none();
-            if may_be_stale {
+            let link = |reason| LinkError::new(reason, root_cause(&error));
+            let in_tls = find(&error).next().map(tls::link_error);
+            return Err(if let Some(in_tls) = in_tls {
+                Setback::Final(in_tls.into())
+            } else if error.is::<Malformed>() {
+                Setback::Final(link(Reason::Protocol).into())
+            } else if may_be_stale {
                 Setback::Dropped(link(Reason::Connect))
+            } else if let Some(proxy) = forwarder {
+                Box::pin(connector.after_hang_up(proxy)).await
             } else {
                 Setback::Transient(link(Reason::Connect))
-            }
-        } else if room.for_large_heads {
-            Setback::Final(link(Reason::Protocol).into())
-        } else {
-            self.0.has_large_heads.store(true, Relaxed);
-            Setback::Cramped(link(Reason::Protocol))
-        })
+            });
+        }
     }
 
-    async fn kept_link(&self) -> Option<Link> {
+    fn kept_link(&self) -> Option<Link> {
         let is_fresh = |since: &Instant| since.elapsed() < LONGEST_IDLE;
         if let Some((used, sender)) = &mut *lock(&self.0.shared)
             && is_fresh(used)
             && !sender.is_closed()
+            && !self.0.connector.avoids_http2()
         {
             *used = Instant::now();
             return Some(Link::Http2(sender.clone()));
         }
         loop {
             let (since, mut connection) = lock(&self.0.idle).pop()?;
-            let fits = connection.takes_large_heads || !self.0.has_large_heads.load(Relaxed);
-            if is_fresh(&since) && fits && connection.is_usable().await {
+            if is_fresh(&since) && connection.is_usable() {
                 return Some(Link::Http1(connection));
             }
         }
     }
 
-    /// Waits for an idle connection or a permit to open one. The flag is true for a reused one.
-    async fn next_link(&self, route: &Route, room: Room) -> Result<(Link, bool), Setback> {
+    /// Waits for an idle connection or a permit to open one. A new one comes with its address.
+    async fn next_link(&self, route: &Route) -> Result<(Link, Option<IpAddr>), Setback> {
         let turns = &self.0.turns;
         loop {
             let turn = tokio::select! {
@@ -178,41 +164,34 @@ impl Client {
                 turn = turns.acquire() => turn.ok(),
                 () = self.0.came_free.notified() => None,
             };
-            if let Some(link) = self.kept_link().await {
-                return Ok((link, true));
+            if let Some(link) = self.kept_link() {
+                return Ok((link, None));
             }
             if turn.is_some() {
-                let link = self.new_link(route, room).await;
+                let connected = self.0.connector.connect(route).await;
+                if let Ok((link, _)) = &connected {
+                    let sender = if let Link::Http2(sender) = link { Some(sender) } else { None };
+                    *lock(&self.0.shared) = sender.map(|sender| (Instant::now(), sender.clone()));
+                }
                 // After a failure, let all waiting fetches connect at once. Otherwise each would
                 // wait for its own timeout in turn.
-                let more = if link.is_ok() { 1 } else { ALL_TURNS };
+                let more = if connected.is_ok() { 1 } else { ALL_TURNS };
                 turns.add_permits(if turns.available_permits() < ALL_TURNS { more } else { 0 });
-                return Ok((link?, false));
+                return connected.map(|(link, address)| (link, Some(address)));
             }
         }
-    }
-
-    async fn new_link(&self, route: &Route, room: Room) -> Result<Link, Setback> {
-        let Connections { origin, addresses, tls, connect_timeout, .. } = &*self.0;
-        let link = timeout(*connect_timeout, connect(origin, route, addresses, tls, room)).await;
-        let link = link.unwrap_or_else(|late| Err(late.into()));
-        let link = link.map_err(|error| no_connection(&error, origin, route, addresses))?;
-        if let Link::Http2(sender) = &link {
-            *lock(&self.0.shared) = Some((Instant::now(), sender.clone()));
-        }
-        Ok(link)
     }
 
     fn request(
         &self,
         url: &Url,
         path: &Uri,
-        extra_headers: HeaderMap,
+        extra_headers: &HeaderMap,
         route: &Route,
         link: &Link,
     ) -> Result<Request<NoBody>, Setback> {
         let is_http1 = matches!(link, Link::Http1(_));
-        let plain_proxy = route.proxy.as_ref().filter(|_| url.scheme() == "http");
+        let forwarder = route.proxy.as_ref().filter(|proxy| proxy.forwards(url));
         let mut request = Request::default();
         let headers = request.headers_mut();
         *headers = self.0.headers.clone();
@@ -222,13 +201,15 @@ impl Client {
         if let Some(credentials) = basic_credentials(url) {
             headers.insert(AUTHORIZATION, credentials);
         }
-        if let Some(credentials) = plain_proxy.and_then(|proxy| proxy.credentials.clone()) {
+        if let Some(credentials) = forwarder.and_then(|proxy| proxy.authorization()) {
             headers.insert(PROXY_AUTHORIZATION, credentials);
         }
-        if !extra_headers.is_empty() {
-            headers.extend(extra_headers);
+        for more in [&route.public_headers, extra_headers] {
+            if !more.is_empty() {
+                headers.extend(more.clone());
+            }
         }
-        *request.uri_mut() = if is_http1 && plain_proxy.is_none() {
+        *request.uri_mut() = if is_http1 && forwarder.is_none() {
             path.clone()
         } else {
             let mut whole = self.0.origin.clone().into_parts();
@@ -236,6 +217,23 @@ impl Client {
             Uri::from_parts(whole).map_err(invalid)?
         };
         Ok(request)
+    }
+}
+
+async fn send(
+    link: Link,
+    request: Request<NoBody>,
+    is_one_of_many: bool,
+) -> Result<(Head, Source), BoxError> {
+    match link {
+        Link::Http1(mut connection) => {
+            connection.is_one_of_many = is_one_of_many;
+            Ok((connection.send(request).await?, Source::Http1(connection)))
+        }
+        Link::Http2(mut sender) => {
+            let (parts, body) = Box::pin(sender.send_request(request)).await?.into_parts();
+            Ok((Head { status: parts.status, headers: parts.headers }, Source::Http2(body)))
+        }
     }
 }
 
@@ -254,13 +252,19 @@ fn invalid(error: impl Error) -> Setback {
 }
 
 pub(super) struct Response {
-    response: http::Response<Incoming>,
-    connection: Option<Box<Http1>>,
+    head: Head,
+    source: Source,
+    /// Where an HTTP/1 connection goes afterwards.
     home: Weak<Connections>,
     resource: Arc<Resource>,
-    /// Whether to shrink the connection's read buffer once this response is read.
-    shrinks: bool,
-    is_whole: bool,
+}
+
+/// Where a body comes from.
+enum Source {
+    Http1(Box<Http1>),
+    Http2(Incoming),
+    /// The response is being dropped.
+    Gone,
 }
 
 /// The origin, and the path with its query.
@@ -283,11 +287,11 @@ impl From<LinkError> for Cut {
 
 impl Response {
     pub fn status(&self) -> StatusCode {
-        self.response.status()
+        self.head.status
     }
 
     pub fn headers(&self) -> &HeaderMap {
-        self.response.headers()
+        &self.head.headers
     }
 
     /// The URL that gave this response, after any redirects.
@@ -297,102 +301,43 @@ impl Response {
 
     /// The bytes still to come, if the response declares its length.
     pub fn length(&self) -> Option<u64> {
-        self.response.body().size_hint().exact()
+        match &self.source {
+            Source::Http1(connection) => connection.left(),
+            Source::Http2(body) => body.size_hint().exact(),
+            Source::Gone => None,
+        }
     }
 
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Cut> {
-        let error: BoxError = loop {
-            let (body, connection) = (self.response.body_mut(), &mut self.connection);
-            if connection.is_some() && body.is_end_stream() {
-                return Ok(None);
-            }
-            let frame = poll_fn(|context| match connection {
-                Some(it) => {
-                    it.poll_with(context, |_, context| Pin::new(&mut *body).poll_frame(context))
+        let (error, ends_at_close): (BoxError, _) = match &mut self.source {
+            Source::Http1(connection) => match poll_fn(|it| connection.poll_chunk(it)).await {
+                Ok(chunk) => return Ok(chunk),
+                Err(error) => (error, connection.ends_at_close()),
+            },
+            Source::Http2(body) => loop {
+                match body.frame().await.map(|frame| frame.map(|frame| frame.into_data())) {
+                    Some(Ok(Ok(chunk))) => return Ok(Some(chunk)),
+                    Some(Ok(Err(_trailers))) => {}
+                    Some(Err(error)) => break (error.into(), false),
+                    None => return Ok(None),
                 }
-                None => Pin::new(&mut *body).poll_frame(context),
-            });
-            match frame.await.map(|frame| frame.map(|frame| frame.into_data())) {
-                Some(Ok(Ok(chunk))) => return Ok(Some(chunk)),
-                Some(Ok(Err(_trailers))) => {}
-                Some(Err(error)) => break error.into(),
-                None => {
-                    self.is_whole = true;
-                    return Ok(None);
-                }
-            }
+            },
+            Source::Gone => return Ok(None),
         };
-        self.connection = None;
-        let unframed = self.response.version() < Version::HTTP_2
-            && self.length().is_none()
-            && !self.headers().contains_key(TRANSFER_ENCODING);
         let closed = find::<io::Error>(&error).any(|io| io.kind() == io::ErrorKind::UnexpectedEof);
         let error = LinkError::new(Reason::Body, root_cause(&error));
-        Err(Cut { error, maybe_whole: unframed && closed })
-    }
-
-    fn reusable_connection(&mut self) -> Option<Box<Http1>> {
-        // A shrunk connection would take what is left of this body for its next response.
-        let drainable = if self.shrinks { 0 } else { DRAINABLE };
-        let is_near_end = self.is_whole || self.length().is_some_and(|left| left <= drainable);
-        let connection = self.connection.take().filter(|_| is_near_end)?;
-        if self.shrinks { connection.shrunk() } else { Some(connection) }
+        Err(Cut { error, maybe_whole: ends_at_close && closed })
     }
 }
 
 impl Drop for Response {
     fn drop(&mut self) {
-        if let Some(home) = self.home.upgrade()
-            && let Some(connection) = self.reusable_connection()
+        if let Source::Http1(mut connection) = std::mem::replace(&mut self.source, Source::Gone)
+            && let Some(home) = self.home.upgrade()
+            && connection.is_worth_keeping()
         {
             lock(&home.idle).push((Instant::now(), connection));
             home.came_free.notify_one();
         }
     }
-}
-
-fn no_connection(error: &BoxError, origin: &Uri, route: &Route, addresses: &Addresses) -> Setback {
-    let link = |reason| LinkError::new(reason, root_cause(error));
-    let is_shortage = |io: &io::Error| {
-        // The same code means "no route" for IPv6 on a machine that lacks it.
-        let no_port = Errno::from_io_error(io) == Some(Errno::ADDRNOTAVAIL);
-        is_out_of_descriptors(io) || (no_port && addresses.are_routable())
-    };
-    if find(error).any(is_shortage) {
-        return Setback::Shortage(root_cause(error).into());
-    }
-    let proxy_failed = match find::<TunnelError>(error).next() {
-        // The proxy answered, but could not reach the host.
-        Some(TunnelError::TunnelUnsuccessful) => {
-            let detail = "the proxy would not or could not connect to the host";
-            return Setback::Unreachable(LinkError::new(Reason::Connect, detail));
-        }
-        Some(_) => true,
-        None => route.proxy.is_some() && origin.scheme_str() == Some("http"),
-    };
-    if proxy_failed {
-        Setback::Final(proxy_fault(root_cause(error)).into())
-    } else if find::<rustls::Error>(error).next().is_some() {
-        Setback::Final(link(Reason::Tls).into())
-    } else if error.is::<Elapsed>() {
-        Setback::Unreachable(LinkError::new(Reason::Timeout, "no connection within the limit"))
-    } else {
-        Setback::Unreachable(link(Reason::Connect))
-    }
-}
-
-/// An error and its chain of causes. `io::Error::source` would skip the error that it wraps.
-fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
-        Some(io) => io.get_ref().map(|inner| inner as &(dyn Error + 'static)),
-        None => error.source(),
-    })
-}
-
-fn find<T: Error + 'static>(error: &BoxError) -> impl Iterator<Item = &T> {
-    causes(&**error).filter_map(|cause| cause.downcast_ref())
-}
-
-fn root_cause(error: &BoxError) -> String {
-    causes(&**error).last().map(ToString::to_string).unwrap_or_default()
 }

@@ -1,11 +1,13 @@
 //! One element at a time, against real sockets and files.
 
 mod cancellation;
+mod certificates;
 mod connections;
 mod descriptor_limit;
 pub(super) mod names;
 mod patience;
 mod policy;
+mod politeness;
 mod proxy;
 mod queue;
 mod recovery;

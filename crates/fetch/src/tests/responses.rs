@@ -108,14 +108,64 @@ async fn responses_that_browsers_accept_are_accepted() {
 }
 
 #[tokio::test]
-async fn making_room_for_a_large_head_spends_no_try() {
+async fn a_large_head_takes_one_request() {
     let large_head = |x: &mut Exchange<'_>, status, field: &str| {
         x.reply(status, b"ok", &[vec!["Set-Cookie: a=b"; 500], vec![field]].concat())
     };
     let (last, to) = scripted(move |x| large_head(x, 200, "Server: last"));
     let (first, url) = scripted(move |x| large_head(x, 302, &format!("Location: {to}")));
     assert_body(Rig::new(quick().retries(0)).get(&url).await, b"ok");
-    assert_eq!((first.requests(), last.requests()), (2, 2));
+    assert_eq!((first.requests(), last.requests()), (1, 1));
+}
+
+async fn raw(rig: &Rig, response: impl Into<Vec<u8>>) -> Fetched {
+    let response = response.into();
+    let (_origin, url) = scripted(move |x| x.send(&response).and(hang_up()));
+    rig.get(&url).await
+}
+
+#[tokio::test]
+async fn sloppy_framing_is_accepted_where_it_leaves_no_doubt() {
+    let (rig, chunked) = (Rig::new(quick()), "200 OK\r\nTransfer-Encoding: chunked\r\n\r\n");
+    for response in [
+        "HTTP/1.1  200  OK\r\nContent-Length: 2\r\n\r\nok",
+        "\r\nHTTP/1.1 200 OK\nContent-Length: 2, 2\n\nok",
+        "HTTP/1.1 200 OK\r\nContent-Length: \r\n\r\nok",
+        "HTTP/1.1 200 OK\r\nContent-Length:\r\nContent-Length: 2\r\n\r\nok!",
+        &format!("HTTP/1.1 {chunked}1\no\n1\nk\n0\n\n"),
+        &format!("HTTP/1.1 {chunked}2\r\nok\n0\r\n\r\n"),
+        &format!("HTTP/1.0 {chunked}2\r\nok\r\n0\r\n\r\n"),
+    ] {
+        assert_body(raw(&rig, response).await, b"ok");
+    }
+    for (response, reason) in [
+        ("HTTP/1.1  200 OK\r\nContent-Length: 3\r\n\r\nok", Reason::Body),
+        ("HTTP/1.1 200 OK\r\nContent-Length: \r\nContent-Length: 3\r\n\r\nok", Reason::Body),
+        (
+            "HTTP/1.1 200 OK\r\nTransfer-Encoding: identity\r\nContent-Length: 3\r\n\r\nok",
+            Reason::Body,
+        ),
+        ("HTTP/1.1 200 OK\r\nContent-Length: 2\r\nContent-Length: 3\r\n\r\nok", Reason::Protocol),
+        ("HTTP/1.1 200 OK\r\nContent-Length: 3 bytes\r\n\r\nok", Reason::Protocol),
+        (&format!("HTTP/1.1 {chunked}2\nok\n"), Reason::Body),
+        (&format!("HTTP/1.0 {chunked}2\r\nok\r\n"), Reason::Body),
+        (&format!("HTTP/1.0 {chunked}ok"), Reason::Body),
+        (&format!("HTTP/1.1 200 OK\r\n{}", "A: b\r\n".repeat(100_000)), Reason::Protocol),
+    ] {
+        assert_null(raw(&rig, response).await, reason);
+    }
+}
+
+#[tokio::test]
+async fn bytes_after_gzip_are_ignored_unless_they_begin_another_member() {
+    let (rig, gzip) = (Rig::new(quick()), encodings(b"whole").await.remove(0).1);
+    let head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n";
+    for junk in [&b"\n"[..], &[0; 512], b"<!-- 0.2 s -->"] {
+        assert_body(raw(&rig, [head, &gzip[..], junk].concat()).await, b"whole");
+    }
+    for cut in 1..gzip.len() {
+        assert_null(raw(&rig, [head, &gzip[..], &gzip[..cut]].concat()).await, Reason::Body);
+    }
 }
 
 #[tokio::test]
@@ -132,7 +182,7 @@ async fn urls_and_redirect_targets_are_encoded_as_a_browser_does() {
     assert_body(fetched, b"/x/%C3%A9%20[1]?q={a%20b}`");
 }
 
-fn echo(name: &'static str) -> (Origin, String) {
+pub(super) fn echo(name: &'static str) -> (Origin, String) {
     scripted(move |x| match x.path.clone().split_once("?to=") {
         Some((_, to)) => x.reply(302, b"", &[&format!("Location: {to}")]),
         None => x.reply(200, x.header(name).unwrap_or("none").to_owned().as_bytes(), &[]),

@@ -1,0 +1,93 @@
+//! Fetches the intermediate certificates that a server leaves out, as browsers do.
+//!
+//! The handshake fails with the issuer's URL. That URL is requested like any other, so the address
+//! guard, the deny list and the proxy apply. The next handshake finds the certificate in the cache.
+
+use std::time::Duration;
+
+use http::HeaderMap;
+use rustls::pki_types::CertificateDer;
+use tokio::time::Instant;
+use url::Url;
+
+use super::decode::{Body, Broken, codings};
+use super::issuer_cache::{Fetched, MOST_MISSING};
+use super::request::{Answer, Requester, status_error};
+use super::{robots, x509};
+use crate::error::{Fault, LinkError, Reason};
+
+const MAX_FILE: usize = 32 << 10;
+const LIFETIME: Duration = Duration::from_secs(24 * 3600);
+/// How long a failure is remembered. A multiple of the first backoff: 30 s by default.
+const FAILURE_LIFETIME: u32 = 120;
+
+/// Requests an object, and completes the certificate chain of any host on the way.
+pub(super) async fn get_with_issuers(
+    requester: &mut Requester<'_>,
+    url: &Url,
+    headers: &HeaderMap,
+) -> Result<Answer, Fault> {
+    let mut fetched = 0;
+    loop {
+        let answer = match requester.task.shared.settings.robots_txt {
+            true => Box::pin(robots::get_if_allowed(requester, url, headers)).await,
+            false => requester.get(url, headers).await,
+        };
+        let issuer = match &answer {
+            // Redirects can lead through several such hosts.
+            Err(Fault::Link(error)) if fetched < 2 * MOST_MISSING => error.missing_issuer.clone(),
+            _ => None,
+        };
+        let Some(issuer) = issuer else { return answer };
+        drop(answer);
+        Box::pin(fill_cache(requester, &issuer)).await?;
+        fetched += 1;
+    }
+}
+
+/// One fetch reads the certificate while all others that need it wait.
+async fn fill_cache(requester: &mut Requester<'_>, url: &Url) -> Result<(), Fault> {
+    let shared = &requester.task.shared;
+    let (entry, retry_after) =
+        (shared.web.tls.issuers.entry(url), shared.settings.backoff * FAILURE_LIFETIME);
+    // Give up the concurrency slot while waiting, because the fetch that reads may need it.
+    requester.step_aside();
+    let fetch = || async {
+        let (certificates, lifetime) = match read(requester, url).await {
+            Ok(certificates) => (Ok(certificates), LIFETIME),
+            Err(Fault::Link(error)) => (Err(error), retry_after),
+            Err(fault) => return Err(fault),
+        };
+        requester.forget_tries();
+        Ok(Fetched { certificates, expires: Instant::now() + lifetime })
+    };
+    let Err(error) = &entry.get_or_try_init(fetch).await?.certificates else { return Ok(()) };
+    let detail = format!("the certificate's issuer is unknown, and could not be fetched ({error})");
+    Err(Fault::link(Reason::Tls, detail))
+}
+
+async fn read(
+    requester: &mut Requester<'_>,
+    url: &Url,
+) -> Result<Vec<CertificateDer<'static>>, Fault> {
+    let Answer { response, lease: _lease } = requester.get(url, &HeaderMap::new()).await?;
+    if response.status() != 200 {
+        return Err(status_error(response.status()).into());
+    }
+    let (patience, codings) =
+        (requester.task.shared.settings.idle_timeout, codings(response.headers(), false)?);
+    let (mut body, mut file) = (Body::new(response, codings), Vec::new());
+    while file.len() <= MAX_FILE {
+        match requester.watch.limit(patience, body.chunk()).await? {
+            Ok(Some(chunk)) => file.extend_from_slice(&chunk),
+            Ok(None) => break,
+            Err(Broken::Cut(cut)) => return Err(cut.error.into()),
+            Err(Broken::Corrupt(error)) => return Err(error.into()),
+        }
+    }
+    let certificates = x509::certificates_in(&file);
+    if file.len() > MAX_FILE || certificates.is_empty() {
+        return Err(LinkError::new(Reason::Body, "it is not a certificate").into());
+    }
+    Ok(certificates)
+}
