@@ -20,6 +20,8 @@
 
 mod ingest;
 
+#[cfg(feature = "image")]
+pub use blobflow_image as image;
 pub use blobflow_operators::*;
 pub use blobflow_runtime as runtime;
 pub use ingest::{Ingest, IngestError, Summary};
@@ -49,6 +51,7 @@ pub mod prelude {
 /// Compiles the examples in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[cfg_attr(feature = "image", doc = include_str!("../docs/images.md"))]
 #[doc = include_str!("../docs/partitions.md")]
 #[doc = include_str!("../docs/transforms.md")]
 #[doc = include_str!("../docs/writing-operators.md")]

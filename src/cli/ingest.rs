@@ -13,6 +13,7 @@ use blobflow::table::Table;
 use blobflow::{Ingest, IngestError, Summary};
 
 use super::fetch_flags::FetchFlags;
+use super::image_flags::ImageFlags;
 use super::input_flags::InputFlags;
 use super::run::{Ended, RunFlags};
 use super::table_flags::{SinkFlags, TableFlags};
@@ -24,6 +25,7 @@ Examples:
   blobflow ingest urls.csv --warehouse lake --table images
   blobflow ingest 'lists/*.parquet' --fetch image_url:image --warehouse lake --table images \\
       --null-on-missing --null-on-fetch-failure
+  blobflow ingest urls.csv --resize 256 --min-side 64 --warehouse lake --table thumbnails
   blobflow ingest inbox --follow --partition-by day --partition-retention 7d \\
       --warehouse lake --table photos
 
@@ -39,6 +41,8 @@ pub(super) struct Flags {
     input: InputFlags,
     #[command(flatten)]
     fetch: FetchFlags,
+    #[command(flatten)]
+    images: ImageFlags,
     /// The name under which the job resumes [default: from the input paths and the shard]
     #[arg(long, value_name = "NAME", help_heading = "Job")]
     job: Option<String>,
@@ -70,6 +74,10 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         return Err(Exit::usage(reason));
     }
     let columns = flags.sink.columns()?;
+    let blobs: Vec<_> = columns.iter().map(|(_, blob)| blob.as_str()).collect();
+    for (blob, transform) in flags.images.transforms(&blobs, &flags.sink.details)? {
+        sink = sink.transform(blob, transform);
+    }
     let files = flags.input.files().storage(flags.table.storage()?);
     let mut files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
     let (shard, shards) = flags.input.shard.unwrap_or((0, 1));

@@ -3,6 +3,7 @@
 mod driver;
 mod export;
 mod fetch_flags;
+mod image_flags;
 mod ingest;
 mod input_flags;
 mod inspect;

@@ -22,8 +22,8 @@ Examples:
   blobflow retry --warehouse lake --table images
   blobflow retry --warehouse lake --table images --reason timeout,http_5xx --timeout 30m
 
-The table remembers --public-only, --max-size, --keep-encoding and the robots flags of `ingest`.
-Repeat headers and --allow flags.
+The table remembers --public-only, --max-size, --keep-encoding, and the robots and image flags of
+`ingest`. Repeat headers and --allow flags.
 A link that is still dead stays NULL, with its new reason.";
 
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ A link that is still dead stays NULL, with its new reason.";
 pub(super) struct Flags {
     #[command(flatten)]
     table: TableFlags,
-    /// Retry only these NULLs [default: all but refused, opted_out and robots_txt]
+    /// Retry only these NULLs [default: all but refused, opted_out, robots_txt and the filters]
     #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = reasons())]
     reason: Vec<Reason>,
     /// Retry only this column. Repeatable [default: those that the table records]
@@ -57,6 +57,9 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table) = (Instant::now(), flags.table.table()?);
     let fetcher = flags.fetching.builder(&flags.table)?.build().map_err(Exit::usage)?;
     let retry = Retry::new(table.clone(), fetcher.clone());
+    #[cfg(feature = "image")]
+    let retry =
+        retry.rebuild_transforms(|recipe| blobflow::image::Images::from_recipe(recipe).ok());
     let mut retry = flags.reason.iter().copied().fold(retry, Retry::reason);
     for (source, target) in super::table_flags::fetch_pairs(&flags.fetch)? {
         retry = retry.fetch(source, target);

@@ -54,11 +54,25 @@ enum StagingFlag {
     Direct,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum DetailFlag {
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum DetailFlag {
     Size,
     ContentType,
     Sha256,
+    Exif,
+    Phash,
+}
+
+impl DetailFlag {
+    /// `None` for the details of an image, which `ImageFlags` provides.
+    pub(super) fn of_blob(self) -> Option<Detail> {
+        match self {
+            Self::Size => Some(Detail::Size),
+            Self::ContentType => Some(Detail::ContentType),
+            Self::Sha256 => Some(Detail::Sha256),
+            Self::Exif | Self::Phash => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -84,9 +98,9 @@ pub(super) struct SinkFlags {
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_name = "BOOL", hide_possible_values = true)]
     null_on_fetch_failure: Option<bool>,
-    /// Add columns with these facts about each BLOB
+    /// Add columns with these facts about each BLOB. exif and phash imply --images
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
-    details: Vec<DetailFlag>,
+    pub details: Vec<DetailFlag>,
     /// A body must have the MD5, SHA-256 or SHA-512 in this column. Repeatable
     #[arg(long, value_name = "COLUMN[:BLOB_COLUMN]")]
     verify_hash: Vec<String>,
@@ -142,13 +156,7 @@ impl SinkFlags {
             self.table_option.iter().fold(sink, |sink, (key, value)| sink.table_option(key, value));
         sink = self.row_kind.iter().fold(sink, BlobSink::row_kind);
         sink = self.retention().into_iter().fold(sink, BlobSink::retention);
-        for detail in &self.details {
-            sink = sink.detail(match detail {
-                DetailFlag::Size => Detail::Size,
-                DetailFlag::ContentType => Detail::ContentType,
-                DetailFlag::Sha256 => Detail::Sha256,
-            });
-        }
+        sink = self.details.iter().filter_map(|it| it.of_blob()).fold(sink, BlobSink::detail);
         for text in &self.verify_hash {
             sink = match (text.rsplit_once(':'), &columns[..]) {
                 (Some((hashes, target)), _) => sink.verify_hash(target, hashes),

@@ -4,6 +4,8 @@ mod command;
 mod engines;
 mod export;
 mod faults;
+#[cfg(feature = "image")]
+mod images;
 mod inspect;
 mod limits;
 mod lists;

@@ -24,6 +24,11 @@ impl Element {
         Self { location, label, digest: None, transform: None }
     }
 
+    /// Bytes that are at hand already, so that a queue only transforms them.
+    pub fn inline(bytes: Bytes) -> Self {
+        Self::new(Location::Inline(bytes), None)
+    }
+
     /// Makes a body without this hash, in hex or base64, a fetch failure. A blank one is not checked.
     pub fn expect_digest(&mut self, text: Option<&str>) {
         self.digest = text.map(str::trim).filter(|it| !it.is_empty()).map(Box::from);

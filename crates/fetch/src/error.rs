@@ -76,13 +76,23 @@ reasons! {
     Transform = "transform",
     /// A transform's filter left the body out.
     Filtered = "filtered",
+    /// The body is in no image format that blobflow reads.
+    NotImage = "not_image",
+    /// The body starts as an image, but cannot be decoded whole.
+    BadImage = "bad_image",
+    /// A filter: the image has a side below the minimum.
+    TooSmall = "too_small",
+    /// A filter: the image is too long and thin.
+    AspectRatio = "aspect_ratio",
+    /// A filter: the image has more pixels than the limit.
+    TooManyPixels = "too_many_pixels",
 }
 
 impl Reason {
     /// Whether it is a filter that the user asked for. Such an element is always NULL, counts as no
     /// failure, and is not retried.
     pub fn is_filter(self) -> bool {
-        matches!(self, Self::Filtered)
+        matches!(self, Self::Filtered | Self::TooSmall | Self::AspectRatio | Self::TooManyPixels)
     }
 }
 

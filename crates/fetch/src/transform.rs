@@ -1,6 +1,7 @@
 //! Changing or checking each body between its fetch and its file.
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
@@ -8,8 +9,9 @@ use arrow_schema::{ArrowError, DataType, Field, Schema};
 use blobflow_runtime::BoxError;
 use bytes::Bytes;
 
-use super::error::{Fault, LocalFault, Reason};
-use super::working_memory::Reservation;
+use super::budget::Budget;
+use super::error::{Fault, LinkError, LocalFault, Reason};
+use super::working_memory::{Reservation, WorkingMemory};
 use blobflow_blob::{BlobValue, arrays, side_column};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::{self, ColumnError};
@@ -66,12 +68,34 @@ pub trait Transform: Send + Sync + 'static {
     fn apply(&self, input: &TransformInput) -> Result<Transformed, Rejection>;
 }
 
+impl<T: Transform + ?Sized> Transform for Arc<T> {
+    fn recipe(&self) -> String {
+        T::recipe(self)
+    }
+
+    fn columns(&self) -> Vec<Field> {
+        T::columns(self)
+    }
+
+    fn reads(&self) -> Vec<String> {
+        T::reads(self)
+    }
+
+    fn largest_input(&self) -> u64 {
+        T::largest_input(self)
+    }
+
+    fn apply(&self, input: &TransformInput) -> Result<Transformed, Rejection> {
+        T::apply(self, input)
+    }
+}
+
 /// One whole body, and its row.
 pub struct TransformInput<'a> {
-    pub(super) bytes: Bytes,
-    pub(super) content_type: Option<&'a str>,
-    pub(super) call: &'a Call,
-    pub(super) memory: &'a Reservation<'a>,
+    bytes: Bytes,
+    content_type: Option<&'a str>,
+    call: &'a Call,
+    memory: &'a Reservation<'a>,
 }
 
 impl TransformInput<'_> {
@@ -135,7 +159,13 @@ impl Transformed {
 
 /// Why a transform stores nothing for an element.
 #[derive(Debug)]
-pub struct Rejection(pub(super) Fault);
+pub struct Rejection(Result<LinkError, LocalFault>);
+
+impl From<Rejection> for Fault {
+    fn from(rejection: Rejection) -> Self {
+        rejection.0.map_or_else(Self::Local, Self::Link)
+    }
+}
 
 impl Rejection {
     /// The body is unwanted, which is no failure. It is always NULL, with the reason `filtered`,
@@ -152,12 +182,12 @@ impl Rejection {
     /// Like those, with a more exact reason.
     pub fn because(reason: Reason, detail: impl Display) -> Self {
         // The error column has a line for each element.
-        Self(Fault::link(reason, detail.to_string().replace(['\n', '\r'], " ")))
+        Self(Ok(LinkError::new(reason, detail.to_string().replace(['\n', '\r'], " "))))
     }
 
     /// This machine is at fault, so the job fails and nothing becomes NULL.
     pub fn local(cause: impl Into<BoxError>) -> Self {
-        Self(LocalFault::new("transform the body", cause, "Fix the cause and run again").into())
+        Self(Err(LocalFault::new("transform the body", cause, "Fix the cause and run again")))
     }
 }
 
@@ -168,6 +198,30 @@ pub struct Call {
     rows: Arc<RecordBatch>,
     row: usize,
     position: usize,
+}
+
+impl Call {
+    /// Transforms bytes that were not fetched, on this thread and with no limit on memory. Gives the
+    /// bytes to store and the columns' values, or why the element is NULL.
+    pub fn run(&self, bytes: Bytes) -> Result<Result<(Bytes, Values), LinkError>, LocalFault> {
+        let memory = WorkingMemory::new(0, Budget::new(0));
+        match self.apply(bytes.clone(), None, &memory.reservation()) {
+            Ok(output) => Ok(Ok((output.bytes.unwrap_or(bytes), output.values))),
+            Err(Rejection(Ok(error))) => Ok(Err(error)),
+            Err(Rejection(Err(fault))) => Err(fault),
+        }
+    }
+
+    pub(super) fn apply(
+        &self,
+        bytes: Bytes,
+        content_type: Option<&str>,
+        memory: &Reservation,
+    ) -> Result<Transformed, Rejection> {
+        let input = TransformInput { bytes, content_type, call: self, memory };
+        let applied = catch_unwind(AssertUnwindSafe(|| self.transform.apply(&input)));
+        applied.unwrap_or_else(|_| Err(Rejection::failed("the transform panicked")))
+    }
 }
 
 /// A transform as one BLOB column uses it.

@@ -1,6 +1,5 @@
 //! The threads that run transforms.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::Sender;
@@ -8,9 +7,9 @@ use tokio::sync::oneshot;
 
 use super::backlog::Backlog;
 use super::budget::Budget;
-use super::error::{Fault, LocalFault, Reason};
+use super::error::{Fault, LocalFault};
 use super::stage::Staged;
-use super::transform::{Call, TransformInput};
+use super::transform::Call;
 use super::working_memory::WorkingMemory;
 use blobflow_runtime::lock;
 
@@ -68,11 +67,8 @@ impl TransformPool {
 fn apply(call: &Call, mut body: Staged, memory: &WorkingMemory) -> Result<Staged, Fault> {
     let memory = &memory.reservation();
     memory.resize(body.len());
-    let input =
-        TransformInput { bytes: body.read()?, content_type: body.content_type(), call, memory };
-    match catch_unwind(AssertUnwindSafe(|| call.transform.apply(&input))) {
-        Ok(Ok(output)) => Ok(body.replace(output.bytes, output.values).map(|()| body)?),
-        Ok(Err(rejection)) => body.release().map_err(Fault::from).and(Err(rejection.0)),
-        Err(_) => Err(Fault::link(Reason::Transform, "the transform panicked")),
+    match call.apply(body.read()?, body.content_type(), memory) {
+        Ok(output) => Ok(body.replace(output.bytes, output.values).map(|()| body)?),
+        Err(rejection) => body.release().map_err(Fault::from).and(Err(rejection.into())),
     }
 }

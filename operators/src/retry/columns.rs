@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicI64;
 
 use arrow_schema::{Field, Schema};
-use blobflow_blob::{HASH_OPTION, Layout, SOURCE_OPTION, SideColumn, arrays};
+use blobflow_blob::{HASH_OPTION, Layout, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{ColumnReader, ColumnTransform, Fetcher, Reason};
 use blobflow_table::{ReadError, Scan};
@@ -57,10 +57,12 @@ impl Plan {
         let pairs = sources(&retry, &whole)?;
         let mut names = definition.partition_keys().to_vec();
         let transform_of = |blob: &str| {
-            retry.transforms.iter().rfind(|it| column::is_same(&it.0, blob)).map(|it| &it.1)
+            let given = retry.transforms.iter().rfind(|it| column::is_same(&it.0, blob));
+            let recipe = definition.options().get(&format!("{TRANSFORM_OPTION}{blob}"));
+            given.map(|it| it.1.clone()).or_else(|| (retry.rebuild)(recipe?))
         };
         for (blob, _) in &pairs {
-            check_recipe(definition, blob, transform_of(blob))?;
+            check_recipe(definition, blob, transform_of(blob).as_ref())?;
             let field = column::find(schema, blob)?.1;
             names.extend(side_columns(schema, field).into_iter().map(|it| it.1));
             for own in transform_of(blob).iter().flat_map(|it| it.fields(field)) {
@@ -109,7 +111,7 @@ impl Plan {
                 let all = own.chain(given.reads()).map(|name| Ok(place(&spelled(schema, &name)?)));
                 let mut places = all.collect::<Result<Vec<_>, ColumnError>>()?;
                 places.truncate(given.columns().len());
-                transform = Some((given.clone(), places));
+                transform = Some((given, places));
             }
             targets.push(Target {
                 name: name.clone(),

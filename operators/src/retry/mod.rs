@@ -52,7 +52,11 @@ pub struct Retry {
     hashes: Vec<(Option<String>, String)>,
     /// Pairs of a BLOB column and its transform.
     transforms: Vec<(String, ColumnTransform)>,
+    rebuild: Box<Rebuild>,
 }
+
+/// Makes a transform from its recipe.
+type Rebuild = dyn Fn(&str) -> Option<ColumnTransform> + Send + Sync;
 
 impl Retry {
     /// Retries the NULLs of every BLOB column whose URL column the table records.
@@ -60,7 +64,7 @@ impl Retry {
     /// The guards that the table records, such as `public_only`, apply unless `fetcher` sets them.
     ///
     /// NULLs that a rule caused are left alone unless [`Retry::reason`] names them: `refused`,
-    /// `opted_out`, `robots_txt`, `filtered`, and `hash_mismatch` if the hash column is unknown.
+    /// `opted_out`, `robots_txt`, every [filter](Reason::is_filter), and `hash_mismatch` if the hash column is unknown.
     pub fn new(table: Table, fetcher: Fetcher) -> Self {
         Self {
             table,
@@ -69,6 +73,7 @@ impl Retry {
             sources: Vec::new(),
             hashes: Vec::new(),
             transforms: Vec::new(),
+            rebuild: Box::new(|_| None),
         }
     }
 
@@ -95,6 +100,16 @@ impl Retry {
     /// the table records another recipe for that column, or none.
     pub fn transform(mut self, target: impl Into<String>, transform: impl Transform) -> Self {
         self.transforms.push((target.into(), ColumnTransform::new(transform)));
+        self
+    }
+
+    /// Makes the transform for any other column from the recipe that the table records. `rebuild`
+    /// gives `None` for a recipe that it does not know, and the retry is then refused.
+    pub fn rebuild_transforms<T: Transform>(
+        mut self,
+        rebuild: impl Fn(&str) -> Option<T> + Send + Sync + 'static,
+    ) -> Self {
+        self.rebuild = Box::new(move |recipe| rebuild(recipe).map(ColumnTransform::new));
         self
     }
 

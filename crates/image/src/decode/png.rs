@@ -1,0 +1,76 @@
+//! PNG of every depth, reduced to 8 bits.
+
+use std::cell::Cell;
+use std::io::{self, Read, Write};
+
+use flate2::read::ZlibDecoder;
+use lodepng::{ColorType, Decoder, DecompressSettings};
+
+use super::{Opened, Problem, without_prefix};
+use crate::layout::Size;
+use crate::pixels::{Color, Pixels};
+
+const LARGEST_PROFILE: u64 = 4 << 20;
+
+thread_local! {
+    /// The limit for `inflate`, which lodepng calls with no argument of ours.
+    static MOST_INFLATED: Cell<u64> = const { Cell::new(0) };
+}
+
+pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
+    let mut decoder = Decoder::new();
+    decoder.read_text_chunks(false);
+    decoder.remember_unknown_chunks(false);
+    decoder.set_custom_zlib(Some(inflate), std::ptr::null());
+    // The header alone, since `inspect` is stricter than a browser about later chunks.
+    let (width, height) = decoder.inspect(bytes.get(..33).unwrap_or(bytes))?;
+    let (size, stored) = (Size::new(width, height), &decoder.info_png().color);
+    let (color, layout) = match stored.is_greyscale_type() {
+        _ if stored.is_alpha_type() || chunk(bytes, b"tRNS").is_some() => {
+            (Color::Rgba, ColorType::RGBA)
+        }
+        true => (Color::Grey, ColorType::GREY),
+        false => (Color::Rgb, ColorType::RGB),
+    };
+    let stored_bytes = stored.bpp().div_ceil(8) as usize;
+    let decode = move || {
+        // Each row starts with a filter byte, and interlacing nearly doubles the rows.
+        MOST_INFLATED.set((size.area() * stored_bytes + 2 * height + 8) as u64);
+        decoder.info_raw_mut().colortype = layout;
+        Ok(Pixels { size, color, data: decoder.decode(bytes)?.bytes().to_vec() })
+    };
+    Ok(Opened {
+        profile: chunk(bytes, b"iCCP").and_then(profile),
+        exif: chunk(bytes, b"eXIf").map(|exif| without_prefix(exif).into()),
+        ..Opened::new(size, stored_bytes + 2 * color.channels(), decode)
+    })
+}
+
+/// lodepng's own has no limit, so a file that claims few pixels could fill the memory.
+fn inflate(from: &[u8], to: &mut dyn Write, _: &DecompressSettings) -> Result<(), lodepng::Error> {
+    const BROKEN_STREAM: u32 = 23;
+    let copied = io::copy(&mut ZlibDecoder::new(from).take(MOST_INFLATED.get()), to);
+    copied.map(drop).map_err(|_| lodepng::Error::new(BROKEN_STREAM))
+}
+
+/// The data of the first chunk with this name. A chunk is a length, a name, the data and a CRC.
+fn chunk<'a>(file: &'a [u8], name: &[u8; 4]) -> Option<&'a [u8]> {
+    let mut rest = file.get(8..)?;
+    loop {
+        let (length, after) = rest.split_first_chunk()?;
+        let (found, after) = after.split_first_chunk()?;
+        let (data, after) = after.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+        if found == name {
+            return Some(data);
+        }
+        rest = after.get(4..)?;
+    }
+}
+
+/// The chunk holds a name, a zero, the number of the compression method, and then the profile.
+fn profile(chunk: &[u8]) -> Option<Vec<u8>> {
+    let compressed = chunk.get(chunk.iter().position(|byte| *byte == 0)? + 2..)?;
+    let mut profile = Vec::new();
+    ZlibDecoder::new(compressed).take(LARGEST_PROFILE).read_to_end(&mut profile).ok()?;
+    Some(profile)
+}

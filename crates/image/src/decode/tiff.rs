@@ -1,0 +1,94 @@
+//! The first page of a TIFF with unsigned samples of up to 16 bits.
+
+use std::io::Cursor;
+
+use tiff::ColorType;
+use tiff::decoder::{Decoder, DecodingResult, Limits};
+use tiff::tags::Tag;
+
+use super::{Opened, Problem};
+use crate::layout::Size;
+use crate::pixels::{Color, Pixels};
+
+/// The values of the tag `ExtraSamples` for alpha that is, and is not, multiplied into the colours.
+const PREMULTIPLIED_ALPHA: u16 = 1;
+const STRAIGHT_ALPHA: u16 = 2;
+
+pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
+    let mut decoder = Decoder::new(Cursor::new(bytes))?;
+    let ((width, height), stored) = (decoder.dimensions()?, decoder.colortype()?);
+    let size = Size::new(width as usize, height as usize);
+    let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?;
+    let extra = extra.and_then(|all| all.first().copied());
+    let has_alpha = matches!(extra, Some(PREMULTIPLIED_ALPHA | STRAIGHT_ALPHA));
+    // Which of a pixel's samples goes into each channel.
+    let (color, picks): (_, &[usize]) = match stored {
+        ColorType::Multiband { .. } if has_alpha => (Color::Rgba, &[0, 0, 0, 1]),
+        ColorType::Gray(_) | ColorType::Multiband { .. } => (Color::Grey, &[0]),
+        ColorType::RGB(_) | ColorType::YCbCr(_) => (Color::Rgb, &[0, 1, 2]),
+        ColorType::RGBA(_) => (Color::Rgba, &[0, 1, 2, 3]),
+        ColorType::CMYK(_) => (Color::Cmyk, &[0, 1, 2, 3]),
+        _ => return Err(format!("{stored:?} is not supported").into()),
+    };
+    let (bits, samples) = (usize::from(stored.bit_depth()), usize::from(stored.num_samples()));
+    if ![1, 2, 4, 8, 16].contains(&bits) || samples > 8 {
+        return Err(format!("{stored:?} is not supported").into());
+    }
+    let stored_bytes = samples * bits.div_ceil(8);
+    let profile = decoder.get_tag_u8_vec(Tag::IccProfile).ok();
+    let decode = move || {
+        let mut limits = Limits::default();
+        limits.decoding_buffer_size = limits.decoding_buffer_size.max(size.area() * stored_bytes);
+        let mut pixels = Pixels::filled(size, color, 0);
+        read(decoder.with_limits(limits), (bits, samples), picks, &mut pixels)?;
+        if matches!(stored, ColorType::YCbCr(_)) {
+            pixels.data.as_chunks_mut().0.iter_mut().for_each(ycbcr_to_rgb);
+        } else if color == Color::Rgba && extra == Some(PREMULTIPLIED_ALPHA) {
+            pixels.data.as_chunks_mut().0.iter_mut().for_each(divide_by_alpha);
+        }
+        Ok(pixels)
+    };
+    let opened = Opened::new(size, stored_bytes + 2 * color.channels(), decode);
+    Ok(Opened { profile, exif: Some(bytes.into()), ..opened })
+}
+
+/// Fills `pixels` from samples that are interleaved, or that lie in a plane for each channel.
+fn read(
+    mut decoder: Decoder<Cursor<&[u8]>>,
+    (bits, samples): (usize, usize),
+    picks: &[usize],
+    pixels: &mut Pixels,
+) -> Result<(), Problem> {
+    let mut result = DecodingResult::U8(Vec::new());
+    let layout = decoder.read_image_to_buffer(&mut result)?;
+    let (bytes, bits) = match result {
+        DecodingResult::U8(bytes) => (bytes, bits),
+        DecodingResult::U16(words) => (words.into_iter().map(|it| (it >> 8) as u8).collect(), 8),
+        _ => return Err("signed and floating-point samples are not supported".into()),
+    };
+    let (plane_bytes, is_planar) = (bytes.len() / layout.planes, layout.planes > 1);
+    let (stride, row_bytes) = (plane_bytes / pixels.size.height, pixels.row_bytes());
+    let largest = u8::MAX >> (8 - bits);
+    for (y, row) in pixels.data.chunks_exact_mut(row_bytes).enumerate() {
+        for (x, pixel) in row.chunks_exact_mut(picks.len()).enumerate() {
+            for (value, pick) in pixel.iter_mut().zip(picks) {
+                let (plane, nth) = if is_planar { (*pick, x) } else { (0, x * samples + pick) };
+                let byte = bytes.get(plane * plane_bytes + y * stride + nth * bits / 8);
+                let sample = byte.ok_or("it lacks samples")? >> (8 - bits - nth * bits % 8);
+                *value = (sample & largest) * (u8::MAX / largest);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn ycbcr_to_rgb(pixel: &mut [u8; 3]) {
+    let [y, cb, cr] = pixel.map(f32::from);
+    let (cb, cr) = (cb - 128.0, cr - 128.0);
+    *pixel = [1.402 * cr, -0.344 * cb - 0.714 * cr, 1.772 * cb].map(|it| (y + it + 0.5) as u8);
+}
+
+fn divide_by_alpha([colors @ .., alpha]: &mut [u8; 4]) {
+    let divide = |color: u8| (u32::from(color) * 255 / u32::from(*alpha).max(1)).min(255) as u8;
+    *colors = colors.map(divide);
+}

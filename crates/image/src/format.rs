@@ -1,0 +1,41 @@
+//! Tells an image's format by its first bytes.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    Jpeg,
+    Png,
+    Webp,
+    Gif,
+    Bmp,
+    Tiff,
+}
+
+impl Format {
+    /// The error says what the bytes are instead.
+    pub fn of(bytes: &[u8]) -> Result<Self, String> {
+        Ok(match bytes {
+            [0xff, 0xd8, 0xff, ..] => Self::Jpeg,
+            [0x89, b'P', b'N', b'G', ..] => Self::Png,
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Self::Webp,
+            [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Self::Gif,
+            [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => Self::Tiff,
+            _ if zune_bmp::probe_bmp(bytes) => Self::Bmp,
+            [] => return Err("the body is empty".into()),
+            _ => {
+                let kind = infer::get(bytes).map_or("of an unknown type", |it| it.mime_type());
+                return Err(format!("the body is {kind}, not JPEG, PNG, WebP, GIF, BMP or TIFF"));
+            }
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Jpeg => "jpeg",
+            Self::Png => "png",
+            Self::Webp => "webp",
+            Self::Gif => "gif",
+            Self::Bmp => "bmp",
+            Self::Tiff => "tiff",
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! One image's steps: read the header, filter, decode, resize, blur, turn, pad and encode.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use blobflow_fetch::{Reason, Rejection};
+
+use crate::decode::{self, Opened, Problem};
+use crate::format::Format;
+use crate::layout::{Layout, Rect, Size};
+use crate::orientation::Orientation;
+use crate::pixels::Pixels;
+use crate::recipe::{Encode, Recipe};
+use crate::resize::resize;
+use crate::{blur, color, encode, exif_json, phash};
+
+/// Decoding at a reduced scale is coarser than resizing, so it leaves at least this factor to that.
+const LEFT_TO_RESIZE: f64 = 1.5;
+
+/// What to store. The sizes are as a viewer shows the image.
+pub(crate) struct Processed {
+    /// `None` keeps the bytes as served.
+    pub bytes: Option<Vec<u8>>,
+    pub format: Format,
+    pub size: Size,
+    pub original_size: Size,
+    pub exif: Option<String>,
+    pub phash: Option<u64>,
+}
+
+/// `reserve` is told the working memory before any pixel is decoded, and may wait for it.
+pub(crate) fn run(
+    recipe: &Recipe,
+    bytes: &[u8],
+    boxes: &[Rect],
+    reserve: impl FnOnce(u64),
+) -> Result<Processed, Rejection> {
+    let format = Format::of(bytes).map_err(|what| Rejection::because(Reason::NotImage, what))?;
+    let Opened { size, profile, exif, memory, can_shrink, decode } =
+        decoding(format, || decode::open(format, bytes))?;
+    let orientation = exif.as_deref().map(Orientation::in_exif).unwrap_or_default();
+    filter(recipe, orientation.shown(size))?;
+
+    let layout = match recipe.resize {
+        Some((side, mode)) => Layout::fit(size, side as usize, mode, recipe.upscale),
+        None => Layout::whole(size),
+    };
+    check_pixels(recipe, "resized, it would be", orientation.shown(layout.padded))?;
+    let is_changed = layout != Layout::whole(size) || !boxes.is_empty();
+    let output = output_format(recipe.encode, format, is_changed);
+
+    let for_output = output.map(|_| layout.reduction(size));
+    let for_hash = recipe.phash.then(|| size.shorter() as f64 / (2 * phash::SIDE) as f64);
+    let reduction = for_output.into_iter().chain(for_hash).fold(f64::INFINITY, f64::min);
+    let fits = |shrink: &usize| can_shrink && *shrink as f64 * LEFT_TO_RESIZE <= reduction;
+    let shrink = [8, 4, 2].into_iter().find(fits).unwrap_or(1);
+    // The output exists up to three times over while it is turned, padded and encoded.
+    let per_output_pixel = 12 + if boxes.is_empty() { 0 } else { blur::BYTES_PER_PIXEL };
+    let output_memory = output.map_or(0, |_| layout.padded.area() * per_output_pixel);
+    reserve((memory.fixed + memory.at_full_scale / shrink.pow(2) + output_memory) as u64);
+
+    let pixels = decoding(format, || decode(shrink))?;
+    let source = Source { size, shrink, profile: profile.as_deref(), orientation };
+    let phash = recipe.phash.then(|| source.phash(&pixels)).transpose();
+    let phash = phash.map_err(|error| Rejection::failed(format!("cannot hash it: {error}")))?;
+    let write = |output: Format| {
+        let rendered = source.render(pixels, layout, boxes);
+        let encoded = rendered.and_then(|pixels| encode::encode(pixels, output, recipe.quality));
+        encoded.map_err(|it| Rejection::failed(format!("cannot write {}: {it}", output.name())))
+    };
+    Ok(Processed {
+        bytes: output.map(write).transpose()?,
+        format: output.unwrap_or(format),
+        size: orientation.shown(layout.padded),
+        original_size: orientation.shown(size),
+        exif: exif.filter(|_| recipe.exif).and_then(|exif| exif_json::to_json(&exif)),
+        phash,
+    })
+}
+
+/// Makes a decoder's error or panic a `bad_image`.
+fn decoding<T>(format: Format, step: impl FnOnce() -> Result<T, Problem>) -> Result<T, Rejection> {
+    let result = catch_unwind(AssertUnwindSafe(step));
+    result.unwrap_or_else(|_| Err("the decoder panicked".into())).map_err(|problem| {
+        Rejection::because(Reason::BadImage, format!("cannot decode {}: {problem}", format.name()))
+    })
+}
+
+fn filter(recipe: &Recipe, size: Size) -> Result<(), Rejection> {
+    check_pixels(recipe, "it is", size)?;
+    let (Size { width, height }, ratio) = (size, size.longer() as f64 / size.shorter() as f64);
+    if let Some(least) = recipe.min_side.filter(|least| size.shorter() < *least as usize) {
+        let detail = format!("it is {width} by {height}, with a side below {least}");
+        return Err(Rejection::because(Reason::TooSmall, detail));
+    }
+    if let Some(most) = recipe.max_aspect_ratio.filter(|most| ratio > *most) {
+        let detail = format!("it is {width} by {height}, a ratio above {most}");
+        return Err(Rejection::because(Reason::AspectRatio, detail));
+    }
+    Ok(())
+}
+
+fn check_pixels(recipe: &Recipe, subject: &str, size: Size) -> Result<(), Rejection> {
+    let (Size { width, height }, most) = (size, recipe.max_pixels);
+    if size.area() as u64 > most {
+        let detail = format!("{subject} {width} by {height}, more than {most} pixels");
+        return Err(Rejection::because(Reason::TooManyPixels, detail));
+    }
+    Ok(())
+}
+
+/// `None` keeps the bytes as served.
+fn output_format(encode: Option<Encode>, input: Format, is_changed: bool) -> Option<Format> {
+    Some(match encode {
+        None | Some(Encode::Same) if !is_changed => return None,
+        None | Some(Encode::Jpeg) => Format::Jpeg,
+        Some(Encode::Webp) => Format::Webp,
+        Some(Encode::Same) if matches!(input, Format::Jpeg | Format::Webp) => input,
+        Some(Encode::Png | Encode::Same) => Format::Png,
+    })
+}
+
+/// How to interpret the decoded pixels.
+struct Source<'a> {
+    /// As stored, at full scale.
+    size: Size,
+    shrink: usize,
+    profile: Option<&'a [u8]>,
+    orientation: Orientation,
+}
+
+impl Source<'_> {
+    /// Resizing comes first, so that every later step handles few pixels.
+    fn render(&self, decoded: Pixels, layout: Layout, boxes: &[Rect]) -> Result<Pixels, Problem> {
+        let scaled = match layout.kept == Rect::WHOLE && layout.scaled == self.size {
+            true => decoded,
+            false => self.resize(&decoded, layout)?,
+        };
+        let mut pixels = color::to_srgb(scaled, self.profile);
+        if !boxes.is_empty() {
+            // Detectors differ on whether they obey the orientation, so blur both places.
+            let as_shown = boxes.iter().filter(|_| !self.orientation.is_upright());
+            let all = boxes.iter().copied().chain(as_shown.map(|it| self.orientation.stored(*it)));
+            blur::blur(&mut pixels, &all.map(|it| it.within(layout.kept)).collect::<Vec<_>>());
+        }
+        Ok(self.orientation.turn_upright(pixels).padded(self.orientation.shown(layout.padded)))
+    }
+
+    fn phash(&self, decoded: &Pixels) -> Result<u64, Problem> {
+        let thumbnail = self.resize(decoded, Layout::whole(Size::square(phash::SIDE)))?;
+        let thumbnail = self.orientation.turn_upright(color::to_srgb(thumbnail, self.profile));
+        Ok(phash::phash(&thumbnail.on_white()))
+    }
+
+    fn resize(&self, decoded: &Pixels, layout: Layout) -> Result<Pixels, Problem> {
+        // A reduced size is rounded up, so the last row and column are only partly in the image.
+        let used = |full: usize, reduced: usize| full as f64 / (reduced * self.shrink) as f64;
+        let x = used(self.size.width, decoded.size.width);
+        let y = used(self.size.height, decoded.size.height);
+        resize(decoded, layout.kept.scaled(x, y), layout.scaled)
+    }
+}

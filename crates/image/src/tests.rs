@@ -1,0 +1,273 @@
+//! Runs the pipeline on images that the tests make.
+
+use std::io::Cursor;
+
+use crate::format::Format;
+use crate::layout::{Rect, Size};
+use crate::pipeline::{self, Processed};
+use crate::pixels::{Color, Pixels};
+use crate::recipe::{Encode, Recipe, ResizeMode};
+use crate::{decode, encode};
+
+fn drawn<const N: usize>(
+    size: Size,
+    color: Color,
+    pixel: impl Fn(usize, usize) -> [u8; N],
+) -> Pixels {
+    let data = (0..size.area()).flat_map(|at| pixel(at % size.width, at / size.width)).collect();
+    Pixels { size, color, data }
+}
+
+/// Red grows to the right, and green downwards.
+fn ramps(width: usize, height: usize) -> Pixels {
+    let pixel = |x, y| [(x * 255 / width) as u8, (y * 255 / height) as u8, 90];
+    drawn(Size::new(width, height), Color::Rgb, pixel)
+}
+
+fn file(pixels: &Pixels, format: Format) -> Vec<u8> {
+    let Size { width, height } = pixels.size;
+    let mut bytes = Vec::new();
+    match format {
+        Format::Tiff => {
+            use tiff::encoder::{TiffEncoder, colortype::RGB16};
+            let samples: Vec<_> = pixels.data.iter().map(|it| u16::from(*it) * 257).collect();
+            let mut encoder = TiffEncoder::new(Cursor::new(&mut bytes)).unwrap();
+            encoder.write_image::<RGB16>(width as _, height as _, &samples).unwrap();
+        }
+        Format::Bmp => {
+            let header =
+                [0, 0, 54, 40, width as u32, height as u32, 24 << 16 | 1, 0, 0, 0, 0, 0, 0];
+            bytes
+                .extend(b"BM".iter().copied().chain(header.into_iter().flat_map(u32::to_le_bytes)));
+            let rows = pixels.data.rchunks(pixels.row_bytes());
+            bytes.extend(rows.flat_map(|row| row.chunks(3)).flat_map(|it| [it[2], it[1], it[0]]));
+        }
+        _ => bytes = encode::encode(pixels.clone(), format, 95).unwrap(),
+    }
+    bytes
+}
+
+/// A JPEG with this segment after its first marker.
+fn with_segment(jpeg: &[u8], marker: u8, data: &[u8]) -> Vec<u8> {
+    let length = (data.len() as u16 + 2).to_be_bytes();
+    [&jpeg[..2], &[0xff, marker], &length, data, &jpeg[2..]].concat()
+}
+
+fn oriented(jpeg: &[u8], tag: u8) -> Vec<u8> {
+    let exif = b"Exif\0\0II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0";
+    with_segment(jpeg, 0xe1, &[&exif[..], &[tag, 0, 0, 0, 0, 0, 0, 0]].concat())
+}
+
+fn resizing(side: u32, mode: ResizeMode) -> Recipe {
+    Recipe { resize: Some((side, mode)), ..Recipe::default() }
+}
+
+fn encoding(encode: Encode) -> Recipe {
+    Recipe { encode: Some(encode), ..Recipe::default() }
+}
+
+fn run(recipe: &Recipe, bytes: &[u8], boxes: &[Rect]) -> Result<Processed, String> {
+    let recipe = recipe.clone().checked().unwrap();
+    pipeline::run(&recipe, bytes, boxes, drop).map_err(|rejection| format!("{rejection:?}"))
+}
+
+fn stored(recipe: &Recipe, bytes: &[u8], boxes: &[Rect]) -> Pixels {
+    let Processed { bytes, format, size, .. } = run(recipe, bytes, boxes).unwrap();
+    let bytes = bytes.unwrap();
+    assert_eq!(Format::of(&bytes), Ok(format));
+    let opened = decode::open(format, &bytes).unwrap();
+    assert_eq!((opened.size, opened.exif, opened.profile), (size, None, None));
+    (opened.decode)(1).unwrap()
+}
+
+#[track_caller]
+fn assert_rejected(recipe: &Recipe, bytes: &[u8], reason: &str) {
+    let rejection = run(recipe, bytes, &[]).err().unwrap_or_default();
+    assert!(rejection.contains(reason), "wanted {reason}, got {rejection:?}");
+}
+
+fn difference(a: &Pixels, b: &Pixels) -> f64 {
+    assert_eq!((a.size, a.color), (b.size, b.color));
+    let sum: f64 = a.data.iter().zip(&b.data).map(|(a, b)| f64::from(a.abs_diff(*b))).sum();
+    sum / a.data.len() as f64
+}
+
+#[test]
+fn each_mode_keeps_the_right_part_at_the_right_size() {
+    let wide = |x: usize, y: usize| [(64 + x * 128 / 60) as u8, (y * 255 / 60) as u8, 90];
+    let cases = [
+        (ResizeMode::Shortest, ramps(120, 60)),
+        (ResizeMode::Longest, ramps(60, 30)),
+        (ResizeMode::Crop, drawn(Size::square(60), Color::Rgb, wide)),
+        (ResizeMode::Pad, ramps(60, 30).padded(Size::square(60))),
+    ];
+    // These sizes reach each scale of JPEG decoding, and none is a whole number of blocks.
+    for height in [61, 125, 199, 403, 739] {
+        let jpeg = file(&ramps(2 * height, height), Format::Jpeg);
+        for (mode, wanted) in &cases {
+            let found = stored(&resizing(60, *mode), &jpeg, &[]);
+            assert!(difference(&found, wanted) < 4.0, "{mode:?} from {height}");
+        }
+    }
+}
+
+#[test]
+fn only_upscale_and_the_square_modes_enlarge() {
+    let png = file(&ramps(20, 10), Format::Png);
+    let size = |recipe| run(&recipe, &png, &[]).unwrap().size;
+    assert_eq!(size(resizing(40, ResizeMode::Shortest)), Size::new(20, 10));
+    assert_eq!(
+        size(Recipe { upscale: true, ..resizing(40, ResizeMode::Longest) }),
+        Size::new(40, 20)
+    );
+    assert_eq!(size(resizing(40, ResizeMode::Crop)), Size::square(40));
+    assert_eq!(size(resizing(1, ResizeMode::Longest)), Size::square(1));
+    let huge = Recipe { upscale: true, ..resizing(16_000, ResizeMode::Shortest) };
+    assert_rejected(&huge, &png, "TooManyPixels");
+}
+
+#[test]
+fn each_orientation_is_turned_upright() {
+    let jpeg = file(&ramps(80, 40), Format::Jpeg);
+    // Whether the corner shown at the top left, and at the top right, is red and is green.
+    let corners = [0b00_10, 0b10_00, 0b11_01, 0b01_11, 0b00_01, 0b01_00, 0b11_10, 0b10_11];
+    for (tag, wanted) in (1..).zip(corners) {
+        let found = stored(&resizing(20, ResizeMode::Shortest), &oriented(&jpeg, tag), &[]);
+        assert_eq!(found.size, if tag < 5 { Size::new(40, 20) } else { Size::new(20, 40) });
+        let channels = [0, 1, found.row_bytes() - 3, found.row_bytes() - 2];
+        assert_eq!(channels.iter().fold(0, |bits, at| bits << 1 | found.data[*at] >> 7), wanted);
+    }
+}
+
+#[test]
+fn each_format_is_read_whole_or_refused() {
+    let picture = ramps(64, 48);
+    for format in [Format::Jpeg, Format::Png, Format::Webp, Format::Bmp, Format::Tiff] {
+        let bytes = file(&picture, format);
+        assert!(difference(&stored(&encoding(Encode::Png), &bytes, &[]), &picture) < 3.0);
+        let kept = run(&Recipe::default(), &[&bytes[..], b"\r\n<!-- -->"].concat(), &[]).unwrap();
+        assert_eq!((kept.bytes, kept.format), (None, format));
+        for percent in [30, 60, 90] {
+            assert_rejected(&Recipe::default(), &bytes[..bytes.len() * percent / 100], "BadImage");
+        }
+    }
+    for body in [&b""[..], b"<html>For sale</html>", b"BMW, one owner, low mileage"] {
+        assert_rejected(&Recipe::default(), body, "NotImage");
+    }
+}
+
+#[test]
+fn a_jpeg_may_have_stray_bytes_and_broken_metadata_but_not_a_hole() {
+    let jpeg = file(&ramps(64, 48), Format::Jpeg);
+    let recipe = Recipe { exif: true, ..resizing(32, ResizeMode::Shortest) };
+    let clean = run(&recipe, &jpeg, &[]).unwrap().bytes;
+    let profile = [&b"ICC_PROFILE\0\x01\x01"[..], &[7; 16], b"RGB ", &[7; 200]].concat();
+    for variant in [
+        [&jpeg[..20], b"junk", &jpeg[20..]].concat(),
+        with_segment(&jpeg, 0xe1, b"Exif\0\0II*\0\xff\xff\xff\xff"),
+        with_segment(&jpeg, 0xe2, &profile),
+    ] {
+        assert_eq!(run(&recipe, &variant, &[]).unwrap().bytes, clean);
+    }
+    assert_rejected(&recipe, &[&jpeg[..jpeg.len() - 200], &[0xff, 0xd9]].concat(), "cut short");
+}
+
+#[test]
+fn a_gifs_first_frame_lies_on_a_clear_screen() {
+    let mut bytes = Vec::new();
+    let mut encoder = gif::Encoder::new(&mut bytes, 3, 1, &[9, 8, 7, 0, 0, 0]).unwrap();
+    for index in [0, 1] {
+        let frame = gif::Frame::from_indexed_pixels(1, 1, [index], None);
+        encoder.write_frame(&gif::Frame { left: 1, ..frame }).unwrap();
+    }
+    drop(encoder);
+    let found = stored(&encoding(Encode::Png), &bytes, &[]);
+    assert_eq!(found.data, [0, 0, 0, 0, 9, 8, 7, 255, 0, 0, 0, 0]);
+}
+
+#[test]
+fn alpha_is_kept_except_in_jpeg_where_it_lies_on_white() {
+    let png = file(&drawn(Size::square(32), Color::Rgba, |_, _| [0, 0, 200, 128]), Format::Png);
+    let wanted = drawn(Size::square(16), Color::Rgb, |_, _| [127, 127, 227]);
+    let recipe = resizing(16, ResizeMode::Shortest);
+    assert!(difference(&stored(&recipe, &png, &[]), &wanted) < 2.0);
+    for encode in [Encode::Same, Encode::Webp] {
+        let found = stored(&Recipe { encode: Some(encode), ..recipe.clone() }, &png, &[]);
+        assert_eq!((found.color, found.data[3]), (Color::Rgba, 128));
+    }
+}
+
+#[test]
+fn a_colour_profile_is_applied() {
+    // A grey profile whose only tag is a tone curve of gamma 1.
+    let mut profile = vec![0; 160];
+    let tag = b"\0\0\0\x01kTRC\0\0\0\x90\0\0\0\x0ecurv\0\0\0\0\0\0\0\x01\x01\0";
+    for (at, part) in [(3, &[160][..]), (8, &[2]), (12, b"mntrGRAYXYZ "), (36, b"acsp"), (128, tag)]
+    {
+        profile[at..][..part.len()].copy_from_slice(part);
+    }
+    let jpeg = file(&Pixels::filled(Size::square(8), Color::Grey, 128), Format::Jpeg);
+    let jpeg = with_segment(&jpeg, 0xe2, &[&b"ICC_PROFILE\0\x01\x01"[..], &profile].concat());
+    assert!(stored(&encoding(Encode::Png), &jpeg, &[]).data[0].abs_diff(188) <= 1);
+}
+
+#[test]
+fn filters_and_memory_are_decided_before_any_pixel_is_decoded() {
+    let png = file(&ramps(90, 30), Format::Png);
+    let header = &png[..40];
+    assert_rejected(&Recipe { min_side: Some(31), ..Recipe::default() }, header, "TooSmall");
+    assert_rejected(&Recipe { max_aspect_ratio: Some(2.9), ..Recipe::default() }, header, "Aspect");
+    assert_rejected(&Recipe { max_pixels: 2699, ..Recipe::default() }, header, "TooManyPixels");
+    let (min_side, max_aspect_ratio) = (Some(30), Some(3.0));
+    let just = Recipe { min_side, max_aspect_ratio, max_pixels: 2700, ..Recipe::default() };
+    assert!(run(&just, &png, &[]).is_ok());
+    let mut reserved = 0;
+    assert!(pipeline::run(&just, header, &[], |bytes| reserved = bytes).is_err());
+    assert!(reserved >= 2700 * 3);
+}
+
+#[test]
+fn boxes_are_blurred_even_where_the_bytes_would_be_kept() {
+    let checks = drawn(Size::square(200), Color::Grey, |x, y| [((x + y) % 2 * 255) as u8]);
+    let (png, recipe) = (file(&checks, Format::Png), encoding(Encode::Same));
+    assert_eq!(run(&recipe, &png, &[]).unwrap().bytes, None);
+    let large = Rect { left: 0.0, top: 0.0, right: 0.5, bottom: 0.5 };
+    let small = Rect { left: 0.9, top: 0.1, right: 0.95, bottom: 0.15 };
+    let found = stored(&recipe, &png, &[large, small]);
+    for at in [0, 50 * 200 + 50, 25 * 200 + 185] {
+        assert!(found.data[at].abs_diff(128) < 5, "{at}");
+    }
+    assert_eq!(found.data[160 * 200..], checks.data[160 * 200..]);
+
+    let turned = oriented(&file(&checks, Format::Jpeg), 3);
+    let found = stored(&encoding(Encode::Png), &turned, &[large]);
+    let is_blurred = |(x, y): (usize, usize)| found.data[y * 200 + x].abs_diff(128) < 20;
+    assert_eq!([(20, 20), (180, 180), (180, 20)].map(is_blurred), [true, true, false]);
+}
+
+#[test]
+fn the_hash_survives_resizing_and_encoding_and_tells_pictures_apart() {
+    let waves = |side: usize, phase: f64| {
+        drawn(Size::square(side), Color::Grey, |x, y| {
+            let (x, y) = (x as f64 / side as f64, y as f64 / side as f64);
+            [(128.0 + 100.0 * (19.0 * x * x + 23.0 * y * y * y + 9.0 * x * y + phase).sin()) as u8]
+        })
+    };
+    let recipe = Recipe { phash: true, exif: true, ..Recipe::default() };
+    let hash = |pixels, format| run(&recipe, &file(&pixels, format), &[]).unwrap().phash.unwrap();
+    let original = hash(waves(800, 0.0), Format::Jpeg);
+    assert!((original ^ hash(waves(90, 0.0), Format::Png)).count_ones() <= 4);
+    assert!((original ^ hash(waves(90, 2.0), Format::Png)).count_ones() >= 16);
+
+    let jpeg = oriented(&file(&ramps(8, 8), Format::Jpeg), 6);
+    assert!(run(&recipe, &jpeg, &[]).unwrap().exif.unwrap().starts_with(r#"{"Orientation":"#));
+}
+
+#[test]
+fn a_recipes_text_is_stable() {
+    let text =
+        r#"images {"resize":[256,"pad"],"encode":"jpeg","quality":95,"max-pixels":180000000}"#;
+    assert_eq!(resizing(256, ResizeMode::Pad).checked().unwrap().to_text(), text);
+    assert_eq!(Recipe::from_text(text).unwrap().to_text(), text);
+    assert!(Recipe::from_text(&text.replace("encode", "sharpen")).is_err());
+}

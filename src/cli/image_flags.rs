@@ -1,0 +1,136 @@
+//! The flags that check, filter, resize and re-encode images.
+
+use std::sync::Arc;
+
+use blobflow::fetch::Transform;
+use clap::ValueEnum;
+
+use super::Exit;
+use super::table_flags::DetailFlag;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum ModeFlag {
+    Shortest,
+    Longest,
+    Crop,
+    Pad,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum EncodeFlag {
+    #[value(alias = "jpg")]
+    Jpeg,
+    Png,
+    Webp,
+    Same,
+}
+
+#[derive(Default, PartialEq, clap::Args)]
+#[command(next_help_heading = "Images")]
+pub(super) struct ImageFlags {
+    /// Each value must be an image that decodes whole. Adds its size and format as columns. The
+    /// flags below imply it. Repeatable [default: the only BLOB column]
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "")]
+    #[arg(value_name = "BLOB_COLUMN")]
+    images: Vec<String>,
+    /// Fit each image to this many pixels
+    #[arg(long, value_name = "N")]
+    resize: Option<u32>,
+    /// Bring the shortest or longest side down to N, or crop or pad to N by N [default: shortest]
+    #[arg(long, requires = "resize", value_name = "MODE")]
+    resize_mode: Option<ModeFlag>,
+    /// Also enlarge smaller images. crop and pad always do
+    #[arg(long, requires = "resize")]
+    upscale: bool,
+    /// The stored format. `same` keeps the bytes unless pixels change [default: jpeg with --resize
+    /// or a box to blur, else the bytes as served]
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    encode: Option<EncodeFlag>,
+    /// The quality of JPEG and WebP output [default: 95]
+    #[arg(long, value_name = "1-100")]
+    quality: Option<u8>,
+    /// Leave out originals with a side below this
+    #[arg(long, value_name = "N")]
+    min_side: Option<u32>,
+    /// Leave out originals whose longer side is more than this many times the shorter
+    #[arg(long, value_name = "RATIO")]
+    max_aspect_ratio: Option<f64>,
+    /// Leave out images with more pixels than this [default: 180000000]
+    #[arg(long, value_name = "N")]
+    max_pixels: Option<u64>,
+    /// Blur the boxes in this column. Each is xmin, ymin, xmax and ymax, from 0 to 1
+    #[arg(long, value_name = "COLUMN")]
+    blur_boxes: Option<String>,
+}
+
+/// Pairs of a BLOB column and its transform.
+type Transforms = Vec<(String, Arc<dyn Transform>)>;
+
+impl ImageFlags {
+    /// The transform for each image column among the job's BLOB `columns`. There is none if no
+    /// image flag is given.
+    pub(super) fn transforms(
+        &self,
+        columns: &[&str],
+        details: &[DetailFlag],
+    ) -> Result<Transforms, Exit> {
+        if *self == Self::default() && details.iter().all(|it| it.of_blob().is_some()) {
+            return Ok(Vec::new());
+        }
+        let transform = self.transform(details)?;
+        let pair = |column: &str| (column.to_owned(), transform.clone());
+        Ok(self.image_columns(columns)?.into_iter().map(pair).collect())
+    }
+
+    fn image_columns<'a>(&self, columns: &[&'a str]) -> Result<Vec<&'a str>, Exit> {
+        let names: Vec<_> =
+            self.images.iter().map(|it| it.trim()).filter(|it| !it.is_empty()).collect();
+        let refuse = |problem: &str| {
+            Exit::usage(format!("{problem}; the BLOB columns are {}", columns.join(", ")))
+        };
+        let find = |name: &str| {
+            let found = columns.iter().find(|it| it.to_lowercase() == name.to_lowercase());
+            found.copied().ok_or_else(|| refuse(&format!("--images={name} names no BLOB column")))
+        };
+        match columns {
+            _ if !names.is_empty() => names.into_iter().map(find).collect(),
+            [only] => Ok(vec![only]),
+            _ => Err(refuse("name each column of images with --images=COLUMN")),
+        }
+    }
+
+    #[cfg(feature = "image")]
+    fn transform(&self, details: &[DetailFlag]) -> Result<Arc<dyn Transform>, Exit> {
+        use blobflow::image::{Encode, Images, ImagesBuilder, ResizeMode};
+
+        let mode = match self.resize_mode {
+            Some(ModeFlag::Shortest) | None => ResizeMode::Shortest,
+            Some(ModeFlag::Longest) => ResizeMode::Longest,
+            Some(ModeFlag::Crop) => ResizeMode::Crop,
+            Some(ModeFlag::Pad) => ResizeMode::Pad,
+        };
+        let encode = self.encode.map(|flag| match flag {
+            EncodeFlag::Jpeg => Encode::Jpeg,
+            EncodeFlag::Png => Encode::Png,
+            EncodeFlag::Webp => Encode::Webp,
+            EncodeFlag::Same => Encode::Same,
+        });
+        let mut images = Images::builder()
+            .upscale(self.upscale)
+            .exif(details.contains(&DetailFlag::Exif))
+            .phash(details.contains(&DetailFlag::Phash));
+        images = self.resize.into_iter().fold(images, |images, size| images.resize(size, mode));
+        images = encode.into_iter().fold(images, ImagesBuilder::encode);
+        images = self.quality.into_iter().fold(images, ImagesBuilder::quality);
+        images = self.min_side.into_iter().fold(images, ImagesBuilder::min_side);
+        images = self.max_aspect_ratio.into_iter().fold(images, ImagesBuilder::max_aspect_ratio);
+        images = self.max_pixels.into_iter().fold(images, ImagesBuilder::max_pixels);
+        images = self.blur_boxes.iter().map(|it| it.trim()).fold(images, ImagesBuilder::blur_boxes);
+        Ok(Arc::new(images.build().map_err(Exit::usage)?))
+    }
+
+    #[cfg(not(feature = "image"))]
+    fn transform(&self, _: &[DetailFlag]) -> Result<Arc<dyn Transform>, Exit> {
+        Err(Exit::usage("this build has no image support; build it with the feature `image`"))
+    }
+}

@@ -1,0 +1,110 @@
+//! The image flags, from a list to a table. `blobflow-image` tests the pixels.
+
+use crate::support::{Cell, Scratch};
+
+/// A BMP of stripes. The width must be a multiple of four.
+fn bmp(width: u32, height: u32) -> Vec<u8> {
+    let header = [0, 0, 54, 40, width, height, 24 << 16 | 1, 0, 0, 0, 0, 0, 0];
+    let pixels = (0..width * height).flat_map(|at| [(at % 2 * 255) as u8; 3]);
+    b"BM"
+        .iter()
+        .copied()
+        .chain(header.into_iter().flat_map(u32::to_le_bytes))
+        .chain(pixels)
+        .collect()
+}
+
+/// Runs a command that may read the scratch folder's files.
+async fn run(scratch: &Scratch, arguments: &str, code: i32) -> String {
+    let arguments: Vec<_> = arguments.split(' ').chain(["--allow-files", "."]).collect();
+    scratch.run(&arguments, code).await.1
+}
+
+async fn reasons(scratch: &Scratch) -> Vec<String> {
+    let code = |cell: Cell| match cell {
+        Cell::Null => String::new(),
+        error => error.text().split(':').next().unwrap().to_owned(),
+    };
+    scratch.column("blob_error").await.into_iter().map(code).collect()
+}
+
+#[tokio::test]
+async fn a_retry_follows_the_recipe_and_another_recipe_is_refused() {
+    let (scratch, good) = (Scratch::new(), bmp(60, 40));
+    let bodies = [&good, &b"<html>"[..], &good[..500], &bmp(8, 8), &bmp(100, 10), &bmp(80, 80)];
+    let mut list = "id,url\n".to_owned();
+    for (id, body) in bodies.into_iter().enumerate() {
+        list += &format!("{id},{}\n", scratch.write(&format!("{id}.jpg"), body).display());
+    }
+    scratch.write("urls.csv", list);
+    let ingest = "ingest urls.csv --null-on-fetch-failure --min-side 10 --max-aspect-ratio 3 \
+                  --max-pixels 5000 --details size,phash --resize";
+    run(&scratch, &format!("{ingest} 20"), 0).await;
+    let filters = ["too_small", "aspect_ratio", "too_many_pixels"];
+    assert_eq!(reasons(&scratch).await, [["", "not_image", "bad_image"], filters].concat());
+
+    for id in [1, 2, 3] {
+        scratch.write(&format!("{id}.jpg"), &good);
+    }
+    run(&scratch, "retry", 0).await;
+    assert_eq!(reasons(&scratch).await, [[""; 3], filters].concat());
+    let rows = scratch.rows_by_id().await;
+    let facts = ["width", "height", "original_width", "original_height", "format"];
+    let facts = facts.map(|name| rows[1][&format!("blob_{name}")].text());
+    assert_eq!(facts, ["30", "20", "60", "40", "jpeg"]);
+    for name in ["blob", "blob_size", "blob_phash"] {
+        assert!(rows[0][name] == rows[1][name] && rows[0][name] != Cell::Null, "{name}");
+    }
+
+    let refusal = run(&scratch, &format!("{ingest} 21 --job other"), 1).await;
+    assert!(refusal.contains(r#""resize":[20,"shortest"]"#), "{refusal}");
+}
+
+#[tokio::test]
+async fn boxes_as_lists_or_text_are_blurred_and_a_malformed_one_fails_its_row() {
+    let cells = ["[[0.1,0.1,0.6,0.6]]", "[]", "null", "[[0.1,0.1,0.6]]", "[[4,4,20,20]]"];
+    for quote in ["", "\""] {
+        let scratch = Scratch::new();
+        let image = scratch.write("a.bmp", bmp(40, 40));
+        let line = |(id, boxes): (usize, &&str)| {
+            format!("{{\"id\":{id},\"url\":{image:?},\"faces\":{quote}{boxes}{quote}}}\n")
+        };
+        scratch.write("urls.jsonl", cells.iter().enumerate().map(line).collect::<String>());
+        run(&scratch, "ingest urls.jsonl --null-on-fetch-failure --blur-boxes faces", 0).await;
+        assert_eq!(reasons(&scratch).await, ["", "", "", "transform", "transform"]);
+        let formats = ["jpeg".into(), "bmp".into(), "bmp".into(), Cell::Null, Cell::Null];
+        assert_eq!(scratch.column("blob_format").await, formats);
+        assert_eq!(scratch.column("blob").await[1], Cell::Bytes(bmp(40, 40)));
+    }
+}
+
+#[tokio::test]
+async fn each_image_of_an_array_has_its_own_boxes_and_size() {
+    let scratch = Scratch::new();
+    let urls = [("a", bmp(40, 20)), ("b", bmp(4, 4)), ("c", bmp(12, 16))];
+    let urls = urls.map(|(name, bytes)| scratch.write(name, bytes));
+    let row = format!(r#"{{"id":0,"url":{urls:?},"faces":[[],[],[[0.0,0.0,0.5,0.5]]]}}"#);
+    scratch.write("urls.jsonl", row);
+    run(&scratch, "ingest urls.jsonl --min-side 8 --blur-boxes faces --encode same", 0).await;
+    let row = scratch.rows().await.remove(0);
+    assert_eq!(row["blob_width"], Cell::List(vec!["40".into(), Cell::Null, "12".into()]));
+    assert_eq!(row["blob_format"], Cell::List(vec!["bmp".into(), Cell::Null, "png".into()]));
+    assert!(row["blob_error"].text().starts_with("[1] too_small"));
+}
+
+#[tokio::test]
+async fn flags_that_cannot_work_are_refused_by_name() {
+    let scratch = Scratch::new();
+    scratch.write("urls.csv", "id,url,other\n");
+    for (flags, words) in [
+        ("--resize 0", "invalid --resize: it must be from 1"),
+        ("--quality 101", "invalid --quality"),
+        ("--max-aspect-ratio 0.5", "invalid --max-aspect-ratio"),
+        ("--resize-mode pad", "--resize <N>"),
+        ("--images=photo", "the BLOB columns are blob"),
+        ("--fetch url:a --fetch other:b --resize 9", "--images=COLUMN"),
+    ] {
+        let log = run(&scratch, &format!("ingest urls.csv {flags}"), 2).await;
+        assert!(log.contains(words), "{flags}: {log}");
+    }
+}
