@@ -51,11 +51,13 @@ impl Ingest {
     /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
     ///
     /// If the table exists, a row with a value that its column cannot hold is a bad record.
+    /// [`Files::skip_existing`] looks for its values in that table.
     pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
         let Self { mut files, sink, parallelism } = self;
         if let Some(columns) = sink.table_columns().await? {
             files = files.fit_to(columns);
         }
+        files = files.existing(sink.existing_values());
         // Read the schema on a detached thread: a pipe may never answer, and must not delay an
         // exit.
         let (reply, answer) = tokio::sync::oneshot::channel();
@@ -99,6 +101,10 @@ pub struct Summary {
     pub snapshot: Option<u64>,
     /// Records of the lists that were set aside.
     pub bad_records: u64,
+    /// Rows of the lists that were not chosen, by reason: `where`, `distinct` or `existing`.
+    pub left_out: BTreeMap<String, u64>,
+    /// BLOBs of a primary-key table that a failed fetch replaced with NULL.
+    pub replaced_by_null: u64,
 }
 
 impl Summary {
@@ -110,12 +116,15 @@ impl Summary {
             || counters.iter().filter_map(|(name, count)| Some((name.split_once('.')?, *count)));
         let sum =
             |wanted: &str| all().filter(|((_, name), _)| *name == wanted).map(|it| it.1).sum();
-        let mut nulls = BTreeMap::new();
-        for (reason, count) in all()
-            .filter_map(|((_, name), count)| Some((name.strip_prefix("committed.null.")?, count)))
-        {
-            *nulls.entry(reason.to_owned()).or_default() += count;
-        }
+        let by_reason = |prefix: &str| {
+            let mut counts = BTreeMap::new();
+            for ((_, name), count) in all() {
+                if let Some(reason) = name.strip_prefix(prefix) {
+                    *counts.entry(reason.to_owned()).or_default() += count;
+                }
+            }
+            counts
+        };
         // Nodes that read a table have a `snapshot` counter too, so take only those that commit.
         let commits = |node: &str| counters.contains_key(&format!("{node}.commit.conflicts"));
         let snapshots =
@@ -123,22 +132,37 @@ impl Summary {
         Self {
             rows: sum("committed.rows"),
             bytes: sum("committed.bytes"),
-            nulls,
+            nulls: by_reason("committed.null."),
             snapshot: snapshots.map(|it| it.1).max(),
             bad_records: sum("bad_records"),
+            left_out: by_reason("left_out."),
+            replaced_by_null: sum("committed.replaced_by_null"),
         }
     }
+}
+
+/// Writes the total, and below it a line for each reason, largest first.
+fn write_by_reason(
+    out: &mut fmt::Formatter,
+    title: &str,
+    counts: &BTreeMap<String, u64>,
+) -> fmt::Result {
+    writeln!(out, "{title:10}{}", counts.values().sum::<u64>())?;
+    let mut reasons: Vec<_> = counts.iter().collect();
+    reasons.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    reasons.into_iter().try_for_each(|(reason, count)| writeln!(out, "{:10}{count} {reason}", ""))
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         writeln!(out, "rows      {}", self.rows)?;
         writeln!(out, "bytes     {}", ByteSize(self.bytes))?;
-        writeln!(out, "NULLs     {}", self.nulls.values().sum::<u64>())?;
-        let mut reasons: Vec<_> = self.nulls.iter().collect();
-        reasons.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
-        for (reason, count) in reasons {
-            writeln!(out, "          {count} {reason}")?;
+        write_by_reason(out, "NULLs", &self.nulls)?;
+        if self.replaced_by_null > 0 {
+            writeln!(out, "replaced  {} BLOBs with NULL", self.replaced_by_null)?;
+        }
+        if !self.left_out.is_empty() {
+            write_by_reason(out, "left out", &self.left_out)?;
         }
         if self.bad_records > 0 {
             writeln!(out, "set aside {} bad records", self.bad_records)?;

@@ -47,9 +47,9 @@ pub(super) struct FetchFlags {
     /// Stop when more than this share of the last 1,000 fetches were fetch failures
     #[arg(long, default_value_t = 0.9, value_name = "SHARE")]
     max_failure_ratio: f64,
-    /// Memory for bodies that are not in the table yet
+    /// Memory for bodies not yet written. --distinct and --skip-existing take a quarter
     #[arg(long, default_value = "256MiB", value_name = "SIZE")]
-    memory: ByteSize,
+    pub memory: ByteSize,
     /// A larger body goes to a spill file
     #[arg(long, default_value = "1MiB", value_name = "SIZE")]
     spill_threshold: ByteSize,

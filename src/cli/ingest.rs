@@ -26,6 +26,8 @@ Examples:
   blobflow ingest 'lists/*.parquet' --fetch image_url:image --warehouse lake --table images \\
       --null-on-missing --null-on-fetch-failure
   blobflow ingest urls.csv --resize 256 --min-side 64 --warehouse lake --table thumbnails
+  blobflow ingest week-2.csv --where \"width >= 256\" --skip-existing url \\
+      --warehouse lake --table images
   blobflow ingest inbox --follow --partition-by day --partition-retention 7d \\
       --warehouse lake --table photos
 
@@ -66,7 +68,9 @@ fn parse_parallelism(text: &str) -> Result<usize, &'static str> {
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table) = (Instant::now(), flags.table.table()?);
-    let fetcher = flags.fetch.builder(&flags.table)?.build().map_err(Exit::usage)?;
+    let (value_memory, body_memory) = flags.input.split_memory(flags.fetch.memory.0);
+    let fetcher =
+        flags.fetch.builder(&flags.table)?.memory(body_memory).build().map_err(Exit::usage)?;
     let mut sink = flags.sink.sink(table.clone())?.fetcher(fetcher.clone());
     if flags.input.shard.is_some_and(|(_, count)| count > 1) && !flags.sink.primary_key.is_empty() {
         let reason = "shards split a list by position, which would put a key's rows out of order; \
@@ -78,7 +82,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     for (blob, transform) in flags.images.transforms(&blobs, &flags.sink.details)? {
         sink = sink.transform(blob, transform);
     }
-    let files = flags.input.files().storage(flags.table.storage()?);
+    let files = flags.input.files().memory(value_memory).storage(flags.table.storage()?);
     let mut files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
     let (shard, shards) = flags.input.shard.unwrap_or((0, 1));
     if flags.input.shard_by_host && shards > 1 {

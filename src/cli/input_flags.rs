@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use blobflow::source::{Files, Format};
+use blobflow::source::{Files, Format, RowFilter};
 
+const CHOOSING: &str = "Choosing rows and columns";
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -39,6 +40,22 @@ pub(super) struct InputFlags {
     /// Give all of a host's rows to one shard, so that its limits hold over all shards
     #[arg(long, requires = "shard")]
     pub shard_by_host: bool,
+
+    /// Keep only these columns, and those of the URLs
+    #[arg(long, value_delimiter = ',', value_name = "A,B", help_heading = CHOOSING)]
+    select: Vec<String>,
+    /// Keep the rows that match a SQL condition, such as "width >= 256 AND lang = 'en'"
+    #[arg(long = "where", value_name = "EXPR", help_heading = CHOOSING)]
+    filter: Option<RowFilter>,
+    /// Keep the first row of each value in this column
+    #[arg(long, value_name = "COLUMN", help_heading = CHOOSING)]
+    distinct: Option<String>,
+    /// Leave out the values of this column whose bytes are stored already
+    #[arg(long, value_name = "COLUMN", help_heading = CHOOSING)]
+    skip_existing: Option<String>,
+    /// End after this many rows, over all runs and shards. A higher limit goes on from there
+    #[arg(long, value_name = "N", help_heading = CHOOSING)]
+    limit: Option<u64>,
 }
 
 impl InputFlags {
@@ -48,11 +65,23 @@ impl InputFlags {
         if !self.columns.is_empty() {
             files = files.columns(self.columns.iter().map(|name| name.trim()));
         }
+        files = files.select(self.select.iter().filter(|name| !name.trim().is_empty()));
+        files = self.filter.iter().cloned().fold(files, Files::filter);
+        files = self.distinct.iter().fold(files, Files::distinct);
+        files = self.skip_existing.iter().fold(files, Files::skip_existing);
+        files = self.limit.into_iter().fold(files, Files::limit);
         files = self.format.into_iter().fold(files, Files::format);
         files = self.escape.into_iter().fold(files, Files::escape);
         files = self.bad_records.iter().fold(files, Files::bad_records);
         files = self.follow.then_some(FOLLOW_INTERVAL).into_iter().fold(files, Files::follow);
         self.shard.into_iter().fold(files, |files, (index, count)| files.shard(index, count))
+    }
+
+    /// Splits `--memory` into the part for [`Files::memory`] and the part for fetched bodies.
+    pub(super) fn split_memory(&self, total: u64) -> (u64, u64) {
+        let holds_values = self.distinct.is_some() || self.skip_existing.is_some();
+        let values = if holds_values { total / 4 } else { 0 };
+        (values, total - values)
     }
 
     /// Derives a job name from the input paths, whatever their order and the working directory.

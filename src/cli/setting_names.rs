@@ -7,7 +7,8 @@ use clap::CommandFactory;
 use super::Arguments;
 
 /// The settings whose flag has another name.
-const RENAMED: [(&str, &str); 3] = [
+const RENAMED: [(&str, &str); 4] = [
+    ("Files::filter", "where"),
     ("JobBuilder::name", "job"),
     ("JobBuilder::spill_root", "spill-dir"),
     ("Retention::unit", "partition-format"),

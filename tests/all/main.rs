@@ -1,5 +1,6 @@
 //! Fault injection and end-to-end tests, in one binary because each one is slow to link.
 
+mod choosing;
 mod command;
 mod engines;
 mod export;

@@ -25,6 +25,14 @@ pub(super) fn text_field(name: &str) -> Field {
     Field::new(name, DataType::Utf8, true)
 }
 
+/// A column's name without padding, or one made from its index if it has none.
+pub(super) fn tidy_name(index: usize, name: &str) -> String {
+    match trim(name) {
+        "" => format!("column_{}", index + 1),
+        name => name.to_owned(),
+    }
+}
+
 /// Trims a file's column names, spells the required ones as asked, and checks that they are there.
 pub(super) fn tidy(
     file: &str,
@@ -32,10 +40,7 @@ pub(super) fn tidy(
     settings: &Settings,
 ) -> Result<Vec<Field>, ListError> {
     let tidy_one = |(index, field): (usize, Field)| {
-        let name = match trim(field.name()) {
-            "" => format!("column_{}", index + 1),
-            name => name.to_owned(),
-        };
+        let name = tidy_name(index, field.name());
         field.with_name(name).with_nullable(true)
     };
     let mut fields: Vec<_> = fields.into_iter().enumerate().map(tidy_one).collect();
@@ -124,6 +129,11 @@ pub(super) fn into_schema(mut fields: Vec<Field>, settings: &Settings) -> Schema
         let wanted = || settings.wanted().map(text_field).collect();
         fields =
             tidy("", named, settings).ok().filter(|all| !all.is_empty()).unwrap_or_else(wanted);
+        for (_, name) in settings.choice.named_columns().filter(|_| settings.columns.is_empty()) {
+            if find(fields.iter(), name).is_none() {
+                fields.push(text_field(name));
+            }
+        }
     }
     let untyped = fields.iter_mut().filter(|field| field.data_type().is_null());
     untyped.for_each(|field| field.set_data_type(DataType::Utf8));

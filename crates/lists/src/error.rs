@@ -2,6 +2,8 @@
 
 use std::io;
 
+use blobflow_runtime::BoxError;
+
 use super::{COLUMN_LIMIT, SAMPLE_FILES};
 
 /// Why a list could not be read. Each message names the file and the way forward.
@@ -94,6 +96,31 @@ pub enum ListError {
     )]
     #[non_exhaustive]
     ShardChanged { was: String, now: String },
+    /// The job began with another choice of rows or columns.
+    #[error(
+        "this job began {was} and cannot resume {now}, which would mix two choices. Go on as it \
+         began, or set another `JobBuilder::name` to read all input again; \
+         `Files::skip_existing` then leaves out the rows that are stored"
+    )]
+    #[non_exhaustive]
+    ChoiceChanged { was: String, now: String },
+    /// The lists no longer hold the distinct values that the job has seen.
+    #[error(
+        "`Files::distinct` cannot resume without all lists that this job has read{}. Restore \
+         them, or set another `JobBuilder::name` and use `Files::skip_existing`",
+        .removed.as_ref().map(|file| format!(", such as {file}")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    DistinctValuesLost { removed: Option<String> },
+    /// The destination's values could not be read or compared.
+    #[error("cannot apply `Files::skip_existing`: {0}")]
+    Existing(BoxError),
+    /// The values that did not fit in memory could not be written or read.
+    #[error(
+        "cannot keep values in the spill directory: {0}; free space there, or set \
+         `JobBuilder::spill_root`"
+    )]
+    Spill(io::Error),
     /// The job has already read from standard input or a pipe.
     #[error(
         "{file} cannot resume, because it can be read only once. Set another `JobBuilder::name` to start \

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
@@ -12,6 +13,7 @@ use blobflow_runtime::{Cancelled, Counter, Source, TaskContext, TaskError};
 use futures::future::BoxFuture;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::choice::Choice;
 use super::host_shard::HostShard;
 use super::list::List;
 use super::list_file::{is_pipe, pipe_name};
@@ -19,7 +21,7 @@ use super::progress::ReadProgress;
 use super::reader::{Prepared, Reader, Step};
 use super::settings::Settings;
 use super::shard::Shard;
-use super::{FilesPosition, Format, ListError};
+use super::{ExistingValues, FilesPosition, Format, ListError, RowFilter};
 use blobflow_storage::Storage;
 
 /// Streams lists as Arrow batches of at most 1,024 rows, all with one schema.
@@ -35,6 +37,7 @@ use blobflow_storage::Storage;
 /// | `NODE.bytes_skipped` | How much of that earlier runs had read |
 /// | `NODE.rows` | Rows sent by this run |
 /// | `NODE.bad_records` | Records set aside by this run |
+/// | `NODE.left_out.REASON` | Rows that this run left out, for `where`, `distinct` or `existing` |
 ///
 /// ```
 /// use blobflow_lists::Files;
@@ -43,6 +46,7 @@ use blobflow_storage::Storage;
 /// ```
 pub struct Files {
     pub(super) settings: Settings,
+    /// The columns that are read, which may be more than those emitted.
     schema: Option<SchemaRef>,
     /// Pipes that [`Files::schema`] has begun to read.
     pipes: VecDeque<List>,
@@ -81,6 +85,7 @@ impl Files {
             shard: Shard::WHOLE,
             host_shard: None,
             storage: Storage::default(),
+            choice: Choice::default(),
         };
         let pipes = VecDeque::new();
         Self { settings, schema: None, pipes, opened_before: false, progress: None, run: None }
@@ -165,6 +170,72 @@ impl Files {
         self
     }
 
+    /// Emits only these columns, in this order, and after them any other [required](Self::require)
+    /// ones. Parquet reads no column that the settings do not name.
+    ///
+    /// ```
+    /// use blobflow_lists::Files;
+    ///
+    /// let lists = Files::new("laion/*.parquet").select(["url", "text"]);
+    /// let lists = lists.filter("similarity >= 0.3".parse()?).distinct("url").limit(1000);
+    /// # Ok::<(), blobflow_lists::FilterError>(())
+    /// ```
+    #[must_use]
+    pub fn select(mut self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.choice.select = columns.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Keeps only the rows that match. The filter may read columns that are not selected.
+    #[must_use]
+    pub fn filter(mut self, filter: RowFilter) -> Self {
+        self.settings.choice.filter = Some(filter);
+        self
+    }
+
+    /// Keeps the first matching row of each value in this column, and every row with NULL there.
+    ///
+    /// [Shards](Self::shard) then split the input by this value. A resumed job reads the finished
+    /// lists again for their values, so they must stay.
+    #[must_use]
+    pub fn distinct(mut self, column: impl Into<String>) -> Self {
+        self.settings.choice.distinct = Some(column.into());
+        self
+    }
+
+    /// Leaves out the rows whose value in this column the destination held when the job began.
+    ///
+    /// `Ingest` looks in its table. Other pipelines must call [`existing`](Self::existing).
+    #[must_use]
+    pub fn skip_existing(mut self, column: impl Into<String>) -> Self {
+        self.settings.choice.skip_existing = Some(column.into());
+        self
+    }
+
+    /// Where [`skip_existing`](Self::skip_existing) finds the destination's values. Without that
+    /// setting they are never read.
+    #[must_use]
+    pub fn existing(mut self, values: impl ExistingValues) -> Self {
+        self.settings.choice.existing = Some(Arc::new(values));
+        self
+    }
+
+    /// Ends after this many rows, counted over all runs of the job. Shards each take an even part.
+    /// A job that resumes with a higher limit, or none, goes on with the next row.
+    #[must_use]
+    pub fn limit(mut self, rows: u64) -> Self {
+        self.settings.choice.limit = Some(rows);
+        self
+    }
+
+    /// The memory for the values of [`distinct`](Self::distinct) and
+    /// [`skip_existing`](Self::skip_existing) together (64 MiB). More go to the spill directory.
+    #[must_use]
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.settings.choice.memory = bytes;
+        self
+    }
+
     /// Never ends, and looks for new files at this interval.
     ///
     /// A file counts as complete once it has been left alone for one interval. A writer that may
@@ -219,7 +290,7 @@ impl Files {
         self.settings.check()?;
         loop {
             if let Some(schema) = &self.schema {
-                return Ok(schema.clone());
+                return Ok(self.settings.emitted_schema(schema));
             }
             match Prepared::new(&self.settings, &CancellationToken::new())? {
                 Some(Prepared { schema, pipes }) => {
@@ -310,7 +381,8 @@ impl Source for Files {
             let step = unless_cancelled(step, &run.context)?;
             run.schedule(reader, if let Step::Idle(pause) = step { Some(pause) } else { None });
             match step {
-                Step::Rows(batch, name, entry) => {
+                Step::Rows(batch, name, entry, tally) => {
+                    run.progress.choice().tally = tally;
                     match entry {
                         Some(entry) => run.progress.set(name, entry),
                         None => run.progress.set_pipe(name),
@@ -322,7 +394,11 @@ impl Source for Files {
                 }
                 Step::Schema(schema) => self.schema = Some(schema),
                 Step::Busy | Step::Idle(_) => {}
-                Step::End => return Ok(None),
+                Step::End => {
+                    // A later run has new input, and compares it with the destination as it is then.
+                    run.progress.choice().existing_version = None;
+                    return Ok(None);
+                }
             }
         }
     }

@@ -13,16 +13,23 @@ use blobflow_columns::convert::{convert, fits};
 pub(super) struct Fit(Vec<(usize, Field)>);
 
 impl Fit {
+    /// Checks these `columns` of `schema`.
+    ///
     /// Skips a column whose type cannot be converted at all. No single row is at fault there, so
     /// the sink reports it.
-    pub fn new(schema: &Schema, target: Option<&Schema>) -> Self {
-        let checked = schema.fields().iter().enumerate().filter_map(|(index, field)| {
+    pub fn new(schema: &Schema, columns: &[usize], target: Option<&Schema>) -> Self {
+        let checked = columns.iter().filter_map(|&index| {
+            let field = schema.field(index);
             let wanted = target?.field(column::position(target?, field.name())?);
             let (from, to) = (field.data_type(), wanted.data_type());
             let needs_check = if from == to { !wanted.is_nullable() } else { fits(from, to) };
             needs_check.then(|| (index, wanted.clone()))
         });
         Self(checked.collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// The first problem of each row that has one.

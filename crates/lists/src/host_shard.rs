@@ -4,15 +4,13 @@
 //! rule: changing it needs a new version of the position.
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, BooleanArray, RecordBatch};
+use arrow_array::{Array, RecordBatch};
 use arrow_schema::DataType;
-use arrow_select::filter::filter_record_batch;
 use serde::{Deserialize, Serialize};
 use url::Url;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::ListError;
-use super::bad_records::BadRecord;
 use super::shard::Shard;
 use blobflow_columns::column;
 
@@ -27,15 +25,10 @@ pub(super) struct HostShard {
 }
 
 impl HostShard {
-    /// This shard's rows and bad records. A bad record has no host, so those are dealt in turn.
-    pub fn select(
-        &self,
-        batch: &RecordBatch,
-        mut bad: Vec<BadRecord>,
-    ) -> Result<(RecordBatch, Vec<BadRecord>), ListError> {
-        bad.retain(|record| self.shard.owns(record.number));
+    /// For each row, whether its host belongs to this shard.
+    pub fn owns(&self, batch: &RecordBatch) -> Result<Vec<bool>, ListError> {
         if batch.num_rows() == 0 {
-            return Ok((batch.clone(), bad));
+            return Ok(Vec::new());
         }
         let refusal = || ListError::Setting {
             problem: format!(
@@ -45,9 +38,7 @@ impl HostShard {
         };
         let urls = column::position(batch.schema_ref(), &self.column).map(|at| batch.column(at));
         let hashes = urls.and_then(|urls| host_hashes(urls)).ok_or_else(refusal)?;
-        let kept: BooleanArray =
-            hashes.iter().map(|it| Some(self.shard.owns(it.unwrap_or(0)))).collect();
-        Ok((filter_record_batch(batch, &kept).map_err(|_| refusal())?, bad))
+        Ok(hashes.iter().map(|hash| self.shard.owns(hash.unwrap_or(0))).collect())
     }
 }
 

@@ -149,6 +149,8 @@ pub(super) struct Json {
     layout: Layout,
     fields: Vec<Field>,
     columns: Vec<Column>,
+    /// Whether columns are selected, so that a key without a column is not wanted.
+    ignores_other_keys: bool,
 }
 
 impl Json {
@@ -161,7 +163,8 @@ impl Json {
                 fields.push(text_field(name));
             }
         }
-        Ok(Self { layout, fields, columns: Vec::new() })
+        let ignores_other_keys = !settings.choice.select.is_empty();
+        Ok(Self { layout, fields, columns: Vec::new(), ignores_other_keys })
     }
 
     pub fn fields(&self) -> Vec<Field> {
@@ -192,7 +195,7 @@ impl Json {
             let in_order = self.fields.get(usual).is_some_and(|field| field.name() == key);
             let Some(index) = in_order.then_some(usual).or_else(|| find(self.fields.iter(), key))
             else {
-                if value.get() == "null" {
+                if self.ignores_other_keys || value.get() == "null" {
                     continue;
                 }
                 return Err(format!(

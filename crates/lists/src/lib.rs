@@ -1,7 +1,7 @@
 //! Reads lists of URLs in txt, CSV, TSV, JSON, JSON Lines or Parquet.
 //!
 //! [`Files`] is the source that streams them as Arrow batches. A [`Format`] says how a file is read,
-//! and a [`FilesPosition`] is how far a job has got.
+//! and a [`FilesPosition`] is how far a job has got. A [`RowFilter`] chooses rows with a SQL condition.
 //!
 //! ```
 //! use blobflow_lists::Files;
@@ -19,10 +19,12 @@
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
 mod bad_records;
+mod choice;
 mod columns;
 mod delimited;
 mod error;
 mod files;
+mod filter;
 mod fit;
 mod folders;
 mod format;
@@ -48,12 +50,16 @@ mod survey;
 mod tests;
 mod text;
 mod text_list;
+mod value_set;
 
+pub use choice::{ExistingValues, ValueBatches};
 pub use error::ListError;
 pub use files::Files;
+pub use filter::{FilterError, RowFilter};
 pub use format::Format;
 pub use progress::FilesPosition;
 pub use same_lists::{Comparison, Overlap};
+pub use value_set::{ValueHash, ValueSet};
 
 /// The most rows in one batch.
 const BATCH_ROWS: usize = 1024;

@@ -1,18 +1,17 @@
 //! One open list, of any format.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow_array::{BooleanArray, RecordBatch, StringArray};
+use arrow_array::{RecordBatch, StringArray};
 use arrow_schema::{Field, SchemaRef};
-use arrow_select::filter::filter_record_batch;
 use tokio_util::sync::CancellationToken;
 
 use super::bad_records::BadRecord;
 use super::columns::{Arrangement, find, text_field, tidy};
 use super::error::invalid;
-use super::fit::Fit;
 use super::folders::FolderColumns;
 use super::list_file::{ListFile, pipe_name};
 use super::names::same_name;
@@ -31,8 +30,10 @@ enum Rows {
 
 pub(super) struct List {
     pub name: String,
-    /// Empty if the list has not even a header.
+    /// The columns that are read. Empty if the list has not even a header.
     pub fields: Vec<Field>,
+    /// The names of the other columns, by their index in the file.
+    pub unread: BTreeMap<usize, String>,
     /// The columns from folder names, except those that the file itself has.
     pub folders: FolderColumns,
     rows: Rows,
@@ -44,20 +45,32 @@ impl List {
         settings: &Settings,
         stop: &CancellationToken,
     ) -> Result<Self, ListError> {
+        Self::of_first_bytes(file, u64::MAX, settings, stop)
+    }
+
+    /// The list as it was at `size` bytes, before any lines were appended.
+    pub fn of_first_bytes(
+        file: &ListFile,
+        size: u64,
+        settings: &Settings,
+        stop: &CancellationToken,
+    ) -> Result<Self, ListError> {
         let open = || {
             Ok(match format_of(file, settings)? {
                 Some(Format::Parquet) => {
-                    Rows::Parquet(Box::new(ParquetList::open(file, settings.shard, stop)?))
+                    Rows::Parquet(Box::new(ParquetList::open(file, settings, stop)?))
                 }
                 format => {
-                    let text = Text::of_file(file, stop)?;
+                    let text = Text::of_first_bytes(file, size, stop)?;
                     Rows::Text(Box::new(TextList::open(text, format, settings)?))
                 }
             })
         };
         let mut list = Self::new(file.name(), open(), settings)?;
         list.folders = file.folders.clone();
-        list.folders.0.retain(|(name, _)| find(list.fields.iter(), name).is_none());
+        list.folders
+            .0
+            .retain(|(name, _)| settings.reads(name) && find(list.fields.iter(), name).is_none());
         Ok(list)
     }
 
@@ -84,7 +97,11 @@ impl List {
             Rows::Text(list) => list.fields(),
             Rows::Parquet(list) => list.fields().map_err(ListError::unreadable(&name))?,
         };
-        Ok(Self { fields: tidy(&name, fields, settings)?, folders: Default::default(), name, rows })
+        let mut fields = tidy(&name, fields, settings)?;
+        let names = fields.iter().map(|field| field.name().clone()).enumerate();
+        let unread = names.filter(|(_, name)| !settings.reads(name)).collect();
+        fields.retain(|field| settings.reads(field.name()));
+        Ok(Self { fields, unread, folders: Default::default(), name, rows })
     }
 
     /// Prepares to read batches of `schema` until `stop`.
@@ -98,7 +115,7 @@ impl List {
             let mut fields: Vec<_> = schema.fields().iter().map(|it| Field::clone(it)).collect();
             fields.retain(|field| !self.folders.names().any(|name| same_name(name, field.name())));
             if list.adopt(&fields) {
-                self.fields = fields;
+                (self.fields, self.unread) = (fields, BTreeMap::new());
             }
         }
         let fields = self.fields.iter().cloned().chain(self.folders.names().map(text_field));
@@ -120,36 +137,51 @@ impl List {
         Ok(())
     }
 
-    /// The next batch, which may be empty, and the bad records among its rows. `None` at the end.
+    /// The next batch of up to `most` records, which may be empty, and the bad records among its
+    /// rows. `None` at the end.
     pub fn read(
         &mut self,
         arrangement: &Arrangement,
-        fit: &Fit,
+        most: usize,
     ) -> Result<Option<(RecordBatch, Vec<BadRecord>)>, ListError> {
-        let unreadable = ListError::unreadable(&self.name);
+        let most = most.min(arrangement.batch_rows);
         let found = match &mut self.rows {
-            Rows::Text(list) => list.read(arrangement.batch_rows),
-            Rows::Parquet(list) => list.read(arrangement.batch_rows),
+            Rows::Text(list) => list.read(most),
+            Rows::Parquet(list) => list.read(most),
         };
-        let Some(Columns { mut arrays, rows, mut bad }) = found.map_err(&unreadable)? else {
+        let Some(Columns { mut arrays, rows, bad }) =
+            found.map_err(ListError::unreadable(&self.name))?
+        else {
             return Ok(None);
         };
+        // Parquet has left the unread columns out already.
+        if let Rows::Text(_) = self.rows {
+            let mut indexes = 0..;
+            arrays.retain(|_| indexes.next().is_some_and(|at| !self.unread.contains_key(&at)));
+        }
         for (_, value) in &self.folders.0 {
             arrays.push(Arc::new(StringArray::from(vec![value.as_deref(); rows])));
         }
-        let batch = arrangement.batch(&arrays, rows)?;
-        let misfits = fit.misfits(&batch);
-        if misfits.is_empty() {
-            return Ok(Some((batch, bad)));
-        }
-        let kept: BooleanArray = (0..rows).map(|row| Some(!misfits.contains_key(&row))).collect();
-        bad.extend(misfits.into_iter().map(|(row, problem)| match &self.rows {
+        Ok(Some((arrangement.batch(&arrays, rows)?, bad)))
+    }
+
+    /// A row of `batch`, which is the last one read, as a bad record.
+    pub fn bad_record(&self, batch: &RecordBatch, row: usize, problem: String) -> BadRecord {
+        match &self.rows {
             Rows::Text(list) => list.bad_record(row, problem),
-            Rows::Parquet(list) => list.bad_record(&batch, row, problem),
-        }));
-        bad.sort_by_key(|record| record.number);
-        let batch = filter_record_batch(&batch, &kept).map_err(|it| unreadable(invalid(it)))?;
-        Ok(Some((batch, bad)))
+            Rows::Parquet(list) => list.bad_record(batch, row, problem),
+        }
+    }
+
+    /// The cursor just after a row of the last batch, and that row's [`BadRecord::number`].
+    pub fn cursor_after(&self, row: usize) -> (Cursor, u64) {
+        match &self.rows {
+            Rows::Text(list) => (list.cursor_after(row), list.cursor_after(row).records),
+            Rows::Parquet(list) => {
+                let (number, records) = list.numbers_of(row);
+                (Cursor { records, ..Cursor::default() }, number)
+            }
+        }
     }
 
     pub fn cursor(&self) -> Cursor {
@@ -174,7 +206,7 @@ pub(super) fn digest(
     stop: &CancellationToken,
 ) -> io::Result<u64> {
     if format_of(file, settings)? == Some(Format::Parquet) {
-        file.digest(ParquetList::open(file, settings.shard, stop)?.own_bytes(), stop)
+        file.digest(ParquetList::open(file, settings, stop)?.own_bytes(), stop)
     } else {
         file.digest(std::iter::once(0..file.stat.size), stop)
     }

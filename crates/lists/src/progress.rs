@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::ListError;
+use super::choice::{SavedChoice, Tally};
 use super::host_shard::HostShard;
 use super::settings::Settings;
 use super::shard::Shard;
@@ -20,7 +21,8 @@ pub struct FilesPosition(Stored);
 
 impl FilesPosition {
     fn progress(&self) -> &Progress {
-        let Self(Stored::V1(progress) | Stored::V2(progress) | Stored::ByHost(progress, _)) = self;
+        let Self(Stored::V1(progress) | Stored::V2(progress) | Stored::Chosen { progress, .. }) =
+            self;
         progress
     }
 
@@ -30,8 +32,12 @@ impl FilesPosition {
         files.filter(|entry| !matches!(entry.stage, Stage::Reading(_))).count()
     }
 
-    pub(super) fn shard(&self) -> Shard {
-        self.progress().shard
+    /// The share of each file that the job has read.
+    pub(super) fn file_shard(&self) -> Shard {
+        match &self.0 {
+            Stored::Chosen { choice, .. } if choice.distinct.is_some() => Shard::WHOLE,
+            _ => self.progress().shard,
+        }
     }
 
     /// The begun and finished files that were still among the inputs.
@@ -45,7 +51,12 @@ enum Stored {
     /// A job that started before folder names gave columns. It resumes without those columns.
     V1(Progress),
     V2(Progress),
-    ByHost(Progress, HostShard),
+    /// A job that chooses rows or columns, or is sharded by host.
+    Chosen {
+        progress: Progress,
+        has_folder_columns: bool,
+        choice: SavedChoice,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,41 +107,44 @@ pub(super) struct Entry {
 #[derive(Clone)]
 pub(super) struct ReadProgress {
     progress: Arc<Mutex<Progress>>,
+    choice: Arc<Mutex<SavedChoice>>,
     pub has_folder_columns: bool,
-    host_shard: Option<HostShard>,
 }
 
 impl ReadProgress {
     pub fn new(settings: &Settings) -> Self {
         let progress = Progress { shard: settings.shard, pipe: None, files: Arc::default() };
-        let (progress, host_shard) = (Arc::new(Mutex::new(progress)), settings.host_shard.clone());
-        Self { progress, has_folder_columns: true, host_shard }
+        Self::of(progress, true, SavedChoice::new(settings))
+    }
+
+    fn of(progress: Progress, has_folder_columns: bool, choice: SavedChoice) -> Self {
+        let (progress, choice) = (Arc::new(Mutex::new(progress)), Arc::new(Mutex::new(choice)));
+        Self { progress, choice, has_folder_columns }
     }
 
     pub fn resume(position: FilesPosition, settings: &Settings) -> Result<Self, ListError> {
-        let has_folder_columns = !matches!(position, FilesPosition(Stored::V1(_)));
-        let (progress, host_shard) = match position.0 {
-            Stored::V1(progress) | Stored::V2(progress) => (progress, None),
-            Stored::ByHost(progress, host_shard) => (progress, Some(host_shard)),
+        let (progress, has_folder_columns, choice) = match position.0 {
+            Stored::V1(progress) => (progress, false, SavedChoice::default()),
+            Stored::V2(progress) => (progress, true, SavedChoice::default()),
+            Stored::Chosen { progress, has_folder_columns, choice } => {
+                (progress, has_folder_columns, choice)
+            }
         };
-        let describe = |shard: Shard, host_shard: &Option<HostShard>| match host_shard {
+        let describe = |shard: Shard, by_host: &Option<HostShard>| match by_host {
             Some(HostShard { shard, column }) => {
                 format!("{shard} by the host in {:?}", column.to_lowercase())
             }
             None => shard.to_string(),
         };
-        let was = describe(progress.shard, &host_shard);
+        let was = describe(progress.shard, &choice.host_shard);
         let now = describe(settings.shard, &settings.host_shard);
         if was != now {
             return Err(ListError::ShardChanged { was, now });
         }
         match progress.pipe {
             Some(file) => Err(ListError::CannotResume { file }),
-            None => Ok(Self {
-                progress: Arc::new(Mutex::new(progress)),
-                has_folder_columns,
-                host_shard,
-            }),
+            None if choice.is_replaceable_by(settings) => Ok(Self::new(settings)),
+            None => Ok(Self::of(progress, has_folder_columns, choice.resume(settings)?)),
         }
     }
 
@@ -139,12 +153,22 @@ impl ReadProgress {
     }
 
     pub fn position(&self) -> FilesPosition {
-        let progress = self.lock().clone();
-        FilesPosition(match &self.host_shard {
-            Some(host_shard) => Stored::ByHost(progress, host_shard.clone()),
-            None if self.has_folder_columns => Stored::V2(progress),
-            None => Stored::V1(progress),
+        let (progress, choice) = (self.lock().clone(), self.choice().clone());
+        FilesPosition(match self.has_folder_columns {
+            has_folder_columns if choice != SavedChoice::default() => {
+                Stored::Chosen { progress, has_folder_columns, choice }
+            }
+            true => Stored::V2(progress),
+            false => Stored::V1(progress),
         })
+    }
+
+    pub fn choice(&self) -> MutexGuard<'_, SavedChoice> {
+        blobflow_runtime::lock(&self.choice)
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.choice().tally
     }
 
     pub fn files(&self) -> Arc<BTreeMap<String, Entry>> {

@@ -1,6 +1,6 @@
 //! Works through the inputs one blocking step at a time.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,11 +11,11 @@ use blobflow_runtime::{Counter, TaskContext};
 use tokio_util::sync::CancellationToken;
 
 use super::bad_records::BadRecords;
+use super::choice::{Chooser, Chosen, Tally};
 use super::columns::{Arrangement, into_schema, merge, text_field};
 use super::error::check_width;
-use super::fit::Fit;
 use super::list::List;
-use super::list_file::{ListFile, is_pipe};
+use super::list_file::{ListFile, check_stop, is_pipe};
 use super::listing::Listing;
 use super::names::same_name;
 use super::progress::{Entry, Fingerprint, ReadProgress, Stage};
@@ -39,28 +39,37 @@ impl Prepared {
                 "not reading {first} and {others} more of no known format; see `Files::format`"
             );
         }
-        let (mut fields, mut pipes) = (Vec::new(), VecDeque::new());
+        let (mut fields, mut pipes, mut unread) = (Vec::new(), VecDeque::new(), BTreeSet::new());
         for path in settings.inputs.iter().filter(|path| is_pipe(path)) {
             let pipe = List::of_pipe(path, settings, stop)?;
             merge(&mut fields, &pipe.fields);
+            unread.extend(pipe.unread.values().cloned());
             pipes.push_back(pipe);
         }
         for file in listing.files.iter().filter(|file| settings.is_ready(file)).take(SAMPLE_FILES) {
-            merge(&mut fields, &List::of_file(file, settings, stop)?.fields);
+            let list = List::of_file(file, settings, stop)?;
+            merge(&mut fields, &list.fields);
+            unread.extend(list.unread.into_values());
             check_width(fields.len()).map_err(ListError::unreadable(&file.name()))?;
         }
         let is_known = !fields.is_empty() || !settings.columns.is_empty() || !pipes.is_empty();
         let schema = with_folder_columns(&into_schema(fields, settings), &listing, settings);
-        Ok((is_known || settings.follow.is_none()).then_some(Self { schema, pipes }))
+        if !is_known && settings.follow.is_some() {
+            return Ok(None);
+        }
+        settings.check_choice(&schema, &Vec::from_iter(unread))?;
+        Ok(Some(Self { schema, pipes }))
     }
 }
 
-/// Adds the columns that folder names such as `lang=en` give, unless the target lacks them.
+/// Adds the columns that folder names such as `lang=en` give, unless the target lacks them and
+/// the choice does not need them.
 fn with_folder_columns(schema: &Schema, listing: &Listing, settings: &Settings) -> SchemaRef {
     let (mut fields, mut seen) = (schema.fields().to_vec(), HashSet::new());
     let names = listing.files.iter().flat_map(|file| file.folders.names());
     for name in names.filter(|name| seen.insert(*name)) {
-        if settings.target_has(name).unwrap_or(settings.has_folder_columns)
+        let is_stored = settings.target_has(name).unwrap_or(settings.has_folder_columns);
+        if (settings.choice.names(name) || is_stored && settings.emits(name))
             && !fields.iter().any(|field| same_name(field.name(), name))
         {
             // Tables that earlier releases made from these lists have no such column.
@@ -73,7 +82,7 @@ fn with_folder_columns(schema: &Schema, listing: &Listing, settings: &Settings) 
 
 pub(super) enum Step {
     /// A batch, the name of its file or pipe, and the progress to record once the batch is emitted.
-    Rows(RecordBatch, String, Option<Entry>),
+    Rows(RecordBatch, String, Option<Entry>, Tally),
     /// The schema has been learnt.
     Schema(SchemaRef),
     /// Something was done that gave no rows.
@@ -85,7 +94,6 @@ pub(super) enum Step {
 struct Open {
     list: List,
     arrangement: Arrangement,
-    fit: Fit,
     /// `None` for a pipe.
     file: Option<(ListFile, Fingerprint)>,
 }
@@ -96,6 +104,11 @@ pub(super) struct Reader {
     stop: CancellationToken,
     prepared: Option<Prepared>,
     bad_records: BadRecords,
+    context: TaskContext,
+    /// Made before the first list is opened, so that a job with nothing left loads no values.
+    chooser: Option<Chooser>,
+    /// The files from which `distinct` must recall the values of earlier runs.
+    to_recall: Vec<ListFile>,
     queue: VecDeque<ListFile>,
     open: Option<Open>,
     surveyed: bool,
@@ -125,6 +138,9 @@ impl Reader {
         let bad_count = context.counter("bad_records");
         let mut reader = Self {
             bad_records: BadRecords::open(settings.bad_records.as_deref(), bad_count)?,
+            context: context.clone(),
+            chooser: None,
+            to_recall: if settings.choice.distinct.is_some() { files.clone() } else { Vec::new() },
             settings,
             progress,
             stop,
@@ -165,6 +181,10 @@ impl Reader {
     }
 
     pub fn step(&mut self) -> Result<Step, ListError> {
+        let limit = self.settings.own_limit();
+        if limit.is_some() && self.progress.tally().rows >= limit {
+            return Ok(Step::End);
+        }
         if let Some(open) = self.open.take() {
             return self.read(open);
         }
@@ -176,7 +196,11 @@ impl Reader {
             });
         };
         let schema = schema.clone();
-        if let Some(list) = pipes.pop_front() {
+        let has_input =
+            !pipes.is_empty() || !self.queue.is_empty() || self.settings.follow.is_some();
+        if has_input && self.chooser.is_none() {
+            self.chooser = Some(self.start_choosing(&schema)?);
+        } else if let Some(list) = pipes.pop_front() {
             let name = &list.name;
             tracing::warn!("{name} cannot resume: if this run ends early, it must start again");
             self.open = Some(self.arrange(list, &schema)?);
@@ -199,6 +223,56 @@ impl Reader {
         Ok(Step::Busy)
     }
 
+    /// Loads the values that the choice depends on: those of earlier runs, and the destination's.
+    fn start_choosing(&mut self, schema: &SchemaRef) -> Result<Chooser, ListError> {
+        let saved = self.progress.choice().clone();
+        let mut chooser =
+            Chooser::new(&self.settings, schema, saved.tally.rows, &self.context, &self.stop);
+        if saved.tally.distinct_values > 0 {
+            tracing::info!("reading the earlier rows again, for their distinct values");
+        }
+        for file in std::mem::take(&mut self.to_recall) {
+            self.recall(&file, schema, &mut chooser)?;
+        }
+        if chooser.tally != saved.tally {
+            let files = self.progress.files();
+            let removed = files.iter().find(|(_, entry)| matches!(entry.stage, Stage::Removed(_)));
+            return Err(ListError::DistinctValuesLost { removed: removed.map(|it| it.0.clone()) });
+        }
+        let version =
+            chooser.load_existing(&self.settings, schema, saved.existing_version, &self.stop)?;
+        self.progress.choice().existing_version = version;
+        Ok(chooser)
+    }
+
+    /// Shows `chooser` the rows of `file` that earlier runs have read.
+    fn recall(
+        &mut self,
+        file: &ListFile,
+        schema: &SchemaRef,
+        chooser: &mut Chooser,
+    ) -> Result<(), ListError> {
+        let Some(Entry { fingerprint, stage }) = self.progress.get(&file.name()) else {
+            return Ok(());
+        };
+        let end = match stage {
+            Stage::Reading(cursor) => cursor.records,
+            Stage::Finished => u64::MAX,
+            // This is a new file under the name of a removed one.
+            Stage::Removed(_) => return Ok(()),
+        };
+        let list = List::of_first_bytes(file, fingerprint.size, &self.settings, &self.stop)?;
+        let Open { mut list, arrangement, .. } = self.arrange(list, schema)?;
+        while let left @ 1.. = end.saturating_sub(list.cursor().records)
+            && let Some((batch, _)) =
+                list.read(&arrangement, left.try_into().unwrap_or(usize::MAX))?
+        {
+            check_stop(&self.stop).map_err(ListError::unreadable(&list.name))?;
+            chooser.recall(&list, &batch)?;
+        }
+        Ok(())
+    }
+
     fn arrange(&mut self, mut list: List, schema: &SchemaRef) -> Result<Open, ListError> {
         list.folders.0.retain(|(name, _)| {
             // Keep a column that the target has and the schema lacks, so that `arrange` reports it
@@ -215,8 +289,7 @@ impl Reader {
             is_kept
         });
         let arrangement = list.arrange(schema, &self.stop)?;
-        let fit = Fit::new(schema, self.settings.target.as_deref());
-        Ok(Open { list, arrangement, fit, file: None })
+        Ok(Open { list, arrangement, file: None })
     }
 
     fn open_file(
@@ -259,7 +332,7 @@ impl Reader {
     }
 
     fn read(&mut self, mut open: Open) -> Result<Step, ListError> {
-        let batch = open.list.read(&open.arrangement, &open.fit);
+        let batch = open.list.read(&open.arrangement, usize::MAX);
         // Check whether the file changed during the read. If so, report the change instead of any
         // read error, and emit none of these rows.
         if let Some((file, fingerprint)) = &mut open.file
@@ -284,14 +357,13 @@ impl Reader {
             }
             return Ok(Step::Busy);
         };
-        let (batch, bad) = match &self.settings.host_shard {
-            Some(shard) => shard.select(&batch, bad)?,
-            None => (batch, bad),
-        };
+        let chooser = self.chooser.as_mut().expect("it is made before any list is opened");
+        let Chosen { batch, bad, cursor } = chooser.choose(&open.list, &batch, bad)?;
         self.bad_records.set_aside(&name, bad)?;
         self.bytes_read.set(self.bytes_behind + open.list.stored_bytes_read());
-        let stage = Stage::Reading(open.list.cursor());
+        let entry =
+            fingerprint.map(|fingerprint| Entry { fingerprint, stage: Stage::Reading(cursor) });
         self.open = Some(open);
-        Ok(Step::Rows(batch, name, fingerprint.map(|fingerprint| Entry { fingerprint, stage })))
+        Ok(Step::Rows(batch, name, entry, chooser.tally))
     }
 }

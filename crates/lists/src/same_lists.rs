@@ -71,11 +71,10 @@ impl Comparison {
                 // Every shard hashes all of a text file, but only its own part of Parquet.
                 let format = self.settings.format.or(Format::of_path(&file.path));
                 let is_text = format.is_some_and(|format| format != Format::Parquet);
-                let shard = if is_text { Shard::WHOLE } else { position.shard() };
+                let shard = if is_text { Shard::WHOLE } else { position.file_shard() };
                 let found = match self.digests.get(&(index, shard)) {
                     Some(known) => *known,
-                    None => match digest(file, &Settings { shard, ..self.settings.clone() }, &stop)
-                    {
+                    None => match digest(file, &self.settings.reading(shard), &stop) {
                         Err(cause) if cause.kind() == io::ErrorKind::InvalidData => None,
                         found => Some(found.map_err(ListError::unreadable(&file.name()))?),
                     },

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 
+use super::choice::Choice;
 use super::host_shard::HostShard;
 use super::list_file::ListFile;
 use super::shard::Shard;
@@ -29,6 +30,7 @@ pub(super) struct Settings {
     pub shard: Shard,
     pub host_shard: Option<HostShard>,
     pub storage: Storage,
+    pub choice: Choice,
 }
 
 impl Settings {
@@ -54,6 +56,21 @@ impl Settings {
                 || Format::is_compressed(&file.path))
     }
 
+    /// The share of each file that is read. With `distinct` it is the whole file.
+    pub fn file_shard(&self) -> Shard {
+        if self.choice.distinct.is_some() { Shard::WHOLE } else { self.shard }
+    }
+
+    /// The share of the distinct values that is kept, so that a value's rows all reach one shard.
+    pub fn value_shard(&self) -> Shard {
+        if self.choice.distinct.is_some() { self.shard } else { Shard::WHOLE }
+    }
+
+    /// These settings, but reading the share `shard` of each file.
+    pub fn reading(&self, shard: Shard) -> Self {
+        Self { shard, ..self.clone() }
+    }
+
     /// Whether the target has this column, or `None` if there is no target.
     pub fn target_has(&self, name: &str) -> Option<bool> {
         self.target.as_ref().map(|target| column::position(target, name).is_some())
@@ -71,6 +88,9 @@ impl Settings {
             "`Files::escape` must be an ASCII sign that is no separator, such as '\\'".to_owned()
         } else if self.bad_records.as_deref().and_then(as_url).is_some() {
             "bad records are appended to a local file; give `Files::bad_records` a path".to_owned()
+        } else if self.choice.skip_existing.is_some() && self.choice.existing.is_none() {
+            "`Files::skip_existing` needs the destination's values; give them to `Files::existing`"
+                .to_owned()
         } else {
             return Ok(());
         };

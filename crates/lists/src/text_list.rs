@@ -13,7 +13,7 @@ use super::progress::Cursor;
 use super::settings::Settings;
 use super::shard::Shard;
 use super::stretch::Columns;
-use super::text::{Record, Text, is_line_end};
+use super::text::{Place, Record, Text, is_line_end};
 use super::{BATCH_BYTES, Format};
 
 enum Parser {
@@ -35,6 +35,8 @@ pub(super) struct TextList {
 struct Origin {
     number: u64,
     line: u64,
+    /// Just after the record.
+    end: Place,
     /// In `origin_bytes`.
     bytes: Range<usize>,
 }
@@ -55,7 +57,7 @@ impl TextList {
             _ => Parser::Delimited(Delimited::open(&mut text, format, settings)?),
         };
         let (origins, origin_bytes) = Default::default();
-        Ok(Self { text, shard: settings.shard, records: 0, parser, origins, origin_bytes })
+        Ok(Self { text, shard: settings.file_shard(), records: 0, parser, origins, origin_bytes })
     }
 
     pub fn fields(&self) -> Vec<Field> {
@@ -74,6 +76,11 @@ impl TextList {
 
     pub fn cursor(&self) -> Cursor {
         Cursor { records: self.records, place: self.text.place }
+    }
+
+    /// The cursor just after a row of the last batch.
+    pub fn cursor_after(&self, row: usize) -> Cursor {
+        Cursor { records: self.origins[row].number, place: self.origins[row].end }
     }
 
     /// Moves past the next record. Returns false at the end.
@@ -125,6 +132,7 @@ impl TextList {
                     self.origins.push(Origin {
                         number,
                         line,
+                        end: self.text.place,
                         bytes: start..self.origin_bytes.len(),
                     });
                 }
@@ -143,7 +151,7 @@ impl TextList {
 
     /// A row of the last batch as a bad record.
     pub fn bad_record(&self, row: usize, problem: String) -> BadRecord {
-        let Origin { number, line, bytes } = &self.origins[row];
+        let Origin { number, line, bytes, .. } = &self.origins[row];
         let bytes = self.origin_bytes[bytes.clone()].to_vec();
         BadRecord { number: *number, line: Some(*line), bytes, problem }
     }

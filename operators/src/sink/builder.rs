@@ -1,5 +1,6 @@
 //! `BlobSink`: its builder methods, and how it joins a job.
 
+mod existing;
 mod table_columns;
 
 use std::sync::Arc;
@@ -47,7 +48,7 @@ use crate::router::Router;
 /// ```
 ///
 /// Besides the fetcher's counters it keeps `historical.rows`, `written.rows`, `committed.rows`,
-/// `committed.bytes`, `committed.null.REASON` and `snapshot`.
+/// `committed.bytes`, `committed.null.REASON`, `committed.replaced_by_null` and `snapshot`.
 #[must_use]
 pub struct BlobSink {
     settings: Settings,

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::destination::Destination;
 use super::error::SinkError;
+use super::replacements::HeldBlobs;
 use super::routing::lifecycle::Lifecycle;
 use super::write::sealed::SealedFiles;
 
@@ -29,6 +30,7 @@ pub(super) struct Coordination {
     lifecycle: Option<Lifecycle>,
     sources: Sources,
     key_writer: Option<KeyWriter>,
+    held_blobs: Option<HeldBlobs>,
 }
 
 impl Coordination {
@@ -73,7 +75,15 @@ impl Coordination {
         settings.overlay.iter().for_each(|layers| drop(layers.send_replace(Default::default())));
         destination.committed.send_replace(recovery.epoch());
         destination.file_tag.send_replace(blobflow_table::files::file_tag(recovery.commit_user()));
-        let this = Self { destination, context, committer, lifecycle, sources, key_writer };
+        let this = Self {
+            destination,
+            context,
+            committer,
+            lifecycle,
+            sources,
+            key_writer,
+            held_blobs: None,
+        };
         this.publish_routes();
         Ok(this)
     }
@@ -97,6 +107,25 @@ impl Coordination {
             }
         }
         Ok(())
+    }
+
+    /// The rows are committed already, so a failure here costs only the count.
+    async fn count_replacements(&mut self) {
+        let (settings, context) = (&self.destination.settings, &self.context);
+        let snapshot = context.counter("snapshot").get().cast_signed();
+        let total = context.counter("committed.replaced_by_null");
+        match HeldBlobs::count_replaced(&mut self.held_blobs, snapshot, settings, context).await {
+            Ok(replaced) => {
+                if replaced > 0 && total.get() == 0 {
+                    tracing::warn!(
+                        "failed fetches have replaced BLOBs of the table with NULL; to keep such \
+                         BLOBs, name the key in `Files::skip_existing`"
+                    );
+                }
+                total.add(replaced);
+            }
+            Err(error) => tracing::warn!(%error, "cannot count the BLOBs replaced with NULL"),
+        }
     }
 
     fn publish_routes(&self) {
@@ -145,6 +174,9 @@ impl Coordination {
             sealed.iter().for_each(|files| files.count(&self.context));
         }
         self.destination.committed.send_replace(epoch);
+        if self.key_writer.is_some() && sealed.iter().any(SealedFiles::has_nulls) {
+            self.count_replacements().await;
+        }
         if let Some(lifecycle) = &mut self.lifecycle {
             lifecycle.retire(sealed.iter().flat_map(SealedFiles::acknowledgements));
             self.publish_routes();

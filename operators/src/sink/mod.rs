@@ -13,6 +13,7 @@ mod error;
 mod overlay;
 mod overlay_refresh;
 mod plan;
+mod replacements;
 mod routing;
 mod schema;
 mod settings;

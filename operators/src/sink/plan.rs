@@ -363,12 +363,16 @@ fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkErro
     }))
 }
 
+/// Whether each upsert or delete of a key replaces all that came before it.
+pub(super) fn last_write_wins(table: &paimon::Table) -> bool {
+    let options = table.schema().options();
+    options.get("merge-engine").is_none_or(|it| it.eq_ignore_ascii_case("deduplicate"))
+        && !["sequence.field", "ignore-delete"].iter().any(|it| options.contains_key(*it))
+}
+
 /// The overlay has one value per key, so it can follow only a table in which the last write wins.
 pub(super) fn check_overlay(staging: Staging, table: &paimon::Table) -> Result<(), SinkError> {
-    let options = table.schema().options();
-    let last_wins =
-        options.get("merge-engine").is_none_or(|it| it.eq_ignore_ascii_case("deduplicate"))
-            && !["sequence.field", "ignore-delete"].iter().any(|it| options.contains_key(*it));
+    let last_wins = last_write_wins(table);
     if table.schema().primary_keys().is_empty() || !last_wins || staging == Staging::Direct {
         let reason =
             "an overlay needs staged writes to a primary-key table in which the last write wins";

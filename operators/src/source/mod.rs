@@ -6,6 +6,8 @@
 mod iter;
 mod table;
 
-pub use blobflow_lists::{Files, FilesPosition, Format, ListError};
+pub use blobflow_lists::{
+    ExistingValues, Files, FilesPosition, FilterError, Format, ListError, RowFilter, ValueBatches,
+};
 pub use iter::{Iter, IterPosition};
 pub use table::{TablePosition, TableSource};

@@ -12,6 +12,7 @@ use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array}
 use arrow_schema::{ArrowError, DataType, FieldRef, Schema, SchemaRef};
 use arrow_select::concat::concat_batches;
 use arrow_select::take::take;
+use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
     ParquetRecordBatchReaderBuilder,
@@ -38,12 +39,14 @@ pub(super) struct GroupReader {
 }
 
 impl GroupReader {
-    /// Opens `rows` of the row group `index`. Batches have the types of `schema`, with dictionaries
+    /// Opens `rows` of the row group `index`. Batches have its columns `roots`, in the types of
+    /// `schema`, with dictionaries
     /// unpacked.
     pub fn open(
         file: Chunks,
         metadata: &Arc<ParquetMetaData>,
         schema: &Schema,
+        roots: &[usize],
         index: usize,
         rows: Range<usize>,
     ) -> parquet::errors::Result<Self> {
@@ -51,6 +54,7 @@ impl GroupReader {
         let options = ArrowReaderOptions::new().with_schema(Arc::new(with_views(&schema)));
         let viewed = ArrowReaderMetadata::try_new(metadata.clone(), options)?;
         let decoder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, viewed)
+            .with_projection(ProjectionMask::roots(group.schema_descr(), roots.iter().copied()))
             .with_row_groups(vec![index])
             .with_offset(rows.start)
             .with_limit(rows.len())
@@ -58,7 +62,7 @@ impl GroupReader {
             .build()?;
         let stored = group.columns().iter().map(|chunk| chunk.uncompressed_size().max(0) as usize);
         let row_limit = stored.fold(0, usize::saturating_add).max(ROW_LIMIT);
-        Ok(Self { decoder, rest: None, schema: Arc::new(schema), row_limit })
+        Ok(Self { decoder, rest: None, schema: Arc::new(schema.project(roots)?), row_limit })
     }
 
     /// Returns up to `most` rows, and whether the row after them was skipped as too large.

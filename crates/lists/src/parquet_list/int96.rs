@@ -21,12 +21,13 @@ use crate::list_file::{ListFile, check_stop};
 
 const STEP_ROWS: usize = 8192;
 
-/// For each INT96 leaf column, a unit that holds the first `rows` rows of a row group.
+/// For each INT96 leaf of the columns `roots`, a unit that holds the first `rows` rows of a row group.
 ///
 /// A file that records its Arrow schema needs none, since its values came from those types.
 pub(super) fn units(
     file: &ListFile,
     metadata: &ParquetMetaData,
+    roots: &[usize],
     group: usize,
     rows: usize,
     stop: &CancellationToken,
@@ -43,7 +44,8 @@ pub(super) fn units(
         }
         None => Ok(TimeUnit::Microsecond),
     };
-    let int96 = leaves.filter(|(_, column)| column.physical_type() == Type::INT96);
+    let is_read = |leaf| roots.contains(&about.schema_descr().get_column_root_idx(leaf));
+    let int96 = leaves.filter(|(leaf, it)| it.physical_type() == Type::INT96 && is_read(*leaf));
     int96.map(|(leaf, _)| Ok((leaf, unit(leaf)?))).collect()
 }
 

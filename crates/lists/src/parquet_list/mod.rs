@@ -17,9 +17,10 @@ use tokio_util::sync::CancellationToken;
 
 use self::group::{GroupReader, ROW_LIMIT};
 use super::bad_records::BadRecord;
+use super::columns::tidy_name;
 use super::error::invalid;
 use super::list_file::ListFile;
-use super::shard::Shard;
+use super::settings::Settings;
 use super::stretch::Columns;
 
 /// How many INT96 values of the first row group decide the unit of their column.
@@ -32,6 +33,8 @@ pub(super) struct ParquetList {
     stop: CancellationToken,
     metadata: ArrowReaderMetadata,
     footer: Range<u64>,
+    /// The indexes of the top-level columns that are read.
+    roots: Vec<usize>,
     /// The first row of each row group, and the number of rows.
     edges: Vec<u64>,
     share: Range<u64>,
@@ -41,13 +44,21 @@ pub(super) struct ParquetList {
 }
 
 impl ParquetList {
-    pub fn open(file: &ListFile, shard: Shard, stop: &CancellationToken) -> io::Result<Self> {
+    pub fn open(
+        file: &ListFile,
+        settings: &Settings,
+        stop: &CancellationToken,
+    ) -> io::Result<Self> {
         let (metadata, footer) = footer::read(file)?;
         let mut edges = vec![0_u64];
         for group in metadata.metadata().row_groups() {
             edges.push(edges[edges.len() - 1].saturating_add(group.num_rows().max(0) as u64));
         }
-        let share = shard.rotated(file.digest([footer.clone()], stop)?).rows(&edges);
+        let share =
+            settings.file_shard().rotated(file.digest([footer.clone()], stop)?).rows(&edges);
+        let names = metadata.schema().fields().iter().map(|field| field.name()).enumerate();
+        let roots = names.filter(|(index, name)| settings.reads(&tidy_name(*index, name)));
+        let roots = roots.map(|(index, _)| index).collect();
         let (file, stop) = (file.clone(), stop.clone());
         Ok(Self {
             records: 0,
@@ -55,6 +66,7 @@ impl ParquetList {
             stop,
             metadata,
             footer,
+            roots,
             edges,
             share,
             group: None,
@@ -69,18 +81,29 @@ impl ParquetList {
 
     /// The file's types, with units that hold the first `rows` INT96 timestamps of a row group.
     fn schema_of_group(&self, index: usize, rows: usize) -> io::Result<Schema> {
-        let units = int96::units(&self.file, self.metadata.metadata(), index, rows, &self.stop)?;
+        let units = int96::units(
+            &self.file,
+            self.metadata.metadata(),
+            &self.roots,
+            index,
+            rows,
+            &self.stop,
+        )?;
         Ok(types::map_leaves(self.metadata.schema(), |leaf, data_type| match units.get(&leaf) {
             Some(unit) => DataType::Timestamp(*unit, None),
             None => data_type.clone(),
         }))
     }
 
-    /// The bytes that decide this shard's rows: the footer and its own row groups.
+    /// The bytes that decide this shard's rows: the footer, and the columns that are read in its
+    /// own row groups.
     pub fn own_bytes(&self) -> Vec<Range<u64>> {
         let groups = self.metadata.metadata().row_groups().iter().zip(self.edges.windows(2));
         let own = groups.filter(|(_, rows)| rows[0] < self.share.end && self.share.start < rows[1]);
-        let chunks = own.flat_map(|(group, _)| group.columns()).map(|chunk| {
+        let leaves = self.metadata.parquet_schema();
+        let is_read = |leaf| self.roots.binary_search(&leaves.get_column_root_idx(leaf)).is_ok();
+        let chunks = own.flat_map(|(group, _)| group.columns().iter().enumerate());
+        let chunks = chunks.filter(|(leaf, _)| is_read(*leaf)).map(|(_, chunk)| {
             let (start, length) = chunk.byte_range();
             start..start.saturating_add(length)
         });
@@ -118,6 +141,12 @@ impl ParquetList {
         Ok(Some(Columns { arrays, rows, bad: skipped_last.then(too_large).into_iter().collect() }))
     }
 
+    /// For a row of the last batch, its number in the file and its number in the share, from 1.
+    pub fn numbers_of(&self, row: usize) -> (u64, u64) {
+        let number = self.batch_start + row as u64 + 1;
+        (number, number - self.share.start)
+    }
+
     /// A row of the last batch as a bad record: a JSON object of its values as text.
     pub fn bad_record(&self, batch: &RecordBatch, row: usize, problem: String) -> BadRecord {
         let cells = batch.schema_ref().fields().iter().zip(batch.columns());
@@ -126,7 +155,7 @@ impl ParquetList {
             (field.name().clone(), text.unwrap_or_else(|error| error.to_string()))
         });
         let bytes = cells.collect::<serde_json::Value>().to_string().into();
-        BadRecord { number: self.batch_start + row as u64 + 1, line: None, bytes, problem }
+        BadRecord { number: self.numbers_of(row).0, line: None, bytes, problem }
     }
 
     /// Reads from `row` to the end of its row group or of the share.
@@ -135,7 +164,14 @@ impl ParquetList {
         let (first, end) = (self.edges[index], self.edges[index + 1].min(self.share.end));
         let schema = self.schema_of_group(index, usize::MAX)?;
         let rows = (row - first) as usize..(end - first) as usize;
-        GroupReader::open(self.file.open_chunks()?, self.metadata.metadata(), &schema, index, rows)
-            .map_err(invalid)
+        GroupReader::open(
+            self.file.open_chunks()?,
+            self.metadata.metadata(),
+            &schema,
+            &self.roots,
+            index,
+            rows,
+        )
+        .map_err(invalid)
     }
 }

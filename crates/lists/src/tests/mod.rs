@@ -1,5 +1,6 @@
 mod appends;
 mod bad_records;
+mod choosing;
 mod folders;
 mod formats;
 mod inputs;

@@ -61,6 +61,12 @@ impl SealedFiles {
         totals.rows
     }
 
+    /// Whether a failed fetch left a NULL in any row.
+    pub(crate) fn has_nulls(&self) -> bool {
+        let Stored::V1 { totals, .. } = &self.0;
+        !totals.nulls.is_empty()
+    }
+
     pub(crate) fn acknowledgements(&self) -> &[Acknowledgement] {
         let Stored::V1 { acknowledgements, .. } = &self.0;
         acknowledgements

@@ -1,0 +1,45 @@
+//! A parsed condition, reduced to the few forms that are evaluated.
+
+use std::cmp::Ordering;
+
+use super::like::Pattern;
+
+#[derive(Debug)]
+pub(super) enum Condition {
+    And(Vec<Condition>),
+    Or(Vec<Condition>),
+    Not(Box<Condition>),
+    /// True if the left operand has this ordering to the right one.
+    Compare(Operand, Ordering, Operand),
+    /// True if the operand equals one of these literals, which are all of one kind.
+    In(Operand, Literals),
+    Like(Operand, Pattern),
+    IsNull(String),
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Operand {
+    Column(String),
+    /// Holds exactly one literal.
+    Literal(Literals),
+}
+
+/// Literals as they were written. Each is parsed once the type of the other operand is known.
+#[derive(Clone, Debug)]
+pub(super) struct Literals {
+    pub kind: Kind,
+    pub texts: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Number,
+    Text,
+    Boolean,
+}
+
+impl Condition {
+    pub fn negated_if(self, negated: bool) -> Self {
+        if negated { Self::Not(Box::new(self)) } else { self }
+    }
+}

@@ -1,0 +1,95 @@
+//! [`RowFilter`], a SQL condition over Arrow batches.
+
+mod condition;
+mod evaluate;
+mod like;
+mod parse;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::{Arc, Once};
+
+use arrow_array::{BooleanArray, RecordBatch};
+use arrow_schema::SchemaRef;
+use arrow_select::filter::filter_record_batch;
+
+use self::condition::Condition;
+use self::evaluate::Evaluation;
+
+/// Keeps the rows for which a SQL condition is true.
+///
+/// It supports comparisons, `IN`, `BETWEEN`, `LIKE`, `ILIKE`, `IS NULL`, `AND`, `OR` and `NOT`.
+/// A text cell that is compared with a number is read as a number. If it is none, it counts as NULL,
+/// and the first such cell is logged as a warning.
+///
+/// ```
+/// use std::sync::Arc;
+/// use arrow_array::{RecordBatch, StringArray};
+/// use blobflow_lists::RowFilter;
+///
+/// let widths = Arc::new(StringArray::from(vec![Some("64"), Some("1024"), None]));
+/// let rows = RecordBatch::try_from_iter([("WIDTH", widths as _)])?;
+///
+/// let filter: RowFilter = "width >= 256".parse()?;
+/// assert_eq!(filter.columns(), ["width"]);
+/// assert_eq!(filter.apply(&rows)?, rows.slice(1, 1));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RowFilter(Arc<Parsed>);
+
+#[derive(Debug)]
+struct Parsed {
+    condition: Condition,
+    columns: Vec<String>,
+    text: String,
+    warning: Once,
+}
+
+/// Why a condition cannot be parsed, or cannot be applied to some columns.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct FilterError(String);
+
+impl RowFilter {
+    /// The columns that the condition reads, each once. They match in any letter case.
+    pub fn columns(&self) -> &[String] {
+        &self.0.columns
+    }
+
+    /// Fails if `schema` lacks a column, or has one of a type that the condition cannot compare.
+    pub fn check(&self, schema: &SchemaRef) -> Result<(), FilterError> {
+        self.matches(&RecordBatch::new_empty(schema.clone())).map(drop)
+    }
+
+    /// For each row, whether the condition is true. The result has no NULLs.
+    pub fn matches(&self, batch: &RecordBatch) -> Result<BooleanArray, FilterError> {
+        let truths = Evaluation { batch, warning: &self.0.warning }.truths(&self.0.condition)?;
+        Ok(truths.into_iter().map(|truth| truth == Some(true)).collect::<Vec<_>>().into())
+    }
+
+    /// The rows for which the condition is true.
+    pub fn apply(&self, batch: &RecordBatch) -> Result<RecordBatch, FilterError> {
+        filter_record_batch(batch, &self.matches(batch)?).map_err(|it| FilterError(it.to_string()))
+    }
+}
+
+impl FromStr for RowFilter {
+    type Err = FilterError;
+
+    fn from_str(text: &str) -> Result<Self, FilterError> {
+        let (condition, columns, text) = parse::parse(text)?;
+        Ok(Self(Arc::new(Parsed { condition, columns, text, warning: Once::new() })))
+    }
+}
+
+/// Shows the condition with its spacing and letter case normalised. A job can save this text, and
+/// compare it when it resumes.
+impl fmt::Display for RowFilter {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.text)
+    }
+}
