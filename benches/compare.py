@@ -10,7 +10,7 @@ from pathlib import Path
 import measure
 import workloads
 from measure import Cost
-from peers import PEERS, Peer, Settings
+from peers import PEERS, Peer, Settings, tar_samples
 from tables import blobs_by_id
 from workloads import Workload
 
@@ -22,6 +22,12 @@ MIB = 2**20
 def blobflow(binary: Path, work: Workload, urls: Path, output: Path) -> Cost:
     cost = measure.run(measure.ingest(binary, urls, output))
     work.check(blobs_by_id(output))
+    return cost
+
+
+def download(binary: Path, work: Workload, urls: Path, output: Path) -> Cost:
+    cost = measure.run([binary, "download", urls, "--output", output, "--extension", "jpg"])
+    work.check(tar_samples(output))
     return cost
 
 
@@ -57,6 +63,7 @@ def write(work: Workload, _: Path, output: Path, *, hints: bool = False) -> Cost
 
 def contestants(workload: str, binary: Path, discarder: Path) -> dict[str, Contestant]:
     everyone: dict[str, Contestant] = {"blobflow": partial(blobflow, binary)}
+    everyone["download"] = partial(download, binary)
     for peer in PEERS:
         if workload in peer.candidates:
             everyone[peer.name] = partial(run_peer, peer, peer.candidates[workload][0])

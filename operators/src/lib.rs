@@ -18,6 +18,7 @@
 //! # Ok(()) }
 //! ```
 
+pub mod download;
 pub mod export;
 pub mod inspect;
 pub mod lookup;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use blobflow::fetch::{Fetcher, FetcherBuilder};
+use blobflow::storage::Storage;
 use bytesize::ByteSize;
 use humantime::parse_duration;
 
@@ -101,8 +102,13 @@ pub(super) struct FetchFlags {
 
 impl FetchFlags {
     pub(super) fn builder(&self, table: &TableFlags) -> Result<FetcherBuilder, Exit> {
+        self.builder_with(table.storage()?)
+    }
+
+    /// `storage` serves fetched objects, unless they have options of their own.
+    pub(super) fn builder_with(&self, storage: Storage) -> Result<FetcherBuilder, Exit> {
         let storage = match &self.fetch_storage_option[..] {
-            [] => table.storage()?,
+            [] => storage,
             own => storage_with("--fetch-storage-option", own)?,
         };
         let mut fetcher = (self.concurrency.into_iter())

@@ -61,7 +61,7 @@ pub(super) struct Flags {
     run: RunFlags,
 }
 
-fn parse_parallelism(text: &str) -> Result<usize, &'static str> {
+pub(super) fn parse_parallelism(text: &str) -> Result<usize, &'static str> {
     let tasks = text.parse().map(NonZeroUsize::get).ok().filter(|tasks| *tasks <= 128);
     tasks.ok_or("use 1 to 128; --concurrency sets how many fetches run at once")
 }

@@ -33,7 +33,7 @@ pub(super) struct InputFlags {
     bad_records: Option<PathBuf>,
     /// Keep running, and pick up lists as they appear
     #[arg(long)]
-    follow: bool,
+    pub follow: bool,
     /// Take share K (from 0) of the input, as one of N processes
     #[arg(long, value_name = "K/N", value_parser = parse_shard)]
     pub shard: Option<(usize, usize)>,
@@ -96,7 +96,7 @@ impl InputFlags {
 }
 
 /// Resolves the part of the path that exists, which leaves a glob's pattern as it is.
-fn resolved(input: &Path) -> PathBuf {
+pub(super) fn resolved(input: &Path) -> PathBuf {
     if let Some(url) = input.to_str().filter(|text| text.contains("://")) {
         return url.trim_end_matches('/').into();
     }

@@ -1,5 +1,6 @@
 //! Parses the command line, runs one command, and turns its end into an exit code.
 
+mod download;
 mod driver;
 mod export;
 mod fetch_flags;
@@ -12,6 +13,7 @@ mod prometheus;
 mod report;
 mod retry;
 mod run;
+mod sample_flags;
 mod setting_names;
 mod table_flags;
 mod terminal;
@@ -40,6 +42,9 @@ enum Command {
     /// Fetch the URLs in lists into a table. The same command resumes
     #[command(after_help = ingest::EXAMPLES)]
     Ingest(Box<ingest::Flags>),
+    /// Fetch the URLs in lists into WebDataset shards, Parquet or plain files, with no table
+    #[command(after_help = download::EXAMPLES)]
+    Download(Box<download::Flags>),
     /// Fetch a table's NULLs again, and fill them in place
     #[command(after_help = retry::EXAMPLES)]
     Retry(Box<retry::Flags>),
@@ -52,7 +57,7 @@ enum Command {
     /// Remove the files that dead runs left uncommitted
     #[command(after_help = inspect::CLEAN_EXAMPLES)]
     Clean(inspect::CleanFlags),
-    /// Write a table's BLOBs as plain files or WebDataset shards
+    /// Write a table's BLOBs as plain files, WebDataset shards or Parquet
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Flags>),
     /// Print a shell's completion script
@@ -104,6 +109,7 @@ impl Command {
     async fn run(self, terminal: &terminal::Terminal) -> Result<(), Exit> {
         match self {
             Self::Ingest(flags) => ingest::run(*flags, terminal).await,
+            Self::Download(flags) => download::run(*flags, terminal).await,
             Self::Retry(flags) => retry::run(*flags, terminal).await,
             Self::Status(flags) => inspect::status(flags, terminal).await,
             Self::Verify(flags) => inspect::verify(flags, terminal).await,

@@ -19,6 +19,14 @@ const RATE_WINDOW: Duration = Duration::from_secs(10);
 struct Reading(BTreeMap<String, u64>);
 
 impl Reading {
+    /// A download fetches in a node of its own, whose counters are shown as the sink's.
+    fn of(metrics: &Metrics) -> Self {
+        let counters = metrics.counters().into_iter();
+        Self(
+            counters.map(|(name, count)| (name.replacen("download.", "sink.", 1), count)).collect(),
+        )
+    }
+
     fn get(&self, name: &str) -> u64 {
         self.0.get(name).copied().unwrap_or(0)
     }
@@ -99,7 +107,7 @@ impl Progress {
 
     pub(super) async fn tick(&mut self) {
         self.ticks.tick().await;
-        let (now, reading) = (Instant::now(), Reading(self.metrics.counters()));
+        let (now, reading) = (Instant::now(), Reading::of(&self.metrics));
         self.history.push_back((now, reading.clone()));
         while self.history.len() > 2 && now - self.history[0].0 > RATE_WINDOW {
             self.history.pop_front();

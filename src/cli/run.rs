@@ -107,9 +107,11 @@ impl RunFlags {
             }
         }
         drop(progress);
-        let count = |name| metrics.counters().get(name).copied().unwrap_or(0);
-        if let invalid @ 1.. = count("sink.fetch.failed.invalid_uri")
-            && invalid == count("sink.fetch.total")
+        let count = |end| {
+            metrics.counters().iter().filter(|it| it.0.ends_with(end)).map(|it| it.1).sum::<u64>()
+        };
+        if let invalid @ 1.. = count(".fetch.failed.invalid_uri")
+            && invalid == count(".fetch.total")
         {
             tracing::warn!("no value was a URL; check that --fetch names the column of URLs");
         }

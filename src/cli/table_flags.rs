@@ -75,6 +75,16 @@ impl DetailFlag {
     }
 }
 
+impl DetailFlag {
+    pub(super) fn of_blob(self) -> Option<Detail> {
+        match self {
+            Self::Size => Some(Detail::Size),
+            Self::ContentType => Some(Detail::ContentType),
+            Self::Sha256 => Some(Detail::Sha256),
+        }
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum UnitFlag {
     Hour,
@@ -157,14 +167,6 @@ impl SinkFlags {
         sink = self.row_kind.iter().fold(sink, BlobSink::row_kind);
         sink = self.retention().into_iter().fold(sink, BlobSink::retention);
         sink = self.details.iter().filter_map(|it| it.of_blob()).fold(sink, BlobSink::detail);
-        for text in &self.verify_hash {
-            sink = match (text.rsplit_once(':'), &columns[..]) {
-                (Some((hashes, target)), _) => sink.verify_hash(target, hashes),
-                (None, [(_, target)]) => sink.verify_hash(target, text),
-                _ => {
-                    return Err(Exit::usage("name the BLOB column too: --verify-hash COLUMN:BLOB"));
-                }
-            };
         }
         if self.staging == StagingFlag::Direct {
             if self.null_on_fetch_failure == Some(true) {
@@ -206,6 +208,19 @@ pub(super) fn fetch_pairs(fetch: &[String]) -> Result<Vec<(&str, String)>, Exit>
         return Err(Exit::usage("--fetch needs column names, as in --fetch url:image"));
     }
     Ok(pairs)
+}
+
+/// The BLOB column and the column of hashes of each `--verify-hash`.
+pub(super) fn hash_pairs<'a>(
+    verify_hash: &'a [String],
+    columns: &'a [(&str, String)],
+) -> Result<Vec<(&'a str, &'a str)>, Exit> {
+    let pair = |text: &'a String| match (text.rsplit_once(':'), columns) {
+        (Some((hashes, target)), _) => Ok((target, hashes)),
+        (None, [(_, target)]) => Ok((target.as_str(), text.as_str())),
+        _ => Err(Exit::usage("name the BLOB column too: --verify-hash COLUMN:BLOB")),
+    };
+    verify_hash.iter().map(pair).collect()
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), &'static str> {

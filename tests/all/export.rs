@@ -10,13 +10,17 @@ use blobflow::testing::Behaviour::{self, NotFound};
 use blobflow::testing::Origin;
 use serde_json::{Value, json};
 
+use crate::download::{files_of, listed_in, names_in};
 use crate::retry::{ingest, report};
-use crate::support::{Feed, Scratch, batch, checkpoint_until, files_in, python, rows_of, text};
+use crate::s3::store::Folder;
+use crate::support::{
+    Feed, Scratch, batch, checkpoint_until, files_in, finish, python, rows_of, text,
+};
 
-/// The files of a folder that are not hidden, by name.
+/// The files of a folder by name, without its state and its list of skipped rows.
 fn visible(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     let name = |path: &Path| path.strip_prefix(folder).unwrap().to_str().unwrap().to_owned();
-    let files = files_in(folder).into_iter().filter(|path| !name(path).starts_with('.'));
+    let files = files_in(folder).into_iter().filter(|path| !name(path).starts_with(['.', '_']));
     files.map(|path| (name(&path), std::fs::read(path).unwrap())).collect()
 }
 
@@ -72,7 +76,10 @@ async fn files_and_shards_hold_the_same_samples_under_safe_names() {
     let flags = ["--key", "id", "--caption", "alt"];
     let done = report(&scratch, &[&["export", "out/files"], &flags[..]].concat(), 0).await;
     assert_eq!((&done["samples"], &done["skipped"]), (&json!(5), &json!(1)));
-    let files = visible(&scratch.path("out/files"));
+    let mut files = visible(&scratch.path("out/files"));
+    let lines = String::from_utf8(files.remove("metadata.jsonl").unwrap()).unwrap();
+    let named = lines.lines().map(|line| line.parse::<Value>().unwrap()["file_name"].take());
+    assert_eq!(named.filter(|name| files.contains_key(name.as_str().unwrap())).count(), 5);
     assert_eq!(files.len(), 15);
     for (name, bytes) in expected_media() {
         assert!(files.get(&name) == Some(&bytes), "{name} in {:?}", files.keys());
@@ -106,6 +113,67 @@ async fn the_webdataset_package_reads_the_shards() {
     assert_eq!(read, expected_media().iter().map(sample).collect::<Value>());
 }
 
+/// Checks an export of the rows of `fill`, by key and in shards of two.
+fn assert_three_shards(out: &Path, ending: &str) {
+    let names = (0..3).map(|number| format!("shard-{number:06}{ending}"));
+    let mut files: BTreeMap<_, _> = names.flat_map(|name| files_of(&out.join(name))).collect();
+    files.retain(|name, _| expected_media().contains_key(name));
+    assert!(files == expected_media(), "{ending}: {:?}", files.keys());
+    assert_eq!(names_in(out, "").len(), 4);
+    let skipped = listed_in(&out.join("__skipped__"));
+    assert_eq!((skipped.len(), skipped[0]["__key__"].text()), (1, "dead"));
+    assert!(skipped[0]["blob_error"].text().starts_with("not_found"));
+}
+
+const ENDINGS: [(&str, &str); 3] = [("webdataset", ".tar"), ("parquet", ".parquet"), ("files", "")];
+
+#[tokio::test]
+async fn each_format_has_bounded_shards_and_lists_the_skipped_rows() {
+    let scratch = Scratch::new();
+    fill(&scratch).await;
+    for (format, ending) in ENDINGS {
+        let arguments =
+            ["export", format, "--format", format, "--key", "id", "--shard-samples", "2"];
+        assert!(scratch.run(&arguments, 0).await.1.contains("mixed extensions"));
+        assert_three_shards(&scratch.path(format), ending);
+    }
+    let log = scratch.run(&["export", "same", "--extension", "dat"], 0).await.1;
+    assert!(!log.contains("mixed"), "{log}");
+}
+
+#[tokio::test]
+#[ignore = "needs an S3 server"]
+async fn it_writes_each_format_to_a_bucket() {
+    let scratch = Scratch::new();
+    fill(&scratch).await;
+    for (format, ending) in ENDINGS {
+        let (folder, copy) = (Folder::new(), Scratch::new());
+        let url = folder.url("warehouse");
+        let arguments = ["export", &url, "--format", format, "--key", "id", "--shard-samples", "2"];
+        finish(scratch.command(&arguments).spawn().unwrap(), 0).await;
+        assert!(scratch.run(&arguments, 0).await.0.contains("already"));
+        folder.download(&copy);
+        assert_three_shards(&copy.path("warehouse"), ending);
+    }
+}
+
+#[tokio::test]
+async fn it_says_when_the_table_has_moved_on_and_stops_at_a_limit() {
+    let scratch = Scratch::new();
+    scratch.url_list(&[(NotFound, 1), (Behaviour::Ok, 9), (Behaviour::Ok, 9), (Behaviour::Ok, 9)]);
+    ingest(&scratch, &["urls.csv"]).await;
+    let arguments = ["export", "out", "--limit", "2", "--select", "id"];
+    assert_eq!(report(&scratch, &arguments, 0).await["samples"], 2);
+    assert!(!scratch.run(&arguments, 0).await.1.contains("moved on"));
+    ingest(&scratch, &["urls.csv", "--job", "again"]).await;
+    assert!(scratch.run(&arguments, 0).await.1.contains("moved on to snapshot 2"));
+    let done = report(&scratch, &arguments, 0).await;
+    assert_eq!(
+        json!([done["samples"], done["snapshot"], done["latest_snapshot"]]),
+        json!([0, 1, 2])
+    );
+}
+
 #[tokio::test]
 async fn each_element_of_a_collection_is_a_file() {
     let scratch = Scratch::new();
@@ -116,7 +184,8 @@ async fn each_element_of_a_collection_is_a_file() {
     scratch.write("rows.jsonl", format!("{}\n{}\n", rows[0], rows[1]));
     ingest(&scratch, &["rows.jsonl", "--fetch", "urls:list", "--fetch", "named:map"]).await;
     assert_eq!(report(&scratch, &["export", "out"], 0).await["skipped"], 1);
-    let files = visible(&scratch.path("out"));
+    let mut files = visible(&scratch.path("out"));
+    files.remove("metadata.jsonl").unwrap();
     let endings: Vec<_> = files.keys().map(|name| &name[10..]).collect();
     let wanted =
         ["json", "list.0.png", "list.2.bin", "map.%2e%2e%2fk.gif", "map.%4b.bin", "map.k.bin"];
@@ -132,7 +201,6 @@ async fn it_refuses_before_it_writes() {
         (&["export", "in"][..], 2, "not empty"),
         (&["export", "out", "--key", "name"], 2, "`id`"),
         (&["export", "out", "--extension", "a/../b"], 2, "no extension"),
-        (&["export", "out", "--shard-samples", "5"], 2, "webdataset"),
         (&["export", "out", "--key", "alt"], 1, "twice"),
         (&["export", "out", "--key", "blob_error"], 1, "NULL"),
     ];

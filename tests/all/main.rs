@@ -2,6 +2,7 @@
 
 mod choosing;
 mod command;
+mod download;
 mod engines;
 mod export;
 mod faults;

@@ -2,6 +2,7 @@
 //!
 //! [`Storage`] holds the endpoint and the credentials, and gives an [`Object`] for a URL. An
 //! [`OutputFile`] is a local file or an upload, which is deleted unless a checkpoint keeps it.
+//! A [`Draft`] is one that grows across checkpoints, until a [`Folder`] gives it its name.
 //!
 //! ```
 //! use blobflow_storage::Storage;
@@ -23,9 +24,11 @@ mod client;
 mod config;
 mod connect;
 mod credentials;
+mod draft;
 mod early_sync;
 mod environment;
 mod error;
+mod folder;
 mod output;
 mod pace;
 mod parts;
@@ -48,8 +51,10 @@ use std::{fmt, io};
 use blobflow_runtime::StateDir;
 pub use bucket::{Bucket, Object};
 pub use config::SCHEMES;
+pub use draft::{Draft, DraftWriter};
 use error::local_fault;
 pub use error::{describe, io_error};
+pub use folder::{Folder, WholeFile};
 pub use output::{OutputError, OutputFile, Outputs, Unsealed};
 pub use runtime::{runtime, wait};
 
@@ -95,6 +100,15 @@ impl Storage {
         Ok(match as_url(location.as_ref()) {
             Some(url) => self.object(url.trim_end_matches('/'))?.into_state_dir(),
             None => location.as_ref().into(),
+        })
+    }
+
+    /// The local folder or the folder in a bucket at `location`. It makes no request.
+    #[doc(hidden)]
+    pub fn folder(&self, location: impl AsRef<Path>) -> Result<Folder, StorageError> {
+        Ok(match as_url(location.as_ref()) {
+            Some(url) => Folder::in_bucket(self.object(url.trim_end_matches('/'))?),
+            None => Folder::local(location.as_ref()),
         })
     }
 

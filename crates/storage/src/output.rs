@@ -29,7 +29,7 @@ pub struct OutputError {
 }
 
 impl OutputError {
-    fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+    pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| Self { path: path.to_owned(), cause }
     }
 }
@@ -115,13 +115,14 @@ pub struct Unsealed {
     path: PathBuf,
     claim: Option<Claim>,
     receipt: Option<Receipt>,
+    is_kept: bool,
 }
 
 impl Unsealed {
     /// The file is in a bucket if there is an `uploader`.
     fn new(path: PathBuf, uploader: Option<&Uploader>) -> io::Result<Self> {
         let claim = uploader.map(|uploader| uploader.claim(&path)).transpose()?;
-        Ok(Self { path, claim, receipt: None })
+        Ok(Self { path, claim, receipt: None, is_kept: false })
     }
 
     /// Its path, or its URL in a bucket.
@@ -149,14 +150,14 @@ impl Unsealed {
 
     /// Keeps the file, because a checkpoint is about to name it.
     pub fn keep(mut self) {
-        self.path.clear();
+        self.is_kept = true;
         self.claim.take().into_iter().for_each(Claim::keep);
     }
 }
 
 impl Drop for Unsealed {
     fn drop(&mut self) {
-        if self.claim.is_none() && !self.path.as_os_str().is_empty() {
+        if self.claim.is_none() && !self.is_kept {
             // If this fails, nothing refers to the file, and `blobflow clean` removes it later.
             let _ = fs::remove_file(&self.path);
         }
@@ -189,6 +190,20 @@ impl OutputFile {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let file = File::create_new(&path)?;
         Ok(Self::new(Unsealed::new(path, None)?, Some(file), 0, outputs))
+    }
+
+    /// Goes on with a local file that a checkpoint has kept, and cuts it back to the `size` that it
+    /// had then. The file is never deleted.
+    pub(super) fn reopen(path: PathBuf, size: u64, outputs: &Arc<Outputs>) -> io::Result<Self> {
+        let file = File::options().write(true).open(&path)?;
+        if file.metadata()?.len() < size {
+            let problem = format!("{} is shorter than at the last checkpoint", path.display());
+            return Err(io::Error::other(problem));
+        }
+        file.set_len(size)?;
+        let mut name = Unsealed::new(path, None)?;
+        name.is_kept = true;
+        Ok(Self { synced_size: size, ..Self::new(name, None, size, outputs) })
     }
 
     /// Starts the file as a hard link to a spill file of `size` bytes, which saves copying them.

@@ -1,13 +1,14 @@
 //! Writes samples as plain files.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use blobflow_runtime::{
     Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait,
 };
+use blobflow_storage::Folder;
 
-use super::{ExportError, Sample, new_draft, prepare};
+use super::{ExportError, Sample};
 
 /// Writes each [`Sample`]'s files into one folder, replacing any of the same name.
 ///
@@ -24,14 +25,14 @@ use super::{ExportError, Sample, new_draft, prepare};
 /// ```
 #[must_use]
 pub struct FileSink {
-    folder: PathBuf,
+    folder: Folder,
     context: Option<TaskContext>,
 }
 
 impl FileSink {
     /// Writes into `folder`, which is made if it is missing.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), context: None }
+        Self { folder: Folder::local(folder), context: None }
     }
 }
 
@@ -42,7 +43,7 @@ impl Sink for FileSink {
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
         let (folder, context) =
             (self.folder.clone(), self.context.insert(recovery.context().clone()));
-        let sweep = move || prepare(&folder, |_| false).map_err(ExportError::output(&folder));
+        let sweep = move || folder.prepare(|_| false).map_err(ExportError::from);
         Ok(context.blocking(sweep).await??)
     }
 
@@ -62,7 +63,7 @@ impl Sink for FileSink {
 
 /// One task of a [`FileSink`]. Only the runtime uses it.
 pub struct FileWriter {
-    folder: PathBuf,
+    folder: Folder,
     context: TaskContext,
     /// The samples and bytes written since the last sync.
     unsynced: (u64, u64),
@@ -73,7 +74,8 @@ impl SinkWriter for FileWriter {
     type In = Sample;
     type Sealed = (u64, u64);
 
-    async fn write(&mut self, samples: Vec<Sample>) -> Result<(), TaskError> {
+    async fn write(&mut self, mut samples: Vec<Sample>) -> Result<(), TaskError> {
+        samples.retain(|sample| !sample.is_skipped());
         let members = samples.iter().flat_map(|sample| &sample.members);
         self.unsynced.0 += samples.len() as u64;
         self.unsynced.1 += members.map(|(_, content)| content.len()).sum::<u64>();
@@ -87,18 +89,17 @@ impl SinkWriter for FileWriter {
             return Ok(Vec::new());
         }
         let folder = self.folder.clone();
-        // One `syncfs` costs far less than an fsync for each small file.
-        let sync = move || File::open(folder).and_then(|it| Ok(rustix::fs::syncfs(it)?));
-        self.context.blocking(sync).await?.map_err(ExportError::output(&self.folder))?;
+        self.context.blocking(move || folder.sync_files()).await?.map_err(ExportError::from)?;
         Ok(vec![std::mem::take(&mut self.unsynced)])
     }
 }
 
-fn write_sample(sample: &Sample, folder: &Path, context: &TaskContext) -> Result<(), TaskError> {
+fn write_sample(sample: &Sample, folder: &Folder, context: &TaskContext) -> Result<(), TaskError> {
     for (name, content) in sample.files()? {
-        let (draft, path) = (folder.join(new_draft()), folder.join(name));
+        let (draft, path) = (folder.root().join(folder.new_draft()), folder.root().join(name));
         let mut file = File::create_new(&draft).map_err(ExportError::output(&path))?;
         content.write_to(&mut file, &path, context)?;
+        context.counter("written.bytes").add(content.len());
         fs::rename(&draft, &path).map_err(ExportError::output(&path))?;
     }
     context.counter("written.rows").add(1);

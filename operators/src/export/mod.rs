@@ -1,6 +1,7 @@
-//! Writes samples as WebDataset tar shards or as plain files, and a table's rows as samples.
+//! Writes samples as WebDataset shards, Parquet files or plain files, and a table's rows as samples.
 //!
-//! [`TarSink`] and [`FileSink`] end any stream of [`Sample`]s. [`Export`] feeds one from a table.
+//! A [`ShardSink`] writes [`Sample`]s in any of these formats, and [`Export`] feeds one from a table.
+//! [`TarSink`] and [`FileSink`] end any stream of samples in a local folder.
 //!
 //! ```
 //! use blobflow_operators::export::{Sample, TarSink};
@@ -20,25 +21,35 @@
 //! ```
 
 mod files;
+pub(crate) mod index;
+pub(crate) mod key;
+pub(crate) mod layout;
+pub(crate) mod naming;
+mod parquet_shard;
+mod publish;
 mod rows;
-mod sample;
+pub(crate) mod sample;
 mod shards;
 mod source;
+mod state;
+mod writer;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use blobflow_runtime::{Job, Stream};
+use blobflow_storage::OutputError;
 use blobflow_table::{ReadError, Table};
 
+use self::naming::SampleSettings;
 use crate::ColumnError;
 
 pub use files::{FileSink, FileWriter};
+pub use layout::OutputFormat;
 pub use sample::Sample;
-pub use shards::{Shard, TarSink, TarWriter};
-
-/// The name prefix of a draft: a file that is not yet whole.
-const DRAFT: &str = ".blobflow-draft-";
+pub use shards::{ShardSink, TarSink};
+pub use state::Shard;
+pub use writer::TarWriter;
 
 /// Reads one snapshot of a table as samples, for `blobflow export`.
 ///
@@ -61,15 +72,21 @@ const DRAFT: &str = ".blobflow-draft-";
 pub struct Export {
     table: Table,
     columns: Option<Vec<String>>,
-    key: Option<String>,
-    caption: Option<String>,
-    extension: Option<String>,
+    samples: SampleSettings,
+    limit: Option<u64>,
+    keeps_skipped: bool,
 }
 
 impl Export {
     /// Exports every column of the snapshot that is the latest when the job first starts.
     pub fn new(table: Table) -> Self {
-        Self { table, columns: None, key: None, caption: None, extension: None }
+        Self {
+            table,
+            columns: None,
+            samples: SampleSettings::default(),
+            limit: None,
+            keeps_skipped: false,
+        }
     }
 
     /// Exports only these columns. If none of them holds BLOBs, every BLOB column is added.
@@ -80,26 +97,46 @@ impl Export {
 
     /// Takes keys from this column, whose values must be unique. By default rows are numbered.
     pub fn key(mut self, column: impl Into<String>) -> Self {
-        self.key = Some(column.into());
+        self.samples.key = Some(column.into());
         self
     }
 
     /// Adds this column's text to each sample as `txt`. NULL gives an empty text.
     pub fn caption(mut self, column: impl Into<String>) -> Self {
-        self.caption = Some(column.into());
+        self.samples.caption = Some(column.into());
         self
     }
 
     /// Gives every BLOB this extension. By default it is guessed from the first bytes, else the
     /// URL.
     pub fn extension(mut self, extension: impl Into<String>) -> Self {
-        self.extension = Some(extension.into());
+        self.samples.extension = Some(extension.into());
+        self
+    }
+
+    /// Ends the export after this many samples.
+    pub fn limit(mut self, samples: u64) -> Self {
+        self.limit = Some(samples);
+        self
+    }
+
+    /// Skips a row unless each exported BLOB column has a value. By default one is enough.
+    pub fn require_every_blob(mut self, required: bool) -> Self {
+        self.samples.needs_every_blob = required;
+        self
+    }
+
+    /// Also emits each skipped row, as a sample with no files. A [`ShardSink`] lists those in
+    /// `__skipped__/`.
+    pub fn keep_skipped(mut self, keep: bool) -> Self {
+        self.keeps_skipped = keep;
         self
     }
 
     /// Checks the columns, and adds a source called `name` to `job`.
     ///
-    /// It keeps the counters `snapshot`, `rows`, and `skipped` for rows with no BLOB.
+    /// It keeps the counters `snapshot`, `latest_snapshot`, `rows`, and `skipped` for rows that give
+    /// no sample.
     pub async fn source(self, name: &str, job: &Job) -> Result<Stream<Sample>, ExportError> {
         let shape = rows::Shape::new(&self).await?;
         Ok(job.source(name, source::Samples::new(shape)))
@@ -120,7 +157,7 @@ pub enum ExportError {
     #[error("{0}")]
     Refused(String),
     /// A file cannot be written.
-    #[error("cannot write {path}: {cause}; check that disk, and run the job again")]
+    #[error("cannot write {path}: {cause}; check that disk or bucket, and run the job again")]
     #[non_exhaustive]
     Output {
         /// The file or folder.
@@ -131,23 +168,13 @@ pub enum ExportError {
 }
 
 impl ExportError {
-    fn output(path: &Path) -> impl Fn(io::Error) -> Self {
+    pub(crate) fn output(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Output { path: path.to_owned(), cause }
     }
 }
 
-fn new_draft() -> String {
-    format!("{DRAFT}{}", uuid::Uuid::new_v4().simple())
-}
-
-/// Makes the folder, and removes the drafts of dead runs from it. It blocks.
-fn prepare(folder: &Path, is_needed: impl Fn(&str) -> bool) -> io::Result<()> {
-    std::fs::create_dir_all(folder)?;
-    for entry in std::fs::read_dir(folder)? {
-        let name = entry?.file_name();
-        if name.to_str().is_some_and(|name| name.starts_with(DRAFT) && !is_needed(name)) {
-            std::fs::remove_file(folder.join(name))?;
-        }
+impl From<OutputError> for ExportError {
+    fn from(OutputError { path, cause }: OutputError) -> Self {
+        Self::Output { path, cause }
     }
-    Ok(())
 }

@@ -1,17 +1,23 @@
 //! A sample, which is a few files that share a key, and the names of those files.
 
 use std::collections::HashSet;
-use std::fmt::Write as _;
-use std::io::Write;
+use std::fmt;
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::Path;
+use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use blobflow_blob::Descriptor;
+use blobflow_fetch::{Backlog, Content as Place, Reason, SPILL_HEADER, Staged};
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_table::Resolver;
 use bytes::Bytes;
 use futures::TryStreamExt;
 
 use super::ExportError;
+use super::key::escape;
+use super::naming::{HEAD_BYTES, kind_of};
 
 /// The longest name that file systems take.
 const LONGEST_NAME: usize = 255;
@@ -22,13 +28,18 @@ const LONGEST_NAME: usize = 255;
 pub struct Sample {
     pub(super) key: String,
     pub(super) members: Vec<(String, Content)>,
+    /// The row that it was made from, as the index lists it: a batch and a position in it.
+    pub(super) row: Option<(Arc<RecordBatch>, usize)>,
+    /// Why some of the row's elements gave no file.
+    pub(crate) failures: Vec<Reason>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Content {
+pub(crate) enum Content {
     Bytes(Bytes),
     /// A BLOB that is too large for memory and is streamed from the table, with its length.
     Stored(Box<(Resolver, Descriptor)>, u64),
+    Fetched(Arc<Fetched>),
 }
 
 impl Sample {
@@ -37,7 +48,16 @@ impl Sample {
     /// The key is percent-encoded, except for letters, digits, and a `-` or `_` that is not first.
     /// So it has no dot, cannot name another folder, and stays distinct from other keys.
     pub fn new(key: &str) -> Self {
-        Self { key: escape(key, char::is_alphanumeric), members: Vec::new() }
+        Self::with_escaped_key(escape(key, char::is_alphanumeric))
+    }
+
+    pub(super) fn with_escaped_key(key: String) -> Self {
+        Self { key, members: Vec::new(), row: None, failures: Vec::new() }
+    }
+
+    /// Whether it only stands for a row that gave no files, so that the row can be listed.
+    pub(super) fn is_skipped(&self) -> bool {
+        self.members.is_empty() && self.row.is_some()
     }
 
     /// Adds a file. The extension may have dots, as in `left.jpg`, and no `/`.
@@ -74,26 +94,54 @@ impl Sample {
     }
 }
 
-/// Percent-encodes each character, unless it is `plain`, or a `-` or `_` that is not first.
-pub(super) fn escape(text: &str, plain: impl Fn(char) -> bool) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for (at, letter) in text.char_indices() {
-        if plain(letter) || (at > 0 && "-_".contains(letter)) {
-            escaped.push(letter);
-        } else {
-            for byte in letter.encode_utf8(&mut [0; 4]).bytes() {
-                let _ = write!(escaped, "%{byte:02x}");
-            }
-        }
+/// A fetched body. It counts toward its queue's backlog until the last sample with it is dropped.
+pub(crate) struct Fetched(Staged, Arc<Backlog>);
+
+impl Drop for Fetched {
+    fn drop(&mut self) {
+        self.1.remove(self.0.len());
     }
-    escaped
+}
+
+impl fmt::Debug for Fetched {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
 }
 
 impl Content {
+    pub(crate) fn staged(body: Staged, backlog: &Arc<Backlog>) -> Self {
+        Self::Fetched(Fetched(body, backlog.clone()).into())
+    }
+
+    /// The spill file that holds a fetched body, from [`SPILL_HEADER`] on.
+    pub(super) fn spill_file(&self) -> Option<&Path> {
+        let Self::Fetched(body) = self else { return None };
+        let Place::Spilled { path, .. } = body.0.content() else { return None };
+        Some(path)
+    }
+
+    /// The extension that a fetched body's first bytes call for. It blocks.
+    pub(crate) fn kind(&self) -> Result<Option<&'static str>, ExportError> {
+        let Self::Fetched(body) = self else { return Ok(None) };
+        let (wanted, mut head) = (body.0.len().min(HEAD_BYTES) as usize, Vec::new());
+        match body.0.content() {
+            Place::Memory([first, ..]) if first.len() >= wanted => return Ok(kind_of(first)),
+            Place::Memory(chunks) => head.extend(chunks.iter().flatten().take(wanted)),
+            Place::Spilled { path, .. } => {
+                let read = |file: File| file.take(SPILL_HEADER + HEAD_BYTES).read_to_end(&mut head);
+                File::open(path).and_then(read).map_err(ExportError::output(path))?;
+                head.drain(..head.len().min(SPILL_HEADER as usize));
+            }
+        }
+        Ok(kind_of(&head))
+    }
+
     pub(super) fn len(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
             Self::Stored(_, length) => *length,
+            Self::Fetched(body) => body.0.len(),
         }
     }
 
@@ -104,17 +152,19 @@ impl Content {
         path: &Path,
         context: &TaskContext,
     ) -> Result<(), TaskError> {
-        let counter = context.counter("written.bytes");
         let mut put = |bytes: &[u8]| {
             if context.token().is_cancelled() {
                 return Err(TaskError::Cancelled);
             }
-            counter.add(bytes.len() as u64);
             let written = context.fail_point("export.write").and_then(|()| out.write_all(bytes));
             Ok(written.map_err(ExportError::output(path))?)
         };
         match self {
             Self::Bytes(bytes) => put(bytes),
+            Self::Fetched(body) => match body.0.content() {
+                Place::Memory(chunks) => chunks.iter().try_for_each(|chunk| put(chunk)),
+                Place::Spilled { .. } => put(&body.0.read()?),
+            },
             Self::Stored(place, _) => tokio::runtime::Handle::current().block_on(async {
                 let (resolver, blob) = &**place;
                 let mut chunks = resolver.stream(blob).await?;

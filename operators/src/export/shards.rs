@@ -1,33 +1,44 @@
-//! WebDataset shards, through a two-phase commit.
-//!
-//! A shard grows under a hidden name. A checkpoint records its length and leaves it open, so shard
-//! sizes do not depend on when checkpoints come. A full shard is sealed, and the commit renames it.
+//! The sink that publishes samples as whole shards, through a two-phase commit.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use blobflow_runtime::{
-    Recovery, Saved, Sink, SinkWriter, Snapshot, TaskContext, TaskError, async_trait,
-};
-use serde::{Deserialize, Serialize};
+use blobflow_runtime::{Recovery, Saved, Sink, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_storage::{Folder, Storage, StorageError};
+use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{ExportError, Sample, new_draft, prepare};
+use super::ExportError;
+use super::layout::{Layout, OutputFormat};
+use super::publish::{Publisher, Slot, taken};
+use super::state::{Progress, Shard, Stored};
+use super::writer::{Limits, TarWriter};
 
-const BLOCK: u64 = 512;
-/// Two empty blocks end an archive.
-const ZEROS: [u8; 1024] = [0; 1024];
-const BUFFER: usize = 256 << 10;
+/// How many shards one commit publishes at a time.
+const PUBLISHED_AT_ONCE: usize = 4;
 
-/// Writes each [`Sample`] exactly once into `shard-000000.tar`, `shard-000001.tar` and so on.
+/// Writes each [`Sample`](super::Sample) exactly once, to a local folder or a bucket.
 ///
-/// A file under such a name is always a whole archive. The folder is for this sink alone, and no
-/// shard is ever replaced. The [module's example](super) uses one.
+/// A shard gets its name only when it is whole, and is never replaced. Formats other than
+/// WebDataset need samples that an [`Export`](super::Export) or a
+/// [`Download`](crate::download::Download) made from rows.
 ///
-/// It keeps the counters `written.rows`, `committed.rows`, `committed.bytes` and `committed.shards`.
+/// It keeps the counters `written.rows`, and under `committed.` the counters `rows`, `samples`,
+/// `skipped`, `bytes`, `shards` and `null.REASON`.
+///
+/// ```
+/// use blobflow_operators::export::{OutputFormat, ShardSink};
+/// use blobflow_operators::storage::Storage;
+///
+/// let storage = Storage::default().option("endpoint", "http://127.0.0.1:9000");
+/// let sink = ShardSink::with_storage("s3://lake/shards", &storage)?.format(OutputFormat::Parquet);
+/// # Ok::<(), blobflow_operators::storage::StorageError>(())
+/// ```
 #[must_use]
-pub struct TarSink {
+pub struct ShardSink {
+    folder: Folder,
+    pub(crate) layout: Layout,
     limits: Limits,
+    /// What else shapes the samples, as text. A resume with other settings is refused.
+    pub(crate) sample_settings: String,
     /// The number of the next shard.
     next: u64,
     context: Option<TaskContext>,
@@ -36,52 +47,36 @@ pub struct TarSink {
     next_at_checkpoint: Option<u64>,
 }
 
-#[derive(Clone)]
-struct Limits {
-    folder: PathBuf,
-    samples: u64,
-    bytes: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-enum Stored {
-    V1 { next: u64 },
-}
-
-/// What a writer saves: its open shard, and how many it sealed in that checkpoint.
-#[derive(Serialize, Deserialize)]
-enum Progress {
-    V1 { open: Option<Draft>, sealed: u64 },
-}
-
-impl Progress {
-    fn drafts(all: Vec<Self>) -> Vec<Draft> {
-        all.into_iter().filter_map(|Self::V1 { open, .. }| open).collect()
-    }
-}
-
-/// A full shard under its hidden name. Only the runtime uses it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Shard(Versioned);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-enum Versioned {
-    V1(Draft),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Draft {
-    name: String,
-    samples: u64,
-    bytes: u64,
-    last_key: String,
-}
-
-impl TarSink {
-    /// Writes into `folder`, which is made if it is missing.
+impl ShardSink {
+    /// Writes into a local folder, which is made if it is missing.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        let limits = Limits { folder: folder.into(), samples: 10_000, bytes: 1 << 30 };
-        Self { limits, next: 0, context: None, next_at_checkpoint: None }
+        Self::of(Folder::local(folder))
+    }
+
+    /// Writes to `location`, which is a local folder or a URL such as `s3://bucket/folder`.
+    pub fn with_storage(
+        location: impl AsRef<Path>,
+        storage: &Storage,
+    ) -> Result<Self, StorageError> {
+        storage.folder(location).map(Self::of)
+    }
+
+    fn of(folder: Folder) -> Self {
+        Self {
+            folder,
+            layout: Layout::default(),
+            limits: Limits { samples: 10_000, bytes: 1 << 30 },
+            sample_settings: String::new(),
+            next: 0,
+            context: None,
+            next_at_checkpoint: None,
+        }
+    }
+
+    /// How the samples are stored. The default is WebDataset.
+    pub fn format(mut self, format: OutputFormat) -> Self {
+        self.layout.format = format;
+        self
     }
 
     /// Ends a shard at this many samples. The default is 10,000.
@@ -95,28 +90,59 @@ impl TarSink {
         self.limits.bytes = bytes;
         self
     }
-}
 
-fn shard_path(folder: &Path, number: u64) -> PathBuf {
-    folder.join(format!("shard-{number:06}.tar"))
-}
+    /// Shares the folder with other processes, as number `index` (from 0) of `count`. Shards are
+    /// then named like `shard-3of16-000000.tar`.
+    pub fn shard(mut self, index: usize, count: usize) -> Self {
+        self.layout.share = (count > 1).then_some((index, count));
+        self
+    }
 
-fn taken(path: &Path) -> ExportError {
-    ExportError::Refused(format!("{} is not from this job; use an empty folder", path.display()))
+    /// Refuses a folder that holds anything but the files of the processes that share it. Call it
+    /// before a new job starts.
+    pub async fn expect_empty(&self) -> Result<(), ExportError> {
+        let (folder, shown) = (self.folder.clone(), self.folder.root().display());
+        let listed = tokio::task::spawn_blocking(move || folder.list("")).await;
+        let names =
+            listed.map_err(|error| ExportError::output(self.folder.root())(error.into()))??;
+        match names.iter().find(|name| !self.layout.tolerates(name)) {
+            Some(name) => Err(ExportError::Refused(format!(
+                "{shown} is not empty, and `{name}` in it is not from this job; use a new folder"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The folder, with a prefix for drafts that no other process uses.
+    pub(crate) fn folder(&self) -> Folder {
+        self.folder.with_draft_prefix(format!(".blobflow-{}draft-", self.layout.tag()))
+    }
+
+    fn settings(&self) -> String {
+        format!("{:?} {}{}", self.layout.format(), self.layout.tag(), self.sample_settings)
+    }
 }
 
 #[async_trait]
-impl Sink for TarSink {
+impl Sink for ShardSink {
     type Writer = TarWriter;
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        self.next = recovery.saved().all()?.pop().map_or(0, |Stored::V1 { next }| next);
+        self.next = match recovery.saved().all()?.pop() {
+            Some(Stored::V2 { settings, .. }) if settings != self.settings() => {
+                return Err(ExportError::Refused(format!(
+                    "{} began with another format or other columns ({settings}), and this run has \
+                     ({}); repeat the first settings, or use a new folder",
+                    self.folder.root().display(),
+                    self.settings(),
+                ))
+                .into());
+            }
+            Some(Stored::V1 { next } | Stored::V2 { next, .. }) => next,
+            None => 0,
+        };
         self.context = Some(recovery.context().clone());
         self.next_at_checkpoint = Some(self.next);
-        let first = shard_path(&self.limits.folder, 0);
-        if recovery.epoch() == 0 && first.exists() {
-            return Err(taken(&first).into());
-        }
         Ok(())
     }
 
@@ -125,189 +151,101 @@ impl Sink for TarSink {
         context: &TaskContext,
         saved: &Saved,
     ) -> Result<TarWriter, TaskError> {
+        let folder = self.folder().until(context.token());
         // The first writer opens after the recovery commit, and before any new draft exists.
-        let mut needed = None;
         if let Some(next) = self.next_at_checkpoint.take() {
-            let all: Vec<Progress> = saved.all()?;
-            self.next = next + all.iter().map(|Progress::V1 { sealed, .. }| sealed).sum::<u64>();
-            needed = Some(Progress::drafts(all));
+            let (open, sealed) = Progress::merge(saved.all()?);
+            self.next = next + sealed;
+            let (folder, next_file) = (folder.clone(), self.layout.last_file(self.next));
+            let prepare = move || {
+                // The state is lost or older than the folder, and would repeat samples.
+                if folder.has(&next_file)? {
+                    return Err(taken(&folder, &next_file));
+                }
+                let needed = || open.iter().flat_map(|it| it.tar.names().chain(it.rows.names()));
+                Ok(folder.prepare(|name| needed().any(|it| it == name))?)
+            };
+            context.blocking(prepare).await??;
         }
-        let (limits, mine) = (self.limits.clone(), Progress::drafts(saved.share()?));
-        let mut shards = Shards { limits, context: context.clone(), open: None, full: Vec::new() };
-        let restore = context.blocking(move || {
-            let folder = shards.limits.folder.clone();
-            if let Some(needed) = needed {
-                let is_needed = |name: &str| needed.iter().any(|draft| draft.name == name);
-                prepare(&folder, is_needed).map_err(ExportError::output(&folder))?;
-            }
-            for draft in mine {
-                shards.close()?;
-                shards.reopen(draft)?;
-            }
-            Ok::<_, TaskError>(shards)
-        });
-        Ok(TarWriter(Some(restore.await??)))
+        let (mine, _) = Progress::merge(saved.share()?);
+        TarWriter::open((&folder, &self.layout, self.limits), mine, context).await
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        Ok(snapshot.put(&Stored::V1 { next: self.next })?)
+        Ok(snapshot.put(&Stored::V2 { next: self.next, settings: self.settings() })?)
     }
 
-    async fn commit(&mut self, _: u64, sealed: Vec<Shard>) -> Result<(), TaskError> {
-        let Some(context) = self.context.clone().filter(|_| !sealed.is_empty()) else {
-            return Ok(());
-        };
-        let (folder, first, task) = (self.limits.folder.clone(), self.next, context.clone());
-        self.next += sealed.len() as u64;
-        let publish = context.blocking(move || {
-            for (number, Shard(Versioned::V1(draft))) in (first..).zip(sealed) {
-                let (from, to) = (folder.join(&draft.name), shard_path(&folder, number));
-                task.fail_point("export.rename")?;
-                match (from.exists(), to.exists()) {
-                    (false, true) => continue,
-                    (true, true) => return Err(taken(&to).into()),
-                    _ => fs::rename(&from, &to).map_err(ExportError::output(&to))?,
+    async fn commit(&mut self, epoch: u64, sealed: Vec<Shard>) -> Result<(), TaskError> {
+        let Some(context) = self.context.clone() else { return Ok(()) };
+        let (folder, layout) = (self.folder().until(context.token()), self.layout.clone());
+        let publisher = Publisher { folder, layout, context: context.clone() };
+        let (mut drafts, mut has_ended) = (Vec::new(), false);
+        for (nth, draft) in sealed.into_iter().map(Shard::into_draft).enumerate() {
+            match draft {
+                Some(draft) if draft.totals.samples > 0 => {
+                    drafts.push((Slot::Shard(self.next), draft));
+                    self.next += 1;
                 }
-                task.counter("committed.rows").add(draft.samples);
-                task.counter("committed.bytes").add(draft.bytes);
-                task.counter("committed.shards").add(1);
+                Some(draft) => drafts.push((Slot::IndexOnly { epoch, nth }, draft)),
+                None => has_ended = true,
             }
-            Ok(sync_folder(&folder)?)
-        });
-        publish.await?
+        }
+        // A local rename is quick, and one at a time keeps the shards' numbers free of gaps.
+        let is_rename = self.layout.format == OutputFormat::WebDataset && !self.folder.is_remote();
+        let at_once = if is_rename { 1 } else { PUBLISHED_AT_ONCE };
+        let publish = |(slot, draft)| {
+            let (publisher, context) = (publisher.clone(), context.clone());
+            async move { context.blocking(move || publisher.publish(slot, &draft)).await? }
+        };
+        stream::iter(drafts).map(Ok).try_for_each_concurrent(at_once, publish).await?;
+        if has_ended && self.layout.format() == OutputFormat::Files {
+            let shards = self.next;
+            context.blocking(move || publisher.join_metadata(shards)).await??;
+        }
+        Ok(())
     }
 }
 
-fn sync_folder(folder: &Path) -> Result<(), ExportError> {
-    File::open(folder).and_then(|it| it.sync_all()).map_err(ExportError::output(folder))
-}
+/// A [`ShardSink`] for WebDataset shards in a local folder: `shard-000000.tar` and so on.
+///
+/// The [module's example](super) uses one.
+#[must_use]
+pub struct TarSink(ShardSink);
 
-/// One task of a [`TarSink`]. Only the runtime uses it.
-pub struct TarWriter(Option<Shards>);
+impl TarSink {
+    /// Writes into `folder`, which is made if it is missing.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self(ShardSink::new(folder))
+    }
 
-impl TarWriter {
-    async fn on_disk<T: Send + 'static>(
-        &mut self,
-        work: impl FnOnce(&mut Shards) -> Result<T, TaskError> + Send + 'static,
-    ) -> Result<T, TaskError> {
-        let mut shards = self.0.take().ok_or(TaskError::Cancelled)?;
-        let context = shards.context.clone();
-        let (result, shards) = context.blocking(move || (work(&mut shards), shards)).await?;
-        self.0 = Some(shards);
-        result
+    /// Ends a shard at this many samples. The default is 10,000.
+    pub fn shard_samples(self, samples: u64) -> Self {
+        Self(self.0.shard_samples(samples))
+    }
+
+    /// Ends a shard with the sample that takes it to this size. The default is 1 GiB.
+    pub fn shard_size(self, bytes: u64) -> Self {
+        Self(self.0.shard_size(bytes))
     }
 }
 
 #[async_trait]
-impl SinkWriter for TarWriter {
-    type In = Sample;
-    type Sealed = Shard;
+impl Sink for TarSink {
+    type Writer = TarWriter;
 
-    async fn write(&mut self, samples: Vec<Sample>) -> Result<(), TaskError> {
-        self.on_disk(move |shards| samples.iter().try_for_each(|it| shards.append(it))).await
+    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        self.0.open(recovery).await
     }
 
-    async fn finish(&mut self) -> Result<(), TaskError> {
-        self.on_disk(|shards| Ok(shards.close()?)).await
+    async fn writer(&mut self, task: &TaskContext, saved: &Saved) -> Result<TarWriter, TaskError> {
+        self.0.writer(task, saved).await
     }
 
-    async fn seal(&mut self, unfinished: &mut Snapshot) -> Result<Vec<Shard>, TaskError> {
-        let (open, full) = self.on_disk(|shards| Ok(shards.sync()?)).await?;
-        unfinished.put(&Progress::V1 { open, sealed: full.len() as u64 })?;
-        Ok(full.into_iter().map(|draft| Shard(Versioned::V1(draft))).collect())
-    }
-}
-
-/// One task's open shard and its full ones. All methods block.
-struct Shards {
-    limits: Limits,
-    context: TaskContext,
-    open: Option<(Draft, BufWriter<File>)>,
-    full: Vec<Draft>,
-}
-
-impl Shards {
-    fn append(&mut self, sample: &Sample) -> Result<(), TaskError> {
-        let files = sample.files()?;
-        let (draft, out) = match &mut self.open {
-            Some(open) => open,
-            none => {
-                let draft = Draft { name: new_draft(), samples: 0, bytes: 0, last_key: "".into() };
-                let path = self.limits.folder.join(&draft.name);
-                let file = File::create_new(&path).map_err(ExportError::output(&path))?;
-                none.insert((draft, BufWriter::with_capacity(BUFFER, file)))
-            }
-        };
-        // WebDataset readers would merge neighbours with the same key into one sample.
-        if draft.last_key == sample.key {
-            let reason = format!("two samples have the key `{}`; make keys unique", sample.key);
-            return Err(ExportError::Refused(reason).into());
-        }
-        let path = self.limits.folder.join(&draft.name);
-        for (name, content) in files {
-            let head = head(&name, content.len()).map_err(ExportError::output(&path))?;
-            let padding = content.len().next_multiple_of(BLOCK) - content.len();
-            out.write_all(&head).map_err(ExportError::output(&path))?;
-            content.write_to(out, &path, &self.context)?;
-            out.write_all(&ZEROS[..padding as usize]).map_err(ExportError::output(&path))?;
-            draft.bytes += head.len() as u64 + content.len() + padding;
-        }
-        draft.samples += 1;
-        draft.last_key.clone_from(&sample.key);
-        self.context.counter("written.rows").add(1);
-        if draft.samples >= self.limits.samples || draft.bytes >= self.limits.bytes {
-            self.close()?;
-        }
-        Ok(())
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
+        self.0.save(snapshot)
     }
 
-    /// Reopens a shard, and cuts off what was written after its checkpoint.
-    fn reopen(&mut self, draft: Draft) -> Result<(), ExportError> {
-        let path = self.limits.folder.join(&draft.name);
-        let open = || {
-            let mut file = File::options().write(true).open(&path)?;
-            if file.metadata()?.len() < draft.bytes {
-                return Err(io::Error::other("it is shorter than at the last checkpoint"));
-            }
-            file.set_len(draft.bytes)?;
-            file.seek(io::SeekFrom::End(0)).map(|_| file)
-        };
-        let file = open().map_err(ExportError::output(&path))?;
-        self.open = Some((draft, BufWriter::with_capacity(BUFFER, file)));
-        Ok(())
+    async fn commit(&mut self, epoch: u64, sealed: Vec<Shard>) -> Result<(), TaskError> {
+        self.0.commit(epoch, sealed).await
     }
-
-    fn close(&mut self) -> Result<(), ExportError> {
-        let Some((mut draft, mut out)) = self.open.take() else { return Ok(()) };
-        let ended = out.write_all(&ZEROS).and_then(|()| make_durable(&mut out));
-        ended.map_err(ExportError::output(&self.limits.folder.join(&draft.name)))?;
-        draft.bytes += ZEROS.len() as u64;
-        self.full.push(draft);
-        Ok(())
-    }
-
-    /// Syncs to disk. Returns the open shard, and takes the full ones.
-    fn sync(&mut self) -> Result<(Option<Draft>, Vec<Draft>), ExportError> {
-        if let Some((draft, out)) = &mut self.open {
-            make_durable(out)
-                .map_err(ExportError::output(&self.limits.folder.join(&draft.name)))?;
-        }
-        sync_folder(&self.limits.folder)?;
-        Ok((self.open.as_ref().map(|open| open.0.clone()), std::mem::take(&mut self.full)))
-    }
-}
-
-fn make_durable(out: &mut BufWriter<File>) -> io::Result<()> {
-    out.flush()?;
-    out.get_ref().sync_all()
-}
-
-/// The tar header for one file. A long name takes more than one block.
-fn head(name: &str, size: u64) -> io::Result<Vec<u8>> {
-    let (mut header, mut builder) = (tar::Header::new_gnu(), tar::Builder::new(Vec::new()));
-    header.set_size(size);
-    header.set_mode(0o644);
-    header.set_entry_type(tar::EntryType::Regular);
-    builder.append_data(&mut header, name, io::empty())?;
-    Ok(std::mem::take(builder.get_mut()))
 }

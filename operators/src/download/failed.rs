@@ -1,0 +1,206 @@
+//! The source of rows that an earlier run skipped for a dead link.
+//!
+//! It reads them from the index files, one file at a time. They then take the same way as new rows,
+//! into new shards and new index files. Once a checkpoint holds a file's failed rows, that file is
+//! rewritten without them, so that every row stays listed once.
+
+use std::io::Read;
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, BooleanArray, RecordBatch};
+use arrow_select::filter::filter_record_batch;
+use blobflow_blob::ErrorLine;
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column;
+use blobflow_fetch::Reason;
+use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use blobflow_storage::Folder;
+use bytes::Bytes;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use serde::{Deserialize, Serialize};
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use super::plan::Plan;
+use crate::export::index::{self, ParquetFile};
+use crate::export::layout::Layout;
+use crate::export::{ExportError, ShardSink};
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Position {
+    V1(Round),
+}
+
+/// One pass over the index files that existed when it began.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Round {
+    /// The files whose failed rows have been emitted, and may still be in them.
+    emitted: Vec<String>,
+    /// The files still to be read, the next one last.
+    unread: Vec<String>,
+}
+
+pub(super) struct FailedRows {
+    indexes: Indexes,
+    /// Whether to begin a round if none is under way. It is cleared once one has begun.
+    is_asked: bool,
+    round: Round,
+    /// Kept here so that dropping the future of `next` loses nothing.
+    reading: Option<JoinHandle<Result<Vec<RecordBatch>, TaskError>>>,
+    context: Option<TaskContext>,
+}
+
+impl FailedRows {
+    pub(super) fn new(sink: &ShardSink, plan: Arc<Plan>, is_asked: bool) -> Self {
+        // The sink removes drafts with its own prefix, even while this source is writing one.
+        let prefix = format!(".blobflow-{}index-draft-", sink.layout.tag());
+        let (folder, layout) = (sink.folder().with_draft_prefix(prefix), sink.layout.clone());
+        let indexes = Indexes { folder, layout, plan };
+        Self { indexes, is_asked, round: Round::default(), reading: None, context: None }
+    }
+
+    /// Takes the failed rows out of `names`. It does not use the task's context, because the last
+    /// call comes after the task has ended.
+    async fn forget(&mut self, names: Vec<String>) -> Result<(), TaskError> {
+        let (indexes, context) = (self.indexes.clone(), self.context.clone());
+        let remove = move || {
+            for name in &names {
+                context.iter().try_for_each(|it| it.fail_point("download.rewrite_index"))?;
+                indexes.remove_failed(name)?;
+            }
+            Ok::<_, TaskError>(names)
+        };
+        let done = spawn_blocking(remove).await??;
+        self.round.emitted.retain(|name| !done.contains(name));
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Source for FailedRows {
+    type Item = RecordBatch;
+    type Position = Position;
+
+    async fn open(&mut self, context: &TaskContext, at: Option<Position>) -> Result<(), TaskError> {
+        self.round = at.map(|Position::V1(round)| round).unwrap_or_default();
+        (self.reading, self.context) = (None, Some(context.clone()));
+        self.forget(self.round.emitted.clone()).await?;
+        if std::mem::take(&mut self.is_asked) && self.round.unread.is_empty() {
+            let indexes = self.indexes.clone();
+            self.round.unread = context.blocking(move || indexes.list()).await??;
+        }
+        Ok(())
+    }
+
+    async fn next(&mut self) -> Result<Option<Vec<RecordBatch>>, TaskError> {
+        let Some(name) = self.round.unread.last().cloned() else { return Ok(None) };
+        let (indexes, file) = (self.indexes.clone(), name.clone());
+        let read = || spawn_blocking(move || indexes.failed_rows(&file));
+        let rows = self.reading.get_or_insert_with(read).await??;
+        self.reading = None;
+        self.round.unread.pop();
+        self.round.emitted.extend((!rows.is_empty()).then_some(name));
+        Ok(Some(rows))
+    }
+
+    fn position(&self) -> Position {
+        Position::V1(self.round.clone())
+    }
+
+    async fn committed(&mut self, Position::V1(round): Position) -> Result<(), TaskError> {
+        self.forget(round.emitted).await
+    }
+}
+
+/// This process's index files. All methods block.
+#[derive(Clone)]
+struct Indexes {
+    folder: Folder,
+    layout: Layout,
+    plan: Arc<Plan>,
+}
+
+impl Indexes {
+    /// Their names, the first one last.
+    fn list(&self) -> Result<Vec<String>, ExportError> {
+        self.folder.prepare(|_| false)?;
+        let names = self.folder.list(self.layout.index_folder())?.into_iter().rev();
+        let own = names.filter(|name| self.layout.is_own_index(name));
+        Ok(own.map(|name| self.layout.in_index_folder(&name)).collect())
+    }
+
+    /// The file's rows, with a mask of those to fetch again. A missing file has none.
+    fn read(&self, name: &str) -> Result<Vec<(RecordBatch, BooleanArray)>, TaskError> {
+        let read = || -> Result<_, blobflow_runtime::BoxError> {
+            let Some(size) = self.folder.size_of(name).map_err(|it| it.cause)? else {
+                return Ok(Vec::new());
+            };
+            let mut bytes = Vec::new();
+            self.folder.open(name, size).map_err(|it| it.cause)?.read_to_end(&mut bytes)?;
+            let mut all = Vec::new();
+            for rows in ParquetRecordBatchReaderBuilder::try_new(Bytes::from(bytes))?.build()? {
+                let rows = rows?;
+                let wanted = self.is_worth_retrying(&rows)?;
+                all.push((rows, wanted));
+            }
+            Ok(all)
+        };
+        let path = self.folder.root().join(name);
+        read().map_err(|why| {
+            TaskError::failed(format!("cannot read the index {}: {why}", path.display()))
+        })
+    }
+
+    /// A row that has a sample is left alone, even if some of its elements failed.
+    fn is_worth_retrying(&self, rows: &RecordBatch) -> Result<BooleanArray, column::ColumnError> {
+        let named = |name: &str| column::find(rows.schema_ref(), name).map(|it| rows.column(it.0));
+        let (shards, mut wanted) = (named(index::SHARD)?, vec![false; rows.num_rows()]);
+        for name in self.plan.error_columns() {
+            let errors = named(&name)?.as_string_opt::<i32>();
+            for (row, error) in errors.into_iter().flatten().enumerate() {
+                let mut lines = ErrorLine::all_in(error.unwrap_or_default());
+                wanted[row] |= shards.is_null(row) && lines.any(|line| may_pass(line.code));
+            }
+        }
+        Ok(wanted.into())
+    }
+
+    /// The rows to fetch again, in the working schema.
+    fn failed_rows(&self, name: &str) -> Result<Vec<RecordBatch>, TaskError> {
+        let mut failed = Vec::new();
+        for (rows, wanted) in self.read(name)?.iter().filter(|it| it.1.true_count() > 0) {
+            let (rows, mut columns) = (filter_record_batch(rows, wanted)?, Vec::new());
+            for field in self.plan.working.fields() {
+                let values = rows.column(column::find(rows.schema_ref(), field.name())?.0);
+                columns.push(cast_strictly(values, field.data_type())?);
+            }
+            failed.push(RecordBatch::try_new(self.plan.working.clone(), columns)?);
+        }
+        Ok(failed)
+    }
+
+    /// It is safe to repeat.
+    fn remove_failed(&self, name: &str) -> Result<(), TaskError> {
+        let all = self.read(name)?;
+        if all.iter().all(|(_, wanted)| wanted.true_count() == 0) {
+            return Ok(());
+        }
+        let mut file = ParquetFile::new(&self.folder, name);
+        for (rows, wanted) in &all {
+            file.write(&filter_record_batch(rows, &BooleanArray::from(!wanted.values()))?)?;
+        }
+        if !file.finish()? {
+            self.folder.remove(name).map_err(ExportError::from)?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether a failure with this code is one that another try may cure. A row that a rule kept out
+/// stays out, even if this run lacks that rule.
+fn may_pass(code: &str) -> bool {
+    let is_rule = |it: &Reason| {
+        it.is_filter() || matches!(it, Reason::Refused | Reason::OptedOut | Reason::RobotsTxt)
+    };
+    !Reason::ALL.iter().any(|reason| reason.as_str() == code && is_rule(reason))
+}

@@ -1,0 +1,189 @@
+//! The rows behind a shard's samples, and the Parquet file that lists them.
+//!
+//! A listed row has its own columns, its key, and for each BLOB column the names of its files.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, BooleanArray, ListArray, RecordBatch, StringArray};
+use arrow_ipc::reader::StreamReader;
+use arrow_ipc::writer::StreamWriter;
+use arrow_json::WriterBuilder;
+use arrow_json::writer::LineDelimited;
+use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
+use blobflow_blob::arrays;
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column::ColumnError;
+use blobflow_runtime::TaskError;
+use blobflow_storage::{Folder, WholeFile};
+use bytes::Bytes;
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::errors::ParquetError;
+use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
+
+use super::ExportError;
+
+pub(crate) const KEY: &str = "__key__";
+/// The column that names the file or folder with the row's sample. It is NULL for a skipped row.
+pub(crate) const SHARD: &str = "__shard__";
+/// The field metadata that marks a column of file names. Its value is the URL column's name.
+const FILES_FROM: &str = "blobflow.files_from";
+/// A row group ends at this encoded size, which bounds the writer's memory.
+const ROW_GROUP_BYTES: usize = 8 << 20;
+
+pub(crate) fn key_field() -> Field {
+    Field::new(KEY, DataType::Utf8, true)
+}
+
+/// The column of a BLOB column's file names: one name for a scalar, and otherwise a list.
+pub(super) fn file_names(
+    blob: &str,
+    urls: Option<&str>,
+    names: ListArray,
+    is_scalar: bool,
+) -> (Field, ArrayRef) {
+    let mut all = names.values().as_string::<i32>().iter();
+    let column: ArrayRef = match is_scalar {
+        true => Arc::new(StringArray::from_iter(
+            (0..names.len()).map(|row| names.is_valid(row).then(|| all.next()?).flatten()),
+        )),
+        false => Arc::new(names.clone()),
+    };
+    let mark = [(FILES_FROM.to_owned(), urls.unwrap_or_default().to_owned())];
+    (Field::new(blob, column.data_type().clone(), true).with_metadata(mark.into()), column)
+}
+
+pub(super) fn holds_file_names(field: &Field) -> bool {
+    field.metadata().contains_key(FILES_FROM)
+}
+
+pub(crate) fn columns_of(rows: &RecordBatch) -> impl Iterator<Item = (Field, ArrayRef)> {
+    let fields = rows.schema_ref().fields().iter().map(|field| field.as_ref().clone());
+    fields.zip(rows.columns().iter().cloned())
+}
+
+pub(crate) fn batch_of(
+    columns: impl IntoIterator<Item = (Field, ArrayRef)>,
+) -> Result<RecordBatch, ArrowError> {
+    let (fields, columns): (Vec<_>, _) = columns.into_iter().unzip();
+    RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)
+}
+
+/// For each listed row, whether it has a sample.
+pub(super) fn has_sample(rows: &RecordBatch) -> BooleanArray {
+    let files: Vec<_> = columns_of(rows).filter(|it| holds_file_names(&it.0)).collect();
+    (0..rows.num_rows()).map(|row| Some(files.iter().any(|it| it.1.is_valid(row)))).collect()
+}
+
+/// Adds the column [`SHARD`].
+pub(super) fn with_shard(rows: &RecordBatch, shard: &str) -> Result<RecordBatch, ArrowError> {
+    let names: StringArray =
+        has_sample(rows).values().iter().map(|it| it.then_some(shard)).collect();
+    let column = (Field::new(SHARD, DataType::Utf8, true), Arc::new(names) as _);
+    batch_of(columns_of(rows).chain([column]))
+}
+
+/// The columns as JSON Lines. Without a column there are no lines.
+pub(super) fn json_lines(columns: &[(Field, ArrayRef)]) -> Result<Bytes, TaskError> {
+    if columns.is_empty() {
+        return Ok(Bytes::new());
+    }
+    let mut cast = Vec::new();
+    for (field, values) in columns {
+        // JSON has only text keys.
+        let kind = match arrays::shape(field) {
+            (_, Some(_), value) => {
+                let key = Field::new("key", DataType::Utf8, false);
+                Field::new_map("", "entries", key, value.clone(), false, true).data_type().clone()
+            }
+            _ => field.data_type().clone(),
+        };
+        let values = cast_strictly(values, &kind).map_err(ColumnError::at(field.name()))?;
+        cast.push((field.name(), values));
+    }
+    let builder = WriterBuilder::new().with_explicit_nulls(true);
+    let mut writer = builder.build::<_, LineDelimited>(Vec::new());
+    writer.write(&RecordBatch::try_from_iter(cast)?)?;
+    writer.finish()?;
+    Ok(writer.into_inner().into())
+}
+
+/// Encodes rows for a draft. Parquet cannot be appended to, so a draft is a series of IPC streams.
+pub(super) fn encode(rows: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
+    let mut writer = StreamWriter::try_new(Vec::new(), rows.schema_ref())?;
+    writer.write(rows)?;
+    writer.into_inner()
+}
+
+/// Calls `visit` with each batch of a draft that [`encode`] made.
+pub(super) fn for_each_batch(
+    draft: impl Read,
+    mut visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
+) -> Result<(), TaskError> {
+    let mut draft = BufReader::new(draft);
+    while !draft.fill_buf()?.is_empty() {
+        StreamReader::try_new(&mut draft, None)?.try_for_each(|rows| visit(rows?))?;
+    }
+    Ok(())
+}
+
+/// A Parquet file that is created at its first row, and appears when it is finished. It blocks.
+pub(crate) struct ParquetFile<'a> {
+    folder: &'a Folder,
+    name: &'a str,
+    writer: Option<ArrowWriter<WholeFile>>,
+}
+
+impl<'a> ParquetFile<'a> {
+    pub(crate) fn new(folder: &'a Folder, name: &'a str) -> Self {
+        Self { folder, name, writer: None }
+    }
+
+    pub(crate) fn write(&mut self, rows: &RecordBatch) -> Result<(), ExportError> {
+        self.write_with(rows, |properties| (rows.schema(), properties))
+    }
+
+    /// `adjust` gives the file's schema and settings. It is called once, at the first row.
+    pub(super) fn write_with(
+        &mut self,
+        rows: &RecordBatch,
+        adjust: impl FnOnce(WriterPropertiesBuilder) -> (SchemaRef, WriterPropertiesBuilder),
+    ) -> Result<(), ExportError> {
+        if rows.num_rows() == 0 {
+            return Ok(());
+        }
+        let fault = self.fault();
+        let writer = match &mut self.writer {
+            Some(writer) => writer,
+            none => {
+                let zstd = Compression::ZSTD(Default::default());
+                let (schema, properties) =
+                    adjust(WriterProperties::builder().set_compression(zstd));
+                let file = self.folder.create(self.name)?;
+                none.insert(
+                    ArrowWriter::try_new(file, schema, Some(properties.build())).map_err(&fault)?,
+                )
+            }
+        };
+        writer.write(rows).map_err(&fault)?;
+        if writer.in_progress_size() >= ROW_GROUP_BYTES {
+            writer.flush().map_err(&fault)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was a row, and so a file.
+    pub(crate) fn finish(self) -> Result<bool, ExportError> {
+        let fault = self.fault();
+        let Some(writer) = self.writer else { return Ok(false) };
+        writer.into_inner().map_err(fault)?.finish()?;
+        Ok(true)
+    }
+
+    fn fault(&self) -> impl Fn(ParquetError) -> ExportError + use<> {
+        let path = self.folder.root().join(self.name);
+        move |error| ExportError::output(&path)(io::Error::other(error))
+    }
+}

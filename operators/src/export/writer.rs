@@ -1,0 +1,273 @@
+//! One task's shards, while they are drafts.
+//!
+//! Whatever the output format, a draft is a tar file of samples and a file of their rows. A
+//! checkpoint records how far both have grown and leaves them open, so shard sizes do not depend on
+//! when checkpoints come. A full shard is sealed, and the commit publishes it.
+
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_select::concat::concat_batches;
+use blobflow_columns::batch::row_weight;
+use blobflow_fetch::SPILL_HEADER;
+use blobflow_runtime::{Counter, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_storage::{DraftWriter, Folder, Outputs, Unsealed};
+
+use super::layout::{Layout, OutputFormat};
+use super::state::{Progress, Shard, ShardDraft, Totals};
+use super::{ExportError, Sample, index};
+
+const BLOCK: u64 = 512;
+/// Two empty blocks end an archive.
+const ZEROS: [u8; 1024] = [0; 1024];
+const BUFFER: usize = 256 << 10;
+/// Rows gather in memory up to about this size, so that they are encoded in large batches.
+const ROW_BUFFER: u64 = 1 << 20;
+/// A shard also ends when its rows reach this size, since a retry holds one index in memory.
+const MOST_ROW_BYTES: u64 = 256 << 20;
+/// A Parquet page holds under 2 GiB, and a row's BLOBs may share one with those before it.
+const LARGEST_PARQUET_ROW: u64 = 1 << 30;
+
+/// When a shard is full.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub samples: u64,
+    pub bytes: u64,
+}
+
+/// One task of a [`ShardSink`](super::ShardSink) or a [`TarSink`](super::TarSink). Only the runtime
+/// uses it.
+pub struct TarWriter(Option<Box<Shards>>);
+
+impl TarWriter {
+    /// Goes on with `drafts`. There are several if the last run had more tasks.
+    pub(super) async fn open(
+        (folder, layout, limits): (&Folder, &Layout, Limits),
+        drafts: Vec<ShardDraft>,
+        context: &TaskContext,
+    ) -> Result<Self, TaskError> {
+        let mut writer = Self(Some(Box::new(Shards {
+            folder: folder.until(context.token()),
+            outputs: folder.outputs(context),
+            layout: layout.clone(),
+            limits,
+            context: context.clone(),
+            written_rows: context.counter("written.rows"),
+            written_bytes: context.counter("written.bytes"),
+            open: None,
+            full: Vec::new(),
+            unsealed: Vec::new(),
+            has_ended: false,
+        })));
+        let restore = move |shards: &mut Shards| {
+            for draft in drafts {
+                shards.close()?;
+                shards.open = Some(OpenShard::new(draft, &shards.folder, &shards.outputs));
+            }
+            Ok(())
+        };
+        writer.on_disk(restore).await.map(|()| writer)
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut Shards) -> Result<T, TaskError> + Send + 'static,
+    ) -> Result<T, TaskError> {
+        let mut shards = self.0.take().ok_or(TaskError::Cancelled)?;
+        let context = shards.context.clone();
+        let (result, shards) = context.blocking(move || (work(&mut shards), shards)).await?;
+        self.0 = Some(shards);
+        result
+    }
+}
+
+#[async_trait]
+impl SinkWriter for TarWriter {
+    type In = Sample;
+    type Sealed = Shard;
+
+    async fn write(&mut self, samples: Vec<Sample>) -> Result<(), TaskError> {
+        self.on_disk(move |shards| samples.into_iter().try_for_each(|it| shards.append(&it))).await
+    }
+
+    async fn finish(&mut self) -> Result<(), TaskError> {
+        self.on_disk(|shards| shards.close().map(|()| shards.has_ended = true)).await
+    }
+
+    async fn seal(&mut self, unfinished: &mut Snapshot) -> Result<Vec<Shard>, TaskError> {
+        let pause = |shards: &mut Shards| {
+            shards.open.as_mut().map(|open| open.pause(&mut shards.unsealed)).transpose()
+        };
+        let open = self.on_disk(pause).await?;
+        let shards = self.0.as_mut().ok_or(TaskError::Cancelled)?;
+        shards.outputs.make_durable(&mut shards.unsealed).await.map_err(ExportError::from)?;
+        let sealed = shards.full.iter().filter(|draft| draft.totals.samples > 0).count() as u64;
+        unfinished.put(&Progress::V2 { open, sealed })?;
+        shards.unsealed.drain(..).for_each(Unsealed::keep);
+        let end = std::mem::take(&mut shards.has_ended).then(Shard::end_of_input);
+        Ok(shards.full.drain(..).map(Shard::full).chain(end).collect())
+    }
+}
+
+/// One task's open shard and its full ones. All methods block.
+struct Shards {
+    folder: Folder,
+    outputs: Arc<Outputs>,
+    layout: Layout,
+    limits: Limits,
+    context: TaskContext,
+    written_rows: Counter,
+    written_bytes: Counter,
+    open: Option<OpenShard>,
+    full: Vec<ShardDraft>,
+    /// The files that were closed since the last checkpoint.
+    unsealed: Vec<Unsealed>,
+    has_ended: bool,
+}
+
+impl Shards {
+    fn append(&mut self, sample: &Sample) -> Result<(), TaskError> {
+        let (is_tar, is_skipped) =
+            (self.layout.format == OutputFormat::WebDataset, sample.is_skipped());
+        let files = if is_skipped { Vec::new() } else { sample.files()? };
+        let size: u64 = files.iter().map(|file| file.1.len()).sum();
+        let refuse = |why| ExportError::Refused(format!("the sample `{}` {why}", sample.key));
+        if !is_tar && sample.row.is_none() {
+            return Err(refuse("comes from no row; write it with `TarSink` or `FileSink`").into());
+        }
+        if self.layout.format == OutputFormat::Parquet && size > LARGEST_PARQUET_ROW {
+            return Err(refuse("is over 1 GiB, too large for Parquet; use another format").into());
+        }
+        let new = || OpenShard::new(ShardDraft::default(), &self.folder, &self.outputs);
+        let shard = self.open.get_or_insert_with(new);
+        if !is_skipped {
+            // WebDataset readers would merge neighbours with the same key into one sample.
+            if shard.last_key == sample.key {
+                return Err(refuse("has the key of the one before it; make keys unique").into());
+            }
+            shard.last_key.clone_from(&sample.key);
+        }
+        for (name, content) in files {
+            let fault = ExportError::output(self.folder.root());
+            let head = head(&name, content.len()).map_err(&fault)?;
+            let padding = content.len().next_multiple_of(BLOCK) - content.len();
+            shard.tar.write_all(&head).map_err(&fault)?;
+            if let Some(spill) = content.spill_file() {
+                shard.tar.flush().map_err(&fault)?;
+                shard
+                    .tar
+                    .get_mut()
+                    .copy_from(spill, SPILL_HEADER, content.len())
+                    .map_err(&fault)?;
+            } else {
+                content.write_to(&mut shard.tar, self.folder.root(), &self.context)?;
+            }
+            shard.tar.write_all(&ZEROS[..padding as usize]).map_err(&fault)?;
+            shard.tar_bytes += head.len() as u64 + content.len() + padding;
+        }
+        shard.totals.add(sample, size);
+        if let Some((rows, row)) = &sample.row
+            && (is_skipped || !is_tar || self.layout.lists_every_row)
+        {
+            shard.list(rows, *row)?;
+        }
+        self.written_bytes.add(size);
+        self.written_rows.add(u64::from(!is_skipped || self.layout.lists_every_row));
+        let bytes = if is_tar { shard.tar_bytes } else { shard.totals.bytes };
+        if shard.totals.samples >= self.limits.samples
+            || bytes >= self.limits.bytes
+            || shard.row_bytes >= MOST_ROW_BYTES
+        {
+            self.close()?;
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) -> Result<(), TaskError> {
+        let Some(mut shard) = self.open.take() else { return Ok(()) };
+        if shard.totals.samples > 0 {
+            shard.tar.write_all(&ZEROS).map_err(ExportError::output(self.folder.root()))?;
+        }
+        self.full.push(shard.pause(&mut self.unsealed)?);
+        Ok(())
+    }
+}
+
+struct OpenShard {
+    folder: Folder,
+    tar: BufWriter<DraftWriter>,
+    tar_bytes: u64,
+    rows: DraftWriter,
+    row_bytes: u64,
+    /// Runs of rows that are not in `rows` yet: a batch, a first row and a count.
+    buffered: Vec<(Arc<RecordBatch>, usize, usize)>,
+    /// The memory of the batches in `buffered`.
+    buffered_bytes: u64,
+    totals: Totals,
+    last_key: String,
+}
+
+impl OpenShard {
+    fn new(draft: ShardDraft, folder: &Folder, outputs: &Arc<Outputs>) -> Self {
+        let ShardDraft { tar, rows, totals, last_key } = draft;
+        Self {
+            folder: folder.clone(),
+            tar_bytes: tar.size(),
+            tar: BufWriter::with_capacity(BUFFER, DraftWriter::new(tar, folder, outputs)),
+            row_bytes: rows.size(),
+            rows: DraftWriter::new(rows, folder, outputs),
+            buffered: Vec::new(),
+            buffered_bytes: 0,
+            totals,
+            last_key,
+        }
+    }
+
+    fn list(&mut self, rows: &Arc<RecordBatch>, row: usize) -> Result<(), TaskError> {
+        match self.buffered.last_mut().filter(|last| Arc::ptr_eq(&last.0, rows)) {
+            Some((_, first, count)) if *first + *count == row => *count += 1,
+            Some(_) => self.buffered.push((rows.clone(), row, 1)),
+            None => {
+                if self.buffered_bytes >= ROW_BUFFER {
+                    self.write_rows()?;
+                }
+                self.buffered_bytes += row_weight(rows) * rows.num_rows() as u64;
+                self.buffered.push((rows.clone(), row, 1));
+            }
+        }
+        Ok(())
+    }
+
+    fn write_rows(&mut self) -> Result<(), TaskError> {
+        let runs = self.buffered.drain(..).map(|(rows, first, count)| rows.slice(first, count));
+        let runs: Vec<_> = runs.collect();
+        let Some(first) = runs.first() else { return Ok(()) };
+        let encoded = index::encode(&concat_batches(first.schema_ref(), &runs)?)?;
+        (self.row_bytes, self.buffered_bytes) = (self.row_bytes + encoded.len() as u64, 0);
+        Ok(self.rows.write_all(&encoded).map_err(ExportError::output(self.folder.root()))?)
+    }
+
+    /// Closes its files for a checkpoint, and adds them to `unsealed`. A later write reopens them.
+    fn pause(&mut self, unsealed: &mut Vec<Unsealed>) -> Result<ShardDraft, TaskError> {
+        self.write_rows()?;
+        let fault = ExportError::output(self.folder.root());
+        self.tar.flush().map_err(&fault)?;
+        Ok(ShardDraft {
+            tar: self.tar.get_mut().pause(unsealed).map_err(&fault)?,
+            rows: self.rows.pause(unsealed).map_err(&fault)?,
+            totals: self.totals.clone(),
+            last_key: self.last_key.clone(),
+        })
+    }
+}
+
+/// The tar header for one file. A long name takes more than one block.
+fn head(name: &str, size: u64) -> io::Result<Vec<u8>> {
+    let (mut header, mut builder) = (tar::Header::new_gnu(), tar::Builder::new(Vec::new()));
+    header.set_size(size);
+    header.set_mode(0o644);
+    header.set_entry_type(tar::EntryType::Regular);
+    builder.append_data(&mut header, name, io::empty())?;
+    Ok(std::mem::take(builder.get_mut()))
+}

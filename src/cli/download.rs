@@ -1,0 +1,205 @@
+//! `blobflow download`
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use blobflow::Summary;
+use blobflow::download::{Download, DownloadError};
+use blobflow::export::OutputFormat;
+use blobflow::fetch::Fetcher;
+use blobflow::runtime::{JobError, Outcome, StateError};
+use blobflow::source::ListError;
+use bytesize::ByteSize;
+
+use super::fetch_flags::FetchFlags;
+use super::ingest::parse_parallelism;
+use super::input_flags::{InputFlags, resolved};
+use super::report::by_count;
+use super::run::{Ended, RunFlags};
+use super::sample_flags::{FormatFlag, SampleFlags, exit_of};
+use super::table_flags::{DetailFlag, STORAGE, fetch_pairs, hash_pairs, storage_with};
+use super::terminal::Terminal;
+use super::{Exit, driver};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  blobflow download urls.csv --output shards
+  blobflow download 'lists/*.parquet' --output s3://lake/shards --fetch URL --caption TEXT
+  blobflow download urls.csv --output shards --retry-failed
+
+Dead links are skipped. Parquet files in the output list every row, with the reason for each
+failure. The same command resumes, and adds the rows of new lists.";
+
+#[derive(clap::Args)]
+// Most links that are tried again are expected to fail, so the outage guard is then off by default.
+#[command(mut_arg("max_failure_ratio", |it| it.default_value_if("retry_failed", "true", "1")))]
+pub(super) struct Flags {
+    /// A new or empty folder, or s3://BUCKET/FOLDER
+    #[arg(long, value_name = "DIR|URL")]
+    output: PathBuf,
+    /// What to write
+    #[arg(long, default_value = "webdataset", value_name = "FORMAT")]
+    output_format: FormatFlag,
+    /// Fetch this column under that name. A list or map of URLs gives several files. Repeatable
+    #[arg(long, default_value = "url:blob", value_name = "URL_COLUMN[:BLOB_COLUMN]")]
+    fetch: Vec<String>,
+    /// Add columns with these facts about each BLOB. The size is always there
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    details: Vec<DetailFlag>,
+    /// A body must have the MD5, SHA-256 or SHA-512 in this column. Repeatable
+    #[arg(long, value_name = "COLUMN[:BLOB_COLUMN]")]
+    verify_hash: Vec<String>,
+    /// Also try the dead links of earlier runs again, and add those that work as new shards
+    #[arg(long)]
+    retry_failed: bool,
+    #[command(flatten)]
+    samples: SampleFlags,
+    #[command(flatten)]
+    input: InputFlags,
+    #[command(flatten)]
+    fetching: FetchFlags,
+    /// A setting of the object store, such as endpoint=http://minio:9000. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
+    storage_option: Vec<String>,
+    /// The name under which the job resumes [default: download]
+    #[arg(long, value_name = "NAME", help_heading = "Job")]
+    job: Option<String>,
+    /// The folder or URL for jobs' checkpoints [default: a hidden folder in the output]
+    #[arg(long, value_name = "DIR|URL", help_heading = "Job")]
+    state_dir: Option<PathBuf>,
+    /// Tasks that write. Each leaves a last shard that is not full [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Job", value_parser = parse_parallelism)]
+    parallelism: Option<usize>,
+    #[command(flatten)]
+    run: RunFlags,
+}
+
+impl Flags {
+    fn job_name(&self) -> String {
+        let name = match (&self.job, &self.state_dir) {
+            (Some(name), _) => name.clone(),
+            (None, None) => "download".to_owned(),
+            // Downloads into other folders may keep their state in the same place.
+            (None, Some(_)) => {
+                let output = resolved(&self.output);
+                format!(
+                    "download-{:016x}",
+                    xxhash_rust::xxh3::xxh3_64(output.as_os_str().as_bytes())
+                )
+            }
+        };
+        match self.input.shard {
+            Some((index, count @ 2..)) => format!("{name}-{index}of{count}"),
+            _ => name,
+        }
+    }
+
+    fn format(&self) -> OutputFormat {
+        match self.samples.output_format(self.output_format) {
+            // A flat folder gets its `metadata.jsonl` when the input ends, which this one never does.
+            OutputFormat::Files if self.input.follow => OutputFormat::Folders,
+            format => format,
+        }
+    }
+
+    fn configure(&self, mut download: Download) -> Result<Download, Exit> {
+        let columns = fetch_pairs(&self.fetch)?;
+        download = columns.iter().fold(download, |it, (source, target)| it.fetch(*source, target));
+        for (target, hashes) in hash_pairs(&self.verify_hash, &columns)? {
+            download = download.verify_hash(target, hashes);
+        }
+        download =
+            self.details.iter().filter_map(|it| it.of_blob()).fold(download, Download::detail);
+        download = self.samples.key.iter().fold(download, Download::key);
+        download = self.samples.caption.iter().fold(download, Download::caption);
+        download = self.samples.extension.iter().fold(download, Download::extension);
+        download = self.parallelism.into_iter().fold(download, Download::parallelism);
+        Ok(download.retry_failed(self.retry_failed))
+    }
+}
+
+pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
+    let (started, name) = (Instant::now(), flags.job_name());
+    let storage = storage_with("--storage-option", &flags.storage_option)?;
+    let fetcher = flags.fetching.builder_with(storage.clone())?.build().map_err(Exit::usage)?;
+    let (index, count) = flags.input.shard.unwrap_or((0, 1));
+    let sink = flags.samples.sink(&flags.output, flags.format(), &storage)?.shard(index, count);
+    let state = match &flags.state_dir {
+        Some(folder) => folder.join(&name),
+        None => flags.output.join(format!(".blobflow-{name}")),
+    };
+    let state = storage.state_dir(state).map_err(Exit::usage)?;
+    let is_resumed = state.exists().await.map_err(Exit::failed)?;
+    if !is_resumed {
+        sink.expect_empty().await.map_err(exit_of)?;
+    }
+    let urls = fetch_pairs(&flags.fetch)?;
+    let lists = || {
+        let files = flags.input.files().storage(storage.clone());
+        urls.iter().fold(files, |files, (source, _)| files.require(*source))
+    };
+    let download = flags.configure(Download::new(lists(), fetcher.clone(), sink))?;
+    let verb = if is_resumed { "resuming" } else { "starting" };
+    tracing::info!("{verb} the download into {}", flags.output.display());
+
+    let job = flags.run.job(state).name(&name).build();
+    let start = async {
+        let can_read_twice = lists().can_resume() && !flags.input.follow;
+        if let Some(key) = flags.samples.key.as_ref().filter(|_| can_read_twice) {
+            Download::check_keys(lists(), key).await?;
+        }
+        download.shard(index, count).start(job).await
+    };
+    let exit = |error| match error {
+        DownloadError::Output(error) => exit_of(error),
+        DownloadError::Job(JobError::Task { cause, .. }) => Exit::failed(cause),
+        DownloadError::Column(_)
+        | DownloadError::List(ListError::Setting { .. })
+        | DownloadError::Job(JobError::Invalid(_)) => Exit::usage(error),
+        DownloadError::Job(JobError::State(StateError::Busy(_))) if flags.run.driver.is_some() => {
+            driver::report_locked(terminal);
+            Exit::failed(error)
+        }
+        _ => Exit::failed(error),
+    };
+    let ended = flags.run.supervise(async { start.await.map_err(exit) }, terminal).await?;
+    terminal.result(report(&flags, &ended, &fetcher, started))?;
+    ended.into_exit()
+}
+
+fn report(flags: &Flags, ended: &Ended, fetcher: &Fetcher, started: Instant) -> String {
+    let (summary, hosts) = (Summary::of(&ended.metrics), fetcher.top_failing_hosts(5));
+    let [samples, skipped, shards] = ["samples", "skipped", "shards"]
+        .map(|name| ended.metrics.counter(&format!("sink.committed.{name}")).get());
+    let (output, seconds) = (flags.output.display(), started.elapsed().as_millis() as f64 / 1e3);
+    if flags.run.json {
+        let mut report = serde_json::json!(summary);
+        report["samples"] = samples.into();
+        report["skipped"] = skipped.into();
+        report["shards"] = shards.into();
+        report["outcome"] = ended.word().into();
+        report["error"] = ended.error().into();
+        report["output"] = output.to_string().into();
+        report["job"] = flags.job_name().into();
+        report["seconds"] = seconds.into();
+        report["failing_hosts"] = hosts.into_iter().collect::<serde_json::Value>();
+        return report.to_string();
+    }
+    let mut text = format!("{output}: {} after {seconds:.1} s", ended.word());
+    text += &format!("\nsamples   {samples} ({})", ByteSize(summary.bytes));
+    if shards > 0 {
+        text += &format!("\nshards    {shards}");
+    }
+    text += &format!("\nskipped   {skipped}{}", by_count("NULLs", &summary.nulls));
+    if summary.bad_records > 0 {
+        text += &format!("\nset aside {} bad records", summary.bad_records);
+    }
+    for (nth, (host, failures)) in hosts.iter().enumerate() {
+        text += &format!("\n{:10}{failures} at {host}", if nth == 0 { "failures" } else { "" });
+    }
+    if matches!(ended.result, Ok(Outcome::Stopped | Outcome::Cancelled)) {
+        text += "\nRun the same command to go on. It keeps the shard that is not full yet.";
+    }
+    text
+}
