@@ -1,10 +1,35 @@
-"""Fetches the URLs in lists into an Apache Paimon table, exactly once.
+"""Fetches URLs into an Apache Paimon table or into dataset shards, exactly once.
 
-`ingest` runs the job on this machine, and `blobflow.ray.ingest` on a Ray cluster.
+`ingest` and `download` run on this machine, and their namesakes in `blobflow.ray` on a Ray
+cluster. `retry`, `status`, `verify` and `export` work on a table that `ingest` has filled.
 """
 
-from ._command import Inputs, Option
-from ._local import ingest
+from ._command import Option
+from ._inspect import ColumnStatus, JobStatus, Problem, Status, Verification, status, verify
+from ._local import download, export, ingest, retry
+from ._options import DownloadOptions, ExportOptions, IngestOptions, RetryOptions
 from ._results import IngestError, Progress, Summary
+from ._rows import Inputs
 
-__all__ = ["IngestError", "Inputs", "Option", "Progress", "Summary", "ingest"]
+__all__ = [
+    "ColumnStatus",
+    "DownloadOptions",
+    "ExportOptions",
+    "IngestError",
+    "IngestOptions",
+    "Inputs",
+    "JobStatus",
+    "Option",
+    "Problem",
+    "Progress",
+    "RetryOptions",
+    "Status",
+    "Summary",
+    "Verification",
+    "download",
+    "export",
+    "ingest",
+    "retry",
+    "status",
+    "verify",
+]

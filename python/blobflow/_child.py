@@ -2,18 +2,20 @@
 
 import json
 import logging
+import os
 import re
 import signal
 import subprocess
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import IO, Any
 
 from ._command import Command
 from ._orders import Order
-from ._results import IngestError, Outcome, Progress, Summary
+from ._results import FINAL_COUNTS, IngestError, Outcome, Progress, Summary
 
 _log = logging.getLogger("blobflow")
 _LOG_LINE = re.compile(r"\S+Z +(DEBUG|INFO|WARN|ERROR) (.*)")
@@ -40,7 +42,7 @@ class Child:
         self._order = Order.RUN
         self._ordered_at = self._started_at = time.monotonic()
         self._process = subprocess.Popen(
-            command.argv(),
+            command.with_flag(f"--driver={os.getpid()}").argv(),
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -94,9 +96,7 @@ class Child:
         if self.was_killed:
             message = f"blobflow was ended by signal {-code if code < 0 else code - 128}"
         else:
-            # The command's usage text is no help to a Python caller.
-            message = "".join(self._complaint).partition("\nUsage:")[0].removeprefix("error: ")
-        message = message.strip() or f"blobflow exited with code {code}"
+            message = error_message(self._complaint, code)
         raise IngestError(self._log_prefix + message, self._summarise("failed"))
 
     @property
@@ -104,8 +104,13 @@ class Child:
         return not 0 <= self._process.returncode <= 128
 
     def _summarise(self, outcome: Outcome) -> Summary:
+        reported = {name: self._summary[name] for name in FINAL_COUNTS if name in self._summary}
+        # `retry` counts what it left alone by reason.
+        if isinstance(reported.get("skipped"), dict):
+            reported["skipped"] = sum(reported["skipped"].values())
         return Summary(
             **vars(self.progress),
+            **reported,
             outcome=outcome,
             seconds=time.monotonic() - self._started_at,
             failing_hosts=self._summary.get("failing_hosts", {}),
@@ -121,17 +126,31 @@ class Child:
                     self.found_state_locked = True
                     continue
                 if "event" not in report:
+                    # The summary of `export` calls its rows samples.
+                    report.setdefault("rows", report.get("samples", self.progress.rows))
                     self._summary = report
                 counts = {name: report[name] for name in vars(self.progress) if name in report}
                 progress = replace(self.progress, **counts)
-                self.progress = replace(
-                    progress, written_rows=max(progress.written_rows, progress.rows)
-                )
+                written = max(progress.written_rows, progress.rows)
+                is_complete = report.get("outcome") == "finished"
+                expected = written if is_complete else progress.expected_rows
+                self.progress = replace(progress, written_rows=written, expected_rows=expected)
 
     def _read_log(self, lines: IO[str]) -> None:
         with lines:
             for line in lines:
-                if logged := _LOG_LINE.match(line):
-                    _log.log(_LEVELS[logged[1]], "%s%s", self._log_prefix, logged[2])
-                else:
+                if not forward_log(line, self._log_prefix):
                     self._complaint.append(line)
+
+
+def forward_log(line: str, prefix: str = "") -> bool:
+    """Passes a line of standard error to the logger. Returns False if it is no log line."""
+    if logged := _LOG_LINE.match(line):
+        _log.log(_LEVELS[logged[1]], "%s%s", prefix, logged[2])
+    return logged is not None
+
+
+def error_message(complaint: Iterable[str], code: int) -> str:
+    """The command's error without its usage text, which is no help to a Python caller."""
+    message = "".join(complaint).partition("\nUsage:")[0].removeprefix("error: ")
+    return message.strip() or f"blobflow exited with code {code}"

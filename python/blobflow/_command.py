@@ -1,54 +1,70 @@
 """Turns a call's arguments into a command line."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from importlib import metadata
 from typing import TypeAlias
 
 Path: TypeAlias = str | os.PathLike[str]
-Inputs: TypeAlias = Path | Sequence[Path]
-"""List files, folders or globs."""
 Value: TypeAlias = Path | bool | int | float | timedelta
 Option: TypeAlias = Value | Sequence[Value] | Mapping[str, Value] | None
 """The value of one of the command's flags."""
 
 # Left out, these follow the table's option, so False has to be said.
-_THREE_WAY = {"null_on_missing", "null_on_fetch_failure"}
+_THREE_WAY = {
+    "null_on_missing",
+    "null_on_fetch_failure",
+    "public_only",
+    "robots_txt",
+    "keep_encoding",
+}
+# These take one value with commas, and cannot be repeated.
+_JOINED = {"robots_tags"}
 _COLUMN_PAIRS = {"fetch", "verify_hash"}
 _RESERVED = {"driver", "help", "json", "resubmit"}
+_DESTINATION = ("--warehouse=", "--table=", "--output=", "--job=", "--shard=")
 
 
 @dataclass(frozen=True)
 class Command:
-    """The arguments of `blobflow ingest`. Flags may hold secrets, so its repr shows none."""
+    """The arguments of one `blobflow` command. Flags may hold secrets, so its repr shows none."""
 
+    name: str
     inputs: tuple[str, ...] = field(repr=False)
     flags: tuple[str, ...] = field(repr=False)
 
     @classmethod
-    def of(cls, inputs: Inputs, options: Mapping[str, Option]) -> "Command":
-        paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        return cls(
-            tuple(os.fspath(path) for path in paths),
-            tuple(flag for name, value in options.items() for flag in _flags(name, value)),
-        )
+    def of(cls, name: str, inputs: Iterable[Path], options: Mapping[str, object]) -> "Command":
+        flags = tuple(flag for key, value in options.items() for flag in _flags(name, key, value))
+        return cls(name, (), flags).with_inputs(inputs)
+
+    def with_inputs(self, inputs: Iterable[Path]) -> "Command":
+        return replace(self, inputs=tuple(os.fspath(path) for path in inputs))
 
     def with_flag(self, flag: str) -> "Command":
-        return Command(self.inputs, (*self.flags, flag))
+        return replace(self, flags=(*self.flags, flag))
+
+    def with_default_job(self, job: str) -> "Command":
+        """Names the job unless the caller has. A download needs no name: its folder is its job."""
+        is_named = self.name == "download" or any(it.startswith("--job=") for it in self.flags)
+        return self if is_named else self.with_flag(f"--job={job}")
+
+    def destination(self) -> str:
+        """Text that differs between any two jobs which can run at once."""
+        places = sorted(flag for flag in self.flags if flag.startswith(_DESTINATION))
+        return "\0".join([os.getcwd(), *places])
 
     def argv(self) -> list[str]:
-        """The command line for a child of this process."""
         # To the command a lone dash is standard input, even after `--`.
         inputs = ["./-" if path == "-" else path for path in self.inputs]
-        driver = f"--driver={os.getpid()}"
-        return [_executable(), "ingest", "--json", driver, *self.flags, "--", *inputs]
+        return [_executable(), self.name, "--json", *self.flags, "--", *inputs]
 
 
-def _flags(name: str, value: Option) -> Iterator[str]:
+def _flags(command: str, name: str, value: object) -> Iterator[str]:
     if name in _RESERVED or not name.isidentifier():
-        raise TypeError(f"{name!r} is not an option of ingest()")
+        raise TypeError(f"{name!r} is not an option of {command}()")
     flag = "--" + name.replace("_", "-")
     if value is None or (value is False and name not in _THREE_WAY):
         return
@@ -58,7 +74,8 @@ def _flags(name: str, value: Option) -> Iterator[str]:
         separator = ":" if name in _COLUMN_PAIRS else "="
         yield from (f"{flag}={key}{separator}{_text(name, item)}" for key, item in value.items())
     elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        yield from (f"{flag}={_text(name, item)}" for item in value)
+        items = [_text(name, item) for item in value]
+        yield from (f"{flag}={item}" for item in ([",".join(items)] if name in _JOINED else items))
     else:
         yield f"{flag}={_text(name, value)}"
 

@@ -16,6 +16,8 @@ class Progress:
     """Committed rows."""
     written_rows: int = 0
     """Rows in data files, committed or not."""
+    expected_rows: int | None = None
+    """An estimate of `written_rows` at the end of the call, if there is one."""
     bytes: int = 0
     """The bytes of the committed BLOBs."""
     nulls: Mapping[str, int] = field(default_factory=dict)
@@ -36,6 +38,18 @@ class Summary(Progress):
     """Failures at each shard's five worst hosts."""
     restarts: int = 0
     """How often a lost shard was resumed. Each time may put the counts off by one commit."""
+    samples: int = 0
+    """`download` and `export`: the rows that became samples."""
+    shards: int = 0
+    """`download` and `export`: the shards that were written."""
+    skipped: int = 0
+    """Rows without a sample in `download` and `export`, and NULLs that `retry` left alone."""
+    filled: int = 0
+    """`retry`: the NULLs that now have their bytes."""
+
+
+FINAL_COUNTS = ("samples", "shards", "skipped", "filled")
+"""The numbers that only the command's summary holds. They add up over shards."""
 
 
 class IngestError(Exception):
@@ -58,6 +72,7 @@ def add_progress(parts: list[Progress]) -> Progress:
     return Progress(
         rows=sum(part.rows for part in parts),
         written_rows=sum(part.written_rows for part in parts),
+        expected_rows=sum(part.expected_rows or 0 for part in parts) or None,
         bytes=sum(part.bytes for part in parts),
         nulls=add_counts(part.nulls for part in parts),
         bad_records=sum(part.bad_records for part in parts),

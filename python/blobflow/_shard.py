@@ -1,5 +1,6 @@
 """What runs in a Ray cluster: the shards' tasks, and the board that links them to the driver."""
 
+import io
 import logging
 import os
 import socket
@@ -11,6 +12,7 @@ from ._child import Child
 from ._command import Command
 from ._orders import Order
 from ._results import IngestError, Progress, Summary
+from ._rows import Rows
 
 Attempt = tuple[int, int]
 """A shard's index, and how often it had been lost before."""
@@ -45,7 +47,7 @@ class Site:
     cwd: str | None
     """The folder that relative paths start from, if the job has any."""
     markers: tuple[str, ...]
-    """Files that the driver has put in the local folders that hold the table and the state."""
+    """Files that the driver has put in the local folders that hold the output and the state."""
 
     def check(self, prefix: str) -> None:
         unseen = [os.path.dirname(path) for path in self.markers if not os.path.exists(path)]
@@ -67,13 +69,31 @@ class End:
     lost: bool = False
 
 
-def run_shard(command: Command, attempt: Attempt, site: Site, board: Any) -> End:
-    prefix = f"shard {attempt[0]}: "
-    give_up_at = time.monotonic() + _LOCK_SECONDS
+ShippedRows = tuple[bytes, str, str]
+"""The content, digest and extension of a list that the driver holds in memory."""
+
+
+def run_shard(
+    command: Command, rows: ShippedRows | None, attempt: Attempt, site: Site, board: Any
+) -> End:
+    prefix, kept = f"shard {attempt[0]}: ", None
     try:
         site.check(prefix)
+        if rows is not None:
+            kept = Rows(io.BytesIO(rows[0]), *rows[1:]).keep_for(command.destination())
+            command = command.with_inputs([kept])
     except IngestError as error:
         return End(error.summary, str(error))
+    end = _run_when_unlocked(command, attempt, site, board, prefix)
+    if kept is not None and end.summary.outcome == "finished":
+        kept.unlink(missing_ok=True)
+    return end
+
+
+def _run_when_unlocked(
+    command: Command, attempt: Attempt, site: Site, board: Any, prefix: str
+) -> End:
+    give_up_at = time.monotonic() + _LOCK_SECONDS
     while _post(board, attempt, Progress()) is Order.RUN:
         with Child(command, site.cwd, prefix) as child:
             _relay(child, attempt, board)

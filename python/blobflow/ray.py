@@ -1,4 +1,6 @@
-"""The job on a Ray cluster. It needs the extra `blobflow[ray]`, on every node."""
+"""The jobs on a Ray cluster. It needs the extra `blobflow[ray]`, on every node."""
+
+from __future__ import annotations
 
 import logging
 import math
@@ -6,20 +8,34 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ._command import Command, Inputs, Option, Path
+from ._bar import OnProgress, with_bar
+from ._command import Command, Path
+from ._options import DownloadOptions, IngestOptions, with_keywords
 from ._orders import Order, supervise
-from ._results import IngestError, Outcome, Progress, Summary, add_counts, add_progress
-from ._shard import Attempt, Board, End, Site, run_shard
+from ._results import (
+    FINAL_COUNTS,
+    IngestError,
+    Outcome,
+    Progress,
+    Summary,
+    add_counts,
+    add_progress,
+)
+from ._rows import Inputs, Rows, open_inputs
+from ._shard import Attempt, Board, End, ShippedRows, Site, run_shard
 
-__all__ = ["ingest"]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["download", "ingest"]
 
 _log = logging.getLogger("blobflow")
 _STEP_SECONDS = 0.2
@@ -30,9 +46,9 @@ _LOSSES = (
     exceptions.OutOfMemoryError,
     exceptions.WorkerCrashedError,
 )
+_WRITTEN_FOLDERS = ("warehouse", "output", "state_dir")
 _PATH_OPTIONS = (
-    "warehouse",
-    "state_dir",
+    *_WRITTEN_FOLDERS,
     "bad_records",
     "spill_dir",
     "allow_files",
@@ -41,18 +57,19 @@ _PATH_OPTIONS = (
 )
 
 
+@with_keywords(IngestOptions)
 def ingest(
     inputs: Inputs,
     *,
     warehouse: Path,
     table: str,
     shards: int,
-    shard_by_host: bool = False,
     max_restarts: int = 10,
     ray_options: Mapping[str, Any] | None = None,
-    on_progress: Callable[[Progress], object] | None = None,
+    progress_bar: bool | None = None,
+    on_progress: OnProgress | None = None,
     stop: threading.Event | None = None,
-    **options: Option,
+    **options: Unpack[IngestOptions],
 ) -> Summary:
     """Does what `blobflow.ingest` does, as `shards` Ray tasks that commit to one table.
 
@@ -63,30 +80,78 @@ def ingest(
 
     `ray_options` go to each task, as in `{"num_cpus": 4}`. Limits in `options` hold for each
     shard. With `shard_by_host`, each host's rows go to one shard, so the limits for one host hold
-    for the whole job. Local paths must be the same files on the driver and on every node.
+    for the whole job. Local paths must be the same files on the driver and on every node. A frame
+    or a list of URLs needs no shared disk: it reaches the nodes through Ray's object store.
     """
+    flags = {"warehouse": warehouse, "table": table, **options}
+    with with_bar("ingest", progress_bar, on_progress) as show:
+        return _run("ingest", inputs, flags, shards, max_restarts, ray_options, show, stop)
+
+
+@with_keywords(DownloadOptions)
+def download(
+    inputs: Inputs,
+    *,
+    output: Path,
+    shards: int,
+    max_restarts: int = 10,
+    ray_options: Mapping[str, Any] | None = None,
+    progress_bar: bool | None = None,
+    on_progress: OnProgress | None = None,
+    stop: threading.Event | None = None,
+    **options: Unpack[DownloadOptions],
+) -> Summary:
+    """Does what `blobflow.download` does, as `shards` Ray tasks that write to one folder.
+
+    `shards` is the number of tasks, not of files. All else is as for `blobflow.ray.ingest`.
+    """
+    flags = {"output": output, **options}
+    with with_bar("download", progress_bar, on_progress) as show:
+        return _run("download", inputs, flags, shards, max_restarts, ray_options, show, stop)
+
+
+def _run(
+    name: str,
+    inputs: Inputs,
+    options: Mapping[str, object],
+    shards: int,
+    max_restarts: int,
+    ray_options: Mapping[str, Any] | None,
+    on_progress: OnProgress | None,
+    stop: threading.Event | None,
+) -> Summary:
     if shards < 1:
         raise ValueError(f"shards must be 1 or more, not {shards}")
     if "shard" in options:
         raise TypeError("'shard' is not an option here; shards=N runs them all")
     # Ray would resume a lost task by itself, but unseen, and its counts would be lost.
     task = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **(ray_options or {}), "max_retries": 0}
-    options = {"warehouse": warehouse, "table": table, "shard_by_host": shard_by_host, **options}
-    if options.get("parallelism") is None:
-        options["parallelism"] = min(max(math.ceil(task["num_cpus"]), 1), 8)
-    # `ray job submit --working-dir` gives the same lists another path each time.
-    command = Command.of(inputs, options).with_flag("--resubmit")
+    command, rows = Command.of(name, [], options), None
+    if name == "ingest":
+        # `ray job submit --working-dir` gives the same lists another path each time.
+        command = command.with_flag("--resubmit")
+        if options.get("parallelism") is None:
+            command = command.with_flag(
+                f"--parallelism={min(max(math.ceil(task['num_cpus']), 1), 8)}"
+            )
+    with open_inputs(inputs) as source:
+        if isinstance(source, Rows):
+            source.file.seek(0)
+            rows = (source.file.read(), source.digest, source.extension)
+            command = command.with_default_job(f"rows-{source.digest}")
+        else:
+            command = command.with_inputs(source)
     with ExitStack() as cleanup:
         site = _mark_site(command, options, cleanup)
-        job = _Shards(command, shards, site, task, max_restarts)
+        job = _Shards(command, rows, shards, site, task, max_restarts)
         cleanup.callback(job.close)
         return supervise(job, on_progress, stop)
 
 
-def _mark_site(command: Command, options: Mapping[str, Option], cleanup: ExitStack) -> Site:
-    """Without the markers, nodes with no shared disk would each fill a table of their own."""
+def _mark_site(command: Command, options: Mapping[str, object], cleanup: ExitStack) -> Site:
+    """Without the markers, nodes with no shared disk would each fill a folder of their own."""
     markers = []
-    for folder in _local_paths([options["warehouse"], options.get("state_dir")]):
+    for folder in _local_paths([options.get(name) for name in _WRITTEN_FOLDERS]):
         try:
             os.makedirs(folder, exist_ok=True)
             marker = tempfile.NamedTemporaryFile(dir=folder, prefix=".blobflow-")  # noqa: SIM115
@@ -110,7 +175,13 @@ class _Shards:
     """The driver's side of the shards' tasks."""
 
     def __init__(
-        self, command: Command, count: int, site: Site, task: dict[str, Any], max_restarts: int
+        self,
+        command: Command,
+        rows: ShippedRows | None,
+        count: int,
+        site: Site,
+        task: dict[str, Any],
+        max_restarts: int,
     ) -> None:
         self._command, self._count, self._site = command, count, site
         self._max_restarts = max_restarts
@@ -119,6 +190,7 @@ class _Shards:
         self._task_options = task
         if not ray.is_initialized():
             ray.init()
+        self._rows = rows and ray.put(rows)
         # The driver's node is the one node whose loss ends the job anyway.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         board: Any = ray.remote(Board)
@@ -157,8 +229,12 @@ class _Shards:
         summaries = [end.summary for end in self._ends.values()]
         finished = sum(summary.outcome == "finished" for summary in summaries)
         outcome: Outcome = "finished" if finished == self._count else "stopped"
+        counts: dict[str, Any] = {
+            name: sum(getattr(summary, name) for summary in summaries) for name in FINAL_COUNTS
+        }
         summary = Summary(
             **vars(self.progress),
+            **counts,
             outcome=outcome if self._error is None else "failed",
             seconds=time.monotonic() - self._started_at,
             failing_hosts=add_counts(summary.failing_hosts for summary in summaries),
@@ -177,7 +253,7 @@ class _Shards:
         shard = f"{attempt[0]}/{self._count}"
         command = self._command.with_flag(f"--shard={shard}")
         task = self._task.options(**{"name": f"blobflow shard {shard}", **self._task_options})
-        self._running[task.remote(command, attempt, self._site, self._board)] = attempt
+        self._running[task.remote(command, self._rows, attempt, self._site, self._board)] = attempt
 
     def _drop_unstarted(self) -> None:
         """A task posts before it starts a child, so one that has not will see the order first."""

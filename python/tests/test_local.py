@@ -81,7 +81,7 @@ def test_a_wrong_call_names_the_cause(scratch, options, error, words):
 def test_secrets_reach_the_origin_and_no_log_or_repr(scratch, caplog):
     caplog.set_level(logging.DEBUG, "blobflow")
     job = scratch.job(free=1) | {"verbose": True, "header": {"127.0.0.1": "X-Key: hunter2"}}
-    shown = [blobflow.ingest(**job), Command.of("a", job)]
+    shown = [blobflow.ingest(**job), Command.of("ingest", ["a"], job)]
     assert scratch.origin.requests[0][1]["X-Key"] == "hunter2"
     for wrong in [{"header": "hunter2"}, {"storage_optoin": {"secret": "hunter2"}}]:
         with pytest.raises(blobflow.IngestError) as failure:

@@ -9,11 +9,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import pandas
 import pytest
 import ray
 from ray._private.node import Node
 from ray.cluster_utils import Cluster
-from support import PATIENCE, commands_in, parent_of, wait_until, when_committed
+from support import (
+    PATIENCE,
+    body,
+    commands_in,
+    kept_lists,
+    parent_of,
+    picture,
+    run_recipe,
+    samples_in,
+    shape_of,
+    wait_until,
+    when_committed,
+)
 
 import blobflow
 import blobflow.ray
@@ -189,6 +202,42 @@ def test_a_warehouse_that_nodes_do_not_share_is_refused(scratch):
     with pytest.raises(blobflow.IngestError, match="share"):
         blobflow.ray.ingest(**job, shards=1)
     assert not scratch.origin.requests
+
+
+def test_a_frame_reaches_the_shards_and_a_table_on_s3_resumes(scratch, bucket):
+    job, stop = scratch.job(free=20, held=4) | {"warehouse": bucket}, threading.Event()
+    job |= {"inputs": pandas.DataFrame(scratch.columns()), "shards": 2}
+    first = blobflow.ray.ingest(**job, stop=stop, on_progress=when_committed(20, stop.set))
+    scratch.origin.release()
+    assert [first.rows, blobflow.ray.ingest(**job).rows] == [20, 4]
+    scratch.assert_each_row_once(warehouse=bucket)
+    assert not kept_lists()
+
+
+@pytest.mark.parametrize("place", ["folder", "s3"])
+def test_a_download_resumes_a_killed_shard(scratch, bucket, place):
+    def kill():
+        os.kill(shard_process(scratch, "--shard=1/2"), signal.SIGKILL)
+        scratch.origin.release()
+
+    output = bucket if place == "s3" else "out"
+    job = scratch.download_job(free=20, held=10, missing=2) | {"output": output, "shards": 2}
+    summary = blobflow.ray.download(**job, shard_samples=4, on_progress=when_committed(12, kill))
+    assert (summary.outcome, summary.restarts) == ("finished", 1)
+    assert samples_in(output) == {str(n): body(n).encode() for n in range(30)}
+
+
+def test_shards_resize_images(scratch):
+    scratch.origin.body = picture
+    blobflow.ray.ingest(**scratch.job(free=6), shards=2, resize=20)
+    summary = blobflow.ray.download(scratch.columns()["url"], output="out", shards=2, resize=20)
+    images = [row["blob"] for row in scratch.rows()] + list(samples_in("out").values())
+    assert (summary.samples, list(map(shape_of, images))) == (6, [("JPEG", 30, 20)] * 12)
+
+
+def test_the_recipe_for_ray_data(gallery):
+    sizes = {row["id"]: row["bytes"] for row in run_recipe("Ray Data")["sizes"]}
+    assert sizes == {str(n): len(picture(n)) for n in range(20)}
 
 
 # Last, because it leaves the cluster with one node.

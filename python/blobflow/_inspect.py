@@ -1,0 +1,113 @@
+"""The commands that only read a table."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from ._child import error_message, forward_log
+from ._command import Command, Path
+from ._options import StatusOptions, TableOptions, with_keywords
+from ._results import IngestError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+    from typing_extensions import Unpack
+
+Record = TypeVar("Record", bound="DataclassInstance")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnStatus:
+    """What one BLOB column holds. Each element of a collection counts."""
+
+    name: str
+    objects: int
+    bytes: int
+    nulls: Mapping[str, int]
+    """Dead links, by reason."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobStatus:
+    """A job that writes to the table."""
+
+    name: str
+    phase: Literal["running", "finished", "interrupted", "commit_pending", "unknown"]
+    rows: int
+    """The rows that it has committed."""
+    rows_waiting: int | None
+    """The rows that waited for a fetch at its last checkpoint."""
+    snapshot: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """A table's latest snapshot, and its jobs."""
+
+    snapshot: int | None
+    rows: int
+    columns: Sequence[ColumnStatus]
+    failing_hosts: Mapping[str, int]
+    """The ten hosts with the most dead links."""
+    jobs: Sequence[JobStatus]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A file that is damaged or gone."""
+
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What `verify` read, and what was wrong."""
+
+    snapshot: int | None
+    rows: int
+    files: int
+    """The data files that are intact."""
+    bytes: int
+    problems: Sequence[Problem]
+    """Empty if the table is intact."""
+
+
+@with_keywords(StatusOptions)
+def status(*, warehouse: Path, table: str, **options: Unpack[StatusOptions]) -> Status:
+    """Counts the rows, bytes and dead links of `table`, and shows its jobs. It reads no BLOB."""
+    found = _ask(Command.of("status", [], {"warehouse": warehouse, "table": table, **options}))
+    found["columns"] = [_record(ColumnStatus, column) for column in found["columns"]]
+    found["jobs"] = [_record(JobStatus, job) for job in found["jobs"]]
+    return _record(Status, found)
+
+
+@with_keywords(TableOptions)
+def verify(*, warehouse: Path, table: str, **options: Unpack[TableOptions]) -> Verification:
+    """Checks every CRC and index of `table`. Damage is no exception: it is listed in `problems`."""
+    found = _ask(Command.of("verify", [], {"warehouse": warehouse, "table": table, **options}))
+    found["problems"] = [_record(Problem, problem) for problem in found["problems"]]
+    return _record(Verification, found)
+
+
+def _record(kind: type[Record], values: Mapping[str, Any]) -> Record:
+    return kind(**{field.name: values[field.name] for field in fields(kind)})
+
+
+def _ask(command: Command) -> Any:
+    """The command's JSON result. `verify` gives one even when it exits with an error."""
+    ended = subprocess.run(
+        command.argv(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    complaint = [line for line in ended.stderr.splitlines(keepends=True) if not forward_log(line)]
+    if not ended.stdout.endswith("\n"):
+        raise IngestError(error_message(complaint, ended.returncode))
+    return json.loads(ended.stdout)
