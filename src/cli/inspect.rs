@@ -87,6 +87,11 @@ pub(super) async fn status(flags: JobFlags, terminal: &Terminal) -> Result<(), E
         text += &format!("\n\ncolumn    {name}\nobjects   {} ({size})", column.objects);
         text += &by_count("NULLs", &column.nulls);
     }
+    let mut hosts: Vec<_> = status.failing_hosts.iter().collect();
+    hosts.sort_by_key(|(_, failures)| std::cmp::Reverse(**failures));
+    for (nth, (host, failures)) in hosts.into_iter().enumerate() {
+        text += &format!("\n{:10}{failures} at {host}", if nth == 0 { "failures" } else { "" });
+    }
     status.jobs.iter().for_each(|job| text += &job_text(job));
     flags.common.report(json!(status), text, terminal)
 }

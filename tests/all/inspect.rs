@@ -23,6 +23,8 @@ async fn status_counts_rows_bytes_nulls_and_jobs_before_and_after_a_retry() {
     let nulls = json!({"http_4xx": 1, "http_5xx": 1, "not_found": 1});
     let column = json!({"name": "blob", "objects": 1, "bytes": 100, "nulls": nulls});
     assert_eq!((&status["rows"], &status["columns"]), (&json!(4), &json!([column])));
+    let url = url::Url::parse(&scratch.origin.url(NotFound, 1, "x")).unwrap();
+    assert_eq!(status["failing_hosts"], json!({ url.authority(): 3 }));
 
     scratch.run(&["retry"], 0).await;
     let status = report(&scratch, &["status"], 0).await;
@@ -32,6 +34,7 @@ async fn status_counts_rows_bytes_nulls_and_jobs_before_and_after_a_retry() {
     assert_eq!(jobs, json!([[".retry", "finished", 0], ["crawl", "finished", 4]]));
     let text = scratch.run(&["status"], 0).await.0;
     assert!(text.contains("1 not_found") && text.contains("crawl: finished"), "{text}");
+    assert!(text.contains(&format!("failures  2 at {}", url.authority())), "{text}");
 }
 
 #[tokio::test]

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{ArrayRef, RecordBatch};
+use arrow_array::{ArrayRef, StringArray};
 use blobflow_blob::{BlobValue, ErrorLine, SOURCE_OPTION, SideColumn};
-use blobflow_fetch::ColumnReader;
 use blobflow_table::{ReadError, Scan, descriptors};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
+use super::failing_hosts::{FailingHosts, links_in};
 use super::{AT_ONCE, InspectError, Inspector, JobStatus};
+
+const WORST_HOSTS: usize = 10;
 
 /// A table's latest snapshot, and its jobs.
 #[derive(Clone, Debug, Serialize)]
@@ -22,6 +24,8 @@ pub struct Status {
     pub rows: u64,
     /// Its BLOB columns.
     pub columns: Vec<ColumnStatus>,
+    /// The ten hosts with the most dead links, and how many each has.
+    pub failing_hosts: BTreeMap<String, u64>,
     /// The jobs that write to the table, sorted by name.
     pub jobs: Vec<JobStatus>,
 }
@@ -46,46 +50,51 @@ impl Inspector {
         let whole = Scan::open(&self.table).await?;
         let name = |at| whole.schema().field(at).name().clone();
         let blobs: Vec<_> = whole.blob_columns().into_iter().map(name).collect();
-        // A BLOB column's dead links are counted from its error column, or else from its URL
-        // column.
-        let evidence_of = |blob: &String| {
-            let source =
-                whole.definition().options().get(&format!("{SOURCE_OPTION}{blob}")).cloned();
-            [Some(SideColumn::Error.field(blob).name().clone()), source]
-                .into_iter()
-                .flatten()
-                .find(|name| whole.schema().index_of(name).is_ok())
-        };
-        let evidence: Vec<_> = blobs.iter().map(evidence_of).collect();
+        let urls_of = |blob| whole.definition().options().get(&format!("{SOURCE_OPTION}{blob}"));
+        let urls: Vec<_> = blobs.iter().map(urls_of).collect();
+        let errors: Vec<_> =
+            blobs.iter().map(|it| SideColumn::Error.field(it).name().clone()).collect();
+        let beside = errors.iter().chain(urls.iter().flatten().copied());
+        let beside = beside.filter(|name| whole.schema().index_of(name).is_ok());
         let first = blobs.is_empty().then(|| name(0));
-        let scan = whole.project(blobs.iter().chain(evidence.iter().flatten()).chain(&first))?;
+        let scan = whole.project(blobs.iter().chain(beside).chain(&first))?;
         let snapshot = scan.latest().await?.id;
         let parts = scan.plan_whole(snapshot).await?;
 
         let column = |name| ColumnStatus { name, ..ColumnStatus::default() };
         let (mut rows, mut columns) = (0, blobs.into_iter().map(column).collect::<Vec<_>>());
+        let mut hosts = FailingHosts::default();
         let reads = stream::iter(&parts).map(|part| scan.read(part));
         let mut chunks = reads.try_flatten_unordered(AT_ONCE).boxed();
         while let Some((batch, _)) = chunks.try_next().await? {
             rows += batch.num_rows() as u64;
             for (at, column) in columns.iter_mut().enumerate() {
-                column.add(batch.column(at), &batch, evidence[at].as_deref())?;
+                let urls = urls[at].and_then(|name| batch.column_by_name(name));
+                let errors = batch.column_by_name(&errors[at]).and_then(|it| it.as_string_opt());
+                column.add(batch.column(at), urls, errors)?;
+                if let Some((urls, errors)) = urls.zip(errors) {
+                    hosts.add(urls, errors).map_err(ReadError::from)?;
+                }
             }
         }
         let jobs = self.jobs(&scan, &parts).await?;
-        Ok(Status { snapshot: Some(snapshot).filter(|id| *id > 0), rows, columns, jobs })
+        let worst = hosts.worst(WORST_HOSTS).into_iter();
+        let failing_hosts = worst.map(|(host, reasons)| (host, reasons.values().sum())).collect();
+        let snapshot = Some(snapshot).filter(|id| *id > 0);
+        Ok(Status { snapshot, rows, columns, failing_hosts, jobs })
     }
 }
 
 impl ColumnStatus {
+    /// Dead links are counted from the error column, or else as the URLs that have no BLOB.
     fn add(
         &mut self,
         blobs: &ArrayRef,
-        batch: &RecordBatch,
-        evidence: Option<&str>,
+        urls: Option<&ArrayRef>,
+        errors: Option<&StringArray>,
     ) -> Result<(), ReadError> {
         let (before, mut slots) = (self.objects, 0);
-        for row in 0..batch.num_rows() {
+        for row in 0..blobs.len() {
             let value = descriptors(blobs, row)?;
             slots += match &value {
                 BlobValue::Array(all) => all.len(),
@@ -97,20 +106,14 @@ impl ColumnStatus {
                 self.bytes += blob.length().unwrap_or(0);
             }
         }
-        if let Some(errors) = batch
-            .column_by_name(SideColumn::Error.field(&self.name).name())
-            .and_then(|it| it.as_string_opt::<i32>())
-        {
+        if let Some(errors) = errors {
             for line in errors.iter().flatten().flat_map(ErrorLine::all_in) {
                 *self.nulls.entry(line.code.to_owned()).or_default() += 1;
             }
             return Ok(());
         }
-        if let Some((at, urls)) =
-            evidence.and_then(|name| batch.schema_ref().column_with_name(name))
-            && let Ok(reader) = ColumnReader::new(urls, urls, false)
-        {
-            slots = reader.read(batch.column(at))?.iter().map(|it| it.elements().count()).sum();
+        if let Some(links) = urls.map(links_in).transpose()?.filter(|it| !it.is_empty()) {
+            slots = links.iter().map(|it| it.elements().count()).sum();
         }
         if let missing @ 1.. = (slots as u64).saturating_sub(self.objects - before) {
             *self.nulls.entry("unknown".to_owned()).or_default() += missing;
