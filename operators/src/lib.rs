@@ -22,6 +22,7 @@ pub mod download;
 pub mod export;
 pub mod inspect;
 pub mod lookup;
+pub mod report;
 pub mod retry;
 pub mod router;
 pub mod sink;

@@ -11,6 +11,7 @@ mod inspect;
 mod progress;
 mod prometheus;
 mod report;
+mod report_page;
 mod retry;
 mod run;
 mod sample_flags;
@@ -48,9 +49,12 @@ enum Command {
     /// Fetch a table's NULLs again, and fill them in place
     #[command(after_help = retry::EXAMPLES)]
     Retry(Box<retry::Flags>),
-    /// Show a table's rows, bytes, NULLs by reason, and jobs
+    /// Show a table's rows, bytes, NULLs by reason, failing hosts and jobs
     #[command(after_help = inspect::STATUS_EXAMPLES)]
     Status(inspect::JobFlags),
+    /// Write an HTML page about a table or a download: failures, sizes, repeats and thumbnails
+    #[command(after_help = report_page::EXAMPLES)]
+    Report(report_page::Flags),
     /// Check every CRC and index in a table
     #[command(after_help = inspect::VERIFY_EXAMPLES)]
     Verify(inspect::Flags),
@@ -112,6 +116,7 @@ impl Command {
             Self::Download(flags) => download::run(*flags, terminal).await,
             Self::Retry(flags) => retry::run(*flags, terminal).await,
             Self::Status(flags) => inspect::status(flags, terminal).await,
+            Self::Report(flags) => report_page::run(flags, terminal).await,
             Self::Verify(flags) => inspect::verify(flags, terminal).await,
             Self::Clean(flags) => inspect::clean(flags, terminal).await,
             Self::Export(flags) => export::run(*flags, terminal).await,

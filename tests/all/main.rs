@@ -23,6 +23,7 @@ mod pypaimon;
 mod recovery;
 #[allow(deprecated)]
 mod released;
+mod report;
 mod retry;
 mod runtimes;
 mod s3;

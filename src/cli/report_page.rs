@@ -1,0 +1,87 @@
+//! `blobflow report`
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use blobflow::report::{Report, ReportError};
+use blobflow::table::Table;
+
+use super::Exit;
+use super::table_flags::{STORAGE, storage_with};
+use super::terminal::Terminal;
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  blobflow report --warehouse lake --table images
+  blobflow report shards --caption alt_text --output shards.html
+
+The page is one file, which loads nothing from the network.";
+
+#[derive(clap::Args)]
+pub(super) struct Flags {
+    /// The output of a download: a folder, or s3://BUCKET/FOLDER
+    #[arg(value_name = "FOLDER", required_unless_present = "table")]
+    #[arg(conflicts_with_all = ["warehouse", "table"])]
+    folder: Option<PathBuf>,
+    /// The page to write
+    #[arg(long, default_value = "report.html", value_name = "FILE")]
+    output: PathBuf,
+    /// The BLOB column [default: the first]
+    #[arg(long, value_name = "COLUMN")]
+    column: Option<String>,
+    /// Show this column under each thumbnail [default: caption, text, alt or the like]
+    #[arg(long, value_name = "COLUMN")]
+    caption: Option<String>,
+    /// Count at most this many rows [default: 1000000]
+    #[arg(long, value_name = "N")]
+    max_rows: Option<NonZeroU64>,
+    /// Read at most this many bodies, within 512 MiB [default: 2000]
+    #[arg(long, value_name = "N")]
+    max_bodies: Option<usize>,
+    /// The folder that holds the tables, or s3://BUCKET/FOLDER
+    #[arg(long, value_name = "DIR|URL", requires = "table", help_heading = "Table")]
+    warehouse: Option<PathBuf>,
+    /// The table. The database defaults to `default`
+    #[arg(long, value_name = "[DB.]NAME", requires = "warehouse", help_heading = "Table")]
+    table: Option<String>,
+    /// A setting of the object store, such as endpoint=http://minio:9000. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
+    storage_option: Vec<String>,
+}
+
+impl Flags {
+    fn report(&self) -> Result<Report, Exit> {
+        let storage = storage_with("--storage-option", &self.storage_option)?;
+        let mut report = match (&self.folder, &self.warehouse, &self.table) {
+            (Some(folder), ..) => Report::of_download(folder, &storage).map_err(Exit::usage)?,
+            (None, Some(warehouse), Some(name)) => Report::of_table(
+                Table::with_storage(warehouse, name, &storage).map_err(Exit::usage)?,
+            ),
+            _ => return Err(Exit::usage("name a download's folder, or --warehouse and --table")),
+        };
+        report = self.column.iter().fold(report, Report::column);
+        report = self.caption.iter().fold(report, Report::caption);
+        report = self.max_rows.iter().map(|rows| rows.get()).fold(report, Report::max_rows);
+        Ok(self.max_bodies.into_iter().fold(report, Report::max_bodies))
+    }
+}
+
+pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
+    let report = flags.report()?;
+    #[cfg(feature = "image")]
+    let report = {
+        use blobflow::image::{Encode, Images, ResizeMode};
+        // Several images are decoded at once, outside any memory budget, so skip the largest.
+        let images = Images::builder().resize(160, ResizeMode::Longest).max_pixels(64_000_000);
+        report.thumbnails(images.encode(Encode::Jpeg).quality(80).build().map_err(Exit::failed)?)
+    };
+    let page = report.html().await.map_err(|error| match error {
+        ReportError::Column(_) => Exit::usage(error),
+        _ => Exit::failed(error),
+    })?;
+    let path = flags.output.display();
+    std::fs::write(&flags.output, page).map_err(|cause| {
+        Exit::failed(format!("cannot write {path}: {cause}; give --output a local file"))
+    })?;
+    terminal.result(format!("wrote {path}"))
+}
