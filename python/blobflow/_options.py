@@ -41,6 +41,7 @@ class FetchOptions(TypedDict, total=False):
     concurrency: int | None
     host_concurrency: int | None
     host_rate: float | None
+    rate: float | None
     bandwidth: Size | None
     timeout: Time | None
     connect_timeout: Time | None
@@ -144,6 +145,7 @@ class ExportOptions(TableOptions, RunOptions, ImageOptions, SampleOptions, total
 
     format: Layout | None
     columns: Names | None
+    where: str | None
     limit: int | None
 
 

@@ -13,6 +13,7 @@ use blobflow::source::ListError;
 use bytesize::ByteSize;
 
 use super::fetch_flags::FetchFlags;
+use super::image_flags::ImageFlags;
 use super::ingest::parse_parallelism;
 use super::input_flags::{InputFlags, resolved};
 use super::report::by_count;
@@ -25,7 +26,8 @@ use super::{Exit, driver};
 pub(super) const EXAMPLES: &str = "\
 Examples:
   blobflow download urls.csv --output shards
-  blobflow download 'lists/*.parquet' --output s3://lake/shards --fetch URL --caption TEXT
+  blobflow download 'lists/*.parquet' --output s3://lake/shards --fetch URL --caption TEXT \\
+      --resize 256
   blobflow download urls.csv --output shards --retry-failed
 
 Dead links are skipped. Parquet files in the output list every row, with the reason for each
@@ -59,6 +61,8 @@ pub(super) struct Flags {
     input: InputFlags,
     #[command(flatten)]
     fetching: FetchFlags,
+    #[command(flatten)]
+    images: ImageFlags,
     /// A setting of the object store, such as endpoint=http://minio:9000. Repeatable
     #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
     storage_option: Vec<String>,
@@ -111,6 +115,18 @@ impl Flags {
         }
         download =
             self.details.iter().filter_map(|it| it.of_blob()).fold(download, Download::detail);
+        let blobs: Vec<_> = columns.iter().map(|(_, blob)| blob.as_str()).collect();
+        for (blob, transform) in self.images.transforms(&blobs, &self.details)? {
+            if let Some(extension) = self.images.extension(self.format()) {
+                download = download.extension_of(&blob, extension);
+            }
+            download = download.transform(blob, transform).require_every_blob(true);
+        }
+        let (index, count) = self.input.shard.unwrap_or((0, 1));
+        download = match self.input.shard_by_host {
+            true => download.shard_by_host(index, count),
+            false => download.shard(index, count),
+        };
         download = self.samples.key.iter().fold(download, Download::key);
         download = self.samples.caption.iter().fold(download, Download::caption);
         download = self.samples.extension.iter().fold(download, Download::extension);
@@ -122,7 +138,9 @@ impl Flags {
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, name) = (Instant::now(), flags.job_name());
     let storage = storage_with("--storage-option", &flags.storage_option)?;
-    let fetcher = flags.fetching.builder_with(storage.clone())?.build().map_err(Exit::usage)?;
+    let (value_memory, body_memory) = flags.input.split_memory(flags.fetching.memory.0);
+    let fetcher = flags.fetching.builder_with(storage.clone())?.memory(body_memory);
+    let fetcher = fetcher.build().map_err(Exit::usage)?;
     let (index, count) = flags.input.shard.unwrap_or((0, 1));
     let sink = flags.samples.sink(&flags.output, flags.format(), &storage)?.shard(index, count);
     let state = match &flags.state_dir {
@@ -136,7 +154,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     }
     let urls = fetch_pairs(&flags.fetch)?;
     let lists = || {
-        let files = flags.input.files().storage(storage.clone());
+        let files = flags.input.files().memory(value_memory).storage(storage.clone());
         urls.iter().fold(files, |files, (source, _)| files.require(*source))
     };
     let download = flags.configure(Download::new(lists(), fetcher.clone(), sink))?;
@@ -146,10 +164,10 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let job = flags.run.job(state).name(&name).build();
     let start = async {
         let can_read_twice = lists().can_resume() && !flags.input.follow;
-        if let Some(key) = flags.samples.key.as_ref().filter(|_| can_read_twice) {
-            Download::check_keys(lists(), key).await?;
+        if can_read_twice {
+            download.check_keys(lists()).await?;
         }
-        download.shard(index, count).start(job).await
+        download.start(job).await
     };
     let exit = |error| match error {
         DownloadError::Output(error) => exit_of(error),
@@ -192,6 +210,9 @@ fn report(flags: &Flags, ended: &Ended, fetcher: &Fetcher, started: Instant) -> 
         text += &format!("\nshards    {shards}");
     }
     text += &format!("\nskipped   {skipped}{}", by_count("NULLs", &summary.nulls));
+    if !summary.left_out.is_empty() {
+        text += &by_count("left out", &summary.left_out);
+    }
     if summary.bad_records > 0 {
         text += &format!("\nset aside {} bad records", summary.bad_records);
     }

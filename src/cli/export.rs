@@ -6,19 +6,23 @@ use std::time::Instant;
 use blobflow::Summary;
 use blobflow::export::{Export, FileSink, OutputFormat};
 use blobflow::runtime::Outcome;
+use blobflow::source::RowFilter;
 use bytesize::ByteSize;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::Exit;
+use super::image_flags::ImageFlags;
 use super::report::json_of;
 use super::run::RunFlags;
 use super::sample_flags::{FormatFlag, SampleFlags, exit_of};
-use super::table_flags::TableFlags;
+use super::table_flags::{DetailFlag, TableFlags};
 use super::terminal::Terminal;
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
   blobflow export photos --warehouse lake --table images --key id
-  blobflow export shards --warehouse lake --table images --format webdataset --caption alt_text
+  blobflow export shards --warehouse lake --table images --format webdataset --caption alt_text \\
+      --resize 256
 
 Rows with no BLOB are left out, and listed in __skipped__/. The same command resumes.";
 
@@ -36,15 +40,28 @@ pub(super) struct Flags {
     /// Export only these columns. With no BLOB column among them, all are added
     #[arg(long, visible_alias = "select", value_delimiter = ',', value_name = "A,B")]
     columns: Option<Vec<String>>,
+    /// Export the rows that match a SQL condition, such as "blob_size > 1000 AND lang = 'en'"
+    #[arg(long = "where", value_name = "EXPR")]
+    filter: Option<RowFilter>,
+    /// Add columns with these facts about each image
+    #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = image_details())]
+    details: Vec<DetailFlag>,
     /// Stop after this many samples
     #[arg(long, value_name = "N")]
     limit: Option<u64>,
     #[command(flatten)]
     samples: SampleFlags,
     #[command(flatten)]
+    images: ImageFlags,
+    #[command(flatten)]
     table: TableFlags,
     #[command(flatten)]
     run: RunFlags,
+}
+
+fn image_details() -> impl TypedValueParser<Value = DetailFlag> {
+    let detail = |name| if name == "exif" { DetailFlag::Exif } else { DetailFlag::Phash };
+    PossibleValuesParser::new(["exif", "phash"]).map(detail)
 }
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
@@ -68,6 +85,17 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     export = flags.samples.key.iter().fold(export, Export::key);
     export = flags.samples.caption.iter().fold(export, Export::caption);
     export = flags.samples.extension.iter().fold(export, Export::extension);
+    export = flags.filter.iter().cloned().fold(export, Export::filter);
+    if flags.images.are_given(&flags.details) {
+        let blobs = export.blob_columns().await.map_err(exit_of)?;
+        let blobs: Vec<_> = blobs.iter().map(String::as_str).collect();
+        for (blob, transform) in flags.images.transforms(&blobs, &flags.details)? {
+            if let Some(extension) = flags.images.extension(format) {
+                export = export.extension_of(&blob, extension);
+            }
+            export = export.transform(blob, transform).require_every_blob(true);
+        }
+    }
 
     let job = flags.run.job(state).build();
     let start = async {

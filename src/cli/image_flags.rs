@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use blobflow::export::OutputFormat;
 use blobflow::fetch::Transform;
 use clap::ValueEnum;
 
@@ -74,12 +75,26 @@ impl ImageFlags {
         columns: &[&str],
         details: &[DetailFlag],
     ) -> Result<Transforms, Exit> {
-        if *self == Self::default() && details.iter().all(|it| it.of_blob().is_some()) {
+        if !self.are_given(details) {
             return Ok(Vec::new());
         }
         let transform = self.transform(details)?;
         let pair = |column: &str| (column.to_owned(), transform.clone());
         Ok(self.image_columns(columns)?.into_iter().map(pair).collect())
+    }
+
+    pub(super) fn are_given(&self, details: &[DetailFlag]) -> bool {
+        *self != Self::default() || details.iter().any(|it| it.of_blob().is_none())
+    }
+
+    /// The one extension for all images in `format`, if it needs one. In a WebDataset the extension
+    /// is the field's name, which must be the same in every sample.
+    pub(super) fn extension(&self, format: OutputFormat) -> Option<&'static str> {
+        (format == OutputFormat::WebDataset).then_some(match self.encode {
+            Some(EncodeFlag::Png) => "png",
+            Some(EncodeFlag::Webp) => "webp",
+            Some(EncodeFlag::Jpeg | EncodeFlag::Same) | None => "jpg",
+        })
     }
 
     fn image_columns<'a>(&self, columns: &[&'a str]) -> Result<Vec<&'a str>, Exit> {

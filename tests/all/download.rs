@@ -353,6 +353,32 @@ async fn processes_share_a_folder_without_colliding() {
 }
 
 #[tokio::test]
+async fn processes_can_split_the_list_by_host() {
+    let (scratch, objects) = (Scratch::new(), mixed(10));
+    scratch.url_list(&objects);
+    let mut rows = Vec::new();
+    for share in ["0/2", "1/2"] {
+        let arguments = format!("urls.csv --output out --shard {share} --shard-by-host");
+        rows.push(summary(&scratch, &arguments).await["rows"].as_u64().unwrap());
+    }
+    rows.sort_unstable();
+    assert_eq!(rows, [0, 10]);
+    assert_eq!(assert_complete(&scratch.path("out"), &objects, &[NotFound]), [8]);
+}
+
+#[tokio::test]
+async fn a_later_list_adds_only_the_urls_that_have_no_sample() {
+    let scratch = Scratch::new();
+    scratch.url_list(&mixed(10));
+    std::fs::rename(scratch.path("urls.csv"), scratch.path("first.csv")).unwrap();
+    run(&scratch, "first.csv --output out --key id --skip-existing url", 0).await;
+    scratch.url_list(&mixed(14));
+    let done = summary(&scratch, "urls.csv --output out --key id --skip-existing url").await;
+    let counts = json!([done["samples"], done["skipped"], done["left_out"]]);
+    assert_eq!(counts, json!([3, 3, { "existing": 8 }]));
+}
+
+#[tokio::test]
 async fn several_tasks_write_each_row_once() {
     let (scratch, objects) = (Scratch::new(), mixed(60));
     scratch.url_list(&objects);

@@ -1,5 +1,8 @@
 //! The image flags, from a list to a table. `blobflow-image` tests the pixels.
 
+use serde_json::Value;
+
+use crate::download::{self, files_of, listed_in};
 use crate::support::{Cell, Scratch};
 
 /// A BMP of stripes. The width must be a multiple of four.
@@ -107,4 +110,59 @@ async fn flags_that_cannot_work_are_refused_by_name() {
         let log = run(&scratch, &format!("ingest urls.csv {flags}"), 2).await;
         assert!(log.contains(words), "{flags}: {log}");
     }
+}
+
+/// A list of a wide image, a page, a small image and a square one.
+fn write_mixed_list(scratch: &Scratch) {
+    let bodies = [bmp(60, 40), b"<html>".to_vec(), bmp(8, 8), bmp(32, 32)];
+    let line = |(id, body)| format!("{id},{}\n", scratch.write(&format!("{id}"), body).display());
+    let lines: String = bodies.into_iter().enumerate().map(line).collect();
+    scratch.write("urls.csv", format!("id,url\n{lines}"));
+}
+
+/// The names in a folder's first tar, and the record of the sample `0`.
+fn first_tar(scratch: &Scratch, folder: &str) -> (Vec<String>, Value) {
+    let files = files_of(&scratch.path(folder).join("shard-000000.tar"));
+    (files.keys().cloned().collect(), serde_json::from_slice(&files["0.json"]).unwrap())
+}
+
+#[tokio::test]
+async fn a_download_gives_every_image_the_same_field_name() {
+    let scratch = Scratch::new();
+    write_mixed_list(&scratch);
+    for (out, flags, ending, format) in
+        [("kept", "--images", "jpg", "bmp"), ("small", "--resize 20 --encode png", "png", "png")]
+    {
+        let common = "urls.csv --allow-files . --key id --min-side 10";
+        let done = download::summary(&scratch, &format!("{common} --output {out} {flags}")).await;
+        assert_eq!(done["nulls"], serde_json::json!({ "not_image": 1, "too_small": 1 }));
+        let (mut names, record) = first_tar(&scratch, out);
+        names.retain(|name| !name.ends_with(".json"));
+        assert_eq!(names, [format!("0.{ending}"), format!("3.{ending}")]);
+        assert_eq!(record["blob_format"], format);
+    }
+}
+
+#[tokio::test]
+async fn one_table_of_originals_gives_shards_of_any_size() {
+    let scratch = Scratch::new();
+    write_mixed_list(&scratch);
+    run(&scratch, "ingest urls.csv --details size", 0).await;
+    let export = async |out: &str, size: &str, code| {
+        let common = ["--format", "webdataset", "--key", "id", "--where", "id <> 3"];
+        let own = ["export", out, "--resize", size, "--min-side", "10"];
+        scratch.run(&[&own[..], &common].concat(), code).await.1
+    };
+    for (size, width) in [("20", 30), ("10", 15)] {
+        export(size, size, 0).await;
+        let (names, record) = first_tar(&scratch, size);
+        assert_eq!(names, ["0.jpg", "0.json"]);
+        let stored = files_of(&scratch.path(size).join("shard-000000.tar"))["0.jpg"].len();
+        assert_eq!((&record["blob_width"], &record["blob_size"]), (&width.into(), &stored.into()));
+        let skipped = listed_in(&scratch.path(size).join("__skipped__"));
+        let mut codes: Vec<_> = skipped.iter().map(|row| &row["blob_error"].text()[..9]).collect();
+        codes.sort_unstable();
+        assert_eq!(codes, ["not_image", "too_small"]);
+    }
+    assert!(export("20", "21", 1).await.contains("export into a new folder"));
 }

@@ -276,6 +276,12 @@ impl ColumnTransform {
     }
 }
 
+impl std::fmt::Debug for ColumnTransform {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&self.recipe())
+    }
+}
+
 impl std::ops::Deref for ColumnTransform {
     type Target = dyn Transform;
 

@@ -2,6 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -131,6 +133,18 @@ impl Folder {
         let path = self.root.join(name);
         let file = File::open(&path).map_err(OutputError::at(&path))?;
         Ok(Box::new(BufReader::with_capacity(BUFFER, file.take(size))))
+    }
+
+    /// Reads a range that lies within the file.
+    pub fn read_range(&self, name: &str, range: Range<u64>) -> Result<Bytes, OutputError> {
+        let Range { start, end } = range;
+        let local = |path: &Path| {
+            let mut bytes = vec![0; (end - start) as usize];
+            File::open(path)?.read_exact_at(&mut bytes, start).map(|()| bytes.into())
+        };
+        self.on(name, local, async |it| {
+            Ok(it.operator().read_with(&it.key).range(start..end).await?.to_bytes())
+        })
     }
 
     /// Starts a file that replaces any other of this name once it is finished.

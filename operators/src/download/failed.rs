@@ -4,7 +4,6 @@
 //! into new shards and new index files. Once a checkpoint holds a file's failed rows, that file is
 //! rewritten without them, so that every row stays listed once.
 
-use std::io::Read;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -16,8 +15,6 @@ use blobflow_columns::column;
 use blobflow_fetch::Reason;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_storage::Folder;
-use bytes::Bytes;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_blocking};
 
@@ -131,24 +128,8 @@ impl Indexes {
 
     /// The file's rows, with a mask of those to fetch again. A missing file has none.
     fn read(&self, name: &str) -> Result<Vec<(RecordBatch, BooleanArray)>, TaskError> {
-        let read = || -> Result<_, blobflow_runtime::BoxError> {
-            let Some(size) = self.folder.size_of(name).map_err(|it| it.cause)? else {
-                return Ok(Vec::new());
-            };
-            let mut bytes = Vec::new();
-            self.folder.open(name, size).map_err(|it| it.cause)?.read_to_end(&mut bytes)?;
-            let mut all = Vec::new();
-            for rows in ParquetRecordBatchReaderBuilder::try_new(Bytes::from(bytes))?.build()? {
-                let rows = rows?;
-                let wanted = self.is_worth_retrying(&rows)?;
-                all.push((rows, wanted));
-            }
-            Ok(all)
-        };
-        let path = self.folder.root().join(name);
-        read().map_err(|why| {
-            TaskError::failed(format!("cannot read the index {}: {why}", path.display()))
-        })
+        let all = index::read_file(&self.folder, name).map_err(TaskError::failed)?;
+        all.into_iter().map(|rows| Ok((rows.clone(), self.is_worth_retrying(&rows)?))).collect()
     }
 
     /// A row that has a sample is left alone, even if some of its elements failed.

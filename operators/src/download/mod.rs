@@ -16,6 +16,7 @@
 //! # Ok(()) }
 //! ```
 
+mod existing;
 mod failed;
 mod fetching;
 mod keys;
@@ -28,6 +29,7 @@ use arrow_schema::SchemaRef;
 use blobflow_fetch::{ColumnTransform, Fetcher, Transform};
 use blobflow_runtime::{Job, JobError, JobHandle};
 
+use self::existing::FolderValues;
 use self::failed::FailedRows;
 use self::fetching::FetchSamples;
 use self::keys::AddKeys;
@@ -42,7 +44,8 @@ use crate::source::{Files, ListError};
 ///
 /// Each row gives a sample, or is skipped if nothing could be fetched for it. Parquet index files
 /// list every row once, with its key and the reason for each failure. The lists are read by the
-/// node `input`, fetched by `download` and written by `sink`.
+/// node `input`, fetched by `download` and written by `sink`. [`Files::skip_existing`] looks for its
+/// values among the rows that have a sample in the folder.
 #[must_use]
 pub struct Download {
     files: Files,
@@ -51,13 +54,23 @@ pub struct Download {
     settings: Settings,
     parallelism: usize,
     retries_failed: bool,
+    is_by_host: bool,
 }
 
 impl Download {
     /// Fetches the column `url` of `files`, unless [`Download::fetch`] names others.
-    pub fn new(files: Files, fetcher: Fetcher, sink: ShardSink) -> Self {
+    pub fn new(files: Files, fetcher: Fetcher, mut sink: ShardSink) -> Self {
+        sink.layout.lists_every_row = true;
         let settings = Settings::default();
-        Self { files, fetcher, sink, settings, parallelism: 1, retries_failed: false }
+        Self {
+            files,
+            fetcher,
+            sink,
+            settings,
+            parallelism: 1,
+            retries_failed: false,
+            is_by_host: false,
+        }
     }
 
     /// Fetches the URLs in `source` as the BLOB column `target`. Call it once for each column.
@@ -103,6 +116,12 @@ impl Download {
         self
     }
 
+    /// Gives this extension to the BLOBs of one column, unless [`Download::extension`] is set.
+    pub fn extension_of(mut self, column: impl Into<String>, extension: impl Into<String>) -> Self {
+        self.settings.samples.column_extensions.push((column.into(), extension.into()));
+        self
+    }
+
     /// Skips a row unless each of its BLOB columns has a value. By default one is enough.
     pub fn require_every_blob(mut self, required: bool) -> Self {
         self.settings.samples.needs_every_blob = required;
@@ -113,6 +132,12 @@ impl Download {
     /// same folder. Their files and their row numbers never collide.
     pub fn shard(self, index: usize, count: usize) -> Self {
         Self { files: self.files.shard(index, count), sink: self.sink.shard(index, count), ..self }
+    }
+
+    /// Like [`Download::shard`], but all of a host's rows go to one process, as with
+    /// [`Files::shard_by_host`]. The host is that of the first fetched column.
+    pub fn shard_by_host(self, index: usize, count: usize) -> Self {
+        Self { is_by_host: true, ..self.shard(index, count) }
     }
 
     /// How many tasks write. The default is 1, because each task leaves a last shard that is not
@@ -129,29 +154,35 @@ impl Download {
         self
     }
 
-    /// Reads `lists` to their end, and fails if a value of `column` is repeated, NULL or too long
-    /// for a key. It keeps a 16-byte hash of each in memory.
-    pub async fn check_keys(lists: Files, column: &str) -> Result<(), DownloadError> {
+    /// Reads `lists` to their end, and fails if a value of the [key](Download::key) column is
+    /// repeated, NULL or too long. It keeps a 16-byte hash of each in memory. `lists` should have
+    /// the same settings as this download's.
+    pub async fn check_keys(&self, lists: Files) -> Result<(), DownloadError> {
+        let Some(column) = self.settings.samples.key.clone() else { return Ok(()) };
         let spill = |cause| ExportError::Output { path: std::env::temp_dir(), cause };
         let scratch = tempfile::tempdir().map_err(spill)?;
         let job =
             Job::builder(scratch.path().join("state")).checkpoint_every(Duration::MAX).build();
         // The download itself reports bad records, or sets them aside.
-        let (lists, column) = (lists.bad_records(scratch.path().join("bad")), column.to_owned());
+        let lists =
+            lists.bad_records(scratch.path().join("bad")).existing(FolderValues::new(&self.sink));
         job.source("input", lists).apply("keys", move || AddKeys::checking(&column)).for_each(drop);
         Ok(job.start().await?.wait().await.map(drop)?)
     }
 
     /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
     pub async fn start(self, job: Job) -> Result<JobHandle, DownloadError> {
-        let Self { files, fetcher, mut sink, mut settings, parallelism, retries_failed } = self;
+        let Self { files, fetcher, mut sink, mut settings, parallelism, retries_failed, .. } = self;
         if settings.columns.is_empty() {
             settings.columns.push(("url".into(), "blob".into()));
         }
-        let files = settings.columns.iter().fold(files, |files, it| files.require(&it.0));
+        let mut files = settings.columns.iter().fold(files, |files, it| files.require(&it.0));
+        if let Some((index, count)) = sink.layout.share.filter(|_| self.is_by_host) {
+            files = files.shard_by_host(index, count, &settings.columns[0].0);
+        }
+        let files = files.existing(FolderValues::new(&sink));
         let (files, input) = with_schema(files).await?;
         let plan = Arc::new(Plan::new(&input, &settings)?);
-        sink.layout.lists_every_row = true;
         sink.sample_settings = plan.description.clone();
 
         let failed = FailedRows::new(&sink, plan.clone(), retries_failed);

@@ -15,10 +15,11 @@ use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
 use blobflow_blob::arrays;
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::ColumnError;
-use blobflow_runtime::TaskError;
+use blobflow_runtime::{BoxError, TaskError};
 use blobflow_storage::{Folder, WholeFile};
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::basic::Compression;
 use parquet::errors::ParquetError;
 use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
@@ -29,7 +30,7 @@ pub(crate) const KEY: &str = "__key__";
 /// The column that names the file or folder with the row's sample. It is NULL for a skipped row.
 pub(crate) const SHARD: &str = "__shard__";
 /// The field metadata that marks a column of file names. Its value is the URL column's name.
-const FILES_FROM: &str = "blobflow.files_from";
+pub(crate) const FILES_FROM: &str = "blobflow.files_from";
 /// A row group ends at this encoded size, which bounds the writer's memory.
 const ROW_GROUP_BYTES: usize = 8 << 20;
 
@@ -72,7 +73,7 @@ pub(crate) fn batch_of(
 }
 
 /// For each listed row, whether it has a sample.
-pub(super) fn has_sample(rows: &RecordBatch) -> BooleanArray {
+pub(crate) fn has_sample(rows: &RecordBatch) -> BooleanArray {
     let files: Vec<_> = columns_of(rows).filter(|it| holds_file_names(&it.0)).collect();
     (0..rows.num_rows()).map(|row| Some(files.iter().any(|it| it.1.is_valid(row)))).collect()
 }
@@ -127,6 +128,21 @@ pub(super) fn for_each_batch(
         StreamReader::try_new(&mut draft, None)?.try_for_each(|rows| visit(rows?))?;
     }
     Ok(())
+}
+
+/// The rows of a finished index file. A missing file has none. It blocks.
+pub(crate) fn read_file(folder: &Folder, name: &str) -> Result<Vec<RecordBatch>, BoxError> {
+    let read = || -> Result<_, BoxError> {
+        let Some(size) = folder.size_of(name).map_err(|it| it.cause)? else {
+            return Ok(Vec::new());
+        };
+        let mut bytes = Vec::new();
+        folder.open(name, size).map_err(|it| it.cause)?.read_to_end(&mut bytes)?;
+        let batches = ParquetRecordBatchReaderBuilder::try_new(Bytes::from(bytes))?.build()?;
+        Ok(batches.collect::<Result<_, _>>()?)
+    };
+    let path = folder.root().join(name);
+    read().map_err(|why| format!("cannot read the index {}: {why}", path.display()).into())
 }
 
 /// A Parquet file that is created at its first row, and appears when it is finished. It blocks.

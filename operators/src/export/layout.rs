@@ -2,7 +2,7 @@
 
 /// Where the index files lie if they would get in a loader's way. Hugging Face `datasets` and
 /// pyarrow both pass over a folder with such a name.
-const INDEX_FOLDER: &str = "__index__";
+pub(crate) const INDEX_FOLDER: &str = "__index__";
 const SKIPPED_FOLDER: &str = "__skipped__";
 pub(super) const METADATA: &str = "metadata.jsonl";
 
@@ -94,6 +94,12 @@ impl Layout {
         let rest = name.strip_prefix("shard-").or(name.strip_prefix("skipped-"));
         let numbers = rest.and_then(|it| it.strip_prefix(&self.tag())?.strip_suffix(".parquet"));
         numbers.is_some_and(|it| it.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-'))
+    }
+
+    /// The number in the name of an index file, if it is that of one of this process's shards.
+    pub(crate) fn own_shard_number(&self, index: &str) -> Option<u64> {
+        let rest = index.strip_prefix("shard-")?.strip_prefix(&self.tag())?;
+        rest.strip_suffix(".parquet")?.parse().ok()
     }
 
     /// Whether a new job may find this name in its folder.

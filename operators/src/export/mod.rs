@@ -32,17 +32,20 @@ pub(crate) mod sample;
 mod shards;
 mod source;
 mod state;
+mod transforming;
 mod writer;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
+use blobflow_fetch::{ColumnTransform, Transform};
 use blobflow_runtime::{Job, Stream};
 use blobflow_storage::OutputError;
-use blobflow_table::{ReadError, Table};
+use blobflow_table::{ReadError, Scan, Table};
 
 use self::naming::SampleSettings;
 use crate::ColumnError;
+use crate::source::RowFilter;
 
 pub use files::{FileSink, FileWriter};
 pub use layout::OutputFormat;
@@ -72,6 +75,8 @@ pub use writer::TarWriter;
 pub struct Export {
     table: Table,
     columns: Option<Vec<String>>,
+    filter: Option<RowFilter>,
+    transforms: Vec<(String, ColumnTransform)>,
     samples: SampleSettings,
     limit: Option<u64>,
     keeps_skipped: bool,
@@ -83,6 +88,8 @@ impl Export {
         Self {
             table,
             columns: None,
+            filter: None,
+            transforms: Vec::new(),
             samples: SampleSettings::default(),
             limit: None,
             keeps_skipped: false,
@@ -112,6 +119,32 @@ impl Export {
     pub fn extension(mut self, extension: impl Into<String>) -> Self {
         self.samples.extension = Some(extension.into());
         self
+    }
+
+    /// Gives this extension to the BLOBs of one column, unless [`Export::extension`] is set.
+    pub fn extension_of(mut self, column: impl Into<String>, extension: impl Into<String>) -> Self {
+        self.samples.column_extensions.push((column.into(), extension.into()));
+        self
+    }
+
+    /// Exports only the rows that match. The others are not listed as skipped.
+    pub fn filter(mut self, filter: RowFilter) -> Self {
+        self.filter = Some(filter);
+        self
+    }
+
+    /// Passes each BLOB of `column` through a transform, and leaves out those that it rejects. The
+    /// transform's columns are added to the output, in place of any of the same name.
+    pub fn transform(mut self, column: impl Into<String>, transform: impl Transform) -> Self {
+        self.transforms.push((column.into(), ColumnTransform::new(transform)));
+        self
+    }
+
+    /// The names of the BLOB columns that will be exported.
+    pub async fn blob_columns(&self) -> Result<Vec<String>, ExportError> {
+        let scan = Scan::open(&self.table).await?;
+        let (_, blobs) = rows::chosen_columns(&scan, self.columns.as_deref())?;
+        Ok(blobs.into_iter().map(|at| scan.schema().field(at).name().clone()).collect())
     }
 
     /// Ends the export after this many samples.

@@ -9,7 +9,7 @@ use arrow_array::{ArrayRef, RecordBatch, StringArray};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::Field;
 use blobflow_blob::{Layout, arrays};
-use blobflow_columns::column::ColumnError;
+use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{ColumnReader, Element, Location};
 use blobflow_runtime::TaskError;
 
@@ -34,21 +34,31 @@ pub(crate) struct SampleSettings {
     pub key: Option<String>,
     pub caption: Option<String>,
     pub extension: Option<String>,
+    /// Pairs of a BLOB column and its extension, where `extension` is not set.
+    pub column_extensions: Vec<(String, String)>,
     pub needs_every_blob: bool,
 }
 
 impl SampleSettings {
     /// The fixed extension without its dot, if there is one.
     pub(crate) fn checked_extension(&self) -> Result<Option<String>, ExportError> {
-        let Some(text) = self.extension.as_deref().map(|it| it.trim_start_matches('.')) else {
-            return Ok(None);
-        };
-        if !(1..=8).contains(&text.len()) || !text.bytes().all(|it| it.is_ascii_alphanumeric()) {
-            let reason = format!("{text:?} is no extension; use up to 8 letters and digits");
-            return Err(ExportError::Refused(reason));
-        }
-        Ok(Some(text.to_owned()))
+        self.extension.as_deref().map(checked_extension).transpose()
     }
+
+    fn extension_for(&self, blob: &str) -> Result<Option<String>, ExportError> {
+        let own = self.column_extensions.iter().find(|it| column::is_same(&it.0, blob));
+        let text = self.extension.as_ref().or(own.map(|it| &it.1));
+        text.map(|text| checked_extension(text)).transpose()
+    }
+}
+
+fn checked_extension(text: &str) -> Result<String, ExportError> {
+    let text = text.trim_start_matches('.');
+    if !(1..=8).contains(&text.len()) || !text.bytes().all(|it| it.is_ascii_alphanumeric()) {
+        let reason = format!("{text:?} is no extension; use up to 8 letters and digits");
+        return Err(ExportError::Refused(reason));
+    }
+    Ok(text.to_owned())
 }
 
 /// Refuses a column that cannot give a key or a caption.
@@ -67,13 +77,15 @@ pub(crate) struct Media {
     pub urls: Option<(usize, ColumnReader)>,
     /// The column's name, as part of an extension.
     label: String,
+    fixed_extension: Option<String>,
     first_extension: OnceLock<String>,
 }
 
 impl Media {
     pub(crate) fn new(field: &Field, at: usize, urls: Option<(usize, ColumnReader)>) -> Self {
         let label = extension_part(field.name());
-        Self { field: field.clone(), at, urls, label, first_extension: OnceLock::new() }
+        let (fixed_extension, first_extension) = Default::default();
+        Self { field: field.clone(), at, urls, label, fixed_extension, first_extension }
     }
 
     pub(crate) fn is_scalar(&self) -> bool {
@@ -127,20 +139,21 @@ pub(crate) fn kind_of(head: &[u8]) -> Option<&'static str> {
 pub(crate) struct SampleMaker {
     pub media: Vec<Media>,
     caption: Option<usize>,
-    extension: Option<String>,
     needs_every_blob: bool,
     has_warned: AtomicBool,
 }
 
 impl SampleMaker {
     pub(crate) fn new(
-        media: Vec<Media>,
+        mut media: Vec<Media>,
         caption: Option<usize>,
         settings: &SampleSettings,
     ) -> Result<Self, ExportError> {
-        let (extension, needs_every_blob) =
-            (settings.checked_extension()?, settings.needs_every_blob);
-        Ok(Self { media, caption, extension, needs_every_blob, has_warned: false.into() })
+        for media in &mut media {
+            media.fixed_extension = settings.extension_for(media.field.name())?;
+        }
+        let needs_every_blob = settings.needs_every_blob;
+        Ok(Self { media, caption, needs_every_blob, has_warned: false.into() })
     }
 
     /// Returns one sample for each of `rows`. That of a skipped row has no files.
@@ -170,7 +183,7 @@ impl SampleMaker {
                         let all = from_urls.get_or_init(|| media.url_extensions(rows, row));
                         all.get(position)?.as_deref()
                     };
-                    let suffix = self.extension.as_deref().or(kind).or_else(from_url);
+                    let suffix = media.fixed_extension.as_deref().or(kind).or_else(from_url);
                     let label = || media.label(rows, row, position);
                     let extension = self.extension_of(media, suffix.unwrap_or("bin"), label);
                     names.values().append_value(format!("{}.{extension}", sample.key));

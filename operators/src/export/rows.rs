@@ -1,18 +1,23 @@
 //! Turns a table's rows into samples.
 
-use arrow_array::RecordBatch;
+use arrow_array::{BooleanArray, RecordBatch};
+use arrow_schema::Schema;
+use arrow_select::filter::filter_record_batch;
 use blobflow_blob::{Descriptor, SOURCE_OPTION, arrays};
 use blobflow_columns::column::{self, ColumnError};
-use blobflow_fetch::ColumnReader;
+use blobflow_fetch::{ColumnReader, ColumnTransform};
 use blobflow_runtime::TaskError;
 use blobflow_table::{ResolveError, Resolver, Scan, descriptors};
 use futures::TryStreamExt;
 use paimon::DataSplit;
+use serde_json::json;
 
 use super::key::{KeyColumn, numbered};
 use super::naming::{Blob, HEAD_BYTES, Media, SampleMaker, expect_text, kind_of};
 use super::sample::Content;
+use super::transforming::transform_column;
 use super::{Export, ExportError, Sample};
+use crate::source::RowFilter;
 
 /// One batch of samples holds about this many bytes. A larger BLOB is streamed.
 const STEP_BYTES: u64 = 8 << 20;
@@ -28,6 +33,9 @@ pub(super) struct Shape {
     pub settings: String,
     pub keeps_skipped: bool,
     pub limit: Option<u64>,
+    filter: Option<RowFilter>,
+    /// One for each of the maker's BLOB columns.
+    transforms: Vec<Option<ColumnTransform>>,
     resolver: Resolver,
     maker: SampleMaker,
     plain: Vec<usize>,
@@ -38,14 +46,8 @@ impl Shape {
     pub(super) async fn new(export: &Export) -> Result<Self, ExportError> {
         let whole = Scan::open(&export.table).await?;
         let (schema, blobs) = (whole.schema().clone(), whole.blob_columns());
-        let find = |name: &String| {
-            let problem = || format!("the table lacks it, and has {}", column::names(&schema));
-            column::position(&schema, name.trim()).ok_or_else(|| ColumnError::new(name, problem()))
-        };
-        let chosen: Vec<_> = match &export.columns {
-            Some(names) => names.iter().map(find).collect::<Result<_, _>>()?,
-            None => (0..schema.fields().len()).collect(),
-        };
+        let find = |name: &String| find_column(&schema, name);
+        let (chosen_plain, chosen_blobs) = chosen_columns(&whole, export.columns.as_deref())?;
         let mut read = Vec::new();
         let mut place = |column: usize| {
             read.iter().position(|it| *it == column).unwrap_or_else(|| {
@@ -53,13 +55,11 @@ impl Shape {
                 read.len() - 1
             })
         };
-        let mut plain: Vec<_> =
-            chosen.iter().filter(|it| !blobs.contains(it)).map(|it| place(*it)).collect();
+        let mut plain: Vec<_> = chosen_plain.into_iter().map(&mut place).collect();
         plain.sort_unstable();
         plain.dedup();
-        let is_all = !blobs.iter().any(|it| chosen.contains(it));
         let (mut media, options) = (Vec::new(), whole.definition().options());
-        for &blob in blobs.iter().filter(|it| is_all || chosen.contains(it)) {
+        for blob in chosen_blobs {
             let field = schema.field(blob);
             let source = options.get(&format!("{SOURCE_OPTION}{}", field.name()));
             let urls =
@@ -71,6 +71,16 @@ impl Shape {
         if media.is_empty() {
             return Err(ExportError::Refused("the table has no BLOB column to export".into()));
         }
+        let mut transforms = vec![None; media.len()];
+        for (name, transform) in &export.transforms {
+            let nth = media.iter().position(|it| column::is_same(it.field.name(), name));
+            let nth = nth.ok_or_else(|| ColumnError::new(name, "it is no exported BLOB column"))?;
+            transforms[nth] = Some(transform.clone());
+        }
+        let filtered = export.filter.iter().flat_map(RowFilter::columns).cloned();
+        for name in filtered.chain(export.transforms.iter().flat_map(|it| it.1.reads())) {
+            place(find(&name)?);
+        }
         let mut text_column = |name: &String| match find(name)? {
             at if blobs.contains(&at) => Err(ColumnError::new(name, "it holds no text or number")),
             at => expect_text(schema.field(at)).map(|()| place(at)),
@@ -80,11 +90,18 @@ impl Shape {
         let caption = samples.caption.as_ref().map(&mut text_column).transpose()?;
         let scan = whole.project(read.iter().map(|at| schema.field(*at).name()))?;
         let (table, extension) = (export.table.name(), samples.checked_extension()?);
-        let settings =
-            serde_json::json!([table, export.columns, samples.key, samples.caption, extension]);
+        let checked = export.filter.as_ref().map(|filter| filter.check(scan.schema()));
+        checked.transpose().map_err(|error| ExportError::Refused(error.to_string()))?;
+        let mut settings =
+            json!([table, export.columns, samples.key, samples.caption, extension]).to_string();
+        // Later settings are appended only if they are used, so that older exports still resume.
+        settings.extend(export.filter.iter().map(|filter| format!(" where {filter}")));
+        settings.extend(export.transforms.iter().map(|it| format!(" {}={}", it.0, it.1.recipe())));
         Ok(Self {
             scan,
-            settings: settings.to_string(),
+            settings,
+            filter: export.filter.clone(),
+            transforms,
             keeps_skipped: export.keeps_skipped,
             limit: export.limit,
             resolver: Resolver::open(&export.table).await?,
@@ -105,12 +122,18 @@ impl Shape {
         for part in parts {
             let mut chunks = self.scan.read(part)?;
             while let Some((rows, _)) = chunks.try_next().await? {
+                let rows = filter_record_batch(&rows, &self.matches(&rows)?)?;
                 for row in (0..rows.num_rows()).filter(|row| self.has_blob(&rows, *row)) {
                     keys.key(rows.column(at), row)?;
                 }
             }
         }
         Ok(())
+    }
+
+    fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray, TaskError> {
+        let all = || Ok(vec![true; rows.num_rows()].into());
+        Ok(self.filter.as_ref().map_or_else(all, |filter| filter.matches(rows))?)
     }
 
     fn has_blob(&self, rows: &RecordBatch, row: usize) -> bool {
@@ -129,8 +152,13 @@ impl Shape {
         keys: &mut Option<KeyColumn>,
     ) -> Result<(Vec<Sample>, usize), TaskError> {
         let (mut found, mut names, mut size) = (Vec::new(), Vec::new(), 0);
-        while found.len() < rows.num_rows() && size < STEP_BYTES && most > 0 {
-            let row = found.len();
+        let (matches, mut count) = (self.matches(rows)?, 0);
+        while count < rows.num_rows() && size < STEP_BYTES && most > 0 {
+            let row = count;
+            count += 1;
+            if !matches.value(row) {
+                continue;
+            }
             let blobs = self.descriptors(rows, row)?;
             let lengths = blobs.iter().flatten().map(|it| it.1.length().unwrap_or(STEP_BYTES));
             size += lengths.sum::<u64>();
@@ -144,10 +172,15 @@ impl Shape {
             });
             found.push(blobs);
         }
-        let (count, rows) = (found.len(), rows.slice(0, found.len()));
-        let blobs = self.read(found).await?;
+        let rows = filter_record_batch(&rows.slice(0, count), &matches.slice(0, count))?;
         let column = |at: &usize| (rows.schema_ref().field(*at).clone(), rows.column(*at).clone());
-        let record = self.plain.iter().map(column).collect();
+        let mut record = self.plain.iter().map(column).collect();
+        let mut blobs = self.read(found).await?;
+        for (nth, (media, transform)) in self.maker.media.iter().zip(&self.transforms).enumerate() {
+            let Some(transform) = transform else { continue };
+            let values = blobs.iter_mut().map(|row| &mut row[nth]).collect();
+            transform_column(transform, media, &rows, values, &mut record).await?;
+        }
         Ok((self.maker.samples(&rows, record, names, blobs)?, count))
     }
 
@@ -188,4 +221,26 @@ impl Shape {
         };
         found.into_iter().map(row_of).collect()
     }
+}
+
+fn find_column(schema: &Schema, name: &str) -> Result<usize, ColumnError> {
+    let problem = || format!("the table lacks it, and has {}", column::names(schema));
+    column::position(schema, name.trim()).ok_or_else(|| ColumnError::new(name, problem()))
+}
+
+/// The indexes of the plain columns and of the BLOB columns that `names` stands for.
+pub(super) fn chosen_columns(
+    scan: &Scan,
+    names: Option<&[String]>,
+) -> Result<(Vec<usize>, Vec<usize>), ColumnError> {
+    let (schema, mut blobs) = (scan.schema(), scan.blob_columns().to_vec());
+    let chosen: Vec<_> = match names {
+        Some(names) => names.iter().map(|it| find_column(schema, it)).collect::<Result<_, _>>()?,
+        None => (0..schema.fields().len()).collect(),
+    };
+    let plain = chosen.iter().copied().filter(|it| !blobs.contains(it)).collect();
+    if blobs.iter().any(|it| chosen.contains(it)) {
+        blobs.retain(|it| chosen.contains(it));
+    }
+    Ok((plain, blobs))
 }

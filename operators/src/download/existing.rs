@@ -1,0 +1,66 @@
+//! The values of the rows that have a sample in the output folder, for `Files::skip_existing`.
+
+use arrow_array::ArrayRef;
+use arrow_select::filter::filter;
+use blobflow_columns::column;
+use blobflow_runtime::{BoxError, async_trait};
+use blobflow_storage::Folder;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::task::spawn_blocking;
+
+use crate::export::layout::Layout;
+use crate::export::{ShardSink, index};
+use crate::source::{ExistingValues, ValueBatches};
+
+/// A version of the folder is the number of shards that this process has published. The shards of
+/// other processes count as they are.
+#[derive(Clone, Debug)]
+pub(super) struct FolderValues {
+    folder: Folder,
+    layout: Layout,
+}
+
+impl FolderValues {
+    pub(super) fn new(sink: &ShardSink) -> Self {
+        Self { folder: sink.folder().clone(), layout: sink.layout.clone() }
+    }
+
+    /// The version, and the index files of its shards. It blocks.
+    fn list(&self, version: Option<i64>) -> Result<(i64, Vec<String>), BoxError> {
+        let mut names = self.folder.list(self.layout.index_folder()).map_err(|it| it.cause)?;
+        names.retain(|name| name.starts_with("shard-") && name.ends_with(".parquet"));
+        let own_number = |name: &String| self.layout.own_shard_number(name).map(u64::cast_signed);
+        let published = names.iter().filter_map(own_number).max().map_or(0, |last| last + 1);
+        let version = version.unwrap_or(published);
+        names.retain(|name| own_number(name).is_none_or(|number| number < version));
+        Ok((version, names.iter().map(|name| self.layout.in_index_folder(name)).collect()))
+    }
+
+    /// It blocks.
+    fn values_in(&self, name: &str, column: &str) -> Result<Vec<ArrayRef>, BoxError> {
+        let mut values = Vec::new();
+        for rows in index::read_file(&self.folder, name)? {
+            let (at, _) = column::find(rows.schema_ref(), column)?;
+            values.push(filter(rows.column(at), &index::has_sample(&rows))?);
+        }
+        Ok(values)
+    }
+}
+
+#[async_trait]
+impl ExistingValues for FolderValues {
+    async fn read(
+        &self,
+        column: &str,
+        version: Option<i64>,
+    ) -> Result<(i64, ValueBatches), BoxError> {
+        let (folder, column) = (self.clone(), column.to_owned());
+        let listed = folder.clone();
+        let (version, names) = spawn_blocking(move || listed.list(version)).await??;
+        let files = stream::iter(names).then(move |name| {
+            let (folder, column) = (folder.clone(), column.clone());
+            async move { spawn_blocking(move || folder.values_in(&name, &column)).await? }
+        });
+        Ok((version, files.map_ok(|values| stream::iter(values).map(Ok)).try_flatten().boxed()))
+    }
+}
