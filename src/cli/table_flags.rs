@@ -75,16 +75,6 @@ impl DetailFlag {
     }
 }
 
-impl DetailFlag {
-    pub(super) fn of_blob(self) -> Option<Detail> {
-        match self {
-            Self::Size => Some(Detail::Size),
-            Self::ContentType => Some(Detail::ContentType),
-            Self::Sha256 => Some(Detail::Sha256),
-        }
-    }
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 enum UnitFlag {
     Hour,
@@ -167,6 +157,8 @@ impl SinkFlags {
         sink = self.row_kind.iter().fold(sink, BlobSink::row_kind);
         sink = self.retention().into_iter().fold(sink, BlobSink::retention);
         sink = self.details.iter().filter_map(|it| it.of_blob()).fold(sink, BlobSink::detail);
+        for (target, hashes) in hash_pairs(&self.verify_hash, &columns)? {
+            sink = sink.verify_hash(target, hashes);
         }
         if self.staging == StagingFlag::Direct {
             if self.null_on_fetch_failure == Some(true) {

@@ -48,7 +48,7 @@ fn fill(mask: &mut [f32], size: Size, rect: &Rect, margin: f64) {
 
 /// Three moving averages in each direction come close to a Gaussian, in a time that does not depend
 /// on sigma.
-fn gaussian(plane: &mut Vec<f32>, size: Size, sigma: f64) {
+fn gaussian(plane: &mut [f32], size: Size, sigma: f64) {
     // An average over 2r + 1 values has the variance r(r + 1) / 3, and the variances add up.
     let exact = (sigma * sigma + 0.25).sqrt() - 0.5;
     let radii = [0, 1, 2].map(|nth| (exact + (f64::from(nth) + 0.5) / 3.0) as usize);

@@ -52,7 +52,7 @@ async fn fill_cache(requester: &mut Requester<'_>, url: &Url) -> Result<(), Faul
         (shared.web.tls.issuers.entry(url), shared.settings.backoff * FAILURE_LIFETIME);
     // Give up the concurrency slot while waiting, because the fetch that reads may need it.
     requester.step_aside();
-    let fetch = || async {
+    let fetch = || async move {
         let (certificates, lifetime) = match read(requester, url).await {
             Ok(certificates) => (Ok(certificates), LIFETIME),
             Err(Fault::Link(error)) => (Err(error), retry_after),

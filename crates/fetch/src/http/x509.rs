@@ -29,7 +29,7 @@ struct Value<'a> {
 impl<'a> Value<'a> {
     fn at_start_of(bytes: &'a [u8]) -> Option<Self> {
         let (header, length) = match *bytes {
-            [_, length @ ..0x80, ..] => (2, usize::from(length)),
+            [_, length @ 0..=0x7f, ..] => (2, usize::from(length)),
             [_, 0x81, length, ..] => (3, usize::from(length)),
             [_, 0x82, high, low, ..] => (4, usize::from(u16::from_be_bytes([high, low]))),
             _ => return None,

@@ -95,7 +95,7 @@ async fn a_proxy_that_hangs_up_fails_a_try_unless_it_hangs_up_on_everything() {
 
 /// Wants the login `a:b`. It connects to 127.0.0.1, under that address or the name `inner.test`.
 fn serve_socks5(mut client: &TcpStream) -> io::Result<()> {
-    let read = |count: u8| {
+    let read = move |count: u8| {
         let (mut bytes, mut client) = (vec![0; count.into()], client);
         client.read_exact(&mut bytes).map(|()| bytes)
     };

@@ -2,7 +2,6 @@ use futures::FutureExt;
 
 use super::*;
 use crate::progress::{Entry, Fingerprint, REMOVED_LIMIT, ReadProgress, Stage};
-use crate::shard::Shard;
 
 const ROWS: usize = 2100;
 
@@ -110,7 +109,7 @@ async fn files_may_come_and_go_but_not_one_that_is_partly_read() {
 
 #[test]
 fn the_position_forgets_files_that_went_long_ago() {
-    let progress = ReadProgress::new(Shard::WHOLE);
+    let progress = ReadProgress::new(&Files::new("lists").settings);
     let fingerprint = Fingerprint { size: 1, digest: 2, modified: 3, stamp: None };
     progress.set("kept".to_owned(), Entry { fingerprint, stage: Stage::Finished });
     for day in 0..3 {
@@ -146,7 +145,8 @@ fn only_an_unchanged_stamp_spares_the_hash() {
         object: None,
         folders: Default::default(),
     };
-    let (settings, progress) = (&folder.all().settings, &ReadProgress::new(Shard::WHOLE));
+    let (settings, progress) =
+        (&folder.all().settings, &ReadProgress::new(&Files::new("lists").settings));
     let survey = survey::Survey { settings, progress, stop: &Default::default() };
     let other = Fingerprint { size: 1, digest: 0, modified: 0, stamp: Some(file.stat.stamp) };
     assert_eq!(survey.confirm(&file, other).unwrap(), Some(other));
