@@ -2,7 +2,7 @@
 
 use arrow_array::Array;
 use arrow_cast::display::{ArrayFormatter, FormatOptions};
-use serde::Deserialize;
+use serde_json::from_str;
 
 use crate::layout::Rect;
 
@@ -12,14 +12,7 @@ const OVERHANG: f64 = 0.1;
 
 type Corners = [f64; 4];
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Cell {
-    Boxes(Option<Vec<Corners>>),
-    OneBox(Corners),
-    /// Beside an ARRAY or MAP of images.
-    ForEachElement(Vec<Option<Vec<Corners>>>),
-}
+type Boxes = Option<Vec<Corners>>;
 
 /// The boxes for the element at `position`, from a column of one row.
 pub(crate) fn read(column: &dyn Array, position: usize) -> Result<Vec<Rect>, String> {
@@ -30,13 +23,16 @@ pub(crate) fn read(column: &dyn Array, position: usize) -> Result<Vec<Rect>, Str
     if text.trim().is_empty() {
         return Ok(Vec::new());
     }
-    let boxes = match serde_json::from_str(&text) {
-        Ok(Cell::Boxes(boxes)) => boxes,
-        Ok(Cell::OneBox(corners)) => Some(vec![corners]),
-        Ok(Cell::ForEachElement(all)) if all.iter().any(Option::is_some) => {
-            all.into_iter().nth(position).ok_or("has no list of boxes for this element")?
-        }
-        _ => return Err("is no list of boxes such as [[0.1, 0.2, 0.3, 0.4]]".into()),
+    // An untagged enum would fail on fractions: `paimon` turns on serde_json's `arbitrary_precision`.
+    let for_each_element = || from_str::<Vec<Boxes>>(&text).ok();
+    let boxes = if let Ok(boxes) = from_str::<Boxes>(&text) {
+        boxes
+    } else if let Ok(corners) = from_str(&text) {
+        Some(vec![corners])
+    } else if let Some(all) = for_each_element().filter(|all| all.iter().any(Option::is_some)) {
+        all.into_iter().nth(position).ok_or("has no list of boxes for this element")?
+    } else {
+        return Err("is no list of boxes such as [[0.1, 0.2, 0.3, 0.4]]".into());
     };
     boxes.into_iter().flatten().map(to_rect).collect()
 }

@@ -178,7 +178,6 @@ impl<'a> Requester<'a> {
                 }
             };
             Box::pin(self.wait_for_next_try(host, failed, sent, send_secrets)).await?;
-            self.task.metrics.retries.add(1);
         }
     }
 
@@ -201,12 +200,14 @@ impl<'a> Requester<'a> {
             && self.wait_while_down(host, since, sent, send_secrets).await
         {
             self.forget_tries();
+            self.task.metrics.retries.add(1);
             return Ok(());
         }
         let Some(delay) = delay else {
             self.tries.give_up(host, &failed.error, failed.is_unreachable);
             return Err(failed.error);
         };
+        self.task.metrics.retries.add(1);
         self.rest(delay).await;
         Ok(())
     }

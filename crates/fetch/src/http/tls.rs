@@ -83,7 +83,7 @@ impl Tls {
     }
 }
 
-/// rustls prefers P-384, which costs both sides many times what X25519 does.
+/// Offers key exchanges in a browser's order. P-384 costs both sides many times what X25519 does.
 fn provider() -> CryptoProvider {
     use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
     let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];

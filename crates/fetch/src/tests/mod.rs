@@ -153,8 +153,12 @@ fn summary<T>(fetched: &Result<Outcome<T>, TaskError>) -> String {
 
 #[track_caller]
 fn assert_body(fetched: Fetched, expected: &[u8]) {
-    let same = matches!(&fetched, Ok(Outcome::Body(bytes)) if bytes == expected);
-    assert!(same, "wanted other bytes, got {}", summary(&fetched));
+    match &fetched {
+        Ok(Outcome::Body(bytes)) => {
+            assert!(bytes == expected, "got other bytes: {:.80}", String::from_utf8_lossy(bytes));
+        }
+        _ => panic!("wanted bytes, got {}", summary(&fetched)),
+    }
 }
 
 #[track_caller]

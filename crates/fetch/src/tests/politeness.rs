@@ -63,8 +63,8 @@ async fn a_header_for_every_host_follows_redirects_and_yields_to_a_hosts_own() {
     let moved = format!("HTTP/1.1 302 Found\r\nLocation: {url}\r\nContent-Length: 0\r\n\r\n");
     assert_body(rig.get(&tls::TlsServer::abrupt(move |_| moved.clone()).await.url).await, b"all");
 
-    let error = quick().header("*", "Authorization", "secret").build().unwrap_err().to_string();
-    assert!(error.contains("every host") && !error.contains("secret"), "{error}");
+    let error = quick().header("*", "Authorization", "hunter2").build().unwrap_err().to_string();
+    assert!(error.contains("every host") && !error.contains("hunter2"), "{error}");
 }
 
 #[tokio::test]

@@ -13,7 +13,10 @@ fn through(proxy: &Origin, builder: FetcherBuilder) -> Rig {
 fn relay(mut client: &TcpStream, to: SocketAddr) -> io::Result<()> {
     let (mut from_client, mut host) = (client.try_clone()?, TcpStream::connect(to)?);
     let mut from_host = host.try_clone()?;
-    std::thread::spawn(move || io::copy(&mut from_client, &mut host));
+    std::thread::spawn(move || {
+        let _ = io::copy(&mut from_client, &mut host);
+        host.shutdown(std::net::Shutdown::Write)
+    });
     io::copy(&mut from_host, &mut client)?;
     client.shutdown(std::net::Shutdown::Write).and(hang_up())
 }
