@@ -1,5 +1,7 @@
 //! `blobflow retry`
 
+mod keyed;
+
 use blobflow::fetch::Reason;
 use blobflow::prelude::*;
 use blobflow::retry::Retry;
@@ -66,7 +68,7 @@ async fn it_fills_only_the_nulls_and_their_details() {
 }
 
 /// Three layouts in two partitions, mended in two rounds: first `http_5xx`, then `not_found`.
-async fn mend_every_layout(scratch: &Scratch) {
+async fn mend_every_layout(scratch: &Scratch, key: &[&str]) {
     let row = |n: usize| {
         let web = |kind, name: &str| scratch.origin.url(kind, 5000, &format!("{name}{n}"));
         let late = format!("file://{}", scratch.path(&format!("files/{n}")).display());
@@ -82,7 +84,7 @@ async fn mend_every_layout(scratch: &Scratch) {
     let columns = ["--fetch", "url:blob", "--fetch", "urls:list", "--fetch", "named:map"];
     let shape = ["--partition-by", "day", "--details", "size", "--allow-files", "files"];
     let roll = ["rows.jsonl", "--table-option", "blob.target-file-size=12kb"];
-    ingest(scratch, &[&columns[..], &shape, &roll].concat()).await;
+    ingest(scratch, &[&columns[..], &shape, &roll, key].concat()).await;
     (0..12).for_each(|n| drop(scratch.write(&format!("files/{n}"), Origin::body("late", 70))));
 
     let retry = ["retry", "--allow-files", "files", "--reason"];
@@ -98,8 +100,12 @@ async fn mend_every_layout(scratch: &Scratch) {
 
 #[tokio::test]
 async fn collections_and_partitions_are_mended_round_by_round() {
+    check_every_layout(&[]).await;
+}
+
+async fn check_every_layout(key: &[&str]) {
     let scratch = Scratch::new();
-    mend_every_layout(&scratch).await;
+    mend_every_layout(&scratch, key).await;
     let rows = scratch.rows_by_id().await;
     assert_eq!(rows.len(), 12);
     for (n, row) in rows.iter().enumerate() {
@@ -128,7 +134,7 @@ async fn pypaimon_reads_a_mended_table() {
         }
     }
     let scratch = Scratch::new();
-    mend_every_layout(&scratch).await;
+    mend_every_layout(&scratch, &[]).await;
     let rows = scratch.rows_by_id().await.into_iter();
     let ours: Value =
         rows.map(|row| row.iter().map(|(name, it)| (name, shown(it))).collect::<Value>()).collect();
@@ -261,5 +267,9 @@ async fn it_says_what_it_cannot_do() {
     assert!(scratch.run(&["retry", "--reason", "slow"], 2).await.1.contains("timeout"));
     scratch.url_list(&[(NotFound, 1)]);
     ingest(&scratch, &["urls.csv", "--primary-key", "id"]).await;
-    assert!(scratch.run(&["retry"], 1).await.1.contains("primary key"));
+    let schema = scratch.in_table("schema/schema-0");
+    let mut json: Value = serde_json::from_slice(&std::fs::read(&schema).unwrap()).unwrap();
+    json["options"]["merge-engine"] = "aggregation".into();
+    std::fs::write(schema, json.to_string()).unwrap();
+    assert!(scratch.run(&["retry"], 1).await.1.contains("merge-engine"));
 }

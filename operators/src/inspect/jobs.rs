@@ -130,6 +130,14 @@ impl Inspector {
     }
 }
 
+impl Inspector {
+    /// The name and the phase of each job whose state can be read.
+    pub(crate) async fn phases(&self) -> Result<Vec<(String, Phase)>, InspectError> {
+        let states = self.states().await?.into_iter();
+        Ok(states.filter_map(|(name, state)| Some((name, Phase::of(&state.ok()?)))).collect())
+    }
+}
+
 impl JobStatus {
     fn read(&mut self, state: &JobState) {
         self.phase = Phase::of(state);

@@ -35,7 +35,7 @@ pub(super) struct Plan {
     /// The rewritten columns come first.
     pub scan: Scan,
     /// How many columns a patch rewrites: the partition columns, and each target's side and
-    /// transform columns.
+    /// transform columns. In a primary-key table it rewrites them all.
     pub rewritten: usize,
     /// The snapshot whose NULLs are retried. The sink sets it for each attempt, before any read.
     pub snapshot: AtomicI64,
@@ -49,9 +49,7 @@ impl Plan {
         let whole = Scan::open(&retry.table).await?;
         let (definition, schema) = (whole.definition(), whole.schema());
         if whole.has_primary_key() {
-            return Err(RetryError::Unsupported(
-                "it has a primary key; ingest the failed rows again, which replaces them",
-            ));
+            super::keyed::check_table(definition)?;
         }
         blobflow_table::options::check_writable(definition).map_err(ReadError::Invalid)?;
         let pairs = sources(&retry, &whole)?;
@@ -68,6 +66,9 @@ impl Plan {
             for own in transform_of(blob).iter().flat_map(|it| it.fields(field)) {
                 names.push(spelled(schema, own.name())?);
             }
+        }
+        if whole.has_primary_key() {
+            names = schema.fields().iter().map(|field| field.name().clone()).collect();
         }
         let rewritten = names.len();
         let mut place = |name: &str| match names.iter().position(|known| known == name) {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
 use blobflow_table::files::file_tag;
-use blobflow_table::{Change, Committer, MESSAGE_VERSION, SnapshotMark};
+use blobflow_table::{Change, Committer, KeyWriter, MESSAGE_VERSION, SnapshotMark};
 use paimon::CommitMessage;
 
 use super::RetryError;
@@ -21,6 +21,8 @@ pub(super) struct RetrySink {
 struct Attempt {
     context: TaskContext,
     committer: Committer,
+    /// Set for a primary-key table.
+    key_writer: Option<KeyWriter>,
     user: String,
     recovered_epoch: u64,
     /// Up to this snapshot, no other writer has changed existing rows.
@@ -52,17 +54,24 @@ impl Attempt {
             // user.
             let is_ours = snapshot.commit_user() == self.user
                 && snapshot.commit_identifier() > self.recovered_epoch.cast_signed();
-            if !is_ours
-                && !matches!(
-                    plan.scan.step(&self.checked).await?.1,
-                    Change::Added | Change::Nothing
-                )
-            {
+            if !is_ours && !is_harmless(plan, plan.scan.step(&self.checked).await?.1) {
                 return Err(RetryError::Conflict(snapshot.id()).into());
             }
             self.checked = SnapshotMark::from(&snapshot);
         }
         Ok(())
+    }
+}
+
+/// Whether patches still fit the table after another writer's change.
+fn is_harmless(plan: &Plan, change: Change) -> bool {
+    match change {
+        Change::Nothing => true,
+        // With a primary key, an added row may have replaced one that is being retried.
+        Change::Added => !plan.scan.has_primary_key(),
+        // An upsert needs no particular data files, only the packs that its row points to.
+        Change::Reorganised { moved_blobs } => plan.scan.has_primary_key() && !moved_blobs,
+        Change::Rewritten(_) => false,
     }
 }
 
@@ -73,11 +82,18 @@ impl Sink for RetrySink {
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
         let Plan { scan, table, snapshot, .. } = &*self.plan;
         let committer = Committer::recover(scan.address(), Some(table), recovery).await?;
+        // Release the last attempt's lock before taking it again.
+        self.attempt = None;
+        let mut key_writer = None;
+        if scan.has_primary_key() {
+            key_writer = Some(KeyWriter::claim(scan.address(), recovery.commit_user()).await?);
+        }
         let checked = scan.latest().await?;
         snapshot.store(checked.id, Ordering::Release);
         self.attempt = Some(Attempt {
             context: recovery.context().clone(),
             committer,
+            key_writer,
             user: recovery.commit_user().to_owned(),
             recovered_epoch: recovery.epoch(),
             checked,
@@ -102,8 +118,13 @@ impl Sink for RetrySink {
         attempt.check_own().await?;
         if !all.is_empty() {
             attempt.check_others(&self.plan).await?;
-            // The commit itself checks any snapshot that appears after this check.
-            all.iter_mut().for_each(|it| it.check_from_snapshot = Some(attempt.checked.id));
+            match &attempt.key_writer {
+                Some(key_writer) => key_writer.confirm().await?,
+                // The commit itself checks any snapshot that appears after this check.
+                None => {
+                    all.iter_mut().for_each(|it| it.check_from_snapshot = Some(attempt.checked.id))
+                }
+            }
             attempt.context.fail_point("table.before_commit")?;
             attempt.committer.commit(&self.plan.table, epoch, all, 0).await?;
             attempt.has_committed = true;

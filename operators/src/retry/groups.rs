@@ -20,10 +20,10 @@ use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 use serde::{Deserialize, Serialize};
 
-use super::RetryError;
 use super::columns::{Plan, Target};
+use super::{RetryError, keyed};
 
-/// The rows of one Parquet file.
+/// The rows of one Parquet file, or some rows of a primary-key table's bucket.
 pub(super) struct Group {
     pub part: DataSplit,
     pub base: DataFileMeta,
@@ -47,8 +47,12 @@ pub(super) enum Slot {
 
 pub(super) type Work = (Arc<Group>, Vec<Cell>);
 
+/// A group, and whether it is the last of its part.
+pub(super) type Step = (Work, bool);
+
 /// The row id at which the next run starts. That run wraps round to the earlier rows last, so an
-/// interrupted run loses no progress and a finished one has tried every NULL.
+/// interrupted run loses no progress and a finished one has tried every NULL. A primary-key
+/// table has no row ids, so there it is a [bucket's rank](keyed::rank).
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
     V1(i64),
@@ -56,11 +60,10 @@ pub(super) enum Position {
 
 pub(super) struct Groups {
     plan: Arc<Plan>,
-    steps: BoxStream<'static, Result<Work, TaskError>>,
-    /// The first row id of each group that is yet to be read.
+    steps: BoxStream<'static, Result<Step, TaskError>>,
+    /// The position of each part that is not yet read to its end.
     ahead: VecDeque<i64>,
-    /// The groups sent to the sink, by first row id. A dead `Weak` means that the sink is done with
-    /// one.
+    /// The groups sent to the sink, by position. A dead `Weak` means that the sink is done with one.
     sent: VecDeque<(i64, Weak<Group>)>,
 }
 
@@ -80,25 +83,42 @@ impl Source for Groups {
         let mut parts = Vec::new();
         for part in self.plan.scan.plan_whole(self.plan.snapshot.load(Ordering::Acquire)).await? {
             let base = part.data_files().iter().find(|file| !is_blob_file(file)).cloned();
-            let found = base.and_then(|base| Some((base.first_row_id?, base, part)));
+            let found = base.and_then(|base| match self.plan.scan.has_primary_key() {
+                true => Some((keyed::rank(&part), base, part)),
+                false => Some((base.first_row_id?, base, part)),
+            });
             parts.push(found.ok_or(RetryError::Unsupported("its rows have no row ids"))?);
         }
         parts.sort_by_key(|(first, ..)| (*first < start, *first));
         // The progress bar needs only the ratio of the `bytes_` counters, so here they count rows.
-        let rows = parts.iter().map(|(_, base, _)| base.row_count.cast_unsigned());
+        let rows = parts.iter().map(|(_, base, part)| match self.plan.scan.has_primary_key() {
+            true => keyed::stored_rows(part),
+            false => base.row_count.cast_unsigned(),
+        });
         context.counter("bytes_total").set(rows.sum());
         context.counter("bytes_read").set(0);
         (self.ahead, self.sent) = (parts.iter().map(|it| it.0).collect(), VecDeque::new());
         let (plan, context) = (self.plan.clone(), context.clone());
-        let read = move |(_, base, part)| read_group(plan.clone(), part, base, context.clone());
-        self.steps = stream::iter(parts).then(read).boxed();
+        let read = move |(_, base, part)| match plan.scan.has_primary_key() {
+            true => keyed::read_groups(plan.clone(), part, base, context.clone()),
+            false => {
+                let group = read_group(plan.clone(), part, base, context.clone());
+                stream::once(group).map_ok(|work| (work, true)).boxed()
+            }
+        };
+        self.steps = stream::iter(parts).flat_map(read).boxed();
         Ok(())
     }
 
     async fn next(&mut self) -> Result<Option<Vec<Work>>, TaskError> {
-        let Some((group, cells)) = self.steps.try_next().await? else { return Ok(None) };
+        let Some(((group, cells), ends_part)) = self.steps.try_next().await? else {
+            return Ok(None);
+        };
         self.sent.retain(|(_, group)| group.strong_count() > 0);
-        self.sent.extend(self.ahead.pop_front().map(|first| (first, Arc::downgrade(&group))));
+        self.sent.extend(self.ahead.front().map(|first| (*first, Arc::downgrade(&group))));
+        if ends_part {
+            self.ahead.pop_front();
+        }
         Ok(Some(if cells.is_empty() { Vec::new() } else { vec![(group, cells)] }))
     }
 
@@ -118,10 +138,8 @@ async fn read_group(
     let (mut chunks, mut columns) = (plan.scan.read(&part)?, Vec::new());
     let (mut cells, mut count) = (Vec::new(), 0);
     while let Some((rows, _)) = chunks.try_next().await? {
-        for (nth, target) in plan.targets.iter().enumerate() {
-            let found = find_cells(&plan, target, &rows, &context)?.into_iter();
-            cells.extend(found.map(|(row, slots)| Cell { row: count + row, target: nth, slots }));
-        }
+        let found = cells_in(&plan, &rows, &context)?.into_iter();
+        cells.extend(found.map(|cell| Cell { row: count + cell.row, ..cell }));
         count += rows.num_rows();
         columns.push(rows.project(&rewritten)?);
     }
@@ -133,6 +151,19 @@ async fn read_group(
     context.counter("rows").add(cells.len() as u64);
     let columns = concat_batches(&plan.scan.schema().project(&rewritten)?.into(), &columns)?;
     Ok((Arc::new(Group { part, base, columns }), cells))
+}
+
+pub(super) fn cells_in(
+    plan: &Plan,
+    rows: &RecordBatch,
+    context: &TaskContext,
+) -> Result<Vec<Cell>, TaskError> {
+    let mut cells = Vec::new();
+    for (nth, target) in plan.targets.iter().enumerate() {
+        let found = find_cells(plan, target, rows, context)?.into_iter();
+        cells.extend(found.map(|(row, slots)| Cell { row, target: nth, slots }));
+    }
+    Ok(cells)
 }
 
 fn find_cells(

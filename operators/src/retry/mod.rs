@@ -2,10 +2,12 @@
 //!
 //! The table is the only record of what is left to do. A run reads it one *group* at a time: the
 //! rows of one Parquet file. What it fetches goes into a *patch*: new files over the same row ids.
+//! `keyed` has what differs in a primary-key table.
 
 mod columns;
 mod committer;
 mod groups;
+mod keyed;
 mod patches;
 mod sealed;
 mod writer;
@@ -121,6 +123,9 @@ impl Retry {
     /// Checks the table, adds the pipeline to `job`, and starts it.
     pub async fn start(self, job: Job) -> Result<JobHandle, RetryError> {
         let plan = Arc::new(columns::Plan::new(self).await?);
+        if plan.scan.has_primary_key() {
+            keyed::check_other_jobs(plan.scan.address()).await?;
+        }
         job.source("input", groups::Groups::new(plan.clone()))
             .sink("sink", committer::RetrySink::new(plan));
         Ok(job.start().await?)
@@ -143,6 +148,12 @@ pub enum RetryError {
     /// The table is of a kind that cannot be filled in place.
     #[error("cannot retry in this table: {0}")]
     Unsupported(&'static str),
+    /// A job of a primary-key table is running, or has a commit pending.
+    #[error(
+        "the job {0} is running or has a commit pending, and a retry could put a key's older row \
+         over one of its rows; stop that job or let it finish, and run the retry again"
+    )]
+    Busy(String),
     /// Another writer changed the rows, so the fetched values may no longer belong to them.
     #[error("snapshot {0} changed or compacted old rows during the retry; run it again")]
     Conflict(i64),

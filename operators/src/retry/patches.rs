@@ -10,10 +10,12 @@ use blobflow_blob::{BlobValue, SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_fetch::{Body, Failure, Reason, parse_column};
 use blobflow_runtime::TaskError;
+use blobflow_table::RowWriter;
 use blobflow_table::files::is_blob_file;
 
 use super::columns::{Plan, Target};
 use super::groups::{Group, Slot};
+use super::keyed;
 use crate::sink::{Patch, Patcher, Piece, Written};
 
 /// A cell after its fetches.
@@ -63,6 +65,8 @@ pub(super) struct OpenGroup {
     pub columns: RecordBatch,
     /// The BLOB columns that have a file over these rows.
     covered: HashSet<String>,
+    /// For a primary-key table. One row may be patched several times, and the last must win.
+    writer: Option<RowWriter>,
     pub unanswered: usize,
     pub answers: Vec<Answer>,
 }
@@ -75,7 +79,8 @@ impl OpenGroup {
         let blob_files = group.part.data_files().iter().filter(|file| is_blob_file(file));
         let covered =
             blob_files.flat_map(|file| file.write_cols.iter().flatten().cloned()).collect();
-        Self { columns: group.columns.clone(), group, covered, unanswered, answers: Vec::new() }
+        let columns = group.columns.clone();
+        Self { columns, group, covered, writer: None, unanswered, answers: Vec::new() }
     }
 
     /// Writes the answers so far into durable files.
@@ -85,6 +90,8 @@ impl OpenGroup {
         let mut edit = |at, row, text| edits.entry(at).or_default().push((row, text));
         let scalar = |text: Option<String>| text.map_or(BlobValue::Null, BlobValue::Scalar);
         let mut values = BTreeMap::<usize, BTreeMap<_, _>>::new();
+        let answered = self.answers.iter().map(|answer| answer.row).collect();
+        let mut columns = self.columns.clone();
         for Answer { row, target, value, error, .. } in std::mem::take(&mut self.answers) {
             if let Some(at) = plan.targets[target].side(SideColumn::Error) {
                 edit(at, row, scalar(error));
@@ -92,8 +99,11 @@ impl OpenGroup {
             values.entry(target).or_default().extend(value.map(|value| (row, value)));
         }
         for (target, values) in values.into_iter().filter(|it| !it.1.is_empty()) {
-            let Target { name, sides, transform, .. } = &plan.targets[target];
+            let Target { name, blob, sides, transform, .. } = &plan.targets[target];
             let written = patch.put_blobs(name, values, !self.covered.insert(name.clone())).await?;
+            if plan.scan.has_primary_key() {
+                columns = keyed::with_descriptors(&columns, *blob, &written)?;
+            }
             for (side, at) in sides.iter().filter(|it| it.0 != SideColumn::Error) {
                 written.iter().for_each(|(row, value)| edit(*at, *row, scalar(value.side(*side))));
             }
@@ -104,9 +114,14 @@ impl OpenGroup {
                 written.iter().zip(texts).for_each(|((row, _), text)| edit(*at, *row, text));
             }
         }
-        let columns = edited(&self.columns, edits)?;
+        let columns = edited(&columns, edits)?;
         if columns.columns() != self.columns.columns() {
-            patch.put_columns(&columns).await?;
+            if plan.scan.has_primary_key() {
+                let rows = keyed::changed_rows(&self.columns, &columns, answered)?;
+                patch.upsert(&rows, &mut self.writer).await?;
+            } else {
+                patch.put_columns(&columns).await?;
+            }
             self.columns = columns;
         }
         if !patch.is_empty() {

@@ -48,7 +48,7 @@ impl Finisher {
         rules: &Arc<FileRules>,
     ) -> Result<Self, TaskError> {
         let table = if plan.has_key() {
-            managed_blobs::plain_table(address, plan)?
+            managed_blobs::plain_table(address, &plan.table)?
         } else {
             plan.table.clone()
         };
@@ -110,7 +110,7 @@ impl Finisher {
                 stored = rows::with_kinds(
                     &self.plan,
                     &working,
-                    managed_blobs::plain_rows(&self.plan, &stored)?,
+                    managed_blobs::plain_rows(&self.plan.table, &stored)?,
                 )?;
             }
             let mut messages =

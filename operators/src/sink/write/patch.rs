@@ -1,10 +1,11 @@
-//! Patches: new files that replace some values in the existing rows of an append table.
+//! Patches: new files that replace some values in the existing rows of a table.
 //!
 //! Paimon reads each plain column of a row range from the newest file that has it, and each BLOB
-//! from the newest file that holds no placeholder for the row.
+//! from the newest file that holds no placeholder for the row. A primary-key table has no such
+//! layers, so there a patch is new packs and an upsert of the whole rows.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -13,13 +14,15 @@ use blobflow_blob::{BlobValue, Descriptor};
 use blobflow_fetch::{Body, Staged};
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::Unsealed;
-use blobflow_table::{Resolver, RowWriter, Table};
+use blobflow_table::files::SIDECAR;
+use blobflow_table::{Resolver, RowWriter, Table, descriptors};
 use futures::TryStreamExt;
 use paimon::spec::DataFileMeta;
 use paimon::{CommitMessage, DataSplit};
 use tokio::sync::{mpsc, oneshot};
 
 use super::finish::blob_meta;
+use super::managed_blobs::{packed_columns, plain_rows, plain_table, sidecar};
 use super::segment::{ColumnFiles, FileRules, Written};
 use crate::sink::SinkError;
 
@@ -47,6 +50,7 @@ impl Patcher {
     ) -> Arc<Self> {
         let rules = FileRules {
             wants_content_type: true,
+            wants_descriptors: !table.schema().primary_keys().is_empty(),
             ..FileRules::new(address, table, file_tag, context)
         }
         .into();
@@ -90,6 +94,8 @@ impl Patch {
     /// Gives some rows of a BLOB column new values, and every other row a placeholder. If the
     /// column has no older file, the others get NULL, because other engines refuse a placeholder
     /// over nothing.
+    ///
+    /// In a primary-key table only the values are written, for [`Patch::upsert`] to refer to.
     pub(crate) async fn put_blobs(
         &mut self,
         column: &str,
@@ -108,11 +114,15 @@ impl Patch {
         let mut values: BTreeMap<_, _> =
             values.into_iter().map(|(row, value)| (row, value.map(&mut to_body))).collect();
         let Patcher { table, rules, .. } = &*self.patcher;
-        let (context, rows) = (rules.context.clone(), self.template.row_count as usize);
+        let context = rules.context.clone();
+        let rows: Vec<_> = match rules.managed_blobs {
+            true => values.keys().copied().collect(),
+            false => (0..self.template.row_count as usize).collect(),
+        };
         let mut files = ColumnFiles::in_folder(rules, self.folder.clone());
         let append = rules.context.blocking(move || {
             let (mut all, mut spent) = (Vec::new(), Vec::new());
-            for row in 0..rows {
+            for row in rows {
                 let (is_new, value) = match values.remove(&row) {
                     Some(value) => (true, value),
                     None if has_older_file => (false, BlobValue::Placeholder),
@@ -146,6 +156,10 @@ impl Patch {
         let (appended, copied) = tokio::join!(append, copy);
         copied?;
         let (closed, details) = appended??;
+        if rules.managed_blobs {
+            self.files.extend(closed.into_iter().map(|file| file.name));
+            return Ok(details);
+        }
         let mut first_row_id = self.template.first_row_id;
         for file in closed {
             let meta = DataFileMeta { first_row_id, ..blob_meta(&file, column, &self.template) };
@@ -172,6 +186,50 @@ impl Patch {
             }
             let first_row_id = self.template.first_row_id;
             self.message.new_files.insert(0, DataFileMeta { first_row_id, ..file });
+        }
+        Ok(())
+    }
+
+    /// Replaces whole rows of a primary-key table, whose BLOBs are descriptors. Pass the same
+    /// `writer` whenever a key may be replaced again, so that its sequence numbers keep rising.
+    pub(crate) async fn upsert(
+        &mut self,
+        rows: &RecordBatch,
+        writer: &mut Option<RowWriter>,
+    ) -> Result<(), TaskError> {
+        let Patcher { address, table, rules } = &*self.patcher;
+        let writer = match writer {
+            Some(writer) => writer,
+            none => none.insert(RowWriter::new(&plain_table(address, table)?, &rules.prefix)),
+        };
+        let messages = writer.write(&plain_rows(table, rows)?).await;
+        let mut messages = messages.map_err(address.fault("write rows to"))?;
+        self.message = match messages.pop() {
+            Some(message) if messages.is_empty() && message.bucket == self.message.bucket => {
+                message
+            }
+            _ => {
+                let reason =
+                    "the table's rows are not in the buckets that its `bucket` option gives";
+                return Err(SinkError::refused(reason).into());
+            }
+        };
+        let mut packs = BTreeSet::new();
+        for column in packed_columns(table) {
+            for row in 0..rows.num_rows() {
+                let blobs = descriptors(rows.column(column), row)?;
+                packs.extend(blobs.elements().map(|blob| blob.uri().to_owned()));
+            }
+        }
+        let packs = sidecar(packs.iter().map(Path::new).collect());
+        for file in &mut self.message.new_files {
+            for path in file.collect_files(&self.folder.to_string_lossy()) {
+                self.files.push(rules.outputs.claim(path.into()).map_err(SinkError::from)?);
+            }
+            let name = format!("{}{SIDECAR}", file.file_name);
+            let written = rules.outputs.write(self.folder.join(&name), packs.clone()).await;
+            self.files.push(written.map_err(SinkError::from)?);
+            file.extra_files.push(name);
         }
         Ok(())
     }
