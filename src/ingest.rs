@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use arrow_schema::SchemaRef;
 use bytesize::ByteSize;
 use serde::Serialize;
 
 use crate::router::Router;
-use crate::runtime::{Job, JobError, JobHandle, Metrics};
+use crate::runtime::{BoxError, Job, JobError, JobHandle, Metrics};
 use crate::sink::BlobSink;
 use crate::source::{Files, ListError};
 use crate::table::TableError;
@@ -53,6 +54,22 @@ impl Ingest {
     /// If the table exists, a row with a value that its column cannot hold is a bad record.
     /// [`Files::skip_existing`] looks for its values in that table.
     pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
+        let (Self { files, sink, parallelism }, schema) = self.read_columns().await?;
+        job.source("input", files)
+            .route("spread", Router::spread_rows(), parallelism)
+            .sink("sink", sink.input_schema(schema));
+        Ok(job.start().await?)
+    }
+
+    /// Reads the lists' columns and creates the table, which the job otherwise does when it starts.
+    /// A table in a catalog has no [`state_dir`](crate::table::Table::state_dir) before that.
+    pub async fn create_table(self) -> Result<Self, IngestError> {
+        let (this, schema) = self.read_columns().await?;
+        this.sink.create_table(&schema).await.map_err(IngestError::Create)?;
+        Ok(this)
+    }
+
+    async fn read_columns(self) -> Result<(Self, SchemaRef), IngestError> {
         let Self { mut files, sink, parallelism } = self;
         if let Some(columns) = sink.table_columns().await? {
             files = files.fit_to(columns);
@@ -65,10 +82,7 @@ impl Ingest {
             reply.send(files.schema().map(|schema| (files, schema))).is_ok()
         });
         let (files, schema) = answer.await.map_err(|_| JobError::Ended)??;
-        job.source("input", files)
-            .route("spread", Router::spread_rows(), parallelism)
-            .sink("sink", sink.input_schema(schema));
-        Ok(job.start().await?)
+        Ok((Self { files, sink, parallelism }, schema))
     }
 }
 
@@ -85,6 +99,9 @@ pub enum IngestError {
     /// The table's schema cannot be read.
     #[error(transparent)]
     Table(#[from] TableError),
+    /// [`Ingest::create_table`] failed. The cause is one that the sink gives in a job.
+    #[error(transparent)]
+    Create(BoxError),
 }
 
 /// What one run of a job has committed, over all its sinks.

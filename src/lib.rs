@@ -51,6 +51,7 @@ pub mod prelude {
 /// Compiles the examples in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/catalog.md")]
 #[doc = include_str!("../docs/choosing.md")]
 #[cfg_attr(feature = "image", doc = include_str!("../docs/images.md"))]
 #[doc = include_str!("../docs/partitions.md")]

@@ -57,5 +57,5 @@ pub mod storage {
 
 /// Where a Paimon table is.
 pub mod table {
-    pub use blobflow_table::{Table, TableError};
+    pub use blobflow_table::{RestCatalog, Table, TableError};
 }

@@ -24,7 +24,7 @@ _THREE_WAY = {
 _JOINED = {"robots_tags"}
 _COLUMN_PAIRS = {"fetch", "verify_hash"}
 _RESERVED = {"driver", "help", "json", "resubmit"}
-_DESTINATION = ("--warehouse=", "--table=", "--output=", "--job=", "--shard=")
+_DESTINATION = ("--catalog=", "--warehouse=", "--table=", "--output=", "--job=", "--shard=")
 
 
 @dataclass(frozen=True)

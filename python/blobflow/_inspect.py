@@ -78,7 +78,9 @@ class Verification:
 
 
 @with_keywords(StatusOptions)
-def status(*, warehouse: Path, table: str, **options: Unpack[StatusOptions]) -> Status:
+def status(
+    *, warehouse: Path | None = None, table: str, **options: Unpack[StatusOptions]
+) -> Status:
     """Counts the rows, bytes and dead links of `table`, and shows its jobs. It reads no BLOB."""
     found = _ask(Command.of("status", [], {"warehouse": warehouse, "table": table, **options}))
     found["columns"] = [_record(ColumnStatus, column) for column in found["columns"]]
@@ -87,7 +89,9 @@ def status(*, warehouse: Path, table: str, **options: Unpack[StatusOptions]) -> 
 
 
 @with_keywords(TableOptions)
-def verify(*, warehouse: Path, table: str, **options: Unpack[TableOptions]) -> Verification:
+def verify(
+    *, warehouse: Path | None = None, table: str, **options: Unpack[TableOptions]
+) -> Verification:
     """Checks every CRC and index of `table`. Damage is no exception: it is listed in `problems`."""
     found = _ask(Command.of("verify", [], {"warehouse": warehouse, "table": table, **options}))
     found["problems"] = [_record(Problem, problem) for problem in found["problems"]]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def ingest(
     inputs: Inputs,
     *,
-    warehouse: Path,
+    warehouse: Path | None = None,
     table: str,
     progress_bar: bool | None = None,
     on_progress: OnProgress | None = None,
@@ -70,7 +70,7 @@ def download(
 @with_keywords(RetryOptions)
 def retry(
     *,
-    warehouse: Path,
+    warehouse: Path | None = None,
     table: str,
     progress_bar: bool | None = None,
     on_progress: OnProgress | None = None,
@@ -89,7 +89,7 @@ def retry(
 def export(
     output: Path,
     *,
-    warehouse: Path,
+    warehouse: Path | None = None,
     table: str,
     progress_bar: bool | None = None,
     on_progress: OnProgress | None = None,

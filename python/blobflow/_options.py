@@ -26,6 +26,7 @@ class CommonOptions(TypedDict, total=False):
 
 
 class TableOptions(CommonOptions, total=False):
+    catalog: str | None
     single_writer: bool | None
 
 
@@ -114,6 +115,7 @@ class IngestOptions(
 
     null_on_missing: bool | None
     null_on_fetch_failure: bool | None
+    add_columns: bool | None
     staging: Literal["staged", "direct"] | None
     table_option: Pairs | None
     partition_by: Names | None

@@ -61,7 +61,7 @@ _PATH_OPTIONS = (
 def ingest(
     inputs: Inputs,
     *,
-    warehouse: Path,
+    warehouse: Path | None = None,
     table: str,
     shards: int,
     max_restarts: int = 10,
@@ -150,6 +150,8 @@ def _run(
 
 def _mark_site(command: Command, options: Mapping[str, object], cleanup: ExitStack) -> Site:
     """Without the markers, nodes with no shared disk would each fill a folder of their own."""
+    if options.get("catalog"):
+        options = {**options, "warehouse": None}  # It is a name on the server, and no folder.
     markers = []
     for folder in _local_paths([options.get(name) for name in _WRITTEN_FOLDERS]):
         try:

@@ -122,3 +122,8 @@ def test_images_are_resized_by_every_call_and_rows_are_chosen(scratch):
     assert list(map(shape_of, samples_in("small").values())) == [("JPEG", 8, 8)] * 4
     blobflow.download(scratch.columns()["url"], output="out", images=True, limit=3)
     assert sorted(samples_in("out").values()) == sorted([picture(1), picture(2)])
+
+
+def test_a_catalog_takes_the_place_of_a_warehouse():
+    with pytest.raises(blobflow.IngestError, match="cannot use the catalog"):
+        blobflow.status(catalog="no URL", table="t")

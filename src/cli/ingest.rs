@@ -100,6 +100,11 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     if shards > 1 {
         name = format!("{name}-shard-{shard}");
     }
+    let mut ingest =
+        flags.parallelism.into_iter().fold(Ingest::new(files, sink), Ingest::parallelism);
+    if flags.state_dir.is_none() && !table.has_folder() {
+        ingest = ingest.create_table().await.map_err(exit_of)?;
+    }
     let state_dir = match &flags.state_dir {
         Some(dir) => flags.table.storage()?.state_dir(dir.join(&name)).map_err(Exit::usage)?,
         None => table.state_dir(&name),
@@ -109,24 +114,30 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     tracing::info!("{verb} job {name} into {}", table.name());
 
     let job = flags.run.job(state_dir).name(&name).build();
-    let ingest = flags.parallelism.into_iter().fold(Ingest::new(files, sink), Ingest::parallelism);
     let start = async {
         ingest.start(job).await.map_err(|error| match error {
-            IngestError::List(ListError::Setting { .. })
-            | IngestError::Job(JobError::Invalid(_)) => Exit::usage(error),
             IngestError::Job(JobError::State(StateError::Busy(_)))
                 if flags.run.driver.is_some() =>
             {
                 driver::report_locked(terminal);
                 Exit::failed(error)
             }
-            _ => Exit::failed(error),
+            _ => exit_of(error),
         })
     };
     let ended = flags.run.supervise(start, terminal).await?;
     let report = Report { table, job: name, fetcher, started };
     terminal.result(report.render(&ended, flags.run.json))?;
     ended.into_exit()
+}
+
+fn exit_of(error: IngestError) -> Exit {
+    match error {
+        IngestError::List(ListError::Setting { .. }) | IngestError::Job(JobError::Invalid(_)) => {
+            Exit::usage(error)
+        }
+        _ => Exit::failed(error),
+    }
 }
 
 struct Report {

@@ -4,10 +4,9 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use blobflow::report::{Report, ReportError};
-use blobflow::table::Table;
 
 use super::Exit;
-use super::table_flags::{STORAGE, storage_with};
+use super::table_flags::{STORAGE, find_table, storage_with};
 use super::terminal::Terminal;
 
 pub(super) const EXAMPLES: &str = "\
@@ -21,7 +20,7 @@ The page is one file, which loads nothing from the network.";
 pub(super) struct Flags {
     /// The output of a download: a folder, or s3://BUCKET/FOLDER
     #[arg(value_name = "FOLDER", required_unless_present = "table")]
-    #[arg(conflicts_with_all = ["warehouse", "table"])]
+    #[arg(conflicts_with_all = ["warehouse", "catalog", "table"])]
     folder: Option<PathBuf>,
     /// The page to write
     #[arg(long, default_value = "report.html", value_name = "FILE")]
@@ -38,11 +37,14 @@ pub(super) struct Flags {
     /// Read at most this many bodies, within 512 MiB [default: 2000]
     #[arg(long, value_name = "N")]
     max_bodies: Option<usize>,
-    /// The folder that holds the tables, or s3://BUCKET/FOLDER
+    /// The folder that holds the tables, or s3://BUCKET/FOLDER. With --catalog, a name on its server
     #[arg(long, value_name = "DIR|URL", requires = "table", help_heading = "Table")]
     warehouse: Option<PathBuf>,
+    /// A Paimon REST catalog. Its token comes from BLOBFLOW_CATALOG_TOKEN
+    #[arg(long, value_name = "URL", requires = "table", help_heading = "Table")]
+    catalog: Option<String>,
     /// The table. The database defaults to `default`
-    #[arg(long, value_name = "[DB.]NAME", requires = "warehouse", help_heading = "Table")]
+    #[arg(long, value_name = "[DB.]NAME", help_heading = "Table")]
     table: Option<String>,
     /// A setting of the object store, such as endpoint=http://minio:9000. Repeatable
     #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
@@ -52,11 +54,12 @@ pub(super) struct Flags {
 impl Flags {
     fn report(&self) -> Result<Report, Exit> {
         let storage = storage_with("--storage-option", &self.storage_option)?;
-        let mut report = match (&self.folder, &self.warehouse, &self.table) {
-            (Some(folder), ..) => Report::of_download(folder, &storage).map_err(Exit::usage)?,
-            (None, Some(warehouse), Some(name)) => Report::of_table(
-                Table::with_storage(warehouse, name, &storage).map_err(Exit::usage)?,
-            ),
+        let mut report = match (&self.folder, &self.table) {
+            (Some(folder), _) => Report::of_download(folder, &storage).map_err(Exit::usage)?,
+            (None, Some(name)) => {
+                let (catalog, warehouse) = (self.catalog.as_deref(), self.warehouse.as_deref());
+                Report::of_table(find_table(catalog, warehouse, name, storage)?)
+            }
             _ => return Err(Exit::usage("name a download's folder, or --warehouse and --table")),
         };
         report = self.column.iter().fold(report, Report::column);

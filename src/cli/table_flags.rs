@@ -1,11 +1,12 @@
 //! The flags that name a table and shape what is written to it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use blobflow::sink::{BlobSink, Detail, Retention, Staging, TimeUnit};
 use blobflow::storage::Storage;
-use blobflow::table::Table;
+use blobflow::table::{RestCatalog, Table, TableError};
 use clap::ValueEnum;
 
 use super::Exit;
@@ -13,9 +14,12 @@ use super::Exit;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table")]
 pub(super) struct TableFlags {
-    /// The folder that holds the tables, or s3://BUCKET/FOLDER
-    #[arg(long, value_name = "DIR|URL")]
-    warehouse: PathBuf,
+    /// The folder that holds the tables, or s3://BUCKET/FOLDER. With --catalog, a name on its server
+    #[arg(long, value_name = "DIR|URL", required_unless_present = "catalog")]
+    warehouse: Option<PathBuf>,
+    /// A Paimon REST catalog. Its token comes from BLOBFLOW_CATALOG_TOKEN
+    #[arg(long, value_name = "URL")]
+    catalog: Option<String>,
     /// The table. The database defaults to `default`
     #[arg(long, value_name = "[DB.]NAME")]
     table: String,
@@ -25,6 +29,8 @@ pub(super) struct TableFlags {
     /// Promise that no other process writes to the table, for a store without create-if-absent
     #[arg(long, help_heading = STORAGE)]
     pub single_writer: bool,
+    #[arg(skip)]
+    found: OnceLock<Table>,
 }
 
 pub(super) const STORAGE: &str = "Object storage";
@@ -37,9 +43,35 @@ pub(super) fn storage_with(flag: &str, options: &[String]) -> Result<Storage, Ex
     })
 }
 
+/// The table `name` in a warehouse or a catalog. It blocks while it asks a catalog.
+pub(super) fn find_table(
+    catalog: Option<&str>,
+    warehouse: Option<&Path>,
+    name: &str,
+    storage: Storage,
+) -> Result<Table, Exit> {
+    let Some(url) = catalog else {
+        let warehouse = warehouse.ok_or_else(|| Exit::usage("give --warehouse or --catalog"))?;
+        return Table::with_storage(warehouse, name, &storage).map_err(Exit::usage);
+    };
+    let catalog = RestCatalog::new(url).storage(storage);
+    let catalog =
+        warehouse.map(Path::to_string_lossy).into_iter().fold(catalog, RestCatalog::warehouse);
+    let find = || tokio::runtime::Handle::current().block_on(catalog.table(name));
+    tokio::task::block_in_place(find).map_err(|error| match error {
+        TableError::Catalog { .. } => Exit::failed(error),
+        _ => Exit::usage(error),
+    })
+}
+
 impl TableFlags {
     pub(super) fn table(&self) -> Result<Table, Exit> {
-        Table::with_storage(&self.warehouse, &self.table, &self.storage()?).map_err(Exit::usage)
+        if let Some(table) = self.found.get() {
+            return Ok(table.clone());
+        }
+        let (catalog, warehouse) = (self.catalog.as_deref(), self.warehouse.as_deref());
+        let table = find_table(catalog, warehouse, &self.table, self.storage()?)?;
+        Ok(self.found.get_or_init(|| table).clone())
     }
 
     pub(super) fn storage(&self) -> Result<Storage, Exit> {
@@ -104,6 +136,9 @@ pub(super) struct SinkFlags {
     /// A body must have the MD5, SHA-256 or SHA-512 in this column. Repeatable
     #[arg(long, value_name = "COLUMN[:BLOB_COLUMN]")]
     verify_hash: Vec<String>,
+    /// Add the columns that the table lacks. Its old rows read NULL there
+    #[arg(long)]
+    add_columns: bool,
     /// `direct` streams one body at a time into the table, with no spill
     #[arg(long, default_value = "staged", value_name = "MODE")]
     staging: StagingFlag,
@@ -147,6 +182,7 @@ impl SinkFlags {
             list.iter().map(|it| it.trim().to_owned()).collect::<Vec<_>>()
         });
         let mut sink = BlobSink::new(table)
+            .add_columns(self.add_columns)
             .partition_by(names(&self.partition_by))
             .primary_key(names(&self.primary_key));
         sink = columns.iter().fold(sink, |sink, (source, target)| sink.fetch(*source, target));

@@ -166,3 +166,22 @@ async fn one_table_of_originals_gives_shards_of_any_size() {
     }
     assert!(export("20", "21", 1).await.contains("export into a new folder"));
 }
+
+#[tokio::test]
+async fn image_columns_are_added_to_an_older_table_unless_the_bytes_would_change() {
+    let scratch = Scratch::new();
+    let image = scratch.write("image.bmp", bmp(60, 40));
+    for id in 0..3 {
+        scratch.write(&format!("{id}.csv"), format!("id,url\n{id},{}\n", image.display()));
+    }
+    run(&scratch, "ingest 0.csv", 0).await;
+    assert!(run(&scratch, "ingest 1.csv --images", 1).await.contains("with --add-columns"));
+    let resized = run(&scratch, "ingest 1.csv --resize 20 --add-columns", 1).await;
+    assert!(resized.contains("use a new table"), "{resized}");
+    run(&scratch, "ingest 1.csv --images --add-columns", 0).await;
+    run(&scratch, "ingest 2.csv --details phash --min-side 9 --add-columns", 1).await;
+    run(&scratch, "ingest 2.csv --details phash --add-columns", 0).await;
+    assert_eq!(scratch.column("blob_width").await, [Cell::Null, "60".into(), "60".into()]);
+    let has_hash = scratch.column("blob_phash").await.into_iter().map(|it| it != Cell::Null);
+    assert_eq!(has_hash.collect::<Vec<_>>(), [false, false, true]);
+}

@@ -1,5 +1,6 @@
 //! Fault injection and end-to-end tests, in one binary because each one is slow to link.
 
+mod catalog;
 mod choosing;
 mod command;
 mod download;
@@ -17,6 +18,7 @@ mod lookup_refresh;
 mod lookup_resolve;
 mod lookup_support;
 mod lookup_table_source;
+mod new_columns;
 mod partitions;
 mod pipelines;
 mod pypaimon;

@@ -3,7 +3,7 @@
 
 mod credentials;
 mod faults;
-mod mock;
+pub mod mock;
 mod own_faults;
 mod regions;
 mod retries;

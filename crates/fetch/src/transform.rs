@@ -54,6 +54,13 @@ pub trait Transform: Send + Sync + 'static {
         Vec::new()
     }
 
+    /// Whether it stores the same bytes as the recipe `earlier`, or with `None` the bytes as served,
+    /// and fills at least the same columns. A sink that may add columns then lets it take over a
+    /// BLOB column that was filled that way. The default is false.
+    fn extends(&self, _earlier: Option<&str>) -> bool {
+        false
+    }
+
     /// The columns of the row that [`TransformInput::row`] gives.
     fn reads(&self) -> Vec<String> {
         Vec::new()
@@ -75,6 +82,10 @@ impl<T: Transform + ?Sized> Transform for Arc<T> {
 
     fn columns(&self) -> Vec<Field> {
         T::columns(self)
+    }
+
+    fn extends(&self, earlier: Option<&str>) -> bool {
+        T::extends(self, earlier)
     }
 
     fn reads(&self) -> Vec<String> {

@@ -109,6 +109,18 @@ impl Recipe {
         Ok(self)
     }
 
+    /// Whether this recipe differs from `earlier` only by more details. `None` is no recipe.
+    pub fn extends(&self, earlier: Option<&str>) -> bool {
+        let Some(earlier) = earlier else {
+            let keeps_format = matches!(self.encode, None | Some(Encode::Same));
+            return keeps_format && self.resize.is_none() && self.blur_boxes.is_none();
+        };
+        Self::from_text(earlier).is_ok_and(|earlier| {
+            let (exif, phash) = (earlier.exif || self.exif, earlier.phash || self.phash);
+            Self { exif, phash, ..earlier }.to_text() == self.to_text()
+        })
+    }
+
     pub fn to_text(&self) -> String {
         format!("{PREFIX}{}", serde_json::to_string(self).unwrap_or_default())
     }

@@ -33,6 +33,10 @@ impl Transform for Images {
         sizes.chain(texts.map(|(name, _)| Field::new(name, DataType::Utf8, true))).collect()
     }
 
+    fn extends(&self, earlier: Option<&str>) -> bool {
+        self.0.extends(earlier)
+    }
+
     fn reads(&self) -> Vec<String> {
         self.0.blur_boxes.iter().cloned().collect()
     }

@@ -47,9 +47,7 @@ pub(super) fn canonical(key: &str) -> String {
 
 pub(super) fn open(storage: &Storage, scheme: &str, name: &str) -> Result<Bucket, StorageError> {
     let mut options = storage.options.clone();
-    let retry_for =
-        take(&mut options, "retry_for", "a time such as 30s", humantime::parse_duration)?;
-    let retry_for = retry_for.or(storage.streaming).unwrap_or(RETRY_FOR);
+    let retry_for = take_retry_for(&mut options, storage.streaming)?;
     let mut part_sizes =
         take(&mut options, "part_size", "between 5MiB and 5GiB", PartSizes::parse)?;
     let forbidden =
@@ -79,6 +77,7 @@ pub(super) fn open(storage: &Storage, scheme: &str, name: &str) -> Result<Bucket
                 secret_access_key: take_text(&mut options, "secret_access_key"),
                 session_token: take_text(&mut options, "session_token"),
                 profile: take_text(&mut options, "profile"),
+                issuer: storage.key_issuer.clone(),
                 role: take_role(&mut options)?,
                 ignores_environment,
                 sts: take_sts(&mut options, &endpoint, &region)?,
@@ -123,6 +122,14 @@ fn parse_endpoint(key: &str, text: &str) -> Result<Url, StorageError> {
     let url = Url::parse(&format!("{scheme}{text}")).ok();
     url.filter(|url| matches!(url.scheme(), "http" | "https"))
         .ok_or_else(|| StorageError::Option(format!("`{key}` must be an http:// or https:// URL")))
+}
+
+pub(super) fn take_retry_for(
+    options: &mut Options,
+    default: Option<Duration>,
+) -> Result<Duration, StorageError> {
+    let given = take(options, "retry_for", "a time such as 30s", humantime::parse_duration)?;
+    Ok(given.or(default).unwrap_or(RETRY_FOR))
 }
 
 fn take_role(options: &mut Options) -> Result<Option<Role>, StorageError> {

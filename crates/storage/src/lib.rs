@@ -35,6 +35,7 @@ mod parts;
 mod patience;
 mod region;
 mod runtime;
+mod service;
 mod signer;
 mod state;
 mod transport;
@@ -51,12 +52,14 @@ use std::{fmt, io};
 use blobflow_runtime::StateDir;
 pub use bucket::{Bucket, Object};
 pub use config::SCHEMES;
+pub use credentials::{KeyIssuer, Keys};
 pub use draft::{Draft, DraftWriter};
 use error::local_fault;
 pub use error::{describe, io_error};
 pub use folder::{Folder, WholeFile};
 pub use output::{OutputError, OutputFile, Outputs, Unsealed};
 pub use runtime::{runtime, wait};
+pub use service::Service;
 
 /// How to reach object stores. The default takes everything from the usual `AWS_` variables.
 ///
@@ -69,6 +72,7 @@ pub struct Storage {
     /// If set, response bodies are streamed instead of buffered, and this is the default
     /// `retry_for`.
     streaming: Option<Duration>,
+    key_issuer: Option<Arc<dyn KeyIssuer>>,
     buckets: Arc<Mutex<HashMap<String, Bucket>>>,
 }
 
@@ -87,6 +91,18 @@ impl Storage {
     pub fn option(mut self, key: impl AsRef<str>, value: impl Into<String>) -> Self {
         self.options.insert(config::canonical(key.as_ref()), value.into());
         Self { buckets: Arc::default(), ..self }
+    }
+
+    /// Sets an option unless it is set already.
+    #[doc(hidden)]
+    pub fn default_option(self, key: &str, value: impl Into<String>) -> Self {
+        if self.options.contains_key(key) { self } else { self.option(key, value) }
+    }
+
+    /// Takes S3 keys from `issuer`, unless an option names keys or a profile.
+    #[doc(hidden)]
+    pub fn key_issuer(self, issuer: impl KeyIssuer + 'static) -> Self {
+        Self { key_issuer: Some(Arc::new(issuer)), buckets: Arc::default(), ..self }
     }
 
     /// Promises that only one process at a time writes to a table. Without this promise, a store

@@ -30,12 +30,15 @@ const WARN_EVERY: Duration = Duration::from_secs(30);
 /// service would be recorded as a dead link.
 const FETCH_CREDENTIALS_WITHIN: Duration = Duration::from_secs(30);
 
+type Judge = fn(&Request<Buffer>, &Response<Body>) -> Verdict;
+
 #[derive(Clone)]
 pub(super) struct Transport {
     client: Client,
     runtime: &'static Handle,
     /// What messages call the server.
     role: &'static str,
+    judge: Judge,
     pub retry_for: Duration,
     /// Whether bodies are streamed. If not, they are buffered, so a truncated body can be retried.
     streaming: bool,
@@ -63,6 +66,7 @@ impl Transport {
             client: Client::new()?,
             runtime: runtime()?,
             role: "the store",
+            judge: Verdict::on,
             retry_for,
             streaming,
             instance_metadata,
@@ -84,6 +88,11 @@ impl Transport {
         }
     }
 
+    /// Returns a transport for a server that does not speak S3.
+    pub(super) fn for_service(self, role: &'static str, judge: Judge) -> Self {
+        Self { role, judge, ..self }
+    }
+
     pub(super) fn signed_by(self, signer: Signer) -> Self {
         Self { signer: Some(Arc::new(signer)), ..self }
     }
@@ -101,7 +110,7 @@ impl Transport {
                 self.explain_refused_head(&request, response, &mut patience).await?;
             }
             let verdict = match &outcome {
-                Ok(response) => Verdict::on(&request, response),
+                Ok(response) => (self.judge)(&request, response),
                 Err(failure) => Verdict::Retry { problem: failure.to_string(), throttled: false },
             };
             let problem = match (verdict, &self.signer) {

@@ -57,6 +57,16 @@ pub(super) enum Verdict {
 }
 
 impl Verdict {
+    /// For a server whose error codes we do not know.
+    pub(super) fn by_status(_: &Request<Buffer>, response: &Response<Body>) -> Self {
+        let problem = response.status().to_string();
+        match response.status().as_u16() {
+            429 | 503 => Self::Retry { problem, throttled: true },
+            408 | 500 | 502 | 504 => Self::Retry { problem, throttled: false },
+            _ => Self::Final,
+        }
+    }
+
     pub(super) fn on(request: &Request<Buffer>, response: &Response<Body>) -> Self {
         let (status, Body::Whole(body)) = (response.status(), response.body()) else {
             return Self::Final;

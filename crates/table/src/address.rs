@@ -1,4 +1,4 @@
-//! Where a table is, and how it is opened and created.
+//! Where a table is, and the files that blobflow keeps there.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,16 +6,18 @@ use std::sync::Arc;
 
 use blobflow_runtime::{BoxError, StateDir};
 use paimon::catalog::Identifier;
-use paimon::io::{FileIO, FileIOBuilder};
-use paimon::spec::{Schema, SchemaChange, TableSchema};
-use paimon::table::SchemaManager;
+use paimon::io::FileIO;
+use tokio::sync::OnceCell;
 
+use super::catalog::Entry;
 use super::error::TableError;
 use super::exclusive::DRAFT;
-use super::{exclusive, fault, routes};
+use super::home::{Home, NoFolder};
+use super::{exclusive, fault};
 use blobflow_storage::{self as storage, Object, Storage, StorageError};
 
-/// A table's place in a warehouse. The table need not exist yet.
+/// A table's place in a warehouse, or in a [`RestCatalog`](crate::RestCatalog). The table need not
+/// exist yet.
 ///
 /// ```
 /// use blobflow_table::Table;
@@ -27,9 +29,9 @@ use blobflow_storage::{self as storage, Object, Storage, StorageError};
 #[derive(Clone, Debug)]
 pub struct Table {
     pub(super) identifier: Identifier,
-    pub(super) location: String,
-    /// For a table in a bucket.
-    remote: Option<(Object, Storage)>,
+    /// Empty until a catalog has created the table. Clones share it.
+    pub(super) home: Arc<OnceCell<Home>>,
+    pub(super) catalog: Option<Arc<Entry>>,
 }
 
 impl Table {
@@ -45,22 +47,20 @@ impl Table {
         name: &str,
         storage: &Storage,
     ) -> Result<Self, TableError> {
-        let (database, table) = name.split_once('.').unwrap_or(("default", name));
-        let identifier = Identifier::new(database, table);
-        for part in [database, table] {
-            let odd = |letter: char| letter.is_control() || "./\\$".contains(letter);
-            if part.is_empty() || part.trim() != part || part.contains(odd) {
-                return Err(TableError::Name(name.to_owned()));
+        let identifier = identifier(name)?;
+        let below = format!("{}.db/{}", identifier.database(), identifier.object());
+        let home = match storage::as_url(warehouse.as_ref()) {
+            Some(url) => Home::in_bucket(storage.object(url)?.join(&below), storage.clone()),
+            None => {
+                let folder = warehouse_folder(warehouse.as_ref())?;
+                Home::local(format!("{}/{below}", folder.trim_end_matches('/')))
             }
-        }
-        if let Some(url) = storage::as_url(warehouse.as_ref()) {
-            let object = storage.object(url)?.join(&format!("{database}.db/{table}"));
-            let location = object.url();
-            return Ok(Self { identifier, location, remote: Some((object, storage.clone())) });
-        }
-        let folder = warehouse_folder(warehouse.as_ref())?;
-        let location = format!("{}/{database}.db/{table}", folder.trim_end_matches('/'));
-        Ok(Self { identifier, location, remote: None })
+        };
+        Ok(Self { identifier, home: Arc::new(home.into()), catalog: None })
+    }
+
+    pub(super) fn in_catalog(identifier: Identifier, entry: Entry) -> Self {
+        Self { identifier, home: Arc::default(), catalog: Some(Arc::new(entry)) }
     }
 
     /// `DATABASE.NAME`
@@ -68,24 +68,37 @@ impl Table {
         self.identifier.full_name()
     }
 
-    /// The table's folder, as a path or a URL.
+    /// The table's folder, as a path or a URL. Until a catalog has created the table, it is the
+    /// catalog's URL with the table's name.
     pub fn location(&self) -> &str {
-        &self.location
+        let label = self.catalog.as_ref().map_or("", |catalog| &catalog.label);
+        self.home.get().map_or(label, |home| &home.location)
+    }
+
+    /// False while the table is in a catalog that has yet to create it and choose its folder.
+    pub fn has_folder(&self) -> bool {
+        self.home.initialized()
+    }
+
+    pub(super) fn home(&self) -> Result<&Home, TableError> {
+        self.home.get().ok_or_else(|| TableError::NotFound(self.location().to_owned()))
     }
 
     /// Where the job of this name keeps its state by default: inside the table's folder, so that
-    /// dropping the table drops the state.
+    /// dropping the table drops the state. No job can start there unless the table
+    /// [has a folder](Self::has_folder).
     pub fn state_dir(&self, job: &str) -> StateDir {
         match self.object() {
             Some(folder) => folder.join("blobflow").join(job).into_state_dir(),
-            None => self.own_folder().join(job).into(),
+            None if self.has_folder() => self.own_folder().join(job).into(),
+            None => StateDir::shared(self.location(), NoFolder),
         }
     }
 
     /// The table's folder, if it is in a bucket.
     #[doc(hidden)]
     pub fn object(&self) -> Option<&Object> {
-        self.remote.as_ref().map(|(folder, _)| folder)
+        self.home.get()?.remote.as_ref().map(|(folder, _)| folder)
     }
 
     /// Fails if the object store would let concurrent writers overwrite each other's snapshots.
@@ -100,84 +113,24 @@ impl Table {
     /// The folder for what blobflow adds to a table. Paimon's readers ignore it.
     #[doc(hidden)]
     pub fn own_folder(&self) -> PathBuf {
-        Path::new(&self.location).join("blobflow")
+        Path::new(self.location()).join("blobflow")
     }
 
     /// Reads a file in that folder, if it exists.
     pub(super) async fn read_own(&self, name: &str) -> Result<Option<bytes::Bytes>, TableError> {
-        let path = format!("{}/blobflow/{name}", self.location);
+        if !self.has_folder() {
+            return Ok(None);
+        }
+        let path = format!("{}/blobflow/{name}", self.location());
         read_if_present(&self.file_io(None)?, &path).await.map_err(self.fault("read"))
     }
 
     /// Writes or replaces a file in that folder.
     pub(super) async fn write_own(&self, name: &str, bytes: Vec<u8>) -> Result<(), TableError> {
-        let (io, path) = (self.file_io(None)?, format!("{}/blobflow/{name}", self.location));
+        let (io, path) = (self.file_io(None)?, format!("{}/blobflow/{name}", self.location()));
         async { io.new_output(&path)?.write(bytes.into()).await }
             .await
             .map_err(self.fault("write to"))
-    }
-
-    /// Opens the table with its latest schema, if it exists.
-    #[doc(hidden)]
-    pub async fn load(&self) -> Result<Option<paimon::Table>, TableError> {
-        let schemas = SchemaManager::new(self.file_io(None)?, self.location.clone());
-        let schema = schemas.latest().await.map_err(self.fault("read the schema of"))?;
-        schema.map(|schema| self.with_schema((*schema).clone())).transpose()
-    }
-
-    /// Opens a table that must exist.
-    #[doc(hidden)]
-    pub async fn open(&self) -> Result<paimon::Table, TableError> {
-        self.load().await?.ok_or_else(|| TableError::NotFound(self.location.clone()))
-    }
-
-    /// The table as [`Table::create`] would make it. Nothing is written.
-    #[doc(hidden)]
-    pub fn draft(&self, schema: &Schema) -> Result<paimon::Table, TableError> {
-        self.with_schema(TableSchema::new(0, schema))
-    }
-
-    /// The table with this schema in place of its own. Nothing is written.
-    #[doc(hidden)]
-    pub fn with_schema(&self, schema: TableSchema) -> Result<paimon::Table, TableError> {
-        let (identifier, location) = (self.identifier.clone(), self.location.clone());
-        Ok(paimon::Table::new(self.file_io(None)?, identifier, location, schema, None))
-    }
-
-    /// The table's creation time, which distinguishes it from a dropped table at the same path.
-    #[doc(hidden)]
-    pub async fn birth(&self, table: &paimon::Table) -> Result<i64, TableError> {
-        let first = table.schema_manager().schema(0).await;
-        Ok(first.map_err(self.fault("read the first schema of"))?.time_millis())
-    }
-
-    /// Creates the table, or opens the one that another process has just created.
-    #[doc(hidden)]
-    pub async fn create(&self, schema: &Schema) -> Result<paimon::Table, TableError> {
-        let json = serde_json::to_vec_pretty(&TableSchema::new(0, schema));
-        let json = json.map_err(self.fault("create"))?;
-        self.publish("schema", "schema-0", json).await?;
-        self.open().await
-    }
-
-    /// Gives the table these options, in a new schema if it lacks any.
-    #[doc(hidden)]
-    pub async fn set_options(
-        &self,
-        mut table: paimon::Table,
-        options: &[(String, String)],
-    ) -> Result<paimon::Table, TableError> {
-        // Loop, because another writer may publish the next schema first.
-        while options.iter().any(|(key, value)| table.schema().options().get(key) != Some(value)) {
-            let changes =
-                options.iter().cloned().map(|(key, value)| SchemaChange::set_option(key, value));
-            let next =
-                table.schema().apply_changes(changes.collect()).map_err(self.fault("alter"))?;
-            let json = serde_json::to_vec_pretty(&next).map_err(self.fault("alter"))?;
-            self.publish("schema", &format!("schema-{}", next.id()), json).await?;
-            table = self.open().await?;
-        }
-        Ok(table)
     }
 
     /// Creates a file atomically, unless it exists.
@@ -189,8 +142,8 @@ impl Table {
     ) -> Result<(), TableError> {
         self.check_exclusive().await?;
         let io = self.file_io(None)?;
-        let draft = format!("{}/{folder}/{DRAFT}{}", self.location, uuid::Uuid::new_v4());
-        let target = format!("{}/{folder}/{name}", self.location);
+        let draft = format!("{}/{folder}/{DRAFT}{}", self.location(), uuid::Uuid::new_v4());
+        let target = format!("{}/{folder}/{name}", self.location());
         let publish = async {
             if io.exists(&target).await? {
                 return Ok(());
@@ -209,7 +162,7 @@ impl Table {
     pub fn fault<E: Into<BoxError>>(&self, action: &'static str) -> impl Fn(E) -> TableError {
         move |cause| TableError::Storage {
             action,
-            table: self.location.clone(),
+            table: self.location().to_owned(),
             cause: fault::concise(cause.into()),
         }
     }
@@ -218,18 +171,20 @@ impl Table {
         &self,
         attempt: Option<Arc<exclusive::Attempt>>,
     ) -> Result<FileIO, TableError> {
-        let bucket = self.object().map(|folder| folder.bucket.clone());
-        let operator = exclusive::operator(bucket, attempt).map_err(self.fault("reach"))?;
-        let builder = FileIOBuilder::new("file");
-        let io = match self.remote.clone() {
-            Some((folder, storage)) => {
-                let routes = Arc::new(routes::Routes { bucket: folder.bucket, operator, storage });
-                builder.build().map(|io| io.with_provider(routes))
-            }
-            None => builder.with_fs_operator(operator).build(),
-        };
-        io.map_err(self.fault("reach"))
+        self.home()?.file_io(attempt)
     }
+}
+
+/// Parses `[DATABASE.]NAME`.
+pub(super) fn identifier(name: &str) -> Result<Identifier, TableError> {
+    let (database, table) = name.split_once('.').unwrap_or(("default", name));
+    for part in [database, table] {
+        let odd = |letter: char| letter.is_control() || "./\\$".contains(letter);
+        if part.is_empty() || part.trim() != part || part.contains(odd) {
+            return Err(TableError::Name(name.to_owned()));
+        }
+    }
+    Ok(Identifier::new(database, table))
 }
 
 pub(super) async fn read_if_present(
@@ -284,7 +239,8 @@ mod tests {
 
     #[test]
     fn a_warehouse_is_a_path_or_a_file_url() {
-        let location = |warehouse| Table::new(warehouse, "t").map(|table| table.location);
+        let location =
+            |warehouse| Table::new(warehouse, "t").map(|table| table.location().to_owned());
         assert_eq!(location("file:///a%20b").unwrap(), "/a b/default.db/t");
         assert_eq!(location("/usr/../new/./w").unwrap(), "/new/w/default.db/t");
         assert!(location("hdfs://host/w").unwrap_err().to_string().contains("`hdfs`"));

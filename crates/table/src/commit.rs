@@ -284,9 +284,8 @@ impl Table {
         table: &paimon::Table,
         attempt: &Arc<Attempt>,
     ) -> Result<paimon::Table, TableError> {
-        let (identifier, location) = (self.identifier.clone(), self.location.clone());
-        let io = self.file_io(Some(attempt.clone()))?;
-        let table = paimon::Table::new(io, identifier, location, table.schema().clone(), None);
+        let table =
+            self.home()?.table(&self.identifier, table.schema().clone(), Some(attempt.clone()))?;
         Ok(table.copy_with_options(HashMap::from([("commit.max-retries".into(), "0".into())])))
     }
 }

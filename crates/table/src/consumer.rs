@@ -11,7 +11,7 @@ impl Table {
         id: &str,
         next_snapshot: Option<i64>,
     ) -> Result<(), TableError> {
-        let (io, folder) = (self.file_io(None)?, format!("{}/consumer", self.location));
+        let (io, folder) = (self.file_io(None)?, format!("{}/consumer", self.location()));
         let path = format!("{folder}/consumer-{id}");
         let write = async {
             let Some(next) = next_snapshot else { return io.delete_file(&path).await };

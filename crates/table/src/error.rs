@@ -28,6 +28,23 @@ pub enum TableError {
     /// The warehouse's object store cannot be used.
     #[error("cannot use the warehouse: {0}")]
     Store(#[from] StorageError),
+    /// The URL or the token of a catalog cannot be used.
+    #[error("cannot use the catalog: {0}")]
+    CatalogSetting(&'static str),
+    /// A catalog cannot be reached, or has refused a request.
+    #[error("cannot {action} in the catalog at {url}: {problem}")]
+    #[non_exhaustive]
+    Catalog {
+        /// What was being done.
+        action: &'static str,
+        /// The catalog's URL.
+        url: String,
+        /// What went wrong, and the remedy.
+        problem: String,
+    },
+    /// A catalog now has another table under this name than when it was looked up.
+    #[error("the table at {0} was dropped and created anew; start again to use the new one")]
+    Dropped(String),
     /// Another run of the same job has committed in the meantime.
     #[error(
         "another run of this job commits to the table at {0}, so this one ends; let that one go on"

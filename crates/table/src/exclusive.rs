@@ -3,6 +3,8 @@
 //! The `paimon` crate checks that a name is free and then renames or writes to it. That can
 //! overwrite a snapshot that another writer published in between. Also, opendal never syncs a
 //! directory.
+//!
+//! For a table in a catalog, publishing a snapshot is a request to the catalog.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -21,6 +23,8 @@ use opendal::{
 };
 use tempfile::TempPath;
 
+use super::catalog::Publisher;
+use super::fault::concise;
 use super::local_reader::LocalReader;
 use blobflow_runtime::lock;
 use blobflow_storage::{Bucket, describe};
@@ -31,12 +35,17 @@ pub(super) const DRAFT: &str = ".draft-";
 pub(super) const SHARDS: &str = ".shards-";
 
 /// For the local disk unless there is a `bucket`.
-pub(super) fn operator(bucket: Option<Bucket>, attempt: Option<Arc<Attempt>>) -> Result<Operator> {
+pub(super) fn operator(
+    bucket: Option<Bucket>,
+    attempt: Option<Arc<Attempt>>,
+    publisher: Option<Arc<Publisher>>,
+) -> Result<Operator> {
     let (context, inner) = match &bucket {
         Some(bucket) => bucket.object("").operator().clone().into_parts(),
         None => Operator::new(opendal_service_fs::Fs::default().root("/"))?.into_parts(),
     };
-    let service = Exclusive { inner, bucket, attempt, drafts: Arc::default() };
+    let (drafts, failure) = Default::default();
+    let service = Exclusive { inner, bucket, attempt, publisher, drafts, failure };
     Ok(Operator::from_parts(context, Arc::new(service)))
 }
 
@@ -78,8 +87,46 @@ struct Exclusive {
     inner: Servicer,
     bucket: Option<Bucket>,
     attempt: Option<Arc<Attempt>>,
-    /// A bucket has no rename, so its drafts stay in memory.
+    publisher: Option<Arc<Publisher>>,
+    /// A bucket or a catalog has no rename, so its drafts stay in memory.
     drafts: Drafts,
+    /// Why the last snapshot or schema was not published.
+    failure: Mutex<Option<String>>,
+}
+
+impl Exclusive {
+    /// The catalog's publisher, if `path` is a snapshot or its draft.
+    fn publisher_of(&self, path: &str) -> Option<&Publisher> {
+        self.publisher.as_deref().filter(|_| last_parts(path).0 == "snapshot")
+    }
+
+    fn take_draft(&self, path: &str) -> Result<Buffer> {
+        let draft = lock(&self.drafts).remove(path);
+        draft.ok_or_else(|| Error::new(ErrorKind::NotFound, "no such draft"))
+    }
+
+    async fn publish(&self, from: &str, to: &str) -> Result<()> {
+        let (draft, target) = (Path::new("/").join(from), Path::new("/").join(to));
+        let Some(publisher) = self.publisher_of(to) else {
+            return match &self.bucket {
+                Some(bucket) => bucket.object(to).create(self.take_draft(from)?).await,
+                None => blocking(move || publish(&draft, &target)).await,
+            };
+        };
+        let snapshot = self.take_draft(from)?.to_vec();
+        if self.bucket.is_none() {
+            blocking(move || sync_manifests(&target)).await?;
+        }
+        match Box::pin(publisher.publish(&snapshot)).await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Error::new(ErrorKind::AlreadyExists, "another commit came first")),
+            Err(cause) => Err(Error::new(ErrorKind::Unexpected, concise(cause).to_string())),
+        }
+    }
+}
+
+async fn blocking(work: impl FnOnce() -> io::Result<()> + Send + 'static) -> Result<()> {
+    tokio::task::spawn_blocking(work).await.map_err(new_task_join_error)?.map_err(new_std_io_error)
 }
 
 struct DraftWriter(Drafts, String, Vec<u8>);
@@ -127,14 +174,23 @@ fn is_draft_name(path: &str) -> bool {
     name.starts_with(DRAFT) || (folder == "snapshot" && name.contains(".tmp-"))
 }
 
+fn sync(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
+
+/// Makes the names of the manifests durable, before the `snapshot` that refers to them exists.
+fn sync_manifests(snapshot: &Path) -> io::Result<()> {
+    let table = snapshot.ancestors().nth(2).ok_or(io::ErrorKind::InvalidInput)?;
+    sync(&table.join("manifest"))?;
+    sync(table)
+}
+
 fn publish(draft: &Path, target: &Path) -> io::Result<()> {
-    let sync = |dir: &Path| File::open(dir)?.sync_all();
     // The metadata folder, the table, the database and the warehouse.
     let folders: Vec<_> = target.ancestors().skip(1).take(4).collect();
     let is_snapshot = folders[0].ends_with("snapshot");
     if is_snapshot {
-        sync(&folders[1].join("manifest"))?;
-        sync(folders[1])?;
+        sync_manifests(target)?;
     }
     TempPath::try_from_path(draft)?.persist_noclobber(target)?;
     folders.into_iter().take(if is_snapshot { 1 } else { 4 }).try_for_each(sync)
@@ -153,24 +209,12 @@ impl Service for Exclusive {
         if !is_published_name(to) {
             return self.inner.rename(cx, from, to, op).await;
         }
-        let published = match &self.bucket {
-            Some(bucket) => {
-                let draft = lock(&self.drafts).remove(from);
-                let draft =
-                    draft.ok_or_else(|| Error::new(ErrorKind::NotFound, "no such draft"))?;
-                bucket.object(to).create(draft).await
-            }
-            None => {
-                let (draft, target) = (Path::new("/").join(from), Path::new("/").join(to));
-                let published = tokio::task::spawn_blocking(move || publish(&draft, &target)).await;
-                published.map_err(new_task_join_error)?.map_err(new_std_io_error)
-            }
-        };
+        let published = self.publish(from, to).await;
         if let Err(error) = &published
             && !matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::ConditionNotMatch)
         {
-            // Log the error here: the `paimon` crate reports only that of its fallback.
-            tracing::warn!(error = describe(error), path = to, "cannot publish");
+            // The `paimon` crate drops this error, and reports that of its fallback in `write`.
+            *lock(&self.failure) = Some(describe(error));
         }
         published.map(|()| RpRename::default())
     }
@@ -179,14 +223,16 @@ impl Service for Exclusive {
         if is_published_name(path) {
             // After a failed rename the `paimon` crate writes directly. Refuse that, as it could
             // overwrite another writer's snapshot.
-            return Err(Error::new(ErrorKind::Unsupported, "the snapshot could not be published"));
+            let failure = lock(&self.failure).take();
+            let failure = failure.unwrap_or_else(|| "the snapshot could not be published".into());
+            return Err(Error::new(ErrorKind::Unsupported, failure));
         }
         match (&self.attempt, last_parts(path)) {
             (Some(attempt), ("manifest", name)) => lock(&attempt.manifests).push(name.to_owned()),
             (Some(attempt), ("snapshot", _)) => attempt.published.store(true, Ordering::Relaxed),
             _ => {}
         }
-        if self.bucket.is_some() && is_draft_name(path) {
+        if (self.bucket.is_some() || self.publisher_of(path).is_some()) && is_draft_name(path) {
             return Ok(Box::new(DraftWriter(self.drafts.clone(), path.to_owned(), Vec::new())));
         }
         self.inner.write(cx, path, op)
@@ -267,7 +313,7 @@ mod tests {
         let table = tempfile::tempdir().unwrap();
         std::fs::create_dir(table.path().join("manifest")).unwrap();
         let path = |name: &str| format!("{}/snapshot/{name}", table.path().display());
-        let storage = operator(None, None).unwrap();
+        let storage = operator(None, None, None).unwrap();
         storage.write(&path("ours"), "ours").await.unwrap();
         storage.write(&path("theirs"), "theirs").await.unwrap();
         storage.rename(&path("ours"), &path("snapshot-1")).await.unwrap();

@@ -34,7 +34,10 @@ impl Table {
     /// The jobs that have declared their number of shards, as every job of the command does.
     #[doc(hidden)]
     pub async fn declared_jobs(&self) -> Result<BTreeSet<String>, TableError> {
-        let (io, folder) = (self.file_io(None)?, format!("{}/blobflow/", self.location));
+        if !self.has_folder() {
+            return Ok(BTreeSet::new());
+        }
+        let (io, folder) = (self.file_io(None)?, format!("{}/blobflow/", self.location()));
         let entries = io.list_status(&folder).await.map_err(self.fault("list the jobs of"))?;
         let names =
             entries.iter().filter_map(|it| it.path.rsplit('/').next()?.strip_prefix(SHARDS));

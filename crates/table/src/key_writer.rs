@@ -5,6 +5,8 @@
 
 use std::fs::{self, File, TryLockError};
 
+use tokio::sync::OnceCell;
+
 use super::{Table, TableError};
 
 /// A file in `blobflow/`. On a local disk it is locked. In a bucket it names the latest writer's
@@ -16,29 +18,40 @@ const NAME: &str = ".key-writer";
 pub struct KeyWriter {
     table: Table,
     user: String,
-    lock: Option<File>,
+    /// Set by the claim, with the lock if the table is local.
+    lock: OnceCell<Option<File>>,
 }
 
 impl KeyWriter {
-    /// Makes the job `user` the one writer of `table`.
+    /// Makes the job `user` the one writer of `table`. If a catalog has yet to create the table,
+    /// that happens at the first [`KeyWriter::confirm`].
     pub async fn claim(table: &Table, user: &str) -> Result<Self, TableError> {
-        let mut this = Self { table: table.clone(), user: user.to_owned(), lock: None };
+        let this = Self { table: table.clone(), user: user.to_owned(), lock: OnceCell::new() };
+        if table.has_folder() {
+            this.lock.get_or_try_init(|| this.take()).await?;
+        }
+        Ok(this)
+    }
+
+    async fn take(&self) -> Result<Option<File>, TableError> {
+        let table = &self.table;
         if table.object().is_some() {
-            table.write_own(NAME, user.as_bytes().to_vec()).await?;
-            return Ok(this);
+            table.write_own(NAME, self.user.as_bytes().to_vec()).await?;
+            return Ok(None);
         }
         let open = fs::create_dir_all(table.own_folder())
             .and_then(|()| File::create(table.own_folder().join(NAME)));
-        match this.lock.insert(open.map_err(table.fault("lock"))?).try_lock() {
-            Ok(()) => Ok(this),
-            Err(TryLockError::WouldBlock) => Err(this.refusal()),
+        let lock = open.map_err(table.fault("lock"))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Some(lock)),
+            Err(TryLockError::WouldBlock) => Err(self.refusal()),
             Err(TryLockError::Error(error)) => Err(table.fault("lock")(error)),
         }
     }
 
     /// Fails if another job has taken the table over since the claim.
     pub async fn confirm(&self) -> Result<(), TableError> {
-        if self.lock.is_some() {
+        if self.lock.get_or_try_init(|| self.take()).await?.is_some() {
             return Ok(());
         }
         match self.table.read_own(NAME).await? {
@@ -56,6 +69,6 @@ impl Drop for KeyWriter {
     fn drop(&mut self) {
         // Unlock explicitly: a child process that is being spawned may share the descriptor, and
         // closing would then keep the lock.
-        self.lock.iter().for_each(|lock| drop(lock.unlock()));
+        self.lock.get().into_iter().flatten().for_each(|lock| drop(lock.unlock()));
     }
 }

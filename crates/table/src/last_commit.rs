@@ -56,7 +56,7 @@ impl LastCommit {
         let (folder, mut all) = (place(user).0, Vec::new());
         let listed = table
             .file_io(None)?
-            .list_status(&format!("{}/blobflow/{folder}", table.location))
+            .list_status(&format!("{}/blobflow/{folder}", table.location()))
             .await;
         for file in listed.map_err(table.fault("read"))? {
             let name = file.path.rsplit('/').next().unwrap_or_default();

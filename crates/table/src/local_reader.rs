@@ -71,7 +71,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_file_is_read_whole_or_in_part_and_a_missing_one_is_not_found() {
-        let (folder, storage) = (tempfile::tempdir().unwrap(), operator(None, None).unwrap());
+        let (folder, storage) = (tempfile::tempdir().unwrap(), operator(None, None, None).unwrap());
         let path = |name: &str| format!("{}/{name}", folder.path().display());
         for size in [0, 5, 3 << 20] {
             let bytes: Vec<_> = (0..size).map(|n| (n % 251) as u8).collect();

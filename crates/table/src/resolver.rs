@@ -60,7 +60,17 @@ impl Resolver {
     /// A resolver for a table that is open already.
     #[doc(hidden)]
     pub fn of(table: &paimon::Table) -> Self {
-        let warehouse = table.location().rsplitn(3, '/').last().unwrap_or_default();
+        // A catalog may put a table anywhere. Unless it lies in `WAREHOUSE/NAME.db`, only its own
+        // folder is trusted.
+        let above = table.location().rsplit_once('/').and_then(|(it, _)| it.rsplit_once('/'));
+        let warehouse = match above {
+            Some((warehouse, database))
+                if database.ends_with(".db") && !warehouse.ends_with(":/") =>
+            {
+                warehouse
+            }
+            _ => table.location(),
+        };
         Self {
             io: table.file_io().clone(),
             folders: [prefix(warehouse)].into(),

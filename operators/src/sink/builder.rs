@@ -70,6 +70,7 @@ impl BlobSink {
             details: Vec::new(),
             hashes: Vec::new(),
             transforms: Vec::new(),
+            add_columns: false,
             consumer: None,
             options: Vec::new(),
             partition_by: Vec::new(),
@@ -185,6 +186,14 @@ impl BlobSink {
         consumer: impl Fn(&str, &Descriptor) -> Result<(), BoxError> + Send + Sync + 'static,
     ) -> Self {
         self.settings.consumer = Some(Arc::new(consumer));
+        self
+    }
+
+    /// Adds the columns that an existing table lacks, in place of refusing them: those of the input,
+    /// of [details](Self::detail), and of a transform that [extends](Transform::extends) the
+    /// table's. Old rows read NULL there. A BLOB column can be added only with a primary key.
+    pub fn add_columns(mut self, allow: bool) -> Self {
+        self.settings.add_columns = allow;
         self
     }
 

@@ -10,8 +10,8 @@ use tokio::sync::{OnceCell, watch};
 
 use super::plan::Plan;
 use super::routing::lifecycle::RouteTable;
-use super::schema;
 use super::settings::Settings;
+use super::{new_columns, schema};
 
 /// Shared state, through which notices such as a new route table bypass the data channels, which
 /// may be full.
@@ -39,7 +39,7 @@ impl Destination {
     pub(super) async fn plan(&self, input: &Schema) -> Result<&Arc<Plan>, TaskError> {
         let make = async || {
             let address = &self.settings.table;
-            let table = match address.load().await? {
+            let mut table = match address.load().await? {
                 Some(table) => table,
                 None => {
                     let schema = schema::for_new_table(&self.settings, input)?;
@@ -49,6 +49,9 @@ impl Destination {
                 }
             };
             self.note_birth(&table).await?;
+            if self.settings.add_columns {
+                table = new_columns::add(&self.settings, table, input).await?;
+            }
             schema::warn_of_differences(&self.settings, &table);
             let mut plan = Plan::new(&self.settings, table, input)?;
             if let Some((job, count)) = &self.settings.shards {

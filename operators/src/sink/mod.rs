@@ -10,6 +10,7 @@ mod builder;
 mod committer;
 mod destination;
 mod error;
+mod new_columns;
 mod overlay;
 mod overlay_refresh;
 mod plan;

@@ -154,7 +154,18 @@ impl Plan {
                         claim(at, fill)?
                     }
                     None if matches!(fill, Fill::Side(_, SideColumn::Error)) => {}
-                    _ => return Err(lacking(wanted.name()).into()),
+                    None => {
+                        let problem = "the table lacks it; add it with `BlobSink::add_columns`";
+                        return Err(ColumnError::new(wanted.name(), problem).into());
+                    }
+                    Some(at) => {
+                        let found = stored.field(at).data_type();
+                        let problem = format!(
+                            "it is {found} in the table, and must be {}",
+                            wanted.data_type()
+                        );
+                        return Err(ColumnError::new(wanted.name(), problem).into());
+                    }
                 }
             }
             self.blobs.push(column);
@@ -243,7 +254,7 @@ impl Plan {
                 None if self.is_in_table(field) => "the sink fills it, so drop it from the input",
                 None if field.metadata().contains_key(column::OPTIONAL) => continue,
                 None => {
-                    "the table lacks it; drop it, name it in `BlobSink::row_kind` if it holds row kinds, or write to a new table"
+                    "the table lacks it; drop it, add it with `BlobSink::add_columns`, or name it in `BlobSink::row_kind` if it holds row kinds"
                 }
             };
             return Err(ColumnError::new(field.name(), problem).into());
@@ -300,12 +311,16 @@ pub(crate) fn check_recipe(
     let show = |recipe: &Option<String>| {
         recipe.as_ref().map_or("no transform".to_owned(), |it| format!("the transform `{it}`"))
     };
+    let remedy = match transform.is_some_and(|it| it.extends(recorded.as_deref())) {
+        true => "add its columns with `BlobSink::add_columns`",
+        false => "use a new table",
+    };
     match transform.map(|it| it.recipe()) {
         given if given == recorded => Ok(()),
         given => Err(ColumnError::new(
             blob,
             format!(
-                "the table fills it with {}, and this job has {}; match that, or use a new table",
+                "the table fills it with {}, and this job has {}; match that, or {remedy}",
                 show(&recorded),
                 show(&given)
             ),

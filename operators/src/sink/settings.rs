@@ -61,6 +61,7 @@ pub(super) struct Settings {
     pub hashes: Vec<(String, String)>,
     /// Pairs of a BLOB column and its transform.
     pub transforms: Vec<(String, ColumnTransform)>,
+    pub add_columns: bool,
     pub consumer: Option<Arc<Consumer>>,
     pub options: Vec<(String, String)>,
     pub partition_by: Vec<String>,

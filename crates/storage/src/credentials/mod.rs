@@ -1,11 +1,13 @@
 //! S3 credentials, kept until they are about to expire or the store rejects them.
 
+mod issuer;
 mod process;
 mod sources;
 mod sts;
 
 use std::time::{Duration, Instant, SystemTime};
 
+pub use issuer::{KeyIssuer, Keys};
 use reqsign_aws_v4::Credential;
 pub(super) use sources::Sources;
 pub(super) use sts::{Role, Sts};

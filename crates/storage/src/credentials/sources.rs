@@ -3,6 +3,8 @@
 //! If a configured source fails, that is an error. Falling back to the next source would silently
 //! use another identity.
 
+use std::sync::Arc;
+
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use opendal::HttpTransporter;
@@ -19,7 +21,7 @@ use super::super::error::NO_CREDENTIALS;
 use super::super::patience::SHORTEST_SILENCE;
 use super::super::transport::Transport;
 use super::process::Runner;
-use super::{Loaded, Role, Sts};
+use super::{KeyIssuer, Loaded, Role, Sts};
 
 /// A longer chain of roles is assumed to be a loop.
 const LONGEST_ROLE_CHAIN: u32 = 8;
@@ -32,6 +34,7 @@ pub struct Sources {
     pub secret_access_key: Option<String>,
     pub session_token: Option<String>,
     pub profile: Option<String>,
+    pub issuer: Option<Arc<dyn KeyIssuer>>,
     /// A role to assume, using the credentials that the other sources give.
     pub role: Option<Role>,
     /// Whether to ignore the keys in environment variables, and the default profile.
@@ -59,6 +62,9 @@ impl Sources {
         }
         if let Some(name) = &self.profile {
             return self.required_profile(name, 0).await.map(Some);
+        }
+        if let Some(issuer) = &self.issuer {
+            return issuer.issue().await.map(|keys| Some(keys.into()));
         }
         if !self.ignores_environment {
             if let Some(keys) = keys_in_environment() {
