@@ -27,6 +27,7 @@ pub mod retry;
 pub mod router;
 pub mod sink;
 pub mod source;
+pub mod upkeep;
 
 pub use blobflow_columns::column::ColumnError;
 #[cfg(feature = "testing")]

@@ -5,6 +5,7 @@ cluster. `retry`, `status`, `verify` and `export` work on a table that `ingest` 
 """
 
 from ._command import Option
+from ._compact import Compaction, compact
 from ._inspect import ColumnStatus, JobStatus, Problem, Status, Verification, status, verify
 from ._local import download, export, ingest, retry
 from ._options import DownloadOptions, ExportOptions, IngestOptions, RetryOptions
@@ -13,6 +14,7 @@ from ._rows import Inputs
 
 __all__ = [
     "ColumnStatus",
+    "Compaction",
     "DownloadOptions",
     "ExportOptions",
     "IngestError",
@@ -26,6 +28,7 @@ __all__ = [
     "Status",
     "Summary",
     "Verification",
+    "compact",
     "download",
     "export",
     "ingest",

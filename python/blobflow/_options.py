@@ -151,6 +151,13 @@ class ExportOptions(TableOptions, RunOptions, ImageOptions, SampleOptions, total
     limit: int | None
 
 
+class CompactOptions(TableOptions, total=False):
+    """The flags of `blobflow compact --help`."""
+
+    blobs: bool | None
+    dry_run: bool | None
+
+
 class StatusOptions(TableOptions, total=False):
     state_dir: Paths | None
 

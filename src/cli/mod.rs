@@ -1,5 +1,6 @@
 //! Parses the command line, runs one command, and turns its end into an exit code.
 
+mod compact;
 mod download;
 mod driver;
 mod export;
@@ -61,6 +62,9 @@ enum Command {
     /// Remove the files that dead runs left uncommitted
     #[command(after_help = inspect::CLEAN_EXAMPLES)]
     Clean(inspect::CleanFlags),
+    /// Merge a table's small files
+    #[command(after_help = compact::EXAMPLES)]
+    Compact(compact::Flags),
     /// Write a table's BLOBs as plain files, WebDataset shards or Parquet
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Flags>),
@@ -119,6 +123,7 @@ impl Command {
             Self::Report(flags) => report_page::run(flags, terminal).await,
             Self::Verify(flags) => inspect::verify(flags, terminal).await,
             Self::Clean(flags) => inspect::clean(flags, terminal).await,
+            Self::Compact(flags) => compact::run(flags, terminal).await,
             Self::Export(flags) => export::run(*flags, terminal).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -3,6 +3,7 @@
 mod catalog;
 mod choosing;
 mod command;
+mod compact;
 mod download;
 mod engines;
 mod export;

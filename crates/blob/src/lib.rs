@@ -47,7 +47,7 @@ pub use reader::BlobFileReader;
 pub use side_column::{ErrorLine, HASH_OPTION, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION};
 pub use value::{BlobValue, Layout};
 pub use writer::BlobFileWriter;
-pub use writer::Record;
+pub use writer::{Record, file_ending};
 
 /// The bytes that start a record.
 pub const RECORD_MAGIC: [u8; 4] = 1_481_511_375_i32.to_le_bytes();
@@ -55,9 +55,11 @@ const ARRAY_MAGIC: [u8; 4] = 1_094_861_634_i32.to_le_bytes();
 const MAP_MAGIC: [u8; 4] = 1_296_188_226_i32.to_le_bytes();
 const VERSION: u8 = 1;
 /// The size of a record's trailer, which holds its length (8 bytes) and its CRC (4).
-const RECORD_TRAILER: u64 = 12;
-const NULL: i64 = -1;
-const PLACEHOLDER: i64 = -2;
+pub const RECORD_TRAILER: u64 = 12;
+/// The length that an index gives to a NULL.
+pub const NULL: i64 = -1;
+/// The length that an index gives to a row whose value is in an older file.
+pub const PLACEHOLDER: i64 = -2;
 
 /// Why a BLOB file or descriptor cannot be read or written.
 #[derive(Debug, thiserror::Error)]

@@ -93,7 +93,8 @@ impl<R: Read + Seek> BlobFileReader<R> {
 
     /// Returns the byte range of the row's whole record as a `Scalar`, or else `Null` or
     /// `Placeholder`.
-    fn record(&self, row: usize) -> Result<BlobValue<Range<u64>>, BlobError> {
+    #[doc(hidden)]
+    pub fn record(&self, row: usize) -> Result<BlobValue<Range<u64>>, BlobError> {
         Ok(match *self.records.get(row).ok_or(BlobError::NoSuchRow(row))? {
             (_, NULL) => BlobValue::Null,
             (_, PLACEHOLDER) => BlobValue::Placeholder,

@@ -107,10 +107,7 @@ impl<W: Write> BlobFileWriter<W> {
 
     /// Writes the index and returns the output, which the caller should sync.
     pub fn finish(mut self) -> Result<W, BlobError> {
-        let index = index::encode(&self.lengths);
-        self.frame(&index);
-        self.frame(&size_of_index(&index)?);
-        self.frame(&[VERSION]);
+        self.frame(&file_ending(&self.lengths)?);
         self.flush()?;
         Ok(self.out)
     }
@@ -156,6 +153,15 @@ impl<W: Write> BlobFileWriter<W> {
         self.written = self.position;
         Ok(())
     }
+}
+
+/// The index and footer that follow records of these lengths. A length may be [`NULL`] or
+/// [`PLACEHOLDER`].
+pub fn file_ending(lengths: &[i64]) -> Result<Vec<u8>, BlobError> {
+    let mut bytes = index::encode(lengths);
+    bytes.extend(size_of_index(&bytes)?);
+    bytes.push(VERSION);
+    Ok(bytes)
 }
 
 fn size_of_index(index: &[u8]) -> Result<[u8; 4], BlobError> {

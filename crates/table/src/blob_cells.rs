@@ -2,7 +2,7 @@
 
 use arrow_array::ArrayRef;
 use arrow_array::cast::AsArray;
-use paimon::spec::DataType;
+use paimon::spec::{DataField, DataType, TableSchema};
 
 use super::read_error::{ReadError, ResolveError};
 use blobflow_blob::{BlobValue, Descriptor, arrays};
@@ -15,6 +15,13 @@ pub fn holds_blobs(column: &DataType) -> bool {
         scalar => scalar,
     };
     matches!(element, DataType::Blob(_))
+}
+
+/// Whether a column's bytes are in the table's `.blob` files or packs. A column of descriptors that
+/// point elsewhere is stored like a plain one.
+pub(super) fn has_blob_files(table: &TableSchema, column: &DataField) -> bool {
+    holds_blobs(column.data_type())
+        && !table.core_options().blob_descriptor_fields().contains(column.name())
 }
 
 /// A row's value in a BLOB column that a scan has read.

@@ -25,7 +25,7 @@ pub async fn check_file(
         return Err(format!("it has {size} bytes, and should have {}", listed.file_size).into());
     }
     let Some(layout) = layout else { return Ok(size) };
-    let file = Blocking { file: input.reader().await?, size, at: 0, runtime: Handle::current() };
+    let file = Blocking::new(input.reader().await?, size);
     let rows = tokio::task::spawn_blocking(move || {
         let mut reader = BlobFileReader::open(file)?;
         reader.verify(layout).map(|()| reader.rows() as i64)
@@ -43,11 +43,17 @@ pub async fn check_file(
 }
 
 /// A blocking reader over a local or remote file. Use it only on a thread that may block.
-struct Blocking<F> {
+pub(super) struct Blocking<F> {
     file: F,
     size: u64,
     at: u64,
     runtime: Handle,
+}
+
+impl<F> Blocking<F> {
+    pub(super) fn new(file: F, size: u64) -> Self {
+        Self { file, size, at: 0, runtime: Handle::current() }
+    }
 }
 
 impl<F: FileRead> Read for Blocking<F> {

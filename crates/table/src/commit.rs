@@ -315,10 +315,10 @@ async fn last_among(
 
 /// A local table's commit lock. Commits are safe without it, but concurrent ones would conflict and
 /// waste work.
-struct Turn(File);
+pub(super) struct Turn(File);
 
 impl Turn {
-    async fn take(table: &Table) -> io::Result<Option<Self>> {
+    pub(super) async fn take(table: &Table) -> io::Result<Option<Self>> {
         if table.object().is_some() {
             return Ok(None);
         }

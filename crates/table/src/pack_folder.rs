@@ -8,7 +8,7 @@ use arrow_array::cast::AsArray;
 use paimon::DataSplit;
 use paimon::spec::DataField;
 
-use super::blob_cells::{descriptors, holds_blobs};
+use super::blob_cells::{descriptors, has_blob_files};
 use super::files::PACK;
 use super::read_error::ReadError;
 use blobflow_blob::{Descriptor, arrays};
@@ -28,11 +28,7 @@ impl PackFolder {
         {
             return None;
         }
-        let references = schema.core_options().blob_descriptor_fields();
-        let is_managed = |field: &DataField| {
-            holds_blobs(field.data_type()) && !references.contains(field.name())
-        };
-        let columns = (0..fields.len()).filter(|at| is_managed(&fields[*at])).collect();
+        let columns = (0..fields.len()).filter(|at| has_blob_files(schema, &fields[*at])).collect();
         Some(Self { partition: format!("{}/", part.bucket_path().rsplit_once('/')?.0), columns })
     }
 
@@ -55,15 +51,14 @@ impl PackFolder {
     }
 
     fn moved(&self, blob: &Descriptor) -> Option<Descriptor> {
-        let uri = blob.uri();
-        if !uri.ends_with(PACK) || uri.starts_with(&self.partition) {
+        Some(Descriptor::new(self.new_path(blob.uri())?, blob.offset(), blob.length()))
+    }
+
+    /// Where the pack that was written at `path` is now, if that is another place.
+    pub fn new_path(&self, path: &str) -> Option<String> {
+        if !path.ends_with(PACK) || path.starts_with(&self.partition) {
             return None;
         }
-        let bucket_and_name = &uri[uri.rfind("/bucket-")? + 1..];
-        Some(Descriptor::new(
-            format!("{}{bucket_and_name}", self.partition),
-            blob.offset(),
-            blob.length(),
-        ))
+        Some(format!("{}{}", self.partition, &path[path.rfind("/bucket-")? + 1..]))
     }
 }

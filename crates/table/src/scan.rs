@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use arrow_array::cast::AsArray;
 use arrow_array::{RecordBatch, StringArray};
 use arrow_schema::{FieldRef, Fields, Schema, SchemaRef};
+use blobflow_runtime::BoxError;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::arrow::build_target_arrow_schema;
@@ -14,11 +15,11 @@ use paimon::spec::{
 use paimon::{DataSplit, IncrementalScanMode};
 use serde::{Deserialize, Serialize};
 
-use super::batch_size;
 use super::pack_folder::PackFolder;
 use super::read_error::{ReadError, find_column};
 use super::resolver::Resolver;
-use crate::Table;
+use super::rewrite::PACK_MOVER;
+use crate::{Table, batch_size, key_merge, parts};
 
 /// Identifies a snapshot, with the details needed to tell what the next one changed. The default
 /// stands before the first snapshot.
@@ -122,6 +123,11 @@ impl Scan {
         &self.schema
     }
 
+    /// The same columns in Paimon's types.
+    pub(super) fn fields(&self) -> &[DataField] {
+        &self.fields
+    }
+
     /// Whether rows replace each other by key.
     pub fn has_primary_key(&self) -> bool {
         !self.definition().primary_keys().is_empty()
@@ -187,7 +193,9 @@ impl Scan {
             _ if files.is_empty() && next.index_manifest == mark.index_manifest => Change::Nothing,
             CommitKind::OVERWRITE => Change::Rewritten("an overwrite"),
             CommitKind::ANALYZE | CommitKind::COMPACT => {
-                let moved_blobs = files.iter().any(|file| file.file_name.ends_with(".blob"));
+                // No manifest lists a primary-key table's packs, so the commit user tells of them.
+                let moved_blobs = files.iter().any(|file| file.file_name.ends_with(".blob"))
+                    || snapshot.commit_user() == PACK_MOVER;
                 Change::Reorganised { moved_blobs }
             }
             CommitKind::APPEND => {
@@ -228,13 +236,8 @@ impl Scan {
         }
         let files = splits.iter().flat_map(|split| {
             split.data_files().iter().map(|file| {
-                DataSplit::builder()
-                    .with_snapshot(id)
-                    .with_partition(split.partition().clone())
-                    .with_bucket(split.bucket())
-                    .with_bucket_path(split.bucket_path().to_owned())
-                    .with_total_buckets(split.total_buckets())
-                    .with_data_files(vec![file.clone()])
+                parts::beside(split, vec![file.clone()])
+                    .with_raw_convertible(true)
                     .with_streaming(true)
                     .build()
             })
@@ -257,11 +260,18 @@ impl Scan {
         }
         let (scan, part) = (self.clone(), part.clone());
         let open = async move {
-            let rows = batch_size::for_part(scan.table.file_io(), &part, &scan.schema).await;
-            let most = scan.definition().core_options().read_batch_size().map_err(scan.fault())?;
-            scan.read_in_batches(&part, rows.min(most))
+            let (part, spill) = key_merge::with_few_runs(&scan, part).await?;
+            let chunks = scan.read_in_batches(&part, scan.batch_rows(&part).await?)?;
+            // The spill files must outlive the stream that reads them.
+            Ok::<_, ReadError>(chunks.inspect(move |_| _ = &spill))
         };
         Ok(futures::stream::once(open).try_flatten().boxed())
+    }
+
+    /// How many rows of `part` to read at once.
+    pub(super) async fn batch_rows(&self, part: &DataSplit) -> Result<usize, ReadError> {
+        let rows = batch_size::for_part(self.table.file_io(), part, &self.schema).await;
+        Ok(rows.min(self.definition().core_options().read_batch_size().map_err(self.fault())?))
     }
 
     fn read_in_batches(
@@ -349,12 +359,17 @@ impl Scan {
         parts
     }
 
-    fn with_options<const N: usize>(&self, options: [(&str, &str); N]) -> paimon::Table {
+    pub(super) fn with_options<const N: usize>(&self, options: [(&str, &str); N]) -> paimon::Table {
         let owned = options.map(|(name, value)| (name.to_owned(), value.to_owned()));
         self.table.copy_with_options(HashMap::from(owned))
     }
 
-    fn fault(&self) -> impl Fn(paimon::Error) -> ReadError {
+    /// Turns any error into "cannot ACTION the table", unless it explains itself already.
+    pub(super) fn explain(&self, action: &'static str, error: BoxError) -> ReadError {
+        error.downcast().map_or_else(|other| self.address.fault(action)(other).into(), |own| *own)
+    }
+
+    pub(super) fn fault(&self) -> impl Fn(paimon::Error) -> ReadError {
         |error| match error {
             paimon::Error::SnapshotNotExist { snapshot_id: snapshot } => {
                 ReadError::Expired { table: self.address.location().to_owned(), snapshot }

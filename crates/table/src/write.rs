@@ -10,7 +10,7 @@ pub struct RowWriter {
     table: paimon::Table,
     /// A primary-key writer holds its buckets' sequence numbers. A new one would take them from the
     /// last snapshot, so keep this until its files are committed.
-    keyed: Option<TableWrite>,
+    open: Option<TableWrite>,
 }
 
 impl RowWriter {
@@ -18,26 +18,46 @@ impl RowWriter {
     pub fn new(table: &paimon::Table, prefix: &str) -> Self {
         let mut options = HashMap::from([("data-file.prefix".to_owned(), prefix.to_owned())]);
         if table.schema().primary_keys().is_empty() {
-            // A BLOB file must not span two Parquet files, so each batch gives exactly one.
+            // A BLOB file must not span two Parquet files, so never roll over to a second.
             let limits = ["target-file-size", "target-file-row-num"];
             options.extend(limits.map(|limit| (limit.to_owned(), i64::MAX.to_string())));
         }
-        Self { table: table.copy_with_options(options), keyed: None }
+        Self { table: table.copy_with_options(options), open: None }
     }
 
     /// Gives the new files, which are not synced yet. In an append table `rows` may lack columns.
     pub async fn write(&mut self, rows: &RecordBatch) -> paimon::Result<Vec<CommitMessage>> {
-        let has_key = !self.table.schema().primary_keys().is_empty();
-        let mut writer =
-            self.keyed.take().map_or_else(|| self.table.new_write_builder().new_write(), Ok)?;
-        if !has_key {
-            writer.with_write_type(
-                rows.schema().fields().iter().map(|it| it.name().clone()).collect(),
-            )?;
-        }
+        self.push(rows).await?;
+        self.finish().await
+    }
+
+    /// Adds rows to the files that are open.
+    pub(super) async fn push(&mut self, rows: &RecordBatch) -> paimon::Result<()> {
+        let mut writer = match self.open.take() {
+            Some(writer) => writer,
+            None => {
+                let mut writer = self.table.new_write_builder().new_write()?;
+                if !self.has_key() {
+                    let names = rows.schema_ref().fields().iter().map(|it| it.name().clone());
+                    writer.with_write_type(names.collect())?;
+                }
+                writer
+            }
+        };
         writer.write_arrow_batch(rows).await?;
+        self.open = Some(writer);
+        Ok(())
+    }
+
+    /// Closes the files that are open.
+    pub(super) async fn finish(&mut self) -> paimon::Result<Vec<CommitMessage>> {
+        let Some(mut writer) = self.open.take() else { return Ok(Vec::new()) };
         let messages = writer.prepare_commit().await?;
-        self.keyed = has_key.then_some(writer);
+        self.open = self.has_key().then_some(writer);
         Ok(messages)
+    }
+
+    fn has_key(&self) -> bool {
+        !self.table.schema().primary_keys().is_empty()
     }
 }

@@ -7,7 +7,7 @@ use blobflow_columns::pending::PendingRows;
 use blobflow_runtime::TaskError;
 use blobflow_storage::Unsealed;
 use blobflow_table::files::SIDECAR;
-use blobflow_table::{RowWriter, Table};
+use blobflow_table::{RowWriter, Table, sidecar};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::CommitMessage;
 use paimon::spec::DataFileMeta;
@@ -165,9 +165,8 @@ impl Finisher {
         segment: &ClosedSegment,
         messages: &mut [CommitMessage],
     ) -> Result<Vec<Unsealed>, TaskError> {
-        let bytes = managed_blobs::sidecar(
-            segment.files.iter().flatten().map(|it| it.name.path()).collect(),
-        );
+        let bytes =
+            sidecar::encode(segment.files.iter().flatten().map(|it| it.name.path()).collect());
         let mut sidecars = Vec::new();
         for message in messages {
             let folder = self.rules.folder(&segment.partition.path, message.bucket);

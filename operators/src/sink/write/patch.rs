@@ -15,14 +15,14 @@ use blobflow_fetch::{Body, Staged};
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::Unsealed;
 use blobflow_table::files::SIDECAR;
-use blobflow_table::{Resolver, RowWriter, Table, descriptors};
+use blobflow_table::{Resolver, RowWriter, Table, descriptors, sidecar};
 use futures::TryStreamExt;
 use paimon::spec::DataFileMeta;
 use paimon::{CommitMessage, DataSplit};
 use tokio::sync::{mpsc, oneshot};
 
 use super::finish::blob_meta;
-use super::managed_blobs::{packed_columns, plain_rows, plain_table, sidecar};
+use super::managed_blobs::{packed_columns, plain_rows, plain_table};
 use super::segment::{ColumnFiles, FileRules, Written};
 use crate::sink::SinkError;
 
@@ -221,7 +221,7 @@ impl Patch {
                 packs.extend(blobs.elements().map(|blob| blob.uri().to_owned()));
             }
         }
-        let packs = sidecar(packs.iter().map(Path::new).collect());
+        let packs = sidecar::encode(packs.iter().map(Path::new).collect());
         for file in &mut self.message.new_files {
             for path in file.collect_files(&self.folder.to_string_lossy()) {
                 self.files.push(rules.outputs.claim(path.into()).map_err(SinkError::from)?);
