@@ -5,7 +5,7 @@ use arrow_array::types::Int32Type;
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, Schema};
-use blobflow_blob::{BlobValue, SideColumn, arrays, side_column};
+use blobflow_blob::{BlobValue, ErrorLine, SideColumn, arrays, side_column};
 use blobflow_columns::column::{self, ColumnError};
 
 use super::Settings;
@@ -89,6 +89,23 @@ impl Columns {
         let side = |name: &String| side_at(rows.column_by_name(name)?, row, position);
         label.served_shape = side(&self.served_sides[0]).zip(side(&self.served_sides[1]));
         Ok(label)
+    }
+
+    /// The position in its collection of a row's `nth` element that did not fail.
+    pub(super) fn position_of_file(
+        &self,
+        rows: &RecordBatch,
+        row: usize,
+        nth: usize,
+    ) -> Result<usize, ArrowError> {
+        let Some(urls) = rows.column_by_name(&self.urls) else { return Ok(nth) };
+        let Some(mut links) = links_in(&urls.slice(row, 1))?.pop() else { return Ok(nth) };
+        let errors = rows.column_by_name(&self.error).map(|it| array_value_to_string(it, row));
+        let errors = errors.transpose()?.unwrap_or_default();
+        let failed: Vec<_> = ErrorLine::all_in(&errors).map(|line| line.label).collect();
+        let mut fetched =
+            links.positions_mut().filter(|it| !failed.contains(&it.1.label.as_deref()));
+        Ok(fetched.nth(nth).map_or(nth, |(position, _)| position))
     }
 }
 

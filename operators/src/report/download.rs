@@ -124,18 +124,19 @@ fn add_bodies(
 ) -> Result<(), ArrowError> {
     let column = |name: &str| rows.schema_ref().index_of(name).map(|at| rows.column(at));
     let (files, sizes) = (column(&columns.blob)?, column(&columns.size)?);
-    let (Some(all_files), Some(all_sizes), Some(shards)) = (
+    let (Some(all_files), Some(sizes), Some(shards)) = (
         arrays::elements(files).as_string_opt::<i32>(),
-        arrays::elements(sizes).as_primitive_opt::<Int64Type>(),
+        sizes.as_primitive_opt::<Int64Type>(),
         column(SHARD)?.as_string_opt::<i32>(),
     ) else {
         return Err(ArrowError::SchemaError("an index file's columns have other types".into()));
     };
     for row in 0..rows.num_rows() {
-        let (files, mut sizes) = (arrays::positions(files, row)?, arrays::positions(sizes, row)?);
-        for (file, (position, size)) in files.elements().zip(sizes.positions_mut()) {
+        let files: Vec<_> = arrays::positions(files, row)?.elements().copied().collect();
+        for (nth, file) in files.iter().enumerate() {
             let (shard, file) = (shards.value(row), all_files.value(*file));
-            let size = all_sizes.value(*size).cast_unsigned();
+            // The index has one size for a whole collection, so its elements count as equal.
+            let size = (sizes.value(row).cast_unsigned() + nth as u64) / files.len() as u64;
             counts.add_object(size);
             if allowance.bodies == 0 || !is_plain_name(shard) || !is_plain_name(file) {
                 continue;
@@ -144,7 +145,7 @@ fn add_bodies(
             allowance.bytes = allowance.bytes.saturating_sub(size);
             if allowance.bytes > 0 && size <= LARGEST_BODY {
                 allowance.bodies -= 1;
-                let label = columns.label(rows, row, position)?;
+                let label = columns.label(rows, row, columns.position_of_file(rows, row, nth)?)?;
                 picks.entry(shard.to_owned()).or_default().insert(file.to_owned(), label);
             }
         }

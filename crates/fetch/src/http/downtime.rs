@@ -106,6 +106,7 @@ impl Requester<'_> {
                 };
             }
             let since = host.health().down(now);
+            host.mark_slow();
             let throttle = status.filter(|&status| is_throttle(status));
             if let Some(status) = throttle.filter(|_| asked > SHORT_PAUSE) {
                 obey_long_pause(host, &shared.settings, asked, &status_error(status));

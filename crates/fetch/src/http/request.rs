@@ -267,6 +267,9 @@ impl<'a> Requester<'a> {
             return Failed::new(error, self.tries.after_failure(asked));
         }
         let delay = self.tries.after_throttle(host, status, &error, asked, sent);
+        if host.pace().is_paused(Instant::now()) {
+            host.mark_slow();
+        }
         let may_be_ban = asked.is_zero() && host.pace().limited() == Limited::Host;
         Failed { may_be_ban, ..Failed::new(error, delay) }
     }

@@ -157,11 +157,11 @@ async fn http2_carries_many_fetches_on_one_connection() {
 
 #[tokio::test]
 async fn the_key_exchange_is_post_quantum_or_else_x25519_in_one_round_trip() {
-    use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+    use aws_lc_rs::kx_group::{SECP384R1, X25519, X25519MLKEM768};
     let issued = rcgen::generate_simple_self_signed([]).unwrap();
     for (kx_groups, expected) in [
         (vec![X25519, X25519MLKEM768], "X25519MLKEM768 Full"),
-        (vec![SECP384R1, SECP256R1, X25519], "X25519 Full"),
+        (vec![X25519], "X25519 Full"),
         (vec![SECP384R1], "secp384r1 FullWithHelloRetryRequest"),
     ] {
         let provider = CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() };
@@ -177,6 +177,23 @@ async fn the_key_exchange_is_post_quantum_or_else_x25519_in_one_round_trip() {
         })
         .await;
         assert_body(Rig::new(quick().insecure(true)).get(&server.url).await, expected.as_bytes());
+    }
+}
+
+#[tokio::test]
+async fn x25519_is_offered_before_the_slower_curves() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("https://{}/", listener.local_addr().unwrap());
+    let offered = async {
+        let stream = listener.accept().await.unwrap().0;
+        let hello = tokio_rustls::LazyConfigAcceptor::new(Default::default(), stream).await;
+        format!("{:?}", hello.unwrap().client_hello().named_groups().unwrap())
+    };
+    let rig = Rig::new(quick().insecure(true));
+    tokio::select! {
+        biased;
+        offered = offered => assert_eq!(offered, "[X25519MLKEM768, X25519, secp256r1, secp384r1]"),
+        fetched = rig.get(&url) => panic!("{}", summary(&fetched)),
     }
 }
 
