@@ -12,7 +12,9 @@ use tracing::Instrument;
 
 use crate::engine::scope::TaskScope;
 use crate::spill::{IoManager, SpillDir};
-use crate::{Cancelled, Counter, JobError, Latency, Metrics, StateDir, TaskError, task_for_key};
+use crate::{
+    Cancelled, Clock, Counter, JobError, Latency, Metrics, StateDir, TaskError, task_for_key,
+};
 
 /// A task's identity, cancellation token, spill directory and metrics. Clones share them.
 #[derive(Clone, Debug)]
@@ -41,18 +43,9 @@ impl TaskContext {
     /// If no directory can be made in `spill_root`.
     #[cfg(feature = "testing")]
     pub fn for_test(spill_root: impl AsRef<Path>, faults: crate::FailPoints) -> Self {
-        use crate::engine::scope::Attempt;
-        let (token, stopping) = (CancellationToken::new(), CancellationToken::new());
-        let attempt = Attempt::new(
-            spill_root.as_ref().into(),
-            token,
-            stopping,
-            Metrics::default(),
-            Some(faults),
-        );
-        let manager = IoManager::new(vec![spill_root.as_ref().to_owned()]);
-        Self::new("test", &TaskScope::new(attempt, 0, 1), &manager)
-            .expect("the spill root is writable")
+        let job = crate::Job::builder(spill_root.as_ref()).spill_root(spill_root.as_ref());
+        let task = crate::TestTask::new(&job.fail_points(faults), &[], 0, 1);
+        task.expect("the spill root is writable").context
     }
 
     /// The node's name.
@@ -125,6 +118,11 @@ impl TaskContext {
     /// files in a checkpoint.
     pub fn spill_dir(&self) -> &Path {
         self.0.spill.path()
+    }
+
+    /// The job's processing time. A node that reads it here can be tested with a manual clock.
+    pub fn clock(&self) -> &Clock {
+        &self.0.scope.attempt.clock
     }
 
     /// All of the job's metrics.

@@ -14,7 +14,8 @@ pub struct Cancelled;
 
 /// Why a task cannot go on.
 ///
-/// `?` converts any error into this type, and keeps [`Cancelled`] apart from failures:
+/// `?` converts any error into this type, including a [`BoxError`] and an `anyhow::Error`, and keeps
+/// [`Cancelled`] apart from failures:
 ///
 /// ```
 /// use blobflow_runtime::{Cancelled, TaskError};
@@ -49,7 +50,7 @@ pub(crate) fn panic_cause(payload: Box<dyn Any + Send>) -> BoxError {
     format!("panic: {}", text.unwrap_or("no message")).into()
 }
 
-impl<E: std::error::Error + Send + Sync + 'static> From<E> for TaskError {
+impl<E: Into<BoxError>> From<E> for TaskError {
     fn from(cause: E) -> Self {
         Self::failed(cause)
     }
@@ -121,11 +122,15 @@ pub enum StateError {
     /// The checkpoint belongs to a graph with other node names.
     #[error(
         "the checkpoint holds state of node `{0}`, which this job lacks; \
-         give the node its old name, or start a new job"
+         give the node its old name, discard the state with `JobBuilder::drop_state`, or start a \
+         new job"
     )]
     UnknownNode(String),
     /// A node's state does not fit the type that the node saves or asks for.
-    #[error("a node's state does not fit its type ({0}); keep the type, or start a new job")]
+    #[error(
+        "a node's state does not fit its type ({0}); keep the type, migrate it with `Versioned`, \
+         or start a new job"
+    )]
     Encoding(String),
     /// A node saved a value that it could not restore. The last checkpoint stays in place.
     #[error(

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use crate::engine::graph::Graph;
 use crate::engine::supervisor;
 use crate::settings::{RestartPolicy, Settings};
-use crate::{JobError, JobHandle, Source, StateDir, Stream};
+use crate::{Clock, JobError, JobHandle, Source, StateDir, Stream};
 
 /// A dataflow graph with its settings. The [crate's example](crate) builds and runs one.
 pub struct Job {
@@ -28,6 +28,8 @@ impl Job {
             spill_roots: Vec::new(),
             restart: None,
             parent_token: CancellationToken::new(),
+            clock: Clock::default(),
+            dropped_nodes: Default::default(),
             fail_points: None,
         })
     }
@@ -49,7 +51,7 @@ impl Job {
 /// The settings of a [`Job`].
 #[derive(Debug)]
 #[must_use]
-pub struct JobBuilder(Settings);
+pub struct JobBuilder(pub(crate) Settings);
 
 impl JobBuilder {
     /// Names the job in its commits, so that a sink can notice that the job's state was lost
@@ -88,6 +90,19 @@ impl JobBuilder {
     /// Cancels the job when `token` is cancelled. The job itself never cancels `token`.
     pub fn cancel_on(mut self, token: CancellationToken) -> Self {
         self.0.parent_token = token;
+        self
+    }
+
+    /// Sets the clock that timers follow. The pause between checkpoints is always in real time.
+    pub fn clock(mut self, clock: Clock) -> Self {
+        self.0.clock = clock;
+        self
+    }
+
+    /// Lets the job start without `node`, and discards all that the node saved, including records
+    /// that it had not finished or committed. A node that saved nothing can go without this.
+    pub fn drop_state(mut self, node: impl Into<String>) -> Self {
+        self.0.dropped_nodes.insert(node.into());
         self
     }
 

@@ -42,6 +42,7 @@
 //! ```
 
 mod builtin;
+mod clock;
 mod context;
 mod engine;
 mod error;
@@ -60,11 +61,14 @@ mod spill;
 mod state;
 mod store;
 mod stream;
+#[cfg(feature = "testing")]
+mod test_task;
 
 pub use async_trait::async_trait;
 pub use tokio_util::sync::CancellationToken;
 
 pub use builtin::keyed::KeyedStream;
+pub use clock::Clock;
 pub use context::TaskContext;
 pub use error::{BoxError, Cancelled, JobError, StateError, TaskError};
 #[cfg(feature = "testing")]
@@ -79,9 +83,13 @@ pub use route::{Keys, Route, task_for_key};
 pub use settings::RestartPolicy;
 pub use sink::{Sink, SinkWriter};
 pub use source::Source;
+pub use state::versioned::{Migrate, Versioned};
 pub use state::{Saved, Snapshot, State};
 pub use store::{JobState, StateDir, StateStore};
 pub use stream::Stream;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub use test_task::TestTask;
 
 /// Locks a mutex whose data stays valid when a holder panics.
 #[doc(hidden)]

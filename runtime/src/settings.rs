@@ -1,12 +1,13 @@
 //! A job's settings.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::StateDir;
 use crate::fail_points::FailPoints;
+use crate::{Clock, StateDir};
 
 #[derive(Debug)]
 pub(crate) struct Settings {
@@ -17,6 +18,8 @@ pub(crate) struct Settings {
     pub spill_roots: Vec<PathBuf>,
     pub restart: Option<RestartPolicy>,
     pub parent_token: CancellationToken,
+    pub clock: Clock,
+    pub dropped_nodes: BTreeSet<String>,
     pub fail_points: Option<FailPoints>,
 }
 

@@ -1,6 +1,7 @@
 //! What nodes put into a checkpoint and get back from one.
 
 mod shape;
+pub(crate) mod versioned;
 
 use std::any::type_name;
 use std::sync::{Arc, Mutex};
@@ -14,7 +15,7 @@ use crate::{StateError, lock};
 /// A value that a checkpoint can hold.
 ///
 /// Values are stored with [postcard](https://docs.rs/postcard), which records no field names. To
-/// change a type later, make it an enum now and add a variant then.
+/// change a type, give the new one a [version](crate::Versioned).
 ///
 /// A checkpoint reads each value back before it is stored, so a type that postcard cannot restore,
 /// such as `serde_json::Value`, fails the job then and leaves the last checkpoint in place.
@@ -34,8 +35,7 @@ pub(crate) struct Values {
 
 impl Values {
     pub(crate) fn push(&mut self, value: &impl Serialize) -> Result<(), StateError> {
-        let shape = shape::of(value).map_err(encoding)?.to_le_bytes().to_vec();
-        self.encoded.push(postcard::to_extend(value, shape).map_err(encoding)?.into());
+        self.encoded.push(encode(value).map_err(StateError::Encoding)?);
         Ok(())
     }
 
@@ -48,22 +48,7 @@ impl Values {
     }
 
     pub(crate) fn decode<T: State>(&self) -> impl Iterator<Item = Result<T, StateError>> {
-        self.encoded.iter().map(|bytes| {
-            let (saved_shape, bytes) = match bytes.split_first_chunk() {
-                Some((shape, rest)) if !self.lack_shapes => {
-                    (Some(u64::from_le_bytes(*shape)), rest)
-                }
-                _ => (None, &bytes[..]),
-            };
-            let misfit = |how| StateError::Encoding(format!("{how} `{}`", type_name::<T>()));
-            match postcard::take_from_bytes(bytes).map_err(encoding)? {
-                (value, []) if saved_shape.is_none() || saved_shape == shape::of(&value).ok() => {
-                    Ok(value)
-                }
-                (_, []) => Err(misfit("the saved value has other kinds of number than")),
-                _ => Err(misfit("the saved value is longer than")),
-            }
-        })
+        self.encoded.iter().map(|it| decode(it, !self.lack_shapes).map_err(StateError::Encoding))
     }
 
     /// Fails if a restore as `T` would.
@@ -75,8 +60,30 @@ impl Values {
     }
 }
 
-fn encoding(cause: postcard::Error) -> StateError {
-    StateError::Encoding(match cause {
+fn encode(value: &impl Serialize) -> Result<ByteBuf, String> {
+    let shape = shape::of(value).map_err(explain)?.to_le_bytes().to_vec();
+    Ok(postcard::to_extend(value, shape).map_err(explain)?.into())
+}
+
+fn decode<T: State>(bytes: &[u8], has_shape: bool) -> Result<T, String> {
+    let (saved_shape, bytes) = match bytes.split_first_chunk() {
+        Some((shape, rest)) if has_shape => (Some(u64::from_le_bytes(*shape)), rest),
+        _ => (None, bytes),
+    };
+    let misfit = |how| format!("{how} `{}`", type_name::<T>());
+    let problem = match postcard::take_from_bytes(bytes) {
+        Ok((value, [])) if saved_shape.is_none() || saved_shape == shape::of(&value).ok() => {
+            return Ok(value);
+        }
+        Ok((_, [])) => misfit("the saved value has other kinds of number than"),
+        Ok(_) => misfit("the saved value is longer than"),
+        Err(cause) => explain(cause),
+    };
+    versioned::read_untagged(bytes).ok_or(problem)
+}
+
+fn explain(cause: postcard::Error) -> String {
+    versioned::PROBLEM.take().unwrap_or_else(|| match cause {
         postcard::Error::WontImplement => "it needs a self-describing format".to_owned(),
         other => other.to_string(),
     })
@@ -120,7 +127,8 @@ impl Snapshot {
         self.epoch
     }
 
-    /// Adds a value. All values of one node must have the same type.
+    /// Adds a value. All values of one node must have the same type. A node that puts none can be
+    /// removed from the job.
     pub fn put(&mut self, value: &impl Serialize) -> Result<(), StateError> {
         self.values.push(value)
     }

@@ -50,8 +50,10 @@ pub(crate) struct NodeState {
 }
 
 impl NodeState {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.tasks.iter().chain([&self.committer, &self.sealed]).all(Values::is_empty)
+    /// Whether nothing is lost without it. Sealed output no longer counts once it is committed.
+    pub(crate) fn is_empty(&self, committed: bool) -> bool {
+        let sealed = (!committed).then_some(&self.sealed);
+        self.tasks.iter().chain([&self.committer]).chain(sealed).all(Values::is_empty)
     }
 }
 

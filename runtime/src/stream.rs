@@ -7,7 +7,7 @@ use crate::builtin::stateless::{ForEach, PerBatch, Tee};
 use crate::engine::chain::{OperatorStep, Step};
 use crate::engine::exchange::Exchange;
 use crate::engine::graph::{Graph, Head, Outlet, SourceNode, TaskWiring};
-use crate::{JobError, Keys, Operator, Route, Source, State, TaskError};
+use crate::{JobError, Keys, Operator, Route, Source, State, TaskContext, TaskError};
 
 /// A stream of `T`, produced by one or more parallel tasks.
 ///
@@ -49,12 +49,12 @@ impl<T: Send + 'static> Stream<T> {
 
     /// Turns each record into another.
     pub fn map<U: Send + 'static>(self, f: impl Fn(T) -> U + Send + Sync + 'static) -> Stream<U> {
-        self.per_batch(move |records| records.into_iter().map(&f).collect())
+        self.map_batches(move |records| Ok(records.into_iter().map(&f).collect()))
     }
 
     /// Keeps the records for which `keep` is true.
     pub fn filter(self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
-        self.per_batch(move |records| records.into_iter().filter(&keep).collect())
+        self.map_batches(move |records| Ok(records.into_iter().filter(&keep).collect()))
     }
 
     /// Turns each record into any number of others.
@@ -62,7 +62,17 @@ impl<T: Send + 'static> Stream<T> {
     where
         I: IntoIterator<Item: Send + 'static>,
     {
-        self.per_batch(move |records| records.into_iter().flat_map(&f).collect())
+        self.map_batches(move |records| Ok(records.into_iter().flat_map(&f).collect()))
+    }
+
+    /// Calls `f` on records in the batches in which they travel, which are never empty. Its error
+    /// fails the job.
+    pub fn map_batches<U: Send + 'static>(
+        self,
+        f: impl Fn(Vec<T>) -> Result<Vec<U>, TaskError> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        let f = Arc::new(f);
+        self.chain(move |wiring, next| Ok(Box::new(PerBatch::new(f.clone(), next.build(wiring)?))))
     }
 
     /// Runs `f` on up to `limit` records at once in each task, and emits the results in input order.
@@ -76,7 +86,7 @@ impl<T: Send + 'static> Stream<T> {
         F: Fn(T) -> Work + Send + Sync + 'static,
         Work: Future<Output = Result<U, TaskError>> + Send + 'static,
     {
-        self.apply(name, AsyncMap::factory(Order::OfInput, limit, f))
+        self.apply(name, AsyncMap::factory(Order::OfInput, limit, move |_, it| f(it)))
     }
 
     /// Like [`Stream::map_async`], but emits each result as soon as it is there.
@@ -87,7 +97,25 @@ impl<T: Send + 'static> Stream<T> {
         F: Fn(T) -> Work + Send + Sync + 'static,
         Work: Future<Output = Result<U, TaskError>> + Send + 'static,
     {
-        self.apply(name, AsyncMap::factory(Order::OfCompletion, limit, f))
+        self.apply(name, AsyncMap::factory(Order::OfCompletion, limit, move |_, it| f(it)))
+    }
+
+    /// Like [`Stream::map_async`], for a function that blocks or computes. Each task runs it on up
+    /// to `threads` threads.
+    ///
+    /// A task that ends waits for the calls that have started, so one call should be short.
+    pub fn map_blocking<U, F>(self, name: &str, threads: usize, f: F) -> Stream<U>
+    where
+        T: State + Clone,
+        U: Send + 'static,
+        F: Fn(T) -> Result<U, TaskError> + Send + Sync + 'static,
+    {
+        let f = Arc::new(f);
+        let call = move |context: &TaskContext, record| {
+            let (context, f) = (context.clone(), f.clone());
+            async move { context.blocking(move || f(record)).await? }
+        };
+        self.apply(name, AsyncMap::factory(Order::OfInput, threads, call))
     }
 
     /// Adds your own operator. `make` is called for each task, and again after a restart.
@@ -124,16 +152,31 @@ impl<T: Send + 'static> Stream<T> {
     where
         T: Clone,
     {
-        let branch = || Self {
-            is_spread: self.is_spread,
-            ..Self::new(self.graph.clone(), self.parallelism)
-        };
-        let (left, right) = (branch(), branch());
-        let outlets = (left.outlet.clone(), right.outlet.clone());
-        self.outlet.connect(move |wiring| {
-            Ok(Box::new(Tee::new(outlets.0.build(wiring)?, outlets.1.build(wiring)?)))
-        });
-        (left, right)
+        self.tee(|records| (records.clone(), records))
+    }
+
+    /// Makes two streams: the records for which `test` is true, and the others.
+    pub fn split(self, test: impl Fn(&T) -> bool + Send + Sync + 'static) -> (Self, Self) {
+        self.tee(move |records| records.into_iter().partition(&test))
+    }
+
+    /// Calls `f` on each record, and makes two streams: its results and its failures.
+    ///
+    /// ```
+    /// # use blobflow_runtime::Stream;
+    /// fn parse(lines: Stream<String>) -> (Stream<u64>, Stream<String>) {
+    ///     lines.try_map(|line| line.parse().map_err(|error| format!("{line}: {error}")))
+    /// }
+    /// ```
+    pub fn try_map<U: Send + 'static, E: Send + 'static>(
+        self,
+        f: impl Fn(T) -> Result<U, E> + Send + Sync + 'static,
+    ) -> (Stream<U>, Stream<E>) {
+        self.tee(move |records| {
+            let mut failures = Vec::new();
+            let keep = |record| f(record).map_err(|failure| failures.push(failure)).ok();
+            (records.into_iter().filter_map(keep).collect(), failures)
+        })
     }
 
     /// For use in [`Sink::connect`](crate::Sink::connect). If the last node is a route that uses no
@@ -192,12 +235,22 @@ impl<T: Send + 'static> Stream<T> {
         output
     }
 
-    fn per_batch<U: Send + 'static>(
+    fn tee<L: Send + 'static, R: Send + 'static>(
         self,
-        f: impl Fn(Vec<T>) -> Vec<U> + Send + Sync + 'static,
-    ) -> Stream<U> {
-        let f = Arc::new(f);
-        self.chain(move |wiring, next| Ok(Box::new(PerBatch::new(f.clone(), next.build(wiring)?))))
+        divide: impl Fn(Vec<T>) -> (Vec<L>, Vec<R>) + Send + Sync + 'static,
+    ) -> (Stream<L>, Stream<R>) {
+        let (divide, branches) = (Arc::new(divide), (self.follower(), self.follower()));
+        let (left, right) = (branches.0.outlet.clone(), branches.1.outlet.clone());
+        self.outlet.connect(move |wiring| {
+            let (left, right) = (left.build(wiring)?, right.build(wiring)?);
+            Ok(Box::new(Tee { divide: divide.clone(), left, right }))
+        });
+        branches
+    }
+
+    /// A new stream in the same tasks as this one.
+    fn follower<U: Send + 'static>(&self) -> Stream<U> {
+        Stream { is_spread: self.is_spread, ..Stream::new(self.graph.clone(), self.parallelism) }
     }
 
     fn chain<U: Send + 'static>(
@@ -207,8 +260,7 @@ impl<T: Send + 'static> Stream<T> {
         + Sync
         + 'static,
     ) -> Stream<U> {
-        let output =
-            Stream { is_spread: self.is_spread, ..Stream::new(self.graph, self.parallelism) };
+        let output = self.follower();
         let next = output.outlet.clone();
         self.outlet.connect(move |wiring| step(wiring, &next));
         output

@@ -200,7 +200,11 @@ impl Operator for FetchOperator {
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        Ok(snapshot.put(&Stored::V1(self.pending.save()?))?)
+        // Save nothing when idle, so that the next run may leave this node out.
+        if self.load() != Load::Idle {
+            snapshot.put(&Stored::V1(self.pending.save()?))?;
+        }
+        Ok(())
     }
 
     fn load(&self) -> Load {

@@ -32,7 +32,7 @@ impl<T, U, F, Work> AsyncMap<T, U, F>
 where
     T: Clone,
     U: Send + 'static,
-    F: Fn(T) -> Work + Send + Sync + 'static,
+    F: Fn(&TaskContext, T) -> Work + Send + Sync + 'static,
     Work: Future<Output = Result<U, TaskError>> + Send + 'static,
 {
     pub(crate) fn factory(order: Order, limit: usize, f: F) -> impl Fn() -> Self + Send + Sync {
@@ -61,7 +61,7 @@ where
             && let Some(input) = self.queued.pop_front()
         {
             let (ticket, report) = (self.next_ticket, self.report.clone());
-            let work = (self.f)(input.clone());
+            let work = (self.f)(context, input.clone());
             self.started.insert(ticket, input);
             self.next_ticket += 1;
             context.spawn(async move {
@@ -79,7 +79,7 @@ impl<T, U, F, Work> Operator for AsyncMap<T, U, F>
 where
     T: State + Clone,
     U: Send + 'static,
-    F: Fn(T) -> Work + Send + Sync + 'static,
+    F: Fn(&TaskContext, T) -> Work + Send + Sync + 'static,
     Work: Future<Output = Result<U, TaskError>> + Send + 'static,
 {
     type In = T;
@@ -99,7 +99,8 @@ where
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        Ok(snapshot.put(&self.started.values().chain(&self.queued).collect::<Vec<_>>())?)
+        let unfinished: Vec<_> = self.started.values().chain(&self.queued).collect();
+        if unfinished.is_empty() { Ok(()) } else { Ok(snapshot.put(&unfinished)?) }
     }
 
     fn load(&self) -> Load {

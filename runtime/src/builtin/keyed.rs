@@ -92,16 +92,25 @@ where
         self.keyed(name, update, |table| table.drain().collect())
     }
 
+    /// Adds your own operator. `make` gets the key function, and is called as in [`Stream::apply`].
+    pub fn apply<O: Operator<In = T>>(
+        self,
+        name: &str,
+        make: impl Fn(Arc<F>) -> O + Send + Sync + 'static,
+    ) -> Stream<O::Out> {
+        self.stream.apply(name, move || make(self.key.clone()))
+    }
+
     fn keyed<S: State, U: Send + 'static>(
         self,
         name: &str,
         update: impl Fn(&mut Table<K, S>, K, T, &mut Vec<U>) + Send + Sync + 'static,
         finish: fn(&mut Table<K, S>) -> Vec<U>,
     ) -> Stream<U> {
-        let (key, update) = (self.key, Arc::new(update));
-        self.stream.apply(name, move || Keyed {
+        let update = Arc::new(update);
+        self.apply(name, move |key| Keyed {
             table: Table::default(),
-            key: key.clone(),
+            key,
             update: update.clone(),
             finish,
             input: PhantomData,
@@ -165,7 +174,8 @@ where
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        Ok(snapshot.put(&self.table.iter().collect::<Vec<_>>())?)
+        let entries: Vec<_> = self.table.iter().collect();
+        if entries.is_empty() { Ok(()) } else { Ok(snapshot.put(&entries)?) }
     }
 
     async fn finish(&mut self) -> Result<Vec<U>, TaskError> {

@@ -23,14 +23,14 @@ impl<T, U, F> Step<T> for PerBatch<F, U>
 where
     T: Send + 'static,
     U: Send + 'static,
-    F: Fn(Vec<T>) -> Vec<U> + Send + Sync,
+    F: Fn(Vec<T>) -> Result<Vec<U>, TaskError> + Send + Sync,
 {
     async fn open(&mut self) -> Result<(), TaskError> {
         self.next.open().await
     }
 
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError> {
-        self.next.push_any((self.f)(records)).await
+        self.next.push_any((self.f)(records)?).await
     }
 
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {
@@ -54,27 +54,30 @@ where
     }
 }
 
-pub(crate) struct Tee<T> {
-    left: Box<dyn Step<T>>,
-    right: Box<dyn Step<T>>,
-}
-
-impl<T> Tee<T> {
-    pub(crate) fn new(left: Box<dyn Step<T>>, right: Box<dyn Step<T>>) -> Self {
-        Self { left, right }
-    }
+/// Makes two batches of each one, and feeds a chain with each.
+pub(crate) struct Tee<F, L, R> {
+    pub divide: Arc<F>,
+    pub left: Box<dyn Step<L>>,
+    pub right: Box<dyn Step<R>>,
 }
 
 #[async_trait]
-impl<T: Clone + Send + 'static> Step<T> for Tee<T> {
+impl<T, F, L, R> Step<T> for Tee<F, L, R>
+where
+    T: Send + 'static,
+    F: Fn(Vec<T>) -> (Vec<L>, Vec<R>) + Send + Sync,
+    L: Send + 'static,
+    R: Send + 'static,
+{
     async fn open(&mut self) -> Result<(), TaskError> {
         self.left.open().await?;
         self.right.open().await
     }
 
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError> {
-        self.left.push(records.clone()).await?;
-        self.right.push(records).await
+        let (left, right) = (self.divide)(records);
+        self.left.push_any(left).await?;
+        self.right.push_any(right).await
     }
 
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {

@@ -12,7 +12,7 @@ use super::messages::{Event, Notice};
 use super::scope::{Attempt, TaskScope};
 use super::task::{self, Input, SourceInput, SourceSlot};
 use crate::spill::IoManager;
-use crate::store::Checkpoint;
+use crate::store::{Checkpoint, Restored};
 use crate::{JobError, Saved, Source, StateError, TaskContext, TaskError, lock};
 
 /// A node at which tasks begin: a source or an exchange.
@@ -83,13 +83,31 @@ impl Graph {
 }
 
 impl Plan {
+    /// Refuses to lose the state of a node that the graph lacks, unless it is among `dropped`.
+    pub(crate) fn check_removed_nodes(
+        &self,
+        Restored { checkpoint, committed }: &Restored,
+        dropped: &BTreeSet<String>,
+    ) -> Result<(), JobError> {
+        if let Some(name) = dropped.intersection(&self.names).next() {
+            return Err(JobError::Invalid(format!(
+                "`JobBuilder::drop_state` names `{name}`, which the job still has; remove the \
+                 node, or rename it to start it afresh"
+            )));
+        }
+        for (name, state) in checkpoint.nodes.iter().filter(|it| !self.names.contains(it.0)) {
+            match (state.is_empty(*committed), dropped.contains(name)) {
+                (true, _) => {}
+                (false, true) => tracing::warn!("dropping the state of the removed node `{name}`"),
+                (false, false) => return Err(StateError::UnknownNode(name.clone()).into()),
+            }
+        }
+        Ok(())
+    }
+
     /// Blocks, because it makes the spill directories.
     pub(crate) fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError> {
-        let mut nodes = wiring.checkpoint.nodes.iter();
-        match nodes.find(|(name, state)| !state.is_empty() && !self.names.contains(*name)) {
-            Some((name, _)) => Err(StateError::UnknownNode(name.clone()).into()),
-            None => self.heads.iter().rev().try_for_each(|head| head.wire(wiring)),
-        }
+        self.heads.iter().rev().try_for_each(|head| head.wire(wiring))
     }
 }
 

@@ -10,8 +10,9 @@ use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
 
 use crate::fail_points::FailPoints;
+use crate::settings::Settings;
 use crate::spill::{IoManager, SpillDir};
-use crate::{BoxError, JobError, Keys, Metrics, StateDir, TaskError, lock};
+use crate::{BoxError, Clock, JobError, Keys, Metrics, StateDir, TaskError, lock};
 use tokio::task::JoinHandle;
 
 /// One run of the graph, from a restore to its end.
@@ -22,24 +23,25 @@ pub(crate) struct Attempt {
     /// Fires when the job is asked to stop.
     pub stopping: CancellationToken,
     pub metrics: Metrics,
+    pub clock: Clock,
     fail_points: Option<FailPoints>,
     failure: Mutex<Option<JobError>>,
 }
 
 impl Attempt {
     pub(crate) fn new(
-        state_dir: StateDir,
+        settings: &Settings,
         token: CancellationToken,
         stopping: CancellationToken,
         metrics: Metrics,
-        fail_points: Option<FailPoints>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            state_dir,
+            state_dir: settings.state_dir.clone(),
             token,
             stopping,
             metrics,
-            fail_points,
+            clock: settings.clock.clone(),
+            fail_points: settings.fail_points.clone(),
             failure: Mutex::default(),
         })
     }

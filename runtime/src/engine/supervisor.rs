@@ -124,16 +124,16 @@ impl Supervisor {
 
     /// Loads the last checkpoint and wires the tasks for one attempt. It blocks.
     fn prepare(&self) -> Result<Prepared, JobError> {
-        let Restored { checkpoint, committed } = self.store.load()?.unwrap_or_else(|| {
+        let restored = self.store.load()?.unwrap_or_else(|| {
             let name = self.settings.name.as_deref().unwrap_or_default();
             let job_id = format!("{name}.{}", uuid::Uuid::new_v4().simple());
             Restored { checkpoint: Checkpoint { job_id, ..Checkpoint::default() }, committed: true }
         });
+        self.plan.check_removed_nodes(&restored, &self.settings.dropped_nodes)?;
+        let Restored { checkpoint, committed } = restored;
         self.store.note_start(&checkpoint.job_id);
-        let faults = self.settings.fail_points.clone();
         let (token, stopping) = (self.token.child_token(), self.stopping.clone());
-        let state_dir = self.settings.state_dir.clone();
-        let attempt = Attempt::new(state_dir, token, stopping, self.metrics.clone(), faults);
+        let attempt = Attempt::new(&self.settings, token, stopping, self.metrics.clone());
         let (events, received) = mpsc::unbounded_channel();
         let mut wiring = Wiring {
             attempt: &attempt,
