@@ -31,7 +31,8 @@ use crate::router::Router;
 ///
 /// A missing table is created with the input's columns, each BLOB column, and beside each fetched
 /// one a `NAME_error` column that says why a value is NULL. For an existing table, columns match by
-/// name and text is parsed into the table's types.
+/// name and text is parsed into the table's types. With no [`fetch`](Self::fetch) or
+/// [`inline`](Self::inline), the sink writes a plain table, which has no BLOB column.
 ///
 /// ```no_run
 /// use blobflow_operators::{router::Router, sink::BlobSink, source::Files, table::Table};

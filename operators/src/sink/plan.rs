@@ -69,6 +69,7 @@ impl Plan {
         input: &Schema,
     ) -> Result<Self, TaskError> {
         check_keys(settings, &table)?;
+        check_fills_a_blob(settings, &table)?;
         if settings.overlay.is_some() {
             check_overlay(settings.staging, &table)?;
         }
@@ -237,6 +238,11 @@ impl Plan {
         unfilled.map(|(field, _)| field).filter(move |field| !references.contains(field.name()))
     }
 
+    /// Whether the table has no BLOB column.
+    pub(super) fn is_plain(&self) -> bool {
+        self.columns.iter().all(|(_, fill)| matches!(fill, Fill::Working(_)))
+    }
+
     pub(super) fn has_key(&self) -> bool {
         !self.key_columns.is_empty()
     }
@@ -341,6 +347,18 @@ fn policy(settings: &Settings, table: &paimon::Table) -> Result<NullPolicy, Sink
         ));
     }
     Ok(NullPolicy::new(missing, failure))
+}
+
+/// A forgotten `fetch` would otherwise fill a table of BLOBs with NULLs.
+fn check_fills_a_blob(settings: &Settings, table: &paimon::Table) -> Result<(), SinkError> {
+    match table.schema().fields().iter().find(|field| holds_blobs(field.data_type())) {
+        Some(blob) if settings.columns.is_empty() => Err(SinkError::refused(format!(
+            "the table has the BLOB column `{}`, and the sink fills none; call `BlobSink::fetch` \
+             or `BlobSink::inline`",
+            blob.name()
+        ))),
+        _ => Ok(()),
+    }
 }
 
 fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkError> {

@@ -83,12 +83,13 @@ pub(super) fn for_new_table(
         let field = column::find(input, name)?.1;
         expect_partition_type(&field.clone().with_data_type(storable(field.data_type())))?;
     }
-    if key.is_empty() {
-        schema =
-            schema.option("row-tracking.enabled", "true").option("data-evolution.enabled", "true");
-    } else {
+    if !key.is_empty() {
         key.retain(|name| !partitions.contains(name));
         schema = schema.primary_key(partitions.iter().chain(&key)).option("bucket", "1");
+    } else if !settings.columns.is_empty() {
+        // Readers need row ids to match BLOB files to their rows.
+        schema =
+            schema.option("row-tracking.enabled", "true").option("data-evolution.enabled", "true");
     }
     // Readers disagree on the folder of a DATE partition under the legacy names.
     if !partitions.is_empty() {

@@ -95,11 +95,6 @@ impl Settings {
 
     /// Refuses settings that are wrong whatever the table is.
     pub(super) fn check(&self) -> Result<(), SinkError> {
-        if self.columns.is_empty() {
-            return Err(SinkError::refused(
-                "the sink has no BLOB column; call `fetch` or `inline`",
-            ));
-        }
         if self.staging == Staging::Direct && !self.details.is_empty() {
             return Err(SinkError::refused(
                 "direct staging cannot fill detail columns; drop either",

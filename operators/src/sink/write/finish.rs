@@ -127,10 +127,12 @@ impl Finisher {
                         .push(self.rules.outputs.claim(path.into()).map_err(SinkError::from)?);
                 }
             }
-            if self.plan.has_key() {
-                finished.files.extend(self.add_sidecars(&segment, &mut messages).await?);
-            } else {
-                self.add_blob_files(&segment, &mut messages)?;
+            match (self.plan.is_plain(), self.plan.has_key()) {
+                (true, _) => {}
+                (_, true) => {
+                    finished.files.extend(self.add_sidecars(&segment, &mut messages).await?)
+                }
+                (_, false) => self.add_blob_files(&segment, &mut messages)?,
             }
             finished.messages.extend(messages);
             finished.files.extend(segment.files.into_iter().flatten().map(|file| file.name));
