@@ -24,12 +24,21 @@ mod ingest;
 pub use blobflow_image as image;
 pub use blobflow_operators::*;
 pub use blobflow_runtime as runtime;
+pub use blobflow_timers as timers;
 pub use ingest::{Ingest, IngestError, Summary};
 
 /// The Arrow crates whose batches carry table rows.
 pub mod arrow {
     pub use arrow_array as array;
     pub use arrow_schema as schema;
+
+    /// The kernels that filter, reorder and join batches.
+    pub mod compute {
+        pub use arrow_ord::cmp;
+        pub use arrow_select::concat::concat_batches;
+        pub use arrow_select::filter::{filter, filter_record_batch};
+        pub use arrow_select::take::{take, take_record_batch};
+    }
 }
 
 /// What most pipelines need.
@@ -37,6 +46,7 @@ pub mod prelude {
     pub use crate::arrow::array::RecordBatch;
     pub use crate::fetch::{Fetch, Fetcher, NullPolicy};
     pub use crate::router::Router;
+    pub use crate::rows::Batches as _;
     pub use crate::runtime::{
         Job, JobHandle, Load, Operator, Outcome, Recovery, Saved, Sink, SinkWriter, Snapshot,
         Source, Stream, TaskContext, TaskError, async_trait,
@@ -45,6 +55,7 @@ pub mod prelude {
     pub use crate::source::{Files, Iter};
     pub use crate::storage::Storage;
     pub use crate::table::Table;
+    pub use crate::timers::KeyedTimers as _;
     pub use crate::{Ingest, Summary};
 }
 
@@ -52,9 +63,15 @@ pub mod prelude {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/catalog.md")]
+#[doc = include_str!("../docs/batches.md")]
+#[doc = include_str!("../docs/changing-a-job.md")]
 #[doc = include_str!("../docs/choosing.md")]
+#[doc = include_str!("../docs/fetch-operator.md")]
 #[cfg_attr(feature = "image", doc = include_str!("../docs/images.md"))]
 #[doc = include_str!("../docs/partitions.md")]
+#[doc = include_str!("../docs/side-outputs.md")]
+#[doc = include_str!("../docs/testing.md")]
+#[doc = include_str!("../docs/timers.md")]
 #[doc = include_str!("../docs/transforms.md")]
 #[doc = include_str!("../docs/writing-operators.md")]
 struct Manual;

@@ -25,13 +25,12 @@ pub mod lookup;
 pub mod report;
 pub mod retry;
 pub mod router;
+pub mod rows;
 pub mod sink;
 pub mod source;
 pub mod upkeep;
 
 pub use blobflow_columns::column::ColumnError;
-#[cfg(feature = "testing")]
-pub use blobflow_fetch::testing;
 /// The earlier name of [`retry`].
 pub use retry as mend;
 
@@ -49,6 +48,18 @@ pub mod fetch {
         NullPolicy, Opener, Reason, Rejection, SettingError, StreamError, Transform,
         TransformInput, Transformed,
     };
+}
+
+/// Tests of nodes and pipelines.
+///
+/// A [`Harness`](testing::Harness) runs an operator alone, [`Conformance`](testing::Conformance)
+/// checks a source or a sink, and an [`Origin`](testing::Origin) is a loopback server that
+/// misbehaves. The fetcher's [fail points](testing::FailPoints) are `stage.create`, `stage.write`,
+/// `stage.read`, `stage.close`, `stage.delete` and `source.close`.
+#[cfg(feature = "testing")]
+pub mod testing {
+    pub use blobflow_fetch::testing::*;
+    pub use blobflow_testkit::*;
 }
 
 /// The settings of object stores.

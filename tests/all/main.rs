@@ -1,9 +1,11 @@
 //! Fault injection and end-to-end tests, in one binary because each one is slow to link.
 
+mod batches;
 mod catalog;
 mod choosing;
 mod command;
 mod compact;
+mod conformance;
 mod download;
 mod engines;
 mod export;
@@ -22,6 +24,7 @@ mod lookup_table_source;
 mod new_columns;
 mod partitions;
 mod pipelines;
+mod plain_tables;
 mod pypaimon;
 mod recovery;
 #[allow(deprecated)]

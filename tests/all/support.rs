@@ -109,6 +109,29 @@ pub fn files_in(folder: impl AsRef<Path>) -> Vec<PathBuf> {
     entries.flat_map(|path| if path.is_dir() { files_in(path) } else { vec![path] }).collect()
 }
 
+/// The committed rows of the table `t`, as the `paimon` crate's own reader gives them.
+pub async fn rows_in(warehouse: &Path) -> Vec<Row> {
+    let mut options = paimon::Options::new();
+    options.set("warehouse", warehouse.to_str().unwrap());
+    let catalog = paimon::FileSystemCatalog::new(options).unwrap();
+    let table = match catalog.get_table(&paimon::catalog::Identifier::new("default", "t")).await {
+        Err(paimon::Error::TableNotExist { .. }) => return Vec::new(),
+        table => table.unwrap(),
+    };
+    let reader = table.new_read_builder();
+    let plan = reader.new_scan().plan().await.unwrap();
+    for split in plan.splits() {
+        for file in split.data_files().iter().filter(|it| it.file_name.ends_with(".blob")) {
+            let opened = std::fs::File::open(split.data_file_path(file)).unwrap();
+            let mut blobs = BlobFileReader::open(opened).unwrap();
+            blobs.verify(blobflow::blob::Layout::Scalar).unwrap();
+            assert_eq!(blobs.rows() as i64, file.row_count);
+        }
+    }
+    let batches = reader.new_read().unwrap().to_arrow(plan.splits()).unwrap();
+    batches.try_collect::<Vec<_>>().await.unwrap().iter().flat_map(rows_of).collect()
+}
+
 /// A folder with a warehouse, whose table is `t`.
 pub struct Scratch {
     folder: tempfile::TempDir,
@@ -213,28 +236,9 @@ impl Scratch {
         Path::new(self.table().location()).join(name)
     }
 
-    /// The committed rows, as the `paimon` crate's own reader gives them.
+    /// The committed rows.
     pub async fn rows(&self) -> Vec<Row> {
-        let mut options = paimon::Options::new();
-        options.set("warehouse", self.path("warehouse").to_str().unwrap());
-        let catalog = paimon::FileSystemCatalog::new(options).unwrap();
-        let table = match catalog.get_table(&paimon::catalog::Identifier::new("default", "t")).await
-        {
-            Err(paimon::Error::TableNotExist { .. }) => return Vec::new(),
-            table => table.unwrap(),
-        };
-        let reader = table.new_read_builder();
-        let plan = reader.new_scan().plan().await.unwrap();
-        for split in plan.splits() {
-            for file in split.data_files().iter().filter(|it| it.file_name.ends_with(".blob")) {
-                let opened = std::fs::File::open(split.data_file_path(file)).unwrap();
-                let mut blobs = BlobFileReader::open(opened).unwrap();
-                blobs.verify(blobflow::blob::Layout::Scalar).unwrap();
-                assert_eq!(blobs.rows() as i64, file.row_count);
-            }
-        }
-        let batches = reader.new_read().unwrap().to_arrow(plan.splits()).unwrap();
-        batches.try_collect::<Vec<_>>().await.unwrap().iter().flat_map(rows_of).collect()
+        rows_in(&self.path("warehouse")).await
     }
 
     /// The committed rows in the order of their `id`, which must be unique.

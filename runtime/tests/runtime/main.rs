@@ -2,9 +2,14 @@
 
 mod asynchronous;
 mod barriers;
+mod blocking;
+mod branches;
+mod changes;
+mod conformance;
 mod endings;
 mod failures;
 mod graphs;
+mod harness;
 mod observation;
 mod recovery;
 mod restarts;
@@ -12,3 +17,4 @@ mod spill;
 mod state;
 mod store;
 mod support;
+mod timers;

@@ -1,5 +1,6 @@
 //! A scratch job, nodes that a test can steer, and waits with a deadline.
 
+mod database;
 mod nodes;
 mod table;
 
@@ -15,6 +16,7 @@ use blobflow_runtime::{
 use tempfile::TempDir;
 use tokio::sync::watch;
 
+pub use database::{Database, Flaw};
 pub use nodes::{BATCH, Deal, Numbers, Probe};
 pub use table::Table;
 
