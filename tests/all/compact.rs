@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use blobflow::fetch::FetcherBuilder;
 use blobflow::inspect::Inspector;
 use blobflow::prelude::*;
 use blobflow::source::TableSource;
@@ -25,8 +26,12 @@ pub struct Writer {
 
 impl Writer {
     pub async fn start(scratch: &Scratch, sink: BlobSink) -> Self {
-        let fetcher = scratch.fetcher().retries(0).build().unwrap();
-        let sink = sink.fetcher(fetcher).null_on_missing(true).null_on_fetch_failure(true);
+        Self::with_fetcher(scratch, sink, scratch.fetcher().retries(0)).await
+    }
+
+    pub async fn with_fetcher(scratch: &Scratch, sink: BlobSink, fetcher: FetcherBuilder) -> Self {
+        let sink = sink.fetcher(fetcher.build().unwrap());
+        let sink = sink.null_on_missing(true).null_on_fetch_failure(true);
         let feed = Feed::default();
         Self { job: scratch.start(&feed, sink.fetch("url", "blob"), 1).await, feed, rows: 0 }
     }

@@ -8,9 +8,11 @@ use blobflow::fetch::{ByteRange, ByteStream, FetcherBuilder, Opener, StreamError
 use blobflow::prelude::*;
 use blobflow::retry::Retry;
 use blobflow::runtime::RestartPolicy;
+use blobflow::upkeep::Compact;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
+use crate::compact::{Writer, live};
 use crate::support::{Cell, Feed, Scratch, batch, checkpoint_until, eventually, text, until};
 
 /// The scheme `net:`, which a test can take down, and whose fetches it can let through one by one.
@@ -166,4 +168,83 @@ async fn a_retry_restarts_after_a_commit() {
     scratch.wait(job).await.unwrap();
     assert_eq!(nulls(&scratch).await, 0);
     assert_eq!(scratch.column("blob_error").await, vec![Cell::Null; 4]);
+}
+
+/// Twelve commits of 50 dead links, and a retry of them that reads only a few groups ahead.
+async fn start_retry_of_many_groups(
+    scratch: &Scratch,
+    network: &Network,
+    sink: BlobSink,
+) -> JobHandle {
+    let fetcher = || network.fetcher(scratch).retries(0).max_failure_ratio(1.0);
+    let mut writer = Writer::with_fetcher(scratch, sink, fetcher()).await;
+    for nth in 0..12 {
+        writer.commit(rows(600).slice(nth * 50, 50)).await;
+    }
+    writer.finish(scratch).await;
+    network.passes.forget_permits(usize::MAX);
+    network.is_down.store(false, SeqCst);
+    let retry = Retry::new(scratch.table(), fetcher().concurrency(1).build().unwrap());
+    let job = Job::builder(retry.state_dir()).checkpoint_every(Duration::MAX);
+    retry.start(job.fail_points(scratch.faults.clone()).build()).await.unwrap()
+}
+
+async fn fill_until(job: &JobHandle, network: &Network, filled: u64) {
+    let before = job.metrics().counter("sink.committed.filled").get();
+    network.passes.add_permits((filled - before) as usize);
+    until(job, "sink.written.rows", filled).await;
+    checkpoint_until(job, "sink.committed.filled", filled).await;
+}
+
+/// Each row has its BLOB exactly if it has no error.
+async fn assert_filled(scratch: &Scratch, count: usize) {
+    let rows = scratch.rows_by_id().await;
+    assert!(
+        rows.iter().all(|row| (row["blob"] == Cell::Null) != (row["blob_error"] == Cell::Null))
+    );
+    assert_eq!((rows.len(), nulls(scratch).await), (600, 600 - count));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_retry_goes_on_through_compactions_and_the_loss_of_the_old_files() {
+    let (scratch, network) = (Scratch::new(), Network::down());
+    let job = start_retry_of_many_groups(&scratch, &network, scratch.sink()).await;
+    fill_until(&job, &network, 20).await;
+
+    // This compaction comes after the retry's own check, so the retry's first commit is refused.
+    let compact = std::sync::Mutex::new(Some(scratch.command(&["compact", "--blobs"])));
+    scratch.faults.on("table.before_commit", move || {
+        let command = compact.lock().unwrap().take();
+        command.into_iter().try_for_each(|mut it| it.output().map(drop))
+    });
+    fill_until(&job, &network, 70).await;
+    assert_eq!(live(&scratch, ".parquet").await.len(), 2);
+    assert_filled(&scratch, 70).await;
+
+    Compact::new(scratch.table()).blobs(true).run(|_, _| {}).await.unwrap();
+    let needed: Vec<_> = live(&scratch, "").await.into_iter().map(|it| it.file_name).collect();
+    for file in [scratch.files(".parquet"), scratch.files(".blob")].concat() {
+        if !needed.iter().any(|name| file.ends_with(name)) {
+            std::fs::remove_file(file).unwrap();
+        }
+    }
+    assert!(job.metrics().counter("input.rows").get() < 600, "every group is read already");
+    network.passes.add_permits(530);
+    scratch.wait(job).await.unwrap();
+    assert_filled(&scratch, 600).await;
+    assert_eq!(scratch.files(".parquet").len(), 2, "narrow patches are left");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_retry_of_a_primary_key_table_goes_on_through_a_compaction() {
+    let (scratch, network) = (Scratch::new(), Network::down());
+    let sink = scratch.sink().primary_key(["id"]);
+    let job = start_retry_of_many_groups(&scratch, &network, sink).await;
+    fill_until(&job, &network, 20).await;
+    fill_until(&job, &network, 40).await;
+    let done = Compact::new(scratch.table()).blobs(true).run(|_, _| {}).await.unwrap();
+    assert!(done.files_merged > 12);
+    network.passes.add_permits(560);
+    scratch.wait(job).await.unwrap();
+    assert_filled(&scratch, 600).await;
 }

@@ -12,6 +12,7 @@ use blobflow::lookup::{LookupJoin, Resolver};
 use blobflow::runtime::{FailPoints, Job, Outcome};
 use blobflow::source::TableSource;
 use blobflow::table::Table;
+use blobflow::upkeep::Compact;
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::lookup_support::*;
@@ -254,4 +255,27 @@ async fn a_killed_job_joins_each_row_of_pypaimons_table_once() {
     let warehouse = Warehouse::new();
     warehouse.pypaimon(&["create-append", "write:0:20:a", "write:20:40:a", "write:40:60:a"]);
     check_kill_and_resume(&warehouse).await;
+}
+
+#[tokio::test]
+async fn a_compaction_rebuilds_only_a_cache_of_descriptors_whose_blobs_have_moved() {
+    for (is_keyed, as_descriptor) in [(false, false), (false, true), (true, false), (true, true)] {
+        let warehouse = Warehouse::new();
+        let write = async |ids| match is_keyed {
+            true => warehouse.change("+I", ids, "a").await,
+            false => warehouse.write(ids, "a").await,
+        };
+        write(0..3).await;
+        write(3..6).await;
+        let mut live = start(&warehouse, as_descriptor).await;
+        live.probe_at(2, 0..6).await;
+        for blobs in [false, true] {
+            let compact = Compact::new(warehouse.table.clone()).blobs(blobs);
+            let done = compact.run(|_, _| {}).await.unwrap();
+            assert!(done.files_merged > 0);
+            let rows = live.probe_at(done.snapshot.unwrap().cast_unsigned(), 0..6).await;
+            assert_eq!(sorted([with_bytes(rows, as_descriptor)]), expected(0..6, "a"));
+            assert_eq!(live.counter("builds"), 1 + u64::from(blobs && as_descriptor));
+        }
+    }
 }

@@ -5,6 +5,7 @@ use arrow_array::cast::AsArray;
 use blobflow::lookup::ReadError;
 use blobflow::runtime::{FailPoints, JobError, JobHandle, Outcome, Source, TaskContext};
 use blobflow::source::TableSource;
+use blobflow::upkeep::Compact;
 use futures::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -211,4 +212,19 @@ async fn pypaimons_rewrites_are_reported_or_skipped_when_asked() {
         assert_eq!(to_rows(&follower.through(3).await), wanted);
         assert_eq!(follower.0.metrics().counter("table.skipped_rewrites").get(), 1);
     }
+}
+
+#[tokio::test]
+async fn a_follower_goes_on_through_a_compaction_and_emits_nothing_for_it() {
+    let warehouse = Warehouse::new();
+    warehouse.write(0..3, "a").await;
+    warehouse.write(3..6, "a").await;
+    let mut follower = Follower::start(&warehouse, source(&warehouse)).await;
+    assert_eq!(to_rows(&follower.through(2).await), expected(0..6, "a"));
+    let done = Compact::new(warehouse.table.clone()).blobs(true).run(|_, _| {}).await.unwrap();
+    assert!(done.files_merged > 0);
+    warehouse.write(6..8, "b").await;
+    let latest = done.snapshot.unwrap().cast_unsigned() + 1;
+    assert_eq!(to_rows(&follower.through(latest).await), expected(6..8, "b"));
+    follower.stop().await;
 }

@@ -226,7 +226,7 @@ async fn another_update_of_old_rows_stops_it_and_an_append_does_not() {
         scratch.origin.release();
         match scratch.wait(job).await {
             Err(JobError::Task { cause, .. }) if is_update => {
-                assert!(cause.to_string().contains("changed or compacted"), "{cause}");
+                assert!(cause.to_string().contains("changed old rows"), "{cause}");
                 scratch.run(&["retry"], 0).await;
             }
             ending => assert!(ending.is_ok() && !is_update, "{ending:?}"),

@@ -82,7 +82,7 @@ pub(super) async fn with_few_runs(
     if !scan.has_primary_key()
         || !newest_wins(scan)
         || part.data_files().iter().filter(|file| file.level == 0).count() <= FAN_IN
-        || part.data_deletion_files().is_some_and(|all| all.iter().any(Option::is_some))
+        || parts::has_deletions(&part)
     {
         return Ok((part, None));
     }

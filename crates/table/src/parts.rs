@@ -38,6 +38,11 @@ pub(super) fn whole_buckets(parts: &[DataSplit]) -> paimon::Result<Vec<DataSplit
     by_bucket(parts).map(join).collect()
 }
 
+/// Whether deletion vectors hide rows of `part`. A part that [`beside`] begins would show them.
+pub(super) fn has_deletions(part: &DataSplit) -> bool {
+    part.data_deletion_files().is_some_and(|all| all.iter().any(Option::is_some))
+}
+
 /// The files that hold a part's columns other than BLOBs.
 pub(super) fn plain_files(part: &DataSplit) -> impl Iterator<Item = &DataFileMeta> {
     part.data_files().iter().filter(|file| !is_blob_file(file))
@@ -61,10 +66,11 @@ pub(super) fn holder<'a>(parts: &'a [DataSplit], rows: &Range<i64>) -> Option<&'
 }
 
 /// A part that reads only the rows that `file` held, from the one of `parts` that holds them now.
-/// `parts` are a whole snapshot's, in the order of their plan.
+/// `parts` are a whole snapshot's, in the order of their plan. Gives `None` if deletion vectors
+/// may hide some of the rows.
 pub fn part_with_rows(parts: &[DataSplit], file: &DataFileMeta) -> Option<DataSplit> {
     let rows = row_ids(file)?;
-    let part = holder(parts, &rows)?;
+    let part = holder(parts, &rows).filter(|part| !has_deletions(part))?;
     let only = vec![RowRange::new(rows.start, rows.end - 1)];
     beside(part, part.data_files().to_vec()).with_row_ranges(only).build().ok()
 }

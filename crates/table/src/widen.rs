@@ -12,6 +12,7 @@ use paimon::{CommitMessage, DataSplit};
 
 use super::files::is_blob_file;
 use super::parts::{self, row_ids, row_ids_of_part};
+use super::write::sync_folder;
 use super::{Cursor, ReadError, RowWriter, Scan};
 
 /// Patches that fit a snapshot.
@@ -23,11 +24,11 @@ pub struct Widened {
 }
 
 /// Fits the patches in `messages` to the snapshot `id`. `scan` reads the columns that their Parquet
-/// files hold, and the names of new files start with `prefix`.
+/// files hold, and `tag` goes into the names of new files.
 pub async fn widen_patches(
     scan: &Scan,
     id: i64,
-    prefix: &str,
+    tag: &str,
     mut messages: Vec<CommitMessage>,
 ) -> Result<Widened, ReadError> {
     let parts = scan.plan_whole(id).await?;
@@ -43,10 +44,11 @@ pub async fn widen_patches(
         });
     }
     messages.retain(|message| !message.new_files.is_empty());
+    let prefix = format!("{}{tag}", scan.definition().core_options().data_file_prefix());
     let mut unused = Vec::new();
     for (part, mut patches) in narrow.into_values() {
         patches.sort_by_key(|file| file.first_row_id);
-        let wide = write_wide(scan, part, &patches, prefix).await;
+        let wide = write_wide(scan, part, &patches, &prefix).await;
         messages.extend(wide.map_err(|error| scan.explain("write rows to", error))?);
         unused.extend(patches.iter().flat_map(|file| file.collect_files(part.bucket_path())));
     }
@@ -61,6 +63,9 @@ async fn write_wide(
     prefix: &str,
 ) -> Result<Vec<CommitMessage>, BoxError> {
     const NO_IDS: &str = "a patched file has no row ids";
+    if parts::has_deletions(part) {
+        return Err("deletion vectors hide some of the patched rows".into());
+    }
     let first = row_ids_of_part(part).ok_or(NO_IDS)?.start;
     let mut writer = RowWriter::new(scan.table(), prefix);
     let mut old = Cursor::new(scan, vec![part.clone()], (0, 0));
@@ -77,6 +82,7 @@ async fn write_wide(
     }
     pass(&mut old, usize::MAX, Some(&mut writer)).await?;
     let mut messages = writer.finish().await?;
+    sync_folder(part.bucket_path()).await?;
     for file in messages.iter_mut().flat_map(|message| &mut message.new_files) {
         file.first_row_id = Some(first);
     }

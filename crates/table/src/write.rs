@@ -61,3 +61,12 @@ impl RowWriter {
         !self.table.schema().primary_keys().is_empty()
     }
 }
+
+/// Makes the names of new files in a local folder survive a power cut. Closing a file has synced
+/// its bytes, and a bucket needs nothing more.
+pub(super) async fn sync_folder(folder: &str) -> std::io::Result<()> {
+    if folder.starts_with('/') {
+        tokio::fs::File::open(folder).await?.sync_all().await?;
+    }
+    Ok(())
+}

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
-use blobflow_table::files::file_tag;
-use blobflow_table::{Change, Committer, KeyWriter, MESSAGE_VERSION, SnapshotMark};
+use blobflow_table::files::{self, file_tag};
+use blobflow_table::{Change, Committer, KeyWriter, MESSAGE_VERSION, SnapshotMark, widen_patches};
 use paimon::CommitMessage;
 
 use super::RetryError;
@@ -27,6 +27,8 @@ struct Attempt {
     recovered_epoch: u64,
     /// Up to this snapshot, no other writer has changed existing rows.
     checked: SnapshotMark,
+    /// How many compactions have been seen. They leave the values, but not the groups, as they were.
+    compactions: u64,
     has_committed: bool,
 }
 
@@ -54,10 +56,55 @@ impl Attempt {
             // user.
             let is_ours = snapshot.commit_user() == self.user
                 && snapshot.commit_identifier() > self.recovered_epoch.cast_signed();
-            if !is_ours && !is_harmless(plan, plan.scan.step(&self.checked).await?.1) {
-                return Err(RetryError::Conflict(snapshot.id()).into());
+            if !is_ours {
+                let change = plan.scan.step(&self.checked).await?.1;
+                if !is_harmless(plan, change) {
+                    return Err(RetryError::Conflict(snapshot.id()).into());
+                }
+                self.compactions += u64::from(matches!(change, Change::Reorganised { .. }));
             }
             self.checked = SnapshotMark::from(&snapshot);
+        }
+        Ok(())
+    }
+
+    async fn commit_patches(
+        &mut self,
+        plan: &Plan,
+        epoch: u64,
+        mut patches: Vec<CommitMessage>,
+    ) -> Result<(), TaskError> {
+        let mut unused = Vec::new();
+        self.check_others(plan).await?;
+        loop {
+            let compactions = self.compactions;
+            if let Some(key_writer) = &self.key_writer {
+                key_writer.confirm().await?;
+            } else {
+                if compactions > 0 {
+                    let rewritten = &plan.scan.schema().fields()[..plan.rewritten];
+                    let columns = plan.scan.project(rewritten.iter().map(|it| it.name()))?;
+                    let (id, tag) = (self.checked.id, file_tag(&self.user));
+                    let widened = widen_patches(&columns, id, &tag, patches).await?;
+                    patches = widened.messages;
+                    unused.extend(widened.unused);
+                }
+                // The commit itself checks any snapshot that appears after `checked`.
+                patches.iter_mut().for_each(|it| it.check_from_snapshot = Some(self.checked.id));
+            }
+            self.context.fail_point("table.before_commit")?;
+            let Err(error) = self.committer.commit(&plan.table, epoch, patches.clone(), 0).await
+            else {
+                break;
+            };
+            // A compaction may have come between the check and the commit.
+            if self.check_others(plan).await.is_err() || self.compactions == compactions {
+                return Err(error.into());
+            }
+        }
+        for path in unused {
+            // If this fails, nothing refers to the file, and `blobflow clean` removes it later.
+            let _ = files::delete(&plan.table, &path).await;
         }
         Ok(())
     }
@@ -69,9 +116,18 @@ fn is_harmless(plan: &Plan, change: Change) -> bool {
         Change::Nothing => true,
         // With a primary key, an added row may have replaced one that is being retried.
         Change::Added => !plan.scan.has_primary_key(),
-        // An upsert needs no particular data files, only the packs that its row points to.
-        Change::Reorganised { moved_blobs } => plan.scan.has_primary_key() && !moved_blobs,
+        // An upsert points to the packs of its row's good BLOBs, which expire once those have moved.
+        Change::Reorganised { moved_blobs } => {
+            !(moved_blobs && plan.scan.has_primary_key() && has_several_blobs_a_row(plan))
+        }
         Change::Rewritten(_) => false,
+    }
+}
+
+fn has_several_blobs_a_row(plan: &Plan) -> bool {
+    match plan.scan.blob_columns()[..] {
+        [only] => plan.scan.schema().field(only).data_type().is_nested(),
+        _ => true,
     }
 }
 
@@ -97,6 +153,7 @@ impl Sink for RetrySink {
             user: recovery.commit_user().to_owned(),
             recovered_epoch: recovery.epoch(),
             checked,
+            compactions: 0,
             has_committed: false,
         });
         Ok(())
@@ -116,17 +173,11 @@ impl Sink for RetrySink {
             all.push(CommitMessage::deserialize(MESSAGE_VERSION, bytes)?);
         }
         attempt.check_own().await?;
-        if !all.is_empty() {
-            attempt.check_others(&self.plan).await?;
-            match &attempt.key_writer {
-                Some(key_writer) => key_writer.confirm().await?,
-                // The commit itself checks any snapshot that appears after this check.
-                None => {
-                    all.iter_mut().for_each(|it| it.check_from_snapshot = Some(attempt.checked.id))
-                }
-            }
-            attempt.context.fail_point("table.before_commit")?;
-            attempt.committer.commit(&self.plan.table, epoch, all, 0).await?;
+        if all.is_empty() {
+            // Keep up, or the snapshots could expire unchecked. A conflict shows at the next commit.
+            let _ = attempt.check_others(&self.plan).await;
+        } else {
+            attempt.commit_patches(&self.plan, epoch, all).await?;
             attempt.has_committed = true;
             attempt.context.fail_point("table.after_commit")?;
             attempt.check_own().await?;

@@ -14,11 +14,13 @@ use blobflow_columns::column::ColumnError;
 use blobflow_fetch::Element;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_table::files::is_blob_file;
+use blobflow_table::part_with_rows;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 
 use super::columns::{Plan, Target};
 use super::{RetryError, keyed};
@@ -99,10 +101,11 @@ impl Source for Groups {
         context.counter("bytes_read").set(0);
         (self.ahead, self.sent) = (parts.iter().map(|it| it.0).collect(), VecDeque::new());
         let (plan, context) = (self.plan.clone(), context.clone());
+        let newer = Arc::new(Mutex::new(Vec::new()));
         let read = move |(_, base, part)| match plan.scan.has_primary_key() {
             true => keyed::read_groups(plan.clone(), part, base, context.clone()),
             false => {
-                let group = read_group(plan.clone(), part, base, context.clone());
+                let group = find_group(plan.clone(), part, base, newer.clone(), context.clone());
                 stream::once(group).map_ok(|work| (work, true)).boxed()
             }
         };
@@ -128,17 +131,42 @@ impl Source for Groups {
     }
 }
 
-async fn read_group(
+/// Reads a group. If its files have been compacted and have expired since the run began, it reads
+/// the same rows from a later snapshot, whose parts it keeps in `newer`.
+async fn find_group(
     plan: Arc<Plan>,
     part: DataSplit,
     base: DataFileMeta,
+    newer: Arc<Mutex<Vec<DataSplit>>>,
     context: TaskContext,
+) -> Result<Work, TaskError> {
+    let (mut read, mut newer) =
+        (read_group(&plan, part, &base, &context).await, newer.lock().await);
+    for plans_again in [false, true] {
+        if read.is_ok() {
+            break;
+        }
+        if plans_again {
+            *newer = plan.scan.plan_whole(plan.scan.latest().await?.id).await?;
+        }
+        if let Some(part) = part_with_rows(&newer, &base) {
+            read = read_group(&plan, part, &base, &context).await;
+        }
+    }
+    read
+}
+
+async fn read_group(
+    plan: &Plan,
+    part: DataSplit,
+    base: &DataFileMeta,
+    context: &TaskContext,
 ) -> Result<Work, TaskError> {
     let rewritten: Vec<_> = (0..plan.rewritten).collect();
     let (mut chunks, mut columns) = (plan.scan.read(&part)?, Vec::new());
     let (mut cells, mut count) = (Vec::new(), 0);
     while let Some((rows, _)) = chunks.try_next().await? {
-        let found = cells_in(&plan, &rows, &context)?.into_iter();
+        let found = cells_in(plan, &rows, context)?.into_iter();
         cells.extend(found.map(|cell| Cell { row: count + cell.row, ..cell }));
         count += rows.num_rows();
         columns.push(rows.project(&rewritten)?);
@@ -150,7 +178,7 @@ async fn read_group(
     context.counter("bytes_read").add(base.row_count.cast_unsigned());
     context.counter("rows").add(cells.len() as u64);
     let columns = concat_batches(&plan.scan.schema().project(&rewritten)?.into(), &columns)?;
-    Ok((Arc::new(Group { part, base, columns }), cells))
+    Ok((Arc::new(Group { part, base: base.clone(), columns }), cells))
 }
 
 pub(super) fn cells_in(

@@ -155,7 +155,7 @@ pub enum RetryError {
     )]
     Busy(String),
     /// Another writer changed the rows, so the fetched values may no longer belong to them.
-    #[error("snapshot {0} changed or compacted old rows during the retry; run it again")]
+    #[error("snapshot {0} changed old rows during the retry; run it again")]
     Conflict(i64),
     /// The job's state or settings cannot be used.
     #[error(transparent)]

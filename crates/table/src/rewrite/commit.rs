@@ -10,6 +10,7 @@ use super::{PACK_MOVER, Replacement, Rewriter};
 use crate::commit::Turn;
 use crate::manifests::{self, Delta, FULL};
 use crate::parts::row_ids_of_part;
+use crate::write::sync_folder;
 use crate::{ReadError, snapshots};
 
 const COMMIT_USER: &str = "blobflow-upkeep";
@@ -41,7 +42,7 @@ impl Rewriter {
     ) -> Result<Vec<bool>, BoxError> {
         let table = self.scan.table().clone();
         for replacement in all.iter() {
-            replacement.files.sync().await?;
+            sync_folder(&replacement.files.folder).await?;
         }
         // Slow work happens before the commit lock is taken, so that checkpoints do not wait.
         self.live.catch_up(&table).await?;

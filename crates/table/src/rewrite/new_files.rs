@@ -33,21 +33,9 @@ impl NewFiles {
         path
     }
 
-    /// Makes the files' names survive a power cut. Closing a file has synced its bytes.
-    pub async fn sync(&self) -> std::io::Result<()> {
-        if self.is_local() {
-            tokio::fs::File::open(&self.folder).await?.sync_all().await?;
-        }
-        Ok(())
-    }
-
     /// Deletes the files now. In a bucket, dropping only starts that.
     pub async fn discard(&mut self) {
         delete(self.io.clone(), std::mem::take(&mut self.paths)).await;
-    }
-
-    fn is_local(&self) -> bool {
-        self.folder.starts_with('/')
     }
 }
 
@@ -63,7 +51,7 @@ impl Drop for NewFiles {
         if self.is_kept {
             return;
         }
-        if self.is_local() {
+        if self.folder.starts_with('/') {
             self.paths.iter().for_each(|path| drop(std::fs::remove_file(path)));
         } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(delete(self.io.clone(), std::mem::take(&mut self.paths)));
