@@ -9,6 +9,7 @@ from ._compact import Compaction, compact
 from ._inspect import ColumnStatus, JobStatus, Problem, Status, Verification, status, verify
 from ._local import download, export, ingest, retry
 from ._options import DownloadOptions, ExportOptions, IngestOptions, RetryOptions
+from ._removal import Expiry, Hold, expire
 from ._results import IngestError, Progress, Summary
 from ._rows import Inputs
 
@@ -16,7 +17,9 @@ __all__ = [
     "ColumnStatus",
     "Compaction",
     "DownloadOptions",
+    "Expiry",
     "ExportOptions",
+    "Hold",
     "IngestError",
     "IngestOptions",
     "Inputs",
@@ -30,6 +33,7 @@ __all__ = [
     "Verification",
     "compact",
     "download",
+    "expire",
     "export",
     "ingest",
     "retry",

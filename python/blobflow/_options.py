@@ -162,6 +162,14 @@ class StatusOptions(TableOptions, total=False):
     state_dir: Paths | None
 
 
+class ExpireOptions(TableOptions, total=False):
+    """The flags of `blobflow expire --help`."""
+
+    retain: Time | None
+    keep: int | None
+    dry_run: bool | None
+
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 

@@ -14,7 +14,7 @@ from blobflow._command import _RESERVED, _THREE_WAY, _executable
 PYTHON_ONLY = {"inputs", "progress_bar", "on_progress", "stop"}
 
 
-@pytest.mark.parametrize("command", ["ingest", "download", "retry", "export", "status", "verify"])
+@pytest.mark.parametrize("command", [name for name in blobflow.__all__ if name.islower()])
 def test_each_flag_is_a_keyword(command):
     text = subprocess.check_output([_executable(), command, "--help"], text=True)
     found = re.findall(

@@ -8,6 +8,7 @@ pub struct Recovery {
     pub(crate) context: TaskContext,
     pub(crate) commit_user: String,
     pub(crate) lineage: Option<String>,
+    pub(crate) attempt: u32,
     pub(crate) epoch: u64,
     pub(crate) saved: Saved,
 }
@@ -30,6 +31,12 @@ impl Recovery {
     pub fn is_namesake(&self, commit_user: &str) -> bool {
         let related = self.lineage.as_ref().is_some_and(|start| commit_user.starts_with(start));
         related && commit_user != self.commit_user
+    }
+
+    /// A random id that changes with every run and restart.
+    #[doc(hidden)]
+    pub fn attempt(&self) -> u32 {
+        self.attempt
     }
 
     /// The epoch of the last checkpoint, or 0 for a new job.

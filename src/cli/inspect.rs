@@ -35,7 +35,7 @@ It is safe while jobs run. A file stays unless its job's state shows that nothin
 #[derive(clap::Args)]
 pub(super) struct Flags {
     #[command(flatten)]
-    table: TableFlags,
+    pub table: TableFlags,
     /// Print the report as JSON
     #[arg(long, help_heading = "Output")]
     json: bool,
@@ -46,7 +46,7 @@ pub(super) struct JobFlags {
     #[command(flatten)]
     common: Flags,
     /// Also look for jobs' state here, as given to `ingest`. Repeatable
-    #[arg(long, value_name = "DIR", help_heading = "Table")]
+    #[arg(long, value_name = "DIR|URL", help_heading = "Table")]
     state_dir: Vec<PathBuf>,
 }
 
@@ -68,7 +68,12 @@ impl JobFlags {
 
 impl Flags {
     /// Prints `json` or `text`, as the flags ask, with the table's name.
-    fn report(&self, mut json: serde_json::Value, text: String, to: &Terminal) -> Result<(), Exit> {
+    pub(super) fn report(
+        &self,
+        mut json: serde_json::Value,
+        text: String,
+        to: &Terminal,
+    ) -> Result<(), Exit> {
         let name = self.table.table()?.name();
         json["table"] = name.as_str().into();
         if self.json { to.result(json) } else { to.result(format!("{name}: {text}")) }
@@ -103,7 +108,7 @@ fn job_text(job: &JobStatus) -> String {
         (Phase::Finished, _) => "finished",
         (Phase::Interrupted, _) => "interrupted; run it again to go on",
         (Phase::CommitPending, _) => "ended before its last commit; run it again to go on",
-        _ => "its state is not here; a local --state-dir would show more",
+        _ => "its state is not here; --state-dir would show more",
     };
     let mut progress = Vec::new();
     progress.extend((job.rows > 0).then(|| format!("{} rows committed", job.rows)));

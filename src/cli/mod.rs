@@ -3,12 +3,14 @@
 mod compact;
 mod download;
 mod driver;
+mod expire;
 mod export;
 mod fetch_flags;
 mod image_flags;
 mod ingest;
 mod input_flags;
 mod inspect;
+mod meter;
 mod progress;
 mod prometheus;
 mod report;
@@ -65,6 +67,9 @@ enum Command {
     /// Merge a table's small files
     #[command(after_help = compact::EXAMPLES)]
     Compact(compact::Flags),
+    /// Remove old snapshots, and the files that only they need
+    #[command(after_help = expire::EXAMPLES)]
+    Expire(expire::Flags),
     /// Write a table's BLOBs as plain files, WebDataset shards or Parquet
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Flags>),
@@ -124,6 +129,7 @@ impl Command {
             Self::Verify(flags) => inspect::verify(flags, terminal).await,
             Self::Clean(flags) => inspect::clean(flags, terminal).await,
             Self::Compact(flags) => compact::run(flags, terminal).await,
+            Self::Expire(flags) => expire::run(flags, terminal).await,
             Self::Export(flags) => export::run(*flags, terminal).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -8,6 +8,7 @@ mod compact;
 mod conformance;
 mod download;
 mod engines;
+mod expire;
 mod export;
 mod faults;
 #[cfg(feature = "image")]

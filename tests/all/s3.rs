@@ -8,6 +8,7 @@ mod own_faults;
 mod regions;
 mod retries;
 pub mod store;
+mod upkeep;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -242,9 +243,7 @@ async fn a_table_in_a_bucket_is_mended_counted_verified_and_exported() {
     assert!(run(&folder, &scratch, &["verify"], 0).await.0.contains("rows      2"));
     run(&folder, &scratch, &["export", "out", "--key", "id"], 0).await;
     assert!(std::fs::read(scratch.path("out/1.bin")).unwrap() == Origin::body("1", 9 << 20));
-    assert!(run(&folder, &scratch, &["clean"], 1).await.1.contains("object store"));
-    let elsewhere = ["status", "--state-dir", &folder.url("state")];
-    assert!(run(&folder, &scratch, &elsewhere, 1).await.1.contains("in a bucket"));
+    assert!(run(&folder, &scratch, &["clean"], 0).await.0.contains("removed 0 files"));
     folder.download(&scratch);
     scratch.assert_whole(&objects).await;
     folder.put(&folder.keys(".blob")[0], &scratch.write("object", "damaged"));

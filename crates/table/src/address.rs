@@ -133,6 +133,26 @@ impl Table {
             .map_err(self.fault("write to"))
     }
 
+    /// Writes or replaces a file, so that no reader and no kill sees half of it.
+    pub(super) async fn write_whole(&self, path: &str, bytes: Vec<u8>) -> Result<(), TableError> {
+        let io = self.file_io(None)?;
+        let write = async {
+            if self.object().is_some() {
+                return io.new_output(path)?.write(bytes.into()).await;
+            }
+            let draft = format!("{}/blobflow/{DRAFT}{}", self.location(), uuid::Uuid::new_v4());
+            io.new_output(&draft)?.write(bytes.into()).await?;
+            io.rename(&draft, path).await
+        };
+        write.await.map_err(self.fault("write to"))
+    }
+
+    /// The settings that reach the table's bucket.
+    #[doc(hidden)]
+    pub fn storage(&self) -> Storage {
+        self.home.get().and_then(|home| Some(home.remote.as_ref()?.1.clone())).unwrap_or_default()
+    }
+
     /// Creates a file atomically, unless it exists.
     pub(super) async fn publish(
         &self,

@@ -16,8 +16,8 @@ use paimon::spec::Snapshot;
 use paimon::{CommitMessage, TableCommit};
 
 use super::exclusive::Attempt;
-use super::last_commit::{LastCommit, is_listed};
-use super::snapshots::{earliest, read};
+use super::last_commit::{ExpiredCommit, LastCommit, is_listed};
+use super::snapshots::{earliest, hint, read, span};
 use super::{Table, TableError, manifests};
 
 /// Snapshots that are read at once.
@@ -77,7 +77,8 @@ impl Committer {
         let ahead =
             |snapshot| TableError::AheadOfState { table: address.location().to_owned(), snapshot };
         let related = |user: &str| this.is_own(user) || recovery.is_namesake(user);
-        let last = last_among(table, 1..this.seen + 1, related).await;
+        let first = earliest(table).await.map_err(address.fault("read"))?;
+        let last = last_among(table, first..this.seen + 1, related).await;
         if let Some(last) = last.map_err(address.fault("read"))? {
             if is_ahead(last.commit_user(), last.commit_identifier().cast_unsigned()) {
                 return Err(ahead(last.id()));
@@ -85,6 +86,12 @@ impl Committer {
             this.note(&last);
         }
         let earliest = earliest(table).await.map_err(address.fault("read"))?;
+        for record in ExpiredCommit::of_job(address, &this.user).await? {
+            if is_ahead(&record.user, record.epoch) {
+                return Err(ahead(record.snapshot));
+            }
+            this.note_expired(&record);
+        }
         for record in LastCommit::of_job(address, &this.user).await? {
             // A snapshot that is gone without having expired was rolled back.
             if record.snapshot < earliest && is_ahead(&record.user, record.epoch) {
@@ -190,7 +197,7 @@ impl Committer {
         let address = self.address.clone();
         let _turn = Turn::take(&address).await.map_err(address.fault("lock"))?;
         let known_epoch = self.committed_epoch;
-        self.skip_ahead(table).await.map_err(address.fault("read"))?;
+        self.skip_ahead(table).await?;
         let mut tries = 0;
         loop {
             self.catch_up(table).await.map_err(address.fault("read"))?;
@@ -226,8 +233,15 @@ impl Committer {
                 true => read(table, self.seen + 1).await.ok().flatten(),
                 false => None,
             };
-            let Some(winner) = winner else { return Err(address.fault("commit to")(error)) };
             tries += 1;
+            let Some(winner) = winner else {
+                // The snapshot that this try built on may have expired under it.
+                if earliest(table).await.is_ok_and(|earliest| earliest > self.seen.max(1)) {
+                    self.skip_ahead(table).await?;
+                    continue;
+                }
+                return Err(address.fault("commit to")(error));
+            };
             // The winner may be our own snapshot, if the response to its request was lost.
             if winner.commit_user() != self.user {
                 self.conflicts.add(1);
@@ -239,20 +253,35 @@ impl Committer {
     }
 
     /// Reads the snapshots up to the one that Paimon's `LATEST` hint names, many at once.
-    async fn skip_ahead(&mut self, table: &paimon::Table) -> paimon::Result<()> {
+    async fn skip_ahead(&mut self, table: &paimon::Table) -> Result<(), TableError> {
+        let (address, seen) = (self.address.clone(), self.seen);
+        if self.read_to_latest(table).await.map_err(address.fault("read"))? {
+            let expired = ExpiredCommit::of_job(&address, &self.user).await?;
+            expired.iter().filter(|it| it.snapshot > seen).for_each(|it| self.note_expired(it));
+        }
+        Ok(())
+    }
+
+    /// Returns whether some of the snapshots had expired.
+    async fn read_to_latest(&mut self, table: &paimon::Table) -> paimon::Result<bool> {
         // Read the hint directly: the `paimon` crate lists every snapshot whenever it is one
         // behind.
-        let hint = table.file_io().new_input(&format!("{}/snapshot/LATEST", table.location()))?;
-        let hint =
-            hint.read().await.ok().and_then(|it| str::from_utf8(&it).ok()?.trim().parse().ok());
-        let latest = match hint {
+        let latest = match hint(table, "LATEST").await.ok().flatten() {
             Some(id) if read(table, id).await?.is_some() => id,
-            _ => table.snapshot_manager().get_latest_snapshot_id().await?.unwrap_or(0),
+            _ => span(table).await?.1,
         };
-        let own = last_among(table, self.seen + 1..latest + 1, |user| self.is_own(user)).await?;
+        let (first, ids) = (self.seen + 1, self.seen + 1..latest + 1);
+        let own = last_among(table, ids, |user| self.is_own(user)).await?;
         own.iter().for_each(|snapshot| self.note(snapshot));
         self.seen = self.seen.max(latest);
-        Ok(())
+        Ok(own.is_none() && first <= latest && earliest(table).await? > first)
+    }
+
+    fn note_expired(&mut self, commit: &ExpiredCommit) {
+        if commit.user == self.user && commit.epoch.cast_signed() > self.committed_epoch {
+            self.committed_epoch = commit.epoch.cast_signed();
+            self.snapshot.set(commit.snapshot.cast_unsigned());
+        }
     }
 
     async fn catch_up(&mut self, table: &paimon::Table) -> paimon::Result<()> {

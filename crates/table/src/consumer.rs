@@ -1,7 +1,27 @@
 //! Paimon consumers: a reader records its next snapshot, and expiry keeps that one and all later
 //! ones.
 
+use std::collections::HashSet;
+use std::time::SystemTime;
+
+use super::files::name_of;
+use super::options::parse_time;
 use super::{Table, TableError};
+
+/// Each consumer's id and next snapshot, apart from those idle for `consumer.expiration-time`.
+pub(super) async fn active(table: &paimon::Table) -> paimon::Result<Vec<(String, i64)>> {
+    let mut all = table.consumer_manager().list_all().await?;
+    let limit = table.schema().options().get("consumer.expiration-time");
+    if let Some(limit) = limit.and_then(|text| parse_time(text)) {
+        let mut idle = HashSet::new();
+        for file in table.file_io().list_status(&format!("{}/consumer", table.location())).await? {
+            let age = file.last_modified.and_then(|time| SystemTime::from(time).elapsed().ok());
+            idle.extend((age > Some(limit)).then(|| name_of(&file.path).to_owned()));
+        }
+        all.retain(|(id, _)| !idle.contains(&format!("consumer-{id}")));
+    }
+    Ok(all)
+}
 
 impl Table {
     /// Keeps the snapshots from `next_snapshot` on from expiring, or with `None` lets them go.
@@ -11,19 +31,15 @@ impl Table {
         id: &str,
         next_snapshot: Option<i64>,
     ) -> Result<(), TableError> {
-        let (io, folder) = (self.file_io(None)?, format!("{}/consumer", self.location()));
-        let path = format!("{folder}/consumer-{id}");
-        let write = async {
-            let Some(next) = next_snapshot else { return io.delete_file(&path).await };
-            let json = format!(r#"{{"nextSnapshot":{next}}}"#).into();
-            if self.object().is_some() {
-                return io.new_output(&path)?.write(json).await;
+        let path = format!("{}/consumer/consumer-{id}", self.location());
+        match next_snapshot {
+            Some(next) => {
+                self.write_whole(&path, format!(r#"{{"nextSnapshot":{next}}}"#).into()).await
             }
-            // Write under a temporary name first, so that expiry never reads half a file.
-            let draft = format!("{folder}/{}{id}", super::exclusive::DRAFT);
-            io.new_output(&draft)?.write(json).await?;
-            io.rename(&draft, &path).await
-        };
-        write.await.map_err(self.fault("register a consumer of"))
+            None => {
+                let io = self.file_io(None)?;
+                io.delete_file(&path).await.map_err(self.fault("remove a consumer of"))
+            }
+        }
     }
 }

@@ -209,7 +209,11 @@ impl Service for Exclusive {
         if !is_published_name(to) {
             return self.inner.rename(cx, from, to, op).await;
         }
-        let published = self.publish(from, to).await;
+        let mut published = self.publish(from, to).await;
+        if published.is_ok() && self.publisher.is_none() {
+            let storage = Operator::from_parts(cx.clone(), self.inner.clone());
+            published = super::earliest::check_published(&storage, to).await;
+        }
         if let Err(error) = &published
             && !matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::ConditionNotMatch)
         {

@@ -1,11 +1,16 @@
 //! A table's data files: which job wrote each, and which of them a snapshot refers to.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use blobflow_runtime::BoxError;
-use paimon::io::FileIO;
-use paimon::spec::{DataFileMeta, Manifest, ManifestList};
+use blobflow_runtime::{BoxError, Recovery};
+use futures::{StreamExt, TryStreamExt, stream};
+use paimon::spec::DataFileMeta;
 
+use super::holders::{self, ExpiryWatch};
+use super::needed::{self, Manifests};
+
+/// How many small files are read or deleted at once.
+pub const AT_ONCE: usize = 16;
 /// The prefix of every [`file_tag`].
 const TAG_START: &str = "blobflow-";
 /// The name suffix of a pack: a file that holds the BLOBs of a primary-key table.
@@ -18,6 +23,17 @@ pub const SIDECAR: &str = ".blobref";
 pub fn file_tag(commit_user: &str) -> String {
     let random = commit_user.rsplit('.').next().unwrap_or_default();
     format!("{TAG_START}{random:.12}-")
+}
+
+/// The [`file_tag`] of a sink's job, followed by the id of its current attempt.
+pub fn attempt_tag(recovery: &Recovery) -> String {
+    format!("{}r{:08x}-", file_tag(recovery.commit_user()), recovery.attempt())
+}
+
+/// The attempt that wrote a file, if the name has an [`attempt_tag`].
+pub fn attempt_in(name: &str) -> Option<u32> {
+    let (attempt, _) = name.rsplit_once(tag_in(name)?)?.1.strip_prefix('r')?.split_once('-')?;
+    u32::from_str_radix(attempt, 16).ok()
 }
 
 /// The tag in the name of a data file that blobflow wrote.
@@ -35,9 +51,8 @@ pub fn is_blob_file(file: &DataFileMeta) -> bool {
 
 /// The path and size of each data file that blobflow wrote, committed or not.
 pub async fn written_by_blobflow(table: &paimon::Table) -> Result<BTreeMap<String, u64>, BoxError> {
-    let mut files = list(table.file_io(), table.location()).await?;
-    files.retain(|path, _| is_in_bucket(path) && tag_in(name_of(path)).is_some());
-    Ok(files)
+    let files = DataFolders::list(table).await?.0.into_values().flatten();
+    Ok(files.filter(|(path, _)| is_in_bucket(path) && tag_in(name_of(path)).is_some()).collect())
 }
 
 /// Removes a file. One that is gone is no error.
@@ -54,73 +69,63 @@ fn is_in_bucket(path: &str) -> bool {
     path.rsplit('/').nth(1).is_some_and(|folder| folder.starts_with("bucket-"))
 }
 
-/// A file's name without the table's prefix.
-pub fn own_part(name: &str) -> &str {
-    &name[name.rfind(TAG_START).unwrap_or(0)..]
-}
+/// The path and size of each file in a table's folders of data, indexes and statistics, by name.
+/// Manifests give only names, and names are unique.
+pub(crate) struct DataFolders(HashMap<String, Vec<(String, u64)>>);
 
-/// The size of each file below `root`, apart from jobs' states.
-async fn list(io: &FileIO, root: &str) -> Result<BTreeMap<String, u64>, BoxError> {
-    let (mut files, mut folders) = (BTreeMap::new(), vec![root.to_owned()]);
-    while let Some(folder) = folders.pop() {
-        for entry in io.list_status(&folder).await? {
-            let path = entry.path.trim_end_matches('/').to_owned();
-            if !entry.is_dir {
-                files.insert(path, entry.size);
-            } else if !(folder == root && matches!(name_of(&path), "blobflow" | "manifest")) {
-                folders.push(path);
+impl DataFolders {
+    pub async fn list(table: &paimon::Table) -> Result<Self, BoxError> {
+        const METADATA: [&str; 8] = [
+            "blobflow",
+            "branch",
+            "changelog",
+            "consumer",
+            "manifest",
+            "schema",
+            "snapshot",
+            "tag",
+        ];
+        let (io, mut folders) = (table.file_io(), Vec::new());
+        for entry in io.list_status(table.location()).await? {
+            if entry.is_dir && !METADATA.contains(&name_of(entry.path.trim_end_matches('/'))) {
+                folders.push(entry.path);
             }
         }
+        let list = |folder: String| async move { io.list_status_recursive(&folder).await };
+        let mut listings = stream::iter(folders).map(list).buffer_unordered(AT_ONCE);
+        let mut files = HashMap::<_, Vec<_>>::new();
+        while let Some(listing) = listings.try_next().await? {
+            for file in listing.into_iter().filter(|file| !file.is_dir) {
+                files
+                    .entry(name_of(&file.path).to_owned())
+                    .or_default()
+                    .push((file.path, file.size));
+            }
+        }
+        Ok(Self(files))
     }
-    Ok(files)
+
+    pub fn named(&self, name: &str) -> &[(String, u64)] {
+        self.0.get(name).map_or(&[], Vec::as_slice)
+    }
 }
 
-/// The [`own_part`] of every file that a manifest of any snapshot, tag or branch mentions.
-pub async fn named(table: &paimon::Table) -> Result<HashSet<String>, BoxError> {
-    let (io, root) = (table.file_io(), table.location());
-    let files = list(io, root).await?;
-    let is_snapshot = |path: &&String| {
-        let mut parts = path.rsplit('/');
-        matches!((parts.next(), parts.next()),
-            (Some(name), Some(kind @ ("snapshot" | "tag" | "changelog")))
-                if name.strip_prefix(kind).and_then(|rest| rest.strip_prefix('-'))
-                    .is_some_and(|id| kind == "tag" || id.parse::<u64>().is_ok()))
-    };
-    let mut manifests = HashSet::new();
-    for path in files.keys().filter(is_snapshot) {
-        let snapshot: serde_json::Value =
-            serde_json::from_slice(&io.new_input(path)?.read().await?)?;
-        let lists = ["baseManifestList", "deltaManifestList", "changelogManifestList"]
-            .map(|key| snapshot[key].as_str());
-        if lists[..2].contains(&None) {
-            return Err(format!("{path} names no manifests").into());
-        }
-        for list in lists.into_iter().flatten() {
-            let list = ManifestList::read(io, &present(io, root, list).await?).await?;
-            manifests.extend(list.iter().map(|manifest| manifest.file_name().to_owned()));
+/// The name of every data file and pack that a snapshot, tag or branch needs.
+pub async fn needed(table: &paimon::Table) -> Result<HashSet<String>, BoxError> {
+    let mut watch = ExpiryWatch::start(table).await;
+    loop {
+        match Box::pin(try_needed(table)).await {
+            Err(_) if watch.should_retry().await => {}
+            found => return found,
         }
     }
-    let mut named = HashSet::new();
-    for manifest in manifests {
-        for entry in Manifest::read(io, &present(io, root, &manifest).await?).await? {
-            let names = entry.file().extra_files.iter().chain([&entry.file().file_name]);
-            named.extend(names.map(|name| own_part(name).to_owned()));
-        }
-    }
-    // A primary-key table lists its packs in sidecar files, as plain text between binary length
-    // fields.
-    let sidecars = files.keys().filter(|path| path.ends_with(SIDECAR));
-    let sidecars: Vec<_> = sidecars.filter(|it| named.contains(own_part(name_of(it)))).collect();
-    for path in sidecars {
-        let bytes = io.new_input(path)?.read().await?;
-        let text = String::from_utf8_lossy(&bytes);
-        named.extend(text.split_inclusive(PACK).map(|piece| own_part(piece).to_owned()));
-    }
-    Ok(named)
 }
 
-/// A manifest's path. Fails if the manifest is missing, or its files would seem to be unused.
-async fn present(io: &FileIO, root: &str, name: &str) -> Result<String, BoxError> {
-    let path = format!("{root}/manifest/{name}");
-    if io.exists(&path).await? { Ok(path) } else { Err(format!("{path} is gone").into()) }
+async fn try_needed(table: &paimon::Table) -> Result<HashSet<String>, BoxError> {
+    let mut files = needed::data_files(table, &holders::all(table).await?).await?;
+    if files.0.keys().any(|name| name.ends_with(SIDECAR)) {
+        let folders = DataFolders::list(table).await?;
+        files.add_packs(Manifests { table, must_exist: true }, &folders).await?;
+    }
+    Ok(files.0.into_keys().collect())
 }

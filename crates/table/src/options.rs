@@ -12,6 +12,7 @@ use paimon::io::FileIOBuilder;
 use paimon::spec::{Schema, TableSchema};
 
 use rules::Rule;
+pub(crate) use values::parse_time;
 
 /// Says why a table must not be created with these options.
 pub fn check_new(schema: &Schema) -> Result<(), String> {

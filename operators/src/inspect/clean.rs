@@ -1,15 +1,19 @@
 //! Removes the data files that dead runs wrote and no commit will ever name.
 //!
 //! No lock is needed, because of the order of three steps: list the files, read the jobs' states,
-//! then read the commits. If a listed file's job is dead with no commit pending, the file is either
-//! committed by then or never will be.
+//! then read the commits. If a listed file's run is dead with no commit pending, the file is either
+//! committed by then or never will be. In a bucket a run only seems dead, so it is fenced first.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use blobflow_table::files::{self, file_tag, name_of, own_part, tag_in};
+use blobflow_runtime::JobState;
+use blobflow_storage::OpenUpload;
+use blobflow_table::files::{self, AT_ONCE, attempt_in, file_tag, name_of, tag_in};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use super::{InspectError, Inspector, Phase, expect_local};
+use super::states::States;
+use super::{InspectError, Inspector, Phase};
 
 /// A data file that blobflow wrote, and that no snapshot, tag or branch names.
 #[derive(Clone, Debug, Serialize)]
@@ -17,12 +21,14 @@ use super::{InspectError, Inspector, Phase, expect_local};
 pub struct Leftover {
     /// The file.
     pub path: String,
-    /// Its size.
+    /// Its size. That of an open upload is not known, and given as 0.
     pub bytes: u64,
     /// The job that wrote it, if its state was found.
     pub job: Option<String>,
-    /// What that job is doing.
+    /// What the run that wrote it is doing. A job's earlier runs are `Interrupted`.
     pub phase: Phase,
+    #[serde(skip)]
+    upload: Option<OpenUpload>,
 }
 
 impl Leftover {
@@ -33,41 +39,100 @@ impl Leftover {
 }
 
 impl Inspector {
-    /// Finds the uncommitted files, and changes nothing.
+    /// Finds the uncommitted files and open uploads, and changes nothing.
     pub async fn leftovers(&self) -> Result<Vec<Leftover>, InspectError> {
-        expect_local(&self.table, "clean")?;
-        let (table, fault) = (self.table.open().await?, self.table.fault("read"));
-        let ours = files::written_by_blobflow(&table).await.map_err(&fault)?;
-
-        let mut owners = HashMap::new();
-        for (name, state) in self.states().await? {
-            let Ok(state) = state else { continue };
-            for id in state.ids() {
-                let phase = Phase::of(&state);
-                let owner = owners.entry(file_tag(id)).or_insert((name.clone(), phase));
-                // If a state was copied, believe the copy that may still commit.
-                if matches!(phase, Phase::Running | Phase::CommitPending) {
-                    *owner = (name.clone(), phase);
-                }
-            }
-        }
-
-        let named = files::named(&table).await.map_err(&fault)?;
-        let unnamed = ours.into_iter().filter(|(path, _)| !named.contains(own_part(name_of(path))));
-        let describe = |(path, bytes): (String, u64)| {
-            let (job, phase) =
-                tag_in(name_of(&path)).and_then(|tag| owners.get(tag)).cloned().unzip();
-            Leftover { path, bytes, job, phase: phase.unwrap_or_default() }
-        };
-        Ok(unnamed.map(describe).collect())
+        self.find_leftovers(false).await
     }
 
     /// Deletes the [`Inspector::leftovers`] that are garbage. Returns them all, deleted or kept.
     pub async fn clean(&self) -> Result<Vec<Leftover>, InspectError> {
-        let (leftovers, table) = (self.leftovers().await?, self.table.open().await?);
-        for file in leftovers.iter().filter(|file| file.is_garbage()) {
-            files::delete(&table, &file.path).await.map_err(self.table.fault("clean"))?;
-        }
+        let (leftovers, table) = (self.find_leftovers(true).await?, &self.table.open().await?);
+        let garbage: Vec<_> = leftovers.iter().filter(|file| file.is_garbage()).cloned().collect();
+        let delete = |file: Leftover| async move {
+            match file.upload {
+                Some(upload) => upload.abort().await.map_err(self.table.fault("clean")),
+                None => files::delete(table, &file.path).await.map_err(self.table.fault("clean")),
+            }
+        };
+        stream::iter(garbage).map(delete).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
         Ok(leftovers)
+    }
+
+    async fn find_leftovers(&self, fence: bool) -> Result<Vec<Leftover>, InspectError> {
+        let table = self.table.open().await?;
+        let mut found = self.list_own_files(&table).await?;
+        self.keep_uncommitted(&mut found, &table, &HashSet::new()).await?;
+        let garbage = found.iter().filter(|file| file.is_garbage());
+        let jobs: HashSet<_> = garbage.filter_map(|file| file.job.clone()).collect();
+        if fence && !jobs.is_empty() && self.has_shared_states() {
+            self.keep_uncommitted(&mut found, &table, &jobs).await?;
+            // Any other job has come to seem dead only now, and has no fence.
+            let is_fenced = |file: &Leftover| file.job.as_ref().is_some_and(|it| jobs.contains(it));
+            found.retain(|file| !file.is_garbage() || is_fenced(file));
+        }
+        Ok(found)
+    }
+
+    /// Gives each file its job and phase, and drops those that are committed.
+    async fn keep_uncommitted(
+        &self,
+        found: &mut Vec<Leftover>,
+        table: &paimon::Table,
+        jobs_to_fence: &HashSet<String>,
+    ) -> Result<(), InspectError> {
+        assign_owners(found, &self.states(jobs_to_fence).await?);
+        let needed = files::needed(table).await.map_err(self.table.fault("read"))?;
+        found.retain(|file| file.upload.is_some() || !needed.contains(name_of(&file.path)));
+        Ok(())
+    }
+
+    async fn list_own_files(&self, table: &paimon::Table) -> Result<Vec<Leftover>, InspectError> {
+        let leftover = |path, bytes, upload| Leftover {
+            path,
+            bytes,
+            job: None,
+            phase: Phase::Unknown,
+            upload,
+        };
+        let files = files::written_by_blobflow(table).await.map_err(self.table.fault("read"))?;
+        let mut all: Vec<_> =
+            files.into_iter().map(|(path, size)| leftover(path, size, None)).collect();
+        if let Some(folder) = self.table.object() {
+            for upload in folder.open_uploads().await.map_err(self.table.fault("clean"))? {
+                if tag_in(name_of(&upload.object.key)).is_some() {
+                    all.push(leftover(upload.object.url(), 0, Some(upload)));
+                }
+            }
+        }
+        Ok(all)
+    }
+}
+
+fn assign_owners(files: &mut [Leftover], states: &States) {
+    let mut owners = HashMap::<_, Vec<_>>::new();
+    for (name, state) in states {
+        let Ok(state) = state else { continue };
+        for id in state.ids() {
+            owners.entry(file_tag(id)).or_default().push((name, state));
+        }
+    }
+    for file in files {
+        let name = name_of(&file.path);
+        let states = tag_in(name).and_then(|tag| owners.get(tag)).into_iter().flatten();
+        let phases = states.map(|(job, state)| ((*job).clone(), phase_of_writer(name, state)));
+        // If a state was copied, believe the copy that may still commit.
+        let may_commit = |phase| matches!(phase, Phase::Running | Phase::CommitPending);
+        let (job, phase) = phases.max_by_key(|(_, phase)| may_commit(*phase)).unzip();
+        (file.job, file.phase) = (job, phase.unwrap_or_default());
+    }
+}
+
+/// Once a running job has no commit pending, it never commits a file of an earlier attempt.
+fn phase_of_writer(file_name: &str, state: &JobState) -> Phase {
+    let is_earlier =
+        attempt_in(file_name).zip(state.attempt()).is_some_and(|(its, now)| its != now);
+    match Phase::of(state) {
+        Phase::Running if is_earlier && !state.has_pending_commit() => Phase::Interrupted,
+        phase => phase,
     }
 }

@@ -3,7 +3,6 @@
 mod same_lists;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 
 use blobflow_runtime::JobState;
 use blobflow_table::Scan;
@@ -67,19 +66,7 @@ impl Phase {
     }
 }
 
-/// Each job's folder name and state.
-pub(super) type States = Vec<(String, Result<JobState, blobflow_runtime::StateError>)>;
-
 impl Inspector {
-    /// Reads the jobs' states from the table's folder and `state_dirs`, if those are local.
-    pub(super) async fn states(&self) -> Result<States, InspectError> {
-        let own = Path::new(self.table.location()).join("blobflow");
-        let own = Some(own).filter(|own| own.is_absolute() && own.exists());
-        let roots: Vec<_> = own.into_iter().chain(self.state_dirs.iter().cloned()).collect();
-        let read = tokio::task::spawn_blocking(move || read_states(roots)).await;
-        read.map_err(self.table.fault("read the jobs of"))?
-    }
-
     pub(super) async fn jobs(
         &self,
         scan: &Scan,
@@ -113,7 +100,7 @@ impl Inspector {
             }
         }
         let mut all = Vec::new();
-        for (name, state) in self.states().await? {
+        for (name, state) in self.states(&Default::default()).await? {
             let ids = state.iter().flat_map(|state| state.ids());
             let known =
                 ids.filter_map(|id| jobs.remove(&file_tag(id))).max_by_key(|it| it.snapshot);
@@ -133,7 +120,7 @@ impl Inspector {
 impl Inspector {
     /// The name and the phase of each job whose state can be read.
     pub(crate) async fn phases(&self) -> Result<Vec<(String, Phase)>, InspectError> {
-        let states = self.states().await?.into_iter();
+        let states = self.states(&Default::default()).await?.into_iter();
         Ok(states.filter_map(|(name, state)| Some((name, Phase::of(&state.ok()?)))).collect())
     }
 }
@@ -150,23 +137,4 @@ impl JobStatus {
         self.lists_done = position.map(|position| position.finished_files());
         self.rows_waiting = self.lists_done.and(BlobWriter::saved_rows(&state.saved("sink")));
     }
-}
-
-fn read_states(roots: Vec<PathBuf>) -> Result<States, InspectError> {
-    let mut states = States::new();
-    for root in roots {
-        let fault = |cause| InspectError::StateDir { path: root.clone(), cause };
-        if blobflow_storage::as_url(&root).is_some() {
-            return Err(fault(std::io::Error::other("state in a bucket cannot be inspected")));
-        }
-        let mut folders = vec![root.clone()];
-        for entry in std::fs::read_dir(&root).map_err(fault)? {
-            folders.push(entry.map_err(fault)?.path());
-        }
-        for folder in folders {
-            let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            states.extend(JobState::read(&folder).transpose().map(|state| (name, state)));
-        }
-    }
-    Ok(states)
 }

@@ -3,6 +3,7 @@
 mod clean;
 pub(crate) mod failing_hosts;
 mod jobs;
+mod states;
 mod status;
 mod verify;
 
@@ -42,7 +43,8 @@ impl Inspector {
         Self { table, state_dirs: Vec::new() }
     }
 
-    /// Also looks at the job whose state is in this local folder, or at those in its subfolders.
+    /// Also looks at the job whose state is in this folder or at this URL, or at those in its
+    /// subfolders.
     pub fn state_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.state_dirs.push(folder.into());
         self
@@ -57,7 +59,7 @@ pub enum InspectError {
     #[error(transparent)]
     Read(#[from] ReadError),
     /// A folder of jobs' states cannot be listed.
-    #[error("cannot look for jobs in {path}: {cause}; give the local folder of their state")]
+    #[error("cannot look for jobs in {path}: {cause}; give the folder of their state")]
     #[non_exhaustive]
     StateDir {
         /// The folder.
@@ -71,15 +73,4 @@ impl From<TableError> for InspectError {
     fn from(error: TableError) -> Self {
         Self::Read(error.into())
     }
-}
-
-/// Refuses a table on an object store, for a `step` that needs a local one.
-fn expect_local(table: &Table, step: &str) -> Result<(), ReadError> {
-    if table.location().starts_with('/') {
-        return Ok(());
-    }
-    Err(ReadError::Invalid(format!(
-        "`{step}` works only on a warehouse in a folder, and {} is on an object store",
-        table.location()
-    )))
 }

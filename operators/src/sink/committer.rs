@@ -74,7 +74,7 @@ impl Coordination {
         // reset.
         settings.overlay.iter().for_each(|layers| drop(layers.send_replace(Default::default())));
         destination.committed.send_replace(recovery.epoch());
-        destination.file_tag.send_replace(blobflow_table::files::file_tag(recovery.commit_user()));
+        destination.file_tag.send_replace(blobflow_table::files::attempt_tag(recovery));
         let this = Self {
             destination,
             context,

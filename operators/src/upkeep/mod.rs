@@ -1,3 +1,6 @@
 //! Keeps a table small and quick to read, however long jobs write to it.
 
-pub use blobflow_table::{Compact, Compaction};
+mod expire;
+
+pub use blobflow_table::{Compact, Compaction, Expiry, Hold};
+pub use expire::Expire;

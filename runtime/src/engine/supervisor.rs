@@ -62,9 +62,7 @@ impl Supervisor {
         mut control: Control,
     ) -> Result<Outcome, JobError> {
         let ending = self.attempt_until_ended(first, &mut control).await;
-        if matches!(ending, Ok(Outcome::Finished)) {
-            self.store.note_finish();
-        }
+        self.store.note_end(matches!(ending, Ok(Outcome::Finished))).await;
         // Unlock the job's state first: the handle reports the end as soon as `control` is dropped.
         drop(self);
         ending
@@ -131,7 +129,7 @@ impl Supervisor {
         });
         self.plan.check_removed_nodes(&restored, &self.settings.dropped_nodes)?;
         let Restored { checkpoint, committed } = restored;
-        self.store.note_start(&checkpoint.job_id);
+        let id = self.store.note_start(&checkpoint.job_id)?;
         let (token, stopping) = (self.token.child_token(), self.stopping.clone());
         let attempt = Attempt::new(&self.settings, token, stopping, self.metrics.clone());
         let (events, received) = mpsc::unbounded_channel();
@@ -150,7 +148,7 @@ impl Supervisor {
         let (mut sinks, mut recoveries) = (Vec::new(), Vec::new());
         for committer in &self.plan.committers {
             let scope = TaskScope::new(attempt.clone(), 0, 1);
-            recoveries.push(self.recovery(committer.name(), &scope, &checkpoint)?);
+            recoveries.push(self.recovery(committer.name(), &scope, &checkpoint, id)?);
             sinks.push(CommitTask { committer: committer.clone(), scope });
         }
         let coordinator = Coordinator {
@@ -173,6 +171,7 @@ impl Supervisor {
         sink: &str,
         scope: &Arc<TaskScope>,
         checkpoint: &Checkpoint,
+        attempt: u32,
     ) -> Result<Recovery, JobError> {
         let context = TaskContext::new(sink, scope, &self.io)?;
         scope.label("commit");
@@ -182,6 +181,7 @@ impl Supervisor {
             context,
             commit_user: format!("blobflow.{sink}.{}", checkpoint.job_id),
             lineage,
+            attempt,
             epoch: checkpoint.epoch,
             saved: Saved::new(Arc::new(state.into_iter().collect()), 0, 1),
         })

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::shared::{SharedStore, StateStore};
-use super::{Checkpoint, LocalStore, Restored};
+use super::{Checkpoint, JobState, LocalStore, Restored};
 use crate::StateError;
 
 /// Where a job keeps its checkpoints. Any path converts into one.
@@ -45,6 +45,20 @@ impl StateDir {
             None => self.path.try_exists(),
         };
         found.map_err(StateError::io(&self.path))
+    }
+
+    /// Like [`JobState::read`], for shared state too. There a silent run only seems dead, and
+    /// `fence` makes sure that it never checkpoints again.
+    #[doc(hidden)]
+    pub async fn inspect(&self, fence: bool) -> Result<Option<JobState>, StateError> {
+        let (path, shared) = (self.path.clone(), self.shared.clone());
+        let read = tokio::task::spawn_blocking(move || {
+            let Some(store) = shared else { return JobState::read(path) };
+            let store = SharedStore::new(&path, store, CancellationToken::new());
+            // A live run may prune an object between the listing and the reading.
+            (0..4).fold(store.view(fence), |read, _| read.or_else(|_| store.view(fence)))
+        });
+        read.await.map_err(|cause| StateError::io(&self.path)(cause.into()))?
     }
 }
 

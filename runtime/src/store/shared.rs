@@ -2,13 +2,15 @@
 //!
 //! | Object | Meaning |
 //! |---|---|
-//! | `run-NUMBER-RANDOM` | Empty. The greatest is the live run |
+//! | `run-NUMBER-RANDOM` | The greatest is the live run |
 //! | `checkpoint-NUMBER-RANDOM-EPOCH` | That run's checkpoint. The greatest counts |
 //! | `committed-EPOCH` | Empty. Every sink has committed that epoch |
 //!
 //! A run first writes its `run-` object and then lists the checkpoints. After writing a checkpoint,
 //! it lists again, and fails if a newer run exists. So a checkpoint is committed only if every
 //! newer run is sure to see it.
+
+mod liveness;
 
 use std::fmt::{self, Debug};
 use std::io;
@@ -101,12 +103,13 @@ pub(crate) struct SharedStore {
     run: Mutex<Option<Run>>,
     /// The listing taken after the last checkpoint was written. Only objects in it are pruned.
     seen: Mutex<Contents>,
+    heartbeat: Mutex<Option<liveness::Heartbeat>>,
 }
 
 impl SharedStore {
     pub(super) fn new(dir: &Path, objects: Arc<dyn StateStore>, token: CancellationToken) -> Self {
-        let (run, seen) = Default::default();
-        Self { dir: dir.to_owned(), objects, runtime: Handle::current(), token, run, seen }
+        let ((run, seen, heartbeat), runtime) = (Default::default(), Handle::current());
+        Self { dir: dir.to_owned(), objects, runtime, token, run, seen, heartbeat }
     }
 
     /// Takes over the job and loads its last checkpoint. Each restart counts as a new run, because
@@ -114,8 +117,11 @@ impl SharedStore {
     pub(super) fn load(&self) -> Result<Option<Restored>, StateError> {
         let last = self.look()?.runs.into_iter().max().unwrap_or_default();
         let random = uuid::Uuid::new_v4().as_u64_pair().1;
-        let run = Run { number: last.number.saturating_add(1), random };
-        self.wait(self.objects.put(&format!("{RUN}{run}"), Vec::new()))?;
+        self.take_over(Run { number: last.number.saturating_add(1), random }, Vec::new())
+    }
+
+    fn take_over(&self, run: Run, sign: Vec<u8>) -> Result<Option<Restored>, StateError> {
+        self.wait(self.objects.put(&format!("{RUN}{run}"), sign))?;
         *lock(&self.run) = Some(run);
 
         let contents = self.look()?;

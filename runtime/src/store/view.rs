@@ -4,9 +4,10 @@
 //! | File | Meaning |
 //! |---|---|
 //! | `run-ID` | Empty. A run had this id, which a checkpoint may never have recorded |
+//! | `attempt` | The id of the latest attempt |
 //! | `finished` | Empty. The last run reached the end of its input |
 //!
-//! Recovery uses neither file, so losing one only makes a status report less complete.
+//! Recovery uses none of them, so losing one only makes a status report less complete.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
@@ -18,6 +19,7 @@ use crate::{Saved, StateError};
 
 const RUN: &str = "run-";
 const FINISHED: &str = "finished";
+const ATTEMPT: &str = "attempt";
 
 /// Takes the job's lock, with a few retries. [`JobState::read`] holds the lock for an instant, and
 /// must not be mistaken for a live run.
@@ -32,15 +34,25 @@ pub(super) fn lock_past_viewers(lock: &File) -> Result<(), TryLockError> {
 }
 
 impl Store {
-    pub(crate) fn note_start(&self, job_id: &str) {
-        let Self::Local(store) = self else { return };
+    /// Returns the new attempt's id.
+    pub(crate) fn note_start(&self, job_id: &str) -> Result<u32, StateError> {
+        let store = match self {
+            Self::Local(store) => store,
+            Self::Shared(store) => return Ok(store.note_start(job_id)),
+        };
         let _ = fs::remove_file(store.dir.join(FINISHED));
         let _ = File::create(store.dir.join(format!("{RUN}{job_id}")));
+        let attempt = uuid::Uuid::new_v4().as_fields().0;
+        fs::write(store.dir.join(ATTEMPT), attempt.to_le_bytes()).map_err(store.fault())?;
+        Ok(attempt)
     }
 
-    pub(crate) fn note_finish(&self) {
-        let Self::Local(store) = self else { return };
-        let _ = File::create(store.dir.join(FINISHED));
+    pub(crate) async fn note_end(&self, is_finished: bool) {
+        match self {
+            Self::Local(store) if is_finished => drop(File::create(store.dir.join(FINISHED))),
+            Self::Local(_) => {}
+            Self::Shared(store) => store.note_end(is_finished).await,
+        }
     }
 }
 
@@ -59,6 +71,7 @@ pub struct JobState {
     is_live: bool,
     is_finished: bool,
     ids: Vec<String>,
+    attempt: Option<u32>,
     restored: Option<Restored>,
 }
 
@@ -79,6 +92,7 @@ impl JobState {
             let name = entry.map_err(&fault)?.file_name();
             ids.extend(name.to_str().and_then(|it| it.strip_prefix(RUN)).map(str::to_owned));
         }
+        let attempt = fs::read(dir.join(ATTEMPT)).ok().and_then(|bytes| bytes.try_into().ok());
         let is_live = match lock.try_lock_shared() {
             Ok(()) => lock.unlock().map(|()| false).map_err(&fault)?,
             Err(TryLockError::WouldBlock) => true,
@@ -87,10 +101,27 @@ impl JobState {
         let store = LocalStore { dir: dir.to_owned(), lock };
         // A live run may prune a checkpoint between the listing and the reading.
         let restored = (0..8).fold(store.load(), |read, _| read.or_else(|_| store.load()))?;
+        let (is_finished, attempt) = (dir.join(FINISHED).exists(), attempt.map(u32::from_le_bytes));
+        Ok(Some(Self::new(is_live, is_finished, ids, attempt, restored)))
+    }
+
+    pub(super) fn new(
+        is_live: bool,
+        is_finished: bool,
+        mut ids: Vec<String>,
+        attempt: Option<u32>,
+        restored: Option<Restored>,
+    ) -> Self {
         ids.extend(restored.as_ref().map(|it| it.checkpoint.job_id.clone()));
         ids.sort();
         ids.dedup();
-        Ok(Some(Self { is_live, is_finished: dir.join(FINISHED).exists(), ids, restored }))
+        Self { is_live, is_finished, ids, attempt, restored }
+    }
+
+    /// The id of the latest [attempt](crate::Recovery::attempt), if it is known.
+    #[doc(hidden)]
+    pub fn attempt(&self) -> Option<u32> {
+        self.attempt
     }
 
     /// Whether a run holds the state now.

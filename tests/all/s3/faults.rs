@@ -20,7 +20,7 @@ fn line(head: &str) -> &str {
     head.lines().next().unwrap_or_default()
 }
 
-fn sends_part_2(head: &str) -> bool {
+pub fn sends_part_2(head: &str) -> bool {
     line(head).contains("partNumber=2")
 }
 
@@ -28,7 +28,7 @@ fn completes_upload(head: &str) -> bool {
     head.starts_with("POST") && line(head).contains("uploadId=")
 }
 
-fn saves_checkpoint(head: &str) -> bool {
+pub fn saves_checkpoint(head: &str) -> bool {
     head.starts_with("PUT") && line(head).contains("/checkpoint-")
 }
 
@@ -36,12 +36,12 @@ fn writes_manifest(head: &str) -> bool {
     head.starts_with("PUT") && line(head).contains("/manifest/")
 }
 
-fn publishes_snapshot(head: &str) -> bool {
+pub fn publishes_snapshot(head: &str) -> bool {
     head.starts_with("PUT") && line(head).contains("/snapshot/snapshot-")
 }
 
 /// A relay that holds the first request for which `moment` is true. It says so, and then waits.
-fn hold_at(
+pub fn hold_at(
     folder: &Folder,
     moment: impl Fn(&str) -> bool + Send + Sync + 'static,
 ) -> (String, impl Fn(), impl Fn()) {

@@ -3,6 +3,8 @@
 //!
 //! The `paimon` crate takes most values that it cannot parse for the default, where Java throws.
 
+use std::time::Duration;
+
 use paimon::spec::TableSchema;
 
 use super::rules::is_among;
@@ -52,9 +54,16 @@ const KINDS: &[(Kind, &str)] = &[
 ];
 
 const SIZE_UNITS: &str = "b bytes k kb kibibytes m mb mebibytes g gb gibibytes t tb tebibytes";
-const TIME_UNITS: &str = "d day days h hour hours m min minute minutes s sec secs second seconds
-    ms milli millis millisecond milliseconds µs micro micros microsecond microseconds
-    ns nano nanos nanosecond nanoseconds";
+/// Each unit's names, and its length in nanoseconds. A bare number is milliseconds.
+const TIME_UNITS: [(&str, u64); 7] = [
+    ("d day days", 86_400_000_000_000),
+    ("h hour hours", 3_600_000_000_000),
+    ("m min minute minutes", 60_000_000_000),
+    ("s sec secs second seconds", 1_000_000_000),
+    ("ms milli millis millisecond milliseconds", 1_000_000),
+    ("µs micro micros microsecond microseconds", 1000),
+    ("ns nano nanos nanosecond nanoseconds", 1),
+];
 
 /// An option whose value is not of its kind.
 pub(super) fn problem(table: &TableSchema) -> Option<String> {
@@ -73,7 +82,7 @@ impl Kind {
             Self::Flag => is_among(value, "true false"),
             Self::Positive => value.trim().parse::<i32>().is_ok_and(|number| number > 0),
             Self::Size => is_amount(value, SIZE_UNITS),
-            Self::Time => is_amount(value, TIME_UNITS),
+            Self::Time => parse_time(value).is_some(),
             Self::Statistics => {
                 let mode = value.to_ascii_lowercase();
                 let length = mode.strip_prefix("truncate(").and_then(|it| it.strip_suffix(')'));
@@ -98,8 +107,19 @@ impl Kind {
 
 /// A whole number, alone or with one of `units`.
 fn is_amount(value: &str, units: &str) -> bool {
+    split_amount(value).is_some_and(|(_, unit)| unit.is_empty() || is_among(unit, units))
+}
+
+/// A time as Paimon writes it, such as `90 min`.
+pub(crate) fn parse_time(value: &str) -> Option<Duration> {
+    let (number, unit) = split_amount(value)?;
+    let unit = if unit.is_empty() { "ms" } else { unit };
+    let (_, nanos) = TIME_UNITS.iter().find(|(names, _)| is_among(unit, names))?;
+    Some(Duration::from_nanos(number.cast_unsigned().saturating_mul(*nanos)))
+}
+
+fn split_amount(value: &str) -> Option<(i64, &str)> {
     let value = value.trim();
     let unit = value.trim_start_matches(|letter: char| letter.is_ascii_digit());
-    let number = &value[..value.len() - unit.len()];
-    number.parse::<i64>().is_ok() && (unit.is_empty() || is_among(unit.trim(), units))
+    Some((value[..value.len() - unit.len()].parse().ok()?, unit.trim()))
 }

@@ -1,0 +1,49 @@
+//! The `EARLIEST` hint, which keeps a commit from taking the id of an expired snapshot.
+//!
+//! A writer that stalls can find its next id free again, and no reader would ever see a snapshot
+//! that it published there. So expiry raises the hint before it deletes a snapshot, and a writer
+//! reads the hint after it has published one.
+
+use blobflow_runtime::BoxError;
+use opendal::{Error, ErrorKind, Operator};
+
+use super::commit::Turn;
+use super::{Table, snapshots};
+
+impl Table {
+    /// Makes `id` the earliest snapshot, unless a later one is already.
+    pub(super) async fn raise_earliest(
+        &self,
+        table: &paimon::Table,
+        id: i64,
+    ) -> Result<(), BoxError> {
+        let _turn = Turn::take(self).await?;
+        if snapshots::earliest(table).await? < id {
+            let path = format!("{}/snapshot/EARLIEST", self.location());
+            self.write_whole(&path, id.to_string().into()).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Deletes the snapshot that was just published at `path` and fails, if its id has expired. It may
+/// have expired before or after it was published, so the commit's outcome is unknown.
+pub(super) async fn check_published(storage: &Operator, path: &str) -> opendal::Result<()> {
+    let id_of = |name: &str| name.strip_prefix("snapshot-")?.parse::<i64>().ok();
+    let Some((folder, name)) = path.rsplit_once('/') else { return Ok(()) };
+    let Some(id) = id_of(name) else { return Ok(()) };
+    let hint = match storage.read(&format!("{folder}/EARLIEST")).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        hint => snapshots::parse_hint(&hint?.to_bytes()),
+    };
+    if hint <= Some(id) {
+        return Ok(());
+    }
+    // After a rollback the hint may be wrong.
+    let files = storage.list(&format!("{folder}/")).await?;
+    if !files.iter().any(|file| id_of(file.name()) >= hint) {
+        return Ok(());
+    }
+    storage.delete(path).await?;
+    Err(Error::new(ErrorKind::AlreadyExists, "the snapshot's id has expired"))
+}

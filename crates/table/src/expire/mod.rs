@@ -1,0 +1,150 @@
+//! Removes old snapshots, and then the files that only they need.
+//!
+//! The order makes a kill harmless, and keeps every snapshot whole for as long as it exists:
+//!
+//! 1. Record each job's last epoch among the snapshots, and the snapshots themselves in a journal.
+//! 2. Move `EARLIEST` past them, and delete them.
+//! 3. Delete the files that the journals lead to and that nothing else needs.
+//! 4. Delete the journals.
+
+mod garbage;
+mod journal;
+mod retention;
+
+use std::collections::HashMap;
+
+use blobflow_runtime::BoxError;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+
+use self::garbage::Garbage;
+pub use self::retention::SnapshotRetention;
+use super::files::AT_ONCE;
+use super::holders::{ExpiryWatch, Hold};
+use super::last_commit::ExpiredCommit;
+use super::needed::Roots;
+use super::{Table, TableError, consumer, snapshots};
+
+/// What an expiry removed, or in a dry run would remove.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Expiry {
+    /// The number of snapshots.
+    pub snapshots: u64,
+    /// The number of data files and manifests that only those needed.
+    pub files: u64,
+    /// Their size.
+    pub bytes: u64,
+    /// The oldest snapshot that remains, if the table has any.
+    pub earliest: Option<i64>,
+    /// The consumers for which more snapshots remain than the retention asks for.
+    pub held_by: Vec<Hold>,
+}
+
+/// Takes the number of files removed so far, and their total.
+type Progress<'a> = &'a (dyn Fn(u64, u64) + Send + Sync);
+
+impl Table {
+    /// Expires the snapshots that `retention` lets go, and finishes any expiry that was cut short.
+    #[doc(hidden)]
+    pub async fn expire(
+        &self,
+        retention: &SnapshotRetention,
+        dry_run: bool,
+        progress: Progress<'_>,
+    ) -> Result<Expiry, TableError> {
+        let table = self.open().await?;
+        let work = Box::pin(expire(self, &table, retention, dry_run, progress));
+        work.await.map_err(self.fault("expire snapshots of"))
+    }
+}
+
+async fn expire(
+    address: &Table,
+    table: &paimon::Table,
+    retention: &SnapshotRetention,
+    dry_run: bool,
+    progress: Progress<'_>,
+) -> Result<Expiry, BoxError> {
+    let Due { snapshots: due, commits, end, held_by } = Due::find(table, retention).await?;
+    let mut expiry = Expiry { snapshots: due.len() as u64, held_by, ..Expiry::default() };
+    expiry.earliest = Some(end).filter(|id| *id > 0);
+    if !dry_run && !due.is_empty() {
+        let record = |commit: ExpiredCommit| async move { commit.write(address).await };
+        stream::iter(commits).map(record).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        journal::add_expired(address, &due).await?;
+        address.raise_earliest(table, end).await?;
+    }
+    if end == 0 || due.is_empty() && journal::names(address).await?.is_empty() {
+        return Ok(expiry);
+    }
+    if !dry_run {
+        delete_snapshots(table).await?;
+    }
+    let mut watch = ExpiryWatch::start(table).await;
+    let garbage = loop {
+        match Garbage::find(address, table, end, if dry_run { &due } else { &[] }).await {
+            Err(_) if watch.should_retry().await => {}
+            found => break found?,
+        }
+    };
+    (expiry.files, expiry.bytes) = garbage.amount();
+    if !dry_run {
+        garbage.delete(address, table, progress).await?;
+    }
+    Ok(expiry)
+}
+
+/// The snapshots to expire.
+struct Due {
+    snapshots: Vec<Roots>,
+    /// Each job's last commit among them.
+    commits: Vec<ExpiredCommit>,
+    /// The first snapshot to keep, or 0 in an empty table.
+    end: i64,
+    held_by: Vec<Hold>,
+}
+
+impl Due {
+    async fn find(table: &paimon::Table, retention: &SnapshotRetention) -> Result<Self, BoxError> {
+        let (earliest, latest) = snapshots::span(table).await?;
+        let limits = retention.limits(table.schema().options(), latest)?;
+        let consumers = consumer::active(table).await?;
+        let (mut due, mut commits, mut held_by) = (Vec::new(), HashMap::new(), Vec::new());
+        let ids = earliest..=limits.first_kept.max(earliest);
+        let mut found = stream::iter(ids).map(|id| snapshots::read(table, id)).buffered(AT_ONCE);
+        let mut oldest: Option<paimon::spec::Snapshot> = None;
+        while let Some(next) = found.try_next().await? {
+            // A missing snapshot was taken by another expiry.
+            let Some(next) = next else { continue };
+            if let Some(snapshot) = &oldest {
+                if !limits.lets_go(snapshot, &next) {
+                    break;
+                }
+                let readers = consumers.iter().filter(|(_, position)| *position <= snapshot.id());
+                held_by.extend(readers.map(|(id, _)| Hold::Consumer(id.clone())));
+                if !held_by.is_empty() {
+                    break;
+                }
+                due.push(Roots::from(snapshot));
+                commits.extend(ExpiredCommit::of(snapshot).map(|it| (it.user.clone(), it)));
+            }
+            oldest = Some(next);
+        }
+        let end = oldest.map_or(earliest, |snapshot| snapshot.id());
+        Ok(Self { snapshots: due, commits: commits.into_values().collect(), end, held_by })
+    }
+}
+
+/// Deletes every snapshot before the one that `EARLIEST` names.
+async fn delete_snapshots(table: &paimon::Table) -> paimon::Result<()> {
+    let (manager, earliest) = (&table.snapshot_manager(), snapshots::earliest(table).await?);
+    // Readers trust `LATEST` if the snapshot after the one that it names is missing.
+    if snapshots::hint(table, "LATEST").await? < Some(earliest) {
+        manager.write_latest_hint(earliest).await?;
+    }
+    let mut ids = manager.list_all_ids().await?;
+    ids.retain(|id| *id < earliest);
+    let deletions = stream::iter(ids).map(|id| manager.delete_snapshot(id));
+    deletions.buffered(AT_ONCE).try_collect().await
+}

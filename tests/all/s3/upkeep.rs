@@ -1,0 +1,116 @@
+//! `status`, `clean` and `expire` in a bucket.
+
+use blobflow::prelude::*;
+use blobflow::testing::Behaviour::{Held, Ok as Good};
+use serde_json::{Value, json};
+
+use super::faults::{hold_at, publishes_snapshot, saves_checkpoint, sends_part_2};
+use super::store::Folder;
+use super::{INGEST, run};
+use crate::expire::expire_all;
+use crate::support::{Scratch, finish, in_time};
+
+async fn report(folder: &Folder, scratch: &Scratch, arguments: &[&str]) -> Value {
+    let (json, _) = run(folder, scratch, &[arguments, &["--json"]].concat(), 0).await;
+    serde_json::from_str(&json).unwrap()
+}
+
+async fn phase(folder: &Folder, scratch: &Scratch, more: &[&str]) -> Value {
+    report(folder, scratch, &[&["status"], more].concat()).await["jobs"][0]["phase"].take()
+}
+
+/// Sets what the last run has said of itself. A time long ago makes it seem dead.
+fn set_heartbeat(folder: &Folder, scratch: &Scratch, text: &str) {
+    folder.put(&folder.keys("/run-").pop().unwrap(), &scratch.write("object", text));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn clean_aborts_a_killed_runs_upload_once_the_run_is_silent() {
+    let (scratch, folder, objects) = (Scratch::new(), Folder::new(), [(Good, 20 << 20)]);
+    scratch.url_list(&objects);
+    let (endpoint, arrived, _release) = hold_at(&folder, sends_part_2);
+    let mut ingest = folder.command(&scratch, &INGEST);
+    let mut child = ingest.env("AWS_ENDPOINT_URL", endpoint).spawn().unwrap();
+    arrived();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    let kept = report(&folder, &scratch, &["clean"]).await;
+    assert_eq!((&kept["removed"], &kept["kept"][0]["phase"]), (&json!([]), &json!("running")));
+
+    // An earlier release leaves the object empty.
+    set_heartbeat(&folder, &scratch, "");
+    assert_eq!(report(&folder, &scratch, &["clean"]).await["kept"][0]["phase"], "unknown");
+    set_heartbeat(&folder, &scratch, "1700000000");
+    assert_eq!(phase(&folder, &scratch, &[]).await, "interrupted");
+    let (all, uploads) = (folder.keys(""), folder.open_uploads());
+    let planned = report(&folder, &scratch, &["clean", "--dry-run"]).await;
+    assert_eq!(planned["removed"][0]["path"], folder.url(&uploads[0]));
+    assert_eq!((folder.keys(""), folder.open_uploads()), (all, uploads));
+    assert_eq!(report(&folder, &scratch, &["clean"]).await["removed"], planned["removed"]);
+    assert!(folder.open_uploads().is_empty());
+
+    run(&folder, &scratch, &INGEST, 0).await;
+    assert_eq!(phase(&folder, &scratch, &[]).await, "finished");
+    folder.download(&scratch);
+    scratch.assert_whole(&objects).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_run_that_only_seemed_dead_never_commits_the_files_that_clean_took() {
+    let (scratch, folder, objects) = (Scratch::new(), Folder::new(), [(Good, 5000); 3]);
+    scratch.url_list(&objects);
+    let state = ["--state-dir", &folder.url("jobs")];
+    let (endpoint, arrived, release) = hold_at(&folder, saves_checkpoint);
+    let mut ingest = folder.command(&scratch, &INGEST);
+    let child = ingest.args(state).env("AWS_ENDPOINT_URL", endpoint).spawn().unwrap();
+    arrived();
+    assert_eq!(phase(&folder, &scratch, &state).await, "running");
+    set_heartbeat(&folder, &scratch, "1700000000");
+    run(&folder, &scratch, &[&["clean"], &state[..]].concat(), 0).await;
+    assert!(folder.keys("/bucket-").is_empty());
+    release();
+    finish(child, 1).await;
+    run(&folder, &scratch, &[&INGEST[..], &state].concat(), 0).await;
+    folder.download(&scratch);
+    scratch.assert_whole(&objects).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_stalled_commit_does_not_take_the_id_of_an_expired_snapshot() {
+    let (scratch, folder) = (Scratch::new(), Folder::new());
+    let list = |id: usize| {
+        let url = scratch.origin.url(Good, 10, &id.to_string());
+        scratch.write(&format!("{id}.csv"), format!("id,url\n{id},{url}\n"));
+        folder.command(&scratch, &["ingest", &format!("{id}.csv")])
+    };
+    finish(list(0).spawn().unwrap(), 0).await;
+    let (endpoint, arrived, release) = hold_at(&folder, publishes_snapshot);
+    let stalled = list(1).env("AWS_ENDPOINT_URL", endpoint).spawn().unwrap();
+    arrived();
+    for id in [2, 3] {
+        finish(list(id).spawn().unwrap(), 0).await;
+    }
+    let table = Table::new(folder.url("warehouse"), "t").unwrap();
+    assert_eq!(expire_all(table).await.earliest, Some(3));
+    release();
+    finish(stalled, 0).await;
+    assert_eq!(folder.keys("/snapshot-").len(), 2);
+    folder.download(&scratch);
+    scratch.assert_whole(&[(Good, 10); 4]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_stopped_run_says_so_at_once() {
+    let (scratch, folder) = (Scratch::new(), Folder::new());
+    scratch.url_list(&[(Held, 9000)]);
+    let child = folder.command(&scratch, &INGEST).spawn().unwrap();
+    in_time(scratch.origin.stalled()).await;
+    let pid = rustix::process::Pid::from_child(&child);
+    rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
+    finish(child, 143).await;
+    assert_eq!(phase(&folder, &scratch, &[]).await, "interrupted");
+}
