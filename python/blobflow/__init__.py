@@ -9,7 +9,7 @@ from ._compact import Compaction, compact
 from ._inspect import ColumnStatus, JobStatus, Problem, Status, Verification, status, verify
 from ._local import download, export, ingest, retry
 from ._options import DownloadOptions, ExportOptions, IngestOptions, RetryOptions
-from ._removal import Expiry, Hold, expire
+from ._removal import Erasure, Expiry, Hold, Purge, erase, expire
 from ._results import IngestError, Progress, Summary
 from ._rows import Inputs
 
@@ -17,6 +17,7 @@ __all__ = [
     "ColumnStatus",
     "Compaction",
     "DownloadOptions",
+    "Erasure",
     "Expiry",
     "ExportOptions",
     "Hold",
@@ -27,12 +28,14 @@ __all__ = [
     "Option",
     "Problem",
     "Progress",
+    "Purge",
     "RetryOptions",
     "Status",
     "Summary",
     "Verification",
     "compact",
     "download",
+    "erase",
     "expire",
     "export",
     "ingest",

@@ -102,7 +102,7 @@ def _record(kind: type[Record], values: Mapping[str, Any]) -> Record:
     return kind(**{field.name: values[field.name] for field in fields(kind)})
 
 
-def _ask(command: Command) -> Any:
+def _ask(command: Command, *, allow_failure: bool = True) -> Any:
     """The command's JSON result. `verify` gives one even when it exits with an error."""
     ended = subprocess.run(
         command.argv(),
@@ -112,6 +112,6 @@ def _ask(command: Command) -> Any:
         errors="replace",
     )
     complaint = [line for line in ended.stderr.splitlines(keepends=True) if not forward_log(line)]
-    if not ended.stdout.endswith("\n"):
+    if not ended.stdout.endswith("\n") or (ended.returncode and not allow_failure):
         raise IngestError(error_message(complaint, ended.returncode))
     return json.loads(ended.stdout)

@@ -170,6 +170,14 @@ class ExpireOptions(TableOptions, total=False):
     dry_run: bool | None
 
 
+class EraseOptions(TableOptions, total=False):
+    """The flags of `blobflow erase --help`."""
+
+    purge: bool | None
+    state_dir: Paths | None
+    dry_run: bool | None
+
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 

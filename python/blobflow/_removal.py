@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from ._command import Command, Path
 from ._inspect import _ask, _record
-from ._options import ExpireOptions, with_keywords
+from ._options import EraseOptions, ExpireOptions, with_keywords
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,9 +38,62 @@ class Expiry:
     """The consumers for which more snapshots remain."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Purge:
+    """The history and the dead runs' files that an erasure removed."""
+
+    snapshots: int
+    files: int
+    bytes: int
+    held_by: Sequence[Hold]
+    """What would keep the erased bytes. Outside a dry run, any of these is an error."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Erasure:
+    """What `erase` did, or in a dry run would do."""
+
+    rows: int
+    """The rows that match."""
+    erased: int
+    """Those of them that were not erased before."""
+    bytes: int
+    unmatched: int
+    """The values that match no row."""
+    purge: Purge | None
+
+
 @with_keywords(ExpireOptions)
 def expire(*, warehouse: Path, table: str, **options: Unpack[ExpireOptions]) -> Expiry:
     """Removes the old snapshots of `table`, and the files that only they need."""
     found = _ask(Command.of("expire", [], {"warehouse": warehouse, "table": table, **options}))
     found["held_by"] = [_record(Hold, hold) for hold in found["held_by"]]
     return _record(Expiry, found)
+
+
+@with_keywords(EraseOptions)
+def erase(
+    *,
+    warehouse: Path,
+    table: str,
+    column: str,
+    values: Path | Iterable[object],
+    **options: Unpack[EraseOptions],
+) -> Erasure:
+    """Makes the BLOBs NULL in each row of `table` whose `column` holds one of `values`.
+
+    A text or a path names a list of values. With `purge=True`, the bytes are in no file of the
+    table once this returns.
+    """
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl", encoding="utf-8") as file:
+        if not isinstance(values, str | os.PathLike):
+            texts = (str(value) for value in values if value is not None)
+            file.writelines(json.dumps({column: text}) + "\n" for text in texts)
+            file.flush()
+            values = file.name
+        flags = {"warehouse": warehouse, "table": table, "column": column, "values": values}
+        found = _ask(Command.of("erase", [], {**flags, **options}), allow_failure=False)
+    if purge := found["purge"]:
+        purge["held_by"] = [_record(Hold, hold) for hold in purge["held_by"]]
+        found["purge"] = _record(Purge, purge)
+    return _record(Erasure, found)

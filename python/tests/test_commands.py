@@ -41,6 +41,25 @@ def test_retry_status_verify_and_export(scratch):
     assert [Path(it.path).name for it in blobflow.verify(**TABLE).problems] == [damaged.name]
 
 
+def test_erase_and_expire(scratch):
+    blobflow.ingest(**scratch.job(free=5))
+    assert blobflow.erase(**TABLE, column="id", values=[]).rows == 0
+    erased = blobflow.erase(**TABLE, column="id", values=[1, 3, 99])
+    assert (erased.erased, erased.unmatched, erased.purge) == (2, 1, None)
+    assert blobflow.status(**TABLE).columns[0].nulls == {"erased": 2}
+
+    consumer = Path("lake/default.db/t/consumer/consumer-reader")
+    consumer.parent.mkdir()
+    consumer.write_text('{"nextSnapshot":1}')
+    held = blobflow.expire(**TABLE, retain="0s", keep=1).held_by
+    assert held == [blobflow.Hold(kind="consumer", name="reader")]
+    Path("ids.txt").write_text("1\n")
+    with pytest.raises(blobflow.IngestError, match="consumer reader"):
+        blobflow.erase(**TABLE, column="id", values="ids.txt", purge=True)
+    consumer.unlink()
+    assert blobflow.erase(**TABLE, column="id", values="ids.txt", purge=True).purge.snapshots > 0
+
+
 @pytest.mark.parametrize("call", [blobflow.status, blobflow.verify, blobflow.retry])
 def test_an_absent_table_is_an_error(scratch, call):
     with pytest.raises(blobflow.IngestError, match="no table"):

@@ -3,6 +3,7 @@
 mod compact;
 mod download;
 mod driver;
+mod erase;
 mod expire;
 mod export;
 mod fetch_flags;
@@ -70,6 +71,9 @@ enum Command {
     /// Remove old snapshots, and the files that only they need
     #[command(after_help = expire::EXAMPLES)]
     Expire(expire::Flags),
+    /// Take down the BLOBs of the rows that a list names
+    #[command(after_help = erase::EXAMPLES)]
+    Erase(erase::Flags),
     /// Write a table's BLOBs as plain files, WebDataset shards or Parquet
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Flags>),
@@ -130,6 +134,7 @@ impl Command {
             Self::Clean(flags) => inspect::clean(flags, terminal).await,
             Self::Compact(flags) => compact::run(flags, terminal).await,
             Self::Expire(flags) => expire::run(flags, terminal).await,
+            Self::Erase(flags) => erase::run(flags, terminal).await,
             Self::Export(flags) => export::run(*flags, terminal).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -86,13 +86,22 @@ reasons! {
     AspectRatio = "aspect_ratio",
     /// A filter: the image has more pixels than the limit.
     TooManyPixels = "too_many_pixels",
+    /// A filter: the BLOB was taken down after it had been stored.
+    Erased = "erased",
 }
 
 impl Reason {
     /// Whether it is a filter that the user asked for. Such an element is always NULL, counts as no
     /// failure, and is not retried.
     pub fn is_filter(self) -> bool {
-        matches!(self, Self::Filtered | Self::TooSmall | Self::AspectRatio | Self::TooManyPixels)
+        matches!(
+            self,
+            Self::Filtered
+                | Self::TooSmall
+                | Self::AspectRatio
+                | Self::TooManyPixels
+                | Self::Erased
+        )
     }
 }
 

@@ -23,9 +23,9 @@ pub enum Hold {
     Branch(String),
     /// A streaming reader with this consumer id, which has not read that far.
     Consumer(String),
-    /// A job of this name, which may still commit files that it wrote.
+    /// A job of this name, which may still commit files that it wrote. `.upkeep` is a compaction.
     Job(String),
-    /// This uncommitted file, of a compaction or of a job whose state was not found.
+    /// This uncommitted file, of a job whose state was not found.
     File(String),
 }
 
@@ -110,7 +110,7 @@ async fn read_folder(
 }
 
 /// Tells whether a read that failed is worth another try, because snapshots expired while it ran.
-pub struct ExpiryWatch<'a> {
+pub(crate) struct ExpiryWatch<'a> {
     table: &'a paimon::Table,
     earliest: Option<i64>,
     tries: usize,

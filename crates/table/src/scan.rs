@@ -321,7 +321,10 @@ impl Scan {
 
     /// Every snapshot that has not expired.
     pub async fn snapshots(&self) -> Result<Vec<Snapshot>, ReadError> {
-        self.table.snapshot_manager().list_all().await.map_err(self.fault())
+        let ids = self.table.snapshot_manager().list_all_ids().await.map_err(self.fault())?;
+        let reads = futures::stream::iter(ids).map(|id| crate::snapshots::read(&self.table, id));
+        let all = reads.buffered(crate::files::AT_ONCE).try_collect::<Vec<_>>().await;
+        Ok(all.map_err(self.fault())?.into_iter().flatten().collect())
     }
 
     /// Fails with `Expired` if it is gone.
@@ -380,4 +383,4 @@ impl Scan {
 }
 
 /// Makes each split the least set of files that must be read together.
-const ONE_GROUP_A_SPLIT: (&str, &str) = ("source.split.target-size", "1");
+pub(super) const ONE_GROUP_A_SPLIT: (&str, &str) = ("source.split.target-size", "1");

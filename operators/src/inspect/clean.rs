@@ -8,12 +8,16 @@ use std::collections::{HashMap, HashSet};
 
 use blobflow_runtime::JobState;
 use blobflow_storage::OpenUpload;
+use blobflow_table::UPKEEP_TAG;
 use blobflow_table::files::{self, AT_ONCE, attempt_in, file_tag, name_of, tag_in};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::states::States;
 use super::{InspectError, Inspector, Phase};
+
+/// Stands for `compact` and `erase`. No job has this name, because job names have no dot.
+const UPKEEP_JOB: &str = ".upkeep";
 
 /// A data file that blobflow wrote, and that no snapshot, tag or branch names.
 #[derive(Clone, Debug, Serialize)]
@@ -27,6 +31,9 @@ pub struct Leftover {
     pub job: Option<String>,
     /// What the run that wrote it is doing. A job's earlier runs are `Interrupted`.
     pub phase: Phase,
+    /// Whether the live attempt of a job wrote it.
+    #[serde(skip)]
+    pub(crate) is_being_written: bool,
     #[serde(skip)]
     upload: Option<OpenUpload>,
 }
@@ -81,6 +88,14 @@ impl Inspector {
         jobs_to_fence: &HashSet<String>,
     ) -> Result<(), InspectError> {
         assign_owners(found, &self.states(jobs_to_fence).await?);
+        let phase = match self.table.is_being_rewritten().await? {
+            true => Phase::Running,
+            false => Phase::Interrupted,
+        };
+        for file in found.iter_mut().filter(|file| tag_in(name_of(&file.path)) == Some(UPKEEP_TAG))
+        {
+            (file.job, file.phase) = (Some(UPKEEP_JOB.to_owned()), phase);
+        }
         let needed = files::needed(table).await.map_err(self.table.fault("read"))?;
         found.retain(|file| file.upload.is_some() || !needed.contains(name_of(&file.path)));
         Ok(())
@@ -92,6 +107,7 @@ impl Inspector {
             bytes,
             job: None,
             phase: Phase::Unknown,
+            is_being_written: false,
             upload,
         };
         let files = files::written_by_blobflow(table).await.map_err(self.table.fault("read"))?;
@@ -119,6 +135,10 @@ fn assign_owners(files: &mut [Leftover], states: &States) {
     for file in files {
         let name = name_of(&file.path);
         let states = tag_in(name).and_then(|tag| owners.get(tag)).into_iter().flatten();
+        let is_live_attempt = |state: &JobState| {
+            state.is_live() && attempt_in(name).is_some_and(|its| state.attempt() == Some(its))
+        };
+        file.is_being_written = states.clone().any(|(_, state)| is_live_attempt(state));
         let phases = states.map(|(job, state)| ((*job).clone(), phase_of_writer(name, state)));
         // If a state was copied, believe the copy that may still commit.
         let may_commit = |phase| matches!(phase, Phase::Running | Phase::CommitPending);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
-use blobflow_table::files::{self, file_tag};
+use blobflow_table::files::{self, attempt_tag, file_tag};
 use blobflow_table::{Change, Committer, KeyWriter, MESSAGE_VERSION, SnapshotMark, widen_patches};
 use paimon::CommitMessage;
 
@@ -24,6 +24,7 @@ struct Attempt {
     /// Set for a primary-key table.
     key_writer: Option<KeyWriter>,
     user: String,
+    file_tag: String,
     recovered_epoch: u64,
     /// Up to this snapshot, no other writer has changed existing rows.
     checked: SnapshotMark,
@@ -151,6 +152,7 @@ impl Sink for RetrySink {
             committer,
             key_writer,
             user: recovery.commit_user().to_owned(),
+            file_tag: attempt_tag(recovery),
             recovered_epoch: recovery.epoch(),
             checked,
             compactions: 0,
@@ -160,8 +162,8 @@ impl Sink for RetrySink {
     }
 
     async fn writer(&mut self, context: &TaskContext, _: &Saved) -> Result<RetryWriter, TaskError> {
-        let user = self.attempt.as_ref().map_or("", |attempt| &attempt.user);
-        RetryWriter::new(self.plan.clone(), &file_tag(user), context)
+        let file_tag = self.attempt.as_ref().map_or("", |attempt| &attempt.file_tag);
+        RetryWriter::new(self.plan.clone(), file_tag, context)
     }
 
     async fn commit(&mut self, epoch: u64, sealed: Vec<Sealed>) -> Result<(), TaskError> {

@@ -224,7 +224,8 @@ fn find_cells(
             if let Some(descriptor) = good[nth].take() {
                 return Some(Slot::Good(descriptor));
             }
-            let line = lines.get(&element.label.as_deref());
+            // An erased collection has one line, with no label, for all its elements.
+            let line = lines.get(&element.label.as_deref()).or(lines.get(&None));
             let code = line.map(|line| line.code);
             if !plan.wants(target, code) {
                 context.counter(&format!("skipped.{}", code.unwrap_or("unknown"))).add(1);

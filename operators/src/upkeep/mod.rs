@@ -1,6 +1,8 @@
 //! Keeps a table small and quick to read, however long jobs write to it.
 
+mod erase;
 mod expire;
 
 pub use blobflow_table::{Compact, Compaction, Expiry, Hold};
+pub use erase::{Erase, EraseError, Erasure, Purge};
 pub use expire::Expire;

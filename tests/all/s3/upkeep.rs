@@ -1,14 +1,19 @@
-//! `status`, `clean` and `expire` in a bucket.
+//! `status`, `clean`, `expire` and `erase` in a bucket.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
 
 use blobflow::prelude::*;
 use blobflow::testing::Behaviour::{Held, Ok as Good};
+use blobflow::upkeep::Erase;
 use serde_json::{Value, json};
 
 use super::faults::{hold_at, publishes_snapshot, saves_checkpoint, sends_part_2};
-use super::store::Folder;
+use super::store::{Folder, Relay};
 use super::{INGEST, run};
+use crate::erase::is_stored;
 use crate::expire::expire_all;
-use crate::support::{Scratch, finish, in_time};
+use crate::support::{Cell, Scratch, finish, in_time};
 
 async fn report(folder: &Folder, scratch: &Scratch, arguments: &[&str]) -> Value {
     let (json, _) = run(folder, scratch, &[arguments, &["--json"]].concat(), 0).await;
@@ -113,4 +118,41 @@ async fn a_stopped_run_says_so_at_once() {
     rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
     finish(child, 143).await;
     assert_eq!(phase(&folder, &scratch, &[]).await, "interrupted");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_purge_that_is_cut_off_at_one_write_after_another_gets_done() {
+    for kind in [&[][..], &["--primary-key", "id"]] {
+        let (scratch, folder) = (Scratch::new(), Folder::new());
+        scratch.url_list(&[(Good, 300); 3]);
+        run(&folder, &scratch, &[&INGEST, kind].concat(), 0).await;
+        let allowed = Arc::new(AtomicIsize::new(0));
+        let left = allowed.clone();
+        let endpoint = folder.relay(move |head| {
+            // A lease that stayed would make the next run wait.
+            let reads = ["GET", "HEAD"].iter().any(|it| head.starts_with(it));
+            let is_free = reads || head.contains("/.upkeep/") || head.contains("/.probe-");
+            if is_free || left.fetch_sub(1, SeqCst) > 0 { Relay::Pass } else { Relay::Answer(403) }
+        });
+        let storage = Storage::default().option("endpoint", endpoint);
+        let table = Table::with_storage(folder.url("warehouse"), "t", &storage).unwrap();
+        let erase = Erase::new(table, "id").values(["1"]).purge(true);
+        for writes in 0.. {
+            allowed.store(writes, SeqCst);
+            match erase.run(|_, _| {}).await {
+                Ok(done) => break assert!(done.purge.unwrap().held_by.is_empty() && writes > 5),
+                Err(error) => assert!(allowed.load(SeqCst) < 0, "{error}"),
+            }
+        }
+        run(&folder, &scratch, &["verify"], 0).await;
+        folder.download(&scratch);
+        assert_eq!([0, 1, 2].map(|id| is_stored(&scratch, id)), [true, false, true]);
+        if kind.is_empty() {
+            assert_eq!(
+                scratch.column("blob").await,
+                [Cell::body(0, 300), Cell::Null, Cell::body(2, 300)]
+            );
+        }
+    }
 }

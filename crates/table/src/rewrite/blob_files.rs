@@ -17,11 +17,11 @@ use crate::check::Blocking;
 const LARGEST_READ: u64 = 4 << 20;
 
 /// A range of bytes in the file with this path.
-pub(super) type Extent = (Arc<str>, Range<u64>);
+pub(crate) type Extent = (Arc<str>, Range<u64>);
 
 /// What a `.blob` file has for one row.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Slot {
+pub(crate) enum Slot {
     Null,
     Placeholder,
     Record(Extent),
@@ -39,7 +39,7 @@ impl Slot {
 }
 
 /// Reads the index of a `.blob` file in `folder`.
-pub(super) async fn slots_of(
+pub(crate) async fn slots_of(
     io: &FileIO,
     folder: &str,
     file: &DataFileMeta,

@@ -1,7 +1,11 @@
 //! The values that the sink's table holds with a BLOB.
 
-use arrow_array::BooleanArray;
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, BooleanArray, RecordBatch};
 use arrow_select::filter::filter;
+use blobflow_blob::{ErrorLine, SideColumn};
+use blobflow_columns::column;
+use blobflow_fetch::Reason;
 use blobflow_lists::{ExistingValues, ValueBatches};
 use blobflow_runtime::{BoxError, async_trait};
 use blobflow_table::{Chunk, ReadError, Scan, Table};
@@ -49,7 +53,10 @@ impl ExistingValues for StoredValues {
         }
         let column = column.to_owned();
         let scan = Scan::open(&self.table).await?;
-        let scan = scan.project([&column].into_iter().chain(&self.blobs))?;
+        let errors = self.blobs.iter().map(|blob| SideColumn::Error.field(blob).name().clone());
+        let errors = errors.filter_map(|name| column::position(scan.schema(), &name));
+        let errors: Vec<_> = errors.map(|at| scan.schema().field(at).name().clone()).collect();
+        let scan = scan.project([&column].into_iter().chain(&self.blobs).chain(&errors))?;
         let blobs = scan.blob_columns();
         if blobs.contains(&0) {
             return Err(format!("the table holds `{column}` as a BLOB; name another column").into());
@@ -67,10 +74,20 @@ impl ExistingValues for StoredValues {
         let chunks = parts.map(move |part| scan.read(&part)).try_flatten();
         let held = move |chunk: Result<Chunk, ReadError>| {
             let (rows, _) = chunk?;
-            let is_held = |row| blobs.iter().any(|&blob| has_blob(rows.column(blob), row));
+            let is_held = |row| {
+                blobs.iter().any(|&blob| has_blob(rows.column(blob), row))
+                    || errors.iter().any(|name| is_erased(&rows, name, row))
+            };
             let is_held: Vec<_> = (0..rows.num_rows()).map(is_held).collect();
             Ok(filter(rows.column(0), &BooleanArray::from(is_held))?)
         };
         Ok((id, chunks.map(held).boxed()))
     }
+}
+
+/// An erased row counts as held, so that the next list does not bring its BLOB back.
+fn is_erased(rows: &RecordBatch, error_column: &str, row: usize) -> bool {
+    let errors = rows.column_by_name(error_column).and_then(|it| it.as_string_opt::<i32>());
+    let text = errors.filter(|errors| errors.is_valid(row)).map_or("", |errors| errors.value(row));
+    ErrorLine::all_in(text).any(|line| line.code == Reason::Erased.as_str())
 }

@@ -1,0 +1,80 @@
+//! Finds the old snapshots, tags and branches that still hold erased bytes.
+
+use std::collections::{BTreeSet, HashMap};
+
+use paimon::spec::Snapshot;
+
+use super::Eraser;
+use crate::holders::{self, ExpiryWatch, History, Hold};
+use crate::needed::Manifests;
+use crate::scan::ONE_GROUP_A_SPLIT;
+use crate::{ReadError, Scan, consumer};
+
+/// Where erased bytes remain.
+#[derive(Debug)]
+pub struct Remains {
+    /// The last snapshot that holds any, or 0.
+    pub last_snapshot: i64,
+    /// The tags, branches and consumers that keep such a snapshot.
+    pub held_by: BTreeSet<Hold>,
+}
+
+impl Eraser {
+    /// Searches the table's history, newest first.
+    pub async fn remains(&mut self) -> Result<Remains, ReadError> {
+        let scan = Scan::open(&self.address).await?;
+        let mut watch = ExpiryWatch::start(scan.table()).await;
+        loop {
+            match Box::pin(self.search_history(&scan)).await {
+                Err(_) if watch.should_retry().await => {}
+                found => return found,
+            }
+        }
+    }
+
+    async fn search_history(&mut self, scan: &Scan) -> Result<Remains, ReadError> {
+        let (table, failed) = (scan.table(), |error| scan.explain("read", error));
+        let mut main = holders::main(table).await.map_err(failed)?;
+        // Rows that came after the last search are no part of this erasure.
+        main.retain(|snapshot| snapshot.id() <= self.searched);
+        self.search.trust_new_packs(false);
+        let last_snapshot = self.last_with_bytes(scan, main).await?.unwrap_or(0);
+        let mut held_by = BTreeSet::new();
+        for (id, position) in consumer::active(table).await.map_err(scan.fault())? {
+            held_by.extend(
+                (last_snapshot > 0 && position <= last_snapshot).then_some(Hold::Consumer(id)),
+            );
+        }
+        for (hold, history) in holders::beside_main(table).await.map_err(failed)? {
+            held_by.extend(self.last_with_bytes(scan, history).await?.map(|_| hold));
+        }
+        Ok(Remains { last_snapshot, held_by })
+    }
+
+    /// A snapshot has all the files of the one before unless it deletes some, so few are searched.
+    async fn last_with_bytes(
+        &mut self,
+        scan: &Scan,
+        history: History,
+    ) -> Result<Option<i64>, ReadError> {
+        let (reader, mut is_covered) = (Manifests { table: scan.table(), must_exist: true }, false);
+        for snapshot in history.into_iter().rev() {
+            if !is_covered && self.has_bytes(scan, &snapshot).await? {
+                return Ok(Some(snapshot.id()));
+            }
+            let delta = reader.in_lists(vec![snapshot.delta_manifest_list().to_owned()]).await;
+            let delta = delta.map_err(|error| scan.explain("read", error))?;
+            is_covered = delta.iter().all(|manifest| manifest.num_deleted_files() == 0);
+        }
+        Ok(None)
+    }
+
+    async fn has_bytes(&mut self, scan: &Scan, snapshot: &Snapshot) -> Result<bool, ReadError> {
+        let (key, value) = ONE_GROUP_A_SPLIT;
+        let table = scan.table().copy_with_options(HashMap::from([(key.into(), value.into())]));
+        let table = table.copy_with_pinned_snapshot(snapshot);
+        let plan = table.new_read_builder().new_scan().plan().await.map_err(scan.fault())?;
+        let found = self.search.among(scan, plan.splits(), &|_, _| {}).await?;
+        Ok(found.iter().any(|finding| finding.has_bytes))
+    }
+}

@@ -1,0 +1,145 @@
+//! Takes down the BLOBs of chosen rows.
+
+mod purge;
+mod values;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, StringArray};
+use blobflow_runtime::BoxError;
+use blobflow_table::{Eraser, Matches, ReadError, Table, TableError};
+use serde::Serialize;
+
+pub use self::purge::Purge;
+use crate::inspect::{InspectError, Inspector};
+
+/// What `blobflow erase` does. Every BLOB of a matching row becomes NULL with the reason `erased`.
+///
+/// It is safe while jobs run, and its future may be dropped at any moment: the next run finishes
+/// the work.
+///
+/// ```no_run
+/// use blobflow_operators::{table::Table, upkeep::Erase};
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let erase = Erase::new(Table::new("warehouse", "images")?, "id").values(["3", "7"]).purge(true);
+/// let erasure = erase.run(|_done, _total| {}).await?;
+/// assert!(erasure.purge.is_some_and(|purge| purge.held_by.is_empty()));
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Erase {
+    table: Table,
+    column: String,
+    values: Vec<ArrayRef>,
+    lists: Vec<PathBuf>,
+    inspector: Inspector,
+    purge: bool,
+    dry_run: bool,
+}
+
+/// What an [`Erase`] did, or in a dry run would do.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Erasure {
+    /// The rows that match. In a primary-key table, each stored version of a row counts.
+    pub rows: u64,
+    /// Those of them that were not erased before.
+    pub erased: u64,
+    /// The size of their BLOBs, with those that a retry has replaced.
+    pub bytes: u64,
+    /// How many of the values match no row.
+    pub unmatched: u64,
+    /// What [`Erase::purge`] did. The bytes are gone only if its `held_by` is empty.
+    pub purge: Option<Purge>,
+}
+
+/// Why an [`Erase`] did not finish.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum EraseError {
+    /// The table cannot be read or rewritten, or the values do not fit its column.
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    /// A list of values cannot be read.
+    #[error("cannot read the values to erase: {0}")]
+    Values(BoxError),
+    /// Dead runs' files cannot be found or removed.
+    #[error(transparent)]
+    Clean(#[from] InspectError),
+}
+
+impl From<TableError> for EraseError {
+    fn from(error: TableError) -> Self {
+        Self::Read(error.into())
+    }
+}
+
+impl Erase {
+    /// Chooses rows by `column`, such as an id, a URL or a hash. An ARRAY or MAP matches if any of
+    /// its elements does.
+    pub fn new(table: Table, column: impl Into<String>) -> Self {
+        let (inspector, (values, lists)) = (Inspector::new(table.clone()), Default::default());
+        Self {
+            table,
+            column: column.into(),
+            values,
+            lists,
+            inspector,
+            purge: false,
+            dry_run: false,
+        }
+    }
+
+    /// Erases the rows that have one of these values, written as a CSV would have them.
+    pub fn values(mut self, values: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.values.push(Arc::new(StringArray::from_iter_values(values)));
+        self
+    }
+
+    /// Takes values from a list: a `.txt` file with one on each line, or any other format with a
+    /// column of that name.
+    pub fn values_in(mut self, list: impl Into<PathBuf>) -> Self {
+        self.lists.push(list.into());
+        self
+    }
+
+    /// Also expires every snapshot up to the last that holds the bytes, and removes the files that
+    /// dead runs left. The bytes are then in no file of the table.
+    pub fn purge(self, purge: bool) -> Self {
+        Self { purge, ..self }
+    }
+
+    /// Lets a purge see a job whose state is not in the table's folder. See [`Inspector::state_dir`].
+    pub fn state_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.inspector = self.inspector.state_dir(folder);
+        self
+    }
+
+    /// Counts what would go, and changes nothing.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    /// Erases the rows. `progress` gets the steps done and their total, for each phase in turn.
+    pub async fn run(
+        &self,
+        progress: impl Fn(u64, u64) + Send + Sync,
+    ) -> Result<Erasure, EraseError> {
+        let mut values = self.values.clone();
+        for list in &self.lists {
+            let read = values::read(list, &self.column, self.table.storage()).await;
+            values.extend(read.map_err(EraseError::Values)?);
+        }
+        let mut eraser = Eraser::open(&self.table, &self.column, &values, self.purge).await?;
+        let Matches { rows, erased, bytes, unmatched } =
+            eraser.run(self.dry_run, &progress).await?;
+        let purge = match self.purge {
+            true => Some(self.remove_remains(eraser.remains().await?, &progress).await?),
+            false => None,
+        };
+        Ok(Erasure { rows, erased, bytes, unmatched, purge })
+    }
+}

@@ -1,0 +1,38 @@
+//! Reads one column of a list into memory.
+
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use arrow_array::{ArrayRef, RecordBatch};
+use blobflow_columns::column;
+use blobflow_lists::{Files, Format};
+use blobflow_runtime::{BoxError, Job};
+use blobflow_storage::Storage;
+
+pub(super) async fn read(
+    list: &Path,
+    name: &str,
+    storage: Storage,
+) -> Result<Vec<ArrayRef>, BoxError> {
+    let files = Files::new(list).storage(storage).require(name);
+    let files = match has_columns(list) {
+        true => files.select([name]),
+        false => files.format(Format::Txt).columns([name]),
+    };
+    // The readers run as a source, which needs a job. Nothing resumes it.
+    let (state, (send, batches)) = (tempfile::tempdir()?, mpsc::channel::<RecordBatch>());
+    let job = Job::builder(state.path()).checkpoint_every(Duration::MAX).build();
+    job.source("values", files).for_each(move |batch| drop(send.send(batch)));
+    job.start().await?.wait().await?;
+    let values =
+        |batch: RecordBatch| Ok(batch.column(column::find(batch.schema_ref(), name)?.0).clone());
+    batches.try_iter().map(values).collect()
+}
+
+/// Whether it is a folder, or its name has the extension of a format other than txt.
+fn has_columns(list: &Path) -> bool {
+    let name = list.file_name().unwrap_or_default().to_string_lossy();
+    let extensions = name.split('.').skip(1).filter_map(|part| part.parse::<Format>().ok());
+    list.is_dir() || extensions.last().is_some_and(|format| format != Format::Txt)
+}

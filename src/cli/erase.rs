@@ -1,0 +1,99 @@
+//! `blobflow erase`
+
+use std::path::PathBuf;
+
+use blobflow::upkeep::{Erase, Erasure, Hold};
+use bytesize::ByteSize;
+use serde_json::json;
+
+use super::expire::{count, removal};
+use super::meter::Meter;
+use super::terminal::Terminal;
+use super::{Exit, inspect};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  blobflow erase --warehouse lake --table images --column url --values takedown.txt --dry-run
+  blobflow erase --warehouse lake --table images --column blob_sha256 --values hashes.txt --purge
+
+Without --purge, older snapshots hold the bytes until they expire. With it, the command exits with 1
+if anything still holds them.";
+
+#[derive(clap::Args)]
+pub(super) struct Flags {
+    #[command(flatten)]
+    common: inspect::Flags,
+    #[command(flatten)]
+    erasure: ErasureFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Erasure")]
+struct ErasureFlags {
+    /// The column that chooses the rows, such as an id, a URL or a hash
+    #[arg(long, value_name = "NAME")]
+    column: String,
+    /// Its values: a .txt file with one on each line, or any list with that column. Repeatable
+    #[arg(long, value_name = "FILE", required = true)]
+    values: Vec<PathBuf>,
+    /// Also expire the snapshots that hold the bytes, and all before them, and remove dead runs' files
+    #[arg(long)]
+    purge: bool,
+    /// Where jobs keep their state, as given to `ingest`, for --purge. Repeatable
+    #[arg(long, value_name = "DIR|URL")]
+    state_dir: Vec<PathBuf>,
+    /// Count the rows that match, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
+    let ErasureFlags { column, values, purge, state_dir, dry_run } = flags.erasure;
+    let erase = Erase::new(flags.common.table.table()?, column).purge(purge).dry_run(dry_run);
+    let erase = values.into_iter().fold(erase, Erase::values_in);
+    let erase = state_dir.into_iter().fold(erase, Erase::state_dir);
+    let meter = Meter::new(terminal, "steps");
+    let erasure = erase.run(|done, total| meter.show(done, total)).await;
+    drop(meter);
+    let erasure = erasure.map_err(Exit::failed)?;
+    let mut json = json!(erasure);
+    json["dry_run"] = dry_run.into();
+    flags.common.report(json, describe(&erasure, dry_run), terminal)?;
+    let holds = erasure.purge.iter().flat_map(|purge| &purge.held_by);
+    match holds.map(|hold| format!("{hold} ({})", remedy(hold))).collect::<Vec<_>>() {
+        holds if holds.is_empty() || dry_run => Ok(()),
+        holds => Err(Exit::failed(format!(
+            "the rows are erased, but their bytes may remain because of {}; then erase again",
+            holds.join(", ")
+        ))),
+    }
+}
+
+fn describe(erasure: &Erasure, dry_run: bool) -> String {
+    let verb = if dry_run { "would erase" } else { "erased" };
+    let mut text = format!("{verb} {} ({})", count(erasure.erased, "row"), ByteSize(erasure.bytes));
+    if erasure.rows > erasure.erased {
+        text +=
+            &format!("\nearlier   {} erased already", count(erasure.rows - erasure.erased, "row"));
+    }
+    if erasure.unmatched > 0 {
+        text += &format!("\nno match  {}", count(erasure.unmatched, "value"));
+    }
+    if let Some(purge) = &erasure.purge {
+        // A dry run cannot count the files that the erasure itself would replace.
+        let verb = if dry_run { "would remove at least" } else { "removed" };
+        text +=
+            &format!("\npurge     {verb} {}", removal(purge.snapshots, purge.files, purge.bytes));
+        purge.held_by.iter().for_each(|hold| text += &format!("\nheld by   {hold}"));
+    }
+    text
+}
+
+fn remedy(hold: &Hold) -> &'static str {
+    match hold {
+        Hold::Consumer(_) => "let it catch up, or delete it",
+        Hold::Job(_) => "let it run to its next commit",
+        Hold::File(_) => "pass the --state-dir of the job that wrote it",
+        _ => "delete it",
+    }
+}
