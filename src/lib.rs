@@ -68,6 +68,7 @@ pub mod prelude {
 #[doc = include_str!("../docs/choosing.md")]
 #[doc = include_str!("../docs/fetch-operator.md")]
 #[cfg_attr(feature = "image", doc = include_str!("../docs/images.md"))]
+#[doc = include_str!("../docs/parallel-sources.md")]
 #[doc = include_str!("../docs/partitions.md")]
 #[doc = include_str!("../docs/side-outputs.md")]
 #[doc = include_str!("../docs/testing.md")]

@@ -8,13 +8,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::engine::graph::Graph;
 use crate::engine::supervisor;
+use crate::engine::task::Positions;
 use crate::settings::{RestartPolicy, Settings};
 use crate::{Clock, JobError, JobHandle, Source, StateDir, Stream};
 
 /// A dataflow graph with its settings. The [crate's example](crate) builds and runs one.
 pub struct Job {
     settings: Settings,
-    graph: Arc<Graph>,
+    pub(crate) graph: Arc<Graph>,
 }
 
 impl Job {
@@ -34,12 +35,12 @@ impl Job {
         })
     }
 
-    /// Adds a source.
+    /// Adds a source that runs as one task.
     ///
     /// The name identifies the node's state in checkpoints, and its metrics. It must be unique in
     /// the job, and made of ASCII letters, digits, `-` and `_`.
     pub fn source<S: Source>(&self, name: &str, source: S) -> Stream<S::Item> {
-        Stream::from_source(self.graph.clone(), name, source)
+        Stream::from_sources(self.graph.clone(), name, vec![source], Positions::OF_ONE_TASK)
     }
 
     /// Checks the graph, locks and reads the state, and runs the job in the background.

@@ -6,8 +6,8 @@ use crate::{State, TaskContext, TaskError};
 
 /// Produces records and can resume from a saved position.
 ///
-/// A source runs as one task. For parallel reading, add several sources and
-/// [`union`](crate::Stream::union) them. The [crate's example](crate) implements one.
+/// The [crate's example](crate) implements one. To read partitions or files in several tasks, see
+/// [`Job::parallel_source`](crate::Job::parallel_source).
 #[async_trait]
 pub trait Source: Send + 'static {
     /// The record type.

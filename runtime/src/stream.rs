@@ -7,6 +7,7 @@ use crate::builtin::stateless::{ForEach, PerBatch, Tee};
 use crate::engine::chain::{OperatorStep, Step};
 use crate::engine::exchange::Exchange;
 use crate::engine::graph::{Graph, Head, Outlet, SourceNode, TaskWiring};
+use crate::engine::task::Positions;
 use crate::{JobError, Keys, Operator, Route, Source, State, TaskContext, TaskError};
 
 /// A stream of `T`, produced by one or more parallel tasks.
@@ -28,17 +29,21 @@ pub struct Stream<T> {
 
 impl<T: Send + 'static> Stream<T> {
     fn new(graph: Arc<Graph>, parallelism: usize) -> Self {
+        if parallelism == 0 {
+            graph.refuse("a parallelism must be at least 1".to_owned());
+        }
         Self { graph, outlet: Arc::default(), parallelism, is_spread: false, spread_from: None }
     }
 
-    pub(crate) fn from_source(
+    pub(crate) fn from_sources<S: Source<Item = T>>(
         graph: Arc<Graph>,
         name: &str,
-        source: impl Source<Item = T>,
+        sources: Vec<S>,
+        positions: Positions<S::Position>,
     ) -> Self {
-        let stream = Self::new(graph, 1);
+        let stream = Self::new(graph, sources.len());
         stream.graph.add_name(name);
-        stream.graph.add_head(SourceNode::new(name, source, stream.outlet.clone()));
+        stream.graph.add_head(SourceNode::new(name, sources, positions, stream.outlet.clone()));
         stream
     }
 
@@ -214,9 +219,6 @@ impl<T: Send + 'static> Stream<T> {
         parallelism: usize,
     ) -> Self {
         let mut output = Self::new(inputs[0].graph.clone(), parallelism);
-        if parallelism == 0 {
-            output.graph.refuse("a parallelism must be at least 1".to_owned());
-        }
         let senders = inputs.iter().map(|input| input.parallelism).sum();
         let exchange =
             Exchange::new(name, senders, parallelism, router.keys(), output.outlet.clone());

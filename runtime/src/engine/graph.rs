@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, try_join_all};
 use tokio::sync::mpsc;
 
 use super::chain::{Node, Step};
 use super::committer::Committer;
 use super::messages::{Event, Notice};
 use super::scope::{Attempt, TaskScope};
-use super::task::{self, Input, SourceInput, SourceSlot};
+use super::task::{self, Input, Positions, SourceInput, SourceSlot};
 use crate::spill::IoManager;
 use crate::store::{Checkpoint, Restored};
-use crate::{JobError, Saved, Source, StateError, TaskContext, TaskError, lock};
+use crate::{JobError, Keys, Saved, Source, StateError, TaskContext, TaskError, lock};
 
 /// A node at which tasks begin: a source or an exchange.
 pub(crate) trait Head: Send + Sync {
@@ -182,29 +182,41 @@ impl TaskWiring<'_> {
 
 pub(crate) struct SourceNode<S: Source> {
     name: String,
-    slot: Arc<tokio::sync::Mutex<SourceSlot<S>>>,
+    /// One for each task.
+    slots: Vec<Arc<tokio::sync::Mutex<SourceSlot<S>>>>,
     outlet: Arc<Outlet<S::Item>>,
 }
 
 impl<S: Source> SourceNode<S> {
-    pub(crate) fn new(name: &str, source: S, outlet: Arc<Outlet<S::Item>>) -> Arc<Self> {
-        let slot = Arc::new(SourceSlot { source, saved: None }.into());
-        Arc::new(Self { name: name.to_owned(), slot, outlet })
+    pub(crate) fn new(
+        name: &str,
+        sources: Vec<S>,
+        positions: Positions<S::Position>,
+        outlet: Arc<Outlet<S::Item>>,
+    ) -> Arc<Self> {
+        let positions = Arc::new(positions);
+        let slot = |source| SourceSlot { source, positions: positions.clone(), saved: None };
+        let slots = sources.into_iter().map(|source| Arc::new(slot(source).into())).collect();
+        Arc::new(Self { name: name.to_owned(), slots, outlet })
     }
 }
 
 impl<S: Source> Head for SourceNode<S> {
     fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError> {
-        let (trigger, notices) = mpsc::unbounded_channel();
-        let mut task = wiring.task(0, 1);
-        let input = SourceInput::new(task.node(&self.name)?, &self.slot, notices);
-        let chain = self.outlet.build(&mut task)?;
-        wiring.sources.push(trigger);
-        wiring.add_task(task.scope, input, chain);
+        for (index, slot) in self.slots.iter().enumerate() {
+            let (trigger, notices) = mpsc::unbounded_channel();
+            let mut task = wiring.task(index, self.slots.len());
+            task.scope.keys.get_or_init(|| Keys::None);
+            let input = SourceInput::new(task.node(&self.name)?, slot, notices);
+            let chain = self.outlet.build(&mut task)?;
+            wiring.sources.push(trigger);
+            wiring.add_task(task.scope, input, chain);
+        }
         Ok(())
     }
 
     fn committed(&self) -> BoxFuture<'_, Result<(), TaskError>> {
-        Box::pin(async { self.slot.lock().await.committed().await })
+        let calls = self.slots.iter().map(|slot| async { slot.lock().await.committed().await });
+        Box::pin(async { try_join_all(calls).await.map(drop) })
     }
 }

@@ -76,7 +76,7 @@ pub(crate) struct TaskScope {
     /// lock.
     pub stopping: CancellationToken,
     pub background: TaskTracker,
-    /// Which keys the route in front of this task hashes. Unset if no exchange feeds the task.
+    /// Which keys the route in front of this task hashes. A source's task has no such keys.
     pub keys: OnceLock<Keys>,
     labels: Mutex<Vec<String>>,
     spill_dirs: Mutex<Vec<Arc<SpillDir>>>,

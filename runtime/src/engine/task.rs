@@ -11,7 +11,7 @@ use super::messages::{Event, Notice};
 use super::scope::TaskScope;
 use crate::error::panic_cause;
 use crate::state::Values;
-use crate::{Cancelled, Snapshot, Source, TaskError};
+use crate::{Cancelled, Snapshot, Source, TaskContext, TaskError};
 
 pub(crate) enum Element<T> {
     Records(Vec<T>),
@@ -124,9 +124,30 @@ async fn requeue() {
     .await;
 }
 
-/// A source, which outlives the tasks that run it.
+/// How a source's positions are shared among its tasks.
+pub(crate) struct Positions<P> {
+    /// Makes a task's position from those that all tasks saved, of which there is at least one.
+    pub restore: fn(Vec<P>, &TaskContext) -> Result<P, TaskError>,
+    /// Fails if the task must not save this position.
+    pub check: fn(&P, &TaskContext) -> Result<(), TaskError>,
+}
+
+impl<P> Positions<P> {
+    pub(crate) const OF_ONE_TASK: Self = Self {
+        restore: |saved, _| match <[P; 1]>::try_from(saved) {
+            Ok([position]) => Ok(position),
+            Err(_) => Err(TaskError::failed(
+                "the source last ran as several tasks; add it with `Job::parallel_source`",
+            )),
+        },
+        check: |_, _| Ok(()),
+    };
+}
+
+/// One task's source, which outlives the attempts that run it.
 pub(crate) struct SourceSlot<S: Source> {
     pub source: S,
+    pub positions: Arc<Positions<S::Position>>,
     /// Its position in the checkpoint that is being committed.
     pub saved: Option<S::Position>,
 }
@@ -158,7 +179,9 @@ impl<S: Source> SourceInput<S> {
 
 impl<S: Source> Input<S::Item> for SourceInput<S> {
     async fn open(&mut self) -> Result<(), TaskError> {
-        let position = self.node.take_saved().all()?.pop();
+        let saved = Some(self.node.take_saved().all()?).filter(|saved| !saved.is_empty());
+        let restore = self.slot.positions.restore;
+        let position = saved.map(|saved| restore(saved, &self.node.context)).transpose()?;
         self.slot.source.open(&self.node.context, position).await
     }
 
@@ -185,6 +208,7 @@ impl<S: Source> Input<S::Item> for SourceInput<S> {
     fn save(&mut self, epoch: u64, ack: &mut Ack) -> Result<(), TaskError> {
         let mut snapshot = Snapshot::new(epoch);
         let position = self.slot.source.position();
+        (self.slot.positions.check)(&position, &self.node.context)?;
         snapshot.put(self.slot.saved.insert(position))?;
         ack.push(self.node.ack(snapshot, Values::default())?);
         Ok(())

@@ -14,6 +14,7 @@ mod observation;
 mod recovery;
 mod restarts;
 mod spill;
+mod splits;
 mod state;
 mod store;
 mod support;
