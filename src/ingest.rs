@@ -1,4 +1,4 @@
-//! The main job, lists into a table, and what it reports.
+//! The main job, lists or a topic into a table, and what it reports.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,13 +7,16 @@ use arrow_schema::SchemaRef;
 use bytesize::ByteSize;
 use serde::Serialize;
 
+#[cfg(feature = "kafka")]
+use crate::kafka::{KafkaError, KafkaRows};
 use crate::router::Router;
 use crate::runtime::{BoxError, Job, JobError, JobHandle, Metrics};
 use crate::sink::BlobSink;
 use crate::source::{Files, ListError};
 use crate::table::TableError;
 
-/// The pipeline behind `blobflow ingest`. Its nodes are named `input` and `sink`.
+/// The pipeline behind `blobflow ingest`. Its nodes are named `input`, or `kafka` for a topic, and
+/// `sink`.
 ///
 /// ```no_run
 /// use blobflow::prelude::*;
@@ -30,16 +33,32 @@ use crate::table::TableError;
 /// ```
 #[must_use]
 pub struct Ingest {
-    files: Files,
+    input: Input,
     sink: BlobSink,
     parallelism: usize,
+}
+
+enum Input {
+    Lists(Box<Files>),
+    #[cfg(feature = "kafka")]
+    Topic(Box<KafkaRows>),
 }
 
 impl Ingest {
     /// Reads `files` into `sink`.
     pub fn new(files: Files, sink: BlobSink) -> Self {
+        Self::of(Input::Lists(files.into()), sink)
+    }
+
+    /// Reads a topic into `sink`, in half as many tasks as the sink has.
+    #[cfg(feature = "kafka")]
+    pub fn from_kafka(rows: KafkaRows, sink: BlobSink) -> Self {
+        Self::of(Input::Topic(rows.into()), sink)
+    }
+
+    fn of(input: Input, sink: BlobSink) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { files, sink, parallelism: cores.min(8) }
+        Self { input, sink, parallelism: cores.min(8) }
     }
 
     /// How many sink tasks write. The default is one per core, up to 8. Fetches use all cores
@@ -49,19 +68,32 @@ impl Ingest {
         self
     }
 
-    /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
+    /// Reads the input's columns, adds the pipeline to `job`, and starts it.
     ///
     /// If the table exists, a row with a value that its column cannot hold is a bad record.
     /// [`Files::skip_existing`] looks for its values in that table.
     pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
-        let (Self { files, sink, parallelism }, schema) = self.read_columns().await?;
-        job.source("input", files)
-            .route("spread", Router::spread_rows(), parallelism)
+        let (Self { input, sink, parallelism }, schema) = self.read_columns().await?;
+        let is_topic = !matches!(input, Input::Lists(_));
+        let rows = match input {
+            Input::Lists(files) => job.source("input", *files),
+            #[cfg(feature = "kafka")]
+            Input::Topic(rows) => {
+                job.parallel_source("kafka", parallelism.div_ceil(2), || rows.batches())
+            }
+        };
+        rows.route("spread", Router::spread_rows(), parallelism)
             .sink("sink", sink.input_schema(schema));
-        Ok(job.start().await?)
+        let running = job.start().await?;
+        if is_topic {
+            // Save where the job begins: after a kill, "the latest offset" would be a later one.
+            // If the job has ended, `wait` says why.
+            let _ = running.checkpoint().await;
+        }
+        Ok(running)
     }
 
-    /// Reads the lists' columns and creates the table, which the job otherwise does when it starts.
+    /// Reads the input's columns and creates the table, which the job otherwise does when it starts.
     /// A table in a catalog has no [`state_dir`](crate::table::Table::state_dir) before that.
     pub async fn create_table(self) -> Result<Self, IngestError> {
         let (this, schema) = self.read_columns().await?;
@@ -70,20 +102,34 @@ impl Ingest {
     }
 
     async fn read_columns(self) -> Result<(Self, SchemaRef), IngestError> {
-        let Self { mut files, sink, parallelism } = self;
-        if let Some(columns) = sink.table_columns().await? {
-            files = files.fit_to(columns);
-        }
-        files = files.existing(sink.existing_values());
-        // Read the schema on a detached thread: a pipe may never answer, and must not delay an
-        // exit.
-        let (reply, answer) = tokio::sync::oneshot::channel();
-        std::thread::spawn(move || {
-            reply.send(files.schema().map(|schema| (files, schema))).is_ok()
-        });
-        let (files, schema) = answer.await.map_err(|_| JobError::Ended)??;
-        Ok((Self { files, sink, parallelism }, schema))
+        let Self { input, sink, parallelism } = self;
+        let (input, schema) = match input {
+            Input::Lists(files) => read_lists_columns(*files, &sink).await?,
+            #[cfg(feature = "kafka")]
+            Input::Topic(rows) => {
+                let mut rows =
+                    sink.input_columns().await?.into_iter().fold(*rows, KafkaRows::fit_to);
+                let schema = rows.schema().await?;
+                (Input::Topic(rows.into()), schema)
+            }
+        };
+        Ok((Self { input, sink, parallelism }, schema))
     }
+}
+
+async fn read_lists_columns(
+    mut files: Files,
+    sink: &BlobSink,
+) -> Result<(Input, SchemaRef), IngestError> {
+    if let Some(columns) = sink.table_columns().await? {
+        files = files.fit_to(columns);
+    }
+    files = files.existing(sink.existing_values());
+    // Read the schema on a detached thread: a pipe may never answer, and must not delay an exit.
+    let (reply, answer) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || reply.send(files.schema().map(|schema| (files, schema))).is_ok());
+    let (files, schema) = answer.await.map_err(|_| JobError::Ended)??;
+    Ok((Input::Lists(files.into()), schema))
 }
 
 /// Why an [`Ingest`] did not start.
@@ -102,6 +148,10 @@ pub enum IngestError {
     /// [`Ingest::create_table`] failed. The cause is one that the sink gives in a job.
     #[error(transparent)]
     Create(BoxError),
+    /// The topic cannot be read.
+    #[cfg(feature = "kafka")]
+    #[error(transparent)]
+    Kafka(#[from] KafkaError),
 }
 
 /// What one run of a job has committed, over all its sinks.

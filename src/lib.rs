@@ -22,6 +22,8 @@ mod ingest;
 
 #[cfg(feature = "image")]
 pub use blobflow_image as image;
+#[cfg(feature = "kafka")]
+pub use blobflow_kafka as kafka;
 pub use blobflow_operators::*;
 pub use blobflow_runtime as runtime;
 pub use blobflow_timers as timers;
@@ -68,6 +70,7 @@ pub mod prelude {
 #[doc = include_str!("../docs/choosing.md")]
 #[doc = include_str!("../docs/fetch-operator.md")]
 #[cfg_attr(feature = "image", doc = include_str!("../docs/images.md"))]
+#[cfg_attr(feature = "kafka", doc = include_str!("../docs/kafka.md"))]
 #[doc = include_str!("../docs/parallel-sources.md")]
 #[doc = include_str!("../docs/partitions.md")]
 #[doc = include_str!("../docs/side-outputs.md")]

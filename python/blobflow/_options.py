@@ -125,6 +125,10 @@ class IngestOptions(
     time_zone: str | None
     primary_key: Names | None
     row_kind: str | None
+    kafka_option: Pairs | None
+    kafka_start: str | None
+    kafka_until_end: bool | None
+    kafka_skip_deleted: bool | None
 
 
 class DownloadOptions(

@@ -1,6 +1,7 @@
 //! `blobflow ingest`
 
 mod job_name;
+mod topic;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -8,6 +9,7 @@ use std::time::Instant;
 
 use blobflow::fetch::Fetcher;
 use blobflow::runtime::{JobError, Outcome, StateError};
+use blobflow::sink::BlobSink;
 use blobflow::source::ListError;
 use blobflow::table::Table;
 use blobflow::{Ingest, IngestError, Summary};
@@ -15,6 +17,7 @@ use blobflow::{Ingest, IngestError, Summary};
 use super::fetch_flags::FetchFlags;
 use super::image_flags::ImageFlags;
 use super::input_flags::InputFlags;
+use super::kafka_flags::KafkaFlags;
 use super::run::{Ended, RunFlags};
 use super::table_flags::{SinkFlags, TableFlags};
 use super::terminal::Terminal;
@@ -30,6 +33,7 @@ Examples:
       --warehouse lake --table images
   blobflow ingest inbox --follow --partition-by day --partition-retention 7d \\
       --warehouse lake --table photos
+  blobflow ingest kafka://broker:9092/uploads --warehouse lake --table uploads
 
 The first Ctrl-C stops the job and commits what is done. The second cancels it.";
 
@@ -41,6 +45,8 @@ pub(super) struct Flags {
     sink: SinkFlags,
     #[command(flatten)]
     input: InputFlags,
+    #[command(flatten)]
+    kafka: KafkaFlags,
     #[command(flatten)]
     fetch: FetchFlags,
     #[command(flatten)]
@@ -82,26 +88,11 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     for (blob, transform) in flags.images.transforms(&blobs, &flags.sink.details)? {
         sink = sink.transform(blob, transform);
     }
-    let files = flags.input.files().memory(value_memory).storage(flags.table.storage()?);
-    let mut files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
-    let (shard, shards) = flags.input.shard.unwrap_or((0, 1));
-    if flags.input.shard_by_host && shards > 1 {
-        let no_urls = || Exit::usage("--shard-by-host needs a column of URLs; give --fetch");
-        let (urls, _) = columns.first().ok_or_else(no_urls)?;
-        (files, sink) = (files.shard_by_host(shard, shards, *urls), sink.sharded_by_host(urls));
-    }
-    if shards > 1 && flags.table.single_writer {
-        return Err(Exit::usage("shards are several writers; drop --shard or --single-writer"));
-    }
-    let mut name = flags.job_name(&table, &files).await?;
-    if files.can_resume() {
-        sink = sink.one_of_shards(&name, shards);
-    }
-    if shards > 1 {
-        name = format!("{name}-shard-{shard}");
-    }
-    let mut ingest =
-        flags.parallelism.into_iter().fold(Ingest::new(files, sink), Ingest::parallelism);
+    let (ingest, name) = match flags.input.topic()? {
+        Some(url) => flags.ingest_topic(url, &table, sink)?,
+        None => flags.ingest_lists(&table, sink, value_memory).await?,
+    };
+    let mut ingest = flags.parallelism.into_iter().fold(ingest, Ingest::parallelism);
     if flags.state_dir.is_none() && !table.has_folder() {
         ingest = ingest.create_table().await.map_err(exit_of)?;
     }
@@ -136,7 +127,41 @@ fn exit_of(error: IngestError) -> Exit {
         IngestError::List(ListError::Setting { .. }) | IngestError::Job(JobError::Invalid(_)) => {
             Exit::usage(error)
         }
+        #[cfg(feature = "kafka")]
+        IngestError::Kafka(blobflow::kafka::KafkaError::Setting { .. }) => Exit::usage(error),
         _ => Exit::failed(error),
+    }
+}
+
+impl Flags {
+    /// The job that reads the lists, and its name.
+    async fn ingest_lists(
+        &self,
+        table: &Table,
+        mut sink: BlobSink,
+        value_memory: u64,
+    ) -> Result<(Ingest, String), Exit> {
+        self.kafka.expect_none()?;
+        let columns = self.sink.columns()?;
+        let files = self.input.files().memory(value_memory).storage(self.table.storage()?);
+        let mut files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
+        let (shard, shards) = self.input.shard.unwrap_or((0, 1));
+        if self.input.shard_by_host && shards > 1 {
+            let no_urls = || Exit::usage("--shard-by-host needs a column of URLs; give --fetch");
+            let (urls, _) = columns.first().ok_or_else(no_urls)?;
+            (files, sink) = (files.shard_by_host(shard, shards, *urls), sink.sharded_by_host(urls));
+        }
+        if shards > 1 && self.table.single_writer {
+            return Err(Exit::usage("shards are several writers; drop --shard or --single-writer"));
+        }
+        let mut name = self.job_name(table, &files).await?;
+        if files.can_resume() {
+            sink = sink.one_of_shards(&name, shards);
+        }
+        if shards > 1 {
+            name = format!("{name}-shard-{shard}");
+        }
+        Ok((Ingest::new(files, sink), name))
     }
 }
 

@@ -7,16 +7,19 @@ use std::time::Duration;
 
 use blobflow::source::{Files, Format, RowFilter};
 
+use super::Exit;
+
 const CHOOSING: &str = "Choosing rows and columns";
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
 pub(super) struct InputFlags {
-    /// List files, folders, quoted globs, the same as s3:// URLs, or - for standard input
+    /// List files, folders, quoted globs, the same as s3:// URLs, or - for standard input.
+    /// `ingest` also takes kafka://HOST:PORT/TOPIC
     #[arg(required = true, value_name = "INPUT", help_heading = "Arguments")]
     inputs: Vec<PathBuf>,
-    /// Column names for a file without a header
+    /// Column names for a file without a header, or further keys of JSON records
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     columns: Vec<String>,
     /// txt, csv, tsv, json, jsonl or parquet [default: from the file's name]
@@ -75,6 +78,40 @@ impl InputFlags {
         files = self.bad_records.iter().fold(files, Files::bad_records);
         files = self.follow.then_some(FOLLOW_INTERVAL).into_iter().fold(files, Files::follow);
         self.shard.into_iter().fold(files, |files, (index, count)| files.shard(index, count))
+    }
+
+    /// The input's URL, if it is a Kafka topic.
+    pub(super) fn topic(&self) -> Result<Option<&str>, Exit> {
+        let mut urls = self.inputs.iter().filter_map(|input| input.to_str());
+        let Some(url) = urls.find(|input| input.starts_with("kafka:")) else { return Ok(None) };
+        let for_lists = [
+            ("the other inputs", self.inputs.len() > 1),
+            ("--format", self.format.is_some()),
+            ("--tsv-quotes", self.tsv_quotes),
+            ("--escape", self.escape.is_some()),
+            ("--shard", self.shard.is_some()),
+            ("--distinct", self.distinct.is_some()),
+            ("--skip-existing", self.skip_existing.is_some()),
+            ("--limit", self.limit.is_some()),
+        ];
+        match for_lists.into_iter().find(|(_, is_given)| *is_given) {
+            Some((flag, _)) => {
+                Err(Exit::usage(format!("a Kafka topic cannot be read with {flag}")))
+            }
+            None => Ok(Some(url)),
+        }
+    }
+
+    #[cfg(feature = "kafka")]
+    pub(super) fn rows(&self, kafka: blobflow::kafka::Kafka) -> blobflow::kafka::KafkaRows {
+        use blobflow::kafka::KafkaRows;
+
+        let names = |all: &[String]| -> Vec<String> {
+            all.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect()
+        };
+        let rows = KafkaRows::new(kafka).columns(names(&self.columns)).select(names(&self.select));
+        let rows = self.filter.iter().cloned().fold(rows, KafkaRows::filter);
+        self.bad_records.iter().fold(rows, KafkaRows::bad_records)
     }
 
     /// Splits `--memory` into the part for [`Files::memory`] and the part for fetched bodies.

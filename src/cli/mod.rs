@@ -11,6 +11,7 @@ mod image_flags;
 mod ingest;
 mod input_flags;
 mod inspect;
+mod kafka_flags;
 mod meter;
 mod progress;
 mod prometheus;
@@ -44,7 +45,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Fetch the URLs in lists into a table. The same command resumes
+    /// Fetch the URLs in lists or a Kafka topic into a table. The same command resumes
     #[command(after_help = ingest::EXAMPLES)]
     Ingest(Box<ingest::Flags>),
     /// Fetch the URLs in lists into WebDataset shards, Parquet or plain files, with no table

@@ -7,10 +7,13 @@ use clap::CommandFactory;
 use super::Arguments;
 
 /// The settings whose flag has another name.
-const RENAMED: [(&str, &str); 4] = [
+const RENAMED: [(&str, &str); 7] = [
     ("Files::filter", "where"),
     ("JobBuilder::name", "job"),
     ("JobBuilder::spill_root", "spill-dir"),
+    ("Kafka::option", "kafka-option"),
+    ("Kafka::skip_deleted", "kafka-skip-deleted"),
+    ("Kafka::start", "kafka-start"),
     ("Retention::unit", "partition-format"),
 ];
 

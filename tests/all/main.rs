@@ -15,6 +15,8 @@ mod faults;
 #[cfg(feature = "image")]
 mod images;
 mod inspect;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod limits;
 mod lists;
 mod long_runs;

@@ -12,8 +12,8 @@ use blobflow_runtime::Counter;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::ListError;
 use super::error::invalid;
+use super::{ListError, Message, MessageError};
 
 const ENTRY_START: &[u8] = b"{\"file\":";
 
@@ -30,9 +30,8 @@ pub(super) struct BadRecord {
 #[derive(Serialize, Deserialize)]
 struct Entry<'a> {
     file: Cow<'a, str>,
-    line: u64,
-    /// Tells apart the records of a JSON array that share a line.
-    number: u64,
+    #[serde(flatten)]
+    place: Place,
     problem: String,
     record: Cow<'a, str>,
     /// The exact bytes, where `record` cannot hold them.
@@ -40,12 +39,35 @@ struct Entry<'a> {
     hex: Option<String>,
 }
 
-impl Entry<'_> {
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Place {
+    /// `number` tells apart the records of a JSON array that share a line.
+    InList {
+        line: u64,
+        number: u64,
+    },
+    InTopic {
+        partition: i32,
+        offset: i64,
+    },
+}
+
+impl<'a> Entry<'a> {
+    fn new(file: &'a str, place: Place, problem: &str, bytes: &'a [u8]) -> Self {
+        let hex = str::from_utf8(bytes).is_err().then(|| hex::encode(bytes));
+        let (problem, record) = (problem.to_owned(), String::from_utf8_lossy(bytes));
+        Self { file: file.into(), place, problem, record, hex }
+    }
+
     /// A hash that identifies the record. It omits `problem`, which another release may word
     /// differently.
     fn identity(&self) -> u64 {
-        let place = xxh3_64(format!("{} {}", self.number, self.file).as_bytes());
-        xxh3_64_with_seed(self.record.as_bytes(), place)
+        let place = match self.place {
+            Place::InList { number, .. } => format!("{number} {}", self.file),
+            Place::InTopic { partition, offset } => format!("{partition}:{offset} {}", self.file),
+        };
+        xxh3_64_with_seed(self.record.as_bytes(), xxh3_64(place.as_bytes()))
     }
 }
 
@@ -79,11 +101,39 @@ impl BadRecords {
                 None => Ok(()),
             };
         };
-        let (count, mut lines) = (records.len(), Vec::new());
-        for BadRecord { number, line, bytes, problem } in records {
-            let hex = str::from_utf8(&bytes).is_err().then(|| hex::encode(&bytes));
-            let (line, record) = (line.unwrap_or(number), String::from_utf8_lossy(&bytes));
-            let entry = Entry { file: file.into(), line, number, problem, record, hex };
+        let entries = records.iter().map(|BadRecord { number, line, bytes, problem }| {
+            let place = Place::InList { line: line.unwrap_or(*number), number: *number };
+            Entry::new(file, place, problem, bytes)
+        });
+        self.append(path, entries)
+    }
+
+    /// Does the same for messages of `topic`, each with its problem.
+    pub fn set_aside_messages(
+        &mut self,
+        topic: &str,
+        messages: Vec<(Message, String)>,
+    ) -> Result<(), MessageError> {
+        let Some(path) = &self.path else {
+            return messages.into_iter().next().map_or(Ok(()), |(message, problem)| {
+                let (topic, Message { partition, offset, .. }) = (topic.to_owned(), message);
+                Err(MessageError::BadRecord { topic, partition, offset, problem })
+            });
+        };
+        let entries =
+            messages.iter().map(|&(Message { partition, offset, value }, ref problem)| {
+                Entry::new(topic, Place::InTopic { partition, offset }, problem, value)
+            });
+        Ok(self.append(path, entries)?)
+    }
+
+    fn append<'a>(
+        &self,
+        path: &Path,
+        entries: impl ExactSizeIterator<Item = Entry<'a>>,
+    ) -> Result<(), ListError> {
+        let (count, mut lines) = (entries.len(), Vec::new());
+        for entry in entries {
             if self.earlier.binary_search(&entry.identity()).is_err() {
                 serde_json::to_writer(&mut lines, &entry).map_err(|it| failed(path)(it.into()))?;
                 lines.push(b'\n');

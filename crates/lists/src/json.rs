@@ -151,6 +151,8 @@ pub(super) struct Json {
     columns: Vec<Column>,
     /// Whether columns are selected, so that a key without a column is not wanted.
     ignores_other_keys: bool,
+    /// The setting that adds a column, for errors.
+    columns_setting: &'static str,
 }
 
 impl Json {
@@ -164,7 +166,21 @@ impl Json {
             }
         }
         let ignores_other_keys = !settings.choice.select.is_empty();
-        Ok(Self { layout, fields, columns: Vec::new(), ignores_other_keys })
+        let columns_setting = "`Files::columns`";
+        Ok(Self { layout, fields, columns: Vec::new(), ignores_other_keys, columns_setting })
+    }
+
+    /// For records that come one by one, and not from a file.
+    pub fn for_messages(fields: &[Field], ignores_other_keys: bool) -> Self {
+        let mut json = Self {
+            layout: Layout::Lines,
+            fields: Vec::new(),
+            columns: Vec::new(),
+            ignores_other_keys,
+            columns_setting: "`KafkaRows::columns`",
+        };
+        json.adopt(fields);
+        json
     }
 
     pub fn fields(&self) -> Vec<Field> {
@@ -200,7 +216,8 @@ impl Json {
                 }
                 return Err(format!(
                     "the key {key:?} is in none of the records that gave the columns; \
-                     name it in `Files::columns` to keep it"
+                     name it in {} to keep it",
+                    self.columns_setting
                 ));
             };
             if row[index].replace(self.columns[index].convert(key, value)?).is_some() {
@@ -258,8 +275,7 @@ fn too_many_keys() -> io::Error {
 
 /// Bad records are passed over here, and reported when they are read.
 fn sample(text: &mut Text, layout: Layout, format: Format) -> io::Result<Vec<Field>> {
-    let mut shapes: Vec<(String, Shape)> = Vec::new();
-    let mut places: HashMap<String, usize> = HashMap::new();
+    let mut shapes = Shapes::default();
     let mut record = Record::default();
     let mut is_one_data_frame = false;
     for index in 0..if text.is_pipe() { PIPE_SAMPLE_RECORDS } else { SAMPLE_RECORDS } {
@@ -274,7 +290,26 @@ fn sample(text: &mut Text, layout: Layout, format: Format) -> io::Result<Vec<Fie
             _ => break,
         }
         let Ok(json) = str::from_utf8(&record.bytes).map(standardised) else { continue };
-        let Ok(Members(all)) = members(&json) else { continue };
+        shapes.add(&json)?;
+    }
+    if is_one_data_frame {
+        return Err(invalid(DATA_FRAME));
+    }
+    Ok(shapes.into_fields())
+}
+
+/// The keys of the records in a sample, in order, each with the kind of value that it has.
+#[derive(Default)]
+pub(super) struct Shapes {
+    shapes: Vec<(String, Shape)>,
+    places: HashMap<String, usize>,
+}
+
+impl Shapes {
+    /// Passes over a record that is no JSON object.
+    pub fn add(&mut self, json: &str) -> io::Result<()> {
+        let Self { shapes, places } = self;
+        let Ok(Members(all)) = members(json) else { return Ok(()) };
         if all.len() > COLUMN_LIMIT {
             return Err(too_many_keys());
         }
@@ -298,9 +333,11 @@ fn sample(text: &mut Text, layout: Layout, format: Format) -> io::Result<Vec<Fie
                 return Err(too_many_keys());
             }
         }
+        Ok(())
     }
-    if is_one_data_frame {
-        return Err(invalid(DATA_FRAME));
+
+    pub fn into_fields(self) -> Vec<Field> {
+        let field = |(name, shape): (String, Shape)| Field::new(name, shape.data_type(), true);
+        self.shapes.into_iter().map(field).collect()
     }
-    Ok(shapes.into_iter().map(|(name, shape)| Field::new(name, shape.data_type(), true)).collect())
 }

@@ -1,6 +1,8 @@
 //! The sink's table, before the job starts.
 
-use arrow_schema::{Schema, SchemaRef};
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use blobflow_blob::arrays;
+use blobflow_columns::column;
 use blobflow_runtime::{BoxError, Cancelled, TaskError};
 use blobflow_table::{TableError, holds_blobs};
 
@@ -33,5 +35,37 @@ impl BlobSink {
         let schema = paimon::arrow::build_target_arrow_schema(&plain);
         let schema = schema.map_err(address.fault("read the schema of"))?;
         Ok(Some(schema))
+    }
+
+    /// The columns that the sink takes from its input, or `None` if the table does not exist yet.
+    ///
+    /// They are the table's columns without those that the sink fills, and with the sources of its
+    /// BLOBs and the row kind. A source with no schema of its own can decode to them.
+    pub async fn input_columns(&self) -> Result<Option<SchemaRef>, TableError> {
+        let (settings, address) = (&self.settings, &self.settings.table);
+        let Some(table) = address.load().await? else { return Ok(None) };
+        let stored = paimon::arrow::build_target_arrow_schema(table.schema().fields());
+        let stored = stored.map_err(address.fault("read the schema of"))?;
+        let (mut filled, mut consumed) = (Vec::new(), Vec::new());
+        for setting in &settings.columns {
+            let Ok((_, blob)) = column::find(&stored, &setting.target) else { continue };
+            let sides = settings.side_columns(setting, arrays::shape(blob).0);
+            filled.extend(sides.into_iter().map(|side| side.field(blob.name())));
+            filled.extend(settings.transform_of(setting).iter().flat_map(|it| it.fields(blob)));
+            consumed.push(blob.clone().with_name(&setting.source).with_nullable(true));
+        }
+        consumed
+            .extend(settings.row_kind.iter().map(|name| Field::new(name, DataType::Utf8, true)));
+        let has = |all: &[Field], name: &str| all.iter().any(|it| column::is_same(it.name(), name));
+        let plain = stored.fields().iter().zip(table.schema().fields());
+        let plain =
+            plain.filter(|(field, it)| !holds_blobs(it.data_type()) && !has(&filled, field.name()));
+        let mut fields: Vec<_> = plain.map(|(field, _)| Field::clone(field)).collect();
+        for field in consumed {
+            if !has(&fields, field.name()) {
+                fields.push(field);
+            }
+        }
+        Ok(Some(Schema::new(fields).into()))
     }
 }

@@ -1,0 +1,40 @@
+//! Reads a Kafka topic exactly once, with the offsets in the job's checkpoint.
+//!
+//! [`Kafka`] names the topic and gives its raw [`Record`]s. [`KafkaRows`] decodes JSON records and
+//! bare URLs into Arrow batches. Both make a [`KafkaSource`] for each task of a parallel source.
+//!
+//! ```no_run
+//! use blobflow_kafka::{Kafka, Start};
+//! use blobflow_runtime::Job;
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let kafka = Kafka::new("localhost:9092", "uploads").start(Start::Latest);
+//! let job = Job::builder("state").build();
+//! job.parallel_source("uploads", 4, || kafka.records())
+//!     .for_each(|record| println!("{}:{}", record.partition, record.offset));
+//! job.start().await?.wait().await?;
+//! # Ok(()) }
+//! ```
+
+#![cfg(feature = "kafka")]
+
+mod client;
+mod error;
+mod group;
+mod options;
+mod position;
+mod reader;
+mod record;
+mod rows;
+mod settings;
+mod source;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+pub use blobflow_lists::MessageError;
+pub use error::KafkaError;
+pub use position::PartitionPosition;
+pub use record::Record;
+pub use rows::KafkaRows;
+pub use settings::{Kafka, Start};
+pub use source::KafkaSource;

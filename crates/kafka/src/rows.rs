@@ -1,0 +1,157 @@
+//! A topic of JSON records or bare URLs, as Arrow batches.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{io, thread};
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use blobflow_lists::{Message, MessageFormat, RowFilter};
+use tokio::sync::oneshot;
+
+use crate::client::Client;
+use crate::reader::Reader;
+use crate::{Kafka, KafkaError, KafkaSource, Record, Start};
+
+const SAMPLE_RECORDS: usize = 10_000;
+const SAMPLE_BYTES: usize = 32 << 20;
+/// A job that starts near the end learns its columns from this many offsets before the end.
+const SAMPLE_LOOK_BACK: i64 = 1000;
+
+/// Decodes each record's value into a row, as a line of a JSON Lines list is decoded. A value may
+/// also be a bare URL. Tombstones and blank values give no row.
+///
+/// ```no_run
+/// use blobflow_kafka::{Kafka, KafkaRows};
+///
+/// # fn add(job: &blobflow_runtime::Job) {
+/// let rows = KafkaRows::new(Kafka::new("localhost:9092", "uploads"))
+///     .columns(["id", "url"])
+///     .bad_records("bad.jsonl");
+/// job.parallel_source("uploads", 2, || rows.batches())
+///     .for_each(|batch| println!("{} rows", batch.num_rows()));
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct KafkaRows {
+    kafka: Kafka,
+    format: MessageFormat,
+}
+
+impl KafkaRows {
+    /// Decodes the records of `kafka`.
+    pub fn new(kafka: Kafka) -> Self {
+        Self { format: MessageFormat::new(kafka.topic()), kafka }
+    }
+
+    /// Names a column of URLs. Bare URLs go into the first one, or into `url` if none is named.
+    pub fn require(mut self, column: impl Into<String>) -> Self {
+        self.format.required.push(column.into());
+        self
+    }
+
+    /// Adds columns of text, beside those that [`KafkaRows::schema`] finds. A record with a key
+    /// that has no column is a bad record.
+    pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.format.columns.extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// Keeps only these columns and the required ones, and ignores all other keys.
+    pub fn select(mut self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.format.select.extend(columns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Keeps only the rows that match.
+    pub fn filter(mut self, filter: RowFilter) -> Self {
+        self.format.filter = Some(filter);
+        self
+    }
+
+    /// Appends each record that gives no row to this file, once, with its partition and offset. By
+    /// default such a record fails the job.
+    pub fn bad_records(mut self, path: impl Into<PathBuf>) -> Self {
+        self.format.bad_records = Some(path.into());
+        self
+    }
+
+    /// Takes the columns from an existing table, in place of a sample. A record with a value that
+    /// its column cannot hold is a bad record.
+    pub fn fit_to(mut self, target: SchemaRef) -> Self {
+        self.format.target = Some(target);
+        self
+    }
+
+    /// Settles the batches' columns, and returns them.
+    ///
+    /// Without [`KafkaRows::fit_to`] they are the keys in a sample of the topic. If the topic is
+    /// empty, no columns are named and the source never ends, this waits for a first record.
+    pub async fn schema(&mut self) -> Result<SchemaRef, KafkaError> {
+        if self.format.target.is_none() {
+            let mut sample = sample(self.kafka.clone().until_end(true)).await?;
+            if sample.is_empty() && self.format.columns.is_empty() && !self.kafka.until_end {
+                tracing::info!(
+                    "{} is empty; waiting for a record to give the columns",
+                    self.kafka.topic
+                );
+                // Or the job would start after the record that it has waited for.
+                if self.kafka.start == Start::Latest {
+                    self.kafka.start = Start::Earliest;
+                }
+                sample = self::sample(self.kafka.clone()).await?;
+            }
+            self.format.learn(sample.iter().filter_map(|record| record.value.as_deref()))?;
+        }
+        Ok(self.format.schema()?)
+    }
+
+    /// Makes one task's source of batches. Unless [`KafkaRows::schema`] was called, they have only
+    /// the columns that are named.
+    pub fn batches(&self) -> KafkaSource<RecordBatch> {
+        let format = self.format.clone();
+        KafkaSource::new(self.kafka.clone(), move |context| {
+            let mut decoder = format.decoder(context)?;
+            Ok(Box::new(move |records| {
+                let batch = decoder.decode(records.iter().filter_map(message))?;
+                Ok(Some(batch).into_iter().filter(|batch| batch.num_rows() > 0).collect())
+            }))
+        })
+    }
+}
+
+fn message(record: &Record) -> Option<Message<'_>> {
+    let Record { partition, offset, .. } = *record;
+    Some(Message { partition, offset, value: record.value.as_deref()? })
+}
+
+/// Reads some records and commits nothing. If `kafka` never ends, it waits for at least one.
+async fn sample(kafka: Kafka) -> Result<Vec<Record>, KafkaError> {
+    let (reply, answer) = oneshot::channel();
+    thread::Builder::new().name("kafka-sample".to_owned()).spawn(move || {
+        let mut sample = Vec::new();
+        // The client closes after the reply is sent, since that can take a while.
+        let client = match Client::new(&kafka) {
+            Ok(client) => Arc::new(client),
+            Err(error) => return drop(reply.send(Err(error))),
+        };
+        let enough = if kafka.until_end { SAMPLE_RECORDS } else { 1 };
+        let (mut reader, mut bytes) = (Reader::new(kafka, client, None, |_| true), 0);
+        reader.look_back = SAMPLE_LOOK_BACK;
+        while sample.len() < enough
+            && bytes < SAMPLE_BYTES
+            && !reader.has_ended()
+            && !reply.is_closed()
+        {
+            let records = match reader.read() {
+                Ok(records) => records,
+                Err(error) => return drop(reply.send(Err(error))),
+            };
+            bytes += records.iter().map(Record::size).sum::<usize>();
+            sample.extend(records);
+        }
+        drop(reply.send(Ok(sample)));
+    })?;
+    answer.await.map_err(io::Error::other)?
+}
