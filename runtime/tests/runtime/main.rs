@@ -13,6 +13,7 @@ mod harness;
 mod observation;
 mod recovery;
 mod restarts;
+mod seeded;
 mod spill;
 mod splits;
 mod state;

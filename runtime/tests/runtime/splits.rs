@@ -1,74 +1,11 @@
 //! A parallel source reads each split once, at any parallelism.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use blobflow_runtime::{
-    Job, JobError, Operator, Saved, Source, TaskContext, TaskError, async_trait,
-};
+use blobflow_runtime::{Job, JobError, Operator, Saved, TaskContext, TaskError, async_trait};
 use tokio::sync::watch;
 
 use crate::support::*;
-
-type Offsets = BTreeMap<u32, u64>;
-
-/// The length of each partition, and whether more may come.
-#[derive(Clone, Default)]
-struct Log {
-    lengths: Offsets,
-    is_closed: bool,
-}
-
-#[derive(Clone)]
-struct Reader {
-    log: watch::Receiver<Log>,
-    acknowledged: Arc<Mutex<Offsets>>,
-    /// What each task's `open` got.
-    opened: Arc<Mutex<BTreeMap<usize, Option<Vec<u32>>>>>,
-    takes_all: bool,
-    context: Option<TaskContext>,
-    offsets: Offsets,
-}
-
-#[async_trait]
-impl Source for Reader {
-    type Item = (u32, u64);
-    type Position = Offsets;
-
-    async fn open(&mut self, context: &TaskContext, at: Option<Offsets>) -> Result<(), TaskError> {
-        let splits = at.as_ref().map(|at| at.keys().copied().collect());
-        self.opened.lock().unwrap().insert(context.index(), splits);
-        (self.context, self.offsets) = (Some(context.clone()), at.unwrap_or_default());
-        Ok(())
-    }
-
-    async fn next(&mut self) -> Result<Option<Vec<(u32, u64)>>, TaskError> {
-        loop {
-            let (log, context) = (self.log.borrow_and_update().clone(), self.context.as_ref());
-            let is_mine = |split: &u32| self.takes_all || context.unwrap().reads(split);
-            for (split, length) in log.lengths.into_iter().filter(|it| is_mine(&it.0)) {
-                let offset = self.offsets.entry(split).or_default();
-                if *offset < length {
-                    *offset += 1;
-                    return Ok(Some(vec![(split, *offset - 1)]));
-                }
-            }
-            if log.is_closed {
-                return Ok(None);
-            }
-            self.log.changed().await?;
-        }
-    }
-
-    fn position(&self) -> Offsets {
-        self.offsets.clone()
-    }
-
-    async fn committed(&mut self, offsets: Offsets) -> Result<(), TaskError> {
-        self.acknowledged.lock().unwrap().extend(offsets);
-        Ok(())
-    }
-}
 
 struct Case {
     rig: Rig,
@@ -80,9 +17,7 @@ struct Case {
 impl Case {
     fn new(partitions: u32) -> Self {
         let (rig, (sender, log)) = (Rig::new(), watch::channel(Log::default()));
-        let (acknowledged, opened, takes_all, context, offsets) = Default::default();
-        let reader = Reader { log, acknowledged, opened, takes_all, context, offsets };
-        let case = Self { table: rig.table(), rig, log: sender, reader };
+        let case = Self { table: rig.table(), rig, log: sender, reader: Reader::new(log) };
         case.append(0..partitions);
         case
     }
@@ -116,10 +51,8 @@ impl Case {
 
     #[track_caller]
     fn assert_complete(&self) {
-        let lengths = self.log.borrow().lengths.clone();
-        let all = lengths.iter().flat_map(|(split, length)| (0..*length).map(|at| (*split, at)));
-        assert_eq!(self.table.sorted(), all.collect::<Vec<_>>());
-        assert_eq!(*self.reader.acknowledged.lock().unwrap(), lengths);
+        assert_eq!(self.table.sorted(), self.log.borrow().records());
+        assert_eq!(*self.reader.acknowledged.lock().unwrap(), self.log.borrow().lengths);
     }
 }
 

@@ -1,6 +1,7 @@
 //! A scratch job, nodes that a test can steer, and waits with a deadline.
 
 mod database;
+mod log;
 mod nodes;
 mod table;
 
@@ -17,6 +18,7 @@ use tempfile::TempDir;
 use tokio::sync::watch;
 
 pub use database::{Database, Flaw};
+pub use log::{Log, Reader};
 pub use nodes::{BATCH, Deal, Numbers, Probe};
 pub use table::Table;
 
