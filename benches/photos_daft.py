@@ -1,4 +1,4 @@
-"""Resizes in Daft, which cannot pad or set a quality. Usage: photos_daft.py LIST OUTPUT BATCH_ROWS"""
+"""Resizes in Daft, with no padding or quality. Usage: photos_daft.py LIST OUTPUT BATCH_ROWS"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Resizes and pads with libvips, in a process for each core. Usage: photos_libvips.py LIST OUTPUT"""
+"""Resizes and pads with libvips, in a process a core. Usage: photos_libvips.py LIST OUTPUT"""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The photographs for `photos.py`. They belong to third parties, so Debian's packages supply them."""
+"""The photographs for `photos.py`. They belong to third parties, so Debian supplies them."""
 
 import shutil
 import subprocess

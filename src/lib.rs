@@ -68,6 +68,7 @@ pub mod prelude {
 #[doc = include_str!("../docs/batches.md")]
 #[doc = include_str!("../docs/changing-a-job.md")]
 #[doc = include_str!("../docs/choosing.md")]
+#[doc = include_str!("../docs/download.md")]
 #[doc = include_str!("../docs/fetch-operator.md")]
 #[cfg_attr(feature = "image", doc = include_str!("../docs/images.md"))]
 #[cfg_attr(feature = "kafka", doc = include_str!("../docs/kafka.md"))]

@@ -6,7 +6,16 @@ cluster. `retry`, `status`, `verify` and `export` work on a table that `ingest` 
 
 from ._command import Option
 from ._compact import Compaction, compact
-from ._inspect import ColumnStatus, JobStatus, Problem, Status, Verification, status, verify
+from ._inspect import (
+    ColumnStatus,
+    JobStatus,
+    Problem,
+    Status,
+    UpkeepStatus,
+    Verification,
+    status,
+    verify,
+)
 from ._local import download, export, ingest, retry
 from ._options import DownloadOptions, ExportOptions, IngestOptions, RetryOptions
 from ._removal import Erasure, Expiry, Hold, Purge, erase, expire
@@ -32,6 +41,7 @@ __all__ = [
     "RetryOptions",
     "Status",
     "Summary",
+    "UpkeepStatus",
     "Verification",
     "compact",
     "download",

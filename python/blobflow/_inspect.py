@@ -45,6 +45,16 @@ class JobStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class UpkeepStatus:
+    """What `compact` and `expire` could do for a table."""
+
+    small_files: int
+    old_snapshots: int
+    needs_compact: bool
+    needs_expire: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     """A table's latest snapshot, and its jobs."""
 
@@ -54,6 +64,7 @@ class Status:
     failing_hosts: Mapping[str, int]
     """The ten hosts with the most dead links."""
     jobs: Sequence[JobStatus]
+    upkeep: UpkeepStatus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +94,7 @@ def status(
 ) -> Status:
     """Counts the rows, bytes and dead links of `table`, and shows its jobs. It reads no BLOB."""
     found = _ask(Command.of("status", [], {"warehouse": warehouse, "table": table, **options}))
+    found["upkeep"] = _record(UpkeepStatus, found["upkeep"])
     found["columns"] = [_record(ColumnStatus, column) for column in found["columns"]]
     found["jobs"] = [_record(JobStatus, job) for job in found["jobs"]]
     return _record(Status, found)

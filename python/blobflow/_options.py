@@ -116,6 +116,7 @@ class IngestOptions(
     null_on_missing: bool | None
     null_on_fetch_failure: bool | None
     add_columns: bool | None
+    upkeep: bool | None
     staging: Literal["staged", "direct"] | None
     table_option: Pairs | None
     partition_by: Names | None

@@ -12,13 +12,13 @@ use blobflow::runtime::{JobError, Outcome, StateError};
 use blobflow::sink::BlobSink;
 use blobflow::source::ListError;
 use blobflow::table::Table;
-use blobflow::{Ingest, IngestError, Summary};
+use blobflow::{Ingest, IngestError, Summary, upkeep};
 
 use super::fetch_flags::FetchFlags;
 use super::image_flags::ImageFlags;
 use super::input_flags::InputFlags;
 use super::kafka_flags::KafkaFlags;
-use super::run::{Ended, RunFlags};
+use super::run::{Ended, RunFlags, until_signal};
 use super::table_flags::{SinkFlags, TableFlags};
 use super::terminal::Terminal;
 use super::{Exit, driver};
@@ -117,6 +117,13 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         })
     };
     let ended = flags.run.supervise(start, terminal).await?;
+    // A short job ends before its background upkeep has done anything.
+    if flags.sink.upkeep
+        && matches!(ended.result, Ok(Outcome::Finished))
+        && let Some(Err(error)) = until_signal(upkeep::tidy(&table)).await?
+    {
+        tracing::warn!(%error, "all rows are committed, but the last upkeep failed");
+    }
     let report = Report { table, job: name, fetcher, started };
     terminal.result(report.render(&ended, flags.run.json))?;
     ended.into_exit()

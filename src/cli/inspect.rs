@@ -97,6 +97,14 @@ pub(super) async fn status(flags: JobFlags, terminal: &Terminal) -> Result<(), E
     for (nth, (host, failures)) in hosts.into_iter().enumerate() {
         text += &format!("\n{:10}{failures} at {host}", if nth == 0 { "failures" } else { "" });
     }
+    if status.upkeep.needs_compact {
+        let files = status.upkeep.small_files;
+        text += &format!("\n\nupkeep    {files} small files; run `blobflow compact --blobs`");
+    }
+    if status.upkeep.needs_expire {
+        let snapshots = status.upkeep.old_snapshots;
+        text += &format!("\n\nupkeep    {snapshots} old snapshots; run `blobflow expire`");
+    }
     status.jobs.iter().for_each(|job| text += &job_text(job));
     flags.common.report(json!(status), text, terminal)
 }

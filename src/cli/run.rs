@@ -125,6 +125,15 @@ impl RunFlags {
     }
 }
 
+/// Gives up `work` at SIGINT or SIGTERM, which no longer end the process once a job has run.
+pub(super) async fn until_signal<T>(work: impl Future<Output = T>) -> Result<Option<T>, Exit> {
+    let mut signals = Signals::listen().map_err(Exit::failed)?;
+    Ok(tokio::select! {
+        done = work => Some(done),
+        _ = signals.next() => None,
+    })
+}
+
 struct Signals {
     interrupt: Signal,
     terminate: Signal,

@@ -139,6 +139,9 @@ pub(super) struct SinkFlags {
     /// Add the columns that the table lacks. Its old rows read NULL there
     #[arg(long)]
     add_columns: bool,
+    /// Compact the table and expire its old snapshots while the job runs, which deletes history
+    #[arg(long)]
+    pub upkeep: bool,
     /// `direct` streams one body at a time into the table, with no spill
     #[arg(long, default_value = "staged", value_name = "MODE")]
     staging: StagingFlag,
@@ -183,6 +186,7 @@ impl SinkFlags {
         });
         let mut sink = BlobSink::new(table)
             .add_columns(self.add_columns)
+            .upkeep(self.upkeep)
             .partition_by(names(&self.partition_by))
             .primary_key(names(&self.primary_key));
         sink = columns.iter().fold(sink, |sink, (source, target)| sink.fetch(*source, target));

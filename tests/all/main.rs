@@ -43,4 +43,5 @@ mod state;
 mod support;
 mod table_options;
 mod transform;
+mod upkeep;
 mod upkeep_model;

@@ -13,7 +13,7 @@ use blobflow_table::{ReadError, Table, TableError};
 
 pub use clean::Leftover;
 pub use jobs::{JobStatus, Phase};
-pub use status::{ColumnStatus, Status};
+pub use status::{ColumnStatus, Status, UpkeepStatus};
 pub use verify::{Problem, Verification};
 
 /// How many parts (Paimon's splits) of a table are read at once.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, StringArray};
 use blobflow_blob::{BlobValue, ErrorLine, SOURCE_OPTION, SideColumn};
-use blobflow_table::{ReadError, Scan, descriptors};
+use blobflow_table::{ReadError, Scan, descriptors, mergeable_files};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
@@ -13,6 +13,8 @@ use super::failing_hosts::{FailingHosts, links_in};
 use super::{AT_ONCE, InspectError, Inspector, JobStatus};
 
 const WORST_HOSTS: usize = 10;
+/// From this many small files or old snapshots on, a table needs upkeep.
+const CLUTTER: u64 = 100;
 
 /// A table's latest snapshot, and its jobs.
 #[derive(Clone, Debug, Serialize)]
@@ -28,6 +30,22 @@ pub struct Status {
     pub failing_hosts: BTreeMap<String, u64>,
     /// The jobs that write to the table, sorted by name.
     pub jobs: Vec<JobStatus>,
+    /// What upkeep could do for the table.
+    pub upkeep: UpkeepStatus,
+}
+
+/// What upkeep could do for a table.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct UpkeepStatus {
+    /// Small files that a compaction would merge. A primary-key table's packs are not counted.
+    pub small_files: u64,
+    /// Snapshots that are older than the table's options keep.
+    pub old_snapshots: u64,
+    /// Whether there are enough small files to slow reads down.
+    pub needs_compact: bool,
+    /// Whether there are enough old snapshots to be worth an expiry.
+    pub needs_expire: bool,
 }
 
 /// What one BLOB column holds. Each element of a collection counts.
@@ -81,7 +99,11 @@ impl Inspector {
         let worst = hosts.worst(WORST_HOSTS).into_iter();
         let failing_hosts = worst.map(|(host, reasons)| (host, reasons.values().sum())).collect();
         let snapshot = Some(snapshot).filter(|id| *id > 0);
-        Ok(Status { snapshot, rows, columns, failing_hosts, jobs })
+        let small_files = mergeable_files(&whole, &parts).await?;
+        let old_snapshots = self.table.old_snapshots().await?;
+        let (needs_compact, needs_expire) = (small_files >= CLUTTER, old_snapshots >= CLUTTER);
+        let upkeep = UpkeepStatus { small_files, old_snapshots, needs_compact, needs_expire };
+        Ok(Status { snapshot, rows, columns, failing_hosts, jobs, upkeep })
     }
 }
 

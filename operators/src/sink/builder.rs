@@ -72,6 +72,7 @@ impl BlobSink {
             hashes: Vec::new(),
             transforms: Vec::new(),
             add_columns: false,
+            upkeep: false,
             consumer: None,
             options: Vec::new(),
             partition_by: Vec::new(),
@@ -195,6 +196,13 @@ impl BlobSink {
     /// table's. Old rows read NULL there. A BLOB column can be added only with a primary key.
     pub fn add_columns(mut self, allow: bool) -> Self {
         self.settings.add_columns = allow;
+        self
+    }
+
+    /// Runs [`tidy`](crate::upkeep::tidy) in the background, at the first checkpoint and then every ten commits.
+    /// It deletes history. A failure is a warning, and is counted in `upkeep.failures`.
+    pub fn upkeep(mut self, yes: bool) -> Self {
+        self.settings.upkeep = yes;
         self
     }
 

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use blobflow_runtime::{Recovery, Snapshot, TaskContext, TaskError};
 use blobflow_table::{Committer, KeyWriter, TableError};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::destination::Destination;
 use super::error::SinkError;
 use super::replacements::HeldBlobs;
 use super::routing::lifecycle::Lifecycle;
 use super::write::sealed::SealedFiles;
+use crate::upkeep::tidy_in_background;
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -31,6 +33,8 @@ pub(super) struct Coordination {
     sources: Sources,
     key_writer: Option<KeyWriter>,
     held_blobs: Option<HeldBlobs>,
+    /// Counts commits for the background upkeep, once that has started.
+    upkeep: Option<watch::Sender<u64>>,
 }
 
 impl Coordination {
@@ -83,6 +87,7 @@ impl Coordination {
             sources,
             key_writer,
             held_blobs: None,
+            upkeep: None,
         };
         this.publish_routes();
         Ok(this)
@@ -174,6 +179,12 @@ impl Coordination {
             sealed.iter().for_each(|files| files.count(&self.context));
         }
         self.destination.committed.send_replace(epoch);
+        if self.destination.settings.upkeep {
+            // Not in `recover`: a pending commit must be settled before any of its files can go.
+            let start = || tidy_in_background(address.clone(), &self.context);
+            let added = u64::from(!sealed.is_empty());
+            self.upkeep.get_or_insert_with(start).send_modify(|commits| *commits += added);
+        }
         if self.key_writer.is_some() && sealed.iter().any(SealedFiles::has_nulls) {
             self.count_replacements().await;
         }

@@ -62,6 +62,7 @@ pub(super) struct Settings {
     /// Pairs of a BLOB column and its transform.
     pub transforms: Vec<(String, ColumnTransform)>,
     pub add_columns: bool,
+    pub upkeep: bool,
     pub consumer: Option<Arc<Consumer>>,
     pub options: Vec<(String, String)>,
     pub partition_by: Vec<String>,

@@ -57,6 +57,13 @@ impl Table {
         let work = Box::pin(expire(self, &table, retention, dry_run, progress));
         work.await.map_err(self.fault("expire snapshots of"))
     }
+
+    /// How many snapshots are older than the table's options keep, or 0 if an expiry would refuse
+    /// those options. It reads only a few snapshots.
+    #[doc(hidden)]
+    pub async fn old_snapshots(&self) -> Result<u64, TableError> {
+        count_old(&self.open().await?).await.map_err(self.fault("read"))
+    }
 }
 
 async fn expire(
@@ -93,6 +100,24 @@ async fn expire(
         garbage.delete(address, table, progress).await?;
     }
     Ok(expiry)
+}
+
+async fn count_old(table: &paimon::Table) -> paimon::Result<u64> {
+    let (earliest, latest) = snapshots::span(table).await?;
+    let limits = SnapshotRetention::default().limits(table.schema().options(), latest);
+    let Ok(limits) = limits else { return Ok(0) };
+    // A binary search for the first snapshot that stays.
+    let (mut low, mut high) = (earliest, limits.first_kept);
+    while low < high {
+        let middle = low.midpoint(high);
+        let pair =
+            (snapshots::read(table, middle).await?, snapshots::read(table, middle + 1).await?);
+        match pair {
+            (Some(snapshot), Some(next)) if !limits.lets_go(&snapshot, &next) => high = middle,
+            _ => low = middle + 1,
+        }
+    }
+    Ok((low - earliest).cast_unsigned())
 }
 
 /// The snapshots to expire.

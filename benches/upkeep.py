@@ -1,0 +1,97 @@
+"""Takes `ingest --follow --upkeep` through thousands of commits, and checks every row at the end.
+
+The counts of files must follow the bytes and not the commits, and the times must stay flat.
+"""
+
+import argparse
+import json
+import signal
+import statistics
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import soak
+from pypaimon import CatalogFactory
+from workloads import HOME
+
+COLUMNS = (
+    "Table | Commits | Stored MiB | Live files | Data files | Manifest files | Snapshots "
+    "| ms a commit | CPU ms a commit | Plan ms | Peak MiB | Descriptors"
+)
+# The default is an hour, which at a commit each 10 s is as many snapshots as this is here.
+HISTORY = "snapshot.time-retained=10s"
+
+
+class Run(soak.Soak):
+    def snapshots(self) -> int:
+        """The job's own commits, since upkeep adds snapshots too."""
+        records = (self.table / "snapshot").glob("LATEST")
+        for latest in (int(path.read_text() or 0) for path in records):
+            for number in range(latest, max(0, latest - 20), -1):
+                snapshot = json.loads((self.table / f"snapshot/snapshot-{number}").read_text())
+                if snapshot["commitKind"] == "APPEND":
+                    return int(snapshot["commitIdentifier"])
+        return 0
+
+    def plan(self) -> tuple[float, int]:
+        """The milliseconds that pypaimon takes to plan a read, and the files in its plan."""
+        catalog, seconds = CatalogFactory.create({"warehouse": str(self.folder / "lake")}), []
+        for _ in range(5):
+            started = time.perf_counter()
+            splits = catalog.get_table("default.t").new_read_builder().new_scan().plan().splits()
+            seconds.append(time.perf_counter() - started)
+        return 1000 * statistics.median(seconds), sum(len(split.files) for split in splits)
+
+    def commit_and_measure(self) -> None:
+        self.add_list()
+        upkeep = ("--upkeep",) if self.flags.upkeep else ()
+        job = self.start_ingest("--follow", "--table-option", HISTORY, *upkeep)
+        for nth in range(1, self.flags.rounds + 1):
+            job.lap()
+            before = self.snapshots()
+            self.feed(job, self.flags.commits * nth // self.flags.rounds)
+            commits = self.snapshots()
+            seconds, cpu, mib, descriptors = job.lap()
+            data, manifests, snapshots = (
+                list(self.table.glob(pattern))
+                for pattern in ("bucket-*/*", "manifest/*", "snapshot/snapshot-*")
+            )
+            job.child.send_signal(signal.SIGSTOP)
+            plan, live = self.plan()
+            job.child.send_signal(signal.SIGCONT)
+            stored, each = sum(map(soak.size, data)) / 2**20, 1000 / (commits - before)
+            print(
+                f"| {self.kind} | {commits} | {stored:.0f} | {live} | {len(data)} "
+                f"| {len(manifests)} | {len(snapshots)} | {seconds * each:.0f} | {cpu * each:.0f} "
+                f"| {plan:.0f} | {mib:.0f} | {descriptors} |",
+                flush=True,
+            )
+        job.child.kill()
+        job.child.wait()
+        if "upkeep failed" in job.log.read_text():
+            job.fail("warned")
+        self.start_ingest(*upkeep).finish(self.snapshots)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=lambda text: Path(text).resolve())
+    parser.add_argument("--commits", type=int, default=10_000, help="of each table")
+    parser.add_argument("--rounds", type=int, default=5, help="how often to measure")
+    parser.add_argument("--rate", type=int, default=200, help="fetches a second")
+    parser.add_argument("--upkeep", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--tables", nargs="+", choices=["append", "key"], default=["append", "key"])
+    flags = parser.parse_args()
+    HOME.mkdir(parents=True, exist_ok=True)
+
+    print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
+    for kind in flags.tables:
+        with ExitStack() as cleanup:
+            run = Run(kind, flags, cleanup)
+            run.commit_and_measure()
+            run.read_back()
+
+
+if __name__ == "__main__":
+    main()
