@@ -20,6 +20,7 @@ Without --purge, older snapshots hold the bytes until they expire. With it, the 
 if anything still holds them.";
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub(super) struct Flags {
     #[command(flatten)]
     common: inspect::Flags,

@@ -18,6 +18,7 @@ Examples:
 It is safe while jobs run. Tags, branches and consumers keep what they need.";
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub(super) struct Flags {
     #[command(flatten)]
     common: inspect::Flags,

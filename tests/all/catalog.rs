@@ -145,6 +145,9 @@ async fn a_job_that_never_learns_the_outcome_resumes_exactly_once() {
             eventually(|| !server.snapshots().is_empty()).await;
             child.kill().unwrap();
             child.wait().unwrap();
+        } else if matches!(first, Act::LoseAnswer) {
+            // The server stays down, but the table's folder shows that it took the commit.
+            run(&scratch, &server, &ingest, 0).await;
         } else {
             let log = run(&scratch, &server, &ingest, 1).await;
             assert!(log.contains("cannot add a snapshot") && log.contains("503"), "{log}");

@@ -357,9 +357,8 @@ async fn a_damaged_file_or_a_table_of_another_kind_is_refused_and_nothing_change
     assert_eq!((live(&scratch, "").await, upkeep_files(&scratch)), (files, 0));
 
     let scratch = Scratch::new();
-    scratch.url_list(&[(Behaviour::Ok, 1)]);
-    let option = "changelog-producer=none";
-    ingest(&scratch, &["urls.csv", "--primary-key", "id", "--table-option", option]).await;
+    let sink = scratch.sink().primary_key(["id"]);
+    scratch.ingest(&[batch([("id", text([1]))])], sink).await.unwrap();
     let (table, lookup) = (scratch.table(), [("changelog-producer".into(), "lookup".into())]);
     table.set_options(table.open().await.unwrap(), &lookup).await.unwrap();
     let (_, error) = scratch.run(&["compact"], 1).await;

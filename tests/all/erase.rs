@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use blobflow::prelude::*;
 use blobflow::testing::Behaviour::{DownOnce, Ok as Good};
 use blobflow::testing::Origin;
 use blobflow::upkeep::{Compact, Erase, Hold};

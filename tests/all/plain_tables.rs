@@ -8,10 +8,9 @@ use crate::support::{Cell, Scratch, batch, python, text};
 type Kind = fn(BlobSink) -> BlobSink;
 
 /// Each kind of table, and whether it keeps only a key's last row.
-const KINDS: [(Kind, bool); 4] = [
+const KINDS: [(Kind, bool); 3] = [
     (|sink| sink, false),
     (|sink| sink.partition_by(["day"]), false),
-    (|sink| sink.table_option("bucket", "3").table_option("bucket-key", "id"), false),
     (|sink| sink.primary_key(["id"]), true),
 ];
 

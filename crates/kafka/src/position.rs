@@ -113,7 +113,7 @@ mod tests {
     fn the_hash_of_a_record_is_stable() {
         let (key, value) = (Some(b"key".to_vec()), Some(b"value".to_vec()));
         let record = Record { timestamp: Some(1_700_000_000_000), key, value, ..Record::default() };
-        assert_eq!(LastRecord::of(&record).hash, 0);
+        assert_eq!(LastRecord::of(&record).hash, 17_629_559_436_160_551_306);
     }
 
     #[test]

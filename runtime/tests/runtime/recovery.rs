@@ -135,7 +135,7 @@ async fn a_checkpoint_is_stored_before_its_commit_which_recovery_repeats_before_
     let table = rig.table();
     rig.faults.fail_nth("sink.commit", 1);
     task_failure(rig.run(rig.copy(rig.builder(), 40, &table)).await);
-    assert_eq!(names_in(&rig.path("state"))[..2], ["checkpoint-1", "lock"]);
+    assert_eq!(names_in(&rig.path("state"))[..3], ["attempt", "checkpoint-1", "lock"]);
 
     table.contents().calls.clear();
     rig.finish(rig.copy(rig.builder(), 40, &table)).await;

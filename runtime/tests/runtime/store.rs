@@ -28,7 +28,10 @@ async fn only_the_last_checkpoint_is_kept_and_epochs_rise_across_runs() {
     let state = blobflow_runtime::JobState::read(rig.path("state")).unwrap().unwrap();
     assert_eq!((state.epoch(), state.is_live(), state.is_finished()), (12, false, false));
     let run = format!("run-{}", state.ids()[0]);
-    assert_eq!(names_in(&rig.path("state")), ["checkpoint-12", "committed-12", "lock", &run]);
+    assert_eq!(
+        names_in(&rig.path("state")),
+        ["attempt", "checkpoint-12", "committed-12", "lock", &run]
+    );
 }
 
 #[tokio::test]

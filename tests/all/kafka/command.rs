@@ -128,8 +128,9 @@ async fn columns_come_from_a_sample_and_later_from_the_table() {
 async fn a_keys_last_record_wins_in_a_primary_key_table() {
     let (scratch, topic) = (Scratch::new(), topic(2));
     for id in 0..2 {
-        let record =
-            |version| json!({"id": id, "url": url(&scratch, version + id * 100)}).to_string();
+        let record = |version: usize| {
+            json!({"id": id, "url": url(&scratch, version + id * 100)}).to_string()
+        };
         topic.append(id as i32, (0..20).map(record)).unwrap();
     }
     ingest(&scratch, &topic, &["--primary-key=id", "--parallelism=4"], 0).await;

@@ -141,7 +141,10 @@ async fn a_purge_that_is_cut_off_at_one_write_after_another_gets_done() {
         for writes in 0.. {
             allowed.store(writes, SeqCst);
             match erase.run(|_, _| {}).await {
-                Ok(done) => break assert!(done.purge.unwrap().held_by.is_empty() && writes > 5),
+                Ok(done) => {
+                    assert!(done.purge.unwrap().held_by.is_empty() && writes > 5);
+                    break;
+                }
                 Err(error) => assert!(allowed.load(SeqCst) < 0, "{error}"),
             }
         }

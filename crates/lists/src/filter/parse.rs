@@ -63,6 +63,8 @@ fn tokenize(text: &str) -> Result<Vec<Token>, FilterError> {
     let tokens = Tokenizer::new(&FilterDialect, text).tokenize();
     let mut tokens = tokens.map_err(|error| malformed(error.message))?;
     tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
+    // People who know pandas write `==`.
+    tokens.dedup_by(|next, one| (&*one, &*next) == (&Token::Eq, &Token::Eq));
     let mut operators = 0;
     for token in &mut tokens {
         match token {
