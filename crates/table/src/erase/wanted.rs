@@ -42,7 +42,7 @@ impl Wanted {
                 let texts = texts.iter().map(|text| text.map(str::to_ascii_lowercase));
                 values = Arc::new(texts.collect::<StringArray>());
             }
-            let keys = row_keys(std::slice::from_ref(&values))?;
+            let keys = row_keys(&[trimmed(&values)])?;
             let present = keys.iter().enumerate().filter(|(row, _)| values.is_valid(*row));
             all.extend(present.map(|(_, key)| (key.data().into(), AtomicBool::new(false))));
         }
@@ -52,7 +52,7 @@ impl Wanted {
     /// For each row, whether it matches. An ARRAY or MAP does if any of its elements does.
     pub fn matches_in(&self, rows: &RecordBatch) -> Result<BooleanArray, ReadError> {
         let column = rows.column(rows.schema_ref().index_of(&self.column)?);
-        let keys = row_keys(std::slice::from_ref(arrays::elements(column)))?;
+        let keys = row_keys(&[trimmed(arrays::elements(column))])?;
         let mut matches = Vec::with_capacity(column.len());
         for row in 0..column.len() {
             let elements = arrays::positions(column, row)?;
@@ -65,5 +65,13 @@ impl Wanted {
     /// How many values no row has had so far.
     pub fn unmatched(&self) -> u64 {
         self.values.values().filter(|seen| !seen.load(Relaxed)).count() as u64
+    }
+}
+
+/// A stray space, in the values or in the table, must not save a row from a takedown.
+fn trimmed(values: &ArrayRef) -> ArrayRef {
+    match values.as_string_opt::<i32>() {
+        Some(texts) => Arc::new(texts.iter().map(|it| it.map(str::trim)).collect::<StringArray>()),
+        None => values.clone(),
     }
 }
