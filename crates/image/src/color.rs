@@ -39,6 +39,12 @@ pub(crate) fn to_srgb(mut pixels: Pixels, profile: Option<&[u8]>) -> Pixels {
     pixels
 }
 
+pub(crate) fn ycbcr_to_rgb(pixel: &mut [u8; 3]) {
+    let [y, cb, cr] = pixel.map(f32::from);
+    let (cb, cr) = (cb - 128.0, cr - 128.0);
+    *pixel = [1.402 * cr, -0.344 * cb - 0.714 * cr, 1.772 * cb].map(|it| (y + it + 0.5) as u8);
+}
+
 fn conversion(profile: &[u8], color: Color) -> Option<Rc<Transform>> {
     PREPARED.with_borrow_mut(|prepared| {
         let known = prepared.iter().position(|it| it.1 == color && it.0 == profile);

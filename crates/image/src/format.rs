@@ -19,7 +19,7 @@ impl Format {
             [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Self::Webp,
             [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Self::Gif,
             [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => Self::Tiff,
-            _ if zune_bmp::probe_bmp(bytes) => Self::Bmp,
+            _ if is_bmp(bytes) => Self::Bmp,
             [] => return Err("the body is empty".into()),
             _ => {
                 let kind = infer::get(bytes).map_or("of an unknown type", |it| it.mime_type());
@@ -38,4 +38,11 @@ impl Format {
             Self::Tiff => "tiff",
         }
     }
+}
+
+/// Text can start with `BM` too, so the length of the header must be a known one.
+fn is_bmp(bytes: &[u8]) -> bool {
+    let header_length = bytes.get(14..18);
+    bytes.starts_with(b"BM")
+        && matches!(header_length, Some([12 | 16 | 40 | 52 | 56 | 64 | 108 | 124, 0, 0, 0]))
 }

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use blobflow_fetch::{Reason, Rejection};
+use fast_image_resize::FilterType;
 
 use crate::decode::{self, Opened, Problem};
 use crate::format::Format;
@@ -156,6 +157,8 @@ impl Source<'_> {
         let used = |full: usize, reduced: usize| full as f64 / (reduced * self.shrink) as f64;
         let x = used(self.size.width, decoded.size.width);
         let y = used(self.size.height, decoded.size.height);
-        resize(decoded, layout.kept.scaled(x, y), layout.scaled)
+        // The dearer filter makes up for the coarseness of a reduced scale, on few pixels.
+        let filter = if self.shrink > 1 { FilterType::Lanczos3 } else { FilterType::CatmullRom };
+        resize(decoded, layout.kept.scaled(x, y), layout.scaled, filter)
     }
 }

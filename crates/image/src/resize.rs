@@ -9,22 +9,32 @@ use crate::layout::{Rect, Size};
 use crate::pixels::{Color, Pixels};
 
 /// Scales the part `kept` of `source` to `size`.
-pub(crate) fn resize(source: &Pixels, kept: Rect, size: Size) -> Result<Pixels, Problem> {
+pub(crate) fn resize(
+    source: &Pixels,
+    kept: Rect,
+    size: Size,
+    filter: FilterType,
+) -> Result<Pixels, Problem> {
     match source.color {
-        Color::Grey => resize_as::<U8>(source, kept, size),
-        Color::Rgb => resize_as::<U8x3>(source, kept, size),
-        Color::Rgba | Color::Cmyk => resize_as::<U8x4>(source, kept, size),
+        Color::Grey => resize_as::<U8>(source, kept, size, filter),
+        Color::Rgb => resize_as::<U8x3>(source, kept, size, filter),
+        Color::Rgba | Color::Cmyk => resize_as::<U8x4>(source, kept, size, filter),
     }
 }
 
-fn resize_as<P: PixelTrait>(source: &Pixels, kept: Rect, size: Size) -> Result<Pixels, Problem> {
+fn resize_as<P: PixelTrait>(
+    source: &Pixels,
+    kept: Rect,
+    size: Size,
+    filter: FilterType,
+) -> Result<Pixels, Problem> {
     let Size { width, height } = source.size;
     let from = TypedImageRef::<P>::from_buffer(width as u32, height as u32, &source.data)?;
     let mut resized = Pixels::filled(size, source.color, 0);
     let mut to = TypedImage::from_buffer(size.width as u32, size.height as u32, &mut resized.data)?;
     let kept = kept.scaled(width as f64, height as f64);
     let options = ResizeOptions::new()
-        .resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom))
+        .resize_alg(ResizeAlg::Convolution(filter))
         .use_alpha(source.color == Color::Rgba)
         .crop(kept.left, kept.top, kept.width(), kept.height());
     Resizer::new().resize_typed(&from, &mut to, &options)?;

@@ -173,6 +173,47 @@ fn a_jpeg_may_have_stray_bytes_and_broken_metadata_but_not_a_hole() {
 }
 
 #[test]
+fn a_cmyk_jpeg_may_hold_any_ink_at_half_size() {
+    use libjpeg_turbo_rs::{Encoder, PixelFormat};
+    let ink = |x, y| [x * 4, y * 5, 200, 255 - x - y].map(|it: usize| it as u8);
+    let inks = drawn(Size::new(61, 47), Color::Cmyk, ink);
+    let shown = |sampling: [u8; 4]| {
+        let encoder = Encoder::new(&inks.data, 61, 47, PixelFormat::Cmyk).quality(95);
+        let jpeg = encoder.sampling_factors(sampling.map(|it| (it, it)).into()).encode().unwrap();
+        stored(&encoding(Encode::Png), &jpeg, &[])
+    };
+    for sampling in [[2, 1, 1, 1], [2, 1, 1, 2], [1, 1, 1, 2], [2, 2, 1, 2]] {
+        assert!(difference(&shown(sampling), &shown([1; 4])) < 3.0, "{sampling:?}");
+    }
+}
+
+#[test]
+fn a_bmps_rows_are_padded_at_each_depth() {
+    let bmp = |start: u32, bits: u32, width: u32, rest: &[u8]| {
+        let header = [0, 0, start, 40, width, 2, bits << 16 | 1, 0, 0, 0, 0, 0, 0];
+        [b"BM", header.map(u32::to_le_bytes).as_flattened(), rest].concat()
+    };
+    let black_on_white = |bmp: Vec<u8>, width: usize| {
+        let wanted = drawn(Size::new(width, 2), Color::Rgb, |_, y| [y as u8 * 255; 3]);
+        assert_eq!(stored(&encoding(Encode::Png), &bmp, &[]).data, wanted.data);
+    };
+    let palette_and_rows = [&[0, 0, 0, 0, 255, 255, 255, 0][..], &[255; 13], &[0; 19]].concat();
+    black_on_white(bmp(62, 1, 100, &palette_and_rows), 100);
+    black_on_white(bmp(54, 16, 9, &[&[255; 18][..], &[0; 22]].concat()), 9);
+    assert_rejected(&Recipe::default(), &bmp(54, 1, 100, &palette_and_rows), "palette");
+}
+
+#[test]
+fn a_tiff_with_reversed_bits_is_refused() {
+    let mut bytes = Vec::new();
+    let mut encoder = tiff::encoder::TiffEncoder::new(Cursor::new(&mut bytes)).unwrap();
+    let mut page = encoder.new_image::<tiff::encoder::colortype::Gray8>(1, 1).unwrap();
+    page.encoder().write_tag(tiff::tags::Tag::FillOrder, 2_u16).unwrap();
+    page.write_data(&[1]).unwrap();
+    assert_rejected(&Recipe::default(), &bytes, "reverse order");
+}
+
+#[test]
 fn a_gifs_first_frame_lies_on_a_clear_screen() {
     let mut bytes = Vec::new();
     let mut encoder = gif::Encoder::new(&mut bytes, 3, 1, &[9, 8, 7, 0, 0, 0]).unwrap();

@@ -1,47 +1,39 @@
 //! BMP.
 
-use zune_bmp::BmpDecoder;
-use zune_bmp::zune_core::bytestream::ZCursor;
-use zune_bmp::zune_core::options::DecoderOptions;
+use std::io::{Cursor, ErrorKind};
+
+use image::codecs::bmp::BmpDecoder;
+use image::{ImageDecoder, ImageError};
 
 use super::{CUT_SHORT, Opened, Problem};
 use crate::layout::Size;
 use crate::pixels::{Color, Pixels};
 
 pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
-    let options = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
-    let mut decoder = BmpDecoder::new_with_options(ZCursor::new(bytes), options);
-    let describe = |error| format!("{error:?}").trim_end().to_owned();
-    decoder.decode_headers().map_err(describe)?;
-    let (width, height) = decoder.dimensions().ok_or("it has no size")?;
-    let size = Size::new(width, height);
-    let color = match decoder.colorspace().map(|it| it.num_components()) {
-        Some(1) => Color::Grey,
-        Some(3) => Color::Rgb,
-        Some(4) => Color::Rgba,
-        _ => return Err("its colour type is not supported".into()),
-    };
-    let profile = decoder.icc_profile().cloned();
-    let decode = move || {
-        // The decoder would fill what is missing with black.
-        if least_length(bytes, size).is_none_or(|least| bytes.len() < least) {
-            return Err(CUT_SHORT.into());
-        }
-        Ok(Pixels { size, color, data: decoder.decode().map_err(describe)? })
-    };
-    Ok(Opened { profile, ..Opened::new(size, 2 * color.channels(), decode) })
+    let decoder = BmpDecoder::new(Cursor::new(bytes)).map_err(describe)?;
+    if decoder.get_palette().is_some() && has_no_room_for_a_palette(bytes) {
+        return Err("its pixels start inside its palette".into());
+    }
+    let (width, height) = decoder.dimensions();
+    let size = Size::new(width as usize, height as usize);
+    let color = if decoder.color_type().has_alpha() { Color::Rgba } else { Color::Rgb };
+    Ok(Opened::new(size, 2 * color.channels(), move || {
+        let mut pixels = Pixels::filled(size, color, 0);
+        decoder.read_image(&mut pixels.data).map_err(describe)?;
+        Ok(pixels)
+    }))
 }
 
-/// The shortest file that can hold the pixels which the header describes.
-fn least_length(file: &[u8], size: Size) -> Option<usize> {
-    const OS2_HEADER: usize = 12;
-    const RUN_LENGTH_CODINGS: [usize; 2] = [1, 2];
-    let number = |at: usize| Some(u32::from_le_bytes(*file.get(at..)?.first_chunk()?) as usize);
-    let (start, header) = (number(10)?, number(14)?);
-    if header >= 40 && RUN_LENGTH_CODINGS.contains(&number(30)?) {
-        return Some(start + number(34)?);
+/// The decoder would show such a file's palette as its first pixels.
+fn has_no_room_for_a_palette(file: &[u8]) -> bool {
+    const FILE_HEADER: u64 = 14;
+    let number = |at: usize| Some(u64::from(u32::from_le_bytes(*file.get(at..)?.first_chunk()?)));
+    number(10).zip(number(14)).is_some_and(|(start, header)| start <= FILE_HEADER + header)
+}
+
+fn describe(error: ImageError) -> Problem {
+    match error {
+        ImageError::IoError(error) if error.kind() == ErrorKind::UnexpectedEof => CUT_SHORT.into(),
+        error => error.into(),
     }
-    let bits = size.width * usize::from(*file.get(if header == OS2_HEADER { 24 } else { 28 })?);
-    // Rows are padded to four bytes, but the last need not be.
-    Some(start + bits.div_ceil(32) * 4 * (size.height - 1) + bits.div_ceil(8))
 }

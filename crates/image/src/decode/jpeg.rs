@@ -1,8 +1,9 @@
 //! JPEG, which can be decoded at a reduced scale for much less work.
 
-use libjpeg_turbo_rs::{Decoder, JpegError, PixelFormat, ScalingFactor};
+use libjpeg_turbo_rs::{ColorSpace, Decoder, JpegError, PixelFormat, ScalingFactor};
 
 use super::{CUT_SHORT, Memory, Opened, Problem};
+use crate::color::ycbcr_to_rgb;
 use crate::layout::Size;
 use crate::pixels::{Color, Pixels};
 
@@ -19,8 +20,12 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
         4 => (Color::Cmyk, PixelFormat::Cmyk),
         _ => (Color::Rgb, PixelFormat::Rgb),
     };
-    let blocks = frame.components.iter().map(|it| it.horizontal_sampling * it.vertical_sampling);
-    let blocks = blocks.map(usize::from);
+    let sampling = frame.components.iter().map(|it| [it.horizontal_sampling, it.vertical_sampling]);
+    let sampling: Vec<_> = sampling.map(|it| it.map(usize::from)).collect();
+    // The decoder takes it that the first and last inks are at full size, and the other two alike.
+    let has_uneven_inks =
+        matches!(sampling[..], [a, b, c, d] if a != d || b != c || a[0] < b[0] || a[1] < b[1]);
+    let blocks = sampling.iter().map(|[across, down]| across * down);
     let samples = size.area() * blocks.clone().sum::<usize>() / blocks.max().unwrap_or(1).max(1);
     Ok(Opened {
         size,
@@ -31,18 +36,44 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
             fixed: if frame.is_progressive { 2 * samples } else { 0 },
             at_full_scale: 2 * size.area() * color.channels(),
         },
-        can_shrink: frame.precision == 8 && !frame.is_lossless,
+        can_shrink: frame.precision == 8 && !frame.is_lossless && !has_uneven_inks,
         decode: Box::new(move |shrink| {
-            decoder.set_output_format(layout);
-            decoder.set_scale(ScalingFactor::try_new(1, shrink as u32)?);
-            let mut image = decoder.decode_image().map_err(describe)?;
+            let mut pixels = if has_uneven_inks {
+                interleave_inks(decoder, &sampling)?
+            } else {
+                decoder.set_output_format(layout);
+                decoder.set_scale(ScalingFactor::try_new(1, shrink as u32)?);
+                let image = decoder.decode_image().map_err(describe)?;
+                Pixels { size: Size::new(image.width, image.height), color, data: image.data }
+            };
             if color == Color::Cmyk {
                 // Photoshop stores inks inverted, and browsers expect that of every JPEG.
-                image.data.iter_mut().for_each(|ink| *ink = !*ink);
+                pixels.data.iter_mut().for_each(|ink| *ink = !*ink);
             }
-            Ok(Pixels { size: Size::new(image.width, image.height), color, data: image.data })
+            Ok(pixels)
         }),
     })
+}
+
+/// Decodes four planes of any sizes, and repeats the samples of the smaller ones.
+fn interleave_inks(decoder: Decoder<'_>, sampling: &[[usize; 2]]) -> Result<Pixels, Problem> {
+    let is_ycck = decoder.jpeg_color_space() == ColorSpace::Ycck;
+    let raw = decoder.decode_raw().map_err(describe)?;
+    let full = [0, 1].map(|axis| sampling.iter().fold(1, |most, it| it[axis].max(most)));
+    let mut pixels = Pixels::filled(Size::new(raw.width, raw.height), Color::Cmyk, 0);
+    for (at, pixel) in pixels.data.as_chunks_mut().0.iter_mut().enumerate() {
+        *pixel = [0, 1, 2, 3].map(|ink| {
+            let [across, down] = sampling[ink];
+            let (x, y) = (at % raw.width * across / full[0], at / raw.width * down / full[1]);
+            raw.planes[ink][y * raw.plane_widths[ink] + x]
+        });
+        if is_ycck {
+            let [colors @ .., _] = pixel;
+            ycbcr_to_rgb(colors);
+            *colors = colors.map(|it| !it);
+        }
+    }
+    Ok(pixels)
 }
 
 fn describe(error: JpegError) -> Problem {

@@ -7,17 +7,23 @@ use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::Tag;
 
 use super::{Opened, Problem};
+use crate::color::ycbcr_to_rgb;
 use crate::layout::Size;
 use crate::pixels::{Color, Pixels};
 
 /// The values of the tag `ExtraSamples` for alpha that is, and is not, multiplied into the colours.
 const PREMULTIPLIED_ALPHA: u16 = 1;
 const STRAIGHT_ALPHA: u16 = 2;
+/// A value of the tag `FillOrder`. The decoder ignores it, and would give noise.
+const LOWEST_BIT_FIRST: u16 = 2;
 
 pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
     let mut decoder = Decoder::new(Cursor::new(bytes))?;
     let ((width, height), stored) = (decoder.dimensions()?, decoder.colortype()?);
     let size = Size::new(width as usize, height as usize);
+    if decoder.find_tag_unsigned(Tag::FillOrder)? == Some(LOWEST_BIT_FIRST) {
+        return Err("bytes with their bits in reverse order are not supported".into());
+    }
     let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?;
     let extra = extra.and_then(|all| all.first().copied());
     let has_alpha = matches!(extra, Some(PREMULTIPLIED_ALPHA | STRAIGHT_ALPHA));
@@ -80,12 +86,6 @@ fn read(
         }
     }
     Ok(())
-}
-
-fn ycbcr_to_rgb(pixel: &mut [u8; 3]) {
-    let [y, cb, cr] = pixel.map(f32::from);
-    let (cb, cr) = (cb - 128.0, cr - 128.0);
-    *pixel = [1.402 * cr, -0.344 * cb - 0.714 * cr, 1.772 * cb].map(|it| (y + it + 0.5) as u8);
 }
 
 fn divide_by_alpha([colors @ .., alpha]: &mut [u8; 4]) {
