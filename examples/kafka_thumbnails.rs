@@ -2,26 +2,29 @@
 //!
 //! `cargo run --features kafka --example kafka_thumbnails` runs it on a mock cluster, offline.
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{error::Error, time::Duration};
 
-use blobflow::arrow::array::{ArrayRef, Int64Array, StringArray};
 use blobflow::image::{Images, ResizeMode};
 use blobflow::kafka::{Record, testing::MockTopic};
 use blobflow::prelude::*;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, serde::Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Upload {
     user: String,
     url: String,
 }
 
-fn parse(record: Record) -> Result<Upload, (Record, String)> {
-    let upload = serde_json::from_slice(record.value.as_deref().unwrap_or_default());
-    upload.map_err(|error| (record, error.to_string()))
+#[derive(Serialize, Deserialize)]
+struct DeadLetter {
+    partition: i32,
+    offset: i64,
+    error: String,
 }
 
-fn text<T>(rows: &[T], cell: impl Fn(&T) -> String) -> ArrayRef {
-    Arc::new(StringArray::from_iter_values(rows.iter().map(cell)))
+fn parse(Record { partition, offset, value, .. }: Record) -> Result<Upload, DeadLetter> {
+    let upload = serde_json::from_slice(value.as_deref().unwrap_or_default());
+    upload.map_err(|error| DeadLetter { partition, offset, error: error.to_string() })
 }
 
 #[tokio::main]
@@ -46,24 +49,8 @@ async fn main() -> Result<(), Box<dyn Error>> {
         .fetcher(Fetcher::builder().allow_files(lake.path()).build()?)
         .fetch("url", "image")
         .transform("image", Images::builder().resize(64, ResizeMode::Crop).build()?);
-    let rows = uploads.map_batches(|all| {
-        let (user, url) = (text(&all, |it| it.user.clone()), text(&all, |it| it.url.clone()));
-        Ok(vec![RecordBatch::try_from_iter([("user", user), ("url", url)])?])
-    });
-    rows.sink("thumbnails", thumbnails);
-
-    let letters = failures.map_batches(|all| {
-        let offset: ArrayRef =
-            Arc::new(Int64Array::from_iter_values(all.iter().map(|it| it.0.offset)));
-        let (partition, error) =
-            (text(&all, |it| it.0.partition.to_string()), text(&all, |it| it.1.clone()));
-        Ok(vec![RecordBatch::try_from_iter([
-            ("partition", partition),
-            ("offset", offset),
-            ("error", error),
-        ])?])
-    });
-    letters.sink("dead", BlobSink::new(Table::new(lake.path(), "dead_letters")?));
+    uploads.into_batches()?.sink("thumbnails", thumbnails);
+    failures.into_batches()?.sink("dead", BlobSink::new(Table::new(lake.path(), "dead_letters")?));
 
     counted
         .key_by(1, |upload| upload.user.clone())

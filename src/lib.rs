@@ -48,7 +48,7 @@ pub mod prelude {
     pub use crate::arrow::array::RecordBatch;
     pub use crate::fetch::{Fetch, Fetcher, NullPolicy};
     pub use crate::router::Router;
-    pub use crate::rows::Batches as _;
+    pub use crate::rows::{Batches as _, Structs as _};
     pub use crate::runtime::{
         Job, JobHandle, Load, Operator, Outcome, Recovery, Saved, Sink, SinkWriter, Snapshot,
         Source, Stream, TaskContext, TaskError, async_trait,

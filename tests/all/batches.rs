@@ -1,7 +1,7 @@
-//! Slow work on Arrow batches.
+//! Arrow batches in a pipeline: slow work on them, and structs for their rows.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use blobflow::arrow::array::{ArrayRef, StringArray};
@@ -10,6 +10,7 @@ use blobflow::arrow::schema::DataType;
 use blobflow::prelude::*;
 use blobflow::rows::Chunk;
 use blobflow::runtime::JobState;
+use blobflow::source::TableSource;
 use blobflow::testing::Behaviour;
 
 use crate::support::{Feed, Scratch, batch, eventually, rows_of, text, until};
@@ -89,4 +90,51 @@ fn a_batch_can_be_filtered_with_what_is_re_exported() {
     let rows = batch([("id", text(["a", "b"]))]);
     let keep = cmp::eq(&rows["id"], &StringArray::new_scalar("b")).unwrap();
     assert_eq!(filter_record_batch(&rows, &keep).unwrap(), rows.slice(1, 1));
+}
+
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+enum Licence {
+    Free,
+    Paid,
+}
+
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+struct Photo {
+    id: i64,
+    caption: Option<String>,
+    tags: Vec<String>,
+    licence: Licence,
+}
+
+#[tokio::test]
+async fn structs_go_into_a_table_and_come_back() {
+    let photos = [
+        Photo { id: 1, caption: None, tags: vec![], licence: Licence::Free },
+        Photo { id: 2, caption: Some("é".into()), tags: vec!["a".into()], licence: Licence::Paid },
+    ];
+    let scratch = Scratch::new();
+    let job = scratch.job().build();
+    let rows = job.source("photos", Iter::new(photos.clone())).into_batches().unwrap();
+    rows.sink("sink", BlobSink::new(scratch.table()));
+    job.start().await.unwrap().wait().await.unwrap();
+
+    let (job, (send, found)) = (Job::builder(scratch.path("reader")).build(), mpsc::channel());
+    job.source("table", TableSource::new(scratch.table()))
+        .into_structs::<Photo>()
+        .for_each(move |photo| send.send(photo).unwrap());
+    job.start().await.unwrap().wait().await.unwrap();
+    assert_eq!(Vec::from_iter(found.try_iter()), photos);
+}
+
+#[tokio::test]
+async fn a_struct_that_does_not_fit_is_named_with_its_field() {
+    let error = blobflow::rows::schema_of::<serde_json::Value>().unwrap_err();
+    assert!(error.to_string().contains("Value` gives no columns"), "{error}");
+
+    let scratch = Scratch::new();
+    let job = scratch.job().build();
+    let rows = Iter::new([batch([("caption", text(["a"]))])]);
+    job.source("rows", rows).into_structs::<Photo>().for_each(drop);
+    let error = async { job.start().await?.wait().await }.await.unwrap_err().to_string();
+    assert!(error.contains("Photo` and a row") && error.contains("`id`"), "{error}");
 }

@@ -1,6 +1,7 @@
 //! Working on Arrow batches in a pipeline.
 //!
-//! [`Batches`] adds its methods to a stream of batches.
+//! [`Batches`] adds its methods to a stream of batches, and [`Structs`] to a stream of your own
+//! structs.
 //!
 //! ```
 //! use arrow_array::RecordBatch;
@@ -14,11 +15,15 @@
 //! ```
 
 mod chunk;
+mod structs;
 
 use arrow_array::RecordBatch;
 use blobflow_runtime::Stream;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub use self::chunk::Chunk;
+pub use self::structs::{StructError, schema_of};
 
 /// Methods for a stream of Arrow batches.
 pub trait Batches {
@@ -27,6 +32,10 @@ pub trait Batches {
     /// A checkpoint can save a [`Chunk`], so [`Stream::map_blocking`] and [`Stream::map_async`] take
     /// it. Choose `rows` so that one call is short: a stop waits for a blocking call that has begun.
     fn chunks(self, rows: usize) -> Stream<Chunk>;
+
+    /// Reads each row as a `T`, by the columns' names. Columns that `T` lacks are left out. A row
+    /// that does not fit fails the job with a [`StructError`].
+    fn into_structs<T: DeserializeOwned + Send + 'static>(self) -> Stream<T>;
 }
 
 impl Batches for Stream<RecordBatch> {
@@ -36,5 +45,43 @@ impl Batches for Stream<RecordBatch> {
             let starts = (0..batch.num_rows()).step_by(most);
             starts.map(move |at| Chunk::from(batch.slice(at, most.min(batch.num_rows() - at))))
         })
+    }
+
+    fn into_structs<T: DeserializeOwned + Send + 'static>(self) -> Stream<T> {
+        self.map_batches(|batches| {
+            let mut all = Vec::new();
+            for rows in &batches {
+                all.append(&mut structs::from_batch(rows)?);
+            }
+            Ok(all)
+        })
+    }
+}
+
+/// Methods for a stream of structs that derive `Serialize` and `Deserialize`.
+///
+/// ```
+/// use arrow_array::RecordBatch;
+/// use blobflow_operators::rows::{Batches, StructError, Structs};
+/// use blobflow_runtime::Stream;
+///
+/// #[derive(serde::Serialize, serde::Deserialize)]
+/// struct Link {
+///     url: String,
+/// }
+///
+/// fn secure_only(rows: Stream<RecordBatch>) -> Result<Stream<RecordBatch>, StructError> {
+///     rows.into_structs::<Link>().filter(|link| link.url.starts_with("https:")).into_batches()
+/// }
+/// ```
+pub trait Structs {
+    /// Makes each struct a row, with the columns of [`schema_of`].
+    fn into_batches(self) -> Result<Stream<RecordBatch>, StructError>;
+}
+
+impl<T: Serialize + DeserializeOwned + Send + 'static> Structs for Stream<T> {
+    fn into_batches(self) -> Result<Stream<RecordBatch>, StructError> {
+        let schema = schema_of::<T>()?;
+        Ok(self.map_batches(move |all| Ok(vec![structs::to_batch(&schema, &all)?])))
     }
 }
