@@ -8,7 +8,7 @@ import json
 import signal
 import statistics
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import soak
@@ -26,9 +26,8 @@ HISTORY = "snapshot.time-retained=10s"
 class Run(soak.Soak):
     def snapshots(self) -> int:
         """The job's own commits, since upkeep adds snapshots too."""
-        records = (self.table / "snapshot").glob("LATEST")
-        for latest in (int(path.read_text() or 0) for path in records):
-            for number in range(latest, max(0, latest - 20), -1):
+        for number in range(super().snapshots(), 0, -1):
+            with suppress(FileNotFoundError):
                 snapshot = json.loads((self.table / f"snapshot/snapshot-{number}").read_text())
                 if snapshot["commitKind"] == "APPEND":
                     return int(snapshot["commitIdentifier"])

@@ -46,6 +46,8 @@ _LOSSES = (
     exceptions.OutOfMemoryError,
     exceptions.WorkerCrashedError,
 )
+# A download takes a folder that holds only such files for empty.
+_MARKER = ".blobflow-driver-"
 _WRITTEN_FOLDERS = ("warehouse", "output", "state_dir")
 _PATH_OPTIONS = (
     *_WRITTEN_FOLDERS,
@@ -156,7 +158,7 @@ def _mark_site(command: Command, options: Mapping[str, object], cleanup: ExitSta
     for folder in _local_paths([options.get(name) for name in _WRITTEN_FOLDERS]):
         try:
             os.makedirs(folder, exist_ok=True)
-            marker = tempfile.NamedTemporaryFile(dir=folder, prefix=".blobflow-")  # noqa: SIM115
+            marker = tempfile.NamedTemporaryFile(dir=folder, prefix=_MARKER)  # noqa: SIM115
         except OSError as error:
             raise IngestError(f"cannot write to {folder}: {error.strerror}") from error
         markers.append(os.path.abspath(cleanup.enter_context(marker).name))

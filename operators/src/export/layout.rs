@@ -4,6 +4,8 @@
 /// pyarrow both pass over a folder with such a name.
 pub(crate) const INDEX_FOLDER: &str = "__index__";
 const SKIPPED_FOLDER: &str = "__skipped__";
+/// The Ray driver leaves such a file, by which its workers see that they share the folder.
+const DRIVER_MARKER: &str = ".blobflow-driver-";
 pub(super) const METADATA: &str = "metadata.jsonl";
 
 /// How a [`ShardSink`](super::ShardSink) stores samples.
@@ -109,6 +111,8 @@ impl Layout {
             name == INDEX_FOLDER || tag.is_some_and(|index| index.parse::<usize>().is_ok())
         };
         // The root of a new file system has `lost+found`, and still counts as empty.
-        name == "lost+found" || self.share.is_some_and(is_siblings)
+        name == "lost+found"
+            || name.starts_with(DRIVER_MARKER)
+            || self.share.is_some_and(is_siblings)
     }
 }
