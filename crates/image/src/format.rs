@@ -22,7 +22,8 @@ impl Format {
             _ if is_bmp(bytes) => Self::Bmp,
             [] => return Err("the body is empty".into()),
             _ => {
-                let kind = infer::get(bytes).map_or("of an unknown type", |it| it.mime_type());
+                let kind = infer::get(bytes).map(|it| it.mime_type());
+                let kind = kind.filter(|it| *it != "image/bmp").unwrap_or("of an unknown type");
                 return Err(format!("the body is {kind}, not JPEG, PNG, WebP, GIF, BMP or TIFF"));
             }
         })

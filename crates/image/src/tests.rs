@@ -182,7 +182,7 @@ fn a_cmyk_jpeg_may_hold_any_ink_at_half_size() {
         let jpeg = encoder.sampling_factors(sampling.map(|it| (it, it)).into()).encode().unwrap();
         stored(&encoding(Encode::Png), &jpeg, &[])
     };
-    for sampling in [[2, 1, 1, 1], [2, 1, 1, 2], [1, 1, 1, 2], [2, 2, 1, 2]] {
+    for sampling in [[2, 1, 1, 1], [2, 1, 1, 2], [1, 1, 1, 2], [1, 2, 1, 2]] {
         assert!(difference(&shown(sampling), &shown([1; 4])) < 3.0, "{sampling:?}");
     }
 }
