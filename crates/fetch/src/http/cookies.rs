@@ -29,9 +29,10 @@ impl Cookies {
     /// Takes the cookies that a response from `url` sets or deletes.
     pub fn store(&mut self, url: &Url, response: &HeaderMap) {
         let lines = response.get_all(SET_COOKIE).iter().filter(|line| line.len() <= LARGEST_COOKIE);
-        for new in
-            lines.filter_map(|line| Cookie::parse(str::from_utf8(line.as_bytes()).ok()?, url))
-        {
+        // One character for each byte, so that a value in any encoding goes back as it came.
+        let lines =
+            lines.map(|line| String::from_iter(line.as_bytes().iter().map(|&it| it as char)));
+        for new in lines.filter_map(|line| Cookie::parse(&line, url)) {
             self.0.retain(|old| {
                 (&old.name, &old.domain, &old.path) != (&new.name, &new.domain, &new.path)
             });
@@ -51,7 +52,8 @@ impl Cookies {
         let pairs: Vec<_> = sent.iter().map(|it| format!("{}={}", it.name, it.value)).collect();
         let mut headers = Cow::Borrowed(headers);
         if !pairs.is_empty()
-            && let Ok(value) = HeaderValue::try_from(pairs.join("; "))
+            && let bytes = Vec::from_iter(pairs.join("; ").chars().map(|it| it as u8))
+            && let Ok(value) = HeaderValue::try_from(bytes)
         {
             headers.to_mut().insert(COOKIE, value);
         }
@@ -66,8 +68,8 @@ impl Cookie {
         let folder =
             url.path().rsplit_once('/').map(|(folder, _)| folder).filter(|it| !it.is_empty());
         let mut cookie = Self {
-            name: name.trim().to_owned(),
-            value: value.trim().to_owned(),
+            name: name.trim_ascii().to_owned(),
+            value: value.trim_ascii().to_owned(),
             domain: url.host_str()?.to_owned(),
             covers_subdomains: false,
             path: folder.unwrap_or("/").to_owned(),
@@ -152,5 +154,15 @@ mod tests {
         let many: Vec<_> = (0..500).map(|n| format!("k{n}=v")).collect();
         let many: Vec<_> = many.iter().map(String::as_str).collect();
         assert_eq!(sent(&many, url).split("; ").count(), MOST_COOKIES);
+    }
+
+    #[test]
+    fn a_value_goes_back_byte_for_byte() {
+        let (url, none) = (Url::parse("http://a.test/").unwrap(), HeaderMap::new());
+        for line in [&b"a=caf\xe9"[..], "a=voilà".as_bytes()] {
+            let (mut cookies, line) = (Cookies::default(), HeaderValue::from_bytes(line).unwrap());
+            cookies.store(&url, &HeaderMap::from_iter([(SET_COOKIE, line.clone())]));
+            assert_eq!(cookies.added_to(&none, &url)[COOKIE], line);
+        }
     }
 }
