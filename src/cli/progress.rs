@@ -60,7 +60,7 @@ impl Reading {
         let seconds = self.get("sink.fetch.waiting_until").saturating_sub(now.as_secs()).max(1);
         let (count, noun) =
             (HumanCount(fetches), if fetches == 1 { "fetch waits" } else { "fetches wait" });
-        Some(format!("{count} {noun} for silent or down hosts, for up to {seconds} s"))
+        Some(format!("{count} {noun} for silent, down or busy hosts, for up to {seconds} s"))
     }
 
     fn nulls(&self) -> String {
@@ -211,7 +211,7 @@ mod tests {
         let now = Reading(counters.map(|(name, value)| (name.to_owned(), value)).into());
         let line = speed(&now, &now, Duration::from_secs(2), Duration::from_secs(1000));
         assert!(
-            line.ends_with("; 12 fetches wait for silent or down hosts, for up to 31 s"),
+            line.ends_with("; 12 fetches wait for silent, down or busy hosts, for up to 31 s"),
             "{line}"
         );
     }

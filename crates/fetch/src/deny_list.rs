@@ -146,7 +146,10 @@ fn address_key(address: IpAddr) -> String {
 }
 
 fn denied(host: &str) -> LinkError {
-    LinkError::new(Reason::Refused, format!("{host} is on the list of denied hosts"))
+    let mut error =
+        LinkError::new(Reason::Refused, format!("{host} is on the list of denied hosts"));
+    error.is_denied = true;
+    error
 }
 
 #[cfg(test)]

@@ -121,12 +121,14 @@ pub struct LinkError {
     detail: String,
     /// After a TLS failure, the URL of a certificate that may complete the server's chain.
     pub(super) missing_issuer: Option<Arc<url::Url>>,
+    /// Whether the user's own list of denied hosts is the cause, which is no sign of an outage.
+    pub(super) is_denied: bool,
 }
 
 impl LinkError {
     #[doc(hidden)]
     pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
-        Self { reason, detail: detail.into(), missing_issuer: None }
+        Self { reason, detail: detail.into(), missing_issuer: None, is_denied: false }
     }
 
     /// The class of the failure.

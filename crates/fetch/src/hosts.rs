@@ -4,6 +4,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use url::{Position, Url};
 
-use super::error::LinkError;
+use super::error::{LinkError, Reason};
 use super::health::Health;
 use super::http::Site;
 use super::limits::Limits;
@@ -34,7 +35,9 @@ pub(super) struct Host {
     slots: Arc<Semaphore>,
     pace: Mutex<Pace>,
     health: Mutex<Health>,
-    /// Signalled when the host dies, or when a pause or a probe ends early.
+    unanswered: AtomicUsize,
+    /// Signalled when the host dies or revives, when a pause or a probe ends early, and when its
+    /// last request in flight ends.
     pub changed: Notify,
     /// Fires once the host has kept a request waiting. Its queued rows are parked from then on.
     slow: CancellationToken,
@@ -63,6 +66,30 @@ impl Host {
             let changed = self.changed.notified();
             if let Some(cause) = self.health().death(Instant::now()) {
                 return cause.clone();
+            }
+            changed.await;
+        }
+    }
+
+    /// Counts a request as in flight, until the result is dropped.
+    pub fn in_flight(&self) -> InFlight<'_> {
+        self.unanswered.fetch_add(1, SeqCst);
+        InFlight(self)
+    }
+
+    /// Whether the host was closed for its answers, and more are still to come. Refusals arrive
+    /// sooner than objects, so the first few may say nothing about the rest.
+    pub fn may_reopen(&self) -> bool {
+        let reason = self.health().death(Instant::now()).map(LinkError::reason);
+        matches!(reason, Some(Reason::Http4xx | Reason::Http5xx))
+            && self.unanswered.load(SeqCst) > 0
+    }
+
+    pub async fn until_decided(&self) {
+        loop {
+            let changed = self.changed.notified();
+            if !self.may_reopen() {
+                return;
             }
             changed.await;
         }
@@ -100,6 +127,16 @@ impl Host {
             biased;
             slot = self.slots.clone().acquire_owned() => slot.ok(),
             never = park => never,
+        }
+    }
+}
+
+pub(super) struct InFlight<'a>(&'a Host);
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        if self.0.unanswered.fetch_sub(1, SeqCst) == 1 {
+            self.0.changed.notify_waiters();
         }
     }
 }
@@ -174,6 +211,7 @@ impl Hosts {
             slots: Arc::new(Semaphore::new(self.slots_per_host)),
             pace: Mutex::new(Pace::new(least_gap)),
             health: Mutex::default(),
+            unanswered: AtomicUsize::new(0),
             changed: Notify::new(),
             slow: CancellationToken::new(),
             prober: tokio::sync::Mutex::new(()),

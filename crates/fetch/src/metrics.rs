@@ -37,7 +37,7 @@ impl Metrics {
         }
     }
 
-    /// Counts a fetch as waiting for a silent or down host, until the result is dropped.
+    /// Counts a fetch as waiting for a silent, down or busy host, until the result is dropped.
     pub fn wait(&self, at_most: Duration) -> Waiting {
         let end = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default() + at_most;
         let others = if self.waiting.get() == 0 { 0 } else { self.waiting_until.get() };

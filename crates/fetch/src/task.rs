@@ -24,7 +24,9 @@ pub(super) struct Task {
 impl Task {
     /// Whether `result` is a fetch failure that is about to become NULL.
     pub fn may_be_outage<T>(&self, result: &Result<T, Fault>) -> bool {
-        matches!(result, Err(Fault::Link(error)) if !error.is_missing() && !error.reason().is_filter() && self.policy.covers(error))
+        let Err(Fault::Link(error)) = result else { return false };
+        let is_expected = error.is_missing() || error.is_denied || error.reason().is_filter();
+        !is_expected && self.policy.covers(error)
     }
 
     pub async fn cancellable<T>(

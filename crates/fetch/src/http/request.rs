@@ -142,9 +142,16 @@ impl<'a> Requester<'a> {
                 self.watch.excuse(Box::pin(shared.hosts.take_turn(self.slot, host))).await;
             }
             let sent = Instant::now();
-            if let Some(cause) = host.health().death(sent) {
-                return Err(cause.clone().into());
+            let death = host.health().death(sent).cloned();
+            if let Some(cause) = death {
+                if !host.may_reopen() && host.health().was_dead() {
+                    return Err(cause.into());
+                }
+                self.step_aside();
+                self.watch.excuse(Box::pin(host.until_decided())).await;
+                continue;
             }
+            let in_flight = host.in_flight();
             let failed = match self.exchange(host, url, headers, send_secrets, sent).await {
                 Ok(answer) if is_transient(answer.response.status()) => {
                     self.after_status(host, answer.response, sent)
@@ -155,6 +162,7 @@ impl<'a> Requester<'a> {
                 }
                 Err(Setback::Final(fault)) => return Err(fault),
                 Err(Setback::Shortage(cause)) => {
+                    drop(in_flight);
                     shared.web.pool.close_idle();
                     self.watch.excuse(sleep(shortage.pause(cause)?)).await;
                     continue;
@@ -177,6 +185,7 @@ impl<'a> Requester<'a> {
                     Failed { is_unreachable: true, ..Failed::new(error, delay) }
                 }
             };
+            drop(in_flight);
             Box::pin(self.wait_for_next_try(host, failed, sent, send_secrets)).await?;
         }
     }
@@ -226,6 +235,8 @@ impl<'a> Requester<'a> {
     pub async fn rest(&mut self, delay: Duration) {
         if !delay.is_zero() {
             self.step_aside();
+            let is_long = delay > slow_after(&self.task.shared.settings);
+            let _waiting = is_long.then(|| self.task.metrics.wait(delay));
             sleep(delay).await;
         }
     }
@@ -236,10 +247,12 @@ impl<'a> Requester<'a> {
         if was_slow {
             host.mark_slow();
         }
-        if host.pace().served(now) {
+        let was_closed = host.health().was_dead();
+        let is_first = host.health().served(sent, status.is_success().then_some(url));
+        if host.pace().served(now) || was_closed {
             host.changed.notify_waiters();
         }
-        if host.health().served(sent, status.is_success().then_some(url)) {
+        if is_first {
             let proxy = host.site.route.get().and_then(|route| route.proxy.as_ref());
             let port = proxy.map_or(url, |proxy| &proxy.url).port_or_known_default();
             shared.web.witnesses.add(host, port.unwrap_or_default());

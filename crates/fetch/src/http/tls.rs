@@ -100,7 +100,9 @@ pub(super) fn link_error(error: &Error) -> LinkError {
                 error.missing_issuer = Some(missing.0.clone());
                 return error;
             }
-            ""
+            // The cause's type belongs to a crate that rustls does not re-export.
+            let is_own_authority = other.0.to_string().contains("CaUsedAsEndEntity");
+            if is_own_authority { "; the certificate is probably self-signed" } else { "" }
         }
         Error::AlertReceived(HandshakeFailure | InsufficientSecurity)
         | Error::PeerMisbehaved(PeerMisbehaved::SelectedUnofferedCipherSuite) => {

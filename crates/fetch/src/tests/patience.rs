@@ -150,6 +150,37 @@ async fn urls_that_always_ask_for_a_pause_do_not_pause_their_host() {
 }
 
 #[tokio::test]
+async fn quick_refusals_do_not_fail_a_host_whose_objects_are_on_their_way() {
+    let (all_asked, go) = (std::sync::Barrier::new(4), Arc::new(std::sync::OnceLock::new()));
+    let gate = go.clone();
+    let (_origin, url) = scripted(move |x| {
+        let number: u32 = x.path[2..].parse().unwrap();
+        if number < 4 && x.attempt == 1 {
+            all_asked.wait();
+        }
+        if number < 2 {
+            return x.reply(429, b"", &["Retry-After: 600"]);
+        }
+        gate.wait();
+        x.reply(200, b"ok", &[])
+    });
+    let (rig, urls) = (Rig::new(quick().host_concurrency(4)), numbered(&url, 5));
+    let serve = async {
+        until(|| rig.count("retries") > 0 && rig.count("null_failure") > 0).await;
+        // The second refusal has closed the host, so this row is not requested yet.
+        let mut late = std::pin::pin!(rig.get(&urls[4]));
+        assert!(futures::poll!(&mut late).is_pending());
+        go.set(()).unwrap();
+        late.await
+    };
+    tokio::select! {
+        biased;
+        never = get_all(&rig, &urls[..4]).then(|_| std::future::pending()) => never,
+        late = serve => assert_body(late, b"ok"),
+    }
+}
+
+#[tokio::test]
 async fn a_long_retry_after_keeps_every_request_from_the_host() {
     let limit = |x: &mut Exchange<'_>| match x.path == "/x" && x.attempt == 1 {
         true => x.reply(200, b"", &[]),

@@ -40,6 +40,16 @@ async fn a_denied_address_is_not_reached_under_any_name() {
 }
 
 #[tokio::test]
+async fn a_run_of_denied_rows_is_no_outage() {
+    let (origin, url) = echo("host");
+    let file = deny_file(&origin.address().to_string());
+    let rig = Rig::new(quick().deny_hosts(file.path()).max_failure_ratio(0.06));
+    for _ in 0..100 {
+        assert_null(rig.get(&url).await, Reason::Refused);
+    }
+}
+
+#[tokio::test]
 async fn a_table_remembers_its_deny_list_and_needs_the_file() {
     let (origin, url) = echo("host");
     let file = deny_file(&origin.address().to_string());
