@@ -379,6 +379,22 @@ async fn a_later_list_adds_only_the_urls_that_have_no_sample() {
 }
 
 #[tokio::test]
+async fn a_key_has_one_sample_however_many_lists_and_retries_name_it() {
+    let scratch = Scratch::new();
+    let objects = [(Good, 90), (DownOnce, 90), (NotFound, 90)];
+    scratch.url_list(&objects);
+    std::fs::copy(scratch.path("urls.csv"), scratch.path("again.csv")).unwrap();
+    for list in ["urls.csv", "again.csv", "again.csv --retry-failed"] {
+        run(&scratch, &format!("{list} --output out --key id --skip-existing url"), 0).await;
+    }
+    assert_complete(&scratch.path("out"), &objects, &[NotFound]);
+
+    scratch.write("other.csv", format!("id,url\n1,{}\n", scratch.origin.url(Good, 90, "other")));
+    let log = run(&scratch, "other.csv --output out --key id --skip-existing url", 1).await.1;
+    assert!(log.contains("sample `1` of another URL"), "{log}");
+}
+
+#[tokio::test]
 async fn several_tasks_write_each_row_once() {
     let (scratch, objects) = (Scratch::new(), mixed(60));
     scratch.url_list(&objects);

@@ -100,7 +100,8 @@ pub enum ListError {
     #[error(
         "this job began {was} and cannot resume {now}, which would mix two choices. Go on as it \
          began, or set another `JobBuilder::name` to read all input again; \
-         `Files::skip_existing` then leaves out the rows that are stored"
+         `Files::skip_existing` then leaves out the rows that are stored. A download needs a new \
+         folder instead"
     )]
     #[non_exhaustive]
     ChoiceChanged { was: String, now: String },

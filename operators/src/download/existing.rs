@@ -1,13 +1,14 @@
-//! The values of the rows that have a sample in the output folder, for `Files::skip_existing`.
+//! The rows that have a sample in the output folder, for `Files::skip_existing` and to check keys.
 
 use arrow_array::ArrayRef;
-use arrow_select::filter::filter;
+use arrow_select::filter::{filter, filter_record_batch};
 use blobflow_columns::column;
 use blobflow_runtime::{BoxError, async_trait};
 use blobflow_storage::Folder;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::task::spawn_blocking;
 
+use super::keys::TakenKeys;
 use crate::export::layout::Layout;
 use crate::export::{ShardSink, index};
 use crate::source::{ExistingValues, ValueBatches};
@@ -34,6 +35,17 @@ impl FolderValues {
         let version = version.unwrap_or(published);
         names.retain(|name| own_number(name).is_none_or(|number| number < version));
         Ok((version, names.iter().map(|name| self.layout.in_index_folder(name)).collect()))
+    }
+
+    /// The samples' keys, with their values in the column `urls`. It blocks.
+    pub(super) fn taken_keys(&self, urls: &str) -> Result<TakenKeys, BoxError> {
+        let mut taken = TakenKeys::new(urls);
+        for name in self.list(None)?.1 {
+            for rows in index::read_file(&self.folder, &name)? {
+                taken.add(&filter_record_batch(&rows, &index::has_sample(&rows))?)?;
+            }
+        }
+        Ok(taken)
     }
 
     /// It blocks.

@@ -4,6 +4,7 @@
 //! into new shards and new index files. Once a checkpoint holds a file's failed rows, that file is
 //! rewritten without them, so that every row stays listed once.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -17,6 +18,7 @@ use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_storage::Folder;
 use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_blocking};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::plan::Plan;
 use crate::export::index::{self, ParquetFile};
@@ -37,10 +39,16 @@ pub(super) struct Round {
     unread: Vec<String>,
 }
 
+/// For the hash of each key that has no sample, the hash of the last index file in which it failed.
+type LastFailures = HashMap<u128, u128>;
+
 pub(super) struct FailedRows {
     indexes: Indexes,
     /// Whether to begin a round if none is under way. It is cleared once one has begun.
     is_asked: bool,
+    /// Whether keys come from a column, so that several lists may have had the same one.
+    keys_may_repeat: bool,
+    last_failures: Option<Arc<LastFailures>>,
     round: Round,
     /// Kept here so that dropping the future of `next` loses nothing.
     reading: Option<JoinHandle<Result<Vec<RecordBatch>, TaskError>>>,
@@ -48,12 +56,18 @@ pub(super) struct FailedRows {
 }
 
 impl FailedRows {
-    pub(super) fn new(sink: &ShardSink, plan: Arc<Plan>, is_asked: bool) -> Self {
+    pub(super) fn new(
+        sink: &ShardSink,
+        plan: Arc<Plan>,
+        is_asked: bool,
+        keys_may_repeat: bool,
+    ) -> Self {
         // The sink removes drafts with its own prefix, even while this source is writing one.
         let prefix = format!(".blobflow-{}index-draft-", sink.layout.tag());
         let (folder, layout) = (sink.folder().with_draft_prefix(prefix), sink.layout.clone());
         let indexes = Indexes { folder, layout, plan };
-        Self { indexes, is_asked, round: Round::default(), reading: None, context: None }
+        let (last_failures, round, reading, context) = Default::default();
+        Self { indexes, is_asked, keys_may_repeat, last_failures, round, reading, context }
     }
 
     /// Takes the failed rows out of `names`. It does not use the task's context, because the last
@@ -86,17 +100,24 @@ impl Source for FailedRows {
             let indexes = self.indexes.clone();
             self.round.unread = context.blocking(move || indexes.list()).await??;
         }
+        if self.keys_may_repeat && !self.round.unread.is_empty() {
+            let (indexes, unread) = (self.indexes.clone(), self.round.unread.clone());
+            let last = context.blocking(move || indexes.last_failures(&unread)).await??;
+            self.last_failures = Some(Arc::new(last));
+        }
         Ok(())
     }
 
     async fn next(&mut self) -> Result<Option<Vec<RecordBatch>>, TaskError> {
         let Some(name) = self.round.unread.last().cloned() else { return Ok(None) };
-        let (indexes, file) = (self.indexes.clone(), name.clone());
-        let read = || spawn_blocking(move || indexes.failed_rows(&file));
-        let rows = self.reading.get_or_insert_with(read).await??;
+        let (indexes, file, last) =
+            (self.indexes.clone(), name.clone(), self.last_failures.clone());
+        let read = || spawn_blocking(move || indexes.failed_rows(&file, last.as_deref()));
+        let mut rows = self.reading.get_or_insert_with(read).await??;
         self.reading = None;
         self.round.unread.pop();
         self.round.emitted.extend((!rows.is_empty()).then_some(name));
+        rows.retain(|rows| rows.num_rows() > 0);
         Ok(Some(rows))
     }
 
@@ -146,11 +167,42 @@ impl Indexes {
         Ok(wanted.into())
     }
 
-    /// The rows to fetch again, in the working schema.
-    fn failed_rows(&self, name: &str) -> Result<Vec<RecordBatch>, TaskError> {
-        let mut failed = Vec::new();
+    /// Finds them among the `unread` files. Taking a key's last row, and not its first, gives the
+    /// same choice after a resume.
+    fn last_failures(&self, unread: &[String]) -> Result<LastFailures, TaskError> {
+        let mut last = LastFailures::new();
+        for name in unread.iter().rev() {
+            for (rows, wanted) in self.read(name)? {
+                let keys = key_hashes(&filter_record_batch(&rows, &wanted)?)?;
+                last.extend(keys.into_iter().map(|key| (key, xxh3_128(name.as_bytes()))));
+            }
+        }
+        for name in self.list()? {
+            for (rows, _) in self.read(&name)? {
+                for key in key_hashes(&filter_record_batch(&rows, &index::has_sample(&rows))?)? {
+                    last.remove(&key);
+                }
+            }
+        }
+        Ok(last)
+    }
+
+    /// The rows to fetch again, in the working schema. A batch is empty if its failed rows have
+    /// all been superseded.
+    fn failed_rows(
+        &self,
+        name: &str,
+        last: Option<&LastFailures>,
+    ) -> Result<Vec<RecordBatch>, TaskError> {
+        let (mut failed, mut seen) = (Vec::new(), HashSet::new());
         for (rows, wanted) in self.read(name)?.iter().filter(|it| it.1.true_count() > 0) {
-            let (rows, mut columns) = (filter_record_batch(rows, wanted)?, Vec::new());
+            let (mut rows, mut columns) = (filter_record_batch(rows, wanted)?, Vec::new());
+            if let Some(last) = last {
+                let file = xxh3_128(name.as_bytes());
+                let is_last = |key| Some(last.get(&key) == Some(&file) && seen.insert(key));
+                let kept: BooleanArray = key_hashes(&rows)?.into_iter().map(is_last).collect();
+                rows = filter_record_batch(&rows, &kept)?;
+            }
             for field in self.plan.working.fields() {
                 let values = rows.column(column::find(rows.schema_ref(), field.name())?.0);
                 columns.push(cast_strictly(values, field.data_type())?);
@@ -175,6 +227,11 @@ impl Indexes {
         }
         Ok(())
     }
+}
+
+fn key_hashes(rows: &RecordBatch) -> Result<Vec<u128>, column::ColumnError> {
+    let keys = rows.column(column::find(rows.schema_ref(), index::KEY)?.0).as_string_opt::<i32>();
+    Ok(keys.into_iter().flatten().map(|key| xxh3_128(key.unwrap_or_default().as_bytes())).collect())
 }
 
 /// Whether a failure with this code is one that another try may cure. A row that a rule kept out

@@ -1,11 +1,16 @@
 //! Gives each row its key, before rows part ways and lose their order.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow_array::cast::AsArray;
 use arrow_array::{RecordBatch, StringArray};
-use blobflow_columns::column;
+use arrow_cast::display::array_value_to_string;
+use arrow_schema::ArrowError;
+use blobflow_columns::column::{self, ColumnError};
 use blobflow_runtime::{Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::export::index;
 use crate::export::key::{KeyColumn, numbered};
@@ -15,25 +20,62 @@ enum Stored {
     V1 { rows: u64 },
 }
 
+/// The keys of a folder's samples. A resumed job meets them again, but with the same URLs.
+pub(super) struct TakenKeys {
+    url_column: String,
+    /// The hash of each key, and that of its URL.
+    urls: HashMap<u128, u64>,
+}
+
+impl TakenKeys {
+    pub(super) fn new(url_column: &str) -> Self {
+        Self { url_column: url_column.to_owned(), urls: HashMap::new() }
+    }
+
+    pub(super) fn add(&mut self, samples: &RecordBatch) -> Result<(), ArrowError> {
+        let hashes = self.keys_and_urls(samples)?.into_iter();
+        self.urls.extend(hashes.map(|(key, url)| (xxh3_128(key.as_bytes()), url)));
+        Ok(())
+    }
+
+    /// The first key of `rows` that a sample of another URL has.
+    fn clash<'a>(&self, rows: &'a RecordBatch) -> Result<Option<&'a str>, ArrowError> {
+        let is_anothers = |(key, url): &(&str, u64)| {
+            self.urls.get(&xxh3_128(key.as_bytes())).is_some_and(|stored| stored != url)
+        };
+        Ok(self.keys_and_urls(rows)?.into_iter().find(is_anothers).map(|it| it.0))
+    }
+
+    /// Rows that lack a column give none: the download refuses them with a better message.
+    fn keys_and_urls<'a>(&self, rows: &'a RecordBatch) -> Result<Vec<(&'a str, u64)>, ArrowError> {
+        let named = |name| column::position(rows.schema_ref(), name).map(|at| rows.column(at));
+        let keys = named(index::KEY).and_then(|keys| keys.as_string_opt::<i32>());
+        let (Some(keys), Some(urls)) = (keys, named(&self.url_column)) else { return Ok(vec![]) };
+        let hash = |row| array_value_to_string(urls, row).map(|url| xxh3_64(url.as_bytes()));
+        (0..rows.num_rows()).map(|row| Ok((keys.value(row), hash(row)?))).collect()
+    }
+}
+
 /// Adds the column `__key__`. It runs as one task.
 pub(super) struct AddKeys {
     column: Option<(String, KeyColumn)>,
     /// This process's index, and the number of processes. They take the row numbers in turn.
     share: (u64, u64),
     rows: u64,
+    taken: Option<Arc<TakenKeys>>,
 }
 
 impl AddKeys {
     pub(super) fn new(column: Option<&str>, share: Option<(usize, usize)>) -> Self {
         let (index, count) = share.unwrap_or((0, 1));
         let column = column.map(|name| (name.to_owned(), KeyColumn::new(name)));
-        Self { column, share: (index as u64, count as u64), rows: 0 }
+        Self { column, share: (index as u64, count as u64), rows: 0, taken: None }
     }
 
-    /// Also refuses a repeated key. It cannot resume, because it does not save the keys.
-    pub(super) fn checking(name: &str) -> Self {
+    /// Also refuses a repeated or `taken` key. It cannot resume, because it does not save the keys.
+    pub(super) fn checking(name: &str, taken: Arc<TakenKeys>) -> Self {
         let column = Some((name.to_owned(), KeyColumn::new(name).refusing_repeats()));
-        Self { column, ..Self::new(None, None) }
+        Self { column, taken: Some(taken), ..Self::new(None, None) }
     }
 
     fn with_keys(&mut self, rows: RecordBatch) -> Result<RecordBatch, TaskError> {
@@ -47,7 +89,17 @@ impl AddKeys {
             None => (first..self.rows).map(|row| numbered(row * count + index)).collect(),
         };
         let keys = (index::key_field(), Arc::new(StringArray::from(keys)) as _);
-        Ok(index::batch_of(index::columns_of(&rows).chain([keys]))?)
+        let rows = index::batch_of(index::columns_of(&rows).chain([keys]))?;
+        if let (Some(taken), Some((name, _))) = (&self.taken, &self.column)
+            && let Some(key) = taken.clash(&rows)?
+        {
+            let problem = format!(
+                "the folder already has a sample `{key}` of another URL; give new rows new keys, \
+                 or use a new folder"
+            );
+            return Err(ColumnError::new(name, problem).into());
+        }
+        Ok(rows)
     }
 }
 

@@ -27,7 +27,7 @@ use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 use blobflow_fetch::{ColumnTransform, Fetcher, Transform};
-use blobflow_runtime::{Job, JobError, JobHandle};
+use blobflow_runtime::{BoxError, Job, JobError, JobHandle};
 
 use self::existing::FolderValues;
 use self::failed::FailedRows;
@@ -155,18 +155,22 @@ impl Download {
     }
 
     /// Reads `lists` to their end, and fails if a value of the [key](Download::key) column is
-    /// repeated, NULL or too long. It keeps a 16-byte hash of each in memory. `lists` should have
-    /// the same settings as this download's.
+    /// repeated, NULL, too long, or that of another URL's sample in the folder. It keeps a hash of
+    /// each in memory. `lists` should have the same settings as this download's.
     pub async fn check_keys(&self, lists: Files) -> Result<(), DownloadError> {
         let Some(column) = self.settings.samples.key.clone() else { return Ok(()) };
         let spill = |cause| ExportError::Output { path: std::env::temp_dir(), cause };
         let scratch = tempfile::tempdir().map_err(spill)?;
         let job =
             Job::builder(scratch.path().join("state")).checkpoint_every(Duration::MAX).build();
+        let folder = FolderValues::new(&self.sink);
         // The download itself reports bad records, or sets them aside.
-        let lists =
-            lists.bad_records(scratch.path().join("bad")).existing(FolderValues::new(&self.sink));
-        job.source("input", lists).apply("keys", move || AddKeys::checking(&column)).for_each(drop);
+        let lists = lists.bad_records(scratch.path().join("bad")).existing(folder.clone());
+        let urls = self.settings.columns.first().map_or("url", |it| &it.0).to_owned();
+        let taken = tokio::task::spawn_blocking(move || folder.taken_keys(&urls)).await;
+        let taken = Arc::new(taken.map_err(|_| JobError::Ended)?.map_err(DownloadError::Index)?);
+        let check = move || AddKeys::checking(&column, taken.clone());
+        job.source("input", lists).apply("keys", check).for_each(drop);
         Ok(job.start().await?.wait().await.map(drop)?)
     }
 
@@ -185,7 +189,8 @@ impl Download {
         let plan = Arc::new(Plan::new(&input, &settings)?);
         sink.sample_settings = plan.description.clone();
 
-        let failed = FailedRows::new(&sink, plan.clone(), retries_failed);
+        let failed =
+            FailedRows::new(&sink, plan.clone(), retries_failed, settings.samples.key.is_some());
         let (key, share) = (settings.samples.key, sink.layout.share);
         job.source("input", files)
             .apply("keys", move || AddKeys::new(key.as_deref(), share))
@@ -217,6 +222,9 @@ pub enum DownloadError {
     /// A setting of the samples is wrong, or a file cannot be written.
     #[error(transparent)]
     Output(#[from] ExportError),
+    /// The folder's index files cannot be read.
+    #[error("cannot read the index of the folder: {0}")]
+    Index(BoxError),
     /// The job's state or settings cannot be used.
     #[error(transparent)]
     Job(#[from] JobError),
