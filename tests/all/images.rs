@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::download::{self, files_of, listed_in};
-use crate::support::{Cell, Scratch};
+use crate::support::{Cell, Scratch, python};
 
 /// A BMP of stripes. The width must be a multiple of four.
 fn bmp(width: u32, height: u32) -> Vec<u8> {
@@ -140,6 +140,32 @@ async fn a_download_gives_every_image_the_same_field_name() {
         names.retain(|name| !name.ends_with(".json"));
         assert_eq!(names, [format!("0.{ending}"), format!("3.{ending}")]);
         assert_eq!(record["blob_format"], format);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs pypaimon"]
+async fn the_standard_loaders_read_each_format_of_a_download_and_an_export() {
+    let scratch = Scratch::new();
+    write_mixed_list(&scratch);
+    let line = |id| format!("r{id},alt {id},{}\n", scratch.path(&format!("{id}")).display());
+    scratch.write("urls.csv", format!("id,alt,url\n{}", String::from_iter((0..4).map(line))));
+    run(&scratch, "ingest urls.csv", 0).await;
+    let wanted = serde_json::json!([["r0", [30, "alt 0"]], ["r3", [20, "alt 3"]]]);
+    let samples = "--resize 20 --min-side 10 --caption alt";
+    for format in ["webdataset", "parquet", "files"] {
+        let output = format!("--output d-{format} --output-format {format}");
+        download::run(&scratch, &format!("urls.csv --allow-files . {output} {samples}"), 0).await;
+        let export = format!("export e-{format} --format {format} {samples}");
+        scratch.run(&Vec::from_iter(export.split(' ')), 0).await;
+        for folder in [format!("d-{format}"), format!("e-{format}")] {
+            let found = python("load_samples.py", [format.into(), scratch.path(&folder)]);
+            let found: serde_json::Map<_, _> = serde_json::from_str(&found).unwrap();
+            assert!(
+                found.len() > 1 && found.values().all(|it| *it == wanted),
+                "{folder}: {found:?}"
+            );
+        }
     }
 }
 

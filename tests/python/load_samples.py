@@ -19,8 +19,10 @@ import webdataset  # noqa: E402
 
 kind, folder = sys.argv[1:]
 builder = "imagefolder" if kind == "files" else kind
+# A download's index lies beside its tars.
+files = {"data_files": f"{folder}/*.tar"} if kind == "webdataset" else {"data_dir": folder}
 loaders = {
-    name: datasets.load_dataset(builder, data_dir=folder, split="train", streaming=streaming)
+    name: datasets.load_dataset(builder, **files, split="train", streaming=streaming)
     for name, streaming in [("datasets", False), ("streaming", True)]
 }
 if kind == "webdataset":
