@@ -60,6 +60,8 @@ class Erasure:
     bytes: int
     unmatched: int
     """The values that match no row."""
+    unchecked: int
+    """The rows that may have a BLOB, and cannot match because the column is NULL."""
     purge: Purge | None
 
 

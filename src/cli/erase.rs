@@ -80,6 +80,10 @@ fn describe(erasure: &Erasure, dry_run: bool) -> String {
     if erasure.unmatched > 0 {
         text += &format!("\nno match  {}", count(erasure.unmatched, "value"));
     }
+    if erasure.unchecked > 0 {
+        let rows = count(erasure.unchecked, "row");
+        text += &format!("\nunchecked {rows} with NULL in that column; erase by another one too");
+    }
     if let Some(purge) = &erasure.purge {
         // A dry run cannot count the files that the erasure itself would replace.
         let verb = if dry_run { "would remove at least" } else { "removed" };

@@ -205,6 +205,22 @@ async fn a_purge_takes_a_dead_runs_copy_or_says_why_it_cannot() {
 }
 
 #[tokio::test]
+async fn it_counts_the_rows_that_have_no_hash_and_no_values_purge_nothing() {
+    for kind in KINDS {
+        let scratch = Scratch::new();
+        scratch.url_list(&[(Good, SIZE); 3]);
+        ingest(&scratch, &[&["urls.csv"], kind].concat()).await;
+        scratch.write("new.csv", format!("id,url\n0,{}\n", scratch.origin.url(Good, SIZE, "0")));
+        ingest(&scratch, &[&["new.csv", "--details", "sha256", "--add-columns"], kind].concat())
+            .await;
+        assert_eq!(erase(&scratch, "blob_sha256", "ab", &[], 0).await["unchecked"], 3);
+        report(&scratch, &["compact"], 0).await;
+        let done = erase(&scratch, "id", "", &["--purge"], 0).await;
+        assert_eq!([&done["unchecked"], &done["purge"]["snapshots"]], [0, 0]);
+    }
+}
+
+#[tokio::test]
 async fn values_come_from_lists_as_people_save_them_and_mistakes_are_named() {
     let scratch = Scratch::new();
     scratch.url_list(&[(Good, SIZE); 6]);

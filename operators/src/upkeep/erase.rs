@@ -52,6 +52,9 @@ pub struct Erasure {
     pub bytes: u64,
     /// How many of the values match no row.
     pub unmatched: u64,
+    /// The rows that have no recorded error and NULL in the column, such as those from before a
+    /// hash column was added. They may hold the same bytes.
+    pub unchecked: u64,
     /// What [`Erase::purge`] did. The bytes are gone only if its `held_by` is empty.
     pub purge: Option<Purge>,
 }
@@ -134,12 +137,12 @@ impl Erase {
             values.extend(read.map_err(EraseError::Values)?);
         }
         let mut eraser = Eraser::open(&self.table, &self.column, &values, self.purge).await?;
-        let Matches { rows, erased, bytes, unmatched } =
+        let Matches { rows, erased, bytes, unmatched, unchecked } =
             eraser.run(self.dry_run, &progress).await?;
         let purge = match self.purge {
             true => Some(self.remove_remains(eraser.remains().await?, &progress).await?),
             false => None,
         };
-        Ok(Erasure { rows, erased, bytes, unmatched, purge })
+        Ok(Erasure { rows, erased, bytes, unmatched, unchecked, purge })
     }
 }

@@ -32,12 +32,14 @@ pub(super) async fn search(
     let plain = parts::beside(&part, parts::plain_files(&part).cloned().collect());
     let narrow = scan.project([&wanted.column].into_iter().chain(&columns.errors))?;
     let mut chunks = narrow.read(&plain.build().map_err(scan.fault())?)?;
-    let (mut ids, mut to_erase) = (BTreeSet::new(), BTreeSet::new());
+    let (mut ids, mut to_erase, mut unchecked) = (BTreeSet::new(), BTreeSet::new(), 0);
     while let Some((rows, _)) = chunks.try_next().await? {
         for row in wanted.matches_in(&rows)?.values().set_indices() {
             ids.insert(id + row as i64);
             to_erase.extend((!columns.says_erased(&rows, row)).then_some(id + row as i64));
         }
+        let nulls = wanted.nulls_in(&rows)?.into_iter();
+        unchecked += nulls.filter(|row| columns.may_have_blob(&rows, *row)).count() as u64;
         id += rows.num_rows() as i64;
     }
 
@@ -65,6 +67,7 @@ pub(super) async fn search(
             erased: to_erase.len() as u64,
             bytes,
             unmatched: 0,
+            unchecked,
         },
         has_bytes: !layers.is_empty(),
         settled: names.filter(|_| to_erase.is_empty()).collect(),

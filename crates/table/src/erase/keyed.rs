@@ -103,11 +103,14 @@ impl Tally {
         let own = versions.columns()[SYSTEM_COLUMNS..].to_vec();
         let rows = RecordBatch::try_new(scan.schema().clone(), own)?;
         let blobs: Vec<_> = columns.blobs.iter().filter_map(|it| rows.column_by_name(it)).collect();
+        let has_value = |row: &usize| blobs.iter().any(|column| column.is_valid(*row));
+        self.matches.unchecked +=
+            wanted.nulls_in(&rows)?.into_iter().filter(has_value).count() as u64;
         for (row, is_match) in wanted.matches_in(&rows)?.values().iter().enumerate() {
             if is_match {
-                let has_value = blobs.iter().any(|column| column.is_valid(row));
                 self.matches.rows += 1;
-                self.matches.erased += u64::from(has_value || !columns.says_erased(&rows, row));
+                self.matches.erased +=
+                    u64::from(has_value(&row) || !columns.says_erased(&rows, row));
             } else if self.used.is_empty() {
                 continue;
             }

@@ -50,6 +50,8 @@ pub struct Matches {
     pub bytes: u64,
     /// The values that match no row.
     pub unmatched: u64,
+    /// The rows that may have a BLOB, and cannot match because their value is NULL.
+    pub unchecked: u64,
 }
 
 /// One erasure in one table.
@@ -72,7 +74,9 @@ impl Eraser {
         let scan = Scan::open(address).await?;
         check_rewritable(&scan)?;
         Columns::of(&scan)?;
-        let search = Search::new(Wanted::new(&scan, column, values)?, purges);
+        let wanted = Wanted::new(&scan, column, values)?;
+        let has_values = wanted.unmatched() > 0;
+        let search = Search::new(wanted, purges && has_values);
         Ok(Self { address: address.clone(), search, searched: 0 })
     }
 
@@ -213,6 +217,13 @@ impl Columns {
             texts.is_some_and(|texts| texts.is_valid(row) && texts.value(row) == REASON)
         };
         self.missing.is_empty() && self.errors.iter().all(says)
+    }
+
+    /// Whether a row's error columns leave it possible that it has a BLOB.
+    fn may_have_blob(&self, rows: &RecordBatch, row: usize) -> bool {
+        let has_no_error =
+            |name: &String| rows.column_by_name(name).is_none_or(|it| it.is_null(row));
+        !self.missing.is_empty() || self.errors.iter().any(has_no_error)
     }
 
     /// Gives the matching rows their reason, and NULL in those BLOB columns that the batch has.

@@ -20,6 +20,8 @@ pub(super) struct Search {
     /// The packs that have needed work.
     suspects: HashSet<String>,
     trusts_new_packs: bool,
+    /// [`Matches::unchecked`] of the last search.
+    unchecked: u64,
 }
 
 /// What one range of rows, or one partition of a primary-key table, holds.
@@ -46,7 +48,7 @@ impl Finding {
 impl Search {
     pub fn new(wanted: Wanted, purges: bool) -> Self {
         let (settled, suspects) = Default::default();
-        Self { wanted, settled, purges, suspects, trusts_new_packs: false }
+        Self { wanted, settled, purges, suspects, trusts_new_packs: false, unchecked: 0 }
     }
 
     /// Gives the findings that have a match or need work.
@@ -69,8 +71,10 @@ impl Search {
             }
         };
         let (mut found, mut settled, mut done) = (Vec::new(), Vec::new(), 0);
+        let mut unchecked = 0;
         let mut searches = stream::iter(units).map(search).buffered(SEARCHES_AT_ONCE).boxed();
         while let Some(mut finding) = searches.try_next().await? {
+            unchecked += finding.matches.unchecked;
             settled.append(&mut finding.settled);
             found.extend((finding.matches.rows > 0 || finding.has_bytes).then_some(finding));
             done += 1;
@@ -78,6 +82,7 @@ impl Search {
         }
         drop(searches);
         self.settled.extend(settled);
+        self.unchecked = unchecked;
         for finding in &found {
             if let Work::Keyed(files) = &finding.work {
                 self.suspects.extend(files.packs.iter().cloned());
@@ -106,6 +111,7 @@ impl Search {
             erased: sum(|it| it.erased),
             bytes: sum(|it| it.bytes),
             unmatched: self.wanted.unmatched(),
+            unchecked: self.unchecked,
         }
     }
 }

@@ -62,6 +62,12 @@ impl Wanted {
         Ok(matches.into())
     }
 
+    /// The numbers of the rows that have NULL to compare with.
+    pub fn nulls_in(&self, rows: &RecordBatch) -> Result<Vec<usize>, ReadError> {
+        let column = rows.column(rows.schema_ref().index_of(&self.column)?);
+        Ok((0..column.len()).filter(|row| column.is_null(*row)).collect())
+    }
+
     /// How many values no row has had so far.
     pub fn unmatched(&self) -> u64 {
         self.values.values().filter(|seen| !seen.load(Relaxed)).count() as u64
