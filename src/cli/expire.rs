@@ -54,6 +54,9 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     if let Some(earliest) = expiry.earliest {
         text += &format!("\nearliest  snapshot {earliest}");
     }
+    if expiry.snapshots == 0 && expiry.earliest.is_some() && expiry.held_by.is_empty() {
+        text += "\nkept      every snapshot is within --retain or among the last --keep";
+    }
     expiry.held_by.iter().for_each(|hold| text += &format!("\nheld by   {hold}"));
     let mut json = json!(expiry);
     json["dry_run"] = dry_run.into();

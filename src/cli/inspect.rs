@@ -119,7 +119,8 @@ fn job_text(job: &JobStatus) -> String {
         _ => "its state is not here; --state-dir would show more",
     };
     let mut progress = Vec::new();
-    progress.extend((job.rows > 0).then(|| format!("{} rows committed", job.rows)));
+    let rows = super::expire::count(job.rows, "row");
+    progress.extend((job.rows > 0).then(|| format!("{rows} committed and not compacted since")));
     progress.extend(job.rows_waiting.filter(|it| *it > 0).map(|it| format!("{it} waiting")));
     progress.extend(job.lists_done.map(|count| format!("lists read to the end: {count}")));
     let mut text = format!("\n\njob       {}: {phase}", job.name.escape_debug());
