@@ -251,3 +251,14 @@ fn help_has_examples_and_completions_know_the_flags() {
     assert!(output(["ingest", "--help"]).contains("Examples:\n  blobflow ingest urls.csv"));
     assert!(output(["completions", "bash"]).contains("--null-on-missing"));
 }
+
+#[tokio::test]
+async fn a_failure_that_a_setting_caused_names_its_flag() {
+    let scratch = Scratch::new();
+    scratch.write("files.txt", format!("{}\n", scratch.write("a", "abc").display()));
+    let log = scratch.run(&["ingest", "files.txt"], 1).await.1;
+    assert!(log.contains("To read it, set --allow-files"), "{log}");
+    let arguments = ["ingest", "files.txt", "--allow-files", ".", "--max-size", "2"];
+    let log = scratch.run(&arguments, 1).await.1;
+    assert!(log.contains("To fetch it, raise --max-size"), "{log}");
+}

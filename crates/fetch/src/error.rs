@@ -186,7 +186,7 @@ impl LocalFault {
 #[non_exhaustive]
 pub enum FetchError {
     /// The policy does not let this failure become NULL.
-    #[error("cannot fetch {url} ({error}). To store NULL and go on, set {}", setting_for(error))]
+    #[error("cannot fetch {url} ({error}). {}", remedies(error))]
     #[non_exhaustive]
     Link {
         /// What was being fetched.
@@ -247,12 +247,19 @@ pub enum FetchError {
     },
 }
 
-fn setting_for(error: &LinkError) -> &'static str {
-    if error.is_missing() {
-        "`BlobSink::null_on_missing`"
-    } else {
-        "`BlobSink::null_on_fetch_failure`"
-    }
+pub(super) const FOLDER_NOT_ALLOWED: &str = "the path is not under a folder that lists may name";
+pub(super) const BUCKET_NOT_ALLOWED: &str = "the object is not in a bucket that lists may name";
+
+/// Details are stored in tables and name no setting, so a job's error adds those that would help.
+fn remedies(error: &LinkError) -> String {
+    let fetch = match (error.reason, error.detail.as_str()) {
+        (Reason::Refused, FOLDER_NOT_ALLOWED) => "To read it, set `FetcherBuilder::allow_files`. ",
+        (Reason::Refused, BUCKET_NOT_ALLOWED) => "To read it, set `FetcherBuilder::allow_bucket`. ",
+        (Reason::TooLarge, _) => "To fetch it, raise `FetcherBuilder::max_size`. ",
+        _ => "",
+    };
+    let policy = if error.is_missing() { "null_on_missing" } else { "null_on_fetch_failure" };
+    format!("{fetch}To store NULL and go on, set `BlobSink::{policy}`")
 }
 
 /// Why a fetch gave no object: the link, this machine, or a cancellation. The code that meets an error decides which.

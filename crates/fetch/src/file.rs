@@ -10,7 +10,7 @@ use blobflow_runtime::TaskContext;
 use rustix::fs::{Mode, OFlags};
 
 use super::destination::Destination;
-use super::error::{Fault, LinkError, LocalFault, Reason, cut_short};
+use super::error::{FOLDER_NOT_ALLOWED, Fault, LinkError, LocalFault, Reason, cut_short};
 use super::range::ByteRange;
 use super::spill::open_patiently;
 use super::task::Task;
@@ -81,8 +81,7 @@ async fn copy(
 
 fn open_allowed(context: &TaskContext, path: &Path, dirs: &[PathBuf]) -> Result<Arc<File>, Fault> {
     let is_allowed = |real: &Path| dirs.iter().any(|dir| real.starts_with(dir));
-    let refused =
-        || Fault::link(Reason::Refused, "the path is not under a folder that lists may name");
+    let refused = || Fault::link(Reason::Refused, FOLDER_NOT_ALLOWED);
     if dirs.is_empty() {
         return Err(refused());
     }

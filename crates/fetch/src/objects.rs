@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use opendal::{Buffer, BufferStream, ErrorKind};
 
-use super::error::Reason;
+use super::error::{BUCKET_NOT_ALLOWED, Reason};
 use super::settings::SettingError;
 use super::{ByteRange, ByteStream, Opener, StreamError};
 use blobflow_storage::{Object, Storage, io_error, split};
@@ -53,8 +53,7 @@ impl Objects {
             split(uri).map_err(|error| failed(Reason::InvalidUri, error))?;
         let url = format!("{scheme}://{bucket}/{key}");
         let folder = self.allowed.iter().find(|folder| url.starts_with(&folder.url()));
-        let refusal =
-            || failed(Reason::Refused, "the object is not in a bucket that lists may name");
+        let refusal = || failed(Reason::Refused, BUCKET_NOT_ALLOWED);
         match folder.ok_or_else(refusal)? {
             _ if url.ends_with('/') => Err(failed(Reason::InvalidUri, "it names a folder")),
             folder => Ok(folder.bucket.object(key)),

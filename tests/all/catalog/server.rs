@@ -159,7 +159,10 @@ fn exchange(client: impl Read + Write, state: &Mutex<State>, script: &Script) ->
     let mut client = BufReader::new(client);
     let lines = client.by_ref().lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-    let header = |name: &str| head.iter().find_map(|it| it.strip_prefix(name)?.strip_prefix(": "));
+    let header = |name: &str| {
+        let mut fields = head.iter().filter_map(|it| it.split_once(": "));
+        fields.find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1)
+    };
     let first: Vec<_> = head.first().map_or("", String::as_str).split(' ').collect();
     let [method, target, _] = first[..] else { return Ok(()) };
     let mut body = vec![0; header("content-length").map_or(0, |it| it.parse().unwrap())];

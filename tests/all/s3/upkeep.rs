@@ -50,7 +50,9 @@ async fn clean_aborts_a_killed_runs_upload_once_the_run_is_silent() {
     assert_eq!(phase(&folder, &scratch, &[]).await, "interrupted");
     let (all, uploads) = (folder.keys(""), folder.open_uploads());
     let planned = report(&folder, &scratch, &["clean", "--dry-run"]).await;
-    assert_eq!(planned["removed"][0]["path"], folder.url(&uploads[0]));
+    // The run may also have written the rows' Parquet file while the upload was held.
+    let is_upload = |file: &Value| file["path"] == folder.url(&uploads[0]);
+    assert!(planned["removed"].as_array().unwrap().iter().any(is_upload), "{planned}");
     assert_eq!((folder.keys(""), folder.open_uploads()), (all, uploads));
     assert_eq!(report(&folder, &scratch, &["clean"]).await["removed"], planned["removed"]);
     assert!(folder.open_uploads().is_empty());
