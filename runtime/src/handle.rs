@@ -26,7 +26,12 @@ impl JobHandle {
     pub async fn checkpoint(&self) -> Result<u64, JobError> {
         let (reply, epoch) = oneshot::channel();
         self.commands.send(Command::Checkpoint(reply)).map_err(|_| JobError::Ended)?;
-        epoch.await.map_err(|_| JobError::Ended)
+        // A command that is sent just as the job ends stays in the channel, with no one to drop it.
+        tokio::select! {
+            biased;
+            epoch = epoch => epoch.map_err(|_| JobError::Ended),
+            () = self.ended() => Err(JobError::Ended),
+        }
     }
 
     /// Asks the job to take a last checkpoint, commit it and end. Work in flight is abandoned, and

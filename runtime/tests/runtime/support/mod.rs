@@ -25,9 +25,14 @@ pub use table::Table;
 /// An interval or a delay that no test outlasts.
 pub const NEVER: Duration = Duration::from_secs(3600);
 
-/// Turns a hang into a failure.
-pub async fn within<T>(work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(30), work).await.expect("the wait ends")
+/// Turns a hang into a failure that says where it was.
+#[track_caller]
+pub fn within<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
+    let caller = std::panic::Location::caller();
+    async move {
+        let ended = tokio::time::timeout(Duration::from_secs(30), work).await;
+        ended.unwrap_or_else(|_| panic!("the wait at {caller} does not end"))
+    }
 }
 
 /// Waits for something that can only be polled, such as a counter.
