@@ -16,6 +16,7 @@ use blobflow::kafka::testing::rdkafka::{Offset, TopicPartitionList};
 use blobflow::kafka::{Kafka, KafkaError, Record, Start};
 use blobflow::prelude::*;
 use blobflow::runtime::JobError;
+use blobflow::testing::{Conformance, Trial};
 
 use self::proxy::Proxy;
 use crate::support::{PATIENCE, Scratch, eventually, in_time, until};
@@ -347,4 +348,17 @@ async fn a_refused_fetch_fails_the_job_and_a_passing_error_loses_nothing() {
     runs.assert_read(0..10);
     let shown = format!("{:?}", topic.kafka().option("sasl.password", "hunter2"));
     assert!(shown.contains("sasl.password") && !shown.contains("hunter2"), "{shown}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_source_conforms() {
+    let topic = topic(2);
+    append(&topic, 0, 0..4200);
+    append(&topic, 1, 4200..5400);
+    let kafka = topic.kafka().until_end(true);
+    let number = |record: Record| str::from_utf8(&record.value.unwrap()).unwrap().parse().unwrap();
+    let numbers = async |job: &Job, trial: &Trial| {
+        job.parallel_source("kafka", trial.parallelism(), || kafka.records()).map(number)
+    };
+    Conformance::new().check_source(0..5400_u32, numbers).await.unwrap();
 }

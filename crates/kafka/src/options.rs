@@ -85,6 +85,12 @@ impl Kafka {
         }
         for (key, value) in &self.options.0 {
             let name = key.strip_prefix("topic.").unwrap_or(key);
+            // A mistyped `=` leaves the value in the key, and librdkafka's refusal would show it.
+            if !key.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it)) {
+                return Err(KafkaError::setting(
+                    "a key of `Kafka::option` is no property's name; is it joined to its value?",
+                ));
+            }
             let problem = match FIXED.iter().find(|it| it.0 == name) {
                 _ if ADDRESS.contains(&name) => "the brokers are a part of the topic's address",
                 Some((_, fixed)) if fixed != value => {

@@ -99,6 +99,10 @@ impl KafkaRows {
                 // Or the job would start after the record that it has waited for.
                 if self.kafka.start == Start::Latest {
                     self.kafka.start = Start::Earliest;
+                    tracing::warn!(
+                        "the job saves no offsets until then; if you stop it sooner, start it \
+                         again from the earliest offset, or it skips what arrives meanwhile"
+                    );
                 }
                 sample = self::sample(self.kafka.clone()).await?;
             }

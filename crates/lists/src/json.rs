@@ -177,7 +177,7 @@ impl Json {
             fields: Vec::new(),
             columns: Vec::new(),
             ignores_other_keys,
-            columns_setting: "`KafkaRows::columns`",
+            columns_setting: "`KafkaRows::columns`, with `BlobSink::add_columns` if the table exists,",
         };
         json.adopt(fields);
         json

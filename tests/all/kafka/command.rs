@@ -158,13 +158,14 @@ async fn mistakes_name_their_remedy_and_no_secret_is_shown() {
     let (scratch, topic) = (Scratch::new(), topic(1));
     let good = address(&topic);
     let (with_password, absent) = (good.replace("//", "//me:hunter2@"), format!("{good}-2"));
-    let cases: [(&[&str], i32, &str); 10] = [
+    let cases: [(&[&str], i32, &str); 11] = [
         (&[&with_password], 2, "--kafka-option"),
         (&[good.trim_end_matches(TOPIC)], 2, "kafka://HOST:PORT/TOPIC"),
         (&[&absent], 1, "has no topic uploads-2"),
         (&[&good, "--limit=5"], 2, "--limit"),
         (&[&good, "--kafka-start=soon"], 2, "earliest, latest"),
         (&[&good, "--kafka-option=hunter2"], 2, "KEY=VALUE"),
+        (&[&good, "--kafka-option=sasl.password:hunter2=="], 2, "joined to its value"),
         (&[&good, "--kafka-option=sasl.pasword=hunter2"], 2, "sasl.pasword"),
         (&[&good, "--kafka-option=isolation.level=read_uncommitted"], 2, "only committed"),
         (&[&good, "--kafka-option=auto.offset.reset=latest"], 2, "--kafka-start"),
