@@ -168,6 +168,8 @@ fn exchange(client: impl Read + Write, state: &Mutex<State>, script: &Script) ->
     let mut body = vec![0; header("content-length").map_or(0, |it| it.parse().unwrap())];
     client.read_exact(&mut body)?;
 
+    // pypaimon writes a space as `+`, and escapes the warehouse's name twice.
+    let target = target.replace("%2B%2526%2B", "+%26+").replace('+', "%20");
     let config = target.strip_prefix("/api/v1/").filter(|it| it.starts_with("config"));
     let route = target.strip_prefix("/api/v1/a%20prefix/").filter(|_| header("x-tenant").is_some());
     let request = Request {
@@ -234,7 +236,11 @@ impl State {
                     })),
                     ("GET", ["snapshot"]) => {
                         let latest = table.snapshots.last().ok_or((404, "SNAPSHOT"))?;
-                        Ok(json!({"snapshot": {"snapshot": latest}}))
+                        // pypaimon requires the statistics, and no test reads them.
+                        Ok(json!({"snapshot": {
+                            "snapshot": latest, "recordCount": 0, "fileSizeInBytes": 0,
+                            "fileCount": 0, "lastFileCreationTime": 0,
+                        }}))
                     }
                     ("GET", ["token"]) => self.storage_token.clone().ok_or((403, "TABLE")),
                     ("POST", []) => {
