@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use blobflow::export::{Export, Sample, TarSink};
 use blobflow::prelude::*;
@@ -222,7 +223,12 @@ async fn an_interrupted_export_keeps_its_snapshot_and_its_place() {
         samples.unwrap().sink("tar", TarSink::new(scratch.path("out")).shard_samples(3));
         scratch.wait(job.start().await.unwrap()).await
     };
-    scratch.faults.fail_nth("export.write", 6);
+    // An export that fails before it has saved a row would rightly start afresh.
+    let (first, has_failed) = (scratch.path("out/shard-000000.tar"), AtomicBool::new(false));
+    scratch.faults.on("commit.after", move || {
+        let is_due = first.exists() && !has_failed.swap(true, Ordering::Relaxed);
+        if is_due { Err(std::io::Error::other("injected")) } else { Ok(()) }
+    });
     assert!(run().await.is_err());
     ingest(&scratch, &["urls.csv", "--job", "again"]).await;
     run().await.unwrap();
