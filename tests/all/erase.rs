@@ -247,7 +247,7 @@ async fn values_come_from_lists_as_people_save_them_and_mistakes_are_named() {
         ("id", "absent.txt", "absent.txt"),
     ] {
         let (_, error) = scratch.run(&["erase", "--column", column, "--values", name], 1).await;
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(complaint) && !error.contains(" --"), "{error}");
     }
     assert_erased(&scratch, &[0, 1, 2, 3]).await;
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use blobflow_columns::column;
-use blobflow_lists::{Files, Format};
-use blobflow_runtime::{BoxError, Job};
+use blobflow_lists::{Files, Format, ListError};
+use blobflow_runtime::{BoxError, Job, JobError};
 use blobflow_storage::Storage;
 
 pub(super) async fn read(
@@ -24,10 +24,29 @@ pub(super) async fn read(
     let (state, (send, batches)) = (tempfile::tempdir()?, mpsc::channel::<RecordBatch>());
     let job = Job::builder(state.path()).checkpoint_every(Duration::MAX).build();
     job.source("values", files).for_each(move |batch| drop(send.send(batch)));
-    job.start().await?.wait().await?;
+    async { job.start().await?.wait().await }.await.map_err(explain)?;
     let values =
         |batch: RecordBatch| Ok(batch.column(column::find(batch.schema_ref(), name)?.0).clone());
     batches.try_iter().map(values).collect()
+}
+
+/// Words a list's faults anew where their usual remedy is a setting that an erasure lacks.
+fn explain(error: JobError) -> BoxError {
+    let JobError::Task { cause, .. } = error else { return error.into() };
+    match cause.downcast_ref() {
+        Some(ListError::NoFiles { input, .. }) => {
+            format!("found no list at {input}; check the path").into()
+        }
+        Some(ListError::MissingColumn { file, column, found, .. }) => format!(
+            "{file} has no column {column:?}; its columns are {found:?}. Rename one, or put the \
+             values in a .txt file, one on each line"
+        )
+        .into(),
+        Some(ListError::BadRecord { file, line, problem, .. }) => {
+            format!("{file}, line {line}: {problem}; correct it").into()
+        }
+        _ => cause,
+    }
 }
 
 /// Whether it is a folder, or its name has the extension of a format other than txt.
