@@ -96,6 +96,29 @@ async fn each_image_of_an_array_has_its_own_boxes_and_size() {
 }
 
 #[tokio::test]
+async fn each_image_of_a_map_is_resized_under_its_key() {
+    let scratch = Scratch::new();
+    let (wide, page) = (scratch.write("a", bmp(40, 20)), scratch.write("b", "<html>"));
+    scratch.write("urls.jsonl", format!(r#"{{"id":0,"url":{{"a":{wide:?},"b":{page:?}}}}}"#));
+    run(&scratch, "ingest urls.jsonl --null-on-fetch-failure --resize 10", 0).await;
+    let row = scratch.rows().await.remove(0);
+    let widths = vec![("a".into(), "20".into()), ("b".into(), Cell::Null)];
+    assert_eq!(row["blob_width"], Cell::Map(widths));
+    assert!(row["blob_error"].text().contains("not_image"), "{row:?}");
+}
+
+#[tokio::test]
+async fn a_key_gets_the_size_of_its_last_image() {
+    let scratch = Scratch::new();
+    let urls = [("a", bmp(40, 20)), ("b", bmp(60, 20))];
+    let lines = urls.map(|(name, bytes)| format!("7,{}\n", scratch.write(name, bytes).display()));
+    scratch.write("urls.csv", format!("id,url\n{}", lines.concat()));
+    run(&scratch, "ingest urls.csv --primary-key id --resize 10", 0).await;
+    assert_eq!(scratch.column("blob_width").await, ["30".into()]);
+    assert!(matches!(&scratch.column("blob").await[0], Cell::Bytes(it) if it[..2] == [0xff, 0xd8]));
+}
+
+#[tokio::test]
 async fn flags_that_cannot_work_are_refused_by_name() {
     let scratch = Scratch::new();
     scratch.write("urls.csv", "id,url,other\n");
