@@ -93,8 +93,10 @@ impl Flags {
                 )
             }
         };
+        // The tag is that of the shards' names, by which the other processes know a sibling.
+        let by_host = if self.input.shard_by_host { "h" } else { "" };
         match self.input.shard {
-            Some((index, count @ 2..)) => format!("{name}-{index}of{count}"),
+            Some((index, count @ 2..)) => format!("{name}-{index}of{count}{by_host}"),
             _ => name,
         }
     }
@@ -142,7 +144,11 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let fetcher = flags.fetching.builder_with(storage.clone())?.memory(body_memory);
     let fetcher = fetcher.build().map_err(Exit::usage)?;
     let (index, count) = flags.input.shard.unwrap_or((0, 1));
-    let sink = flags.samples.sink(&flags.output, flags.format(), &storage)?.shard(index, count);
+    let sink = flags.samples.sink(&flags.output, flags.format(), &storage)?;
+    let sink = match flags.input.shard_by_host {
+        true => sink.shard_by_host(index, count),
+        false => sink.shard(index, count),
+    };
     let state = match &flags.state_dir {
         Some(folder) => folder.join(&name),
         None => flags.output.join(format!(".blobflow-{name}")),
@@ -154,7 +160,8 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     }
     let urls = fetch_pairs(&flags.fetch)?;
     let lists = || {
-        let files = flags.input.files().memory(value_memory).storage(storage.clone());
+        let files = flags.input.files(flags.samples.key.iter().chain(&flags.samples.caption));
+        let files = files.memory(value_memory).storage(storage.clone());
         urls.iter().fold(files, |files, (source, _)| files.require(*source))
     };
     let download = flags.configure(Download::new(lists(), fetcher.clone(), sink))?;

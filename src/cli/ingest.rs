@@ -150,7 +150,7 @@ impl Flags {
     ) -> Result<(Ingest, String), Exit> {
         self.kafka.expect_none()?;
         let columns = self.sink.columns()?;
-        let files = self.input.files().memory(value_memory).storage(self.table.storage()?);
+        let files = self.input.files([]).memory(value_memory).storage(self.table.storage()?);
         let mut files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
         let (shard, shards) = self.input.shard.unwrap_or((0, 1));
         if self.input.shard_by_host && shards > 1 {

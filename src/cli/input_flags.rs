@@ -62,13 +62,18 @@ pub(super) struct InputFlags {
 }
 
 impl InputFlags {
-    pub(super) fn files(&self) -> Files {
+    /// `needed` are the columns that other flags name, which `--select` must not drop.
+    pub(super) fn files<'a>(&'a self, needed: impl IntoIterator<Item = &'a String>) -> Files {
         let mut files = self.inputs[1..].iter().fold(Files::new(&self.inputs[0]), Files::and);
         files = files.tsv_quotes(self.tsv_quotes);
         if !self.columns.is_empty() {
             files = files.columns(self.columns.iter().map(|name| name.trim()));
         }
-        files = files.select(self.select.iter().filter(|name| !name.trim().is_empty()));
+        let mut selected: Vec<_> = self.select.iter().filter(|it| !it.trim().is_empty()).collect();
+        if !selected.is_empty() {
+            selected.extend(needed);
+        }
+        files = files.select(selected);
         files = self.filter.iter().cloned().fold(files, Files::filter);
         files = self.distinct.iter().fold(files, Files::distinct);
         files = self.skip_existing.iter().fold(files, Files::skip_existing);

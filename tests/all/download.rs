@@ -363,7 +363,19 @@ async fn processes_can_split_the_list_by_host() {
     }
     rows.sort_unstable();
     assert_eq!(rows, [0, 10]);
+    let refusal = run(&scratch, "urls.csv --output out --shard 1/2", 2).await.1;
+    assert!(refusal.contains("--shard-by-host"), "{refusal}");
     assert_eq!(assert_complete(&scratch.path("out"), &objects, &[NotFound]), [8]);
+}
+
+#[tokio::test]
+async fn a_selection_keeps_the_columns_of_the_key_and_the_caption() {
+    let scratch = Scratch::new();
+    let url = scratch.origin.url(Good, 900, "a");
+    scratch.write("urls.csv", format!("id,url,text,other\nseven,{url},a cat,x\n"));
+    let flags = "--select url --key id --caption text --output-format files";
+    run(&scratch, &format!("urls.csv --output out {flags}"), 0).await;
+    assert_eq!(std::fs::read_to_string(scratch.path("out/seven.txt")).unwrap(), "a cat");
 }
 
 #[tokio::test]

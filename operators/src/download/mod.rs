@@ -54,7 +54,6 @@ pub struct Download {
     settings: Settings,
     parallelism: usize,
     retries_failed: bool,
-    is_by_host: bool,
 }
 
 impl Download {
@@ -62,15 +61,7 @@ impl Download {
     pub fn new(files: Files, fetcher: Fetcher, mut sink: ShardSink) -> Self {
         sink.layout.lists_every_row = true;
         let settings = Settings::default();
-        Self {
-            files,
-            fetcher,
-            sink,
-            settings,
-            parallelism: 1,
-            retries_failed: false,
-            is_by_host: false,
-        }
+        Self { files, fetcher, sink, settings, parallelism: 1, retries_failed: false }
     }
 
     /// Fetches the URLs in `source` as the BLOB column `target`. Call it once for each column.
@@ -137,7 +128,7 @@ impl Download {
     /// Like [`Download::shard`], but all of a host's rows go to one process, as with
     /// [`Files::shard_by_host`]. The host is that of the first fetched column.
     pub fn shard_by_host(self, index: usize, count: usize) -> Self {
-        Self { is_by_host: true, ..self.shard(index, count) }
+        Self { sink: self.sink.shard_by_host(index, count), ..self }.shard(index, count)
     }
 
     /// How many tasks write. The default is 1, because each task leaves a last shard that is not
@@ -176,12 +167,12 @@ impl Download {
 
     /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
     pub async fn start(self, job: Job) -> Result<JobHandle, DownloadError> {
-        let Self { files, fetcher, mut sink, mut settings, parallelism, retries_failed, .. } = self;
+        let Self { files, fetcher, mut sink, mut settings, parallelism, retries_failed } = self;
         if settings.columns.is_empty() {
             settings.columns.push(("url".into(), "blob".into()));
         }
         let mut files = settings.columns.iter().fold(files, |files, it| files.require(&it.0));
-        if let Some((index, count)) = sink.layout.share.filter(|_| self.is_by_host) {
+        if let Some((index, count)) = sink.layout.share.filter(|_| sink.layout.is_by_host) {
             files = files.shard_by_host(index, count, &settings.columns[0].0);
         }
         let files = files.existing(FolderValues::new(&sink));

@@ -29,6 +29,9 @@ pub(crate) struct Layout {
     pub format: OutputFormat,
     /// This process's index and the number of processes, if several share the folder.
     pub share: Option<(usize, usize)>,
+    /// Whether those processes split the rows by host. Their names say so, so that one which
+    /// splits them another way finds files that are not its siblings'.
+    pub is_by_host: bool,
     /// Whether the index lists every row, or only those that were skipped.
     pub lists_every_row: bool,
 }
@@ -44,7 +47,13 @@ impl Layout {
 
     /// The part of each name that tells this process's files from the others', such as `3of16-`.
     pub(crate) fn tag(&self) -> String {
-        self.share.map(|(index, count)| format!("{index}of{count}-")).unwrap_or_default()
+        let tag = |(index, count)| format!("{index}{}-", self.of(count));
+        self.share.map(tag).unwrap_or_default()
+    }
+
+    /// The end of the tag, which all the processes have in common.
+    fn of(&self, count: usize) -> String {
+        format!("of{count}{}", if self.is_by_host { "h" } else { "" })
     }
 
     pub(super) fn stem(&self, number: u64) -> String {
@@ -107,7 +116,7 @@ impl Layout {
     /// Whether a new job may find this name in its folder.
     pub(super) fn tolerates(&self, name: &str) -> bool {
         let is_siblings = |(_, count)| {
-            let tag = name.split('-').find_map(|part| part.strip_suffix(&format!("of{count}")));
+            let tag = name.split('-').find_map(|part| part.strip_suffix(&self.of(count)));
             name == INDEX_FOLDER || tag.is_some_and(|index| index.parse::<usize>().is_ok())
         };
         // The root of a new file system has `lost+found`, and still counts as empty.

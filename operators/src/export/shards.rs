@@ -98,6 +98,13 @@ impl ShardSink {
         self
     }
 
+    /// Like [`ShardSink::shard`], for processes that split the rows by host. Shards are then named
+    /// like `shard-3of16h-000000.tar`.
+    pub fn shard_by_host(mut self, index: usize, count: usize) -> Self {
+        self.layout.is_by_host = true;
+        self.shard(index, count)
+    }
+
     /// Refuses a folder that holds anything but the files of the processes that share it. Call it
     /// before a new job starts.
     pub async fn expect_empty(&self) -> Result<(), ExportError> {
@@ -105,9 +112,14 @@ impl ShardSink {
         let listed = tokio::task::spawn_blocking(move || folder.list("")).await;
         let names =
             listed.map_err(|error| ExportError::output(self.folder.root())(error.into()))??;
+        let or = match self.layout.share {
+            Some(_) => ", or give all processes the same count and `Download::shard_by_host`",
+            None => "",
+        };
         match names.iter().find(|name| !self.layout.tolerates(name)) {
             Some(name) => Err(ExportError::Refused(format!(
-                "{shown} is not empty, and `{name}` in it is not from this job; use a new folder"
+                "{shown} is not empty, and `{name}` in it is not from this job; use a new \
+                 folder{or}"
             ))),
             None => Ok(()),
         }
