@@ -1,7 +1,7 @@
 //! The temporary file of a body that does not fit in memory. Every call here blocks, and closes the file again.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, IoSlice, Write};
+use std::io::{self, IoSlice};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -68,7 +68,7 @@ impl SpillFile {
             false => Ok(()),
         };
         written
-            .and_then(|()| write_all(&mut file, &mut slices))
+            .and_then(|()| blobflow_storage::write_all_vectored(&mut file, slices))
             .map_err(|error| self.fault("write", error))?;
         let before = SPILL_HEADER + self.payload;
         self.payload += chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
@@ -169,16 +169,4 @@ pub(super) fn open_patiently(
             return Err(Cancelled.into());
         }
     }
-}
-
-fn write_all(file: &mut File, mut slices: &mut [IoSlice<'_>]) -> io::Result<()> {
-    while !slices.is_empty() {
-        match file.write_vectored(slices) {
-            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
-            Ok(written) => IoSlice::advance_slices(&mut slices, written),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }

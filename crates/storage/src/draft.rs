@@ -138,6 +138,10 @@ impl Write for DraftWriter {
         self.file()?.write(bytes)
     }
 
+    fn write_vectored(&mut self, slices: &[io::IoSlice]) -> io::Result<usize> {
+        self.file()?.write_vectored(slices)
+    }
+
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }

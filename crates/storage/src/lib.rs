@@ -59,7 +59,7 @@ use error::local_fault;
 pub use error::{describe, io_error};
 pub use folder::{Folder, WholeFile};
 pub use open_uploads::OpenUpload;
-pub use output::{OutputError, OutputFile, Outputs, Unsealed};
+pub use output::{OutputError, OutputFile, Outputs, Unsealed, write_all_vectored};
 pub use runtime::{runtime, wait};
 pub use service::Service;
 

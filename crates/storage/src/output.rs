@@ -322,3 +322,17 @@ impl Write for OutputFile {
         Ok(())
     }
 }
+
+/// Writes all of `slices`, as the standard library's unstable method of this name does.
+pub fn write_all_vectored(out: &mut impl Write, mut slices: Vec<IoSlice>) -> io::Result<()> {
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        match out.write_vectored(rest) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => IoSlice::advance_slices(&mut rest, written),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

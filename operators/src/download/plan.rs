@@ -141,7 +141,10 @@ impl Plan {
         for row in &mut bodies {
             let reasons = row.iter().flat_map(failures_in).map(|failure| failure.reason);
             failures.push(reasons.collect());
-            let columns = row.drain(..).map(|value| blobs_in(value, backlog));
+            let columns = row
+                .drain(..)
+                .zip(&self.maker.media)
+                .map(|(value, media)| blobs_in(value, media, backlog));
             blobs.push(columns.collect::<Result<_, _>>()?);
         }
         let mut samples = self.maker.samples(rows, record, keys, blobs)?;
@@ -237,7 +240,11 @@ fn side_text(side: SideColumn, value: &BlobValue<Body>) -> Option<String> {
     }
 }
 
-fn blobs_in(value: BlobValue<Body>, backlog: &Arc<Backlog>) -> Result<Vec<Blob>, ExportError> {
+fn blobs_in(
+    value: BlobValue<Body>,
+    media: &Media,
+    backlog: &Arc<Backlog>,
+) -> Result<Vec<Blob>, ExportError> {
     let mut contents = Vec::new();
     value.filter_map(|position, body| {
         let Body::Staged(staged) = body else { return None };
@@ -245,7 +252,8 @@ fn blobs_in(value: BlobValue<Body>, backlog: &Arc<Backlog>) -> Result<Vec<Blob>,
         Some(())
     });
     let blob = |(position, content): (usize, Content)| {
-        Ok(Blob { position, kind: content.kind()?, content })
+        let kind = if media.has_fixed_extension() { None } else { content.kind()? };
+        Ok(Blob { position, kind, content })
     };
     contents.into_iter().map(blob).collect()
 }

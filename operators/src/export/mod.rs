@@ -32,6 +32,7 @@ pub(crate) mod sample;
 mod shards;
 mod source;
 mod state;
+mod tar_draft;
 mod transforming;
 mod writer;
 

@@ -82,6 +82,11 @@ pub(crate) struct Media {
 }
 
 impl Media {
+    /// Whether a setting gives every file's extension, so that its bytes need not be looked at.
+    pub(crate) fn has_fixed_extension(&self) -> bool {
+        self.fixed_extension.is_some()
+    }
+
     pub(crate) fn new(field: &Field, at: usize, urls: Option<(usize, ColumnReader)>) -> Self {
         let label = extension_part(field.name());
         let (fixed_extension, first_extension) = Default::default();

@@ -114,6 +114,18 @@ impl Content {
         Self::Fetched(Fetched(body, backlog.clone()).into())
     }
 
+    /// Its bytes, if they are all in memory.
+    pub(super) fn in_memory(&self) -> Option<&[Bytes]> {
+        match self {
+            Self::Bytes(bytes) => Some(std::slice::from_ref(bytes)),
+            Self::Stored(..) => None,
+            Self::Fetched(body) => match body.0.content() {
+                Place::Memory(chunks) => Some(chunks),
+                Place::Spilled { .. } => None,
+            },
+        }
+    }
+
     /// The spill file that holds a fetched body, from [`SPILL_HEADER`] on.
     pub(super) fn spill_file(&self) -> Option<&Path> {
         let Self::Fetched(body) = self else { return None };

@@ -4,24 +4,20 @@
 //! checkpoint records how far both have grown and leaves them open, so shard sizes do not depend on
 //! when checkpoints come. A full shard is sealed, and the commit publishes it.
 
-use std::io::{self, BufWriter, Write};
+use std::io::Write;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_select::concat::concat_batches;
 use blobflow_columns::batch::row_weight;
-use blobflow_fetch::SPILL_HEADER;
 use blobflow_runtime::{Counter, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use blobflow_storage::{DraftWriter, Folder, Outputs, Unsealed};
 
 use super::layout::{Layout, OutputFormat};
 use super::state::{Progress, Shard, ShardDraft, Totals};
+use super::tar_draft::TarDraft;
 use super::{ExportError, Sample, index};
 
-const BLOCK: u64 = 512;
-/// Two empty blocks end an archive.
-const ZEROS: [u8; 1024] = [0; 1024];
-const BUFFER: usize = 256 << 10;
 /// Rows gather in memory up to about this size, so that they are encoded in large batches.
 const ROW_BUFFER: u64 = 1 << 20;
 /// A shard also ends when its rows reach this size, since a retry holds one index in memory.
@@ -128,6 +124,9 @@ struct Shards {
 
 impl Shards {
     fn append(&mut self, sample: &Sample) -> Result<(), TaskError> {
+        if self.context.token().is_cancelled() {
+            return Err(TaskError::Cancelled);
+        }
         let (is_tar, is_skipped) =
             (self.layout.format == OutputFormat::WebDataset, sample.is_skipped());
         let files = if is_skipped { Vec::new() } else { sample.files()? };
@@ -149,22 +148,7 @@ impl Shards {
             shard.last_key.clone_from(&sample.key);
         }
         for (name, content) in files {
-            let fault = ExportError::output(self.folder.root());
-            let head = head(&name, content.len()).map_err(&fault)?;
-            let padding = content.len().next_multiple_of(BLOCK) - content.len();
-            shard.tar.write_all(&head).map_err(&fault)?;
-            if let Some(spill) = content.spill_file() {
-                shard.tar.flush().map_err(&fault)?;
-                shard
-                    .tar
-                    .get_mut()
-                    .copy_from(spill, SPILL_HEADER, content.len())
-                    .map_err(&fault)?;
-            } else {
-                content.write_to(&mut shard.tar, self.folder.root(), &self.context)?;
-            }
-            shard.tar.write_all(&ZEROS[..padding as usize]).map_err(&fault)?;
-            shard.tar_bytes += head.len() as u64 + content.len() + padding;
+            shard.tar.append(&name, content, self.folder.root(), &self.context)?;
         }
         shard.totals.add(sample, size);
         if let Some((rows, row)) = &sample.row
@@ -174,7 +158,7 @@ impl Shards {
         }
         self.written_bytes.add(size);
         self.written_rows.add(u64::from(!is_skipped || self.layout.lists_every_row));
-        let bytes = if is_tar { shard.tar_bytes } else { shard.totals.bytes };
+        let bytes = if is_tar { shard.tar.size() } else { shard.totals.bytes };
         if shard.totals.samples >= self.limits.samples
             || bytes >= self.limits.bytes
             || shard.row_bytes >= MOST_ROW_BYTES
@@ -187,7 +171,7 @@ impl Shards {
     fn close(&mut self) -> Result<(), TaskError> {
         let Some(mut shard) = self.open.take() else { return Ok(()) };
         if shard.totals.samples > 0 {
-            shard.tar.write_all(&ZEROS).map_err(ExportError::output(self.folder.root()))?;
+            shard.tar.end().map_err(ExportError::output(self.folder.root()))?;
         }
         self.full.push(shard.pause(&mut self.unsealed)?);
         Ok(())
@@ -196,8 +180,7 @@ impl Shards {
 
 struct OpenShard {
     folder: Folder,
-    tar: BufWriter<DraftWriter>,
-    tar_bytes: u64,
+    tar: TarDraft,
     rows: DraftWriter,
     row_bytes: u64,
     /// Runs of rows that are not in `rows` yet: a batch, a first row and a count.
@@ -211,10 +194,10 @@ struct OpenShard {
 impl OpenShard {
     fn new(draft: ShardDraft, folder: &Folder, outputs: &Arc<Outputs>) -> Self {
         let ShardDraft { tar, rows, totals, last_key } = draft;
+        let tar_bytes = tar.size();
         Self {
             folder: folder.clone(),
-            tar_bytes: tar.size(),
-            tar: BufWriter::with_capacity(BUFFER, DraftWriter::new(tar, folder, outputs)),
+            tar: TarDraft::new(DraftWriter::new(tar, folder, outputs), tar_bytes),
             row_bytes: rows.size(),
             rows: DraftWriter::new(rows, folder, outputs),
             buffered: Vec::new(),
@@ -252,22 +235,11 @@ impl OpenShard {
     fn pause(&mut self, unsealed: &mut Vec<Unsealed>) -> Result<ShardDraft, TaskError> {
         self.write_rows()?;
         let fault = ExportError::output(self.folder.root());
-        self.tar.flush().map_err(&fault)?;
         Ok(ShardDraft {
-            tar: self.tar.get_mut().pause(unsealed).map_err(&fault)?,
+            tar: self.tar.pause(unsealed).map_err(&fault)?,
             rows: self.rows.pause(unsealed).map_err(&fault)?,
             totals: self.totals.clone(),
             last_key: self.last_key.clone(),
         })
     }
-}
-
-/// The tar header for one file. A long name takes more than one block.
-fn head(name: &str, size: u64) -> io::Result<Vec<u8>> {
-    let (mut header, mut builder) = (tar::Header::new_gnu(), tar::Builder::new(Vec::new()));
-    header.set_size(size);
-    header.set_mode(0o644);
-    header.set_entry_type(tar::EntryType::Regular);
-    builder.append_data(&mut header, name, io::empty())?;
-    Ok(std::mem::take(builder.get_mut()))
 }
