@@ -8,6 +8,8 @@ use rustix::process::{Resource, getrlimit};
 
 use super::error::{BoxError, LocalFault};
 
+pub(super) const MOST_SPILL_WRITES: usize = 16;
+
 /// The most of each kind of open file or socket, chosen so that together they fit `ulimit -n`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Limits {
@@ -38,7 +40,7 @@ impl Limits {
         Self {
             fetches,
             connections: fetches + (ours / 4).min((fetches / 2).max(64)),
-            spill_writes: (ours / 16).clamp(1, 16),
+            spill_writes: (ours / 16).clamp(1, MOST_SPILL_WRITES),
             lookups: (ours / 16).clamp(1, 128),
         }
     }

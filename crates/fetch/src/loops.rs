@@ -11,6 +11,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::error::LocalFault;
+use super::limits::MOST_SPILL_WRITES;
 use super::target::{Location, authority};
 
 /// The two event loops, which the first call starts.
@@ -20,6 +21,8 @@ pub(super) fn shared() -> Result<[Handle; 2], LocalFault> {
     while loops.len() < 2 {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
         let mut builder = Builder::new_multi_thread();
+        // They only work on spill files. On busy cores Tokio would start hundreds, each with a heap.
+        builder.max_blocking_threads(MOST_SPILL_WRITES);
         let started = builder.worker_threads(threads).thread_name("fetch").enable_all().build();
         let fault = |error| LocalFault::new("start an event loop", error, "Raise `ulimit -n`");
         loops.push(started.map_err(fault)?);

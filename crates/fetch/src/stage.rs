@@ -23,7 +23,7 @@ use super::transform::Values;
 /// buffer can be twice their size.
 const PACK_BELOW: usize = 16 << 10;
 /// The memory of a connection that is receiving a body, apart from the two chunks that it reads ahead.
-const CONNECTION: u64 = 48 << 10;
+const CONNECTION: u64 = 64 << 10;
 /// How much a spilled body gathers for one write, while the budget allows.
 const BATCH: u64 = 1 << 20;
 

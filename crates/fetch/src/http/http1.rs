@@ -16,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_util::io::poll_read_buf;
 
 use super::framing::{Framing, Malformed, Step, items};
+use super::pool::Crowd;
 use crate::error::BoxError;
 
 /// The size limit of a response's status line and headers, the same as in browsers.
@@ -47,14 +48,14 @@ pub(super) struct Http1 {
     keeps_alive: bool,
     /// The body's bytes so far.
     received: usize,
-    /// Whether to keep reads small, because so many connections are open that their buffers add up.
-    pub is_one_of_many: bool,
+    /// Decides the size of each read.
+    pub crowd: Option<Crowd>,
 }
 
 impl Http1 {
     pub fn new(socket: Box<dyn Socket>) -> Self {
         let (input, body) = (BytesMut::new(), Framing::Length(0));
-        Self { socket, input, body, keeps_alive: true, received: 0, is_one_of_many: false }
+        Self { socket, input, body, keeps_alive: true, received: 0, crowd: None }
     }
 
     pub fn into_socket(self) -> Box<dyn Socket> {
@@ -148,7 +149,8 @@ impl Http1 {
             }
             // A chunk keeps its whole buffer alive, so no buffer may be much larger than the body.
             let likely = self.body.left().unwrap_or(self.received.max(SMALL_READ) as u64);
-            let most = if self.is_one_of_many { SMALL_READ } else { LARGE_READ };
+            let is_one_of_many = self.crowd.as_ref().is_some_and(Crowd::is_large);
+            let most = if is_one_of_many { SMALL_READ } else { LARGE_READ };
             if ready!(self.poll_read(context, likely.min(most as u64) as usize))? == 0 {
                 if !self.ends_at_close() {
                     return Poll::Ready(Err("the connection closed before the body's end".into()));
@@ -263,10 +265,12 @@ mod tests {
     #[tokio::test]
     async fn reads_are_small_among_many_connections_and_no_buffer_outlives_the_body() {
         let head = b"HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n";
-        for (is_one_of_many, largest) in [(false, LARGE_READ), (true, SMALL_READ)] {
+        for (connections, largest) in [(1, LARGE_READ), (2000, SMALL_READ)] {
             let (mut connection, _server) = answered(&[&head[..], &[0; 1_000_000]].concat()).await;
-            connection.is_one_of_many = is_one_of_many;
-            let mut sizes = Vec::new();
+            let (crowd, mut sizes) = (Crowd::default(), Vec::new());
+            connection.crowd = Some(crowd.clone());
+            // The others arrive after this response has begun.
+            crowd.set(connections);
             while let Some(chunk) = poll_fn(|it| connection.poll_chunk(it)).await.unwrap() {
                 sizes.push(chunk.len());
             }

@@ -1,5 +1,6 @@
 //! Limits the open connections over all hosts, by closing those of the least recently used hosts.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use lru::LruCache;
@@ -15,6 +16,23 @@ const FEW: usize = 128;
 pub(super) struct Pool {
     limit: usize,
     state: Mutex<State>,
+    pub crowd: Crowd,
+}
+
+/// The number of open connections. It is shared, because a long body that began among a few may
+/// go on among many.
+#[derive(Clone, Default)]
+pub(super) struct Crowd(Arc<AtomicUsize>);
+
+impl Crowd {
+    pub fn set(&self, connections: usize) {
+        self.0.store(connections, Relaxed);
+    }
+
+    /// Whether each connection must keep its read buffer small, since they add up.
+    pub fn is_large(&self) -> bool {
+        self.0.load(Relaxed) > FEW
+    }
 }
 
 struct State {
@@ -34,8 +52,6 @@ struct Entry {
 /// Counts one connection as busy until it is dropped.
 pub(super) struct Lease {
     _busy: Arc<()>,
-    /// Whether so many connections are open that this one must keep its read buffer small.
-    pub is_one_of_many: bool,
 }
 
 impl Entry {
@@ -46,7 +62,8 @@ impl Entry {
 
 impl Pool {
     pub fn new(limit: usize) -> Self {
-        Self { limit, state: Mutex::new(State { hosts: LruCache::unbounded(), connections: 0 }) }
+        let state = Mutex::new(State { hosts: LruCache::unbounded(), connections: 0 });
+        Self { limit, state, crowd: Crowd::default() }
     }
 
     pub fn lease(
@@ -60,11 +77,12 @@ impl Pool {
             Some(client) => client.clone(),
             None => entry.client.insert(new_client()?).clone(),
         };
-        let lease = Lease { _busy: entry.leases.clone(), is_one_of_many: state.connections > FEW };
+        let lease = Lease { _busy: entry.leases.clone() };
         if entry.busy() > entry.connections {
             entry.connections += 1;
             state.connections += 1;
             state.trim(self.limit);
+            self.crowd.set(state.connections);
         }
         Ok((client, lease))
     }

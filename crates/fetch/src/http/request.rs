@@ -317,7 +317,7 @@ impl<'a> Requester<'a> {
         }
         let send = |headers| async move {
             let (client, lease) = web.pool.lease(&host.key, new_client)?;
-            let response = client.get(url, headers, route, lease.is_one_of_many).await?;
+            let response = client.get(url, headers, route, &web.pool.crowd).await?;
             Ok(Answer { response, lease })
         };
         let (patience, has_answered) = (self.head_patience(), host.health().has_answered());

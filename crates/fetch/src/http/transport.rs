@@ -24,6 +24,7 @@ use super::connect::{Connector, Link, NoBody};
 use super::dns::Addresses;
 use super::framing::Malformed;
 use super::http1::{Head, Http1};
+use super::pool::Crowd;
 use super::proxy::WANTS_CREDENTIALS;
 use super::proxy_health::proxy_fault;
 use super::route::Route;
@@ -92,7 +93,7 @@ impl Client {
         url: &Url,
         headers: HeaderMap,
         route: &Route,
-        is_one_of_many: bool,
+        crowd: &Crowd,
     ) -> Result<Response, Setback> {
         let path: Uri = url[Position::BeforePath..Position::AfterQuery].parse().map_err(invalid)?;
         let connector = &self.0.connector;
@@ -105,7 +106,7 @@ impl Client {
             };
             let may_be_stale = dialled.is_none() || matches!(link, Link::Http2(_));
             let request = self.request(url, &path, &headers, route, &link)?;
-            let error = match send(link, request, is_one_of_many).await {
+            let error = match send(link, request, crowd).await {
                 Ok((head, _)) if head.status == 407 && forwarder.is_some() => {
                     return Err(Setback::Final(proxy_fault(WANTS_CREDENTIALS).into()));
                 }
@@ -223,11 +224,11 @@ impl Client {
 async fn send(
     link: Link,
     request: Request<NoBody>,
-    is_one_of_many: bool,
+    crowd: &Crowd,
 ) -> Result<(Head, Source), BoxError> {
     match link {
         Link::Http1(mut connection) => {
-            connection.is_one_of_many = is_one_of_many;
+            connection.crowd = Some(crowd.clone());
             Ok((connection.send(request).await?, Source::Http1(connection)))
         }
         Link::Http2(mut sender) => {
