@@ -26,3 +26,4 @@ pub mod batch;
 pub mod column;
 pub mod convert;
 pub mod pending;
+pub mod secrets;

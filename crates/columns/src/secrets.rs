@@ -1,0 +1,172 @@
+//! Masks the passwords and signatures in URLs, before text goes into a message or a shard.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, GenericStringArray, OffsetSizeTrait, make_array};
+use arrow_schema::{ArrowError, DataType};
+use xxhash_rust::xxh3::xxh3_64;
+
+/// What stands in a secret's place.
+pub const MASK: &str = "redacted";
+
+/// A query parameter is secret if its name, without case and punctuation, ends in one of these.
+const SECRET_ENDINGS: [&str; 8] =
+    ["signature", "credential", "token", "password", "passwd", "secret", "accesskeyid", "apikey"];
+const SECRET_NAMES: [&str; 5] = ["sig", "pwd", "auth", "jwt", "hmac"];
+/// A shorter secret could be guessed from its hash.
+const SHORTEST_HASHED: usize = 16;
+
+/// Masks the user info and the secret query parameters of each URL in `text`.
+///
+/// A long parameter leaves a hash, because a token may be all that tells two objects apart. Masking
+/// twice changes nothing more.
+pub fn without_secrets(text: &str) -> Cow<'_, str> {
+    let (mut masked, mut copied, mut next) = (String::new(), 0, 0);
+    while let Some(found) = text[next..].find("://") {
+        let start = next + found + 3;
+        let ends_url = |letter: char| letter.is_whitespace() || "\"<>`".contains(letter);
+        next = text[start..].find(ends_url).map_or(text.len(), |length| start + length);
+        for (secret, may_identify) in secrets_in(&text[start..next]) {
+            let secret = start + secret.start..start + secret.end;
+            let value = &text[secret.clone()];
+            if secret.start < copied || value.is_empty() || value.starts_with(MASK) {
+                continue;
+            }
+            masked.extend([&text[copied..secret.start], MASK]);
+            if may_identify && value.len() >= SHORTEST_HASHED {
+                masked += &format!("-{:016x}", xxh3_64(value.as_bytes()));
+            }
+            copied = secret.end;
+        }
+    }
+    if copied == 0 { Cow::Borrowed(text) } else { Cow::Owned(masked + &text[copied..]) }
+}
+
+/// The secrets in what follows a `://`, in order, and whether each is a query parameter. That text
+/// may hold further URLs, as a line of a CSV file or a proxy's URL does.
+fn secrets_in(rest: &str) -> Vec<(Range<usize>, bool)> {
+    let mut secrets = Vec::new();
+    if rest.contains('@') {
+        let mut start = 0;
+        for url in rest.split("://") {
+            secrets.extend(user_info(url).map(|length| (start..start + length, false)));
+            start += url.len() + 3;
+        }
+    }
+    let mut start = rest.find(['?', '#']).map_or(rest.len(), |at| at + 1);
+    for pair in rest[start..].split(['&', '?', '#']) {
+        if let Some((name, _)) = pair.split_once('=').filter(|(name, _)| is_secret(name)) {
+            secrets.push((start + name.len() + 1..start + pair.len(), true));
+        }
+        start += pair.len() + 1;
+    }
+    secrets.sort_by_key(|(secret, _)| secret.start);
+    secrets
+}
+
+/// The length of the user and password that `url` starts with.
+fn user_info(url: &str) -> Option<usize> {
+    let authority = url.split(['/', '?', '#']).next()?;
+    // What stands where the port should is then a password with an unescaped `/`, `?` or `#`.
+    let is_cut = !authority.starts_with('[')
+        && authority.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    authority.rfind('@').or_else(|| url.find('@').filter(|_| is_cut))
+}
+
+fn is_secret(name: &str) -> bool {
+    let name = name.strip_prefix("amp;").unwrap_or(name).chars();
+    let name: String =
+        name.filter(char::is_ascii_alphanumeric).map(|it| it.to_ascii_lowercase()).collect();
+    SECRET_NAMES.contains(&&*name) || SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+/// Applies [`without_secrets`] to each text in a column, however it is nested.
+pub fn column_without_secrets(values: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+    map_texts(values, &without_secrets)
+}
+
+/// Replaces each text in a column. It gives the same array if `change` borrows them all.
+pub fn map_texts(
+    values: &ArrayRef,
+    change: &impl Fn(&str) -> Cow<'_, str>,
+) -> Result<ArrayRef, ArrowError> {
+    fn flat<O: OffsetSizeTrait>(
+        values: &ArrayRef,
+        change: &impl Fn(&str) -> Cow<'_, str>,
+    ) -> ArrayRef {
+        let texts = || values.as_string::<O>().iter().map(|text| text.map(change));
+        match texts().any(|text| matches!(text, Some(Cow::Owned(_)))) {
+            true => Arc::new(GenericStringArray::<O>::from_iter(texts())),
+            false => values.clone(),
+        }
+    }
+    match values.data_type() {
+        DataType::Utf8 => Ok(flat::<i32>(values, change)),
+        DataType::LargeUtf8 => Ok(flat::<i64>(values, change)),
+        view @ DataType::Utf8View => arrow_cast::cast(
+            &flat::<i32>(&arrow_cast::cast(values, &DataType::Utf8)?, change),
+            view,
+        ),
+        _ => {
+            let data = values.to_data();
+            let old: Vec<_> = data.child_data().iter().cloned().map(make_array).collect();
+            let new = old.iter().map(|child| map_texts(child, change));
+            let new = new.collect::<Result<Vec<_>, _>>()?;
+            if old.iter().zip(&new).all(|(old, new)| Arc::ptr_eq(old, new)) {
+                return Ok(values.clone());
+            }
+            let children = new.iter().map(|child| child.to_data()).collect();
+            Ok(make_array(data.into_builder().child_data(children).build()?))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow_array::builder::{ListBuilder, StringBuilder};
+
+    use super::*;
+
+    #[test]
+    fn passwords_and_signatures_are_masked_wherever_a_url_stands() {
+        let cases = [
+            ("https://me:pw@a.test:81/x@y", "https://redacted@a.test:81/x@y"),
+            ("s3://key:se/cret@bucket/x", "s3://redacted@bucket/x"),
+            ("\"http://a/?sv=1&sig=abc#top\" is bad", "\"http://a/?sv=1&sig=redacted#top\" is bad"),
+            (
+                "http://a/?X-Amz-Credential=AK&amp;X-Amz-Signature=f0&Key=cat",
+                "http://a/?X-Amz-Credential=redacted&amp;X-Amz-Signature=redacted&Key=cat",
+            ),
+            ("1,http://a/x,http://u:é@b/y", "1,http://a/x,http://redacted@b/y"),
+            ("http://a/?token=http://u:p@b&x=1", "http://a/?token=redacted&x=1"),
+        ];
+        for (text, masked) in cases {
+            assert_eq!(without_secrets(text), masked);
+            assert!(matches!(without_secrets(masked), Cow::Borrowed(_)), "{masked}");
+        }
+        for plain in ["me@a.test", "http://a:80/@me?w=1&token=", "http://[::1]/a@2x.png", "://"] {
+            assert!(matches!(without_secrets(plain), Cow::Borrowed(_)), "{plain}");
+        }
+    }
+
+    #[test]
+    fn urls_that_differ_only_in_a_token_stay_different() {
+        let [first, second] = ["0123456789abcdef0", "0123456789abcdef1"]
+            .map(|token| without_secrets(&format!("http://a/get?token={token}")).into_owned());
+        assert!(first != second && !first.contains("0123456789abcdef"), "{first}");
+    }
+
+    #[test]
+    fn a_slice_of_a_nested_column_is_masked() {
+        let lists = |url: &str| -> ArrayRef {
+            let mut lists = ListBuilder::new(StringBuilder::new());
+            lists.extend([Some(vec![Some("first")]), None, Some(vec![None, Some(url)])]);
+            Arc::new(lists.finish().slice(1, 2))
+        };
+        let masked = column_without_secrets(&lists("http://u:p@a/")).unwrap();
+        assert_eq!(&masked, &lists("http://redacted@a/"));
+    }
+}
