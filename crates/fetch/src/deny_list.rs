@@ -10,7 +10,7 @@ use encoding_rs_io::DecodeReaderBytes;
 use ipnet::IpNet;
 use url::{Host, Url};
 
-use super::error::{LinkError, Reason};
+use super::error::LinkError;
 use super::guard::unwrap_v4;
 
 #[derive(Default)]
@@ -146,15 +146,13 @@ fn address_key(address: IpAddr) -> String {
 }
 
 fn denied(host: &str) -> LinkError {
-    let mut error =
-        LinkError::new(Reason::Refused, format!("{host} is on the list of denied hosts"));
-    error.is_denied = true;
-    error
+    LinkError::denied(format!("{host} is on the list of denied hosts"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::Reason;
 
     fn list(bytes: impl AsRef<[u8]>) -> Result<DenyList, String> {
         let file = tempfile::NamedTempFile::new().unwrap();

@@ -121,7 +121,7 @@ pub struct LinkError {
     detail: String,
     /// After a TLS failure, the URL of a certificate that may complete the server's chain.
     pub(super) missing_issuer: Option<Arc<url::Url>>,
-    /// Whether the user's own list of denied hosts is the cause, which is no sign of an outage.
+    /// Whether a denied host or a private address is the cause, which is no sign of an outage.
     pub(super) is_denied: bool,
 }
 
@@ -129,6 +129,10 @@ impl LinkError {
     #[doc(hidden)]
     pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
         Self { reason, detail: detail.into(), missing_issuer: None, is_denied: false }
+    }
+
+    pub(super) fn denied(detail: String) -> Self {
+        Self { is_denied: true, ..Self::new(Reason::Refused, detail) }
     }
 
     /// The class of the failure.
@@ -247,6 +251,7 @@ pub enum FetchError {
     },
 }
 
+pub(super) const NOT_PUBLIC: &str = "has no public address";
 pub(super) const FOLDER_NOT_ALLOWED: &str = "the path is not under a folder that lists may name";
 pub(super) const BUCKET_NOT_ALLOWED: &str = "the object is not in a bucket that lists may name";
 
@@ -255,6 +260,9 @@ fn remedies(error: &LinkError) -> String {
     let fetch = match (error.reason, error.detail.as_str()) {
         (Reason::Refused, FOLDER_NOT_ALLOWED) => "To read it, set `FetcherBuilder::allow_files`. ",
         (Reason::Refused, BUCKET_NOT_ALLOWED) => "To read it, set `FetcherBuilder::allow_bucket`. ",
+        (Reason::Refused, detail) if detail.ends_with(NOT_PUBLIC) => {
+            "If you trust the list, set `FetcherBuilder::public_only` to false. "
+        }
         (Reason::TooLarge, _) => "To fetch it, raise `FetcherBuilder::max_size`. ",
         _ => "",
     };

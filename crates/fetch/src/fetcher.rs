@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use blobflow_runtime::TaskContext;
+use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use super::budget::Budget;
 use super::error::NullPolicy;
 use super::hosts::{FailuresByHost, Hosts};
-use super::http::Web;
+use super::http::{Web, survey};
 use super::limits::{Limits, default_concurrency};
 use super::outage::OutageGuard;
 use super::session::Session;
@@ -52,6 +53,17 @@ impl Fetcher {
     #[doc(hidden)]
     pub fn session(&self, context: &TaskContext, policy: NullPolicy) -> Session {
         Session::new(self.0.clone(), context, policy)
+    }
+
+    /// Whether a list that starts with these URLs is public, or else internal: over nine in ten of
+    /// its rows are private. `None` if they do not show it, because none is HTTP or too few names
+    /// resolve. It takes three seconds at most, and later fetches share its look-ups.
+    #[doc(hidden)]
+    pub fn are_hosts_public<'a>(
+        &self,
+        urls: impl IntoIterator<Item = &'a str>,
+    ) -> BoxFuture<'static, Option<bool>> {
+        Box::pin(survey::is_public(self.0.clone(), survey::sample(urls.into_iter())))
     }
 
     /// The most fetches in flight, after fitting them to the limit on open files.

@@ -2,23 +2,103 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::error::{LinkError, Reason};
+use url::Host;
+
+use super::error::{LinkError, NOT_PUBLIC, Reason};
 
 /// Alibaba Cloud and AWS serve instance metadata at these, which are not link-local.
 const METADATA_V4: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 200);
 const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
-pub(super) fn check(address: IpAddr, public_only: bool) -> Result<(), LinkError> {
-    let (link_local, private) = match unwrap_v4(address) {
-        IpAddr::V4(v4) => (v4.is_link_local() || v4 == METADATA_V4, is_private_v4(v4)),
-        IpAddr::V6(v6) => (v6.is_unicast_link_local() || v6 == METADATA_V6, is_private_v6(v6)),
+/// The endings of names that only a private network resolves.
+const LOCAL_DOMAINS: [&str; 11] = [
+    "localhost",
+    "localdomain",
+    "local",
+    "internal",
+    "intranet",
+    "private",
+    "corp",
+    "home",
+    "lan",
+    "svc",
+    "arpa",
+];
+
+/// Where a host's addresses are.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Network {
+    #[default]
+    Public,
+    Private,
+    Both,
+}
+
+impl Network {
+    pub fn of(addresses: &[IpAddr]) -> Self {
+        match addresses.iter().filter(|address| is_public(**address)).count() {
+            0 => Self::Private,
+            public if public < addresses.len() => Self::Both,
+            _ => Self::Public,
+        }
+    }
+
+    /// For a host that a proxy looks up. A name counts as public, unless it is plainly local.
+    pub fn by_spelling(host: Host<&str>) -> Result<Self, LinkError> {
+        let address = match host {
+            Host::Ipv4(address) => address.into(),
+            Host::Ipv6(address) => address.into(),
+            Host::Domain(name) => {
+                let ending = name.trim_end_matches('.').rsplit_once('.');
+                let is_local = ending.is_none_or(|(_, it)| LOCAL_DOMAINS.contains(&it));
+                return Ok(if is_local { Self::Private } else { Self::Public });
+            }
+        };
+        refuse_link_local(address).map(|()| Self::of(&[address]))
+    }
+}
+
+/// Which addresses a request may go to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Reach {
+    Anywhere,
+    /// Public ones, because the job's list is public.
+    PublicList,
+    /// Public ones, because a public host named the URL. No setting lifts this.
+    FromPublicHost,
+}
+
+impl Reach {
+    /// Refuses a host that is out of reach. Otherwise gives the reach of the URLs that it names.
+    pub fn enter(self, host: &str, network: Network) -> Result<Self, LinkError> {
+        match (self, network) {
+            (_, Network::Public | Network::Both) => Ok(Self::FromPublicHost),
+            (Self::Anywhere, _) => Ok(self),
+            (Self::PublicList, _) => Err(LinkError::denied(format!("{host} {NOT_PUBLIC}"))),
+            (Self::FromPublicHost, _) => {
+                Err(LinkError::denied(format!("a public host points to {host}, which is private")))
+            }
+        }
+    }
+}
+
+pub(super) fn refuse_link_local(address: IpAddr) -> Result<(), LinkError> {
+    let is_link_local = match unwrap_v4(address) {
+        IpAddr::V4(v4) => v4.is_link_local() || v4 == METADATA_V4,
+        IpAddr::V6(v6) => v6.is_unicast_link_local() || v6 == METADATA_V6,
     };
-    let why = match (link_local, private && public_only) {
-        (true, _) => "is a link-local or cloud metadata address",
-        (_, true) => "is not a public address",
-        _ => return Ok(()),
-    };
-    Err(LinkError::new(Reason::Refused, format!("{address} {why}")))
+    if !is_link_local {
+        return Ok(());
+    }
+    let detail = format!("{address} is a link-local or cloud metadata address");
+    Err(LinkError::new(Reason::Refused, detail))
+}
+
+pub(super) fn is_public(address: IpAddr) -> bool {
+    match unwrap_v4(address) {
+        IpAddr::V4(v4) => !is_private_v4(v4),
+        IpAddr::V6(v6) => !is_private_v6(v6),
+    }
 }
 
 /// The IPv4 address that a mapped, NAT64 or 6to4 address leads to.
@@ -35,6 +115,7 @@ pub(super) fn unwrap_v4(address: IpAddr) -> IpAddr {
 fn is_private_v4(address: Ipv4Addr) -> bool {
     address.is_loopback()
         || address.is_private()
+        || address.is_link_local()
         || address.is_documentation()
         // "This network", carrier-grade NAT, protocol use, benchmarking, multicast and reserved.
         || matches!(
@@ -54,7 +135,29 @@ mod tests {
     use super::*;
 
     fn allowed(address: &str) -> [bool; 2] {
-        [false, true].map(|public_only| check(address.parse().unwrap(), public_only).is_ok())
+        let address = address.parse().unwrap();
+        [refuse_link_local(address).is_ok(), is_public(address)]
+    }
+
+    #[test]
+    fn behind_a_proxy_a_name_is_public_unless_it_is_plainly_local() {
+        let network = |name| Network::by_spelling(Host::Domain(name)).unwrap();
+        for name in
+            ["localhost", "a.localhost.", "minio", "nas.home.arpa", "s3.ns.svc.cluster.local"]
+        {
+            assert_eq!(network(name), Network::Private, "{name}");
+        }
+        for name in ["img.example", "localhost.example", "internal.example."] {
+            assert_eq!(network(name), Network::Public, "{name}");
+        }
+        assert!(Network::by_spelling(Host::Ipv4(Ipv4Addr::new(169, 254, 7, 7))).is_err());
+    }
+
+    #[test]
+    fn a_name_with_one_public_address_leads_to_no_private_one() {
+        let both = Network::of(&["127.0.0.1", "11.0.0.1"].map(|it| it.parse().unwrap()));
+        let onward = Reach::Anywhere.enter("a", both).unwrap();
+        assert_eq!(onward.enter("b", Network::Private).unwrap_err().reason(), Reason::Refused);
     }
 
     #[test]

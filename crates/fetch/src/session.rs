@@ -45,7 +45,8 @@ enum Outage {
 
 impl Session {
     pub(super) fn new(shared: Arc<Shared>, context: &TaskContext, policy: NullPolicy) -> Self {
-        Self::with_budget(shared.budget.clone(), shared, context, policy)
+        let public_only = Arc::new(shared.settings.public_only.into());
+        Self::with_budget(shared.budget.clone(), shared, context, policy, public_only)
     }
 
     pub(super) fn context(&self) -> &TaskContext {
@@ -54,8 +55,20 @@ impl Session {
 
     /// A session whose stages may take only `memory` of the fetcher's budget.
     pub fn within(&self, memory: u64) -> Self {
-        let Task { shared, context, policy, .. } = &*self.0;
-        Self::with_budget(shared.budget.share(memory), shared.clone(), context, *policy)
+        let Task { shared, context, policy, public_only, .. } = &*self.0;
+        Self::with_budget(
+            shared.budget.share(memory),
+            shared.clone(),
+            context,
+            *policy,
+            public_only.clone(),
+        )
+    }
+
+    /// Turns `public_only` on for the fetches that start from here on, in this session, its clones
+    /// and those made by [`Self::within`]. The fetcher's other sessions are not affected.
+    pub fn refuse_private_addresses(&self) {
+        self.0.public_only.store(true, Ordering::SeqCst);
     }
 
     /// Says that huge spill files will be renamed into BLOB files, so they should be flushed as they grow.
@@ -78,6 +91,7 @@ impl Session {
         shared: Arc<Shared>,
         context: &TaskContext,
         policy: NullPolicy,
+        public_only: Arc<AtomicBool>,
     ) -> Self {
         let (metrics, open_source) = (Metrics::new(context), OpenSource::default());
         let staging = StagingArea {
@@ -95,6 +109,7 @@ impl Session {
             metrics,
             open_source,
             policy,
+            public_only,
             holding: OnceLock::new(),
         }))
     }

@@ -1,10 +1,12 @@
 //! What the fetches of one task share.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use blobflow_runtime::TaskContext;
 
 use super::error::{Fault, NullPolicy};
+use super::guard::Reach;
 use super::metrics::Metrics;
 use super::open_file::OpenSource;
 use super::outage::Holding;
@@ -18,10 +20,16 @@ pub(super) struct Task {
     pub metrics: Metrics,
     pub open_source: OpenSource,
     pub policy: NullPolicy,
+    pub public_only: Arc<AtomicBool>,
     pub holding: OnceLock<Arc<Holding>>,
 }
 
 impl Task {
+    /// The reach of the URLs in the list.
+    pub fn reach(&self) -> Reach {
+        if self.public_only.load(SeqCst) { Reach::PublicList } else { Reach::Anywhere }
+    }
+
     /// Whether `result` is a fetch failure that is about to become NULL.
     pub fn may_be_outage<T>(&self, result: &Result<T, Fault>) -> bool {
         let Err(Fault::Link(error)) = result else { return false };

@@ -28,6 +28,7 @@ use super::route::Route;
 use super::setback::Setback;
 use super::tls;
 use crate::error::{BoxError, LinkError, Reason};
+use crate::guard::is_public;
 use crate::limits::is_out_of_descriptors;
 
 const PING: Duration = Duration::from_secs(15);
@@ -45,6 +46,8 @@ pub(super) struct Connector {
     /// The host's addresses or its proxy's. They have passed the address guard, which a second DNS
     /// look-up here would get around.
     addresses: Arc<Addresses>,
+    /// Skips the private ones, which a later answer for the name may bring.
+    public_only: bool,
     tls: TlsConnector,
     timeout: Duration,
     /// The address that last gave a response, which is tried first.
@@ -59,11 +62,21 @@ impl Connector {
     pub fn new(
         origin: Url,
         addresses: Arc<Addresses>,
+        public_only: bool,
         tls: Arc<ClientConfig>,
         timeout: Duration,
     ) -> Self {
         let (proven, dials, avoids_http2) = Default::default();
-        Self { origin, addresses, tls: tls.into(), timeout, proven, dials, avoids_http2 }
+        Self {
+            origin,
+            addresses,
+            public_only,
+            tls: tls.into(),
+            timeout,
+            proven,
+            dials,
+            avoids_http2,
+        }
     }
 
     /// A new connection, and the address that it goes to.
@@ -105,6 +118,7 @@ impl Connector {
 
     fn candidates(&self) -> Vec<IpAddr> {
         let (mut all, proven) = (self.addresses.latest(), *lock(&self.proven));
+        all.retain(|&address| !self.public_only || is_public(address));
         let first = all.iter().position(|&address| Some(address) == proven);
         let first = first.unwrap_or_else(|| self.dials.fetch_add(1, Relaxed) % all.len().max(1));
         all.rotate_left(first);

@@ -23,11 +23,16 @@ struct Cookie {
     path: String,
     needs_tls: bool,
     has_expired: bool,
+    /// It was given for credentials, and may stand in for them.
+    is_secret: bool,
 }
 
 impl Cookies {
-    /// Takes the cookies that a response from `url` sets or deletes.
-    pub fn store(&mut self, url: &Url, response: &HeaderMap) {
+    /// Takes the cookies that a response from `url` sets or deletes. A host that has not received
+    /// a secret cookie may not choose where it goes next.
+    pub fn store(&mut self, url: &Url, response: &HeaderMap, had_credentials: bool) {
+        self.0.retain(|old| !old.is_secret || old.covers_host(url));
+        let is_secret = had_credentials || self.0.iter().any(|old| old.is_secret);
         let lines = response.get_all(SET_COOKIE).iter().filter(|line| line.len() <= LARGEST_COOKIE);
         // One character for each byte, so that a value in any encoding goes back as it came.
         let lines =
@@ -37,7 +42,7 @@ impl Cookies {
                 (&old.name, &old.domain, &old.path) != (&new.name, &new.domain, &new.path)
             });
             if !new.has_expired {
-                self.0.push(new);
+                self.0.push(Cookie { is_secret, ..new });
             }
             if self.0.len() > MOST_COOKIES {
                 self.0.remove(0);
@@ -75,6 +80,7 @@ impl Cookie {
             path: folder.unwrap_or("/").to_owned(),
             needs_tls: false,
             has_expired: false,
+            is_secret: false,
         };
         let mut max_age = None;
         for (key, value) in parts.map(|part| part.split_once('=').unwrap_or((part, ""))) {
@@ -122,7 +128,7 @@ mod tests {
     fn sent(lines: &[&str], to: &str) -> String {
         let response = lines.iter().map(|line| (SET_COOKIE, line.parse().unwrap())).collect();
         let (mut cookies, none) = (Cookies::default(), HeaderMap::new());
-        cookies.store(&"https://www.site.test/a/b".parse().unwrap(), &response);
+        cookies.store(&"https://www.site.test/a/b".parse().unwrap(), &response, false);
         let headers = cookies.added_to(&none, &to.parse().unwrap());
         headers.get(COOKIE).map_or("", |value| value.to_str().unwrap()).to_owned()
     }
@@ -161,7 +167,7 @@ mod tests {
         let (url, none) = (Url::parse("http://a.test/").unwrap(), HeaderMap::new());
         for line in [&b"a=caf\xe9"[..], "a=voilà".as_bytes()] {
             let (mut cookies, line) = (Cookies::default(), HeaderValue::from_bytes(line).unwrap());
-            cookies.store(&url, &HeaderMap::from_iter([(SET_COOKIE, line.clone())]));
+            cookies.store(&url, &HeaderMap::from_iter([(SET_COOKIE, line.clone())]), false);
             assert_eq!(cookies.added_to(&none, &url)[COOKIE], line);
         }
     }

@@ -1,4 +1,4 @@
-//! Caches each host's IP addresses, and drops those that the address guard refuses.
+//! Caches each host's IP addresses, and drops those that are link-local.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
@@ -15,7 +15,7 @@ use super::request::jittered;
 use super::resolver::{Resolver, is_routable};
 use super::setback::Setback;
 use crate::error::{LinkError, LocalFault, Reason};
-use crate::guard;
+use crate::guard::{Network, refuse_link_local};
 use crate::limits::is_out_of_descriptors;
 use crate::settings::Settings;
 use crate::watch::Watch;
@@ -45,15 +45,16 @@ pub(super) struct Addresses {
 #[derive(Default)]
 struct State {
     allowed: Vec<IpAddr>,
+    network: Network,
     failure: Option<LinkError>,
     valid_until: Option<Instant>,
     lookups: u64,
 }
 
 impl State {
-    fn verdict(&self) -> Result<(), Setback> {
+    fn verdict(&self) -> Result<Network, Setback> {
         match self.failure.clone() {
-            None => Ok(()),
+            None => Ok(self.network),
             Some(error) if error.reason() == Reason::Resolver => Err(Setback::Transient(error)),
             Some(error) => Err(Setback::Final(error.into())),
         }
@@ -81,16 +82,15 @@ impl Names {
         }
     }
 
-    /// Looks the host up again if `addresses` has expired. `public_only` is passed to the address
-    /// guard, and `None` skips the guard.
+    /// Looks the host up again if `addresses` has expired. The user's proxy may have any address.
     pub async fn resolve(
         &self,
         host: Host<&str>,
         addresses: &Addresses,
-        public_only: Option<bool>,
+        is_proxy: bool,
         now: Instant,
         watch: &mut Watch,
-    ) -> Result<(), Setback> {
+    ) -> Result<Network, Setback> {
         let seen = {
             let state = lock(&addresses.state);
             if state.valid_until.is_some_and(|until| until > now) {
@@ -106,7 +106,7 @@ impl Names {
                     Host::Ipv4(ip) => Ok((vec![ip.into()], KEEP)),
                     Host::Ipv6(ip) => Ok((vec![ip.into()], KEEP)),
                 };
-                store(&mut lock(&addresses.state), found, public_only);
+                store(&mut lock(&addresses.state), found, is_proxy);
             }
             lock(&addresses.state).verdict()
         };
@@ -187,7 +187,7 @@ fn shortage() -> Result<(), Setback> {
     }
 }
 
-fn store(state: &mut State, found: Found, public_only: Option<bool>) {
+fn store(state: &mut State, found: Found, is_proxy: bool) {
     let keep = match &found {
         Ok((_, keep)) => *keep,
         Err(error) if error.reason() == Reason::Resolver => Duration::ZERO,
@@ -195,15 +195,14 @@ fn store(state: &mut State, found: Found, public_only: Option<bool>) {
     };
     state.lookups += 1;
     state.valid_until = Some(Instant::now() + keep);
-    let allowed = found.and_then(|(addresses, _)| usable(addresses, public_only));
+    let allowed = found.and_then(|(addresses, _)| usable(addresses, is_proxy));
     state.failure = allowed.map(|allowed| state.allowed = allowed).err();
+    state.network = Network::of(&state.allowed);
 }
 
-fn usable(mut addresses: Vec<IpAddr>, public_only: Option<bool>) -> Result<Vec<IpAddr>, LinkError> {
+fn usable(mut addresses: Vec<IpAddr>, is_proxy: bool) -> Result<Vec<IpAddr>, LinkError> {
     let mut refusal = LinkError::new(Reason::Dns, "the name has no address");
-    if let Some(public_only) = public_only {
-        addresses.retain(|&ip| guard::check(ip, public_only).map_err(|why| refusal = why).is_ok());
-    }
+    addresses.retain(|&ip| is_proxy || refuse_link_local(ip).map_err(|why| refusal = why).is_ok());
     if addresses.is_empty() { Err(refusal) } else { Ok(addresses) }
 }
 
@@ -214,8 +213,7 @@ mod tests {
     #[test]
     fn refused_addresses_are_dropped_from_an_answer() {
         let [link_local, loopback] = ["169.254.7.7", "127.0.0.1"].map(|ip| ip.parse().unwrap());
-        assert_eq!(usable(vec![link_local, loopback], Some(false)), Ok(vec![loopback]));
-        assert_eq!(usable(vec![link_local], Some(false)).unwrap_err().reason(), Reason::Refused);
-        assert_eq!(usable(vec![loopback], Some(true)).unwrap_err().reason(), Reason::Refused);
+        assert_eq!(usable(vec![link_local, loopback], false), Ok(vec![loopback]));
+        assert_eq!(usable(vec![link_local], false).unwrap_err().reason(), Reason::Refused);
     }
 }

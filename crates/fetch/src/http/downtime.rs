@@ -12,6 +12,7 @@ use url::Url;
 use super::request::{Requester, is_transient, status_error};
 use super::setback::Setback;
 use super::tries::{asked_pause, is_throttle, obey_long_pause};
+use super::trust::Trust;
 use crate::hosts::Host;
 use crate::pace::SHORT_PAUSE;
 use crate::settings::Settings;
@@ -52,7 +53,7 @@ impl Requester<'_> {
         host: &Host,
         since: Instant,
         sent: Instant,
-        send_secrets: bool,
+        trust: &Trust,
     ) -> bool {
         let settings = &self.task.shared.settings;
         let is_suspect = {
@@ -70,7 +71,7 @@ impl Requester<'_> {
                     health.url_to_probe(since).filter(|_| !health.came_back_after(sent)).cloned()
                 };
                 if let Some(url) = url {
-                    self.probe_until_up(host, &url, send_secrets).await;
+                    self.probe_until_up(host, &url, trust).await;
                 }
             };
             let _ = timeout(remaining, wait).await;
@@ -79,14 +80,14 @@ impl Requester<'_> {
         host.health().came_back_after(sent) && !self.watch.remaining().is_zero()
     }
 
-    async fn probe_until_up(&mut self, host: &Host, url: &Url, send_secrets: bool) {
+    async fn probe_until_up(&mut self, host: &Host, url: &Url, trust: &Trust) {
         let (shared, _probing) = (&self.task.shared, Probing::start(host));
         let unit = first_pause(&shared.settings);
         let (mut pause, mut is_ban) = (unit, false);
         loop {
             shared.hosts.take_probe_turn(self.slot, host).await;
             let sent = Instant::now();
-            let answer = self.exchange(host, url, &HeaderMap::new(), send_secrets, sent).await;
+            let answer = self.exchange(host, url, &HeaderMap::new(), trust, sent).await;
             let now = Instant::now();
             let (status, asked) = match answer {
                 Ok(answer) => {

@@ -1,7 +1,7 @@
 //! Fetches the intermediate certificates that a server leaves out, as browsers do.
 //!
-//! The handshake fails with the issuer's URL. That URL is requested like any other, so the address
-//! guard, the deny list and the proxy apply. The next handshake finds the certificate in the cache.
+//! The handshake fails with the issuer's URL. Anyone can have written it, so it is requested under
+//! every guard and with no secret. The next handshake finds the certificate in the cache.
 
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use url::Url;
 
 use super::decode::{Body, Broken, codings};
 use super::issuer_cache::{Fetched, MOST_MISSING};
-use super::request::{Answer, Requester, status_error};
+use super::request::{Answer, Requester, Trail, status_error};
+use super::trust::Trust;
 use super::{robots, x509};
 use crate::error::{Fault, LinkError, Reason};
 
@@ -27,19 +28,28 @@ pub(super) async fn get_with_issuers(
     url: &Url,
     headers: &HeaderMap,
 ) -> Result<Answer, Fault> {
-    let mut fetched = 0;
+    let task = requester.task;
+    let (mut trail, mut fetched) = (Trail::new(url, Trust::of_list(task.reach())), 0);
     loop {
-        let answer = match requester.task.shared.settings.robots_txt {
-            true => Box::pin(robots::get_if_allowed(requester, url, headers)).await,
-            false => requester.get(url, headers).await,
+        let allowed = match task.shared.settings.robots_txt {
+            true => Box::pin(robots::check_file(requester, &trail)).await,
+            false => Ok(()),
         };
-        let issuer = match &answer {
+        let step = match allowed {
+            Ok(()) => requester.follow(&mut trail, headers).await,
+            Err(fault) => Err(fault),
+        };
+        let issuer = match step {
+            Ok(Some(answer)) => return Ok(answer),
+            Ok(None) => continue,
             // Redirects can lead through several such hosts.
-            Err(Fault::Link(error)) if fetched < 2 * MOST_MISSING => error.missing_issuer.clone(),
-            _ => None,
+            Err(Fault::Link(LinkError { missing_issuer: Some(issuer), .. }))
+                if fetched < 2 * MOST_MISSING =>
+            {
+                issuer
+            }
+            Err(fault) => return Err(fault),
         };
-        let Some(issuer) = issuer else { return answer };
-        drop(answer);
         Box::pin(fill_cache(requester, &issuer)).await?;
         fetched += 1;
     }
@@ -55,13 +65,19 @@ async fn fill_cache(requester: &mut Requester<'_>, url: &Url) -> Result<(), Faul
     let fetch = || async move {
         let (certificates, lifetime) = match read(requester, url).await {
             Ok(certificates) => (Ok(certificates), LIFETIME),
-            Err(Fault::Link(error)) => (Err(error), retry_after),
+            // A refusal depends on who names the URL, so it is not kept.
+            Err(Fault::Link(error)) if !error.is_denied => (Err(error), retry_after),
             Err(fault) => return Err(fault),
         };
         requester.forget_tries();
         Ok(Fetched { certificates, expires: Instant::now() + lifetime })
     };
-    let Err(error) = &entry.get_or_try_init(fetch).await?.certificates else { return Ok(()) };
+    let error = match entry.get_or_try_init(fetch).await.map(|it| it.certificates.as_ref()) {
+        Ok(Ok(_)) => return Ok(()),
+        Ok(Err(error)) => error.clone(),
+        Err(Fault::Link(error)) => error,
+        Err(fault) => return Err(fault),
+    };
     let detail = format!("the certificate's issuer is unknown, and could not be fetched ({error})");
     Err(Fault::link(Reason::Tls, detail))
 }
@@ -70,7 +86,8 @@ async fn read(
     requester: &mut Requester<'_>,
     url: &Url,
 ) -> Result<Vec<CertificateDer<'static>>, Fault> {
-    let Answer { response, lease: _lease } = requester.get(url, &HeaderMap::new()).await?;
+    let trust = Trust::without_secrets(requester.onward);
+    let Answer { response, lease: _lease } = requester.get(url, trust).await?;
     if response.status() != 200 {
         return Err(status_error(response.status()).into());
     }

@@ -36,7 +36,8 @@ impl Crowd {
 }
 
 struct State {
-    hosts: LruCache<Arc<str>, Entry>,
+    /// By host, and by whether the connections go to public addresses alone.
+    hosts: LruCache<(Arc<str>, bool), Entry>,
     /// The sum of the entries' `connections`.
     connections: usize,
 }
@@ -69,10 +70,11 @@ impl Pool {
     pub fn lease(
         &self,
         host: &Arc<str>,
+        public_only: bool,
         new_client: impl FnOnce() -> Result<Client, Setback>,
     ) -> Result<(Client, Lease), Setback> {
         let state = &mut *lock(&self.state);
-        let entry = state.hosts.get_or_insert_mut(host.clone(), Entry::default);
+        let entry = state.hosts.get_or_insert_mut((host.clone(), public_only), Entry::default);
         let client = match &entry.client {
             Some(client) => client.clone(),
             None => entry.client.insert(new_client()?).clone(),

@@ -2,7 +2,6 @@
 //! rate limit.
 
 use std::borrow::Cow;
-use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,13 +15,12 @@ use super::cookies::Cookies;
 use super::downtime::first_pause;
 use super::first_contact::{FirstContact, slow_after};
 use super::pool::Lease;
-use super::proxy_health::proxy_fault;
-use super::route::Route;
 use super::setback::Setback;
-use super::transport::{Client, Response};
+use super::transport::{Client, Response, basic_credentials};
 use super::tries::{Tries, asked_pause, is_throttle};
+use super::trust::Trust;
 use crate::error::{Fault, LinkError, LocalFault, Reason};
-use crate::guard;
+use crate::guard::{Network, Reach};
 use crate::hosts::{Host, Slot};
 use crate::limits::Shortage;
 use crate::pace::Limited;
@@ -42,6 +40,8 @@ pub(super) struct Requester<'a> {
     has_turn: bool,
     tries: Tries<'a>,
     first_contact: FirstContact,
+    /// The reach of a URL that the latest host names.
+    pub onward: Reach,
 }
 
 /// A request that failed in a way that may pass.
@@ -63,19 +63,13 @@ impl Failed {
 pub(super) struct Trail<'a> {
     pub url: Cow<'a, Url>,
     redirects: usize,
-    /// Whether any hop used HTTPS. If so, the user's headers are not sent over plain HTTP.
-    was_secure: bool,
+    pub trust: Trust,
     cookies: Cookies,
 }
 
 impl<'a> Trail<'a> {
-    pub fn new(url: &'a Url) -> Self {
-        Self {
-            url: Cow::Borrowed(url),
-            redirects: 0,
-            was_secure: false,
-            cookies: Cookies::default(),
-        }
+    pub fn new(url: &'a Url, trust: Trust) -> Self {
+        Self { url: Cow::Borrowed(url), redirects: 0, trust, cookies: Cookies::default() }
     }
 }
 
@@ -89,14 +83,15 @@ impl<'a> Requester<'a> {
     pub fn new(task: &'a Task, slot: &'a mut Slot) -> Self {
         let (watch, tries) =
             (Watch::start(task.shared.settings.timeout), Tries::new(&task.shared.settings));
-        Self { task, watch, slot, has_turn: true, tries, first_contact: FirstContact::default() }
+        let (first_contact, onward) = (FirstContact::default(), task.reach());
+        Self { task, watch, slot, has_turn: true, tries, first_contact, onward }
     }
 
     /// The response at the end of the redirects, with a status that is not worth a retry.
-    pub async fn get(&mut self, url: &Url, headers: &HeaderMap) -> Result<Answer, Fault> {
-        let mut trail = Trail::new(url);
+    pub async fn get(&mut self, url: &Url, trust: Trust) -> Result<Answer, Fault> {
+        let mut trail = Trail::new(url, trust);
         loop {
-            if let Some(answer) = self.follow(&mut trail, headers).await? {
+            if let Some(answer) = self.follow(&mut trail, &HeaderMap::new()).await? {
                 return Ok(answer);
             }
         }
@@ -108,16 +103,19 @@ impl<'a> Requester<'a> {
         trail: &mut Trail<'_>,
         headers: &HeaderMap,
     ) -> Result<Option<Answer>, Fault> {
-        let (host, secure) =
-            (self.task.shared.hosts.of_url(&trail.url), trail.url.scheme() == "https");
-        trail.was_secure |= secure;
+        let host = self.task.shared.hosts.of_url(&trail.url);
         let headers = trail.cookies.added_to(headers, &trail.url);
-        let answer = self.persist(&host, &trail.url, &headers, secure || !trail.was_secure).await?;
+        let answer = self.persist(&host, &trail.url, &headers, &trail.trust).await?;
         if !matches!(answer.response.status().as_u16(), 301..=303 | 307 | 308) {
             return Ok(Some(answer));
         }
-        trail.cookies.store(&trail.url, answer.response.headers());
-        trail.url = Cow::Owned(redirect_target(&trail.url, answer.response.headers())?);
+        let secrets = host.site.secrets();
+        let had_credentials = secrets.iter().any(|it| trail.trust.may_send(it))
+            || basic_credentials(&trail.url).is_some();
+        trail.cookies.store(&trail.url, answer.response.headers(), had_credentials);
+        let target = redirect_target(&trail.url, answer.response.headers())?;
+        trail.trust.follow(&trail.url, &target, secrets);
+        (trail.url, trail.trust.reach) = (Cow::Owned(target), self.onward);
         trail.redirects += 1;
         match trail.redirects > MAX_REDIRECTS {
             true => {
@@ -133,7 +131,7 @@ impl<'a> Requester<'a> {
         host: &Arc<Host>,
         url: &Url,
         headers: &HeaderMap,
-        send_secrets: bool,
+        trust: &Trust,
     ) -> Result<Answer, Fault> {
         let shared = &*self.task.shared;
         let mut shortage = Shortage::default();
@@ -152,12 +150,15 @@ impl<'a> Requester<'a> {
                 continue;
             }
             let in_flight = host.in_flight();
-            let failed = match self.exchange(host, url, headers, send_secrets, sent).await {
+            let failed = match self.exchange(host, url, headers, trust, sent).await {
                 Ok(answer) if is_transient(answer.response.status()) => {
                     self.after_status(host, answer.response, sent)
                 }
                 Ok(answer) => {
-                    self.note_served(host, url, answer.response.status(), sent);
+                    // A probe repeats the URL, with secrets that a foreign host must not steer.
+                    let is_fit_for_probes = answer.response.status().is_success()
+                        && host.site.secrets().iter().all(|it| trust.may_send(it));
+                    self.note_served(host, url, is_fit_for_probes, sent);
                     return Ok(answer);
                 }
                 Err(Setback::Final(fault)) => return Err(fault),
@@ -186,7 +187,7 @@ impl<'a> Requester<'a> {
                 }
             };
             drop(in_flight);
-            Box::pin(self.wait_for_next_try(host, failed, sent, send_secrets)).await?;
+            Box::pin(self.wait_for_next_try(host, failed, sent, trust)).await?;
         }
     }
 
@@ -196,7 +197,7 @@ impl<'a> Requester<'a> {
         host: &Host,
         failed: Failed,
         sent: Instant,
-        send_secrets: bool,
+        trust: &Trust,
     ) -> Result<(), LinkError> {
         let (now, settings) = (Instant::now(), &self.task.shared.settings);
         let delay = failed.delay.filter(|&delay| delay < self.watch.remaining());
@@ -206,7 +207,7 @@ impl<'a> Requester<'a> {
             Some(_) => now.checked_sub(first_pause(settings)).filter(|_| failed.may_be_ban),
         };
         if let Some(since) = suspect_since
-            && self.wait_while_down(host, since, sent, send_secrets).await
+            && self.wait_while_down(host, since, sent, trust).await
         {
             self.forget_tries();
             self.task.metrics.retries.add(1);
@@ -241,14 +242,14 @@ impl<'a> Requester<'a> {
         }
     }
 
-    fn note_served(&mut self, host: &Arc<Host>, url: &Url, status: StatusCode, sent: Instant) {
+    fn note_served(&mut self, host: &Arc<Host>, url: &Url, is_fit_for_probes: bool, sent: Instant) {
         let (shared, now) = (&self.task.shared, Instant::now());
         let was_slow = now - sent > slow_after(&shared.settings);
         if was_slow {
             host.mark_slow();
         }
         let was_closed = host.health().was_dead();
-        let is_first = host.health().served(sent, status.is_success().then_some(url));
+        let is_first = host.health().served(sent, is_fit_for_probes.then_some(url));
         if host.pace().served(now) || was_closed {
             host.changed.notify_waiters();
         }
@@ -292,31 +293,28 @@ impl<'a> Requester<'a> {
         host: &Host,
         url: &Url,
         headers: &HeaderMap,
-        send_secrets: bool,
+        trust: &Trust,
         now: Instant,
     ) -> Result<Answer, Setback> {
         let (settings, web) = (&self.task.shared.settings, &self.task.shared.web);
         let local = |fault: LocalFault| Setback::Final(fault.into());
-        let route = match host.site.route.get() {
-            Some(route) => route,
-            None => {
-                let route = web.routes.to(url, &host.key).map_err(Setback::Final)?;
-                host.site.route.get_or_init(|| Box::new(route))
-            }
-        };
-        self.resolve(host, url, route, now).await?;
+        let (route, network) = web.locate(host, url, now, &mut self.watch).await?;
+        let onward = trust.reach.enter(url.host_str().unwrap_or_default(), network);
+        self.onward = onward.map_err(|refused| Setback::Final(refused.into()))?;
+        let public_only =
+            route.proxy.is_none() && (network == Network::Public || trust.reach != Reach::Anywhere);
 
         let addresses = &host.site.addresses;
         let is_tls = |url: &Url| url.scheme() == "https";
         let speaks_tls = is_tls(url) || route.proxy.as_ref().is_some_and(|p| is_tls(&p.url));
-        let new_client =
-            || Client::new(settings, url, addresses, web.tls.config(speaks_tls).map_err(local)?);
+        let new_client = || {
+            let tls = web.tls.config(speaks_tls).map_err(local)?;
+            Client::new(settings, url, addresses, public_only, tls)
+        };
         let mut headers = headers.clone();
-        if send_secrets {
-            route.add_private_headers(&mut headers);
-        }
+        route.add_secrets(&mut headers, trust);
         let send = |headers| async move {
-            let (client, lease) = web.pool.lease(&host.key, new_client)?;
+            let (client, lease) = web.pool.lease(&host.key, public_only, new_client)?;
             let response = client.get(url, headers, route, &web.pool.crowd).await?;
             Ok(Answer { response, lease })
         };
@@ -332,41 +330,6 @@ impl<'a> Requester<'a> {
         host.health().answered();
         self.first_contact.waiting = None;
         Ok(answer)
-    }
-
-    /// Finds the addresses to connect to: the host's, or its proxy's.
-    async fn resolve(
-        &mut self,
-        host: &Host,
-        url: &Url,
-        route: &Route,
-        now: Instant,
-    ) -> Result<(), Setback> {
-        let shared = &*self.task.shared;
-        let (peer, public_only) = match &route.proxy {
-            None => (url, Some(shared.settings.public_only)),
-            Some(proxy) => {
-                let literal: Option<IpAddr> = match url.host() {
-                    Some(url::Host::Ipv4(ip)) => Some(ip.into()),
-                    Some(url::Host::Ipv6(ip)) => Some(ip.into()),
-                    _ => None,
-                };
-                let checked = literal.map(|ip| guard::check(ip, shared.settings.public_only));
-                checked.transpose().map_err(|refused| Setback::Final(refused.into()))?;
-                (&proxy.url, None)
-            }
-        };
-        let name = peer.host().unwrap_or(url::Host::Domain(""));
-        let (names, addresses) = (&shared.web.names, &host.site.addresses);
-        match names.resolve(name, addresses, public_only, now, &mut self.watch).await {
-            Err(Setback::Transient(error) | Setback::Final(Fault::Link(error)))
-                if route.proxy.is_some() =>
-            {
-                Err(Setback::Final(proxy_fault(error).into()))
-            }
-            Err(Setback::Transient(error)) => Err(Setback::Unreachable(error)),
-            resolved => resolved,
-        }
     }
 }
 

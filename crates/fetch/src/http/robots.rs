@@ -54,7 +54,11 @@ fn opt_out<'a>(value: &'a str, agent: &str, tags: &[String]) -> Option<&'a str> 
 
 impl RobotsCache {
     /// Fetches `robots.txt`. One fetch does so while the host's other fetches wait.
-    async fn refresh(&self, requester: &mut Requester<'_>, url: &Url) -> Result<Verdict, Fault> {
+    async fn refresh(
+        &self,
+        requester: &mut Requester<'_>,
+        trail: &Trail<'_>,
+    ) -> Result<Verdict, Fault> {
         // Give up the concurrency slot while waiting, because the fetch that reads may need it.
         requester.step_aside();
         let _alone = requester.watch.excuse(self.reading.lock()).await;
@@ -65,7 +69,7 @@ impl RobotsCache {
         let (began, patience) = (Instant::now(), settings.backoff * PATIENCE);
         let earlier = lock(&self.latest).clone().map(|it| it.0);
         let (verdict, lifetime) = loop {
-            match (read(requester, url).await?, &earlier) {
+            match (read(requester, trail).await?, &earlier) {
                 (Ok(rules), _) => break (Ok(rules), settings.robots_lifetime),
                 // The RFC lets old rules stand while the file is unreachable.
                 (Err(_), Some(Ok(rules))) => break (Ok(rules.clone()), patience),
@@ -83,40 +87,34 @@ impl RobotsCache {
     }
 }
 
-/// Like [`Requester::get`], but obeys the `robots.txt` of each host on the way.
-pub(super) async fn get_if_allowed(
+/// Fails if the host's `robots.txt` disallows the URL that `trail` has come to.
+pub(super) async fn check_file(
     requester: &mut Requester<'_>,
-    url: &Url,
-    headers: &HeaderMap,
-) -> Result<Answer, Fault> {
-    let mut trail = Trail::new(url);
-    loop {
-        let host = requester.task.shared.hosts.of_url(&trail.url);
-        let rules = match host.site.robots.current() {
-            Some(verdict) => verdict?,
-            None => host.site.robots.refresh(requester, &trail.url).await??,
-        };
-        if !rules.allow(&trail.url[Position::BeforePath..Position::AfterQuery]) {
-            return Err(Fault::link(Reason::RobotsTxt, "robots.txt disallows the path"));
-        }
-        if let Some(answer) = requester.follow(&mut trail, headers).await? {
-            return Ok(answer);
-        }
+    trail: &Trail<'_>,
+) -> Result<(), Fault> {
+    let host = requester.task.shared.hosts.of_url(&trail.url);
+    let rules = match host.site.robots.current() {
+        Some(verdict) => verdict?,
+        None => host.site.robots.refresh(requester, trail).await??,
+    };
+    match rules.allow(&trail.url[Position::BeforePath..Position::AfterQuery]) {
+        true => Ok(()),
+        false => Err(Fault::link(Reason::RobotsTxt, "robots.txt disallows the path")),
     }
 }
 
 /// Fetches and parses `robots.txt`. A missing file allows everything. The inner error means that
 /// the file is unreadable, and the outer one that the host itself failed.
-async fn read(requester: &mut Requester<'_>, url: &Url) -> Result<Verdict, Fault> {
+async fn read(requester: &mut Requester<'_>, trail: &Trail<'_>) -> Result<Verdict, Fault> {
     let settings = &requester.task.shared.settings;
-    let mut file = url.clone();
+    let mut file = Url::clone(&trail.url);
     file.set_path("/robots.txt");
     file.set_query(None);
     let unreachable = |error: LinkError| {
         let detail = format!("cannot read robots.txt ({error})");
         Ok(Err(LinkError::new(Reason::RobotsUnreachable, detail)))
     };
-    let Answer { response, lease: _lease } = match requester.get(&file, &HeaderMap::new()).await {
+    let Answer { response, lease: _lease } = match requester.get(&file, trail.trust.clone()).await {
         Err(Fault::Link(error)) => match error.reason() {
             Reason::Redirect => return Ok(Ok(Arc::default())),
             Reason::Http4xx | Reason::Http5xx => return unreachable(error),

@@ -15,6 +15,7 @@ use url::Url;
 
 use super::proxy::{Protocol, Proxy};
 use super::proxy_health::{ProxyHealth, proxy_fault};
+use super::trust::{Secret, Trust};
 use crate::deny_list::DenyList;
 use crate::error::{Fault, LocalFault};
 use crate::settings::{ProxyChoice, SettingError, Settings};
@@ -36,19 +37,19 @@ pub(super) struct Route {
     /// The user's headers for every host.
     pub public_headers: HeaderMap,
     /// The user's headers for this host, which may be secrets.
-    private_headers: HeaderMap,
+    pub secrets: Vec<Secret>,
     /// The host's name has passed this list. Its addresses have yet to.
     pub denied: Arc<DenyList>,
 }
 
 impl Route {
     /// The user's cookies go in front of any that a redirect has set.
-    pub fn add_private_headers(&self, headers: &mut HeaderMap) {
-        if self.private_headers.is_empty() {
+    pub fn add_secrets(&self, headers: &mut HeaderMap, trust: &Trust) {
+        if self.secrets.is_empty() {
             return;
         }
         let from_redirect = headers.remove(COOKIE);
-        headers.extend(self.private_headers.clone());
+        headers.extend(self.secrets.iter().filter(|it| trust.may_send(it)).cloned());
         if let Some(from_redirect) = from_redirect {
             let all = headers.get_all(COOKIE).iter().chain([&from_redirect]);
             let joined = all.map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
@@ -83,14 +84,15 @@ impl Routes {
         self.denied.check(url)?;
         let intercept = origin.parse().ok().and_then(|origin| self.proxies.intercept(&origin));
         let proxy = intercept.map(|intercept| self.proxy(&intercept)).transpose()?;
-        let (mut public_headers, mut private_headers) = (HeaderMap::new(), HeaderMap::new());
+        let (mut public_headers, mut secrets) = (HeaderMap::new(), Vec::new());
         for (scope, name, value) in &self.headers {
             match scope {
-                None => public_headers.append(name, value.clone()),
-                Some(scope) => scope.covers(url) && private_headers.append(name, value.clone()),
-            };
+                None => drop(public_headers.append(name, value.clone())),
+                Some(scope) if scope.covers(url) => secrets.push((name.clone(), value.clone())),
+                Some(_) => {}
+            }
         }
-        Ok(Route { proxy, public_headers, private_headers, denied: self.denied.clone() })
+        Ok(Route { proxy, public_headers, secrets, denied: self.denied.clone() })
     }
 
     fn proxy(&self, intercept: &Intercept) -> Result<Proxy, LocalFault> {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use tokio::time::Instant;
 
 use super::robots_txt::Rules;
+use super::trust::Secret;
 use super::{dns, route};
 use crate::error::LinkError;
 use blobflow_runtime::lock;
@@ -17,6 +18,10 @@ pub struct Site {
 }
 
 impl Site {
+    pub(super) fn secrets(&self) -> &[Secret] {
+        self.route.get().map_or(&[], |route| &route.secrets)
+    }
+
     /// Whether a client in the connection pool still uses these addresses. If so, the site must be
     /// kept, or they would never be refreshed.
     pub fn has_client(&self) -> bool {

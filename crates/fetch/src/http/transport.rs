@@ -63,6 +63,7 @@ impl Client {
         settings: &Settings,
         url: &Url,
         addresses: &Arc<Addresses>,
+        public_only: bool,
         tls: Arc<rustls::ClientConfig>,
     ) -> Result<Self, Setback> {
         let origin = format!("{}://{}", url.scheme(), authority(url));
@@ -78,6 +79,7 @@ impl Client {
             connector: Connector::new(
                 origin.parse().map_err(invalid)?,
                 addresses.clone(),
+                public_only,
                 tls,
                 timeout,
             ),
@@ -238,7 +240,7 @@ async fn send(
     }
 }
 
-fn basic_credentials(url: &Url) -> Option<HeaderValue> {
+pub(super) fn basic_credentials(url: &Url) -> Option<HeaderValue> {
     let has_any = !url.username().is_empty() || url.password().is_some();
     let pair =
         has_any.then(|| format!("{}:{}", url.username(), url.password().unwrap_or_default()))?;

@@ -7,6 +7,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tempfile::NamedTempFile;
 
+use super::proxy::relay;
 use super::tls::TlsServer;
 use super::*;
 
@@ -86,7 +87,7 @@ async fn a_servers_own_certificate_is_trusted_for_its_name_and_its_dates() {
 /// A server that sends its own certificate alone. Two intermediates lie between it and the root.
 struct ShortChain {
     server: TlsServer,
-    /// Publishes the certificates, each in another format.
+    /// Publishes the certificates, each in another format, unless it is sent a `Key`.
     repository: Origin,
     root: NamedTempFile,
 }
@@ -97,7 +98,7 @@ impl ShortChain {
         let served = files.clone();
         let (repository, _) = scripted(move |x| {
             let file = served.lock().unwrap()[&x.path].clone();
-            x.reply(200, &file, &[])
+            x.reply(if x.header("key").is_some() { 400 } else { 200 }, &file, &[])
         });
         let at = |name| format!("http://{}/{name}", repository.address());
         let root =
@@ -106,7 +107,8 @@ impl ShortChain {
         let upper = CertifiedIssuer::signed_by(upper, key(), &root).unwrap();
         let lower = authority(params("lower", &[], Some(&at("upper.p7c"))));
         let lower = CertifiedIssuer::signed_by(lower, key(), &upper).unwrap();
-        let (leaf, leaf_key) = (params("leaf", &["127.0.0.1"], Some(&at("lower.der"))), key());
+        let (leaf, leaf_key) =
+            (params("leaf", &["127.0.0.1", "a.test"], Some(&at("lower.der"))), key());
         let leaf = leaf.signed_by(&leaf_key, &lower).unwrap();
 
         let signed_data = [der(2, &[1]), der(0x31, &[]), der(0x30, &[]), der(0xa0, upper.der())];
@@ -157,4 +159,36 @@ async fn an_issuers_url_is_guarded_like_any_other() {
     let error = assert_null(rig.get(&chain.server.url).await, Reason::Tls);
     assert!(error.contains("could not be fetched (refused"), "{error}");
     assert_eq!(chain.repository.connections(), 0);
+}
+
+#[tokio::test]
+async fn an_issuers_url_gets_no_secret() {
+    let chain = ShortChain::start().await;
+    let rig = Rig::new(quick().ca_cert(chain.root.path()).header("127.0.0.1", "Key", "secret"));
+    assert_body(rig.get(&chain.server.url).await, b"ok");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_a_private_host_may_name_a_private_issuer() {
+    let chain = ShortChain::start().await;
+    let (server, repository) = (chain.server.address, chain.repository.address());
+    let (proxy, _) = scripted(move |x| {
+        if x.path.starts_with("http:") {
+            let path = x.path.rsplit('/').next().unwrap();
+            let mut upstream = std::net::TcpStream::connect(repository)?;
+            io::Write::write_all(
+                &mut upstream,
+                format!("GET /{path} HTTP/1.1\r\n\r\n").as_bytes(),
+            )?;
+            upstream.shutdown(std::net::Shutdown::Write)?;
+            return io::copy(&mut upstream, &mut x.socket).and(hang_up());
+        }
+        x.head(200, &[]).and_then(|()| relay(x.socket, server))
+    });
+    let builder = quick().ca_cert(chain.root.path()).backoff(Duration::from_secs(1));
+    let rig = Rig::new(builder.proxy(format!("http://{}", proxy.address())));
+    let error = assert_null(rig.get("https://a.test/x").await, Reason::Tls);
+    assert!(error.contains("a public host points to 127.0.0.1"), "{error}");
+    assert_eq!(chain.repository.connections(), 0);
+    assert_body(rig.get(&chain.server.url).await, b"ok");
 }

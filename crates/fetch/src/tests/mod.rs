@@ -16,6 +16,7 @@ mod schedule;
 mod sources;
 mod staging;
 mod tls;
+mod trust;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};

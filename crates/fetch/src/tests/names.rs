@@ -29,7 +29,7 @@ impl NameServer {
         server
     }
 
-    fn queries(&self, label: &str) -> usize {
+    pub fn queries(&self, label: &str) -> usize {
         self.asked.lock().unwrap().iter().filter(|asked| asked.starts_with(label)).count()
     }
 }

@@ -10,7 +10,7 @@ fn through(proxy: &Origin, builder: FetcherBuilder) -> Rig {
     Rig::new(builder.proxy(format!("http://a:b@{}", proxy.address())))
 }
 
-fn relay(mut client: &TcpStream, to: SocketAddr) -> io::Result<()> {
+pub(super) fn relay(mut client: &TcpStream, to: SocketAddr) -> io::Result<()> {
     let (mut from_client, mut host) = (client.try_clone()?, TcpStream::connect(to)?);
     let mut from_host = host.try_clone()?;
     std::thread::spawn(move || {
