@@ -1,4 +1,4 @@
-//! Paimon's `.blob` files, its BLOB descriptors, and the columns beside a BLOB.
+//! Paimon's `.blob` files, its BLOB descriptors, the columns beside a BLOB, and takedowns.
 //!
 //! A [`BlobFileWriter`] appends a [`BlobValue`] for each row, and a [`BlobFileReader`] reads any row
 //! back. Nothing here needs a running job.
@@ -37,6 +37,7 @@ mod descriptor;
 mod index;
 mod reader;
 pub mod side_column;
+pub mod takedown;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -45,6 +46,7 @@ mod writer;
 pub use descriptor::Descriptor;
 pub use reader::BlobFileReader;
 pub use side_column::{ErrorLine, HASH_OPTION, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION};
+pub use takedown::Takedowns;
 pub use value::{BlobValue, Layout};
 pub use writer::BlobFileWriter;
 pub use writer::{Record, file_ending};

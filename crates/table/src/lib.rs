@@ -61,6 +61,7 @@ mod shards;
 pub mod sidecar;
 mod snapshots;
 mod stats;
+mod takedowns;
 mod widen;
 mod write;
 
