@@ -11,7 +11,7 @@ use super::site::{Site, column, rows, run_to_end, stop};
 use crate::support::{Row, batch, text, until};
 
 /// The size of `Iter`'s first batch.
-const SENT: u64 = 4096;
+pub const SENT: u64 = 4096;
 const END: u64 = 4100;
 /// While the fixture is written, calls for the numbers from here on never return.
 const STUCK: u64 = 4090;
@@ -53,11 +53,16 @@ fn key(number: &u64) -> String {
     format!("key {}", number % 7)
 }
 
-fn pipeline(site: &Site, job: &Job, is_first_run: bool) -> Outputs {
-    let numbers = |name: &str| match is_first_run {
+/// The numbers below `END`. The first run gets only those below `SENT`.
+pub fn numbers(job: &Job, name: &str, is_first_run: bool) -> Stream<u64> {
+    match is_first_run {
         true => job.source(name, Pause::default().after(1, Iter::new(0..END))),
         false => job.source(name, Iter::new(0..END)),
-    };
+    }
+}
+
+fn pipeline(site: &Site, job: &Job, is_first_run: bool) -> Outputs {
+    let numbers = |name| numbers(job, name, is_first_run);
     let call = move |number| async move {
         if is_first_run && number >= STUCK { pending().await } else { Ok(number) }
     };

@@ -20,9 +20,15 @@ pub fn bodies(objects: impl IntoIterator<Item = u32>) -> Vec<Cell> {
     objects.into_iter().map(|object| Cell::Bytes(body(object).into())).collect()
 }
 
+/// One white pixel.
+const GIF: &[u8] =
+    b"GIF89a\x01\0\x01\0\x80\0\0\xff\xff\xff\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02\x02D\x01\0;";
+
 #[derive(Clone, Copy)]
 pub enum Answer {
     Body,
+    #[cfg_attr(not(feature = "image"), allow(dead_code))]
+    Image,
     NotFound,
     Never,
 }
@@ -80,12 +86,13 @@ async fn serve(socket: TcpStream, record: Arc<Mutex<Record>>) -> std::io::Result
             record.answers.get(&object).copied().unwrap_or(Answer::Body)
         };
         let (status, body) = match answer {
-            Answer::Body => ("200 OK", body(object)),
-            Answer::NotFound => ("404 Not Found", String::new()),
+            Answer::Body => ("200 OK", body(object).into_bytes()),
+            Answer::Image => ("200 OK", GIF.to_vec()),
+            Answer::NotFound => ("404 Not Found", Vec::new()),
             Answer::Never => continue,
         };
-        let reply = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-        lines.get_mut().write_all(reply.as_bytes()).await?;
+        let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n", body.len());
+        lines.get_mut().write_all(&[head.into_bytes(), body].concat()).await?;
     }
     Ok(())
 }

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -13,10 +15,12 @@ use blobflow::runtime::{JobBuilder, StateDir};
 use blobflow::testing::FailPoints;
 use futures::TryStreamExt;
 use paimon::Catalog;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use tokio::task::block_in_place;
 
 use super::origin::{Origin, url};
-use crate::support::{Cell, Row, files_in, finish, in_time, rows_of};
+use crate::support::{Cell, Row, eventually, files_in, finish, in_time, rows_of};
 
 pub struct Site {
     pub folder: PathBuf,
@@ -90,13 +94,55 @@ impl Site {
         assert!(in_time(job.wait()).await.unwrap_err().to_string().contains(point));
     }
 
-    /// Runs the command on the table, and gives its JSON report.
-    pub async fn run(&self, arguments: &str) -> Value {
+    /// The command, on the table unless it is a download.
+    fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_blobflow"));
-        command.args(format!("{arguments} --warehouse warehouse --table t --json").split(' '));
+        command.args(arguments.split(' ')).arg("--json");
+        if !arguments.starts_with("download") {
+            // A primary-key table stores this path, which stays right wherever it is unpacked.
+            command.args(["--warehouse", "/proc/self/cwd/warehouse", "--table", "t"]);
+        }
         command.current_dir(&self.folder).env_clear().env("HTTP_PROXY", &self.origin.proxy);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        serde_json::from_str(&finish(command.spawn().unwrap(), 0).await.0).unwrap()
+        command
+    }
+
+    /// Runs the command, and gives its JSON report.
+    pub async fn run(&self, arguments: &str) -> Value {
+        serde_json::from_str(&finish(self.command(arguments).spawn().unwrap(), 0).await.0).unwrap()
+    }
+
+    /// Stops the command once it has written `rows`, and `waiting` more wait for the origin.
+    pub async fn interrupt(&self, arguments: &str, rows: usize, waiting: usize) {
+        let requests = self.origin.requests().len() + rows + waiting;
+        let flags = format!("--checkpoint-interval 1h --driver {}", std::process::id());
+        let mut child = self.command(&format!("{arguments} {flags}")).spawn().unwrap();
+        let mut reports = BufReader::new(child.stdout.take().unwrap()).lines();
+        let has_written = |line: io::Result<String>| {
+            serde_json::from_str::<Value>(&line.unwrap()).unwrap()["written_rows"] == rows
+        };
+        if block_in_place(|| reports.any(has_written)) {
+            eventually(|| self.origin.requests().len() >= requests).await;
+            kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+        }
+        finish(child, 143).await;
+    }
+
+    /// The name that a job without `--job` has for the list folder `lists`.
+    pub fn job_name(&self, lists: &str) -> String {
+        let path = self.folder.canonicalize().unwrap().join(lists);
+        format!("{lists}-{:016x}", xxhash_rust::xxh3::xxh3_64(path.as_os_str().as_bytes()))
+    }
+
+    /// Renames what the table keeps under the job name in the file `job-name`, as if the job had
+    /// begun in this folder.
+    pub fn adopt_job(&self, lists: &str) {
+        let (old, new) = (fs::read_to_string(self.path("job-name")).unwrap(), self.job_name(lists));
+        let own = self.path("warehouse/default.db/t/blobflow");
+        for entry in Vec::from_iter(fs::read_dir(&own).unwrap()) {
+            let name = entry.unwrap().file_name().into_string().unwrap();
+            fs::rename(own.join(&name), own.join(name.replace(&old, &new))).unwrap();
+        }
     }
 
     /// Commits these rows as one snapshot with one data file.
