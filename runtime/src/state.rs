@@ -4,6 +4,8 @@ mod shape;
 pub(crate) mod versioned;
 
 use std::any::type_name;
+use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
@@ -145,11 +147,13 @@ pub struct Saved {
     index: usize,
     parallelism: usize,
     pub(crate) types: RestoredTypes,
+    /// The checkpoint, if this user may not read it.
+    pub(crate) withheld: Option<PathBuf>,
 }
 
 impl Saved {
     pub(crate) fn new(tasks: Arc<Vec<Values>>, index: usize, parallelism: usize) -> Self {
-        Self { tasks, index, parallelism, types: RestoredTypes::default() }
+        Self { tasks, index, parallelism, types: RestoredTypes::default(), withheld: None }
     }
 
     /// The values of every task.
@@ -167,6 +171,9 @@ impl Saved {
         &self,
         tasks: impl Iterator<Item = &'a Values>,
     ) -> Result<Vec<T>, StateError> {
+        if let Some(path) = &self.withheld {
+            return Err(StateError::io(path)(ErrorKind::PermissionDenied.into()));
+        }
         lock(&self.types.0).push(Values::check_restorable::<T>);
         tasks.flat_map(Values::decode).collect()
     }

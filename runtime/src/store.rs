@@ -3,7 +3,7 @@
 //! | File | Meaning |
 //! |---|---|
 //! | `lock` | Locked by the live run |
-//! | `checkpoint-EPOCH` | `BLOBFLOW`, u32 version, postcard body, u32 CRC-32 of all before it |
+//! | `checkpoint-EPOCH` | `BLOBFLOW`, u32 version, postcard body, u32 CRC-32 of all before it. Only its owner may read it |
 //! | `committed-EPOCH` | Empty. Every sink has committed that epoch |
 
 mod dir;
@@ -13,6 +13,7 @@ mod view;
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -142,7 +143,9 @@ impl LocalStore {
         let (draft, path) = (self.dir.join("draft"), self.path(CHECKPOINT, checkpoint.epoch));
         let bytes = checkpoint.encode()?;
         let write = || {
-            let mut file = File::create(&draft)?;
+            // Unfinished records can hold secrets. A draft that is left over would keep its mode.
+            let _ = fs::remove_file(&draft);
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
             file.write_all(&bytes)?;
             file.sync_all()?;
             before_publish()?;

@@ -11,10 +11,10 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{LocalStore, Restored, Store};
+use super::{CHECKPOINT, COMMITTED, Checkpoint, LocalStore, Restored, Store};
 use crate::{Saved, StateError};
 
 const RUN: &str = "run-";
@@ -73,6 +73,8 @@ pub struct JobState {
     ids: Vec<String>,
     attempt: Option<u32>,
     restored: Option<Restored>,
+    /// The last checkpoint, if it is another user's. Only its epoch is then known.
+    withheld: Option<PathBuf>,
 }
 
 impl JobState {
@@ -100,9 +102,20 @@ impl JobState {
         };
         let store = LocalStore { dir: dir.to_owned(), lock };
         // A live run may prune a checkpoint between the listing and the reading.
-        let restored = (0..8).fold(store.load(), |read, _| read.or_else(|_| store.load()))?;
+        let loaded = (0..8).fold(store.load(), |read, _| read.or_else(|_| store.load()));
         let (is_finished, attempt) = (dir.join(FINISHED).exists(), attempt.map(u32::from_le_bytes));
-        Ok(Some(Self::new(is_live, is_finished, ids, attempt, restored)))
+        let state = |restored| Self::new(is_live, is_finished, ids, attempt, restored);
+        match loaded {
+            // The files' names still tell whether the job runs or has a commit pending.
+            Err(StateError::Io { path, cause }) if cause.kind() == ErrorKind::PermissionDenied => {
+                let (committed, latest) =
+                    (store.epochs(COMMITTED)?.pop(), store.epochs(CHECKPOINT)?.pop());
+                let checkpoint = Checkpoint { epoch: latest.unwrap_or(0), ..Checkpoint::default() };
+                let restored = Some(Restored { checkpoint, committed: committed == latest });
+                Ok(Some(Self { restored, withheld: Some(path), ..state(None) }))
+            }
+            loaded => Ok(Some(state(loaded?))),
+        }
     }
 
     pub(super) fn new(
@@ -115,7 +128,7 @@ impl JobState {
         ids.extend(restored.as_ref().map(|it| it.checkpoint.job_id.clone()));
         ids.sort();
         ids.dedup();
-        Self { is_live, is_finished, ids, attempt, restored }
+        Self { is_live, is_finished, ids, attempt, restored, withheld: None }
     }
 
     /// The id of the latest [attempt](crate::Recovery::attempt), if it is known.
@@ -151,9 +164,12 @@ impl JobState {
         &self.ids
     }
 
-    /// What the tasks of the node with this name saved in the last checkpoint.
+    /// What the tasks of the node with this name saved in the last checkpoint. Only the job's own
+    /// user can decode it, and any other gets an error.
     pub fn saved(&self, node: &str) -> Saved {
         let node = self.restored.as_ref().and_then(|it| it.checkpoint.nodes.get(node));
-        Saved::new(node.map(|node| node.tasks.clone()).unwrap_or_default(), 0, 1)
+        let mut saved = Saved::new(node.map(|node| node.tasks.clone()).unwrap_or_default(), 0, 1);
+        saved.withheld = self.withheld.clone();
+        saved
     }
 }
