@@ -4,6 +4,7 @@
 //! bare URLs into Arrow batches. Both make a [`KafkaSource`] for each task of a parallel source.
 //!
 //! ```no_run
+//! # #[cfg(feature = "kafka")] {
 //! use blobflow_kafka::{Kafka, Start};
 //! use blobflow_runtime::Job;
 //!
@@ -13,7 +14,7 @@
 //! job.parallel_source("uploads", 4, || kafka.records())
 //!     .for_each(|record| println!("{}:{}", record.partition, record.offset));
 //! job.start().await?.wait().await?;
-//! # Ok(()) }
+//! # Ok(()) }}
 //! ```
 
 #![cfg(feature = "kafka")]
