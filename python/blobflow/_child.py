@@ -41,17 +41,8 @@ class Child:
         self._complaint: deque[str] = deque(maxlen=50)
         self._order = Order.RUN
         self._ordered_at = self._started_at = time.monotonic()
-        self._process = subprocess.Popen(
-            command.with_flag(f"--driver={os.getpid()}").argv(),
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            # Otherwise a terminal's Ctrl-C would reach the child too, and cancel it.
-            start_new_session=True,
-        )
+        # In this session, a terminal's Ctrl-C would reach the child too, and cancel it.
+        self._process = command.with_flag(f"--driver={os.getpid()}").start(cwd, new_session=True)
         self._readers = [
             threading.Thread(target=self._read_reports, args=[self._process.stdout], daemon=True),
             threading.Thread(target=self._read_log, args=[self._process.stderr], daemon=True),

@@ -1,7 +1,9 @@
 """Turns a call's arguments into a command line."""
 
 import os
+import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from importlib import metadata
@@ -24,6 +26,7 @@ _THREE_WAY = {
 _JOINED = {"robots_tags"}
 _COLUMN_PAIRS = {"fetch", "verify_hash"}
 _RESERVED = {"driver", "help", "json", "resubmit"}
+_SHOWN = ("--table=", "--job=", "--shard=", "--driver=")
 _DESTINATION = ("--catalog=", "--warehouse=", "--table=", "--output=", "--job=", "--shard=")
 
 
@@ -56,10 +59,33 @@ class Command:
         places = sorted(flag for flag in self.flags if flag.startswith(_DESTINATION))
         return "\0".join([os.getcwd(), *places])
 
-    def argv(self) -> list[str]:
+    def start(
+        self, cwd: str | None = None, *, new_session: bool = False
+    ) -> "subprocess.Popen[str]":
+        """Starts the command. Its arguments go through a pipe, because any user can read a command
+        line. Only those that tell processes apart stay there."""
+        shown = [flag for flag in self.flags if flag.startswith(_SHOWN)]
         # To the command a lone dash is standard input, even after `--`.
         inputs = ["./-" if path == "-" else path for path in self.inputs]
-        return [_executable(), self.name, "--json", *self.flags, "--", *inputs]
+        piped = [*(flag for flag in self.flags if flag not in shown), "--", *inputs]
+        if any("\0" in argument for argument in piped):
+            raise ValueError("an option or an input holds a NUL character")
+        content = b"".join(os.fsencode(argument) + b"\0" for argument in piped)
+        reading, writing = os.pipe()
+        with suppress(BrokenPipeError), open(writing, "wb") as pipe:
+            with open(reading, "rb") as stdin:
+                process = subprocess.Popen(
+                    [_executable(), self.name, "--json", *shown, f"--piped-arguments={len(piped)}"],
+                    cwd=cwd,
+                    stdin=stdin,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    encoding="utf-8",
+                    errors="replace",
+                    start_new_session=new_session,
+                )
+            pipe.write(content)
+        return process
 
 
 def _flags(command: str, name: str, value: object) -> Iterator[str]:

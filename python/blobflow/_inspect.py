@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -116,14 +115,12 @@ def _record(kind: type[Record], values: Mapping[str, Any]) -> Record:
 
 def _ask(command: Command, *, allow_failure: bool = True) -> Any:
     """The command's JSON result. `verify` gives one even when it exits with an error."""
-    ended = subprocess.run(
-        command.argv(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
-    complaint = [line for line in ended.stderr.splitlines(keepends=True) if not forward_log(line)]
-    if not ended.stdout.endswith("\n") or (ended.returncode and not allow_failure):
-        raise IngestError(error_message(complaint, ended.returncode))
-    return json.loads(ended.stdout)
+    with command.start() as process:
+        try:
+            result, log = process.communicate()
+        finally:
+            process.kill()
+    complaint = [line for line in log.splitlines(keepends=True) if not forward_log(line)]
+    if not result.endswith("\n") or (process.returncode and not allow_failure):
+        raise IngestError(error_message(complaint, process.returncode))
+    return json.loads(result)

@@ -90,6 +90,28 @@ def test_secrets_reach_the_origin_and_no_log_or_repr(scratch, caplog):
     assert caplog.text and "hunter2" not in repr(shown) + caplog.text
 
 
+def test_no_secret_is_among_the_arguments_of_the_command(scratch):
+    job, seen = scratch.job(free=1, held=1, name="hunter2.csv"), []
+    secrets = {
+        "header": {"127.0.0.1": "X-Key: hunter2"},
+        "storage_option": {"secret_access_key": "hunter2\nof two lines"},
+        "fetch_storage_option": ["session_token=hunter2"],
+        # More than a pipe holds.
+        "spill_dir": ["."] * 10_000,
+    }
+
+    def look():
+        seen.extend(commands_in(scratch.folder).values())
+        scratch.origin.release()
+
+    blobflow.ingest(**job | secrets, on_progress=when_committed(1, look))
+    assert len(seen) == 1 and "--table=t" in seen[0] and "hunter2" not in repr(seen)
+    assert scratch.origin.requests[0][1]["X-Key"] == "hunter2"
+    scratch.assert_each_row_once()
+    with pytest.raises(ValueError, match="NUL"):
+        blobflow.ingest(**job, user_agent="a\0--insecure")
+
+
 def test_stop_commits_and_the_same_call_resumes(scratch):
     job, stop = scratch.job(free=20, held=10), threading.Event()
     first = blobflow.ingest(**job, stop=stop, on_progress=when_committed(20, stop.set))

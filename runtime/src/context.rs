@@ -114,6 +114,12 @@ impl TaskContext {
         self.0.scope.stopping.cancelled()
     }
 
+    /// Asks for a checkpoint now, and does not wait for it. It suits a source whose start would be
+    /// another one after a kill, such as "the newest record".
+    pub fn request_checkpoint(&self) {
+        self.0.scope.attempt.checkpoint_wanted.notify_one();
+    }
+
     /// A private directory that is removed when the task ends, however it ends. Never name its
     /// files in a checkpoint.
     pub fn spill_dir(&self) -> &Path {

@@ -3,6 +3,9 @@
 //! Standard output carries one JSON object a line, and an `event` key tells these lines from the
 //! summary. The two sides ship in one wheel, so this is no public interface.
 
+use std::ffi::OsString;
+use std::io::{self, BufRead};
+use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,6 +21,24 @@ const PARENT_POLL: Duration = Duration::from_millis(100);
 /// How long an orphan may take to abort its uploads and remove its spill files.
 const ORPHAN_GRACE: Duration = Duration::from_secs(5);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The command's arguments. A last one of `--piped-arguments=N` stands for N more on standard input,
+/// each ended by a NUL. Other users cannot read them there.
+pub(super) fn arguments() -> io::Result<Vec<OsString>> {
+    let mut all: Vec<_> = std::env::args_os().collect();
+    let last = all.last().and_then(|it| it.to_str()?.strip_prefix("--piped-arguments="));
+    let Some(count) = last.and_then(|count| count.parse::<usize>().ok()) else { return Ok(all) };
+    all.pop();
+    for _ in 0..count {
+        let mut argument = Vec::new();
+        io::stdin().lock().read_until(0, &mut argument)?;
+        if argument.pop() != Some(0) {
+            return Err(io::Error::other("the arguments on standard input are cut short"));
+        }
+        all.push(OsString::from_vec(argument));
+    }
+    Ok(all)
+}
 
 /// Notifies once the process `parent` has died, and exits this process `ORPHAN_GRACE` later.
 pub(super) fn watch_parent(parent: Option<i32>) -> Arc<Notify> {

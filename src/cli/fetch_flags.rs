@@ -9,8 +9,8 @@ use blobflow::storage::Storage;
 use bytesize::ByteSize;
 use humantime::parse_duration;
 
-use super::Exit;
 use super::table_flags::{STORAGE, TableFlags, storage_with};
+use super::{Exit, secrets};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Fetching")]
@@ -107,9 +107,10 @@ impl FetchFlags {
 
     /// `storage` serves fetched objects, unless they have options of their own.
     pub(super) fn builder_with(&self, storage: Storage) -> Result<FetcherBuilder, Exit> {
-        let storage = match &self.fetch_storage_option[..] {
+        let storage = match secrets::options("fetch-storage-option", &self.fetch_storage_option)?[..]
+        {
             [] => storage,
-            own => storage_with("--fetch-storage-option", own)?,
+            _ => storage_with("--fetch-storage-option", &self.fetch_storage_option)?,
         };
         let mut fetcher = (self.concurrency.into_iter())
             .fold(Fetcher::builder(), FetcherBuilder::concurrency)
@@ -142,18 +143,13 @@ impl FetchFlags {
         fetcher = self.dns_server.iter().copied().fold(fetcher, FetcherBuilder::dns_server);
         fetcher = self.user_agent.iter().fold(fetcher, FetcherBuilder::user_agent);
         fetcher = self.ca_cert.iter().fold(fetcher, FetcherBuilder::ca_cert);
-        // Parsed here and not by clap, whose error would repeat a secret value.
-        self.header.iter().try_fold(fetcher, |fetcher, text| {
-            let parts =
-                text.split_once('=').and_then(|(host, rest)| Some((host, rest.split_once(':')?)));
-            let refusal = || {
-                Exit::usage(
-                    "--header needs its host, as in 'example.com=Name: value', or * for all",
-                )
-            };
-            let (host, (name, value)) = parts.ok_or_else(refusal)?;
-            Ok(fetcher.header(host.trim(), name.trim(), value.trim()))
-        })
+        let form = "HOST=NAME:VALUE, as in 'example.com=Name: value', with * for all hosts";
+        let headers = secrets::parsed("header", &self.header, form, |host, rest| {
+            // With no value, the shell has split it off, and it would be taken for an input.
+            let (name, value) = rest.split_once(':').filter(|(_, value)| !value.is_empty())?;
+            Some(([host, name.trim()].map(str::to_ascii_lowercase), value.to_owned()))
+        })?;
+        Ok(headers.iter().fold(fetcher, |all, ([host, name], value)| all.header(host, name, value)))
     }
 }
 

@@ -35,6 +35,11 @@ impl KafkaFlags {
         (*self == Self::default()).then_some(()).ok_or_else(refusal)
     }
 
+    #[cfg(feature = "kafka")]
+    pub(super) fn starts_at_latest(&self) -> bool {
+        self.kafka_start == Some(StartFlag::Latest)
+    }
+
     /// Adds these settings to `kafka`.
     #[cfg(feature = "kafka")]
     pub(super) fn apply(
@@ -43,11 +48,8 @@ impl KafkaFlags {
     ) -> Result<blobflow::kafka::Kafka, Exit> {
         use blobflow::kafka::Start;
 
-        // Parsed here, because clap's own error would show the text, which may be a secret.
-        for option in &self.kafka_option {
-            let pair = option.split_once('=');
-            let (key, value) = pair.ok_or_else(|| Exit::usage("--kafka-option takes KEY=VALUE"))?;
-            kafka = kafka.option(key.trim(), value);
+        for (key, value) in super::secrets::options("kafka-option", &self.kafka_option)? {
+            kafka = kafka.option(key, value);
         }
         let start = match self.kafka_start.unwrap_or(StartFlag::Earliest) {
             StartFlag::Earliest => Start::Earliest,

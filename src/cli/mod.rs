@@ -20,6 +20,7 @@ mod report_page;
 mod retry;
 mod run;
 mod sample_flags;
+mod secrets;
 mod setting_names;
 mod table_flags;
 mod terminal;
@@ -27,7 +28,8 @@ mod terminal;
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[derive(Parser)]
@@ -100,8 +102,18 @@ impl Exit {
     }
 }
 
+/// Exits if the arguments are wrong, or ask for help.
+fn arguments() -> Arguments {
+    let mut command = secrets::with_help(Arguments::command());
+    let words =
+        driver::arguments().unwrap_or_else(|cause| command.error(ErrorKind::Io, cause).exit());
+    let parsed =
+        command.try_get_matches_from(&words).and_then(|it| Arguments::from_arg_matches(&it));
+    parsed.unwrap_or_else(|error| secrets::masked(error, &words).exit())
+}
+
 pub(crate) fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = arguments();
     let terminal = terminal::Terminal::start(arguments.verbose, arguments.quiet);
     raise_descriptor_limit();
     // Huge pages make the allocator's half-used blocks resident, which costs a third more memory.

@@ -9,7 +9,7 @@ use blobflow::storage::Storage;
 use blobflow::table::{RestCatalog, Table, TableError};
 use clap::ValueEnum;
 
-use super::Exit;
+use super::{Exit, secrets};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table")]
@@ -35,12 +35,10 @@ pub(super) struct TableFlags {
 
 pub(super) const STORAGE: &str = "Object storage";
 
-/// Parses storage options. clap does not, because its error would repeat a secret value.
+/// The storage that `flag`, or its variable, sets up.
 pub(super) fn storage_with(flag: &str, options: &[String]) -> Result<Storage, Exit> {
-    options.iter().try_fold(Storage::default(), |storage, text| {
-        let (key, value) = parse_pair(text).map_err(|how| Exit::usage(format!("{flag}: {how}")))?;
-        Ok(storage.option(key, value))
-    })
+    let options = secrets::options(flag.trim_start_matches('-'), options)?;
+    Ok(options.iter().fold(Storage::default(), |all, (key, value)| all.option(key, value.trim())))
 }
 
 /// The table `name` in a warehouse or a catalog. It blocks while it asks a catalog.
@@ -54,7 +52,7 @@ pub(super) fn find_table(
         let warehouse = warehouse.ok_or_else(|| Exit::usage("give --warehouse or --catalog"))?;
         return Table::with_storage(warehouse, name, &storage).map_err(Exit::usage);
     };
-    let catalog = RestCatalog::new(url).storage(storage);
+    let catalog = RestCatalog::new(url).token(secrets::text("catalog-token")?).storage(storage);
     let catalog =
         warehouse.map(Path::to_string_lossy).into_iter().fold(catalog, RestCatalog::warehouse);
     let find = || tokio::runtime::Handle::current().block_on(catalog.table(name));
@@ -169,7 +167,7 @@ pub(super) struct SinkFlags {
     pub primary_key: Vec<String>,
     /// The column in which -D marks a delete, and +I or nothing an upsert
     #[arg(long, value_name = "COLUMN", help_heading = PARTITIONS)]
-    row_kind: Option<String>,
+    pub row_kind: Option<String>,
 }
 
 const PARTITIONS: &str = "Partitions and keys";
@@ -212,6 +210,15 @@ impl SinkFlags {
             sink = sink.staging(Staging::Direct);
         }
         Ok(sink)
+    }
+
+    /// The primary key and the options that a new table gets.
+    #[cfg(feature = "kafka")]
+    pub(super) fn key_and_options(
+        &self,
+    ) -> (Vec<String>, std::collections::HashMap<String, String>) {
+        let key = self.primary_key.iter().map(|name| name.trim().to_owned());
+        (key.collect(), self.table_option.iter().cloned().collect())
     }
 
     fn retention(&self) -> Option<Retention> {

@@ -255,9 +255,13 @@ async fn a_table_has_a_folder_once_it_exists_and_only_until_it_is_dropped() {
 #[tokio::test]
 async fn wrong_settings_are_named_and_secrets_are_not() {
     let (scratch, server) = start(|_| Act::Serve);
+    scratch.write("token", format!("{TOKEN}\r\n"));
     let with_password = server.url.replace("://", &format!("://me:{TOKEN}@"));
     for (url, token, warehouse, code, expected) in [
         (&server.url, "wrong", WAREHOUSE, 1, "set BLOBFLOW_CATALOG_TOKEN"),
+        (&server.url, "hunter2-expired", WAREHOUSE, 1, "Trouble with Bearer [hidden]"),
+        (&server.url, "@token", "other", 1, "check its URL and --warehouse"),
+        (&server.url, "@absent", WAREHOUSE, 2, "cannot read absent"),
         (&server.url, "hunter2\nmore", WAREHOUSE, 2, "one line"),
         (&server.url, TOKEN, "other", 1, "check its URL and --warehouse"),
         (&with_password, TOKEN, WAREHOUSE, 2, "no user, password or query"),
@@ -267,6 +271,16 @@ async fn wrong_settings_are_named_and_secrets_are_not() {
         let log = output_of(status.env("BLOBFLOW_CATALOG_TOKEN", token), code).await;
         assert!(log.contains(expected), "{log}");
     }
+}
+
+#[tokio::test]
+async fn a_storage_token_of_the_wrong_form_is_not_quoted() {
+    let (scratch, store) = (Scratch::new(), Arc::new(Mock::start(|_| mock::Act::Serve)));
+    let server = over_bucket(&store);
+    server.state().storage_token = Some(json!({ "token": TOKEN }));
+    scratch.url_list(&[(Good, 1)]);
+    let log = run(&scratch, &server, &INGEST, 1).await;
+    assert!(log.contains("invalid type: string [hidden]"), "{log}");
 }
 
 #[tokio::test]

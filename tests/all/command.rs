@@ -1,5 +1,7 @@
 //! The `blobflow` binary, run as a user would.
 
+mod secrets;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 

@@ -13,7 +13,7 @@ use blobflow::kafka::testing::rdkafka::message::{Header, OwnedHeaders};
 use blobflow::kafka::testing::rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use blobflow::kafka::testing::rdkafka::types::{RDKafkaApiKey as Api, RDKafkaRespErr as Code};
 use blobflow::kafka::testing::rdkafka::{Offset, TopicPartitionList};
-use blobflow::kafka::{Kafka, KafkaError, Record, Start};
+use blobflow::kafka::{Kafka, KafkaError, KafkaRows, Record, Start};
 use blobflow::prelude::*;
 use blobflow::runtime::JobError;
 use blobflow::testing::{Conformance, Trial};
@@ -31,6 +31,17 @@ fn topic(partitions: i32) -> MockTopic {
 
 fn append(topic: &MockTopic, partition: i32, numbers: Range<u32>) {
     topic.append(partition, numbers.map(|number| number.to_string())).unwrap();
+}
+
+/// Appends records with these keys and values. A value of `None` makes a tombstone.
+fn append_keyed(topic: &MockTopic, records: &[(&str, Option<String>)]) {
+    let producer: BaseProducer = topic.config().create().unwrap();
+    for (key, value) in records {
+        let record =
+            BaseRecord { payload: value.as_ref(), ..BaseRecord::to(TOPIC).partition(0).key(*key) };
+        producer.send(record).unwrap();
+    }
+    producer.flush(PATIENCE).unwrap();
 }
 
 /// Appends `count` records of 100 kB.
@@ -218,6 +229,22 @@ async fn a_new_job_starts_at_a_time_or_at_the_end_if_no_record_is_as_late() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_start_at_the_end_is_saved_at_once_or_refused() {
+    let (topic, runs) = (topic(1), Runs::new());
+    let kafka = topic.kafka().start(Start::Latest);
+    let error = in_time(KafkaRows::new(kafka.clone()).schema()).await.unwrap_err().to_string();
+    assert!(error.contains("uploads is empty") && error.contains("to earliest"), "{error}");
+
+    let job = runs.start(&kafka, 2).await;
+    until(&job, "job.checkpoints", 1).await;
+    job.cancel();
+    runs.scratch.wait(job).await.unwrap();
+    append(&topic, 0, 0..3);
+    runs.finish(&kafka, 1).await;
+    runs.assert_read(0..3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn deleted_records_fail_the_job_until_it_is_told_to_skip_them() {
     let (topic, runs) = (topic(1), Runs::new());
     append(&topic, 0, 0..10);
@@ -273,7 +300,8 @@ async fn aborted_transactions_are_left_out_and_markers_leave_no_lag() {
     }
     proxy.report_aborted(2);
     for _ in 0..2 {
-        runs.finish(&proxy.kafka(), 1).await;
+        // The mock gives its markers no checksum.
+        runs.finish(&proxy.kafka().option("check.crcs", "false"), 1).await;
         runs.assert_read([1, 3]);
     }
     assert_eq!(offsets_of(&group(&topic, GROUP), 1), [Some(6)]);

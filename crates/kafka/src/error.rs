@@ -36,6 +36,14 @@ pub enum KafkaError {
     )]
     #[non_exhaustive]
     Unreadable { topic: String, cause: String },
+    /// A batch of records has a wrong checksum, or cannot be parsed.
+    #[error(
+        "Kafka sent a damaged batch of {topic}: {cause}. Run the job again. If the broker's copy is \
+         damaged, let another replica lead, or delete the records up to the batch's end and set \
+         `Kafka::skip_deleted`"
+    )]
+    #[non_exhaustive]
+    Damaged { topic: String, cause: String },
     /// Retention has deleted records that the job had not read.
     #[error(
         "Kafka has deleted offsets {next} to {} of {topic}, partition {partition}, before this job \

@@ -20,7 +20,8 @@ const FIXED: [(&str, &str); 6] = [
 ];
 const ADDRESS: [&str; 2] = ["bootstrap.servers", "metadata.broker.list"];
 
-const DEFAULTS: [(&str, &str); 5] = [
+const DEFAULTS: [(&str, &str); 6] = [
+    ("check.crcs", "true"),
     ("client.id", "blobflow"),
     ("enable.metrics.push", "false"),
     // What one task reads ahead while the sink is slow.
@@ -59,6 +60,10 @@ impl Options {
             ClientError::ClientConfig(_, cause, ..) | ClientError::ClientCreation(cause) => cause,
             _ => "a key or a value holds a NUL character".to_owned(),
         };
+        // A secret in Base64 that was given without its key is a key whose value is padding.
+        let keys = self.0.iter().filter(|(_, value)| value.trim_matches('=').is_empty());
+        let cause =
+            keys.fold(cause, |cause, (key, _)| cause.replace(&format!("\"{key}\""), "[hidden]"));
         let lacks_tls =
             !cfg!(feature = "tls") && (cause.contains("OpenSSL") || cause.contains("SCRAM"));
         let hint = if lacks_tls { "; build blobflow with the feature `kafka-tls`" } else { "" };

@@ -307,9 +307,10 @@ impl Reader {
             Code::UnknownTopicOrPartition if self.is_new => {
                 return Err(KafkaError::NoTopic { brokers, topic });
             }
+            Code::BadMessage | Code::InvalidMessage => {
+                return Err(KafkaError::Damaged { topic, cause });
+            }
             Code::BadCompression
-            | Code::BadMessage
-            | Code::InvalidMessage
             | Code::NotImplemented
             | Code::UnsupportedCompressionType
             | Code::Fatal => return Err(KafkaError::Unreadable { topic, cause }),

@@ -6,7 +6,7 @@ use std::{io, thread};
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
-use blobflow_lists::{Message, MessageFormat, RowFilter};
+use blobflow_lists::{Change, Message, MessageFormat, RowFilter};
 use tokio::sync::oneshot;
 
 use crate::client::Client;
@@ -19,7 +19,8 @@ const SAMPLE_BYTES: usize = 32 << 20;
 const SAMPLE_LOOK_BACK: i64 = 1000;
 
 /// Decodes each record's value into a row, as a line of a JSON Lines list is decoded. A value may
-/// also be a bare URL. Tombstones and blank values give no row.
+/// also be a bare URL. A blank value gives no row, and nor does a tombstone without
+/// [`KafkaRows::deletes`].
 ///
 /// ```no_run
 /// use blobflow_kafka::{Kafka, KafkaRows};
@@ -70,6 +71,21 @@ impl KafkaRows {
         self
     }
 
+    /// Turns each tombstone into a row with `-D` in the column `row_kind`, and with the record's key
+    /// in the columns `key`. Give that column to `BlobSink::row_kind`.
+    ///
+    /// A record's key is a JSON object with these columns or, for one column, the value itself. Any
+    /// other tombstone is a bad record. [`KafkaRows::filter`] lets all deletes through.
+    pub fn deletes(
+        mut self,
+        key: impl IntoIterator<Item = impl Into<String>>,
+        row_kind: impl Into<String>,
+    ) -> Self {
+        self.format.key = key.into_iter().map(Into::into).collect();
+        self.format.row_kind = Some(row_kind.into());
+        self
+    }
+
     /// Appends each record that gives no row to this file, once, with its partition and offset. By
     /// default such a record fails the job.
     pub fn bad_records(mut self, path: impl Into<PathBuf>) -> Self {
@@ -87,23 +103,24 @@ impl KafkaRows {
     /// Settles the batches' columns, and returns them.
     ///
     /// Without [`KafkaRows::fit_to`] they are the keys in a sample of the topic. If the topic is
-    /// empty, no columns are named and the source never ends, this waits for a first record.
+    /// empty, no columns are named and the source never ends, this waits for a first record. It
+    /// refuses [`Start::Latest`] then, which no job has saved yet.
     pub async fn schema(&mut self) -> Result<SchemaRef, KafkaError> {
         if self.format.target.is_none() {
             let mut sample = sample(self.kafka.clone().until_end(true)).await?;
             if sample.is_empty() && self.format.columns.is_empty() && !self.kafka.until_end {
+                if self.kafka.start == Start::Latest {
+                    return Err(KafkaError::setting(format!(
+                        "{} is empty, and a job that waits for its columns cannot save where it \
+                         begins; set `Kafka::start` to earliest, which is the same place, or name \
+                         the keys in `KafkaRows::columns`",
+                        self.kafka.topic
+                    )));
+                }
                 tracing::info!(
                     "{} is empty; waiting for a record to give the columns",
                     self.kafka.topic
                 );
-                // Or the job would start after the record that it has waited for.
-                if self.kafka.start == Start::Latest {
-                    self.kafka.start = Start::Earliest;
-                    tracing::warn!(
-                        "the job saves no offsets until then; if you stop it sooner, start it \
-                         again from the earliest offset, or it skips what arrives meanwhile"
-                    );
-                }
                 sample = self::sample(self.kafka.clone()).await?;
             }
             self.format.learn(sample.iter().filter_map(|record| record.value.as_deref()))?;
@@ -118,19 +135,22 @@ impl KafkaRows {
         KafkaSource::new(self.kafka.clone(), move |context| {
             let mut decoder = format.decoder(context)?;
             Ok(Box::new(move |records| {
-                let batch = decoder.decode(records.iter().filter_map(message))?;
+                let batch = decoder.decode(records.iter().filter_map(change))?;
                 Ok(Some(batch).into_iter().filter(|batch| batch.num_rows() > 0).collect())
             }))
         })
     }
 }
 
-fn message(record: &Record) -> Option<Message<'_>> {
-    let Record { partition, offset, .. } = *record;
-    Some(Message { partition, offset, value: record.value.as_deref()? })
+fn change(record: &Record) -> Option<Change<'_>> {
+    let message = |value| Message { partition: record.partition, offset: record.offset, value };
+    Some(match (record.key.as_deref(), record.value.as_deref()) {
+        (key, Some(value)) => Change::Put { message: message(value), key },
+        (key, None) => Change::Delete(message(key?)),
+    })
 }
 
-/// Reads some records and commits nothing. If `kafka` never ends, it waits for at least one.
+/// Reads some records with values, and commits nothing. If `kafka` never ends, it waits for at least one.
 async fn sample(kafka: Kafka) -> Result<Vec<Record>, KafkaError> {
     let (reply, answer) = oneshot::channel();
     thread::Builder::new().name("kafka-sample".to_owned()).spawn(move || {
@@ -153,7 +173,7 @@ async fn sample(kafka: Kafka) -> Result<Vec<Record>, KafkaError> {
                 Err(error) => return drop(reply.send(Err(error))),
             };
             bytes += records.iter().map(Record::size).sum::<usize>();
-            sample.extend(records);
+            sample.extend(records.into_iter().filter(|record| record.value.is_some()));
         }
         drop(reply.send(Ok(sample)));
     })?;

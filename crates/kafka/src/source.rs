@@ -12,7 +12,7 @@ use crate::client::Client;
 use crate::group::Group;
 use crate::position::Positions;
 use crate::reader::Reader;
-use crate::{Kafka, KafkaError, PartitionPosition, Record};
+use crate::{Kafka, KafkaError, PartitionPosition, Record, Start};
 
 /// How many batches the thread reads ahead. It then blocks, and so librdkafka stops fetching.
 const READ_AHEAD: usize = 2;
@@ -141,6 +141,9 @@ impl<T: Send + 'static> Source for KafkaSource<T> {
             tokio::select! {
                 first = self.receive() => drop(first?),
                 () = give_up => return Err(TaskError::Cancelled),
+            }
+            if self.kafka.start == Start::Latest {
+                context.request_checkpoint();
             }
         }
         Ok(())

@@ -39,7 +39,8 @@ impl MockTopic {
 
     /// The settings that read the topic.
     pub fn kafka(&self) -> Kafka {
-        Kafka::new(self.cluster.bootstrap_servers(), &self.name)
+        // The mock gives its transaction markers no checksum.
+        Kafka::new(self.cluster.bootstrap_servers(), &self.name).option("check.crcs", "false")
     }
 
     /// Appends records with these values, and blocks until the broker has them.

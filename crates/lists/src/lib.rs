@@ -58,7 +58,7 @@ pub use error::ListError;
 pub use files::Files;
 pub use filter::{FilterError, RowFilter};
 pub use format::Format;
-pub use messages::{Message, MessageDecoder, MessageError, MessageFormat};
+pub use messages::{Change, Message, MessageDecoder, MessageError, MessageFormat};
 pub use progress::FilesPosition;
 pub use same_lists::{Comparison, Overlap};
 pub use value_set::{ValueHash, ValueSet};

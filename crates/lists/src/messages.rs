@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use arrow_array::cast::AsArray;
 use arrow_array::{BooleanArray, RecordBatch};
 use arrow_schema::{ArrowError, Field, Schema, SchemaRef};
 use arrow_select::filter::filter_record_batch;
@@ -14,7 +15,7 @@ use crate::bad_records::BadRecords;
 use crate::columns::{find, text_field};
 use crate::fit::Fit;
 use crate::json::{Json, Shapes};
-use crate::json_values::standardised;
+use crate::json_values::{Key, Members, parse, standardised, text_of};
 use crate::names::{same_name, trim};
 use crate::{FilterError, ListError, RowFilter};
 
@@ -25,6 +26,16 @@ pub struct Message<'a> {
     pub partition: i32,
     pub offset: i64,
     pub value: &'a [u8],
+}
+
+/// What a message asks for.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the names are Kafka's")]
+pub enum Change<'a> {
+    /// A row.
+    Put { message: Message<'a>, key: Option<&'a [u8]> },
+    /// A tombstone. The message's `value` is its key.
+    Delete(Message<'a>),
 }
 
 /// Why messages cannot be turned into rows.
@@ -74,6 +85,10 @@ pub struct MessageFormat {
     pub bad_records: Option<PathBuf>,
     /// The columns of the table that the rows will be written to.
     pub target: Option<SchemaRef>,
+    /// The columns that a tombstone's key gives.
+    pub key: Vec<String>,
+    /// The column that marks a delete. Without one, tombstones are left out.
+    pub row_kind: Option<String>,
 }
 
 impl MessageFormat {
@@ -114,6 +129,10 @@ impl MessageFormat {
             filter: self.filter.clone().map(|filter| (filter, context.counter("left_out.where"))),
             topic: self.topic.clone(),
             url_column: self.url_column().to_owned(),
+            key: self.key.clone(),
+            row_kind: self.row_kind.clone(),
+            is_keyed_otherwise: false,
+            context: context.clone(),
             json,
             read,
             emitted,
@@ -125,8 +144,8 @@ impl MessageFormat {
     }
 
     fn is_emitted(&self, name: &str) -> bool {
-        self.select.is_empty()
-            || self.select.iter().chain(&self.required).any(|it| same_name(it, name))
+        let mut wanted = self.select.iter().chain(&self.required).chain(&self.row_kind);
+        self.select.is_empty() || wanted.any(|it| same_name(it, name))
     }
 
     fn emitted(&self, read: &Schema) -> Vec<usize> {
@@ -140,14 +159,13 @@ impl MessageFormat {
         let mut named: Vec<&str> = self.columns.iter().map(String::as_str).collect();
         if fields.is_empty() {
             named.push(self.url_column());
-            named.extend(
-                self.required.iter().chain(&self.select).chain(filtered()).map(String::as_str),
-            );
+            let wanted = self.required.iter().chain(&self.select).chain(&self.key);
+            named.extend(wanted.chain(filtered()).map(String::as_str));
         } else if self.target.is_some() && !self.select.is_empty() {
             // The table lacks the columns that were only filtered on.
             named.extend(filtered().map(String::as_str));
         }
-        for name in named {
+        for name in named.into_iter().chain(self.row_kind.as_deref()) {
             if find(fields.iter(), name).is_none() {
                 fields.push(text_field(name));
             }
@@ -212,10 +230,30 @@ fn as_json<'a>(value: &'a [u8], url_column: &str) -> Result<Option<Cow<'a, str>>
     Ok(Some(format!("{{{}:{url}}}", quoted(url_column.to_owned())).into()))
 }
 
+/// The value of each of `columns` in a message's key.
+fn key_values<'a>(key: &'a [u8], columns: &[String]) -> Option<Vec<Cow<'a, str>>> {
+    let text = str::from_utf8(key).ok()?;
+    if let Ok(Members(all)) = parse(text) {
+        let value_of = |column: &String| {
+            let (_, value) = all.iter().find(|(Key(name), _)| same_name(name, column))?;
+            text_of(value).ok()?
+        };
+        return columns.iter().map(value_of).collect();
+    }
+    // A number or an Avro record in binary form has control characters.
+    let is_plain = columns.len() == 1 && !text.contains(char::is_control);
+    is_plain.then(|| vec![serde_json::from_str::<String>(text).map_or(text.into(), Cow::Owned)])
+}
+
 /// Turns one task's messages into batches.
 pub struct MessageDecoder {
     topic: String,
     url_column: String,
+    key: Vec<String>,
+    row_kind: Option<String>,
+    /// Whether a message's key has differed from its row's. A tombstone would delete another row.
+    is_keyed_otherwise: bool,
+    context: TaskContext,
     json: Json,
     read: SchemaRef,
     emitted: Vec<usize>,
@@ -226,31 +264,80 @@ pub struct MessageDecoder {
 }
 
 impl MessageDecoder {
-    /// The wanted rows of `messages`. It blocks until the bad ones are set aside durably.
+    /// The wanted rows of `changes`. It blocks until the bad ones are set aside durably.
     pub fn decode<'a>(
         &mut self,
-        messages: impl Iterator<Item = Message<'a>>,
+        changes: impl Iterator<Item = Change<'a>>,
     ) -> Result<RecordBatch, MessageError> {
-        let (mut good, mut bad) = (Vec::new(), Vec::new());
-        for message in messages {
-            let Some(json) = as_json(message.value, &self.url_column).transpose() else { continue };
-            match json.and_then(|json| self.json.append(&json)) {
-                Ok(()) => good.push(message),
-                Err(problem) => bad.push((message, problem)),
+        let (mut good, mut bad, mut deletes, mut keyed) =
+            (Vec::new(), Vec::new(), Vec::new(), None);
+        let mut tombstones = 0;
+        for change in changes {
+            let (message, json) = match (change, &self.row_kind) {
+                (Change::Put { message, .. }, _) => {
+                    (message, as_json(message.value, &self.url_column))
+                }
+                (Change::Delete(key), Some(row_kind)) => (key, self.as_delete(key.value, row_kind)),
+                (Change::Delete(_), None) => {
+                    tombstones += 1;
+                    continue;
+                }
+            };
+            let Some(json) = json.transpose() else { continue };
+            if let Err(problem) = json.and_then(|json| self.json.append(&json)) {
+                bad.push((message, problem));
+                continue;
             }
+            match change {
+                Change::Put { key, .. } => keyed = key.map(|key| (good.len(), key)).or(keyed),
+                Change::Delete(_) => deletes.push(good.len()),
+            }
+            good.push(message);
+        }
+        if tombstones > 0 {
+            self.context.counter("left_out.tombstone").add(tombstones);
         }
         let batch = RecordBatch::try_new(self.read.clone(), self.json.finish())?;
         let mut keep = vec![true; good.len()];
         if let Some((filter, left_out)) = &self.filter {
             keep = filter.matches(&batch)?.values().iter().collect();
+            deletes.iter().for_each(|row| keep[*row] = true);
             left_out.add(keep.iter().filter(|kept| !**kept).count() as u64);
         }
-        for (row, problem) in self.fit.misfits(&batch) {
+        let mut misfits = self.fit.misfits(&batch);
+        // One row of each batch shows how the topic is keyed.
+        self.is_keyed_otherwise |= keyed.is_some_and(|(row, key)| self.differs(key, &batch, row));
+        if self.is_keyed_otherwise {
+            let problem =
+                format!("it is a tombstone, but the topic's keys are not its {:?}", self.key);
+            misfits.extend(deletes.into_iter().map(|row| (row, problem.clone())));
+        }
+        for (row, problem) in misfits {
             if std::mem::take(&mut keep[row]) {
                 bad.push((good[row], problem));
             }
         }
         self.bad_records.set_aside_messages(&self.topic, bad)?;
         Ok(filter_record_batch(&batch.project(&self.emitted)?, &BooleanArray::from(keep))?)
+    }
+
+    /// The JSON record that deletes `key`.
+    fn as_delete(&self, key: &[u8], row_kind: &str) -> Result<Option<Cow<'static, str>>, String> {
+        let values = key_values(key, &self.key).ok_or_else(|| {
+            let or_text = if self.key.len() == 1 { ", nor plain text" } else { "" };
+            format!("it is a tombstone whose key is no JSON object with {:?}{or_text}", self.key)
+        })?;
+        let members =
+            self.key.iter().map(String::as_str).zip(values).chain([(row_kind, "-D".into())]);
+        Ok(Some(serde_json::Value::from_iter(members).to_string().into()))
+    }
+
+    fn differs(&self, key: &[u8], batch: &RecordBatch, row: usize) -> bool {
+        let cell = |name: &str| {
+            let column = batch.column(find(self.read.fields().iter().map(|it| &**it), name)?);
+            column.as_string_opt::<i32>().map(|texts| texts.value(row))
+        };
+        let values = key_values(key, &self.key).unwrap_or_default();
+        self.key.iter().zip(values).any(|(name, value)| cell(name).is_some_and(|it| it != value))
     }
 }

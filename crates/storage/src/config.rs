@@ -179,13 +179,27 @@ fn build<C: Configurator + Default>(
 ) -> Result<Operator, StorageError> {
     let fields = serde_json::to_value(C::default()).unwrap_or_default();
     let is_ours = |key: &str| key == "root" || fixed.iter().any(|(ours, _)| *ours == key);
-    if let Some(key) = options.keys().find(|key| is_ours(key) || fields.get(key).is_none()) {
+    if let Some((key, value)) =
+        options.iter().find(|(key, _)| is_ours(key) || fields.get(key).is_none())
+    {
+        // Without its own `=`, an option is cut at a secret's, such as the padding of Base64.
+        let is_name = key.chars().all(|it| it.is_ascii_alphanumeric() || "_.".contains(it));
+        let is_shown = is_name && !value.trim_matches('=').is_empty();
+        let key = if is_shown { format!("`{key}`") } else { "one of the keys".to_owned() };
         return Err(StorageError::Option(format!(
-            "`{key}` cannot be set; the usual keys are endpoint, region, profile, access_key_id, \
+            "{key} cannot be set; the usual keys are endpoint, region, profile, access_key_id, \
              secret_access_key, role_arn, skip_signature, instance_metadata and retry_for"
         )));
     }
+    let values: Vec<_> = options.values().cloned().collect();
     options.extend(fixed.iter().map(|(key, value)| ((*key).to_owned(), (*value).to_owned())));
     let operator = C::from_iter(options).and_then(Operator::from_config);
-    operator.map_err(|error| StorageError::Option(super::describe(&error)))
+    operator.map_err(|error| {
+        // opendal quotes a value that it cannot parse.
+        let hide = |text: String, value: &String| {
+            text.replace(&format!("'{value}'"), "[hidden]")
+                .replace(&format!("{value:?}"), "[hidden]")
+        };
+        StorageError::Option(values.iter().fold(super::describe(&error), hide))
+    })
 }

@@ -236,9 +236,22 @@ mod tests {
         let open = |key, value| Storage::default().option(key, value).object("s3://a/k").map(drop);
         open("AWS_SECRET_ACCESS_KEY", "x").unwrap();
         open("endpoint-url", "http://127.0.0.1:1").unwrap();
-        for key in ["secret_key", "root", "retry_for", "instance_metadata", "part_size"] {
+        for key in [
+            "secret_key",
+            "root",
+            "retry_for",
+            "instance_metadata",
+            "part_size",
+            "checksum_algorithm",
+            "enable_virtual_host_style",
+        ] {
             let message = open(key, "hunter2").unwrap_err().to_string();
             assert!(message.contains(key) && !message.contains("hunter2"), "{message}");
+        }
+        for (key, value) in [("secret_access_key:hunter2", "x"), ("hunter2", "="), ("hunter2", "")]
+        {
+            let message = open(key, value).unwrap_err().to_string();
+            assert!(message.contains("usual keys") && !message.contains("hunter2"), "{message}");
         }
         assert!(!format!("{:?}", Storage::default().option("a", "hunter2")).contains("hunter2"));
     }

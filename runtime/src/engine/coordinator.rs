@@ -84,6 +84,7 @@ impl Coordinator {
                 Some(Command::Checkpoint(reply)) = control.commands.recv() => {
                     control.asking = Some(reply);
                 }
+                () = self.attempt.checkpoint_wanted.notified() => {}
                 () = &mut due => {}
             }
             self.checkpoint(false).await?;

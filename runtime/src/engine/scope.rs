@@ -5,6 +5,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use futures::FutureExt;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
@@ -22,6 +23,8 @@ pub(crate) struct Attempt {
     pub token: CancellationToken,
     /// Fires when the job is asked to stop.
     pub stopping: CancellationToken,
+    /// Notified when a node asks for a checkpoint.
+    pub checkpoint_wanted: Notify,
     pub metrics: Metrics,
     pub clock: Clock,
     fail_points: Option<FailPoints>,
@@ -39,6 +42,7 @@ impl Attempt {
             state_dir: settings.state_dir.clone(),
             token,
             stopping,
+            checkpoint_wanted: Notify::new(),
             metrics,
             clock: settings.clock.clone(),
             fail_points: settings.fail_points.clone(),

@@ -8,38 +8,112 @@ use super::Flags;
 use crate::cli::Exit;
 
 impl Flags {
-    /// The job that reads the topic at `url`, and its name.
-    #[cfg(feature = "kafka")]
+    /// The job that reads the topic at `url`, and its name. It blocks.
     pub(super) fn ingest_topic(
         &self,
         url: &str,
         table: &Table,
         sink: BlobSink,
     ) -> Result<(Ingest, String), Exit> {
-        let kafka = blobflow::kafka::Kafka::from_url(url).map_err(Exit::usage)?;
+        let job = || tokio::runtime::Handle::current().block_on(job(self, url, table, sink));
+        tokio::task::block_in_place(job)
+    }
+}
+
+#[cfg(feature = "kafka")]
+use with_kafka::job;
+
+#[cfg(not(feature = "kafka"))]
+async fn job(_: &Flags, _: &str, _: &Table, _: BlobSink) -> Result<(Ingest, String), Exit> {
+    Err(Exit::usage(
+        "this blobflow cannot read Kafka; install the wheel, or build with `--features kafka`",
+    ))
+}
+
+#[cfg(feature = "kafka")]
+mod with_kafka {
+    use std::time::SystemTime;
+
+    use blobflow::kafka::{Kafka, KafkaError, Start};
+    use blobflow::runtime::JobError;
+
+    use super::*;
+
+    /// Carries the deletes to the sink, unless the records have a column for that.
+    const ROW_KIND: &str = "__row_kind__";
+
+    pub(super) async fn job(
+        flags: &Flags,
+        url: &str,
+        table: &Table,
+        mut sink: BlobSink,
+    ) -> Result<(Ingest, String), Exit> {
+        let kafka = Kafka::from_url(url).map_err(Exit::usage)?;
         // The brokers are left out. Under a new list of them, a new job would repeat every row.
         let derived = || {
             let hash = xxhash_rust::xxh3::xxh3_64(kafka.topic().as_bytes());
             format!("kafka-{:.24}-{hash:016x}", kafka.topic().replace('.', "-"))
         };
-        let name = self.job.clone().unwrap_or_else(derived);
-        let job = self.job.as_deref().unwrap_or(kafka.topic());
+        let name = flags.job.clone().unwrap_or_else(derived);
+        let job = flags.job.as_deref().unwrap_or(kafka.topic());
         let group = format!("blobflow-{}-{job}", table.name());
-        let rows = self.input.rows(self.kafka.apply(kafka.option("group.id", group))?);
-        let columns = self.sink.columns()?;
-        let rows = columns.iter().fold(rows, |rows, (source, _)| rows.require(*source));
+        let mut kafka = flags.kafka.apply(kafka.option("group.id", group))?;
+
+        let (mut key, options) = match table.load().await.map_err(Exit::failed)? {
+            Some(table) => {
+                (table.schema().primary_keys().to_vec(), table.schema().options().clone())
+            }
+            None => {
+                if flags.kafka.starts_at_latest() {
+                    kafka = save_start(flags, kafka, table, &name).await?;
+                }
+                flags.sink.key_and_options()
+            }
+        };
+        let mut rows = flags.input.rows(kafka);
+        for (source, _) in flags.sink.columns()? {
+            rows = rows.require(source);
+        }
+        if !key.is_empty() {
+            // A delete without a sequence number would lose to the row that it is for.
+            let sequence = options.get("sequence.field").into_iter().flat_map(|it| it.split(','));
+            key.extend(sequence.map(|column| column.trim().to_owned()));
+            let kind = options.get("rowkind.field").or(flags.sink.row_kind.as_ref());
+            let kind = kind.map_or(ROW_KIND, String::as_str);
+            if !options.contains_key("rowkind.field") {
+                sink = sink.row_kind(kind);
+            }
+            rows = rows.deletes(key, kind);
+        }
         Ok((Ingest::from_kafka(rows, sink), name))
     }
 
-    #[cfg(not(feature = "kafka"))]
-    pub(super) fn ingest_topic(
-        &self,
-        _: &str,
-        _: &Table,
-        _: BlobSink,
-    ) -> Result<(Ingest, String), Exit> {
-        Err(Exit::usage(
-            "this blobflow cannot read Kafka; install the wheel, or build with `--features kafka`",
-        ))
+    /// Saves the topic's end as the job's first checkpoint. The job itself starts only once a record
+    /// has given the new table's columns, and by then the end may have moved on.
+    async fn save_start(
+        flags: &Flags,
+        kafka: Kafka,
+        table: &Table,
+        name: &str,
+    ) -> Result<Kafka, Exit> {
+        let state = match &flags.state_dir {
+            Some(dir) => flags.table.storage()?.state_dir(dir.join(name)).map_err(Exit::usage)?,
+            None if table.has_folder() => table.state_dir(name),
+            None => return Ok(kafka),
+        };
+        if state.inspect(false).await.map_err(Exit::failed)?.is_none_or(|it| it.epoch() == 0) {
+            let job = flags.run.job(state).name(name).build();
+            job.parallel_source("kafka", 1, || kafka.clone().until_end(true).records())
+                .for_each(drop);
+            async { job.start().await?.wait().await }.await.map_err(|error| match error {
+                JobError::Task { cause, .. } => match cause.downcast_ref() {
+                    Some(KafkaError::Setting { .. }) => Exit::usage(cause),
+                    _ => Exit::failed(cause),
+                },
+                error => Exit::failed(error),
+            })?;
+        }
+        // The job has its offsets, so this only says where the columns are sampled.
+        Ok(kafka.start(Start::At(SystemTime::now())))
     }
 }

@@ -194,7 +194,8 @@ fn exchange(client: impl Read + Write, state: &Mutex<State>, script: &Script) ->
         Ok(Value::Null) => (200, String::new()),
         Ok(body) => (200, body.to_string()),
         Err((code, kind)) => {
-            let message = format!("Trouble with {kind}");
+            let about = header("authorization").filter(|_| code == 401).unwrap_or(kind);
+            let message = format!("Trouble with {about}");
             (code, json!({"code": code, "resourceType": kind, "message": message}).to_string())
         }
     };

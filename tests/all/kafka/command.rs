@@ -4,12 +4,15 @@ use std::io::{BufRead, BufReader};
 use std::ops::Range;
 
 use blobflow::kafka::testing::MockTopic;
+use blobflow::kafka::testing::rdkafka::message::{Header, OwnedHeaders};
+use blobflow::kafka::testing::rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use blobflow::testing::Behaviour;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::{TOPIC, group, offsets_of, topic};
-use crate::support::{Cell, Scratch, eventually, files_in, finish};
+use super::proxy::Proxy;
+use super::{TOPIC, append_keyed, group, offsets_of, topic};
+use crate::support::{Cell, PATIENCE, Scratch, eventually, files_in, finish};
 
 const SIZE: u64 = 100;
 
@@ -137,20 +140,118 @@ async fn a_keys_last_record_wins_in_a_primary_key_table() {
     assert_eq!(scratch.column("blob").await, [19, 119].map(|name| Cell::body(name, SIZE)));
 }
 
+/// A record whose object is named `version`.
+fn put(scratch: &Scratch, mut columns: Value, version: usize) -> Option<String> {
+    columns["url"] = url(scratch, version).into();
+    Some(columns.to_string())
+}
+
 #[tokio::test(flavor = "multi_thread")]
-async fn a_job_that_waits_for_a_first_record_does_not_start_after_it() {
+async fn a_tombstone_deletes_its_key_and_an_append_table_counts_it() {
+    let (keyed, appended, topic) = (Scratch::new(), Scratch::new(), topic(1));
+    let row = |id, version| put(&keyed, json!({"id": id, "lang": "en"}), version);
+    let flags = ["--primary-key=id", "--select=id", "--where=lang = 'en'"];
+    let first =
+        [("1", row(1, 1)), ("2", row(2, 2)), ("3", row(3, 3)), ("4", row(4, 4)), ("1", None)];
+    append_keyed(&topic, &first);
+    ingest(&keyed, &topic, &flags, 0).await;
+    assert_eq!(keyed.column("blob").await, [2, 3, 4].map(|name| Cell::body(name, SIZE)));
+
+    let later =
+        [("\"2\"", None), ("{\"id\": 3}", None), ("4", None), ("4", row(4, 5)), ("9", None)];
+    append_keyed(&topic, &later);
+    ingest(&keyed, &topic, &flags, 0).await;
+    assert_eq!(keyed.column("blob").await, [Cell::body(5, SIZE)]);
+    assert_eq!(Vec::from_iter(keyed.rows().await[0].keys()), ["blob", "blob_error", "id", "url"]);
+
+    let summary: Value =
+        serde_json::from_str(&ingest(&appended, &topic, &["--json"], 0).await.0).unwrap();
+    assert_eq!((&summary["rows"], &summary["left_out"]), (&json!(5), &json!({"tombstone": 5})));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tombstone_that_names_no_row_for_sure_is_a_bad_record() {
+    let whole = r#"{"id": 1, "day": "a"}"#;
+    let cases = [
+        (&["--primary-key=day,id", "--partition-by=day"][..], whole, "1", "no JSON object with"),
+        (&["--primary-key=id,day", "--row-kind=op"], whole, r#"{"id": 1}"#, "no JSON object with"),
+        (&["--primary-key=id"], whole, "\0\0\0\x01", "nor plain text"),
+        // The topic is keyed by something else, which happens to equal another row's id.
+        (&["--primary-key=id"], "2", "2", "keys are not its [\"id\"]"),
+    ];
+    for (flags, key, tombstone, problem) in cases {
+        let (scratch, topic) = (Scratch::new(), topic(1));
+        let row = |id| put(&scratch, json!({"id": id, "day": "a"}), id);
+        append_keyed(&topic, &[("2", row(2)), (key, row(1)), (tombstone, None)]);
+        let (_, log) = ingest(&scratch, &topic, flags, 1).await;
+        assert!(log.contains("offset 2: it is a tombstone") && log.contains(problem), "{log}");
+        ingest(&scratch, &topic, &[flags, &["--bad-records=bad"]].concat(), 0).await;
+        assert_eq!(scratch.rows().await.len(), 2);
+
+        append_keyed(&topic, &[(whole, None)]);
+        ingest(&scratch, &topic, flags, 0).await;
+        assert_eq!(scratch.column("id").await, ["2".into()]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_job_that_waits_for_a_first_record_misses_none_though_it_is_killed() {
+    for is_killed in [false, true] {
+        let (scratch, topic) = (Scratch::new(), topic(2));
+        let arguments = ["ingest", &address(&topic), "--kafka-start=latest"];
+        let mut child = scratch.command(&arguments).spawn().unwrap();
+        let mut lines = BufReader::with_capacity(1, child.stderr.as_mut().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap().contains("uploads is empty")));
+        if is_killed {
+            child.kill().unwrap();
+            child.wait().unwrap();
+        }
+        append(&scratch, &topic, 0, 0..3);
+        if !is_killed {
+            eventually(|| scratch.origin.requests() == 3).await;
+            kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+            finish(child, 143).await;
+        }
+        append(&scratch, &topic, 1, 3..5);
+        ingest(&scratch, &topic, &["--kafka-start=latest"], 0).await;
+        scratch.assert_whole(&[(Behaviour::Ok, SIZE); 5]).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_table_from_the_latest_offset_takes_only_its_columns_from_older_records() {
     let (scratch, topic) = (Scratch::new(), topic(1));
-    let arguments =
-        ["ingest", &address(&topic), "--kafka-start=latest", "--checkpoint-interval=20ms"];
-    let mut child = scratch.command(&arguments).spawn().unwrap();
-    let mut lines = BufReader::with_capacity(1, child.stderr.as_mut().unwrap()).lines();
-    assert!(lines.any(|line| line.unwrap().contains("uploads is empty")));
-    append(&scratch, &topic, 0, 0..3);
-    eventually(|| scratch.origin.requests() == 3).await;
-    kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
-    finish(child, 143).await;
-    ingest(&scratch, &topic, &[], 0).await;
-    scratch.assert_whole(&[(Behaviour::Ok, SIZE); 3]).await;
+    append(&scratch, &topic, 0, 7..9);
+    ingest(&scratch, &topic, &["--kafka-start=latest"], 0).await;
+    append(&scratch, &topic, 0, 0..2);
+    ingest(&scratch, &topic, &["--kafka-start=latest"], 0).await;
+    scratch.assert_whole(&[(Behaviour::Ok, SIZE); 2]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_batch_with_a_wrong_checksum_is_an_error_and_gives_no_row() {
+    let (scratch, topic) = (Scratch::new(), topic(1));
+    let proxy = Proxy::to(&topic);
+    let address = format!("kafka://{}/{TOPIC}", proxy.address());
+    let arguments = ["ingest", &address, "--kafka-until-end", "--columns=note"];
+    append(&scratch, &topic, 0, 0..1);
+    scratch.run(&arguments, 0).await;
+
+    // If librdkafka lost its place in the batch, these zeros would fail one of its assertions.
+    let headers = OwnedHeaders::new().insert(Header { key: "zeros", value: Some(&[0; 500]) });
+    let value = put(&scratch, json!({"id": 1, "note": "intact"}), 1).unwrap();
+    let producer: BaseProducer = topic.config().create().unwrap();
+    producer.send(BaseRecord::<(), _>::to(TOPIC).payload(&value).headers(headers)).unwrap();
+    producer.flush(PATIENCE).unwrap();
+    append(&scratch, &topic, 0, 2..3);
+    proxy.damage(b"intact");
+    let (_, log) = scratch.run(&arguments, 1).await;
+    assert!(log.contains("damaged batch of uploads") && log.contains("at offset 1 "), "{log}");
+    assert_eq!(scratch.rows().await.len(), 1);
+
+    proxy.damage(b"in no record");
+    scratch.run(&arguments, 0).await;
+    assert_eq!(scratch.column("note").await, [Cell::Null, "intact".into(), Cell::Null]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -158,7 +259,7 @@ async fn mistakes_name_their_remedy_and_no_secret_is_shown() {
     let (scratch, topic) = (Scratch::new(), topic(1));
     let good = address(&topic);
     let (with_password, absent) = (good.replace("//", "//me:hunter2@"), format!("{good}-2"));
-    let cases: [(&[&str], i32, &str); 11] = [
+    let cases: [(&[&str], i32, &str); 12] = [
         (&[&with_password], 2, "--kafka-option"),
         (&[good.trim_end_matches(TOPIC)], 2, "kafka://HOST:PORT/TOPIC"),
         (&[&absent], 1, "has no topic uploads-2"),
@@ -166,6 +267,7 @@ async fn mistakes_name_their_remedy_and_no_secret_is_shown() {
         (&[&good, "--kafka-start=soon"], 2, "earliest, latest"),
         (&[&good, "--kafka-option=hunter2"], 2, "KEY=VALUE"),
         (&[&good, "--kafka-option=sasl.password:hunter2=="], 2, "joined to its value"),
+        (&[&good, "--kafka-option=hunter2=="], 2, "No such configuration property"),
         (&[&good, "--kafka-option=sasl.pasword=hunter2"], 2, "sasl.pasword"),
         (&[&good, "--kafka-option=isolation.level=read_uncommitted"], 2, "only committed"),
         (&[&good, "--kafka-option=auto.offset.reset=latest"], 2, "--kafka-start"),
@@ -177,12 +279,11 @@ async fn mistakes_name_their_remedy_and_no_secret_is_shown() {
     }
 
     // The mock has no SASL. librdkafka logs the client's id, which here is also the password.
-    let sasl = ["security.protocol=SASL_PLAINTEXT", "sasl.mechanism=PLAIN", "debug=all"];
-    let options =
-        sasl.into_iter().chain(["client.id=hunter2", "sasl.username=me", "sasl.password=hunter2"]);
-    let flags: Vec<_> =
-        options.flat_map(|it| ["--kafka-option", it]).chain(["--verbose"]).collect();
-    let (_, log) = ingest(&scratch, &topic, &flags, 1).await;
+    scratch.write("login", "client.id=hunter2\nsasl.username = me\nsasl.password=hunter2\n");
+    let flags = ["--kafka-option=@login", "--kafka-option=debug=all", "--verbose"];
+    let mut command = scratch.command(&[&["ingest", &good][..], &flags].concat());
+    command.env("BLOBFLOW_KAFKA_OPTION", "security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN");
+    let (_, log) = finish(command.spawn().unwrap(), 1).await;
     assert!(log.contains("check the credentials in --kafka-option"), "{log}");
     assert!(log.contains("[hidden]") && !log.contains("hunter2"), "{log}");
 }

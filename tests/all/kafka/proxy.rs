@@ -1,5 +1,5 @@
 //! Stands between a client and the mock broker, to do what the mock cannot: change a topic's
-//! partitions, look up a time, report an aborted transaction, and make a topic again.
+//! partitions, look up a time, report an aborted transaction, damage a batch, and make a topic again.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -45,6 +45,10 @@ impl Proxy {
             topic.cluster().apiversion(api, Some(0), Some(newest)).unwrap();
         }
         Self::to(topic)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     pub fn kafka(&self) -> Kafka {
@@ -93,6 +97,15 @@ impl Proxy {
                 let producer = &batch[43..51];
                 let list = [&1_u32.to_be_bytes()[..], producer, &offset.to_be_bytes()].concat();
                 response.splice(aborted..aborted + 4, list);
+            }
+        });
+    }
+
+    /// Changes the first byte of `part` wherever a fetch would give it.
+    pub fn damage(&self, part: &'static [u8]) {
+        self.edit(Api::Fetch, move |_, response| {
+            if let Some(end) = after(response, part) {
+                response[end - part.len()] ^= 1;
             }
         });
     }

@@ -112,6 +112,10 @@ impl Api {
         }
         let error: Value = serde_json::from_slice(&body).unwrap_or_default();
         let message = error["message"].as_str().unwrap_or("no reason");
+        // A server may quote the token that it refuses.
+        let token =
+            self.headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok()?.rsplit(' ').next());
+        let message = token.map_or(message.to_owned(), |token| message.replace(token, "[hidden]"));
         let message = message.trim_end_matches('.').replace(char::is_control, " ");
         Err(ApiError::Refused { status: head.status, message })
     }
@@ -135,7 +139,14 @@ impl fmt::Debug for Api {
 }
 
 pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
-    serde_json::from_slice(body).map_err(|error| ApiError::Garbled(error.to_string()))
+    serde_json::from_slice(body).map_err(|error| {
+        // serde quotes a text of the wrong type, which may be a storage token.
+        let problem = error.to_string();
+        let around = problem.split_once('"').zip(problem.rsplit_once('"'));
+        ApiError::Garbled(
+            around.map_or(problem.clone(), |(head, tail)| format!("{}[hidden]{}", head.0, tail.1)),
+        )
+    })
 }
 
 /// Makes `text` one segment of a path, or one value of a query.
