@@ -43,7 +43,7 @@ pub(super) struct ImageFlags {
     /// Also enlarge smaller images. crop and pad always do
     #[arg(long, requires = "resize")]
     upscale: bool,
-    /// The stored format. `same` keeps the bytes unless pixels change [default: jpeg with --resize
+    /// The stored format. `same` keeps the bytes unless pixels change or Pillow could not load them [default: jpeg with --resize
     /// or a box to blur, else the bytes as served]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     encode: Option<EncodeFlag>,

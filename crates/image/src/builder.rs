@@ -3,7 +3,8 @@
 use crate::recipe::{Encode, Recipe, RecipeError, ResizeMode};
 use crate::transform::Images;
 
-/// Sets up [`Images`]. With no setting, each body is checked and keeps its bytes.
+/// Sets up [`Images`]. With no setting, each body is checked, and keeps its bytes if strict loaders
+/// can read them.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ImagesBuilder(Recipe);
@@ -54,7 +55,8 @@ impl ImagesBuilder {
         self
     }
 
-    /// Filters out images with more pixels than this, as `too_many_pixels` (180 million).
+    /// Filters out images with more pixels than this, as `too_many_pixels` (180 million). Unless it
+    /// is raised, no image is stored with more than 178,956,970, which is the most that Pillow opens.
     pub fn max_pixels(mut self, pixels: u64) -> Self {
         self.0.max_pixels = pixels;
         self

@@ -7,6 +7,7 @@ use crate::decode::Problem;
 use crate::format::Format;
 use crate::layout::Size;
 use crate::pixels::{Color, Pixels};
+use crate::portable::LONGEST_JPEG_SIDE;
 
 /// The pixels must not be CMYK. Any format but JPEG and WebP gives PNG.
 pub(crate) fn encode(pixels: Pixels, format: Format, quality: u8) -> Result<Vec<u8>, Problem> {
@@ -23,6 +24,9 @@ fn jpeg(pixels: &Pixels, quality: u8) -> Result<Vec<u8>, Problem> {
         _ => (PixelFormat::Rgb, Subsampling::S420),
     };
     let Size { width, height } = pixels.size;
+    if pixels.size.longer() > LONGEST_JPEG_SIDE.into() {
+        return Err(format!("a side is longer than {LONGEST_JPEG_SIDE}").into());
+    }
     Ok(libjpeg_turbo_rs::compress(&pixels.data, width, height, layout, quality, subsampling)?)
 }
 

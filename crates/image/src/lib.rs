@@ -27,6 +27,7 @@ mod orientation;
 mod phash;
 mod pipeline;
 mod pixels;
+mod portable;
 mod recipe;
 mod resize;
 mod transform;

@@ -10,6 +10,7 @@ use crate::format::Format;
 use crate::layout::{Layout, Rect, Size};
 use crate::orientation::Orientation;
 use crate::pixels::Pixels;
+use crate::portable::is_portable;
 use crate::recipe::{Encode, Recipe};
 use crate::resize::resize;
 use crate::{blur, color, encode, exif_json, phash};
@@ -45,9 +46,15 @@ pub(crate) fn run(
         Some((side, mode)) => Layout::fit(size, side as usize, mode, recipe.upscale),
         None => Layout::whole(size),
     };
-    check_pixels(recipe, "resized, it would be", orientation.shown(layout.padded))?;
+    check_pixels(
+        recipe.max_stored_pixels(),
+        "stored, it would be",
+        orientation.shown(layout.padded),
+    )?;
     let is_changed = layout != Layout::whole(size) || !boxes.is_empty();
-    let output = output_format(recipe.encode, format, is_changed);
+    let output = output_format(recipe.encode, format, is_changed).or_else(|| {
+        output_format(Some(Encode::Same), format, !is_portable(format, bytes, exif.as_deref()))
+    });
 
     let for_output = output.map(|_| layout.reduction(size));
     let for_hash = recipe.phash.then(|| size.shorter() as f64 / (2 * phash::SIDE) as f64);
@@ -87,7 +94,7 @@ fn decoding<T>(format: Format, step: impl FnOnce() -> Result<T, Problem>) -> Res
 }
 
 fn filter(recipe: &Recipe, size: Size) -> Result<(), Rejection> {
-    check_pixels(recipe, "it is", size)?;
+    check_pixels(recipe.max_pixels, "it is", size)?;
     let (Size { width, height }, ratio) = (size, size.longer() as f64 / size.shorter() as f64);
     if let Some(least) = recipe.min_side.filter(|least| size.shorter() < *least as usize) {
         let detail = format!("it is {width} by {height}, with a side below {least}");
@@ -100,8 +107,8 @@ fn filter(recipe: &Recipe, size: Size) -> Result<(), Rejection> {
     Ok(())
 }
 
-fn check_pixels(recipe: &Recipe, subject: &str, size: Size) -> Result<(), Rejection> {
-    let (Size { width, height }, most) = (size, recipe.max_pixels);
+fn check_pixels(most: u64, subject: &str, size: Size) -> Result<(), Rejection> {
+    let Size { width, height } = size;
     if size.area() as u64 > most {
         let detail = format!("{subject} {width} by {height}, more than {most} pixels");
         return Err(Rejection::because(Reason::TooManyPixels, detail));

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::portable;
+
+const DEFAULT_MAX_PIXELS: u64 = 180_000_000;
 const PREFIX: &str = "images ";
 /// The longest side that every output format can hold.
 const LARGEST_SIZE: u32 = 16_383;
@@ -33,7 +36,8 @@ pub enum Encode {
     Png,
     /// Lossy WebP.
     Webp,
-    /// The very bytes if no pixel changes. Otherwise the same format, or PNG for GIF, BMP and TIFF.
+    /// The very bytes, if no pixel changes and strict loaders can read them. Otherwise the same format,
+    /// or PNG for GIF, BMP and TIFF.
     Same,
 }
 
@@ -83,7 +87,7 @@ impl Default for Recipe {
             quality: 95,
             min_side: None,
             max_aspect_ratio: None,
-            max_pixels: 180_000_000,
+            max_pixels: DEFAULT_MAX_PIXELS,
             blur_boxes: None,
             exif: false,
             phash: false,
@@ -107,6 +111,14 @@ impl Recipe {
         }
         self.encode = self.encode.or(self.resize.map(|_| Encode::Jpeg));
         Ok(self)
+    }
+
+    /// The limit for what is stored, which loaders can open unless the user has raised it.
+    pub fn max_stored_pixels(&self) -> u64 {
+        match self.max_pixels {
+            most @ ..=DEFAULT_MAX_PIXELS => most.min(portable::MOST_PIXELS),
+            most => most,
+        }
     }
 
     /// Whether this recipe differs from `earlier` only by more details. `None` is no recipe.

@@ -172,6 +172,84 @@ fn a_jpeg_may_have_stray_bytes_and_broken_metadata_but_not_a_hole() {
     assert_rejected(&recipe, &[&jpeg[..jpeg.len() - 200], &[0xff, 0xd9]].concat(), "cut short");
 }
 
+/// A PNG with this chunk after its header.
+fn with_chunk(png: &[u8], name: &[u8; 4], data: &[u8]) -> Vec<u8> {
+    let (length, chunk) = ((data.len() as u32).to_be_bytes(), [name, data].concat());
+    [&png[..33], &length, &chunk, &crc32fast::hash(&chunk).to_be_bytes(), &png[33..]].concat()
+}
+
+fn packed(key: &[u8], size: usize) -> Vec<u8> {
+    let mut encoder = flate2::write::ZlibEncoder::new(key.to_vec(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut encoder, &vec![b'x'; size]).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn bytes_are_kept_only_if_strict_loaders_can_read_them() {
+    let picture = ramps(64, 48);
+    let [jpeg, png, webp] = [Format::Jpeg, Format::Png, Format::Webp].map(|it| file(&picture, it));
+    let turned = |x_resolution_type: u8| {
+        let exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0\x12\x01\x03\0\x01\0\0\0\x03\0\0\0\x1a\x01";
+        let rest = [x_resolution_type, 0, 2, 0, 0, 0, b'7', 0, 0, 0, 0, 0, 0, 0];
+        with_segment(&jpeg, 0xe1, &[&exif[..], &rest].concat())
+    };
+    let (mut wrong_crc, mut long_riff) = (with_chunk(&png, b"prVt", b"a\0b"), webp.clone());
+    wrong_crc[43] ^= 1;
+    long_riff[5] += 1;
+    let twelve_bits = libjpeg_turbo_rs::compress_12bit(
+        &[2048; 64],
+        8,
+        8,
+        1,
+        95,
+        libjpeg_turbo_rs::Subsampling::S444,
+    );
+    let sound = [
+        turned(3),
+        [&jpeg[..20], b"junk", &jpeg[20..]].concat(),
+        with_chunk(&png, b"zTXt", &packed(b"note\0\0", 1_000_000)),
+        with_chunk(&png, b"tEXt", b"Raw profile type exif\0\nexif\n8\n49492a00\n08000000\n"),
+    ];
+    let unsound = [
+        jpeg[..jpeg.len() - 2].to_vec(),
+        turned(2),
+        twelve_bits.unwrap(),
+        with_chunk(&png, b"zTXt", &packed(b"note\0\0", 1_100_000)),
+        with_chunk(&png, b"iTXt", &packed(b"note\0\x01\0en\0\0", 1_100_000)),
+        with_chunk(&png, b"iCCP", &packed(b"p\0\0", 1_100_000)),
+        with_chunk(&png, b"eXIf", b"not a TIFF header"),
+        with_chunk(&png, b"cHRM", b"short"),
+        with_chunk(&png, b"tEXt", b"Raw profile type exif\0\nexif\n2\n4949\n"),
+        wrong_crc,
+        long_riff,
+    ];
+    for recipe in [Recipe::default(), encoding(Encode::Same)] {
+        let output = |bytes| run(&recipe, bytes, &[]).unwrap().bytes;
+        assert_eq!(sound.each_ref().map(|bytes| output(bytes).is_some()), [false; 4]);
+        assert_eq!(unsound.each_ref().map(|bytes| output(bytes).is_some()), [true; 11]);
+    }
+    for bytes in &unsound {
+        let mended = run(&Recipe::default(), bytes, &[]).unwrap().bytes.unwrap();
+        assert_eq!(Format::of(&mended), Format::of(bytes));
+        assert_eq!(run(&Recipe::default(), &mended, &[]).unwrap().bytes, None);
+    }
+    assert_eq!(stored(&Recipe::default(), &unsound[3], &[]).data, picture.data);
+}
+
+#[test]
+fn nothing_is_stored_that_is_too_large_for_loaders() {
+    let side = 13_400_u32.to_be_bytes();
+    let ihdr = [&side[..], &side, &[1, 0, 0, 0, 0]].concat();
+    let png = file(&ramps(4, 4), Format::Png);
+    let header = [&png[..8], &with_chunk(&png, b"IHDR", &ihdr)[33..58]].concat();
+    assert_rejected(&Recipe::default(), &header, "TooManyPixels");
+    // These get as far as the missing pixels.
+    assert_rejected(&resizing(256, ResizeMode::Shortest), &header, "BadImage");
+    assert_rejected(&Recipe { max_pixels: 200_000_000, ..Recipe::default() }, &header, "BadImage");
+    let strip = file(&Pixels::filled(Size::new(65_501, 1), Color::Grey, 0), Format::Png);
+    assert_rejected(&encoding(Encode::Jpeg), &strip, "longer than 65500");
+}
+
 #[test]
 fn a_cmyk_jpeg_may_hold_any_ink_at_half_size() {
     use libjpeg_turbo_rs::{Encoder, PixelFormat};

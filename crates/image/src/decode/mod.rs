@@ -3,7 +3,7 @@
 mod bmp;
 mod gif;
 mod jpeg;
-mod png;
+pub(crate) mod png;
 mod tiff;
 mod webp;
 
@@ -67,6 +67,6 @@ pub(crate) fn open(format: Format, bytes: &[u8]) -> Result<Opened<'_>, Problem> 
 }
 
 /// Some writers of PNG and WebP keep the prefix that EXIF has in a JPEG.
-fn without_prefix(exif: &[u8]) -> &[u8] {
+pub(crate) fn without_prefix(exif: &[u8]) -> &[u8] {
     exif.strip_prefix(b"Exif\0\0").unwrap_or(exif)
 }

@@ -53,18 +53,36 @@ fn inflate(from: &[u8], to: &mut dyn Write, _: &DecompressSettings) -> Result<()
     copied.map(drop).map_err(|_| lodepng::Error::new(BROKEN_STREAM))
 }
 
-/// The data of the first chunk with this name. A chunk is a length, a name, the data and a CRC.
-fn chunk<'a>(file: &'a [u8], name: &[u8; 4]) -> Option<&'a [u8]> {
-    let mut rest = file.get(8..)?;
-    loop {
-        let (length, after) = rest.split_first_chunk()?;
-        let (found, after) = after.split_first_chunk()?;
-        let (data, after) = after.split_at_checked(u32::from_be_bytes(*length) as usize)?;
-        if found == name {
-            return Some(data);
-        }
-        rest = after.get(4..)?;
+pub(crate) struct Chunk<'a> {
+    pub name: &'a [u8; 4],
+    pub data: &'a [u8],
+    crc: u32,
+}
+
+impl Chunk<'_> {
+    pub fn has_right_crc(&self) -> bool {
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(self.name);
+        crc.update(self.data);
+        crc.finalize() == self.crc
     }
+}
+
+/// The whole chunks after the signature. Each is a length, a name, the data and a CRC.
+pub(crate) fn chunks(file: &[u8]) -> impl Iterator<Item = Chunk<'_>> {
+    let mut rest = file.get(8..).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let (length, after) = rest.split_first_chunk()?;
+        let (name, after) = after.split_first_chunk()?;
+        let (data, after) = after.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+        let (crc, after) = after.split_first_chunk()?;
+        rest = after;
+        Some(Chunk { name, data, crc: u32::from_be_bytes(*crc) })
+    })
+}
+
+fn chunk<'a>(file: &'a [u8], name: &[u8; 4]) -> Option<&'a [u8]> {
+    chunks(file).find(|chunk| chunk.name == name).map(|chunk| chunk.data)
 }
 
 /// The chunk holds a name, a zero, the number of the compression method, and then the profile.
