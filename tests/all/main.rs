@@ -45,3 +45,4 @@ mod table_options;
 mod transform;
 mod upkeep;
 mod upkeep_model;
+mod web;

@@ -120,7 +120,7 @@ impl FetcherBuilder {
     }
 
     /// Fails the job when more than this share of the last 1,000 fetches were fetch failures
-    /// (0.9). A ratio of 1 never does.
+    /// (0.9). A ratio of 1 never does, not even if the name server is down or no value is a URL.
     pub fn max_failure_ratio(mut self, ratio: f64) -> Self {
         self.0.max_failure_ratio = ratio;
         self
@@ -210,6 +210,7 @@ impl FetcherBuilder {
     /// Sends a header to `host` alone, which is `NAME`, `NAME:PORT` or `*.DOMAIN`. Repeatable.
     ///
     /// `*` sends it to every host that has no header of that name. It is refused for credentials.
+    /// Any other header follows only the redirects of hosts that have received it.
     pub fn header(mut self, host: &str, name: &str, value: &str) -> Self {
         self.0.headers.push([host, name, value].map(|part| part.trim().to_owned()));
         self
@@ -253,8 +254,9 @@ impl FetcherBuilder {
         self.with_rule(settings::ROBOTS_TXT, obey)
     }
 
-    /// Stores a body as it was sent, without undoing its `Content-Encoding`. Some servers label a
-    /// `.tar.gz` that way, and its published hash is of the compressed bytes. Off by default.
+    /// Stores a body as it was sent, without undoing its `Content-Encoding`. Off by default.
+    ///
+    /// A compressed file that its server labels as encoded, such as a `.tar.gz`, is kept either way.
     pub fn keep_encoding(mut self, keep: bool) -> Self {
         self.0.keep_encoding = keep;
         self.with_rule(settings::KEEP_ENCODING, keep)

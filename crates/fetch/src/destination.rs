@@ -22,6 +22,9 @@ pub(super) struct Destination<'a, 'task> {
     len: u64,
     declared: Option<u64>,
     pub content_type: Option<Box<str>>,
+    /// Whether a transform will judge the body, and may know a more exact reason than `objection`.
+    pub is_transformed: bool,
+    pub objection: Option<LinkError>,
 }
 
 impl<'a, 'task> Destination<'a, 'task> {
@@ -29,7 +32,8 @@ impl<'a, 'task> Destination<'a, 'task> {
         if matches!(output, Output::Direct(_)) {
             digests.enable_sha256();
         }
-        Self { output, digests, max_size, len: 0, declared: None, content_type: None }
+        let (len, declared, content_type, is_transformed, objection) = Default::default();
+        Self { output, digests, max_size, len, declared, content_type, is_transformed, objection }
     }
 
     pub fn len(&self) -> u64 {
@@ -66,12 +70,34 @@ impl<'a, 'task> Destination<'a, 'task> {
         }
     }
 
-    /// The hash of the bytes accepted so far.
-    pub async fn sha256(&mut self) -> Result<Sha256Sum, Fault> {
-        match (self.digests.sha256(), &mut self.output) {
-            (None, Output::Stage(stage)) => stage.sha256().await,
-            (running, _) => Ok(running.unwrap_or_default()),
+    /// The body does not look like what was asked for. An expected hash knows better.
+    pub fn object(&mut self, objection: LinkError) -> Result<(), LinkError> {
+        match (self.digests.expects_one(), self.is_transformed) {
+            (true, _) => {}
+            (_, true) => self.objection = Some(objection),
+            _ => return Err(objection),
         }
+        Ok(())
+    }
+
+    /// The hash of the first `len` bytes, unless they cannot be read back.
+    pub async fn sha256(&mut self, len: u64) -> Result<Option<Sha256Sum>, Fault> {
+        match (self.digests.sha256().filter(|_| len == self.len), &mut self.output) {
+            (None, Output::Stage(stage)) => stage.sha256(len).await.map(Some),
+            (running, _) => Ok(running),
+        }
+    }
+
+    /// Takes back the bytes so far, and tells whether it could.
+    pub async fn clear(&mut self) -> Result<bool, Fault> {
+        match &mut self.output {
+            Output::Stage(stage) => stage.clear().await?,
+            Output::Direct(_) if self.len > 0 => return Ok(false),
+            Output::Direct(_) => {}
+        }
+        self.digests.reset();
+        (self.len, self.declared, self.objection) = (0, None, None);
+        Ok(true)
     }
 
     pub fn check_length(&self) -> Result<(), LinkError> {

@@ -47,6 +47,15 @@ impl Digests {
         }
     }
 
+    pub fn expects_one(&self) -> bool {
+        !self.expected.is_empty()
+    }
+
+    /// Forgets the bytes so far.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.sha256.is_some(), &self.expected);
+    }
+
     pub fn enable_sha256(&mut self) {
         self.sha256.get_or_insert_default();
     }

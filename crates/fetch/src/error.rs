@@ -88,6 +88,8 @@ reasons! {
     TooManyPixels = "too_many_pixels",
     /// A filter: the BLOB was taken down after it had been stored.
     Erased = "erased",
+    /// The URL names a binary file, such as a `.jpg`, and the answer is a page, JSON or empty.
+    NotMedia = "not_media",
 }
 
 impl Reason {
@@ -123,12 +125,20 @@ pub struct LinkError {
     pub(super) missing_issuer: Option<Arc<url::Url>>,
     /// Whether a denied host or a private address is the cause, which is no sign of an outage.
     pub(super) is_denied: bool,
+    /// Whether the name server fails other names too, so that this says nothing about the link.
+    pub(super) is_resolver_down: bool,
 }
 
 impl LinkError {
     #[doc(hidden)]
     pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
-        Self { reason, detail: detail.into(), missing_issuer: None, is_denied: false }
+        Self {
+            reason,
+            detail: detail.into(),
+            missing_issuer: None,
+            is_denied: false,
+            is_resolver_down: false,
+        }
     }
 
     pub(super) fn denied(detail: String) -> Self {
@@ -247,6 +257,31 @@ pub enum FetchError {
         /// The latest link to fail.
         url: String,
         /// How it failed.
+        error: LinkError,
+    },
+    /// Our own name server resolves no name.
+    #[error(
+        "the name server is down, so {url} cannot be fetched ({error}). Run the same command again once \
+         it answers, set `FetcherBuilder::dns_server`, or set `FetcherBuilder::max_failure_ratio` to 1 to \
+         store these failures as NULL"
+    )]
+    #[non_exhaustive]
+    ResolverDown {
+        /// The latest link to fail.
+        url: String,
+        /// How it failed.
+        error: LinkError,
+    },
+    /// Many values were read, and none was a URL.
+    #[error(
+        "no value was a URL, the latest being \"{url}\" ({error}). Check that `BlobSink::fetch` names the \
+         column of URLs, or set `FetcherBuilder::max_failure_ratio` to 1 to store NULL for these rows"
+    )]
+    #[non_exhaustive]
+    NoUrls {
+        /// The latest value.
+        url: String,
+        /// What is wrong with it.
         error: LinkError,
     },
 }

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use blobflow_runtime::TaskContext;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
 use super::destination::Destination;
 use super::error::{FOLDER_NOT_ALLOWED, Fault, LinkError, LocalFault, Reason, cut_short};
@@ -96,10 +97,18 @@ fn open_allowed(context: &TaskContext, path: &Path, dirs: &[PathBuf]) -> Result<
             return Err(if inside { unreadable(error).into() } else { refused() });
         }
     };
+    Ok(Arc::new(open_patiently(context, || open_resolved(&real))?.map_err(unreadable)?))
+}
+
+/// Follows no symlink, since one could have replaced a folder after the path was checked.
+fn open_resolved(path: &Path) -> io::Result<File> {
     // Without NONBLOCK, opening a named pipe would wait for a writer.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-    let open = || Ok(rustix::fs::open(&real, flags, Mode::empty())?.into());
-    Ok(Arc::new(open_patiently(context, open)?.map_err(unreadable)?))
+    match rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+        // Kernels before 5.6 lack the call, and some sandboxes forbid it.
+        Err(Errno::NOSYS | Errno::PERM) => Ok(rustix::fs::open(path, flags, Mode::empty())?.into()),
+        opened => Ok(opened?.into()),
+    }
 }
 
 fn unreadable(error: io::Error) -> LinkError {
@@ -109,5 +118,20 @@ fn unreadable(error: io::Error) -> LinkError {
         }
         ErrorKind::UnexpectedEof => LinkError::new(Reason::Body, "the file shrank during the read"),
         _ => LinkError::new(Reason::Unreadable, error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_that_has_become_a_symlink_is_not_followed() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path().canonicalize().unwrap();
+        std::fs::write(root.join("a"), "").unwrap();
+        std::os::unix::fs::symlink(&root, root.join("swapped")).unwrap();
+        assert!(open_resolved(&root.join("a")).is_ok());
+        assert!(open_resolved(&root.join("swapped/a")).is_err());
     }
 }

@@ -7,22 +7,38 @@
 //! - The last 1,000 fetches look like an outage too, and the job fails.
 //! - No more rows can arrive to decide the question, and the held elements become NULL. If
 //!   they got no answer and no other host can be reached either, the job fails instead.
+//!
+//! Two causes show however short the list is, and hold their elements back from the first: our own
+//! name server is down, or no value at all is a URL.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use blobflow_runtime::Counter;
 use tokio::sync::Notify;
 
+use super::error::{LinkError, Reason};
 use blobflow_runtime::lock;
 
 const WINDOW: usize = 1000;
 const RECENT: usize = 50;
+/// Fewer failures than this may be stray links, and not a fault of the set-up.
+const MANY: usize = 10;
 const LONGEST_PROBE_PAUSE: Duration = Duration::from_secs(60);
+
+/// Why a failure that the policy covers fails the job after all.
+pub(super) enum Outage {
+    /// This many of the last 1,000 fetches failed.
+    Failures(usize),
+    NothingReachable,
+    ResolverDown,
+    NoUrls,
+}
 
 pub(super) struct OutageGuard {
     ratio: f64,
+    has_seen_url: AtomicBool,
     ring: Mutex<Ring>,
     /// Elements, over all queues, whose first fetch has not ended yet.
     unanswered: AtomicUsize,
@@ -38,16 +54,27 @@ struct Ring {
     next: usize,
     in_window: usize,
     in_recent: usize,
+    /// All results, and those for which the name server was down.
+    results: usize,
+    unresolved: usize,
 }
 
 impl Ring {
-    const EMPTY: Self = Self { failed: [false; WINDOW], next: 0, in_window: 0, in_recent: 0 };
+    const EMPTY: Self = Self {
+        failed: [false; WINDOW],
+        next: 0,
+        in_window: 0,
+        in_recent: 0,
+        results: 0,
+        unresolved: 0,
+    };
 }
 
 impl OutageGuard {
     pub fn new(ratio: f64, first_probe_pause: Duration) -> Self {
         Self {
             ratio,
+            has_seen_url: AtomicBool::new(false),
             ring: Mutex::new(Ring::EMPTY),
             unanswered: AtomicUsize::new(0),
             queues: AtomicUsize::new(0),
@@ -57,9 +84,36 @@ impl OutageGuard {
         }
     }
 
+    pub fn is_on(&self) -> bool {
+        self.ratio < 1.0
+    }
+
+    pub fn note_url(&self) {
+        if !self.has_seen_url.load(SeqCst) {
+            self.has_seen_url.store(true, SeqCst);
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// Whether no value so far was a URL, and `error` is about one of them.
+    pub fn doubts_column(&self, error: &LinkError) -> bool {
+        error.reason() == Reason::InvalidUri && self.is_on() && !self.has_seen_url.load(SeqCst)
+    }
+
+    /// The fault of the set-up that `error` comes from, if the results so far are enough to show it.
+    pub fn fault_behind(&self, error: &LinkError) -> Option<Outage> {
+        let ring = lock(&self.ring);
+        if error.is_resolver_down && ring.unresolved >= MANY.min(ring.results) {
+            return Some(Outage::ResolverDown);
+        }
+        (self.doubts_column(error) && ring.results >= MANY).then_some(Outage::NoUrls)
+    }
+
     /// Returns the failures in the window, if they are now too many.
-    pub fn record(&self, failed: bool) -> Option<usize> {
-        let ring = &mut *lock(&self.ring);
+    pub fn record(&self, failure: Option<&LinkError>) -> Option<usize> {
+        let (ring, failed) = (&mut *lock(&self.ring), failure.is_some());
+        ring.results += 1;
+        ring.unresolved += usize::from(failure.is_some_and(|it| it.is_resolver_down));
         let was_suspected = self.is_suspect(ring);
         ring.in_window -= usize::from(ring.failed[ring.next]);
         ring.in_recent -= usize::from(ring.failed[(ring.next + WINDOW - RECENT) % WINDOW]);
@@ -95,6 +149,7 @@ impl OutageGuard {
             true => (*pause * 2).min(LONGEST_PROBE_PAUSE).max(self.first_probe_pause),
             false => Duration::ZERO,
         };
+        self.changed.notify_waiters();
         result
     }
 
@@ -138,6 +193,7 @@ impl Holding {
         if is_first || guard.has_tripped(ring) {
             *ring = Ring::EMPTY;
         }
+        guard.has_seen_url.fetch_and(!is_first, SeqCst);
         let (unanswered, held, parked, starved_below) = Default::default();
         let made_room = Box::new(made_room);
         Self {
@@ -186,19 +242,20 @@ impl Holding {
     }
 
     /// Counts an element as held until this returns or is dropped.
-    pub(super) async fn hold(&self) -> Release {
+    pub(super) async fn hold(&self, is_suspect: impl Fn() -> bool) -> Release {
         self.held.fetch_add(1, SeqCst);
         self.held_counter.add(1);
         let _held = Held(self);
         (self.made_room)();
         loop {
             let changed = self.guard.changed.notified();
-            if !self.guard.suspects_outage() {
+            if !is_suspect() {
                 return Release::Recovered;
             }
-            if self.held() < self.starved_below.load(SeqCst)
-                && self.guard.unanswered.load(SeqCst) == 0
-            {
+            let is_starved = self.held() < self.starved_below.load(SeqCst)
+                && self.guard.unanswered.load(SeqCst) == 0;
+            // While other fetches succeed, the window would never end the job and limit the rows held.
+            if is_starved || (self.held() > WINDOW && !self.guard.suspects_outage()) {
                 return Release::Undecided;
             }
             changed.await;
@@ -234,24 +291,28 @@ impl Drop for Holding {
 mod tests {
     use super::*;
 
+    fn fail(guard: &OutageGuard) -> Option<usize> {
+        guard.record(Some(&LinkError::new(Reason::Connect, "")))
+    }
+
     #[test]
     fn it_trips_just_above_the_ratio_and_forgets_old_failures() {
         let window = OutageGuard::new(0.9, Duration::ZERO);
         for n in 1..=900 {
-            assert_eq!(window.record(true), None);
+            assert_eq!(fail(&window), None);
             assert_eq!(window.suspects_outage(), n > 45);
         }
-        assert_eq!(window.record(true), Some(901));
+        assert_eq!(fail(&window), Some(901));
         for n in 1..=1000 {
-            window.record(false);
+            window.record(None);
             assert_eq!(window.suspects_outage(), n < 5);
         }
-        assert_eq!(window.record(true), None);
+        assert_eq!(fail(&window), None);
     }
 
     #[test]
     fn a_ratio_of_one_never_trips() {
         let window = OutageGuard::new(1.0, Duration::ZERO);
-        assert!((0..3000).all(|_| window.record(true).is_none() && !window.suspects_outage()));
+        assert!((0..3000).all(|_| fail(&window).is_none() && !window.suspects_outage()));
     }
 }

@@ -16,7 +16,7 @@ use super::file;
 use super::hosts::Slot;
 use super::metrics::Metrics;
 use super::open_file::OpenSource;
-use super::outage::{Holding, Release};
+use super::outage::{Holding, Outage, Release};
 use super::range::ByteRange;
 use super::shared::Shared;
 use super::stage::{Stage, Staged, StagingArea, Traits};
@@ -34,13 +34,6 @@ pub struct Session(Arc<Task>);
 pub(super) enum Outcome<T> {
     Body(T),
     Null(LinkError),
-}
-
-/// Why a failure that the policy covers fails the job after all.
-enum Outage {
-    /// This many of the last 1,000 fetches failed.
-    Failures(usize),
-    NothingReachable,
 }
 
 impl Session {
@@ -118,6 +111,9 @@ impl Session {
     pub(super) async fn admit(&self, location: Location) -> Result<Admitted, Cancelled> {
         let shared = &self.0.shared;
         let (target, range) = location.parse(&shared.settings);
+        if !matches!(target, Target::Invalid { .. }) {
+            shared.outage.note_url();
+        }
         let slot = tokio::select! {
             biased;
             slot = shared.hosts.admit(shared.hosts.of(&target), self.0.holding.get().map(Arc::as_ref)) => slot?,
@@ -127,7 +123,16 @@ impl Session {
             return Err(Cancelled);
         }
         let (task, expected) = (self.0.clone(), Box::default());
-        Ok(Admitted { task, target, range, slot, wants_sha256: false, expected, transform: None })
+        Ok(Admitted {
+            task,
+            target,
+            range,
+            slot,
+            wants_sha256: false,
+            expected,
+            transform: None,
+            objection: None,
+        })
     }
 }
 
@@ -141,6 +146,8 @@ pub(super) struct Admitted {
     /// The digest that the body must have, or nothing.
     expected: Box<[u8]>,
     transform: Option<Call>,
+    /// Why the body fails even if the transform takes it.
+    objection: Option<Box<LinkError>>,
 }
 
 impl Admitted {
@@ -217,7 +224,14 @@ impl Admitted {
     ) -> (Result<Staged, Fault>, Option<Outage>) {
         let task = self.task.clone();
         let guard = &task.shared.outage;
-        while task.may_be_outage(&result) && guard.suspects_outage() {
+        let is_suspect = |error: &LinkError| {
+            guard.suspects_outage()
+                || guard.doubts_column(error)
+                || (error.is_resolver_down && task.shared.web.names.is_down())
+        };
+        while let Some(error) = task.possible_outage(&result).cloned()
+            && (error.is_resolver_down || is_suspect(&error))
+        {
             self.slot.release();
             let probes = async {
                 loop {
@@ -229,7 +243,7 @@ impl Admitted {
             };
             let release = tokio::select! {
                 biased;
-                release = holding.hold() => release,
+                release = holding.hold(|| is_suspect(&error)) => release,
                 probed = probes => {
                     self.tell_outage_guard(&probed);
                     return (probed, None);
@@ -238,9 +252,14 @@ impl Admitted {
             match release {
                 Release::Recovered => result = self.fetch_again().await,
                 Release::Undecided => {
-                    let Err(Fault::Link(error)) = &result else { break };
-                    let is_down = self.is_network_down(error).await;
-                    return (result, is_down.then_some(Outage::NothingReachable));
+                    let mut outage = guard.fault_behind(&error);
+                    if outage.is_none()
+                        && guard.suspects_outage()
+                        && self.is_network_down(&error).await
+                    {
+                        outage = Some(Outage::NothingReachable);
+                    }
+                    return (result, outage);
                 }
             }
         }
@@ -258,10 +277,13 @@ impl Admitted {
     /// Returns an outage if this result makes the failures among the last 1,000 fetches too many.
     fn tell_outage_guard<T>(&self, result: &Result<T, Fault>) -> Option<Outage> {
         let guard = &self.task.shared.outage;
-        match result {
-            _ if self.task.may_be_outage(result) => guard.record(true).map(Outage::Failures),
-            Ok(_) | Err(Fault::Link(_)) => guard.record(false).and(None),
-            Err(_) => None,
+        match (self.task.possible_outage(result), result) {
+            (Some(error), _) => {
+                let failures = guard.record(Some(error))?;
+                Some(guard.fault_behind(error).unwrap_or(Outage::Failures(failures)))
+            }
+            (_, Ok(_) | Err(Fault::Link(_))) => guard.record(None).and(None),
+            (_, Err(_)) => None,
         }
     }
 
@@ -281,7 +303,10 @@ impl Admitted {
                     (sent, result.map(|_| sent))
                 }
             };
-            let outage = self.tell_outage_guard(&result);
+            // Nothing is held back here, so a fault of the set-up ends the job once it shows.
+            let outage = self.tell_outage_guard(&result).or_else(|| {
+                self.task.shared.outage.fault_behind(self.task.possible_outage(&result)?)
+            });
             self.settle(result.map(|len| (len, len)), started, sent > 0, outage)
         })
     }
@@ -309,7 +334,10 @@ impl Admitted {
                     tokio::select! {
                         biased;
                         () = task.context.stopping() => Err(self.abandon(Stage::new(&task.staging)).await),
-                        transformed = task.cancellable(task.shared.transforms.run(call, staged)) => transformed,
+                        transformed = task.cancellable(task.shared.transforms.run(call, staged)) => match self.objection.take() {
+                            Some(objection) => transformed.and(Err((*objection).into())),
+                            None => transformed,
+                        },
                     }
                 }
             },
@@ -336,6 +364,7 @@ impl Admitted {
         let digests = Digests::new(self.wants_sha256, &self.expected);
         let largest = self.transform.as_ref().map_or(u64::MAX, |it| it.transform.largest_input());
         let mut destination = Destination::new(output, digests, settings.max_size.min(largest));
+        destination.is_transformed = self.transform.is_some();
         let to = &mut destination;
         let result = match &self.target {
             Target::Http(url) => {
@@ -352,6 +381,7 @@ impl Admitted {
             Target::Inline(bytes) => Box::pin(to.push(bytes.clone())).await,
             Target::Invalid { error, .. } => Err(error.clone().into()),
         };
+        self.objection = destination.objection.take().map(Box::new);
         (destination.len(), result.and_then(|()| Ok(destination.finish()?)))
     }
 
@@ -414,6 +444,8 @@ impl Admitted {
             Some(Outage::NothingReachable) => {
                 return Err(FetchError::NothingReachable { url, error });
             }
+            Some(Outage::ResolverDown) => return Err(FetchError::ResolverDown { url, error }),
+            Some(Outage::NoUrls) => return Err(FetchError::NoUrls { url, error }),
             Some(Outage::Failures(failures)) => {
                 let ratio = shared.settings.max_failure_ratio;
                 return Err(FetchError::Outage { failures, ratio, url, error });

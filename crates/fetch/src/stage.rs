@@ -130,20 +130,30 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    /// Hashes what is staged so far.
-    pub async fn sha256(&mut self) -> Result<Sha256Sum, Fault> {
+    /// Hashes the first `len` bytes of what is staged.
+    pub async fn sha256(&mut self, len: u64) -> Result<Sha256Sum, Fault> {
         let mut hash = Sha256::new();
         let mut position = 0;
-        while let Some(file) = self.spill.take_if(|file| position < file.len()) {
+        while let Some(file) = self.spill.take_if(|file| position < file.len().min(len)) {
             let _turn = self.area.spill_writes.acquire().await;
             let hash_piece = move || -> Result<_, Fault> {
-                let piece = file.read(position)?;
+                let mut piece = file.read(position)?;
+                piece.truncate((len - position) as usize);
                 Ok((Some(file), hash.chain_update(&piece), position + piece.len() as u64))
             };
             (self.spill, hash, position) = self.area.context.blocking(hash_piece).await??;
         }
-        self.chunks.iter().for_each(|chunk| hash.update(chunk));
-        Ok(hash.chain_update(&self.packed).finalize().into())
+        for chunk in self.chunks.iter().map(|it| &it[..]).chain([&self.packed[..]]) {
+            let part = &chunk[..chunk.len().min((len - position) as usize)];
+            hash.update(part);
+            position += part.len() as u64;
+        }
+        Ok(hash.finalize().into())
+    }
+
+    pub async fn clear(&mut self) -> Result<(), Fault> {
+        let empty = Self::new(self.area);
+        std::mem::replace(self, empty).discard().await
     }
 
     pub async fn finish(mut self, len: u64, traits: Traits) -> Result<Staged, Fault> {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use blobflow_runtime::TaskContext;
 
-use super::error::{Fault, NullPolicy};
+use super::error::{Fault, LinkError, NullPolicy};
 use super::guard::Reach;
 use super::metrics::Metrics;
 use super::open_file::OpenSource;
@@ -30,11 +30,15 @@ impl Task {
         if self.public_only.load(SeqCst) { Reach::PublicList } else { Reach::Anywhere }
     }
 
-    /// Whether `result` is a fetch failure that is about to become NULL.
-    pub fn may_be_outage<T>(&self, result: &Result<T, Fault>) -> bool {
-        let Err(Fault::Link(error)) = result else { return false };
+    /// The error, if `result` is a fetch failure that is about to become NULL.
+    pub fn possible_outage<'a, T>(&self, result: &'a Result<T, Fault>) -> Option<&'a LinkError> {
+        let Err(Fault::Link(error)) = result else { return None };
         let is_expected = error.is_missing() || error.is_denied || error.reason().is_filter();
-        !is_expected && self.policy.covers(error)
+        (!is_expected && self.policy.covers(error)).then_some(error)
+    }
+
+    pub fn may_be_outage<T>(&self, result: &Result<T, Fault>) -> bool {
+        self.possible_outage(result).is_some()
     }
 
     pub async fn cancellable<T>(

@@ -3,7 +3,7 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use async_compression::tokio::bufread::{
     BrotliDecoder, DeflateDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder,
@@ -72,7 +72,14 @@ struct Encoded {
     /// The undecoded input, until the first read. Choosing a decoder needs the first bytes.
     raw: Option<(Reader, Vec<Coding>)>,
     decoded: Option<ReaderStream<Reader>>,
-    received: Arc<AtomicU64>,
+    input: Arc<Input>,
+}
+
+/// How far the decoders have read.
+#[derive(Default)]
+struct Input {
+    received: AtomicU64,
+    has_ended: AtomicBool,
 }
 
 /// Why a body gave no more bytes.
@@ -86,19 +93,20 @@ impl Body {
         if codings.is_empty() || response.length() == Some(0) {
             return Self { source: Source::Plain(response), unbilled: 0 };
         }
-        let received = Arc::new(AtomicU64::new(0));
-        let state = (response, received.clone());
-        let chunks = futures::stream::try_unfold(state, |(mut response, received)| async {
+        let input = Arc::new(Input::default());
+        let state = (response, input.clone());
+        let chunks = futures::stream::try_unfold(state, |(mut response, input)| async {
             let chunk = match response.chunk().await {
                 // A compressed stream marks its own end, so the decoder will detect a cut.
                 Err(cut) if cut.maybe_whole => None,
                 chunk => chunk.map_err(io::Error::other)?,
             };
-            received.fetch_add(chunk.as_ref().map_or(0, Bytes::len) as u64, Relaxed);
-            io::Result::Ok(chunk.map(|chunk| (chunk, (response, received))))
+            input.has_ended.store(chunk.is_none(), Relaxed);
+            input.received.fetch_add(chunk.as_ref().map_or(0, Bytes::len) as u64, Relaxed);
+            io::Result::Ok(chunk.map(|chunk| (chunk, (response, input))))
         });
         let raw: Reader = Box::pin(StreamReader::new(chunks.fuse()));
-        let encoded = Encoded { raw: Some((raw, codings)), decoded: None, received };
+        let encoded = Encoded { raw: Some((raw, codings)), decoded: None, input };
         Self { source: Source::Encoded(Box::new(encoded)), unbilled: 0 }
     }
 
@@ -110,11 +118,17 @@ impl Body {
                 Ok(chunk)
             }
             Source::Encoded(encoded) => {
-                let chunk = Box::pin(encoded.chunk()).await.map_err(broken);
-                self.unbilled += encoded.received.swap(0, Relaxed);
-                chunk
+                let chunk = Box::pin(encoded.chunk()).await;
+                self.unbilled += encoded.input.received.swap(0, Relaxed);
+                chunk.map_err(|error| broken(error, encoded.input.has_ended.load(Relaxed)))
             }
         }
+    }
+
+    /// See [`Response::is_overlong`]. A compressed stream marks its own end.
+    pub fn is_overlong(&mut self) -> bool {
+        let Source::Plain(response) = &mut self.source else { return false };
+        response.is_overlong()
     }
 
     /// The bytes that crossed the network since the last call.
@@ -171,14 +185,15 @@ fn gzip_members(input: Reader) -> impl Stream<Item = io::Result<Bytes>> + Send {
     })
 }
 
-fn broken(error: io::Error) -> Broken {
+/// A decoder that fails once its input has ended was short of bytes, whatever its error says.
+fn broken(error: io::Error, input_has_ended: bool) -> Broken {
     let error = match error.downcast::<Cut>() {
         Ok(cut) => return Broken::Cut(cut),
         Err(error) => error,
     };
     let undecodable = LinkError::new(Reason::Body, format!("cannot decode the body: {error}"));
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof => Broken::Cut(undecodable.into()),
-        _ => Broken::Corrupt(undecodable),
+    match input_has_ended || error.kind() == io::ErrorKind::UnexpectedEof {
+        true => Broken::Cut(undecodable.into()),
+        false => Broken::Corrupt(undecodable),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use hickory_resolver::net::{DnsError, NetError};
@@ -27,12 +28,16 @@ const KEEP: Duration = Duration::from_secs(30);
 /// How often a look-up is repeated for an overloaded name server, before it costs the element a try.
 const OVERLOAD_REPEATS: u32 = 8;
 
-pub(super) struct Names {
+pub struct Names {
     servers: Vec<SocketAddr>,
     patience: Duration,
     resolver: OnceCell<Resolver>,
     backoff: Duration,
     in_flight: LookupLimit,
+    /// The server failed its latest test, and has answered nothing since.
+    is_down: AtomicBool,
+    /// When that test ended and whether it failed, which the look-ups that fail together share.
+    tested: tokio::sync::Mutex<Option<(Instant, bool)>>,
 }
 
 /// The latest answer for one host, which all its fetches share.
@@ -79,11 +84,30 @@ impl Names {
             resolver: OnceCell::new(),
             backoff: settings.backoff,
             in_flight: LookupLimit::new(lookups, 2 * settings.connect_timeout),
+            is_down: AtomicBool::new(false),
+            tested: Default::default(),
         }
     }
 
+    pub fn is_down(&self) -> bool {
+        self.is_down.load(SeqCst)
+    }
+
+    /// Tells a name server that is down from a name that is broken, by asking about others.
+    pub(super) async fn proves_down(&self) -> bool {
+        let Some(resolver) = self.resolver.get() else { return false };
+        let mut tested = self.tested.lock().await;
+        if tested.is_none_or(|(at, _)| at.elapsed() >= 4 * self.backoff) {
+            let is_up = tokio::time::timeout(self.patience, resolver.is_up()).await;
+            *tested = Some((Instant::now(), is_up != Ok(true)));
+        }
+        let is_down = tested.is_some_and(|(_, is_down)| is_down);
+        self.is_down.store(is_down, SeqCst);
+        is_down
+    }
+
     /// Looks the host up again if `addresses` has expired. The user's proxy may have any address.
-    pub async fn resolve(
+    pub(super) async fn resolve(
         &self,
         host: Host<&str>,
         addresses: &Addresses,
@@ -127,6 +151,7 @@ impl Names {
             let found = self.ask(name, query.clone(), watch).await?;
             if !found.as_ref().is_err_and(|error| error.reason() == Reason::Resolver) {
                 self.in_flight.answered(Instant::now());
+                self.is_down.store(false, SeqCst);
                 return Ok(found);
             }
             if !self.in_flight.failed(sent, Instant::now(), repeats == 0) {

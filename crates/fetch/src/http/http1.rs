@@ -10,9 +10,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
+use futures::FutureExt;
 use http::header::CONNECTION;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::task::coop::unconstrained;
 use tokio_util::io::poll_read_buf;
 
 use super::framing::{Framing, Malformed, Step, items};
@@ -168,6 +170,20 @@ impl Http1 {
     /// Whether nothing but the end of the connection marks the end of the body.
     pub fn ends_at_close(&self) -> bool {
         matches!(self.body, Framing::UntilClose)
+    }
+
+    /// Whether more has arrived behind a body's end. A stray line end or response does not count.
+    pub fn has_surplus(&mut self) -> bool {
+        let more = &mut [0; 16];
+        let more = &mut ReadBuf::new(more);
+        let read = poll_fn(|context| Pin::new(&mut self.socket).poll_read(context, more));
+        if unconstrained(read).now_or_never().is_some() {
+            self.keeps_alive = false;
+            self.input.extend_from_slice(more.filled());
+        }
+        let line_ends = self.input.iter().take(4).take_while(|byte| b"\r\n".contains(byte)).count();
+        let rest = &self.input[line_ends..];
+        !rest.is_empty() && !rest.starts_with(b"HTTP/1.")
     }
 
     /// Whether it may be of use for another request, now or once a short body has arrived.

@@ -98,6 +98,7 @@ async fn read(
         match requester.watch.limit(patience, body.chunk()).await? {
             Ok(Some(chunk)) => file.extend_from_slice(&chunk),
             Ok(None) => break,
+            Err(Broken::Cut(cut)) if cut.maybe_whole => break,
             Err(Broken::Cut(cut)) => return Err(cut.error.into()),
             Err(Broken::Corrupt(error)) => return Err(error.into()),
         }

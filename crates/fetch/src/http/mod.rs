@@ -17,6 +17,7 @@ mod http1;
 mod issuer_cache;
 mod issuers;
 mod lookup_limit;
+mod media;
 mod pool;
 mod proxy;
 mod proxy_health;

@@ -1,5 +1,7 @@
 //! Downloads a body, and resumes it if the connection is cut. Bytes of two versions of an object
 //! are never joined.
+//!
+//! Where only the close of the connection ends a body, a second download confirms that end.
 
 use std::sync::Arc;
 
@@ -13,13 +15,14 @@ use url::Url;
 use super::decode::{Body, Broken, codings};
 use super::issuers::get_with_issuers;
 use super::request::{Answer, Requester, jittered, status_error};
-use super::robots;
 use super::transport::{Cut, Resource, Response};
+use super::{media, robots};
 use crate::destination::Destination;
 use crate::error::{Fault, LinkError, Reason, cut_short};
 use crate::hosts::Slot;
 use crate::range::ByteRange;
 use crate::task::Task;
+use crate::watch::Watch;
 use blobflow_runtime::lock;
 
 const MAX_RECOVERIES: u32 = 5;
@@ -39,19 +42,31 @@ pub(crate) async fn download(
         return Ok(());
     }
     let requester = &mut Requester::new(task, slot);
-    let mut download = Download { requester, wanted, destination, version: None, ranges: true };
-    let (mut recoveries, mut unannounced_end) = (0, None);
+    let mut download = Download {
+        requester,
+        wanted,
+        destination,
+        version: None,
+        ranges: true,
+        unconfirmed_end: None,
+        differs_each_time: false,
+        is_wrapped: false,
+    };
+    let mut recoveries = 0;
     loop {
         let cut = match download.attempt(url).await {
             Ok(()) => return Ok(()),
             Err(Stop::Failed(fault)) => return Err(fault),
             Err(Stop::Cut(cut)) => cut,
         };
-        // The body has no declared length and TLS closed abruptly. If a second download ends at the
-        // same byte, that is the real end.
-        let end = cut.maybe_whole.then_some(download.destination.len());
-        if end.is_some() && end == std::mem::replace(&mut unannounced_end, end) {
-            return Ok(());
+        if cut.maybe_whole {
+            let end = download.destination.len();
+            match download.unconfirmed_end.replace(end) {
+                Some(earlier) if earlier == end || download.differs_each_time => return Ok(()),
+                Some(_) => {}
+                // The second download takes as long as the first.
+                None => download.requester.watch = Watch::start(task.shared.settings.timeout),
+            }
         }
         let delay = jittered(task.shared.settings.backoff * recoveries / 2);
         if recoveries == MAX_RECOVERIES || delay >= download.requester.watch.remaining() {
@@ -71,6 +86,12 @@ struct Download<'a, 'r, 'd, 't> {
     version: Option<Version>,
     /// Whether to send `Range` requests. False once the server has answered one wrongly.
     ranges: bool,
+    /// Where the latest body with no length ended. If the next ends there too, it is whole.
+    unconfirmed_end: Option<u64>,
+    /// Two downloads differed, so none can confirm another.
+    differs_each_time: bool,
+    /// The `Content-Encoding` looked like the file's own compression, and proved to be another layer.
+    is_wrapped: bool,
 }
 
 /// Identifies one version of an object. An ETag is only unique within one URL.
@@ -110,28 +131,50 @@ impl Download<'_, '_, '_, '_> {
         let Answer { response, lease: _lease } =
             get_with_issuers(self.requester, url, &headers).await?;
 
-        let codings = codings(response.headers(), settings.keep_encoding);
+        let is_packed = !self.is_wrapped && media::is_own_packing(url, response.headers());
+        let codings = codings(response.headers(), settings.keep_encoding || is_packed);
         let plain = codings.as_ref().is_ok_and(Vec::is_empty);
-        let span = match response.status().as_u16() {
+        let confirms = self.unconfirmed_end == Some(have) && !self.differs_each_time;
+        let (length, part) = (response.length(), content_range(&response));
+        // Some servers send a part of the object with the status 200.
+        let part_total = part.as_ref().and_then(|part| part.total).filter(|it| Some(*it) > length);
+        let starts_late = part.as_ref().is_some_and(|part| part.start > 0)
+            && (part_total.is_some() || part.as_ref().is_some_and(|part| part.total.is_none()));
+        let status = match response.status().as_u16() {
+            200 | 203 if starts_late => 206,
+            status => status,
+        };
+        let span = match status {
             200 | 203 | 204 => {
-                let total = response.length().filter(|_| plain);
-                Span { start: 0, length: total, total }
+                let (length, total) =
+                    if plain { (length, part_total.or(length)) } else { (None, None) };
+                Span { start: 0, length, total }
             }
             206 if !headers.is_empty() => {
-                let span = content_range(&response).filter(|span| plain && span.start == from);
+                let agrees = |span: &Span| {
+                    let end = span.length.and_then(|length| span.start.checked_add(length));
+                    end.is_some_and(|end| span.total.is_none_or(|total| end <= total))
+                        && length.is_none_or(|length| Some(length) == span.length)
+                };
+                let span = part.filter(|span| plain && span.start == from && agrees(span));
                 let fits = |span: &Span| match resumes {
                     true => self.is_same_version(&response, span),
                     false => span.total.or(self.wanted.length).is_some(),
                 };
                 span.filter(fits).ok_or_else(|| self.distrust_ranges())?
             }
+            206 => {
+                return Err(Fault::link(Reason::Protocol, "a part that was not asked for").into());
+            }
             412 | 416 if !headers.is_empty() => return Err(self.distrust_ranges()),
+            // The link was good for one download, and the server is still up.
+            400..=499 if confirms && have > 0 => return Ok(()),
             404 if have > 0 => return Err(changed().into()),
             _ => return Err(status_error(response.status()).into()),
         };
         robots::check_tags(response.headers(), settings)?;
 
-        let continues = resumes && response.status() == 206;
+        let continues = resumes && status == 206;
         let version = Version::of(&response, span.total).filter(|_| plain);
         if have == 0 {
             let content_type = response.headers().get(CONTENT_TYPE);
@@ -140,10 +183,15 @@ impl Download<'_, '_, '_, '_> {
         }
         let mut reader = Reader { body: Body::new(response, codings?), span, at: 0, held: None };
         if !continues {
-            self.declare(reader.span.total)?;
+            if !confirms {
+                self.declare(reader.span.total)?;
+            }
+            if have == 0 && self.wanted == ByteRange::default() {
+                self.inspect(url, &mut reader, is_packed && !settings.keep_encoding).await?;
+            }
             self.skip_to_offset(&mut reader).await?;
-            if have > 0 {
-                Box::pin(self.verify_prefix(&mut reader)).await?;
+            if have > 0 && !Box::pin(self.replay(&mut reader, confirms)).await? {
+                return Box::pin(self.choose_version(&mut reader, confirms)).await;
             }
             self.version = version;
         }
@@ -191,30 +239,77 @@ impl Download<'_, '_, '_, '_> {
         }
     }
 
-    async fn skip_to_offset(&mut self, reader: &mut Reader) -> Result<(), Stop> {
-        let mut left = self.wanted.offset - reader.span.start;
-        while left > 0 {
-            left -= reader.next(self.requester, left).await?.ok_or_else(past_the_end)?.len() as u64;
+    /// Judges the body by its first bytes, before any is passed on.
+    async fn inspect(
+        &mut self,
+        url: &Url,
+        reader: &mut Reader,
+        is_packed: bool,
+    ) -> Result<(), Stop> {
+        let mut head = Bytes::new();
+        while head.len() < media::HEAD && (is_packed || media::may_be_text(&head)) {
+            match reader.receive(self.requester).await {
+                Ok(Some(chunk)) if head.is_empty() => head = chunk,
+                Ok(Some(chunk)) => head = [head, chunk].concat().into(),
+                Ok(None) => break,
+                Err(Stop::Cut(cut))
+                    if cut.maybe_whole && (!head.is_empty() || self.unconfirmed_end.is_some()) =>
+                {
+                    break;
+                }
+                Err(stop) => return Err(stop),
+            }
         }
+        let content_type = self.destination.content_type.as_deref();
+        if is_packed && media::is_wrapper(url, content_type, &head) {
+            self.is_wrapped = true;
+            self.destination.clear().await?;
+            return Err(Stop::Cut(LinkError::new(Reason::Body, "it is compressed twice").into()));
+        }
+        if let Err(objection) = media::check(url, content_type, &head) {
+            self.destination.object(objection)?;
+        }
+        reader.held = Some(head).filter(|head| !head.is_empty());
         Ok(())
     }
 
-    /// After a restart from the first byte, reads up to the cut and checks that these bytes match
-    /// the ones already stored.
-    async fn verify_prefix(&mut self, reader: &mut Reader) -> Result<(), Stop> {
-        let (mut replayed, mut left) = (Sha256::new(), self.destination.len());
-        while left > 0 {
-            let next = reader.next(self.requester, left).await.map_err(|stop| match stop {
-                Stop::Cut(cut) => Stop::Cut(cut.error.into()),
-                failed => failed,
-            })?;
-            let short = || LinkError::new(Reason::Body, "the replay ended before the cut");
-            let chunk = next.ok_or_else(|| Stop::Cut(short().into()))?;
-            left -= chunk.len() as u64;
-            replayed.update(&chunk);
+    async fn skip_to_offset(&mut self, reader: &mut Reader) -> Result<(), Stop> {
+        let offset = self.wanted.offset - reader.span.start;
+        match reader.pass(self.requester, offset, |_| {}).await? < offset {
+            true => Err(Stop::Cut(past_the_end().into())),
+            false => Ok(()),
         }
-        let same = replayed.finalize()[..] == self.destination.sha256().await?;
-        if same { Ok(()) } else { Err(changed().into()) }
+    }
+
+    /// After a restart from the first byte, reads up to the cut, and tells whether these bytes
+    /// match the ones already stored.
+    async fn replay(&mut self, reader: &mut Reader, confirms: bool) -> Result<bool, Stop> {
+        let (mut replayed, have) = (Sha256::new(), self.destination.len());
+        let read = reader.pass(self.requester, have, |chunk| replayed.update(chunk)).await?;
+        let is_same = match self.destination.sha256(read).await? {
+            Some(stored) => replayed.finalize()[..] == stored,
+            // With nothing to compare, only a page is likely to have changed its length.
+            None => media::media_type(self.destination.content_type.as_deref()) != "text/html",
+        };
+        if read < have && (is_same || !confirms) {
+            let short = LinkError::new(Reason::Body, "the replay ended before the cut");
+            return Err(Stop::Cut(short.into()));
+        }
+        Ok(is_same)
+    }
+
+    /// The replay differs. A body with no length stands, unless the replay is so much longer that
+    /// it was probably cut. A third download then takes its place.
+    async fn choose_version(&mut self, reader: &mut Reader, confirms: bool) -> Result<(), Stop> {
+        let margin = self.destination.len() / 16 + 64;
+        if confirms && reader.pass(self.requester, margin, |_| {}).await? < margin {
+            return Ok(());
+        }
+        if !confirms || !self.destination.clear().await? {
+            return Err(changed().into());
+        }
+        (self.differs_each_time, self.version) = (true, None);
+        Err(Stop::Cut(changed().into()))
     }
 
     async fn copy_rest(&mut self, reader: &mut Reader) -> Result<(), Stop> {
@@ -228,6 +323,12 @@ impl Download<'_, '_, '_, '_> {
                 Ok(Some(chunk)) => self.destination.push(chunk).await?,
                 Ok(None) => {
                     return self.destination.check_length().map_err(|e| Stop::Cut(e.into()));
+                }
+                Err(Stop::Cut(cut))
+                    if cut.maybe_whole
+                        && self.destination.declared() == Some(self.destination.len()) =>
+                {
+                    return Ok(());
                 }
                 Err(Stop::Cut(cut)) if cut.error.reason() == Reason::Body => {
                     let short = self.destination.check_length().err();
@@ -277,6 +378,26 @@ impl Reader {
         Ok(Some(chunk))
     }
 
+    /// Shows up to `most` bytes to `see`, and counts them. They are fewer if the body seems to end.
+    async fn pass(
+        &mut self,
+        requester: &mut Requester<'_>,
+        most: u64,
+        mut see: impl FnMut(&[u8]),
+    ) -> Result<u64, Stop> {
+        let mut passed = 0;
+        while passed < most {
+            let chunk = match self.next(requester, most - passed).await {
+                Err(Stop::Cut(cut)) if cut.maybe_whole => None,
+                chunk => chunk?,
+            };
+            let Some(chunk) = chunk else { break };
+            passed += chunk.len() as u64;
+            see(&chunk);
+        }
+        Ok(passed)
+    }
+
     async fn receive(&mut self, requester: &mut Requester<'_>) -> Result<Option<Bytes>, Stop> {
         let (shared, watch) = (&requester.task.shared, &mut requester.watch);
         let chunk = match watch.limit(shared.settings.idle_timeout, self.body.chunk()).await {
@@ -286,8 +407,10 @@ impl Reader {
             Err(late) => return Err(Stop::Cut(late.into())),
         };
         self.at += chunk.as_ref().map_or(0, Bytes::len) as u64;
-        if self.span.length.is_some_and(|length| self.at > length) {
-            return Err(Fault::link(Reason::Body, "the body is longer than its range").into());
+        if self.span.length.is_some_and(|length| self.at > length)
+            || (chunk.is_none() && self.body.is_overlong())
+        {
+            return Err(Fault::link(Reason::Body, "the body is longer than it declares").into());
         }
         if let Some(bandwidth) = &shared.web.bandwidth {
             let now = Instant::now();
@@ -300,8 +423,7 @@ impl Reader {
     }
 }
 
-/// Parses `Content-Range: bytes FIRST-LAST/TOTAL`. Returns `None` if the numbers contradict each
-/// other or `Content-Length`.
+/// Parses `Content-Range: bytes FIRST-LAST/TOTAL`.
 fn content_range(response: &Response) -> Option<Span> {
     let value = response.headers().get(CONTENT_RANGE)?.to_str().ok()?;
     let (range, total) = value.strip_prefix("bytes ")?.split_once('/')?;
@@ -309,9 +431,7 @@ fn content_range(response: &Response) -> Option<Span> {
     let (start, last): (u64, u64) = (first.trim().parse().ok()?, last.parse().ok()?);
     let total = if total == "*" { None } else { Some(total.parse().ok()?) };
     let length = last.checked_sub(start)?.checked_add(1)?;
-    let agrees = total.is_none_or(|total| last < total)
-        && response.length().is_none_or(|declared| declared == length);
-    agrees.then_some(Span { start, length: Some(length), total })
+    Some(Span { start, length: Some(length), total })
 }
 
 fn changed() -> LinkError {

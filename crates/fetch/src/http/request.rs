@@ -195,12 +195,22 @@ impl<'a> Requester<'a> {
     async fn wait_for_next_try(
         &mut self,
         host: &Host,
-        failed: Failed,
+        mut failed: Failed,
         sent: Instant,
         trust: &Trust,
     ) -> Result<(), LinkError> {
         let (now, settings) = (Instant::now(), &self.task.shared.settings);
         let delay = failed.delay.filter(|&delay| delay < self.watch.remaining());
+        let (names, outage) = (&self.task.shared.web.names, &self.task.shared.outage);
+        // The host is not to blame, and the outage guard takes over the waiting.
+        if failed.error.reason() == Reason::Resolver
+            && outage.is_on()
+            && (delay.is_none() || names.is_down())
+            && names.proves_down().await
+        {
+            failed.error.is_resolver_down = true;
+            return Err(failed.error);
+        }
         let previous_failure = self.tries.failed_at.replace(now);
         let suspect_since = match delay {
             None => previous_failure.or(Some(now)),

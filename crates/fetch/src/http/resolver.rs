@@ -4,7 +4,11 @@
 //! name, and reports "no such name" for a later candidate even if an earlier query failed.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::Mutex;
 
+use blobflow_runtime::lock;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig, ResolverOpts};
 use hickory_resolver::lookup_ip::LookupIp;
 use hickory_resolver::net::NetError;
@@ -20,6 +24,8 @@ pub(super) struct Resolver {
     dns: TokioResolver,
     hosts: Hosts,
     search: Vec<Name>,
+    /// The latest name for which the server gave an address.
+    known: Mutex<Option<Name>>,
 }
 
 impl Resolver {
@@ -45,7 +51,12 @@ impl Resolver {
         options.max_active_requests = 1024;
         options.cache_size = 16_384;
         let builder = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
-        Ok(Self { dns: builder.with_options(options).build()?, hosts, search })
+        Ok(Self {
+            dns: builder.with_options(options).build()?,
+            hosts,
+            search,
+            known: Mutex::default(),
+        })
     }
 
     pub async fn look_up(&self, name: Name) -> Result<LookupIp, NetError> {
@@ -55,7 +66,11 @@ impl Resolver {
         }
         let (mut found, mut trouble) = (Err(NetError::Message("no name to look up")), None);
         for candidate in self.candidates(name) {
-            match self.ipv4_or_else_ipv6(candidate).await {
+            match self.ipv4_or_else_ipv6(candidate.clone()).await {
+                Ok(found) if !candidate.is_localhost() => {
+                    *lock(&self.known) = Some(candidate);
+                    return Ok(found);
+                }
                 Err(none) if none.is_no_records_found() => found = Err(none),
                 // The C library also goes on after SERVFAIL, and stops when the server is silent.
                 Err(error @ NetError::Dns(_)) => trouble = trouble.or(Some(error)),
@@ -63,6 +78,17 @@ impl Resolver {
             }
         }
         trouble.map_or(found, Err)
+    }
+
+    /// Whether the server answers at all: about the root, or about a name that it has known.
+    pub async fn is_up(&self) -> bool {
+        let known = lock(&self.known).clone().map(|name| (name, RecordType::A));
+        let ask = |(name, kind): (Name, RecordType)| async move {
+            self.dns.clear_lookup_cache(name.clone(), kind);
+            self.dns.lookup(name, kind).await.map_or_else(|it| it.is_no_records_found(), |_| true)
+        };
+        let questions = known.into_iter().chain([(Name::root(), RecordType::NS)]);
+        FuturesUnordered::from_iter(questions.map(ask)).any(std::future::ready).await
     }
 
     fn candidates(&self, mut name: Name) -> Vec<Name> {

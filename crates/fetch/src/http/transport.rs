@@ -100,11 +100,11 @@ impl Client {
         let path: Uri = url[Position::BeforePath..Position::AfterQuery].parse().map_err(invalid)?;
         let connector = &self.0.connector;
         let forwarder = route.proxy.as_ref().filter(|proxy| proxy.forwards(url));
-        let mut has_fallen_back = false;
+        let (mut has_fallen_back, mut reuses) = (false, true);
         loop {
-            let (link, dialled) = match self.kept_link() {
+            let (link, dialled) = match reuses.then(|| self.kept_link()).flatten() {
                 Some(link) => (link, None),
-                None => Box::pin(self.next_link(route)).await?,
+                None => Box::pin(self.next_link(route, reuses)).await?,
             };
             let may_be_stale = dialled.is_none() || matches!(link, Link::Http2(_));
             let request = self.request(url, &path, &headers, route, &link)?;
@@ -117,11 +117,22 @@ impl Client {
                         connector.note_response(address, route);
                     }
                     let resource = Arc::new((self.0.origin.clone(), path));
-                    return Ok(Response { head, source, home: Arc::downgrade(&self.0), resource });
+                    let (home, is_plain) = (Arc::downgrade(&self.0), url.scheme() == "http");
+                    let end = match &source {
+                        Source::Http1(it) if it.ends_at_close() && is_plain => End::Unsure,
+                        Source::Http1(it) if it.left().is_some() => End::Declared,
+                        _ => End::Marked,
+                    };
+                    return Ok(Response { head, source, end, home, resource });
                 }
                 Err(error) => error,
             };
             if connector.falls_back(&error) && !std::mem::replace(&mut has_fallen_back, true) {
+                continue;
+            }
+            // An earlier response may have left stray bytes on the connection.
+            if dialled.is_none() && error.is::<Malformed>() {
+                reuses = false;
                 continue;
             }
             let link = |reason| LinkError::new(reason, root_cause(&error));
@@ -159,15 +170,19 @@ impl Client {
     }
 
     /// Waits for an idle connection or a permit to open one. A new one comes with its address.
-    async fn next_link(&self, route: &Route) -> Result<(Link, Option<IpAddr>), Setback> {
+    async fn next_link(
+        &self,
+        route: &Route,
+        reuses: bool,
+    ) -> Result<(Link, Option<IpAddr>), Setback> {
         let turns = &self.0.turns;
         loop {
             let turn = tokio::select! {
                 biased;
                 turn = turns.acquire() => turn.ok(),
-                () = self.0.came_free.notified() => None,
+                () = self.0.came_free.notified(), if reuses => None,
             };
-            if let Some(link) = self.kept_link() {
+            if reuses && let Some(link) = self.kept_link() {
                 return Ok((link, None));
             }
             if turn.is_some() {
@@ -257,9 +272,21 @@ fn invalid(error: impl Error) -> Setback {
 pub(super) struct Response {
     head: Head,
     source: Source,
+    end: End,
     /// Where an HTTP/1 connection goes afterwards.
     home: Weak<Connections>,
     resource: Arc<Resource>,
+}
+
+/// What says that a body is over.
+#[derive(PartialEq)]
+enum End {
+    /// A last chunk or frame, or the notice with which TLS closes.
+    Marked,
+    /// `Content-Length`, which may be too small.
+    Declared,
+    /// The close of a plain connection, which is also what a cut looks like.
+    Unsure,
 }
 
 /// Where a body comes from.
@@ -278,8 +305,15 @@ pub(super) type Resource = (Uri, Uri);
 #[error("{error}")]
 pub(super) struct Cut {
     pub error: LinkError,
-    /// The body had no length or framing, and TLS closed without notice. It may be whole.
+    /// The body had no length or framing, and its connection closed without notice. It may be whole.
     pub maybe_whole: bool,
+}
+
+impl Cut {
+    fn unconfirmed() -> Self {
+        let detail = "the body has no length, and no two downloads ended at the same byte";
+        Self { error: LinkError::new(Reason::Body, detail), maybe_whole: true }
+    }
 }
 
 impl From<LinkError> for Cut {
@@ -311,9 +345,16 @@ impl Response {
         }
     }
 
+    /// Whether a body that has ended goes on past its `Content-Length`.
+    pub fn is_overlong(&mut self) -> bool {
+        let Source::Http1(connection) = &mut self.source else { return false };
+        self.end == End::Declared && connection.has_surplus()
+    }
+
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Cut> {
         let (error, ends_at_close): (BoxError, _) = match &mut self.source {
             Source::Http1(connection) => match poll_fn(|it| connection.poll_chunk(it)).await {
+                Ok(None) if self.end == End::Unsure => return Err(Cut::unconfirmed()),
                 Ok(chunk) => return Ok(chunk),
                 Err(error) => (error, connection.ends_at_close()),
             },
@@ -328,8 +369,10 @@ impl Response {
             Source::Gone => return Ok(None),
         };
         let closed = find::<io::Error>(&error).any(|io| io.kind() == io::ErrorKind::UnexpectedEof);
-        let error = LinkError::new(Reason::Body, root_cause(&error));
-        Err(Cut { error, maybe_whole: ends_at_close && closed })
+        Err(match ends_at_close && closed {
+            true => Cut::unconfirmed(),
+            false => LinkError::new(Reason::Body, root_cause(&error)).into(),
+        })
     }
 }
 

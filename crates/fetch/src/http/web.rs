@@ -18,7 +18,7 @@ use crate::watch::Watch;
 
 pub struct Web {
     pub(super) routes: route::Routes,
-    pub(super) names: dns::Names,
+    pub names: dns::Names,
     pub(super) tls: tls::Tls,
     pub(super) pool: pool::Pool,
     pub witnesses: witness::Witnesses,

@@ -4,6 +4,7 @@ mod cancellation;
 mod certificates;
 mod connections;
 mod descriptor_limit;
+mod media;
 pub(super) mod names;
 mod patience;
 mod policy;
@@ -17,6 +18,7 @@ mod sources;
 mod staging;
 mod tls;
 mod trust;
+mod wholeness;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};

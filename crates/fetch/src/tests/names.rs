@@ -1,6 +1,7 @@
 //! The resolver, against a name server on loopback.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::atomic::AtomicBool;
 
 use tokio::net::UdpSocket;
 
@@ -11,17 +12,23 @@ pub(crate) struct NameServer {
     pub address: SocketAddr,
     /// The first label of each query for an IPv4 address.
     asked: Arc<Mutex<Vec<String>>>,
+    /// Makes it fail every query.
+    pub is_down: Arc<AtomicBool>,
 }
 
 impl NameServer {
     pub async fn start() -> Self {
         let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
-        let server = Self { address: socket.local_addr().unwrap(), asked: Arc::default() };
-        let asked = server.asked.clone();
+        let (asked, is_down) = Default::default();
+        let server = Self { address: socket.local_addr().unwrap(), asked, is_down };
+        let (asked, is_down) = (server.asked.clone(), server.is_down.clone());
         tokio::spawn(async move {
             let mut query = [0; 1500];
-            while let Ok((_, peer)) = socket.recv_from(&mut query).await {
-                if let Some(answer) = answer(&query, &mut asked.lock().unwrap()) {
+            while let Ok((length, peer)) = socket.recv_from(&mut query).await {
+                if is_down.load(SeqCst) {
+                    (query[2], query[3]) = (0x81, 0x82);
+                    socket.try_send_to(&query[..length], peer).unwrap();
+                } else if let Some(answer) = answer(&query, &mut asked.lock().unwrap()) {
                     socket.try_send_to(&answer, peer).unwrap();
                 }
             }

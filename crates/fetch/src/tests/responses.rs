@@ -11,7 +11,7 @@ use tokio::io::AsyncReadExt;
 
 use super::*;
 
-async fn encodings(plain: &[u8]) -> Vec<(String, Vec<u8>)> {
+pub(super) async fn encodings(plain: &[u8]) -> Vec<(String, Vec<u8>)> {
     async fn all(mut encoder: impl AsyncReadExt + Unpin) -> Vec<u8> {
         let mut bytes = Vec::new();
         encoder.read_to_end(&mut bytes).await.unwrap();
@@ -52,13 +52,16 @@ async fn an_encoded_body_is_decoded_and_recovers_by_replay_alone() {
 }
 
 #[tokio::test]
-async fn an_encoded_body_that_is_cut_inside_sound_framing_is_not_stored() {
-    let rig = Rig::new(quick());
-    for (field, bytes) in encodings(&Origin::body("a", 30_000)).await {
+async fn an_encoded_body_that_is_cut_inside_sound_framing_is_tried_again() {
+    let (rig, plain) = (Rig::new(quick()), Origin::body("a", 30_000));
+    for (field, bytes) in encodings(&plain).await {
         for end in [bytes.len() / 2, bytes.len() - 1] {
             let (field, bytes) = (field.clone(), bytes.clone());
-            let (_origin, url) = scripted(move |x| x.reply(200, &bytes[..end], &[&field]));
+            let (_origin, url) = scripted(move |x| {
+                x.reply(200, if x.attempt <= 7 { &bytes[..end] } else { &bytes }, &[&field])
+            });
             assert_null(rig.get(&url).await, Reason::Body);
+            assert_body(rig.get(&url).await, &plain);
         }
     }
 }
@@ -131,7 +134,7 @@ async fn sloppy_framing_is_accepted_where_it_leaves_no_doubt() {
         "HTTP/1.1  200  OK\r\nContent-Length: 2\r\n\r\nok",
         "\r\nHTTP/1.1 200 OK\nContent-Length: 2, 2\n\nok",
         "HTTP/1.1 200 OK\r\nContent-Length: \r\n\r\nok",
-        "HTTP/1.1 200 OK\r\nContent-Length:\r\nContent-Length: 2\r\n\r\nok!",
+        "HTTP/1.1 200 OK\r\nContent-Length:\r\nContent-Length: 2\r\n\r\nok\r\n",
         &format!("HTTP/1.1 {chunked}1\no\n1\nk\n0\n\n"),
         &format!("HTTP/1.1 {chunked}2\r\nok\n0\r\n\r\n"),
         &format!("HTTP/1.0 {chunked}2\r\nok\r\n0\r\n\r\n"),
