@@ -21,6 +21,7 @@ mod media;
 mod pool;
 mod proxy;
 mod proxy_health;
+mod reader;
 mod recovery;
 mod request;
 mod resolver;

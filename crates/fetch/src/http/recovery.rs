@@ -6,14 +6,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_RANGE, RANGE};
+use http::header::{CONTENT_TYPE, ETAG, IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue};
 use sha2::{Digest, Sha256};
-use tokio::time::{Instant, sleep_until};
 use url::Url;
 
-use super::decode::{Body, Broken, codings};
+use super::decode::{Body, codings};
 use super::issuers::get_with_issuers;
+use super::reader::{Reader, Span, Stop, content_range};
 use super::request::{Answer, Requester, jittered, status_error};
 use super::transport::{Cut, Resource, Response};
 use super::{media, robots};
@@ -23,7 +23,6 @@ use crate::hosts::Slot;
 use crate::range::ByteRange;
 use crate::task::Task;
 use crate::watch::Watch;
-use blobflow_runtime::lock;
 
 const MAX_RECOVERIES: u32 = 5;
 
@@ -102,25 +101,6 @@ struct Version {
     total: Option<u64>,
 }
 
-enum Stop {
-    /// Another request may get the rest.
-    Cut(Cut),
-    Failed(Fault),
-}
-
-impl<T: Into<Fault>> From<T> for Stop {
-    fn from(fault: T) -> Self {
-        Self::Failed(fault.into())
-    }
-}
-
-/// Where a response's body lies in the object.
-struct Span {
-    start: u64,
-    length: Option<u64>,
-    total: Option<u64>,
-}
-
 impl Download<'_, '_, '_, '_> {
     async fn attempt(&mut self, url: &Url) -> Result<(), Stop> {
         let settings = &self.requester.task.shared.settings;
@@ -181,7 +161,7 @@ impl Download<'_, '_, '_, '_> {
             let content_type = content_type.map(|value| String::from_utf8_lossy(value.as_bytes()));
             self.destination.content_type = content_type.map(Into::into);
         }
-        let mut reader = Reader { body: Body::new(response, codings?), span, at: 0, held: None };
+        let mut reader = Reader::new(Body::new(response, codings?), span);
         if !continues {
             if !confirms {
                 self.declare(reader.span.total)?;
@@ -348,90 +328,6 @@ impl Version {
         let etag = HeaderValue::from_bytes(etag.as_bytes()).ok()?;
         Some(Self { etag, resource: response.resource().clone(), total })
     }
-}
-
-/// One response's body, under the timeouts and the bandwidth cap.
-struct Reader {
-    body: Body,
-    span: Span,
-    at: u64,
-    held: Option<Bytes>,
-}
-
-impl Reader {
-    /// The next chunk, of at most `most` bytes.
-    async fn next(
-        &mut self,
-        requester: &mut Requester<'_>,
-        most: u64,
-    ) -> Result<Option<Bytes>, Stop> {
-        let mut chunk = match self.held.take() {
-            Some(chunk) => chunk,
-            None => match self.receive(requester).await? {
-                Some(chunk) => chunk,
-                None => return Ok(None),
-            },
-        };
-        if chunk.len() as u64 > most {
-            self.held = Some(chunk.split_off(most as usize));
-        }
-        Ok(Some(chunk))
-    }
-
-    /// Shows up to `most` bytes to `see`, and counts them. They are fewer if the body seems to end.
-    async fn pass(
-        &mut self,
-        requester: &mut Requester<'_>,
-        most: u64,
-        mut see: impl FnMut(&[u8]),
-    ) -> Result<u64, Stop> {
-        let mut passed = 0;
-        while passed < most {
-            let chunk = match self.next(requester, most - passed).await {
-                Err(Stop::Cut(cut)) if cut.maybe_whole => None,
-                chunk => chunk?,
-            };
-            let Some(chunk) = chunk else { break };
-            passed += chunk.len() as u64;
-            see(&chunk);
-        }
-        Ok(passed)
-    }
-
-    async fn receive(&mut self, requester: &mut Requester<'_>) -> Result<Option<Bytes>, Stop> {
-        let (shared, watch) = (&requester.task.shared, &mut requester.watch);
-        let chunk = match watch.limit(shared.settings.idle_timeout, self.body.chunk()).await {
-            Ok(Ok(chunk)) => chunk,
-            Ok(Err(Broken::Corrupt(error))) => return Err(error.into()),
-            Ok(Err(Broken::Cut(cut))) => return Err(Stop::Cut(cut)),
-            Err(late) => return Err(Stop::Cut(late.into())),
-        };
-        self.at += chunk.as_ref().map_or(0, Bytes::len) as u64;
-        if self.span.length.is_some_and(|length| self.at > length)
-            || (chunk.is_none() && self.body.is_overlong())
-        {
-            return Err(Fault::link(Reason::Body, "the body is longer than it declares").into());
-        }
-        if let Some(bandwidth) = &shared.web.bandwidth {
-            let now = Instant::now();
-            let resume_at = lock(bandwidth).book(self.body.take_received(), now);
-            if resume_at > now {
-                watch.excuse(sleep_until(resume_at)).await;
-            }
-        }
-        Ok(chunk)
-    }
-}
-
-/// Parses `Content-Range: bytes FIRST-LAST/TOTAL`.
-fn content_range(response: &Response) -> Option<Span> {
-    let value = response.headers().get(CONTENT_RANGE)?.to_str().ok()?;
-    let (range, total) = value.strip_prefix("bytes ")?.split_once('/')?;
-    let (first, last) = range.split_once('-')?;
-    let (start, last): (u64, u64) = (first.trim().parse().ok()?, last.parse().ok()?);
-    let total = if total == "*" { None } else { Some(total.parse().ok()?) };
-    let length = last.checked_sub(start)?.checked_add(1)?;
-    Some(Span { start, length: Some(length), total })
 }
 
 fn changed() -> LinkError {
