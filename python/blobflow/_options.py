@@ -179,6 +179,7 @@ class EraseOptions(TableOptions, total=False):
     """The flags of `blobflow erase --help`."""
 
     purge: bool | None
+    lift: bool | None
     state_dir: Paths | None
     dry_run: bool | None
 

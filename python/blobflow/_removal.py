@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Hold:
     """Something that keeps old snapshots or files from being removed."""
 
-    kind: Literal["tag", "branch", "consumer", "job", "file"]
+    kind: Literal["tag", "branch", "consumer", "export", "job", "file"]
     name: str
 
 
@@ -35,7 +35,7 @@ class Expiry:
     earliest: int | None
     """The oldest snapshot that remains."""
     held_by: Sequence[Hold]
-    """The consumers for which more snapshots remain."""
+    """The consumers and exports for which more snapshots remain."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +59,16 @@ class Erasure:
     """Those of them that were not erased before."""
     bytes: int
     unmatched: int
-    """The values that match no row."""
+    """How many values match no row."""
+    unmatched_values: Sequence[str]
     unchecked: int
-    """The rows that may have a BLOB, and cannot match because the column is NULL."""
+    """The transformed rows that have no hash to compare. Outside a dry run, any is an error."""
+    copies: int
+    """The rows that do not match and so stay, but have the URL or the bytes of an erased row."""
+    copied_hashes: Sequence[str]
+    """The SHA-256 of each body that those rows share with an erased one."""
+    lifted: int
+    """The values that `lift=True` has lifted."""
     purge: Purge | None
 
 
@@ -85,7 +92,7 @@ def erase(
     """Makes the BLOBs NULL in each row of `table` whose `column` holds one of `values`.
 
     A text or a path names a list of values. With `purge=True`, the bytes are in no file of the
-    table once this returns.
+    table once this returns. Later jobs do not store them again, until a call with `lift=True`.
     """
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl", encoding="utf-8") as file:
         if not isinstance(values, str | os.PathLike):

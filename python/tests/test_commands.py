@@ -47,6 +47,8 @@ def test_erase_and_expire(scratch):
     erased = blobflow.erase(**TABLE, column="id", values=[1, 3, 99])
     assert (erased.erased, erased.unmatched, erased.purge) == (2, 1, None)
     assert blobflow.status(**TABLE).columns[0].nulls == {"erased": 2}
+    lifted = blobflow.erase(**TABLE, column="id", values=[3, 4], lift=True)
+    assert (lifted.lifted, lifted.unmatched_values) == (1, ["4"])
 
     consumer = Path("lake/default.db/t/consumer/consumer-reader")
     consumer.parent.mkdir()

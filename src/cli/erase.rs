@@ -15,9 +15,13 @@ pub(super) const EXAMPLES: &str = "\
 Examples:
   blobflow erase --warehouse lake --table images --column url --values takedown.txt --dry-run
   blobflow erase --warehouse lake --table images --column blob_sha256 --values hashes.txt --purge
+  blobflow erase --warehouse lake --table images --column url --values cleared.txt --lift
 
-Without --purge, older snapshots hold the bytes until they expire. With it, the command exits with 1
-if anything still holds them.";
+The table remembers a takedown, and no later job stores it again. Without --purge, older snapshots
+hold the bytes until they expire. With it, the command exits with 1 if anything still holds them.";
+
+/// The text names this many values, and the JSON all of them.
+const MOST_NAMED: usize = 20;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -40,6 +44,9 @@ struct ErasureFlags {
     /// Also expire the snapshots that hold the bytes, and all before them, and remove dead runs' files
     #[arg(long)]
     purge: bool,
+    /// Lift the takedown of these values, so that `ingest` or `retry --reason erased` can store them
+    #[arg(long, conflicts_with = "purge")]
+    lift: bool,
     /// Where jobs keep their state, as given to `ingest`, for --purge. Repeatable
     #[arg(long, value_name = "DIR|URL")]
     state_dir: Vec<PathBuf>,
@@ -49,9 +56,9 @@ struct ErasureFlags {
 }
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
-    let ErasureFlags { column, values, purge, state_dir, dry_run } = flags.erasure;
+    let ErasureFlags { column, values, purge, lift, state_dir, dry_run } = flags.erasure;
     let erase = Erase::new(flags.common.table.table()?, column).purge(purge).dry_run(dry_run);
-    let erase = values.into_iter().fold(erase, Erase::values_in);
+    let erase = values.into_iter().fold(erase.lift(lift), Erase::values_in);
     let erase = state_dir.into_iter().fold(erase, Erase::state_dir);
     let meter = Meter::new(terminal, "steps");
     let erasure = erase.run(|done, total| meter.show(done, total)).await;
@@ -59,30 +66,50 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let erasure = erasure.map_err(Exit::failed)?;
     let mut json = json!(erasure);
     json["dry_run"] = dry_run.into();
-    flags.common.report(json, describe(&erasure, dry_run), terminal)?;
+    flags.common.report(json, describe(&erasure, lift, dry_run), terminal)?;
     let holds = erasure.purge.iter().flat_map(|purge| &purge.held_by);
-    match holds.map(|hold| format!("{hold} ({})", remedy(hold))).collect::<Vec<_>>() {
-        holds if holds.is_empty() || dry_run => Ok(()),
-        holds => Err(Exit::failed(format!(
-            "the rows are erased, but their bytes may remain because of {}; then erase again",
-            holds.join(", ")
-        ))),
+    let mut causes: Vec<_> = holds.map(|hold| format!("{hold} ({})", remedy(hold))).collect();
+    if erasure.unchecked > 0 {
+        causes.push(format!(
+            "{} whose bytes were transformed and whose hash was not kept (choose rows by their URL \
+             or id)",
+            count(erasure.unchecked, "row")
+        ));
     }
+    if causes.is_empty() || dry_run {
+        return Ok(());
+    }
+    Err(Exit::failed(format!(
+        "the rows are erased, but their bytes may remain because of {}; then erase again",
+        causes.join(", ")
+    )))
 }
 
-fn describe(erasure: &Erasure, dry_run: bool) -> String {
-    let verb = if dry_run { "would erase" } else { "erased" };
-    let mut text = format!("{verb} {} ({})", count(erasure.erased, "row"), ByteSize(erasure.bytes));
+fn describe(erasure: &Erasure, lift: bool, dry_run: bool) -> String {
+    let (rows, size) = (count(erasure.erased, "row"), ByteSize(erasure.bytes));
+    let mut text = match (lift, dry_run) {
+        (false, false) => format!("erased {rows} ({size})"),
+        (false, true) => format!("would erase {rows} ({size})"),
+        (true, false) => format!("lifted {}", count(erasure.lifted, "value")),
+        (true, true) => format!("would lift {}", count(erasure.lifted, "value")),
+    };
     if erasure.rows > erasure.erased {
         text +=
             &format!("\nearlier   {} erased already", count(erasure.rows - erasure.erased, "row"));
     }
     if erasure.unmatched > 0 {
-        text += &format!("\nno match  {}", count(erasure.unmatched, "value"));
+        let values = count(erasure.unmatched, "value");
+        text += &format!("\nno match  {values}{}", listed(&erasure.unmatched_values));
     }
     if erasure.unchecked > 0 {
-        let rows = count(erasure.unchecked, "row");
-        text += &format!("\nunchecked {rows} with NULL in that column; erase by another one too");
+        text += &format!("\nunchecked {}", count(erasure.unchecked, "row"));
+    }
+    if erasure.copies > 0 {
+        text += &format!(
+            "\ncopies    {} with the same URL or bytes; erase by URL or hash to take them too{}",
+            count(erasure.copies, "other row"),
+            listed(&erasure.copied_hashes)
+        );
     }
     if let Some(purge) = &erasure.purge {
         // A dry run cannot count the files that the erasure itself would replace.
@@ -92,6 +119,13 @@ fn describe(erasure: &Erasure, dry_run: bool) -> String {
         purge.held_by.iter().for_each(|hold| text += &format!("\nheld by   {hold}"));
     }
     text
+}
+
+fn listed(values: &[String]) -> String {
+    let shown = |value: &String| value.replace(char::is_control, " ");
+    let more = (values.len() > MOST_NAMED).then(|| "and more, which --json lists".to_owned());
+    let lines = values.iter().take(MOST_NAMED).map(shown).chain(more);
+    lines.map(|line| format!("\n            {line}")).collect()
 }
 
 fn remedy(hold: &Hold) -> &'static str {

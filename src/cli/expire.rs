@@ -15,7 +15,7 @@ Examples:
   blobflow expire --warehouse lake --table images --dry-run
   blobflow expire --warehouse lake --table images --retain 7d --keep 100
 
-It is safe while jobs run. Tags, branches and consumers keep what they need.";
+It is safe while jobs run. Tags, branches, consumers and unfinished exports keep what they need.";
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -24,7 +24,8 @@ Examples:
   blobflow export shards --warehouse lake --table images --format webdataset --caption alt_text \\
       --resize 256
 
-Rows with no BLOB are left out, and listed in __skipped__/. The same command resumes.";
+Rows with no BLOB are left out, and listed in __skipped__/. Erased rows appear nowhere. The same
+command resumes.";
 
 /// Where version 0.1 kept the state of an export to plain files, which only `FileSink` can resume.
 const OLD_FILES_STATE: &str = ".blobflow-files";
@@ -67,7 +68,7 @@ fn image_details() -> impl TypedValueParser<Value = DetailFlag> {
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table, storage) = (Instant::now(), flags.table.table()?, flags.table.storage()?);
     let format = flags.samples.output_format(flags.format);
-    let sink = flags.samples.sink(&flags.folder, format, &storage)?;
+    let sink = flags.samples.sink(&flags.folder, format, &storage)?.takedowns_of(table.clone());
     let is_old = format == OutputFormat::Files && flags.folder.join(OLD_FILES_STATE).exists();
     let state = flags.folder.join(match flags.format {
         FormatFlag::Files if is_old => OLD_FILES_STATE,

@@ -1,18 +1,22 @@
 //! `blobflow erase`
 
+mod keyed;
+mod record;
+
 use std::fs;
 
 use blobflow::testing::Behaviour::{DownOnce, Ok as Good};
 use blobflow::testing::Origin;
 use blobflow::upkeep::{Compact, Erase, Hold};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::expire::{copy_snapshot, set_consumer, truncate};
 use crate::retry::{ingest, report};
 use crate::support::{Cell, Feed, Scratch, checkpoint_until, files_in};
 
-const SIZE: u64 = 300;
-const KINDS: [&[&str]; 2] = [&[], &["--primary-key", "id", "--table-option", "bucket=2"]];
+pub const SIZE: u64 = 300;
+pub const KINDS: [&[&str]; 2] = [&[], &["--primary-key", "id", "--table-option", "bucket=2"]];
 
 /// Whether any file of the warehouse holds the start of the body with this name.
 pub fn is_stored(scratch: &Scratch, name: impl ToString) -> bool {
@@ -21,7 +25,30 @@ pub fn is_stored(scratch: &Scratch, name: impl ToString) -> bool {
     files_in(scratch.path("warehouse")).iter().any(|path| fs::read(path).is_ok_and(holds))
 }
 
-async fn erase(scratch: &Scratch, column: &str, values: &str, more: &[&str], code: i32) -> Value {
+fn url(scratch: &Scratch, name: &str) -> String {
+    scratch.origin.url(Good, SIZE, name)
+}
+
+pub fn hash_of(name: &str) -> String {
+    format!("{:x}", Sha256::digest(Origin::body(name, SIZE)))
+}
+
+/// Ingests a list of its own, whose rows have these ids and the objects of these names.
+pub async fn ingest_rows(scratch: &Scratch, rows: &[(usize, &str)], flags: &[&str]) {
+    let lines: String =
+        rows.iter().map(|(id, it)| format!("{id},{}\n", url(scratch, it))).collect();
+    let name = format!("{:x}.csv", crc32fast::hash(lines.as_bytes()));
+    scratch.write(&name, format!("id,url\n{lines}"));
+    ingest(scratch, &[&[name.as_str()], flags].concat()).await;
+}
+
+pub async fn erase(
+    scratch: &Scratch,
+    column: &str,
+    values: &str,
+    more: &[&str],
+    code: i32,
+) -> Value {
     scratch.write("takedown.txt", values);
     let arguments = ["erase", "--column", column, "--values", "takedown.txt"];
     report(scratch, &[&arguments, more].concat(), code).await
@@ -158,8 +185,7 @@ async fn a_purge_finds_bytes_that_no_current_row_points_to() {
     let sink = scratch.sink().fetch("url", "blob").primary_key(["id"]);
     let job = scratch.start(&feed, sink, 1).await;
     let rows = scratch.urls(&[(Good, SIZE); 2]);
-    let old_url = scratch.origin.url(Good, SIZE, "old");
-    let urls = [old_url.clone(), scratch.origin.url(Good, SIZE, "1")];
+    let urls = ["old", "1"].map(|name| url(&scratch, name));
     let first = [("id", rows.column(0).clone()), ("url", crate::support::text(urls))];
     feed.push(crate::support::batch(first));
     for commit in 0..6 {
@@ -171,7 +197,7 @@ async fn a_purge_finds_bytes_that_no_current_row_points_to() {
     Compact::new(scratch.table()).run(|_, _| {}).await.unwrap();
     crate::expire::expire_all(scratch.table()).await;
     assert!(is_stored(&scratch, "old"));
-    assert_eq!(erase(&scratch, "url", &old_url, &["--purge"], 0).await["rows"], 0);
+    assert_eq!(erase(&scratch, "blob_sha256", &hash_of("old"), &["--purge"], 0).await["rows"], 0);
     assert!(!is_stored(&scratch, "old"));
     assert_erased(&scratch, &[]).await;
 
@@ -202,22 +228,6 @@ async fn a_purge_takes_a_dead_runs_copy_or_says_why_it_cannot() {
     assert_eq!(holds(erase).await, []);
     assert!(!is_stored(&scratch, 0));
     assert_erased(&scratch, &[0]).await;
-}
-
-#[tokio::test]
-async fn it_counts_the_rows_that_have_no_hash_and_no_values_purge_nothing() {
-    for kind in KINDS {
-        let scratch = Scratch::new();
-        scratch.url_list(&[(Good, SIZE); 3]);
-        ingest(&scratch, &[&["urls.csv"], kind].concat()).await;
-        scratch.write("new.csv", format!("id,url\n0,{}\n", scratch.origin.url(Good, SIZE, "0")));
-        ingest(&scratch, &[&["new.csv", "--details", "sha256", "--add-columns"], kind].concat())
-            .await;
-        assert_eq!(erase(&scratch, "blob_sha256", "ab", &[], 0).await["unchecked"], 3);
-        report(&scratch, &["compact"], 0).await;
-        let done = erase(&scratch, "id", "", &["--purge"], 0).await;
-        assert_eq!([&done["unchecked"], &done["purge"]["snapshots"]], [0, 0]);
-    }
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! `blobflow export`, and its sinks
 
+mod upkeep;
+
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;

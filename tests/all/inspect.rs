@@ -7,7 +7,7 @@ use blobflow::testing::Behaviour::{self, DownOnce, Forbidden, Held, NotFound};
 use serde_json::{Value, json};
 
 use crate::retry::{ingest, report};
-use crate::support::{Feed, Scratch, eventually, in_time};
+use crate::support::{Feed, Scratch, eventually, files_in, in_time};
 
 fn paths(files: &Value) -> Vec<PathBuf> {
     files.as_array().unwrap().iter().map(|it| it["path"].as_str().unwrap().into()).collect()
@@ -114,6 +114,36 @@ async fn clean_takes_a_killed_runs_files_and_none_of_a_live_one() {
     assert!(!left[0].exists() && foreign.exists());
     assert_eq!(scratch.files("").len(), all.len() - 1);
     scratch.assert_whole(&objects).await;
+}
+
+#[tokio::test]
+async fn clean_does_not_believe_a_state_that_its_job_has_left() {
+    let scratch = Scratch::new();
+    let list = |name: &str, behaviour| {
+        let url = scratch.origin.url(behaviour, 9000, name);
+        scratch.write(&format!("in/{name}.csv"), format!("id,url\n{name},{url}\n"));
+    };
+    list("0", Behaviour::Ok);
+    scratch.run(&["ingest", "in", "--job", "crawl"], 0).await;
+    for file in files_in(scratch.in_table("blobflow/crawl")) {
+        let name = file.file_name().unwrap().to_str().unwrap();
+        scratch.write(&format!("jobs/crawl/{name}"), std::fs::read(&file).unwrap());
+    }
+    list("1", Behaviour::Ok);
+    list("2", Held);
+    let moved =
+        ["ingest", "in", "--job", "crawl", "--state-dir", "jobs", "--checkpoint-interval", "1h"];
+    let mut child = scratch.command(&moved).spawn().unwrap();
+    eventually(|| scratch.files(".blob").len() == 2).await;
+    let found = report(&scratch, &["clean"], 0).await;
+    assert_eq!((&found["removed"], &found["kept"][0]["phase"]), (&json!([]), &json!("unknown")));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!(report(&scratch, &["clean"], 0).await["removed"], json!([]));
+    assert_eq!(
+        paths(&report(&scratch, &["clean", "--state-dir", "jobs"], 0).await["removed"]).len(),
+        1
+    );
 }
 
 #[tokio::test]

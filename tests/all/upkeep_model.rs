@@ -223,7 +223,9 @@ impl World {
     /// Compares the table with the model, which then knows what the table has reached.
     async fn check(&mut self) -> Vec<Value> {
         let (mut rows, mut ids) = (Vec::new(), BTreeSet::new());
-        for row in self.scratch.rows_by_id().await {
+        let stored = self.scratch.rows_by_id().await;
+        let takedowns = self.scratch.table().takedowns().await.unwrap();
+        for row in stored {
             let number = self.versions.iter().position(|it| it.url == row["url"].text()).unwrap();
             let version = &mut self.versions[number];
             let (found, digest) = match (&row["blob"], &row["blob_error"]) {
@@ -237,6 +239,10 @@ impl World {
             let is_allowed =
                 found >= version.least && (found < Blob::Erased || version.may_be_erased);
             assert!(is_allowed, "{} is {found:?} after {:?}", version.name, version.least);
+            let body = Sha256::digest(Origin::body(&version.name, SIZE)).into();
+            let is_recorded = takedowns.has_url(&version.url)
+                && (version.least != Blob::Whole || takedowns.has_body(&body));
+            assert!(found < Blob::Erased || is_recorded, "{} is not recorded", version.name);
             (version.least, version.is_seen) = (found, true);
             assert_eq!(row["id"].text(), version.id.to_string());
             assert!(self.reached.insert(version.id, number) <= Some(number), "an old row has won");

@@ -102,6 +102,7 @@ impl Committer {
                 this.last = Some((table.clone(), record));
             }
         }
+        address.note_state_place(recovery).await?;
         Ok(this)
     }
 

@@ -23,6 +23,8 @@ pub enum Hold {
     Branch(String),
     /// A streaming reader with this consumer id, which has not read that far.
     Consumer(String),
+    /// An unfinished export, whose state is in this folder.
+    Export(String),
     /// A job of this name, which may still commit files that it wrote. `.upkeep` is a compaction.
     Job(String),
     /// This uncommitted file, of a job whose state was not found.
@@ -35,6 +37,7 @@ impl std::fmt::Display for Hold {
             Self::Tag(name) => ("tag", name),
             Self::Branch(name) => ("branch", name),
             Self::Consumer(name) => ("consumer", name),
+            Self::Export(name) => ("export", name),
             Self::Job(name) => ("job", name),
             Self::File(name) => ("file", name),
         };

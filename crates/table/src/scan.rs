@@ -35,6 +35,12 @@ pub struct SnapshotMark {
     index_manifest: Option<String>,
 }
 
+impl SnapshotMark {
+    pub(super) fn next_row_id(&self) -> i64 {
+        self.next_row_id
+    }
+}
+
 impl From<&Snapshot> for SnapshotMark {
     fn from(snapshot: &Snapshot) -> Self {
         Self {
@@ -182,6 +188,11 @@ impl Scan {
             Ok(_) | Err(ReadError::Expired { .. }) => Err(self.replaced()),
             Err(error) => Err(error),
         }
+    }
+
+    /// Whether this snapshot has expired, which explains why a read of it failed.
+    pub async fn has_expired(&self, id: i64) -> bool {
+        crate::snapshots::earliest(&self.table).await.is_ok_and(|earliest| id < earliest)
     }
 
     /// The snapshot after `mark`, and what it did.

@@ -34,6 +34,7 @@ mod source;
 mod state;
 mod tar_draft;
 mod transforming;
+mod withdrawal;
 mod writer;
 
 use std::io;
@@ -58,6 +59,7 @@ pub use writer::TarWriter;
 /// Reads one snapshot of a table as samples, for `blobflow export`.
 ///
 /// Each row with at least one BLOB gives a sample: its BLOBs, and its other columns as `json`.
+/// Erased rows give nothing. If the snapshot expires, it goes on in the latest one.
 ///
 /// ```no_run
 /// use blobflow_operators::export::{Export, TarSink};
@@ -66,8 +68,9 @@ pub use writer::TarWriter;
 ///
 /// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
 /// let job = Job::builder("state").build();
-/// let export = Export::new(Table::new("warehouse", "images")?).caption("alt_text");
-/// export.source("input", &job).await?.sink("sink", TarSink::new("shards"));
+/// let table = Table::new("warehouse", "images")?;
+/// let samples = Export::new(table.clone()).caption("alt_text").source("input", &job).await?;
+/// samples.sink("sink", TarSink::new("shards").takedowns_of(table));
 /// job.start().await?.wait().await?;
 /// # Ok(()) }
 /// ```
@@ -172,8 +175,8 @@ impl Export {
     /// It keeps the counters `snapshot`, `latest_snapshot`, `rows`, and `skipped` for rows that give
     /// no sample.
     pub async fn source(self, name: &str, job: &Job) -> Result<Stream<Sample>, ExportError> {
-        let shape = rows::Shape::new(&self).await?;
-        Ok(job.source(name, source::Samples::new(shape)))
+        rows::Shape::new(&self, None).await?;
+        Ok(job.source(name, source::Samples::new(self)))
     }
 }
 

@@ -10,7 +10,7 @@ use arrow_array::builder::BinaryBuilder;
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, ListArray, RecordBatch, StringArray, StructArray};
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
-use blobflow_blob::arrays;
+use blobflow_blob::{Takedowns, arrays};
 use blobflow_runtime::TaskError;
 use blobflow_storage::Folder;
 use parquet::basic::Compression;
@@ -19,9 +19,9 @@ use parquet::file::properties::{EnabledStatistics, WriterPropertiesBuilder};
 use parquet::schema::types::ColumnPath;
 use serde_json::json;
 
-use super::ExportError;
 use super::index::{self, ParquetFile};
 use super::state::ShardDraft;
+use super::{ExportError, withdrawal};
 
 /// A streaming reader holds one row group in memory. Groups also end at a size in bytes.
 const ROW_GROUP_ROWS: usize = 1000;
@@ -29,7 +29,12 @@ const ROW_GROUP_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 1 << 20;
 
 /// It blocks.
-pub(super) fn write(draft: &ShardDraft, folder: &Folder, name: &str) -> Result<(), TaskError> {
+pub(super) fn write(
+    draft: &ShardDraft,
+    takedowns: &Takedowns,
+    folder: &Folder,
+    name: &str,
+) -> Result<(), TaskError> {
     let fault = ExportError::output(folder.root());
     let mut archive = tar::Archive::new(draft.tar.reader(folder));
     let mut members = archive.entries().map_err(&fault)?;
@@ -44,7 +49,7 @@ pub(super) fn write(draft: &ShardDraft, folder: &Folder, name: &str) -> Result<(
         }
     };
     let mut file = ParquetFile::new(folder, name);
-    index::for_each_batch(draft.rows.reader(folder), |rows| {
+    withdrawal::for_each_batch(draft.rows.reader(folder), takedowns, |rows| {
         let rows = arrow_select::filter::filter_record_batch(&rows, &index::has_sample(&rows))?;
         let names: Vec<_> =
             index::columns_of(&rows).filter(|it| index::holds_file_names(&it.0)).collect();

@@ -4,10 +4,12 @@
 //! is removed last.
 
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 
 use arrow_array::{BooleanArray, RecordBatch};
 use arrow_schema::Field;
 use arrow_select::filter::filter_record_batch;
+use blobflow_blob::Takedowns;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::{Draft, Folder};
 use bytes::Bytes;
@@ -15,6 +17,7 @@ use bytes::Bytes;
 use super::index::{self, ParquetFile};
 use super::layout::{Layout, METADATA, OutputFormat};
 use super::state::ShardDraft;
+use super::withdrawal::{self, Withdrawn};
 use super::{ExportError, parquet_shard};
 
 /// Small files are written in groups of about this size. A larger file is streamed.
@@ -39,15 +42,27 @@ pub(super) fn taken(folder: &Folder, name: &str) -> ExportError {
 pub(super) struct Publisher {
     pub folder: Folder,
     pub layout: Layout,
+    pub takedowns: Arc<Takedowns>,
     pub context: TaskContext,
 }
 
 impl Publisher {
     pub(super) fn publish(&self, slot: Slot, draft: &ShardDraft) -> Result<(), TaskError> {
         self.context.fail_point("export.rename")?;
+        // A draft that is withdrawn whole leaves no file to show that it has been dealt with.
+        let is_gone = |files: &Draft| {
+            files.names().next().map(|it| self.folder.has(it).map(|has| !has)).transpose()
+        };
+        if !self.takedowns.files().is_empty()
+            && is_gone(&draft.rows).map_err(ExportError::from)? == Some(true)
+            && is_gone(&draft.tar).map_err(ExportError::from)? != Some(false)
+        {
+            return self.remove(draft);
+        }
+        let withdrawn = Withdrawn::among(draft.rows.reader(&self.folder), &self.takedowns)?;
         let is_new = match slot {
             Slot::Shard(number) => {
-                let is_new = self.publish_samples(number, draft)?;
+                let is_new = self.publish_samples(number, draft, &withdrawn)?;
                 self.context.fail_point("export.index")?;
                 let (stem, shard) = (self.layout.stem(number), self.layout.shard(number));
                 self.publish_index(&stem, &shard, draft)?;
@@ -58,8 +73,12 @@ impl Publisher {
             }
         };
         if is_new {
-            self.count(draft);
+            self.count(draft, &withdrawn);
         }
+        self.remove(draft)
+    }
+
+    fn remove(&self, draft: &ShardDraft) -> Result<(), TaskError> {
         for files in [&draft.tar, &draft.rows] {
             self.context.fail_point("export.remove_draft")?;
             files.remove(&self.folder).map_err(ExportError::from)?;
@@ -68,13 +87,19 @@ impl Publisher {
     }
 
     /// Returns false if an earlier commit has published them.
-    fn publish_samples(&self, number: u64, draft: &ShardDraft) -> Result<bool, TaskError> {
+    fn publish_samples(
+        &self,
+        number: u64,
+        draft: &ShardDraft,
+        withdrawn: &Withdrawn,
+    ) -> Result<bool, TaskError> {
         let (folder, name) = (&self.folder, self.layout.last_file(number));
         let has = |name: &str| folder.has(name).map_err(ExportError::from);
         if has(&name)? {
             // A local tar is renamed, so its draft and its final name never exist together.
             if self.layout.format == OutputFormat::WebDataset
                 && !folder.is_remote()
+                && withdrawn.keys.is_empty()
                 && draft.tar.names().next().map_or(Ok(false), has)?
             {
                 return Err(taken(folder, &name).into());
@@ -82,13 +107,20 @@ impl Publisher {
             return Ok(false);
         }
         match self.layout.format() {
-            OutputFormat::WebDataset => {
+            OutputFormat::WebDataset if withdrawn.keys.is_empty() => {
                 draft.tar.publish(folder, &name).map_err(ExportError::from)?
             }
-            OutputFormat::Parquet => parquet_shard::write(draft, folder, &name)?,
-            OutputFormat::Files => self.unpack(draft, "", &name)?,
+            OutputFormat::WebDataset if withdrawn.keys.len() as u64 == draft.totals.samples => {}
+            OutputFormat::WebDataset => {
+                let mut file = folder.create(&name).map_err(ExportError::from)?;
+                let copied = withdrawn.copy_others(draft.tar.reader(folder), &mut file);
+                copied.map_err(ExportError::output(folder.root()))?;
+                file.finish().map_err(ExportError::from)?
+            }
+            OutputFormat::Parquet => parquet_shard::write(draft, &self.takedowns, folder, &name)?,
+            OutputFormat::Files => self.unpack(draft, withdrawn, "", &name)?,
             OutputFormat::Folders => {
-                self.unpack(draft, &(self.layout.shard(number) + "/"), &name)?
+                self.unpack(draft, withdrawn, &(self.layout.shard(number) + "/"), &name)?
             }
         }
         Ok(true)
@@ -108,24 +140,39 @@ impl Publisher {
             return Ok(false);
         }
         let mut file = ParquetFile::new(&self.folder, &name);
-        index::for_each_batch(draft.rows.reader(&self.folder), |mut rows| {
-            if !lists_every_row {
-                let skipped = BooleanArray::from(!index::has_sample(&rows).values());
-                rows = filter_record_batch(&rows, &skipped)?;
-            }
-            Ok(file.write(&index::with_shard(&rows, shard)?)?)
-        })?;
+        withdrawal::for_each_batch(
+            draft.rows.reader(&self.folder),
+            &self.takedowns,
+            |mut rows| {
+                if !lists_every_row {
+                    let skipped = BooleanArray::from(!index::has_sample(&rows).values());
+                    rows = filter_record_batch(&rows, &skipped)?;
+                }
+                Ok(file.write(&index::with_shard(&rows, shard)?)?)
+            },
+        )?;
         Ok(file.finish()?)
     }
 
     /// Writes each member of the tar as a file whose name starts with `prefix`, and then `metadata`.
-    fn unpack(&self, draft: &ShardDraft, prefix: &str, metadata: &str) -> Result<(), TaskError> {
+    fn unpack(
+        &self,
+        draft: &ShardDraft,
+        withdrawn: &Withdrawn,
+        prefix: &str,
+        metadata: &str,
+    ) -> Result<(), TaskError> {
         let (folder, fault) = (&self.folder, ExportError::output(self.folder.root()));
         let (mut archive, mut group, mut size) =
             (tar::Archive::new(draft.tar.reader(folder)), Vec::new(), 0);
         for member in archive.entries().map_err(&fault)? {
             let mut member = member.map_err(&fault)?;
             let name = format!("{prefix}{}", String::from_utf8_lossy(&member.path_bytes()));
+            if withdrawn.has_file(&name[prefix.len()..]) {
+                // A commit that was cut short may have written it.
+                folder.remove(&name).map_err(ExportError::from)?;
+                continue;
+            }
             if member.size() > GROUP_BYTES {
                 let mut file = folder.create(&name).map_err(ExportError::from)?;
                 io::copy(&mut member, &mut file).map_err(&fault)?;
@@ -146,7 +193,7 @@ impl Publisher {
         folder.write_all(group).and_then(|()| folder.sync_files()).map_err(ExportError::from)?;
 
         let mut file = folder.create(metadata).map_err(ExportError::from)?;
-        index::for_each_batch(draft.rows.reader(folder), |rows| {
+        withdrawal::for_each_batch(draft.rows.reader(folder), &self.takedowns, |rows| {
             let rows = filter_record_batch(&rows, &index::has_sample(&rows))?;
             Ok(file.write_all(&metadata_lines(&rows)?).map_err(&fault)?)
         })?;
@@ -163,14 +210,16 @@ impl Publisher {
         Ok(Draft::of(pieces).copy_to(&self.folder, METADATA)?)
     }
 
-    fn count(&self, ShardDraft { tar, totals, .. }: &ShardDraft) {
+    fn count(&self, ShardDraft { tar, totals, .. }: &ShardDraft, withdrawn: &Withdrawn) {
         let add = |name: &str, count| self.context.counter(&format!("committed.{name}")).add(count);
         let is_tar = self.layout.format == OutputFormat::WebDataset;
-        add("rows", totals.samples + if self.layout.lists_every_row { totals.skipped } else { 0 });
-        add("samples", totals.samples);
-        add("skipped", totals.skipped);
+        let samples = totals.samples.saturating_sub(withdrawn.keys.len() as u64);
+        let skipped = totals.skipped.saturating_sub(withdrawn.skipped);
+        add("rows", samples + if self.layout.lists_every_row { skipped } else { 0 });
+        add("samples", samples);
+        add("skipped", skipped);
         add("bytes", if is_tar { tar.size() } else { totals.bytes });
-        add("shards", u64::from(totals.samples > 0 && self.layout.format() != OutputFormat::Files));
+        add("shards", u64::from(samples > 0 && self.layout.format() != OutputFormat::Files));
         totals.nulls.iter().for_each(|(reason, count)| add(&format!("null.{reason}"), *count));
     }
 }

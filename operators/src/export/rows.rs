@@ -7,9 +7,7 @@ use blobflow_blob::{Descriptor, SOURCE_OPTION, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{ColumnReader, ColumnTransform};
 use blobflow_runtime::TaskError;
-use blobflow_table::{ResolveError, Resolver, Scan, descriptors};
-use futures::TryStreamExt;
-use paimon::DataSplit;
+use blobflow_table::{ErasedRows, ResolveError, Resolver, Scan, descriptors};
 use serde_json::json;
 
 use super::key::{KeyColumn, numbered};
@@ -43,11 +41,17 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) async fn new(export: &Export) -> Result<Self, ExportError> {
+    /// Without a choice of columns, it exports those in `first_columns`, or else all.
+    pub(super) async fn new(
+        export: &Export,
+        first_columns: Option<&[String]>,
+    ) -> Result<(Self, ErasedRows), ExportError> {
         let whole = Scan::open(&export.table).await?;
+        let erased = ErasedRows::of(&whole).await?;
         let (schema, blobs) = (whole.schema().clone(), whole.blob_columns());
         let find = |name: &String| find_column(&schema, name);
-        let (chosen_plain, chosen_blobs) = chosen_columns(&whole, export.columns.as_deref())?;
+        let columns = export.columns.as_deref().or(first_columns);
+        let (chosen_plain, chosen_blobs) = chosen_columns(&whole, columns)?;
         let mut read = Vec::new();
         let mut place = |column: usize| {
             read.iter().position(|it| *it == column).unwrap_or_else(|| {
@@ -77,7 +81,11 @@ impl Shape {
             let nth = nth.ok_or_else(|| ColumnError::new(name, "it is no exported BLOB column"))?;
             transforms[nth] = Some(transform.clone());
         }
-        let filtered = export.filter.iter().flat_map(RowFilter::columns).cloned();
+        let filtered = export.filter.iter().flat_map(RowFilter::columns);
+        let filtered = filtered
+            .chain(erased.columns(&whole))
+            .chain(whole.definition().primary_keys())
+            .cloned();
         for name in filtered.chain(export.transforms.iter().flat_map(|it| it.1.reads())) {
             place(find(&name)?);
         }
@@ -97,7 +105,7 @@ impl Shape {
         // Later settings are appended only if they are used, so that older exports still resume.
         settings.extend(export.filter.iter().map(|filter| format!(" where {filter}")));
         settings.extend(export.transforms.iter().map(|it| format!(" {}={}", it.0, it.1.recipe())));
-        Ok(Self {
+        let shape = Self {
             scan,
             settings,
             filter: export.filter.clone(),
@@ -108,30 +116,26 @@ impl Shape {
             maker: SampleMaker::new(media, caption, samples)?,
             plain,
             key,
-        })
+        };
+        Ok((shape, erased))
     }
 
     pub(super) fn key_column(&self) -> Option<KeyColumn> {
         self.key.map(|at| KeyColumn::new(self.scan.schema().field(at).name()))
     }
 
-    /// Refuses an empty, overlong or repeated key, before anything is written.
-    pub(super) async fn check_keys(&self, parts: &[DataSplit]) -> Result<(), TaskError> {
-        let Some((at, keys)) = self.key.zip(self.key_column()) else { return Ok(()) };
-        let mut keys = keys.refusing_repeats();
-        for part in parts {
-            let mut chunks = self.scan.read(part)?;
-            while let Some((rows, _)) = chunks.try_next().await? {
-                let rows = filter_record_batch(&rows, &self.matches(&rows)?)?;
-                for row in (0..rows.num_rows()).filter(|row| self.has_blob(&rows, *row)) {
-                    keys.key(rows.column(at), row)?;
-                }
-            }
-        }
-        Ok(())
+    /// Passes the keys of those rows that give a sample through `keys`.
+    pub(super) fn check_keys(
+        &self,
+        rows: &RecordBatch,
+        keys: &mut KeyColumn,
+    ) -> Result<(), ColumnError> {
+        let Some(at) = self.key else { return Ok(()) };
+        let mut with_blob = (0..rows.num_rows()).filter(|row| self.has_blob(rows, *row));
+        with_blob.try_for_each(|row| keys.key(rows.column(at), row).map(drop))
     }
 
-    fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray, TaskError> {
+    pub(super) fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray, TaskError> {
         let all = || Ok(vec![true; rows.num_rows()].into());
         Ok(self.filter.as_ref().map_or_else(all, |filter| filter.matches(rows))?)
     }
@@ -147,12 +151,13 @@ impl Shape {
     pub(super) async fn samples(
         &self,
         rows: &RecordBatch,
+        matches: &BooleanArray,
         first_number: u64,
         mut most: u64,
         keys: &mut Option<KeyColumn>,
     ) -> Result<(Vec<Sample>, usize), TaskError> {
         let (mut found, mut names, mut size) = (Vec::new(), Vec::new(), 0);
-        let (matches, mut count) = (self.matches(rows)?, 0);
+        let mut count = 0;
         while count < rows.num_rows() && size < STEP_BYTES && most > 0 {
             let row = count;
             count += 1;

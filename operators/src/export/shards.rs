@@ -1,9 +1,12 @@
 //! The sink that publishes samples as whole shards, through a two-phase commit.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use blobflow_blob::Takedowns;
 use blobflow_runtime::{Recovery, Saved, Sink, Snapshot, TaskContext, TaskError, async_trait};
 use blobflow_storage::{Folder, Storage, StorageError};
+use blobflow_table::Table;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::ExportError;
@@ -39,6 +42,9 @@ pub struct ShardSink {
     limits: Limits,
     /// What else shapes the samples, as text. A resume with other settings is refused.
     pub(crate) sample_settings: String,
+    /// The table that the samples come from, and its takedowns as they were last read.
+    origin: Option<Table>,
+    takedowns: Arc<Takedowns>,
     /// The number of the next shard.
     next: u64,
     context: Option<TaskContext>,
@@ -67,6 +73,8 @@ impl ShardSink {
             layout: Layout::default(),
             limits: Limits { samples: 10_000, bytes: 1 << 30 },
             sample_settings: String::new(),
+            origin: None,
+            takedowns: Arc::default(),
             next: 0,
             context: None,
             next_at_checkpoint: None,
@@ -88,6 +96,13 @@ impl ShardSink {
     /// Ends a shard with the sample that takes it to this size. The default is 1 GiB.
     pub fn shard_size(mut self, bytes: u64) -> Self {
         self.limits.bytes = bytes;
+        self
+    }
+
+    /// For the samples of an [`Export`](super::Export) of `table`: leaves out those whose rows have
+    /// been erased by the time that their shard is published.
+    pub fn takedowns_of(mut self, table: Table) -> Self {
+        self.origin = Some(table);
         self
     }
 
@@ -190,7 +205,13 @@ impl Sink for ShardSink {
     async fn commit(&mut self, epoch: u64, sealed: Vec<Shard>) -> Result<(), TaskError> {
         let Some(context) = self.context.clone() else { return Ok(()) };
         let (folder, layout) = (self.folder().until(context.token()), self.layout.clone());
-        let publisher = Publisher { folder, layout, context: context.clone() };
+        if let Some(table) = self.origin.as_ref().filter(|_| !sealed.is_empty())
+            && let Some(newer) = table.newer_takedowns(&self.takedowns).await?
+        {
+            self.takedowns = Arc::new(newer);
+        }
+        let takedowns = self.takedowns.clone();
+        let publisher = Publisher { folder, layout, takedowns, context: context.clone() };
         let (mut drafts, mut has_ended) = (Vec::new(), false);
         for (nth, draft) in sealed.into_iter().map(Shard::into_draft).enumerate() {
             match draft {
@@ -238,6 +259,11 @@ impl TarSink {
     /// Ends a shard with the sample that takes it to this size. The default is 1 GiB.
     pub fn shard_size(self, bytes: u64) -> Self {
         Self(self.0.shard_size(bytes))
+    }
+
+    /// See [`ShardSink::takedowns_of`].
+    pub fn takedowns_of(self, table: Table) -> Self {
+        Self(self.0.takedowns_of(table))
     }
 }
 

@@ -16,7 +16,7 @@ use blobflow_storage::{DraftWriter, Folder, Outputs, Unsealed};
 use super::layout::{Layout, OutputFormat};
 use super::state::{Progress, Shard, ShardDraft, Totals};
 use super::tar_draft::TarDraft;
-use super::{ExportError, Sample, index};
+use super::{ExportError, Sample, index, withdrawal};
 
 /// Rows gather in memory up to about this size, so that they are encoded in large batches.
 const ROW_BUFFER: u64 = 1 << 20;
@@ -152,7 +152,10 @@ impl Shards {
         }
         shard.totals.add(sample, size);
         if let Some((rows, row)) = &sample.row
-            && (is_skipped || !is_tar || self.layout.lists_every_row)
+            && (is_skipped
+                || !is_tar
+                || self.layout.lists_every_row
+                || withdrawal::snapshot_of(rows).is_some())
         {
             shard.list(rows, *row)?;
         }

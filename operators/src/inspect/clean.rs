@@ -13,7 +13,7 @@ use blobflow_table::files::{self, AT_ONCE, attempt_in, file_tag, name_of, tag_in
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use super::states::States;
+use super::states::job_name;
 use super::{InspectError, Inspector, Phase};
 
 /// Stands for `compact` and `erase`. No job has this name, because job names have no dot.
@@ -87,7 +87,7 @@ impl Inspector {
         table: &paimon::Table,
         jobs_to_fence: &HashSet<String>,
     ) -> Result<(), InspectError> {
-        assign_owners(found, &self.states(jobs_to_fence).await?);
+        self.assign_owners(found, jobs_to_fence).await?;
         let phase = match self.table.is_being_rewritten().await? {
             true => Phase::Running,
             false => Phase::Interrupted,
@@ -122,28 +122,38 @@ impl Inspector {
         }
         Ok(all)
     }
-}
 
-fn assign_owners(files: &mut [Leftover], states: &States) {
-    let mut owners = HashMap::<_, Vec<_>>::new();
-    for (name, state) in states {
-        let Ok(state) = state else { continue };
-        for id in state.ids() {
-            owners.entry(file_tag(id)).or_default().push((name, state));
+    async fn assign_owners(
+        &self,
+        files: &mut [Leftover],
+        jobs_to_fence: &HashSet<String>,
+    ) -> Result<(), InspectError> {
+        let places = self.table.state_places().await?;
+        let (states, mut owners) =
+            (self.states_in_folders(jobs_to_fence).await?, HashMap::<_, Vec<_>>::new());
+        for (folder, state) in &states {
+            let Ok(state) = state else { continue };
+            for tag in state.ids().iter().map(|id| file_tag(id)) {
+                // A copy that the job has left knows nothing of its later runs.
+                if places.get(&tag).is_none_or(|it| it.is(folder, state)) {
+                    owners.entry(tag).or_default().push((job_name(folder), state));
+                }
+            }
         }
-    }
-    for file in files {
-        let name = name_of(&file.path);
-        let states = tag_in(name).and_then(|tag| owners.get(tag)).into_iter().flatten();
-        let is_live_attempt = |state: &JobState| {
-            state.is_live() && attempt_in(name).is_some_and(|its| state.attempt() == Some(its))
-        };
-        file.is_being_written = states.clone().any(|(_, state)| is_live_attempt(state));
-        let phases = states.map(|(job, state)| ((*job).clone(), phase_of_writer(name, state)));
-        // If a state was copied, believe the copy that may still commit.
-        let may_commit = |phase| matches!(phase, Phase::Running | Phase::CommitPending);
-        let (job, phase) = phases.max_by_key(|(_, phase)| may_commit(*phase)).unzip();
-        (file.job, file.phase) = (job, phase.unwrap_or_default());
+        for file in files {
+            let name = name_of(&file.path);
+            let states = tag_in(name).and_then(|tag| owners.get(tag)).into_iter().flatten();
+            let is_live_attempt = |state: &JobState| {
+                state.is_live() && attempt_in(name).is_some_and(|its| state.attempt() == Some(its))
+            };
+            file.is_being_written = states.clone().any(|(_, state)| is_live_attempt(state));
+            let phases = states.map(|(job, state)| (job.clone(), phase_of_writer(name, state)));
+            // If a state was copied, believe the copy that may still commit.
+            let may_commit = |phase| matches!(phase, Phase::Running | Phase::CommitPending);
+            let (job, phase) = phases.max_by_key(|(_, phase)| may_commit(*phase)).unzip();
+            (file.job, file.phase) = (job, phase.unwrap_or_default());
+        }
+        Ok(())
     }
 }
 

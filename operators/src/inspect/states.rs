@@ -12,7 +12,11 @@ use futures::{StreamExt, stream};
 use super::{InspectError, Inspector};
 
 /// Each job's folder name and state.
-pub(super) type States = Vec<(String, Result<JobState, StateError>)>;
+pub(super) type States<Folder = String> = Vec<(Folder, Result<JobState, StateError>)>;
+
+pub(super) fn job_name(folder: &StateDir) -> String {
+    name_of(folder.path().to_string_lossy().trim_end_matches('/')).to_owned()
+}
 
 impl Inspector {
     /// Whether any job's state may be in a bucket.
@@ -23,6 +27,14 @@ impl Inspector {
     /// Reads the states in the table's folder and in `state_dirs`. A job in `to_fence` that seems
     /// dead is made so.
     pub(super) async fn states(&self, to_fence: &HashSet<String>) -> Result<States, InspectError> {
+        let found = self.states_in_folders(to_fence).await?.into_iter();
+        Ok(found.map(|(folder, state)| (job_name(&folder), state)).collect())
+    }
+
+    pub(super) async fn states_in_folders(
+        &self,
+        to_fence: &HashSet<String>,
+    ) -> Result<States<StateDir>, InspectError> {
         let own = Some(self.table.own_folder());
         let own = own.filter(|own| self.table.object().is_some() || own.exists());
         let mut folders = Vec::new();
@@ -31,9 +43,8 @@ impl Inspector {
             folders.extend(found.map_err(|cause| InspectError::StateDir { path: root, cause })?);
         }
         let read = |folder: StateDir| async move {
-            let name = name_of(folder.path().to_string_lossy().trim_end_matches('/')).to_owned();
-            let state = folder.inspect(to_fence.contains(&name)).await;
-            state.transpose().map(|state| (name, state))
+            let state = folder.inspect(to_fence.contains(&job_name(&folder))).await;
+            state.transpose().map(|state| (folder, state))
         };
         let states: Vec<_> = stream::iter(folders).map(read).buffered(AT_ONCE).collect().await;
         Ok(states.into_iter().flatten().collect())

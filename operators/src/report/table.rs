@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use arrow_array::RecordBatch;
+use arrow_select::filter::filter_record_batch;
 use blobflow_blob::{Descriptor, SOURCE_OPTION};
-use blobflow_table::{ReadError, Resolver, Scan, Table, descriptors};
+use blobflow_table::{ErasedRows, ReadError, Resolver, Scan, Table, descriptors};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 
@@ -29,7 +30,9 @@ pub(super) async fn survey(table: &Table, settings: &Settings) -> Result<Finding
     };
     let blobs = whole.blob_columns().into_iter().map(with_urls).collect();
     let columns = Columns::choose(whole.schema(), blobs, settings)?;
-    let scan = whole.project(columns.names().filter(|it| whole.schema().index_of(it).is_ok()))?;
+    let (erased, mut erased_rows) = (ErasedRows::of(&whole).await?, 0);
+    let names = columns.names().filter(|it| whole.schema().index_of(it).is_ok());
+    let scan = whole.project(names.chain(erased.columns(&whole)).collect::<Vec<_>>())?;
     let snapshot = scan.latest().await?.id;
     let parts = shuffled(scan.plan_whole(snapshot).await?);
     let rows_in = |part: &DataSplit| part.merged_row_count().unwrap_or(part.row_count());
@@ -44,6 +47,9 @@ pub(super) async fn survey(table: &Table, settings: &Settings) -> Result<Finding
         while counts.rows < end
             && let Some((rows, _)) = chunks.try_next().await?
         {
+            let shown: Vec<_> = erased.among(&rows)?.into_iter().map(|it| !it).collect();
+            erased_rows += shown.iter().filter(|is_shown| !**is_shown).count() as u64;
+            let rows = filter_record_batch(&rows, &shown.into())?;
             let rows = rows.slice(0, rows.num_rows().min((end - counts.rows) as usize));
             counts.add_rows(&rows, &columns)?;
             add_bodies(&rows, &columns, &mut counts, &mut picks, settings.max_bodies)?;
@@ -54,7 +60,7 @@ pub(super) async fn survey(table: &Table, settings: &Settings) -> Result<Finding
         title: table.name(),
         subtitle: format!("Table, {version}, column {}", columns.blob),
         // The plan also counts the old versions of a primary-key table's rows.
-        total_rows: if is_whole { counts.rows } else { planned_rows },
+        total_rows: if is_whole { counts.rows } else { planned_rows - erased_rows },
         bodies: read_bodies(&Resolver::of(scan.table()), picks, settings).await?,
         counts,
     })

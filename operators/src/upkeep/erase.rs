@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, StringArray};
+use blobflow_columns::secrets::without_secrets;
 use blobflow_runtime::BoxError;
 use blobflow_table::{Eraser, Matches, ReadError, Table, TableError};
 use serde::Serialize;
@@ -14,7 +15,8 @@ use serde::Serialize;
 pub use self::purge::Purge;
 use crate::inspect::{InspectError, Inspector};
 
-/// What `blobflow erase` does. Every BLOB of a matching row becomes NULL with the reason `erased`.
+/// What `blobflow erase` does. Every BLOB of a matching row becomes NULL with the reason `erased`,
+/// and so do the columns that describe it. The table records the takedown, and later jobs obey it.
 ///
 /// It is safe while jobs run, and its future may be dropped at any moment: the next run finishes
 /// the work.
@@ -37,11 +39,12 @@ pub struct Erase {
     lists: Vec<PathBuf>,
     inspector: Inspector,
     purge: bool,
+    lift: bool,
     dry_run: bool,
 }
 
 /// What an [`Erase`] did, or in a dry run would do.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Erasure {
     /// The rows that match. In a primary-key table, each stored version of a row counts.
@@ -52,9 +55,17 @@ pub struct Erasure {
     pub bytes: u64,
     /// How many of the values match no row.
     pub unmatched: u64,
-    /// The rows that have no recorded error and NULL in the column, such as those from before a
-    /// hash column was added. They may hold the same bytes.
+    /// Those values, sorted. A URL's password or signature is masked.
+    pub unmatched_values: Vec<String>,
+    /// In an erasure by hash, the rows that may hold the bytes and cannot be checked: they have no
+    /// hash, and a transform may have changed what was served. It is complete only if this is 0.
     pub unchecked: u64,
+    /// The rows that do not match and so stay, but have the URL or the bytes of an erased row.
+    pub copies: u64,
+    /// The SHA-256 of each body that those rows share with an erased one.
+    pub copied_hashes: Vec<String>,
+    /// The values that [`Erase::lift`] has lifted.
+    pub lifted: u64,
     /// What [`Erase::purge`] did. The bytes are gone only if its `held_by` is empty.
     pub purge: Option<Purge>,
 }
@@ -92,6 +103,7 @@ impl Erase {
             lists,
             inspector,
             purge: false,
+            lift: false,
             dry_run: false,
         }
     }
@@ -115,6 +127,13 @@ impl Erase {
         Self { purge, ..self }
     }
 
+    /// Erases nothing, and instead takes the values out of the table's record, with the URLs and
+    /// bodies that were recorded for them. An ingest, or a retry of the reason `erased`, can then
+    /// store them again. A value that the record lacks is unmatched.
+    pub fn lift(self, lift: bool) -> Self {
+        Self { lift, ..self }
+    }
+
     /// Lets a purge see a job whose state is not in the table's folder. See [`Inspector::state_dir`].
     pub fn state_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.inspector = self.inspector.state_dir(folder);
@@ -136,13 +155,20 @@ impl Erase {
             let read = values::read(list, &self.column, self.table.storage()).await;
             values.extend(read.map_err(EraseError::Values)?);
         }
-        let mut eraser = Eraser::open(&self.table, &self.column, &values, self.purge).await?;
-        let Matches { rows, erased, bytes, unmatched, unchecked } =
-            eraser.run(self.dry_run, &progress).await?;
-        let purge = match self.purge {
-            true => Some(self.remove_remains(eraser.remains().await?, &progress).await?),
-            false => None,
-        };
-        Ok(Erasure { rows, erased, bytes, unmatched, unchecked, purge })
+        let mut eraser = Eraser::open(&self.table, &self.column, &values, self.dry_run).await?;
+        let mut done = Erasure::default();
+        if self.lift {
+            done.lifted = eraser.lift(&progress).await?;
+        } else {
+            let Matches { rows, erased, bytes, unchecked, copies } = eraser.run(&progress).await?;
+            let (copies, copied_hashes) = (copies.rows, copies.hashes.into_iter().collect());
+            done = Erasure { rows, erased, bytes, unchecked, copies, copied_hashes, ..done };
+            if self.purge {
+                done.purge = Some(self.remove_remains(eraser.remains().await?, &progress).await?);
+            }
+        }
+        let shown = |value: &String| without_secrets(value).into_owned();
+        let unmatched_values: Vec<_> = eraser.unmatched().iter().map(shown).collect();
+        Ok(Erasure { unmatched: unmatched_values.len() as u64, unmatched_values, ..done })
     }
 }

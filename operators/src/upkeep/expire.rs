@@ -7,7 +7,8 @@ use blobflow_table::{Expiry, SnapshotRetention, Table, TableError};
 /// What `blobflow expire` does. It is safe while jobs run, and its future may be dropped at any
 /// moment: the next run finishes the work.
 ///
-/// Tags and branches keep their files, and a consumer keeps the snapshots that it has not read.
+/// Tags and branches keep their files, a consumer keeps the snapshots that it has not read, and
+/// an unfinished export keeps its own.
 ///
 /// ```no_run
 /// use std::time::Duration;

@@ -20,6 +20,9 @@ use crate::arrays;
 pub struct Digest(pub u128);
 
 impl Digest {
+    /// That of a body with no bytes, which says nothing of where it came from.
+    pub const EMPTY: Self = Self(0xe3b0_c442_98fc_1c14_9afb_f4c8_996f_b924);
+
     fn of(text: &str) -> Self {
         Self::of_body(&Sha256::digest(text).into())
     }

@@ -15,6 +15,9 @@ pub struct Takedown {
     pub column: ValueColumn,
     /// The snapshot in which they were found.
     pub snapshot: i64,
+    /// Whether it was inferred from rows that say `erased`. Its values are then their URLs.
+    #[serde(default)]
+    pub is_inferred: bool,
     /// The values, whether a row had them or not.
     pub values: BTreeSet<Digest>,
     /// The rows' URLs.
@@ -32,7 +35,7 @@ impl Takedown {
     /// One that holds nothing.
     pub fn new(column: ValueColumn) -> Self {
         let (values, urls, bodies, rows, lifts) = Default::default();
-        Self { column, snapshot: 0, values, urls, bodies, rows, lifts }
+        Self { column, snapshot: 0, is_inferred: false, values, urls, bodies, rows, lifts }
     }
 
     /// A name that no other file has, and the file's content.
@@ -42,7 +45,7 @@ impl Takedown {
     }
 
     /// Drops the values for which `keep` is false, and their pairs.
-    pub fn retain(&mut self, keep: impl Fn(&Digest) -> bool) {
+    fn retain(&mut self, keep: impl Fn(&Digest) -> bool) {
         self.values.retain(&keep);
         for pairs in [&mut self.urls, &mut self.bodies, &mut self.rows] {
             pairs.retain(|(value, _)| keep(value));
@@ -84,11 +87,17 @@ impl TakedownFiles {
         Ok(Self(all))
     }
 
-    /// The file that lifts those values of `wanted` that are in the record.
+    /// The file that lifts those values of `wanted` that are in the record. In an inferred takedown
+    /// it also lifts their URLs.
     pub fn lift(&self, wanted: &Takedown) -> Takedown {
         let mut lift = Takedown::new(wanted.column.clone());
-        for (name, takedown) in self.0.iter().filter(|it| it.1.column.name == wanted.column.name) {
-            let values = &takedown.values & &wanted.values;
+        let urls = wanted.urls.iter().map(|it| it.1).chain(wanted.values.iter().copied()).collect();
+        for (name, takedown) in &self.0 {
+            let values = match takedown.is_inferred {
+                true => &takedown.values & &urls,
+                false if takedown.column.name != wanted.column.name => continue,
+                false => &takedown.values & &wanted.values,
+            };
             lift.lifts.extend((!values.is_empty()).then(|| (name.clone(), values)));
         }
         lift

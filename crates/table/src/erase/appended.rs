@@ -2,48 +2,49 @@
 
 use std::collections::BTreeSet;
 
+use blobflow_blob::takedown::Digest;
 use futures::TryStreamExt;
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 
-use super::search::{Finding, Work};
-use super::wanted::Wanted;
-use super::{Columns, Matches};
+use super::search::{Finding, Look, Work};
+use super::wanted::Hits;
+use super::{Columns, rows};
 use crate::files::is_blob_file;
 use crate::rewrite::{Slot, slots_of};
-use crate::{ReadError, Replacement, Rewriter, Scan, parts};
+use crate::{ReadError, Replacement, Rewriter, parts};
 
 /// The matching rows of one part.
 pub(super) struct Rows {
     part: DataSplit,
+    first_id: i64,
     ids: BTreeSet<i64>,
     /// The BLOB files that have a record for any of them, whether a newer layer hides it or not.
     layers: Vec<DataFileMeta>,
 }
 
-pub(super) async fn search(
-    scan: &Scan,
-    part: DataSplit,
-    columns: &Columns,
-    wanted: &Wanted,
-) -> Result<Finding, ReadError> {
+pub(super) async fn search(look: &Look<'_>, part: DataSplit) -> Result<Finding, ReadError> {
+    let (scan, mut finding) = (look.scan, Finding::new(look));
     let no_ids = || ReadError::Invalid("cannot erase in a table whose rows have no ids".into());
-    let mut id = parts::row_ids_of_part(&part).ok_or_else(no_ids)?.start;
-    let plain = parts::beside(&part, parts::plain_files(&part).cloned().collect());
-    let narrow = scan.project([&wanted.column].into_iter().chain(&columns.errors))?;
-    let mut chunks = narrow.read(&plain.build().map_err(scan.fault())?)?;
-    let (mut ids, mut to_erase, mut unchecked) = (BTreeSet::new(), BTreeSet::new(), 0);
-    while let Some((rows, _)) = chunks.try_next().await? {
-        for row in wanted.matches_in(&rows)?.values().set_indices() {
-            ids.insert(id + row as i64);
-            to_erase.extend((!columns.says_erased(&rows, row)).then_some(id + row as i64));
+    let all_ids = parts::row_ids_of_part(&part).ok_or_else(no_ids)?;
+    let sighting = look.sighting(&part).await?;
+    finding.matches.unchecked = sighting.unchecked;
+    let (mut ids, mut to_erase, mut may_settle) = (BTreeSet::new(), BTreeSet::new(), true);
+    let is_known = |id: i64| look.search.wanted.known(&Digest(id as u128)).is_some();
+    if !sighting.hits.is_empty() || all_ids.clone().any(is_known) {
+        let mut batches = rows::read(scan, &part, look.reads())?;
+        while let Some((rows, all)) = batches.try_next().await? {
+            let chosen = [&sighting.hits, &Hits::new()];
+            let judged = look.judge((&rows, &all), chosen, |_| true, &mut finding).await?;
+            for (row, needs_work) in judged.matches {
+                ids.insert(all[row].0 as i64);
+                to_erase.extend(needs_work.then_some(all[row].0 as i64));
+            }
+            may_settle &= judged.may_settle;
         }
-        let nulls = wanted.nulls_in(&rows)?.into_iter();
-        unchecked += nulls.filter(|row| columns.may_have_blob(&rows, *row)).count() as u64;
-        id += rows.num_rows() as i64;
     }
 
-    let (mut layers, mut bytes) = (Vec::new(), 0);
+    let mut layers = Vec::new();
     for file in part.data_files() {
         let range = parts::row_ids(file).ok_or_else(no_ids)?;
         if !is_blob_file(file) || ids.range(range.clone()).next().is_none() {
@@ -53,26 +54,21 @@ pub(super) async fn search(
         let (slots, mut has_record) = (slots.map_err(|error| scan.explain("read", error))?, false);
         for id in ids.range(range.clone()) {
             if let Slot::Record((_, record)) = &slots[(id - range.start) as usize] {
-                bytes += super::payload_size(record);
+                finding.matches.bytes += super::payload_of(record).1;
                 to_erase.insert(*id);
                 has_record = true;
             }
         }
         layers.extend(has_record.then(|| file.clone()));
     }
-    let names = part.data_files().iter().map(|file| file.file_name.clone());
-    Ok(Finding {
-        matches: Matches {
-            rows: ids.len() as u64,
-            erased: to_erase.len() as u64,
-            bytes,
-            unmatched: 0,
-            unchecked,
-        },
-        has_bytes: !layers.is_empty(),
-        settled: names.filter(|_| to_erase.is_empty()).collect(),
-        work: Work::Appended(Rows { part, ids, layers }),
-    })
+    (finding.matches.rows, finding.matches.erased) = (ids.len() as u64, to_erase.len() as u64);
+    finding.has_remains |= !layers.is_empty();
+    if !to_erase.is_empty() {
+        finding.work = Some(Work::Appended(Rows { part, first_id: all_ids.start, ids, layers }));
+    } else if may_settle {
+        finding.settled.extend(part.data_files().iter().map(|file| file.file_name.clone()));
+    }
+    Ok(finding)
 }
 
 impl Rows {
@@ -80,13 +76,16 @@ impl Rows {
         &self,
         rewriter: &Rewriter,
         columns: &Columns,
-        wanted: &Wanted,
     ) -> Result<Replacement, ReadError> {
-        let mut replacement = rewriter.start(&self.part)?;
+        let (mut replacement, mut ids) = (rewriter.start(&self.part)?, self.first_id..);
         for file in &self.layers {
             rewriter.null_blobs(&mut replacement, file, &self.ids).await?;
         }
-        rewriter.rewrite_rows(&mut replacement, |rows| columns.erase(rows, wanted)).await?;
+        let erase = |rows: arrow_array::RecordBatch| {
+            let chosen = ids.by_ref().take(rows.num_rows()).map(|id| self.ids.contains(&id));
+            columns.erase(rows, chosen.collect())
+        };
+        rewriter.rewrite_rows(&mut replacement, erase).await?;
         Ok(replacement)
     }
 }

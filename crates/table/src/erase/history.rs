@@ -74,7 +74,11 @@ impl Eraser {
         let table = scan.table().copy_with_options(HashMap::from([(key.into(), value.into())]));
         let table = table.copy_with_pinned_snapshot(snapshot);
         let plan = table.new_read_builder().new_scan().plan().await.map_err(scan.fault())?;
-        let found = self.search.among(scan, plan.splits(), &|_, _| {}).await?;
-        Ok(found.iter().any(|finding| finding.has_bytes))
+        // While no value has matched, the unused records of packs are nobody's.
+        if scan.has_primary_key() && !self.search.wanted.has_matched() {
+            return self.search.any_hit(scan, plan.splits()).await;
+        }
+        let found = self.search.among(scan, (snapshot.id(), false), plan.splits(), &|_, _| {});
+        Ok(found.await?.has_remains)
     }
 }

@@ -1,12 +1,17 @@
 //! Searches snapshots for the matching rows, and reads no file twice that had nothing to erase.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex};
 
+use arrow_array::RecordBatch;
+use blobflow_blob::takedown::Digest;
+use blobflow_runtime::lock;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 
-use super::wanted::Wanted;
-use super::{Columns, Matches, Progress, appended, keyed};
+use super::traces::{Match, Traces};
+use super::wanted::{Hits, Wanted};
+use super::{Columns, Matches, Progress, appended, keyed, rows};
 use crate::{ReadError, Scan, UPKEEP_TAG, parts};
 
 const SEARCHES_AT_ONCE: usize = 8;
@@ -15,21 +20,28 @@ pub(super) struct Search {
     pub wanted: Wanted,
     /// The names of the data files and packs that are known to need no work.
     pub settled: HashSet<String>,
-    /// Whether a pack's unused records count.
-    purges: bool,
     /// The packs that have needed work.
     suspects: HashSet<String>,
     trusts_new_packs: bool,
-    /// [`Matches::unchecked`] of the last search.
-    unchecked: u64,
+    /// By the names of the files that were read.
+    sightings: Mutex<HashMap<Vec<String>, Arc<Sighting>>>,
 }
 
-/// What one range of rows, or one partition of a primary-key table, holds.
-pub(super) struct Finding {
+/// The rows of some files that have one of the values.
+#[derive(Default)]
+pub(super) struct Sighting {
+    pub hits: Hits,
+    pub unchecked: u64,
+}
+
+/// What one range of rows, one partition of a primary-key table, or a whole snapshot holds.
+pub(super) struct Finding<W = Option<Work>> {
     pub matches: Matches,
-    /// Whether its files hold any of the bytes.
-    pub has_bytes: bool,
-    pub work: Work,
+    /// Whether its files hold any of the bytes, or what describes them.
+    pub has_remains: bool,
+    /// What the record lacks.
+    pub traces: Traces,
+    pub work: W,
     /// The names of its files and packs that need no work.
     pub settled: Vec<String>,
 }
@@ -39,56 +51,161 @@ pub(super) enum Work {
     Keyed(keyed::Files),
 }
 
-impl Finding {
-    pub fn needs_work(&self) -> bool {
-        self.has_bytes || self.matches.erased > 0
+impl<W: Default> Finding<W> {
+    pub fn new(look: &Look) -> Self {
+        let (matches, has_remains, work, settled) = Default::default();
+        Self {
+            matches,
+            has_remains,
+            traces: Traces::new(&look.search.wanted.column),
+            work,
+            settled,
+        }
+    }
+}
+
+/// The search of one snapshot.
+pub(super) struct Look<'a> {
+    pub search: &'a Search,
+    pub scan: &'a Scan,
+    pub columns: Columns,
+    snapshot: i64,
+    /// Only in the latest snapshot are rows erased and recorded.
+    pub is_latest: bool,
+}
+
+/// The verdicts on a batch.
+pub(super) struct Judged {
+    /// The rows that match, and for each whether it is still to be erased.
+    pub matches: HashMap<usize, bool>,
+    /// False if a row that does not match here would in an older snapshot.
+    pub may_settle: bool,
+}
+
+impl Look<'_> {
+    pub async fn sighting(&self, part: &DataSplit) -> Result<Arc<Sighting>, ReadError> {
+        let names: Vec<_> = part.data_files().iter().map(|file| file.file_name.clone()).collect();
+        if let Some(known) = lock(&self.search.sightings).get(&names) {
+            return Ok(known.clone());
+        }
+        let (wanted, mut found) = (&self.search.wanted, Sighting::default());
+        let mut batches = rows::read(self.scan, part, wanted.reads())?;
+        while let Some((rows, ids)) = batches.try_next().await? {
+            found.unchecked += wanted.add_hits(self.scan, (&rows, &ids), &mut found.hits).await?;
+        }
+        Ok(lock(&self.search.sightings).entry(names).or_insert(found.into()).clone())
+    }
+
+    /// The columns that [`Look::judge`] needs.
+    pub fn reads(&self) -> Vec<&String> {
+        self.columns
+            .changed()
+            .chain(self.columns.blobs.iter().flat_map(|it| it.sources()))
+            .collect()
+    }
+
+    /// A row matches if it is among `hits`, or if the record has it for one of the values. `goes` is
+    /// false for a key whose current row stays.
+    pub async fn judge(
+        &self,
+        (rows, ids): (&RecordBatch, &[Digest]),
+        hits: [&Hits; 2],
+        goes: impl Fn(&Digest) -> bool,
+        finding: &mut Finding,
+    ) -> Result<Judged, ReadError> {
+        let (wanted, mut to_record) = (&self.search.wanted, Vec::new());
+        let mut judged = Judged { matches: HashMap::new(), may_settle: true };
+        for (row, id) in ids.iter().enumerate() {
+            let mut values: Vec<_> = hits.iter().filter_map(|it| it.get(id)).flatten().collect();
+            let known = wanted.known(id);
+            if values.is_empty() && known.is_none() {
+                continue;
+            }
+            let says_erased = self.columns.says_erased(rows, row);
+            let applies = |(last, _): &&(i64, _)| says_erased || self.snapshot <= *last;
+            values.extend(known.filter(applies).into_iter().flat_map(|it| &it.1));
+            values.retain(|value| wanted.see(**value));
+            if values.is_empty() {
+                judged.may_settle = false;
+                continue;
+            }
+            let has_remains = self.columns.has_remains(rows, row);
+            let needs_work = has_remains || !says_erased;
+            finding.has_remains |= has_remains;
+            judged.matches.insert(row, needs_work);
+            if self.is_latest && (needs_work || (known.is_none() && goes(id))) {
+                let values = values.into_iter().copied().collect();
+                to_record.push(Match { row, values, id: goes(id).then_some(*id) });
+            }
+        }
+        finding.traces.add(self.scan, &self.columns, rows, &to_record).await?;
+        Ok(judged)
     }
 }
 
 impl Search {
-    pub fn new(wanted: Wanted, purges: bool) -> Self {
-        let (settled, suspects) = Default::default();
-        Self { wanted, settled, purges, suspects, trusts_new_packs: false, unchecked: 0 }
+    pub fn new(wanted: Wanted) -> Self {
+        let (settled, suspects, sightings) = Default::default();
+        Self { wanted, settled, suspects, trusts_new_packs: false, sightings }
     }
 
-    /// Gives the findings that have a match or need work.
+    fn look<'a>(&'a self, scan: &'a Scan, snapshot: i64, is_latest: bool) -> Look<'a> {
+        Look { search: self, scan, columns: Columns::of(scan), snapshot, is_latest }
+    }
+
+    /// Searches the `parts` of a snapshot.
     pub async fn among(
         &mut self,
         scan: &Scan,
+        (snapshot, is_latest): (i64, bool),
         parts: &[DataSplit],
         progress: Progress<'_>,
-    ) -> Result<Vec<Finding>, ReadError> {
+    ) -> Result<Finding<Vec<Work>>, ReadError> {
         let mut units = units(scan, parts)?;
         let is_new = |part: &DataSplit| {
             part.data_files().iter().any(|file| !self.settled.contains(&file.file_name))
         };
         units.retain(|unit| unit.iter().any(is_new));
-        let (total, columns, this) = (units.len() as u64, &Columns::of(scan)?, &*self);
+        let (total, look) = (units.len() as u64, &self.look(scan, snapshot, is_latest));
         let search = |mut unit: Vec<DataSplit>| async move {
             match scan.has_primary_key() {
-                true => keyed::search(scan, unit, columns, this).await,
-                false => appended::search(scan, unit.remove(0), columns, &this.wanted).await,
+                true => keyed::search(look, unit).await,
+                false => appended::search(look, unit.remove(0)).await,
             }
         };
-        let (mut found, mut settled, mut done) = (Vec::new(), Vec::new(), 0);
-        let mut unchecked = 0;
+        let (mut all, mut done) = (Finding::<Vec<_>>::new(look), 0);
         let mut searches = stream::iter(units).map(search).buffered(SEARCHES_AT_ONCE).boxed();
-        while let Some(mut finding) = searches.try_next().await? {
-            unchecked += finding.matches.unchecked;
-            settled.append(&mut finding.settled);
-            found.extend((finding.matches.rows > 0 || finding.has_bytes).then_some(finding));
+        while let Some(found) = searches.try_next().await? {
+            all.matches.add(&found.matches);
+            all.has_remains |= found.has_remains;
+            all.traces.join(found.traces);
+            all.work.extend(found.work);
+            all.settled.extend(found.settled);
             done += 1;
             progress(done, total);
         }
         drop(searches);
-        self.settled.extend(settled);
-        self.unchecked = unchecked;
-        for finding in &found {
-            if let Work::Keyed(files) = &finding.work {
+        self.settled.extend(all.settled.drain(..));
+        for work in &all.work {
+            if let Work::Keyed(files) = work {
                 self.suspects.extend(files.packs.iter().cloned());
+                files.names().for_each(|name| _ = self.settled.remove(name));
             }
         }
-        Ok(found)
+        Ok(all)
+    }
+
+    /// Whether a version in a primary-key table's `parts` has one of the values.
+    pub async fn any_hit(&self, scan: &Scan, parts: &[DataSplit]) -> Result<bool, ReadError> {
+        let look = self.look(scan, 0, false);
+        for part in parts {
+            for file in part.data_files() {
+                if !look.sighting(&keyed::alone(scan, part, file)?).await?.hits.is_empty() {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
 
     /// From now on, an unused record in a job's new pack is taken for one of a new row. Otherwise
@@ -101,18 +218,7 @@ impl Search {
     pub fn suspects(&self, pack: &str) -> bool {
         let is_old =
             !self.trusts_new_packs || self.suspects.contains(pack) || pack.contains(UPKEEP_TAG);
-        self.purges && is_old && !self.settled.contains(pack)
-    }
-
-    pub fn total(&self, found: &[Finding]) -> Matches {
-        let sum = |of: fn(&Matches) -> u64| found.iter().map(|it| of(&it.matches)).sum();
-        Matches {
-            rows: sum(|it| it.rows),
-            erased: sum(|it| it.erased),
-            bytes: sum(|it| it.bytes),
-            unmatched: self.wanted.unmatched(),
-            unchecked: self.unchecked,
-        }
+        is_old && !self.settled.contains(pack)
     }
 }
 

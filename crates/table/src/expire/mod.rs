@@ -37,7 +37,7 @@ pub struct Expiry {
     pub bytes: u64,
     /// The oldest snapshot that remains, if the table has any.
     pub earliest: Option<i64>,
-    /// The consumers for which more snapshots remain than the retention asks for.
+    /// The consumers and exports for which more snapshots remain than the retention asks for.
     pub held_by: Vec<Hold>,
 }
 
@@ -73,7 +73,13 @@ async fn expire(
     dry_run: bool,
     progress: Progress<'_>,
 ) -> Result<Expiry, BoxError> {
-    let Due { snapshots: due, commits, end, held_by } = Due::find(table, retention).await?;
+    let consumers = consumer::active(table).await?.into_iter();
+    let mut readers: Vec<_> = consumers.map(|(id, next)| (Hold::Consumer(id), next)).collect();
+    if !retention.is_purge {
+        readers.extend(address.export_holds(!dry_run).await?);
+    }
+    let Due { snapshots: due, commits, end, held_by } =
+        Due::find(table, retention, &readers).await?;
     let mut expiry = Expiry { snapshots: due.len() as u64, held_by, ..Expiry::default() };
     expiry.earliest = Some(end).filter(|id| *id > 0);
     if !dry_run && !due.is_empty() {
@@ -131,10 +137,14 @@ struct Due {
 }
 
 impl Due {
-    async fn find(table: &paimon::Table, retention: &SnapshotRetention) -> Result<Self, BoxError> {
+    /// Each of `readers` keeps the snapshots from its position on.
+    async fn find(
+        table: &paimon::Table,
+        retention: &SnapshotRetention,
+        readers: &[(Hold, i64)],
+    ) -> Result<Self, BoxError> {
         let (earliest, latest) = snapshots::span(table).await?;
         let limits = retention.limits(table.schema().options(), latest)?;
-        let consumers = consumer::active(table).await?;
         let (mut due, mut commits, mut held_by) = (Vec::new(), HashMap::new(), Vec::new());
         let ids = earliest..=limits.first_kept.max(earliest);
         let mut found = stream::iter(ids).map(|id| snapshots::read(table, id)).buffered(AT_ONCE);
@@ -146,8 +156,8 @@ impl Due {
                 if !limits.lets_go(snapshot, &next) {
                     break;
                 }
-                let readers = consumers.iter().filter(|(_, position)| *position <= snapshot.id());
-                held_by.extend(readers.map(|(id, _)| Hold::Consumer(id.clone())));
+                let readers = readers.iter().filter(|(_, position)| *position <= snapshot.id());
+                held_by.extend(readers.map(|(hold, _)| hold.clone()));
                 if !held_by.is_empty() {
                     break;
                 }

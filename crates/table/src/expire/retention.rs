@@ -19,6 +19,8 @@ pub struct SnapshotRetention {
     pub count: Option<u32>,
     /// This snapshot and all later ones stay.
     pub first_kept: Option<i64>,
+    /// A purge does not wait for exports, which can go on in a later snapshot.
+    pub is_purge: bool,
 }
 
 /// A retention as it applies at one moment.

@@ -7,8 +7,7 @@ use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow_select::filter::filter_record_batch;
 use blobflow_blob::{BlobValue, Descriptor, RECORD_MAGIC, RECORD_TRAILER, arrays};
 use blobflow_runtime::BoxError;
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use paimon::DataSplit;
 use paimon::spec::{DataField, DataFileMeta};
 
@@ -33,34 +32,9 @@ pub(crate) struct KeyMerge {
 }
 
 impl Rewriter {
-    /// Every row of one data file, tombstones included, with BLOBs as descriptors.
-    pub fn read_keyed(
-        &self,
-        part: &DataSplit,
-        file: &DataFileMeta,
-    ) -> Result<BoxStream<'static, Result<RecordBatch, ReadError>>, ReadError> {
-        let part = parts::beside(part, vec![file.clone()]).build().map_err(self.scan.fault())?;
-        let (scan, schema) = (self.scan.clone(), self.scan.schema().clone());
-        let open = async move { key_merge::newest_versions(&scan, &part).await };
-        let rows = stream::once(open).try_flatten().map(move |versions| {
-            let columns = versions?.columns()[SYSTEM_COLUMNS..].to_vec();
-            Ok(RecordBatch::try_new(schema.clone(), columns)?)
-        });
-        Ok(rows.boxed())
-    }
-
-    /// The paths of the packs that a data file's sidecar lists.
-    pub async fn packs_of(
-        &self,
-        part: &DataSplit,
-        file: &DataFileMeta,
-    ) -> Result<Vec<String>, ReadError> {
-        packs_of(&self.scan, part, file).await.map_err(|error| self.failed(error))
-    }
-
-    /// Replaces one data file, keeping its level and its rows' sequence numbers. `edit` gets the
-    /// batches that [`Rewriter::read_keyed`] gives, and must keep their keys and schema. Each value
-    /// that is then in a pack named in `vacate` is copied to a new pack.
+    /// Replaces one data file, keeping its level and its rows' sequence numbers. `edit` gets its
+    /// rows, with tombstones and with BLOBs as descriptors, and must keep their keys and schema. Each
+    /// value that is then in a pack named in `vacate` is copied to a new pack.
     pub async fn rewrite_keyed(
         &self,
         into: &mut Replacement,

@@ -36,7 +36,7 @@ impl Erase {
         progress: &(dyn Fn(u64, u64) + Send + Sync),
     ) -> Result<Purge, EraseError> {
         let (age, first_kept) = (Some(Duration::ZERO), Some(last_snapshot + 1));
-        let retention = SnapshotRetention { age, count: Some(1), first_kept };
+        let retention = SnapshotRetention { age, count: Some(1), first_kept, is_purge: true };
         let expiry = self.table.expire(&retention, self.dry_run, progress).await?;
         let (snapshots, files, bytes) = (expiry.snapshots, expiry.files, expiry.bytes);
         let mut purge = Purge { snapshots, files, bytes, held_by: Vec::new() };

@@ -1,0 +1,62 @@
+//! Reads rows with the digests that identify them, and hashes their BLOBs.
+
+use arrow_array::RecordBatch;
+use blobflow_blob::Descriptor;
+use blobflow_blob::takedown::Digest;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use paimon::DataSplit;
+use sha2::{Digest as _, Sha256};
+
+use super::columns::named;
+use crate::{ReadError, Resolver, Scan, parts};
+
+const HASHED_AT_ONCE: usize = 8;
+
+/// The digests of rows' primary keys, or else of their ids, which start at `first_id`.
+pub(crate) fn identify(
+    scan: &Scan,
+    rows: &RecordBatch,
+    first_id: i64,
+) -> Result<Vec<Digest>, ReadError> {
+    if !scan.has_primary_key() {
+        return Ok((first_id as u128..).take(rows.num_rows()).map(Digest).collect());
+    }
+    let key = scan.definition().primary_keys().iter().map(|name| named(rows, name).cloned());
+    Ok(Digest::of_keys(&key.collect::<Result<Vec<_>, _>>()?)?)
+}
+
+/// These columns of a part, and the primary key.
+pub(crate) fn read<'a>(
+    scan: &Scan,
+    part: &DataSplit,
+    columns: impl IntoIterator<Item = &'a String>,
+) -> Result<BoxStream<'static, Result<(RecordBatch, Vec<Digest>), ReadError>>, ReadError> {
+    let mut names: Vec<_> = columns.into_iter().collect();
+    names.extend(scan.definition().primary_keys());
+    let scan = scan.project(names)?;
+    let mut next_id = parts::row_ids_of_part(part).map_or(0, |ids| ids.start);
+    let identified = scan.read(part)?.map(move |chunk| {
+        let (rows, _) = chunk?;
+        let ids = identify(&scan, &rows, next_id)?;
+        next_id += rows.num_rows() as i64;
+        Ok((rows, ids))
+    });
+    Ok(identified.boxed())
+}
+
+/// The SHA-256 of each BLOB.
+pub(super) async fn hashes_of(
+    scan: &Scan,
+    blobs: Vec<Descriptor>,
+) -> Result<Vec<[u8; 32]>, ReadError> {
+    let resolver = &Resolver::of(scan.table());
+    let hash = |blob: Descriptor| async move {
+        let (mut chunks, mut hash) = (resolver.stream(&blob).await?, Sha256::new());
+        while let Some(chunk) = chunks.try_next().await? {
+            hash.update(chunk);
+        }
+        Ok::<[u8; 32], ReadError>(hash.finalize().into())
+    };
+    stream::iter(blobs).map(hash).buffered(HASHED_AT_ONCE).boxed().try_collect().await
+}
