@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::download::{files_of, listed_in, names_in};
 use crate::erase::{KINDS, SIZE, erase, hash_of, ingest_rows, is_stored};
 use crate::retry::{ingest, report};
-use crate::support::{Scratch, files_in};
+use crate::support::{Scratch, batch, files_in, text};
 
 const EXPIRE: [&str; 5] = ["expire", "--retain", "0s", "--keep", "1"];
 const TARS: [&str; 6] = ["export", "out", "--format", "webdataset", "--key", "id"];
@@ -128,12 +128,13 @@ async fn a_draft_is_published_without_the_rows_that_were_erased_meanwhile() {
 #[tokio::test]
 async fn an_export_keeps_its_columns_when_an_erasure_adds_one() {
     let scratch = Scratch::new();
-    scratch.url_list(&[(Good, SIZE); 3]);
-    scratch.run(&["ingest", "urls.csv", "--parallelism", "1"], 0).await;
+    // Inline bytes cannot fail, so this table has no error column.
+    let rows = batch([("id", text(0..3)), ("text", text(["a", "b", "c"]))]);
+    scratch.ingest(&[rows], scratch.sink().inline("text", "blob")).await.unwrap();
     let export = ["export", "out", "--format", "parquet", "--key", "id", "--limit"];
     scratch.run(&[&export[..], &["1"]].concat(), 0).await;
     let erased = (0..3).find(|id| !blobs(&scratch, "out").contains_key(id)).unwrap();
-    erase(&scratch, "id", &erased.to_string(), &["--purge"], 0).await;
+    erase(&scratch, "id", &erased.to_string(), &[], 0).await;
     scratch.run(&[&export[..], &["9"]].concat(), 0).await;
     let rows = listed_in(&scratch.path("out"));
     assert!(rows.len() == 2 && rows[0].keys().eq(rows[1].keys()), "{rows:?}");

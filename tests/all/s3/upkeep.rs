@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
 
 use blobflow::prelude::*;
 use blobflow::testing::Behaviour::{Held, Ok as Good};
-use blobflow::upkeep::Erase;
+use blobflow::upkeep::{Erase, Hold};
 use serde_json::{Value, json};
 
 use super::faults::{hold_at, publishes_snapshot, saves_checkpoint, sends_part_2};
 use super::store::{Folder, Relay};
 use super::{INGEST, run};
+use crate::download::names_in;
 use crate::erase::is_stored;
 use crate::expire::expire_all;
 use crate::support::{Cell, Scratch, finish, in_time};
@@ -160,4 +161,26 @@ async fn a_purge_that_is_cut_off_at_one_write_after_another_gets_done() {
             );
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn an_export_holds_its_snapshot_and_finishes_after_a_purge_without_the_right_to_write() {
+    let (scratch, folder) = (Scratch::new(), Folder::new());
+    scratch.url_list(&[(Good, 300); 3]);
+    run(&folder, &scratch, &[&INGEST[..], &["--primary-key", "id"]].concat(), 0).await;
+    run(&folder, &scratch, &["export", "out", "--key", "id", "--limit", "1"], 0).await;
+    scratch.write("takedown.txt", "1");
+    let erase = ["erase", "--column", "id", "--values", "takedown.txt"];
+    run(&folder, &scratch, &erase, 0).await;
+    let table = Table::new(folder.url("warehouse"), "t").unwrap();
+    assert!(matches!(expire_all(table).await.held_by[..], [Hold::Export(_)]));
+    run(&folder, &scratch, &[&erase[..], &["--purge"]].concat(), 0).await;
+
+    let is_read = |head: &str| ["GET", "HEAD"].iter().any(|it| head.starts_with(it));
+    let endpoint =
+        folder.relay(move |head| if is_read(head) { Relay::Pass } else { Relay::Answer(403) });
+    let mut export = folder.command(&scratch, &["export", "out", "--key", "id"]);
+    finish(export.env("AWS_ENDPOINT_URL", endpoint).spawn().unwrap(), 0).await;
+    assert_eq!(names_in(&scratch.path("out"), ".bin"), ["0.bin", "2.bin"]);
 }
