@@ -162,7 +162,9 @@ impl Packs {
                         bytes += blob.length().unwrap_or(0);
                         self.with_bytes.insert(pack.to_owned());
                     }
-                    self.used.get_mut(pack).map(|(_, offsets)| offsets.insert(blob.offset()));
+                    if let Some((_, offsets)) = self.used.get_mut(pack) {
+                        offsets.insert(blob.offset());
+                    }
                 }
             }
         }

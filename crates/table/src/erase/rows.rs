@@ -13,6 +13,8 @@ use crate::{ReadError, Resolver, Scan, parts};
 
 const HASHED_AT_ONCE: usize = 8;
 
+type Batches = BoxStream<'static, Result<(RecordBatch, Vec<Digest>), ReadError>>;
+
 /// The digests of rows' primary keys, or else of their ids, which start at `first_id`.
 pub(crate) fn identify(
     scan: &Scan,
@@ -31,7 +33,7 @@ pub(crate) fn read<'a>(
     scan: &Scan,
     part: &DataSplit,
     columns: impl IntoIterator<Item = &'a String>,
-) -> Result<BoxStream<'static, Result<(RecordBatch, Vec<Digest>), ReadError>>, ReadError> {
+) -> Result<Batches, ReadError> {
     let mut names: Vec<_> = columns.into_iter().collect();
     names.extend(scan.definition().primary_keys());
     let scan = scan.project(names)?;
