@@ -28,7 +28,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         .fetcher(Fetcher::builder().no_proxy().build()?)
         .fetch("url", "photo")
         .partition_by(["day"])
-        .primary_key(["id"])
+        .primary_key(["day", "id"])
         .row_kind("op")
         .retention(retention);
     job.source("list", Files::new(scratch.path().join("photos.csv")))

@@ -50,7 +50,8 @@ impl Ingest {
         Self::of(Input::Lists(files.into()), sink)
     }
 
-    /// Reads a topic into `sink`, in half as many tasks as the sink has.
+    /// Reads a topic into `sink`, in half as many tasks as the sink has. If the table has a primary
+    /// key, a tombstone deletes its row.
     #[cfg(feature = "kafka")]
     pub fn from_kafka(rows: KafkaRows, sink: BlobSink) -> Self {
         Self::of(Input::Topic(rows.into()), sink)
@@ -71,19 +72,19 @@ impl Ingest {
     /// Reads the input's columns, adds the pipeline to `job`, and starts it.
     ///
     /// If the table exists, a row with a value that its column cannot hold is a bad record.
-    /// [`Files::skip_existing`] looks for its values in that table.
+    /// [`Files::skip_existing`] looks for its values in that table. The sink also takes the table's
+    /// primary key and image settings, unless it has its own.
     pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
-        let (Self { input, sink, parallelism }, schema) = self.read_columns().await?;
+        let (Self { input, sink, parallelism }, _) = self.read_columns().await?;
         let is_topic = !matches!(input, Input::Lists(_));
         let rows = match input {
-            Input::Lists(files) => job.source("input", *files),
+            Input::Lists(files) => job.source("input", files.existing(sink.existing_values())),
             #[cfg(feature = "kafka")]
             Input::Topic(rows) => {
                 job.parallel_source("kafka", parallelism.div_ceil(2), || rows.batches())
             }
         };
-        rows.route("spread", Router::spread_rows(), parallelism)
-            .sink("sink", sink.input_schema(schema));
+        rows.route("spread", Router::spread_rows(), parallelism).sink("sink", sink);
         let running = job.start().await?;
         if is_topic {
             // Save where the job begins: after a kill, "the latest offset" would be a later one.
@@ -103,17 +104,26 @@ impl Ingest {
 
     async fn read_columns(self) -> Result<(Self, SchemaRef), IngestError> {
         let Self { input, sink, parallelism } = self;
+        #[cfg(feature = "image")]
+        let sink = sink.rebuild_transforms(|recipe| crate::image::Images::from_recipe(recipe).ok());
+        #[cfg_attr(not(feature = "kafka"), expect(unused_mut))]
+        let mut sink = sink.inherit(None).await.map_err(IngestError::Create)?;
         let (input, schema) = match input {
             Input::Lists(files) => read_lists_columns(*files, &sink).await?,
             #[cfg(feature = "kafka")]
             Input::Topic(rows) => {
-                let mut rows =
-                    sink.input_columns().await?.into_iter().fold(*rows, KafkaRows::fit_to);
+                let mut rows = sink.required_columns().fold(*rows, KafkaRows::require);
+                if let Some((key, row_kind)) = sink.expect_deletes().await? {
+                    rows = rows.deletes(key, row_kind);
+                }
+                if let Some(columns) = sink.input_columns().await? {
+                    rows = rows.fit_to(columns);
+                }
                 let schema = rows.schema().await?;
                 (Input::Topic(rows.into()), schema)
             }
         };
-        Ok((Self { input, sink, parallelism }, schema))
+        Ok((Self { input, sink: sink.input_schema(schema.clone()), parallelism }, schema))
     }
 }
 
@@ -124,6 +134,7 @@ async fn read_lists_columns(
     if let Some(columns) = sink.table_columns().await? {
         files = files.fit_to(columns);
     }
+    files = sink.required_columns().fold(files, Files::require);
     files = files.existing(sink.existing_values());
     // Read the schema on a detached thread: a pipe may never answer, and must not delay an exit.
     let (reply, answer) = tokio::sync::oneshot::channel();
@@ -145,7 +156,7 @@ pub enum IngestError {
     /// The table's schema cannot be read.
     #[error(transparent)]
     Table(#[from] TableError),
-    /// [`Ingest::create_table`] failed. The cause is one that the sink gives in a job.
+    /// The sink refuses its table, or cannot create it. The cause is one that the sink gives in a job.
     #[error(transparent)]
     Create(BoxError),
     /// The topic cannot be read.
@@ -170,7 +181,9 @@ pub struct Summary {
     pub bad_records: u64,
     /// Rows of the lists that were not chosen, by reason: `where`, `distinct` or `existing`.
     pub left_out: BTreeMap<String, u64>,
-    /// BLOBs of a primary-key table that a failed fetch replaced with NULL.
+    /// BLOBs of a primary-key table that stayed, although their upsert did not fetch them.
+    pub kept: u64,
+    /// BLOBs of a primary-key table that became NULL, because their key got a new URL that failed.
     pub replaced_by_null: u64,
 }
 
@@ -203,6 +216,7 @@ impl Summary {
             snapshot: snapshots.map(|it| it.1).max(),
             bad_records: sum("bad_records"),
             left_out: by_reason("left_out."),
+            kept: sum("committed.kept"),
             replaced_by_null: sum("committed.replaced_by_null"),
         }
     }
@@ -225,6 +239,9 @@ impl fmt::Display for Summary {
         writeln!(out, "rows      {}", self.rows)?;
         writeln!(out, "bytes     {}", ByteSize(self.bytes))?;
         write_by_reason(out, "NULLs", &self.nulls)?;
+        if self.kept > 0 {
+            writeln!(out, "kept      {} BLOBs that were not fetched again", self.kept)?;
+        }
         if self.replaced_by_null > 0 {
             writeln!(out, "replaced  {} BLOBs with NULL", self.replaced_by_null)?;
         }

@@ -19,7 +19,7 @@ use super::input_flags::{InputFlags, resolved};
 use super::report::by_count;
 use super::run::{Ended, RunFlags};
 use super::sample_flags::{FormatFlag, SampleFlags, exit_of};
-use super::table_flags::{DetailFlag, STORAGE, fetch_pairs, hash_pairs, storage_with};
+use super::table_flags::{DetailFlag, STORAGE, fetch_pairs, storage_with, with_blob_column};
 use super::terminal::Terminal;
 use super::{Exit, driver};
 
@@ -31,7 +31,8 @@ Examples:
   blobflow download urls.csv --output shards --retry-failed
 
 Dead links are skipped. Parquet files in the output list every row, with the reason for each
-failure. The same command resumes, and adds the rows of new lists.";
+failure. The same command resumes, and adds the rows of new lists. The folder remembers its
+columns, guards and kind of samples.";
 
 #[derive(clap::Args)]
 // Most links that are tried again are expected to fail, so the outage guard is then off by default.
@@ -40,16 +41,18 @@ pub(super) struct Flags {
     /// A new or empty folder, or s3://BUCKET/FOLDER
     #[arg(long, value_name = "DIR|URL")]
     output: PathBuf,
-    /// What to write
-    #[arg(long, default_value = "webdataset", value_name = "FORMAT")]
-    output_format: FormatFlag,
+    /// What to write [default: the folder's, else webdataset]
+    #[arg(long, value_name = "FORMAT")]
+    output_format: Option<FormatFlag>,
     /// Fetch this column under that name. A list or map of URLs gives several files. Repeatable
-    #[arg(long, default_value = "url:blob", value_name = "URL_COLUMN[:BLOB_COLUMN]")]
+    /// [default: the folder's, else url:blob]
+    #[arg(long, value_name = "URL_COLUMN[:BLOB_COLUMN]")]
     fetch: Vec<String>,
     /// Add columns with these facts about each BLOB. The size is always there
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     details: Vec<DetailFlag>,
-    /// A body must have the MD5, SHA-256 or SHA-512 in this column. Repeatable
+    /// A body must have the MD5, SHA-256 or SHA-512 in this column. '' for none. Repeatable [default:
+    /// the folder's]
     #[arg(long, value_name = "COLUMN[:BLOB_COLUMN]")]
     verify_hash: Vec<String>,
     /// Also try the dead links of earlier runs again, and add those that work as new shards
@@ -101,29 +104,23 @@ impl Flags {
         }
     }
 
-    fn format(&self) -> OutputFormat {
-        match self.samples.output_format(self.output_format) {
+    fn format(&self) -> Option<OutputFormat> {
+        Some(match self.samples.output_format(self.output_format?) {
             // A flat folder gets its `metadata.jsonl` when the input ends, which this one never does.
             OutputFormat::Files if self.input.follow => OutputFormat::Folders,
             format => format,
-        }
+        })
     }
 
-    fn configure(&self, mut download: Download) -> Result<Download, Exit> {
-        let columns = fetch_pairs(&self.fetch)?;
-        download = columns.iter().fold(download, |it, (source, target)| it.fetch(*source, target));
-        for (target, hashes) in hash_pairs(&self.verify_hash, &columns)? {
+    async fn configure(&self, mut download: Download) -> Result<Download, Exit> {
+        for (source, target) in fetch_pairs(&self.fetch)? {
+            download = download.fetch(source, target);
+        }
+        for (hashes, target) in self.verify_hash.iter().map(|text| with_blob_column(text)) {
             download = download.verify_hash(target, hashes);
         }
         download =
             self.details.iter().filter_map(|it| it.of_blob()).fold(download, Download::detail);
-        let blobs: Vec<_> = columns.iter().map(|(_, blob)| blob.as_str()).collect();
-        for (blob, transform) in self.images.transforms(&blobs, &self.details)? {
-            if let Some(extension) = self.images.extension(self.format()) {
-                download = download.extension_of(&blob, extension);
-            }
-            download = download.transform(blob, transform).require_every_blob(true);
-        }
         let (index, count) = self.input.shard.unwrap_or((0, 1));
         download = match self.input.shard_by_host {
             true => download.shard_by_host(index, count),
@@ -133,7 +130,30 @@ impl Flags {
         download = self.samples.caption.iter().fold(download, Download::caption);
         download = self.samples.extension.iter().fold(download, Download::extension);
         download = self.parallelism.into_iter().fold(download, Download::parallelism);
+        let (blobs, format) = download.inherit().await.map_err(exit_of_download)?;
+        let blobs: Vec<_> = blobs.iter().map(String::as_str).collect();
+        for (blob, transform) in self.images.transforms(&blobs, &self.details)? {
+            if let Some(extension) = self.images.extension(format) {
+                download = download.extension_of(&blob, extension);
+            }
+            download = download.transform(blob, transform).require_every_blob(true);
+        }
+        #[cfg(feature = "image")]
+        let download =
+            download.rebuild_transforms(|it| blobflow::image::Images::from_recipe(it).ok());
         Ok(download.retry_failed(self.retry_failed))
+    }
+}
+
+fn exit_of_download(error: DownloadError) -> Exit {
+    match error {
+        DownloadError::Output(error) => exit_of(error),
+        DownloadError::Job(JobError::Task { cause, .. }) => Exit::failed(cause),
+        DownloadError::Column(_)
+        | DownloadError::Setting(_)
+        | DownloadError::List(ListError::Setting { .. })
+        | DownloadError::Job(JobError::Invalid(_)) => Exit::usage(error),
+        _ => Exit::failed(error),
     }
 }
 
@@ -158,37 +178,23 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     if !is_resumed {
         sink.expect_empty().await.map_err(exit_of)?;
     }
-    let urls = fetch_pairs(&flags.fetch)?;
-    let lists = || {
-        let files = flags.input.files(flags.samples.key.iter().chain(&flags.samples.caption));
-        let files = files.memory(value_memory).storage(storage.clone());
-        urls.iter().fold(files, |files, (source, _)| files.require(*source))
-    };
-    let download = flags.configure(Download::new(lists(), fetcher.clone(), sink))?;
+    let lists = flags.input.files(flags.samples.key.iter().chain(&flags.samples.caption));
+    let lists = lists.memory(value_memory).storage(storage);
+    let download = flags.configure(Download::new(lists, fetcher.clone(), sink)).await?;
     let verb = if is_resumed { "resuming" } else { "starting" };
     tracing::info!("{verb} the download into {}", flags.output.display());
 
     let job = flags.run.job(state).name(&name).build();
-    let start = async {
-        let can_read_twice = lists().can_resume() && !flags.input.follow;
-        if can_read_twice {
-            download.check_keys(lists()).await?;
-        }
-        download.start(job).await
-    };
-    let exit = |error| match error {
-        DownloadError::Output(error) => exit_of(error),
-        DownloadError::Job(JobError::Task { cause, .. }) => Exit::failed(cause),
-        DownloadError::Column(_)
-        | DownloadError::List(ListError::Setting { .. })
-        | DownloadError::Job(JobError::Invalid(_)) => Exit::usage(error),
-        DownloadError::Job(JobError::State(StateError::Busy(_))) if flags.run.driver.is_some() => {
+    let exit = |error| {
+        if matches!(error, DownloadError::Job(JobError::State(StateError::Busy(_))))
+            && flags.run.driver.is_some()
+        {
             driver::report_locked(terminal);
-            Exit::failed(error)
         }
-        _ => Exit::failed(error),
+        exit_of_download(error)
     };
-    let ended = flags.run.supervise(async { start.await.map_err(exit) }, terminal).await?;
+    let start = async { download.start(job).await.map_err(exit) };
+    let ended = flags.run.supervise(start, terminal).await?;
     terminal.result(report(&flags, &ended, &fetcher, started))?;
     ended.into_exit()
 }

@@ -68,7 +68,8 @@ fn image_details() -> impl TypedValueParser<Value = DetailFlag> {
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table, storage) = (Instant::now(), flags.table.table()?, flags.table.storage()?);
     let format = flags.samples.output_format(flags.format);
-    let sink = flags.samples.sink(&flags.folder, format, &storage)?.takedowns_of(table.clone());
+    let sink =
+        flags.samples.sink(&flags.folder, Some(format), &storage)?.takedowns_of(table.clone());
     let is_old = format == OutputFormat::Files && flags.folder.join(OLD_FILES_STATE).exists();
     let state = flags.folder.join(match flags.format {
         FormatFlag::Files if is_old => OLD_FILES_STATE,

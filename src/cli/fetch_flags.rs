@@ -7,6 +7,7 @@ use std::time::Duration;
 use blobflow::fetch::{Fetcher, FetcherBuilder};
 use blobflow::storage::Storage;
 use bytesize::ByteSize;
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use humantime::parse_duration;
 
 use super::table_flags::{STORAGE, TableFlags, storage_with};
@@ -64,12 +65,13 @@ pub(super) struct FetchFlags {
     /// A setting for fetched objects, which then take no --storage-option. Repeatable
     #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
     fetch_storage_option: Vec<String>,
-    /// Refuse loopback and private addresses
+    /// Refuse loopback and private addresses [default: if the dataset's first hosts are public]
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_name = "BOOL", hide_possible_values = true, help_heading = "Network")]
     public_only: Option<bool>,
-    /// Refuse the names, addresses and ranges in this file, one on each line. Repeatable
+    /// Refuse the names, addresses and ranges in this file, one on each line. '' for none. Repeatable
     #[arg(long, value_name = "FILE", help_heading = "Network")]
+    #[arg(value_parser = OsStringValueParser::new().map(PathBuf::from))]
     deny_hosts: Vec<PathBuf>,
     /// Ask this server instead of the system's. Repeatable
     #[arg(long, value_name = "IP[:PORT]", value_parser = parse_dns_server, help_heading = "Network")]
@@ -124,7 +126,7 @@ impl FetchFlags {
             .memory(self.memory.0)
             .spill_threshold(self.spill_threshold.0)
             .insecure(self.insecure);
-        // These have no default here, so that `retry` can take them from the table.
+        // These have no default here, so that a job can take them from its dataset.
         fetcher = self.max_size.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::max_size);
         fetcher = self.public_only.into_iter().fold(fetcher, FetcherBuilder::public_only);
         fetcher = self.robots_txt.into_iter().fold(fetcher, FetcherBuilder::robots_txt);

@@ -10,7 +10,7 @@ use std::time::Instant;
 use blobflow::fetch::Fetcher;
 use blobflow::runtime::{JobError, Outcome, StateError};
 use blobflow::sink::BlobSink;
-use blobflow::source::ListError;
+use blobflow::source::{Files, ListError};
 use blobflow::table::Table;
 use blobflow::{Ingest, IngestError, Summary, upkeep};
 
@@ -77,19 +77,18 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (value_memory, body_memory) = flags.input.split_memory(flags.fetch.memory.0);
     let fetcher =
         flags.fetch.builder(&flags.table)?.memory(body_memory).build().map_err(Exit::usage)?;
-    let mut sink = flags.sink.sink(table.clone())?.fetcher(fetcher.clone());
-    if flags.input.shard.is_some_and(|(_, count)| count > 1) && !flags.sink.primary_key.is_empty() {
+    let mut sink = flags.sink.sink(table.clone()).await?.fetcher(fetcher.clone());
+    if flags.input.shard.is_some_and(|(_, count)| count > 1) && sink.upserts().0 {
         let reason = "shards split a list by position, which would put a key's rows out of order; \
-                      drop --shard or --primary-key";
+                      drop --shard, or use a table with no --primary-key";
         return Err(Exit::usage(reason));
     }
-    let columns = flags.sink.columns()?;
-    let blobs: Vec<_> = columns.iter().map(|(_, blob)| blob.as_str()).collect();
+    let blobs: Vec<_> = sink.blob_columns().collect();
     for (blob, transform) in flags.images.transforms(&blobs, &flags.sink.details)? {
         sink = sink.transform(blob, transform);
     }
     let (ingest, name) = match flags.input.topic()? {
-        Some(url) => flags.ingest_topic(url, &table, sink)?,
+        Some(url) => topic::job(&flags, url, &table, sink).await?,
         None => flags.ingest_lists(&table, sink, value_memory).await?,
     };
     let mut ingest = flags.parallelism.into_iter().fold(ingest, Ingest::parallelism);
@@ -149,14 +148,15 @@ impl Flags {
         value_memory: u64,
     ) -> Result<(Ingest, String), Exit> {
         self.kafka.expect_none()?;
-        let columns = self.sink.columns()?;
-        let files = self.input.files([]).memory(value_memory).storage(self.table.storage()?);
-        let mut files = columns.iter().fold(files, |files, (source, _)| files.require(*source));
+        let urls: Vec<_> = sink.required_columns().map(str::to_owned).collect();
+        let files =
+            self.input.files(sink.upserts().1).memory(value_memory).storage(self.table.storage()?);
+        let mut files = urls.iter().fold(files, Files::require);
         let (shard, shards) = self.input.shard.unwrap_or((0, 1));
         if self.input.shard_by_host && shards > 1 {
             let no_urls = || Exit::usage("--shard-by-host needs a column of URLs; give --fetch");
-            let (urls, _) = columns.first().ok_or_else(no_urls)?;
-            (files, sink) = (files.shard_by_host(shard, shards, *urls), sink.sharded_by_host(urls));
+            let urls = urls.first().ok_or_else(no_urls)?;
+            (files, sink) = (files.shard_by_host(shard, shards, urls), sink.sharded_by_host(urls));
         }
         if shards > 1 && self.table.single_writer {
             return Err(Exit::usage("shards are several writers; drop --shard or --single-writer"));

@@ -14,7 +14,7 @@ use super::Exit;
 use super::fetch_flags::FetchFlags;
 use super::report::{by_count, json_of};
 use super::run::RunFlags;
-use super::table_flags::TableFlags;
+use super::table_flags::{TableFlags, fetch_pairs, with_blob_column};
 use super::terminal::Terminal;
 
 pub(super) const EXAMPLES: &str = "\
@@ -22,8 +22,8 @@ Examples:
   blobflow retry --warehouse lake --table images
   blobflow retry --warehouse lake --table images --reason timeout,http_5xx --timeout 30m
 
-The table remembers --public-only, --max-size, --keep-encoding, and the robots and image flags of
-`ingest`. Repeat headers and --allow flags.
+It follows the columns, guards, image settings and takedowns that the table records. Repeat headers
+and --allow flags.
 A link that is still dead stays NULL, with its new reason.";
 
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ pub(super) struct Flags {
     /// Retry only this column. Repeatable [default: those that the table records]
     #[arg(long, value_name = "URL_COLUMN[:BLOB_COLUMN]")]
     fetch: Vec<String>,
-    /// A body must have the hash in this column. Repeatable [default: as when the table was made]
+    /// A body must have the hash in this column. Repeatable [default: the table's]
     #[arg(long, value_name = "COLUMN[:BLOB_COLUMN]")]
     verify_hash: Vec<String>,
     #[command(flatten)]
@@ -61,14 +61,11 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let retry =
         retry.rebuild_transforms(|recipe| blobflow::image::Images::from_recipe(recipe).ok());
     let mut retry = flags.reason.iter().copied().fold(retry, Retry::reason);
-    for (source, target) in super::table_flags::fetch_pairs(&flags.fetch)? {
+    for (source, target) in fetch_pairs(&flags.fetch)? {
         retry = retry.fetch(source, target);
     }
-    for text in &flags.verify_hash {
-        retry = match text.rsplit_once(':') {
-            Some((hashes, target)) => retry.verify_hash(Some(target), hashes),
-            None => retry.verify_hash(None, text),
-        };
+    for (hashes, target) in flags.verify_hash.iter().map(|text| with_blob_column(text)) {
+        retry = retry.verify_hash(Some(target), hashes);
     }
     let job = flags.run.job(retry.state_dir()).build();
     let start = async {

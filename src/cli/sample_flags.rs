@@ -54,11 +54,13 @@ impl SampleFlags {
     pub(super) fn sink(
         &self,
         output: &Path,
-        format: OutputFormat,
+        format: Option<OutputFormat>,
         storage: &Storage,
     ) -> Result<ShardSink, Exit> {
-        let mut sink =
-            ShardSink::with_storage(output, storage).map_err(Exit::usage)?.format(format);
+        let mut sink = ShardSink::with_storage(output, storage).map_err(Exit::usage)?;
+        if let Some(format) = format {
+            sink = sink.format(format);
+        }
         sink = self.shard_samples.iter().map(|it| it.get()).fold(sink, ShardSink::shard_samples);
         Ok(self.shard_size.iter().map(|size| size.0).fold(sink, ShardSink::shard_size))
     }

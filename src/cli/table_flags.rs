@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use blobflow::ColumnError;
+use blobflow::runtime::BoxError;
 use blobflow::sink::{BlobSink, Detail, Retention, Staging, TimeUnit};
 use blobflow::storage::Storage;
 use blobflow::table::{RestCatalog, Table, TableError};
@@ -118,20 +120,22 @@ enum UnitFlag {
 #[command(next_help_heading = "Table")]
 pub(super) struct SinkFlags {
     /// Fetch this column into that one. A list or map of URLs gives ARRAY or MAP. Repeatable
-    #[arg(long, default_value = "url:blob", value_name = "URL_COLUMN[:BLOB_COLUMN]")]
+    /// [default: the table's, else url:blob]
+    #[arg(long, value_name = "URL_COLUMN[:BLOB_COLUMN]")]
     fetch: Vec<String>,
-    /// Store NULL for a 404 or a missing file [default: the table's option, else off]
+    /// Store NULL for a 404 or a missing file [default: as before in this table, else off]
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_name = "BOOL", hide_possible_values = true)]
     null_on_missing: Option<bool>,
-    /// Store NULL for any other dead link [default: the table's option, else off]
+    /// Store NULL for any other dead link [default: as before in this table, else off]
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_name = "BOOL", hide_possible_values = true)]
     null_on_fetch_failure: Option<bool>,
     /// Add columns with these facts about each BLOB. exif and phash imply --images
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     pub details: Vec<DetailFlag>,
-    /// A body must have the MD5, SHA-256 or SHA-512 in this column. Repeatable
+    /// A body must have the MD5, SHA-256 or SHA-512 in this column. '' for none. Repeatable [default:
+    /// the table's]
     #[arg(long, value_name = "COLUMN[:BLOB_COLUMN]")]
     verify_hash: Vec<String>,
     /// Add the columns that the table lacks. Its old rows read NULL there
@@ -143,7 +147,7 @@ pub(super) struct SinkFlags {
     /// `direct` streams one body at a time into the table, with no spill
     #[arg(long, default_value = "staged", value_name = "MODE")]
     staging: StagingFlag,
-    /// A Paimon option for a new table, such as blob.target-file-size=1gb. Repeatable
+    /// A Paimon option for the table, such as blob.target-file-size=1gb. Repeatable
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     table_option: Vec<(String, String)>,
 
@@ -162,32 +166,29 @@ pub(super) struct SinkFlags {
     /// The zone of the partition values, such as Europe/Berlin [default: the job's, else UTC]
     #[arg(long, requires = "partition_retention", value_name = "ZONE", help_heading = PARTITIONS)]
     time_zone: Option<String>,
-    /// Upsert by these columns and the partition's
+    /// Upsert by these columns, which include the partition's [default: the table's key]
     #[arg(long, value_delimiter = ',', value_name = "A,B", help_heading = PARTITIONS)]
-    pub primary_key: Vec<String>,
-    /// The column in which -D marks a delete, and +I or nothing an upsert
+    primary_key: Vec<String>,
+    /// The column in which -D marks a delete, and +I or nothing an upsert [default: the table's]
     #[arg(long, value_name = "COLUMN", help_heading = PARTITIONS)]
-    pub row_kind: Option<String>,
+    row_kind: Option<String>,
 }
 
 const PARTITIONS: &str = "Partitions and keys";
 
 impl SinkFlags {
-    /// Pairs of a URL column and its BLOB column.
-    pub(super) fn columns(&self) -> Result<Vec<(&str, String)>, Exit> {
-        fetch_pairs(&self.fetch)
-    }
-
-    pub(super) fn sink(&self, table: Table) -> Result<BlobSink, Exit> {
-        let (columns, names) = (self.columns()?, |list: &[String]| {
-            list.iter().map(|it| it.trim().to_owned()).collect::<Vec<_>>()
-        });
+    /// The sink, with what it takes from its table.
+    pub(super) async fn sink(&self, table: Table) -> Result<BlobSink, Exit> {
+        let names =
+            |list: &[String]| list.iter().map(|it| it.trim().to_owned()).collect::<Vec<_>>();
         let mut sink = BlobSink::new(table)
             .add_columns(self.add_columns)
             .upkeep(self.upkeep)
             .partition_by(names(&self.partition_by))
             .primary_key(names(&self.primary_key));
-        sink = columns.iter().fold(sink, |sink, (source, target)| sink.fetch(*source, target));
+        for (source, target) in fetch_pairs(&self.fetch)? {
+            sink = sink.fetch(source, target);
+        }
         sink = self.null_on_missing.into_iter().fold(sink, BlobSink::null_on_missing);
         sink = self.null_on_fetch_failure.into_iter().fold(sink, BlobSink::null_on_fetch_failure);
         sink =
@@ -195,7 +196,7 @@ impl SinkFlags {
         sink = self.row_kind.iter().fold(sink, BlobSink::row_kind);
         sink = self.retention().into_iter().fold(sink, BlobSink::retention);
         sink = self.details.iter().filter_map(|it| it.of_blob()).fold(sink, BlobSink::detail);
-        for (target, hashes) in hash_pairs(&self.verify_hash, &columns)? {
+        for (hashes, target) in self.verify_hash.iter().map(|text| with_blob_column(text)) {
             sink = sink.verify_hash(target, hashes);
         }
         if self.staging == StagingFlag::Direct {
@@ -209,16 +210,10 @@ impl SinkFlags {
             }
             sink = sink.staging(Staging::Direct);
         }
-        Ok(sink)
-    }
-
-    /// The primary key and the options that a new table gets.
-    #[cfg(feature = "kafka")]
-    pub(super) fn key_and_options(
-        &self,
-    ) -> (Vec<String>, std::collections::HashMap<String, String>) {
-        let key = self.primary_key.iter().map(|name| name.trim().to_owned());
-        (key.collect(), self.table_option.iter().cloned().collect())
+        let exit = |error: BoxError| {
+            if error.is::<ColumnError>() { Exit::usage(error) } else { Exit::failed(error) }
+        };
+        sink.inherit(Some("url")).await.map_err(exit)
     }
 
     fn retention(&self) -> Option<Retention> {
@@ -236,30 +231,20 @@ impl SinkFlags {
 }
 
 /// The URL column and the BLOB column of each `--fetch`.
-pub(super) fn fetch_pairs(fetch: &[String]) -> Result<Vec<(&str, String)>, Exit> {
-    let pairs = fetch.iter().map(|text| match text.rsplit_once(':') {
-        Some((source, target)) => (source.trim(), target.trim().to_owned()),
-        None if fetch.len() == 1 => (text.trim(), "blob".to_owned()),
-        None => (text.trim(), format!("{}_blob", text.trim())),
-    });
-    let pairs: Vec<_> = pairs.collect();
-    if pairs.iter().any(|(source, target)| source.is_empty() || target.is_empty()) {
-        return Err(Exit::usage("--fetch needs column names, as in --fetch url:image"));
-    }
-    Ok(pairs)
+pub(super) fn fetch_pairs(fetch: &[String]) -> Result<Vec<(&str, &str)>, Exit> {
+    let pair = |text| match with_blob_column(text) {
+        (source, target) if source.is_empty() || (target.is_empty() && text.contains(':')) => {
+            Err(Exit::usage("--fetch needs column names, as in --fetch url:image"))
+        }
+        pair => Ok(pair),
+    };
+    fetch.iter().map(String::as_str).map(pair).collect()
 }
 
-/// The BLOB column and the column of hashes of each `--verify-hash`.
-pub(super) fn hash_pairs<'a>(
-    verify_hash: &'a [String],
-    columns: &'a [(&str, String)],
-) -> Result<Vec<(&'a str, &'a str)>, Exit> {
-    let pair = |text: &'a String| match (text.rsplit_once(':'), columns) {
-        (Some((hashes, target)), _) => Ok((target, hashes)),
-        (None, [(_, target)]) => Ok((target.as_str(), text.as_str())),
-        _ => Err(Exit::usage("name the BLOB column too: --verify-hash COLUMN:BLOB")),
-    };
-    verify_hash.iter().map(pair).collect()
+/// Splits `COLUMN[:BLOB_COLUMN]`. The library chooses the BLOB column that an empty name stands for.
+pub(super) fn with_blob_column(text: &str) -> (&str, &str) {
+    let (column, blob) = text.rsplit_once(':').unwrap_or((text, ""));
+    (column.trim(), blob.trim())
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), &'static str> {

@@ -68,6 +68,15 @@ fn assert_no_commit_bypassed(scratch: &Scratch, server: &Server) {
 }
 
 #[tokio::test]
+async fn a_new_table_gets_the_catalogs_default_options_unless_it_has_its_own() {
+    let (scratch, server) = start(|_| Act::Serve);
+    scratch.url_list(&[(Good, 10)]);
+    run(&scratch, &server, &[&INGEST[..], &["--table-option", "owner=me"]].concat(), 0).await;
+    let options = server.state().tables["default.t"].schema.options().clone();
+    assert_eq!([&options["snapshot.time-retained"], &options["owner"]], ["30 d", "me"]);
+}
+
+#[tokio::test]
 async fn every_command_works_through_the_catalog() {
     let (scratch, server) = start(|_| Act::Serve);
     let missing = run(&scratch, &server, &["status"], 1).await;
@@ -199,7 +208,7 @@ async fn a_refused_commit_is_an_error_and_never_goes_round_the_catalog() {
 async fn merges_of_manifests_and_partitions_reach_the_catalog() {
     let (scratch, server) = start(|_| Act::Serve);
     let (table, feed) = (table(&server).await, Feed::default());
-    let keyed = sink(&scratch, &table).partition_by(["day"]).primary_key(["id"]);
+    let keyed = sink(&scratch, &table).partition_by(["day"]).primary_key(["day", "id"]);
     let job = scratch.start(&feed, keyed, 1).await;
     for id in 0..32 {
         let [id_text, day, url] = [

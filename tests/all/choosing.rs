@@ -72,20 +72,20 @@ async fn mistakes_exit_with_2_and_create_no_table() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn skip_existing_fetches_only_new_urls_and_dead_links() {
+async fn skip_existing_fetches_only_new_urls() {
     let scratch = Scratch::new();
     write_list(&scratch, "lists/1.csv", &[(0, Good, 0), (1, NotFound, 1)]);
     ingest(&scratch, "lists").await;
     // The same job goes on with a new list, and then another job reads one.
     write_list(&scratch, "lists/2.csv", &[(2, Good, 0), (3, NotFound, 1), (4, Good, 4)]);
     let summary = ingest(&scratch, "lists --skip-existing url").await;
-    assert_eq!(summary["left_out"], json!({"existing": 1}));
+    assert_eq!(summary["left_out"], json!({"existing": 2}));
     write_list(&scratch, "lists/3.csv", &[(5, Good, 4), (6, Good, 6)]);
     ingest(&scratch, "lists --skip-existing url").await;
     write_list(&scratch, "other.csv", &[(7, Good, 6), (8, Good, 8)]);
     ingest(&scratch, "other.csv --skip-existing URL").await;
-    assert_eq!(ids(&scratch).await, [0, 1, 3, 4, 6, 8]);
-    assert_eq!(scratch.origin.requests(), 6);
+    assert_eq!(ids(&scratch).await, [0, 1, 4, 6, 8]);
+    assert_eq!(scratch.origin.requests(), 5);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -127,9 +127,8 @@ async fn the_summary_counts_blobs_replaced_by_null_and_skip_existing_keeps_them(
     assert_eq!(ingest(&scratch, "1.csv --primary-key id").await["replaced_by_null"], 0);
     write_list(&scratch, "2.csv", &[(0, NotFound, 0), (2, NotFound, 2), (3, NotFound, 3)]);
     let arguments = ["ingest", "2.csv", "--primary-key", "id", "--null-on-missing"];
-    let (summary, log) = scratch.run(&arguments, 0).await;
+    let (summary, _) = scratch.run(&arguments, 0).await;
     assert!(summary.contains("replaced  1 BLOBs with NULL\n"), "{summary}");
-    assert!(log.contains("--skip-existing"), "{log}");
 
     write_list(&scratch, "3.csv", &[(0, Good, 0), (1, NotFound, 1)]);
     let summary = ingest(&scratch, "3.csv --primary-key id --skip-existing id").await;

@@ -159,7 +159,7 @@ async fn write_every_layout(scratch: &Scratch, flags: &[&str]) {
 const KINDS: [&[&str]; 3] = [
     &[],
     &["--partition-by", "day"],
-    &["--partition-by", "day", "--primary-key", "id", "--table-option", "bucket=2"],
+    &["--partition-by", "day", "--primary-key", "day,id", "--table-option", "bucket=2"],
 ];
 
 #[tokio::test(flavor = "multi_thread")]
@@ -360,7 +360,13 @@ async fn a_damaged_file_or_a_table_of_another_kind_is_refused_and_nothing_change
     let sink = scratch.sink().primary_key(["id"]);
     scratch.ingest(&[batch([("id", text([1]))])], sink).await.unwrap();
     let (table, lookup) = (scratch.table(), [("changelog-producer".into(), "lookup".into())]);
-    table.set_options(table.open().await.unwrap(), &lookup).await.unwrap();
+    let missing = |schema: &paimon::spec::TableSchema| {
+        let missing = lookup.iter().filter(|(key, _)| !schema.options().contains_key(key)).cloned();
+        Ok::<_, blobflow::table::TableError>(
+            missing.map(|(key, it)| paimon::spec::SchemaChange::set_option(key, it)).collect(),
+        )
+    };
+    table.alter(table.open().await.unwrap(), missing).await.unwrap();
     let (_, error) = scratch.run(&["compact"], 1).await;
     assert!(error.contains("changelog-producer=lookup"), "{error}");
 }

@@ -24,7 +24,7 @@ use crate::support::{Cell, Row, Scratch, eventually, files_in, finish, rows_of, 
 const FORMATS: [OutputFormat; 4] =
     [OutputFormat::WebDataset, OutputFormat::Parquet, OutputFormat::Files, OutputFormat::Folders];
 
-fn command(scratch: &Scratch, arguments: &str) -> Command {
+pub fn command(scratch: &Scratch, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_blobflow"));
     command.arg("download").args(arguments.split_whitespace()).args(["--retries", "0"]);
     std::fs::create_dir_all(scratch.path("spill")).unwrap();
@@ -179,8 +179,8 @@ async fn dead_links_are_skipped_and_the_index_lists_every_row() {
 
     assert_eq!(summary(&scratch, arguments).await["rows"], 0);
     for other in ["--output-format parquet", "--extension jpg"] {
-        let log = run(&scratch, &format!("{arguments} {other}"), 1).await.1;
-        assert!(log.contains("repeat the first settings"), "{log}");
+        let log = run(&scratch, &format!("{arguments} {other}"), 2).await.1;
+        assert!(log.contains("began with other settings"), "{log}");
     }
     // The list grows, and only its new rows are fetched.
     scratch.url_list(&mixed(30));
@@ -379,7 +379,7 @@ async fn a_selection_keeps_the_columns_of_the_key_and_the_caption() {
 }
 
 #[tokio::test]
-async fn a_later_list_adds_only_the_urls_that_have_no_sample() {
+async fn a_later_list_adds_only_the_urls_that_the_index_lacks() {
     let scratch = Scratch::new();
     scratch.url_list(&mixed(10));
     std::fs::rename(scratch.path("urls.csv"), scratch.path("first.csv")).unwrap();
@@ -387,7 +387,7 @@ async fn a_later_list_adds_only_the_urls_that_have_no_sample() {
     scratch.url_list(&mixed(14));
     let done = summary(&scratch, "urls.csv --output out --key id --skip-existing url").await;
     let counts = json!([done["samples"], done["skipped"], done["left_out"]]);
-    assert_eq!(counts, json!([3, 3, { "existing": 8 }]));
+    assert_eq!(counts, json!([3, 1, { "existing": 10 }]));
 }
 
 #[tokio::test]

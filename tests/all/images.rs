@@ -6,7 +6,7 @@ use crate::download::{self, files_of, listed_in};
 use crate::support::{Cell, Scratch, python};
 
 /// A BMP of stripes. The width must be a multiple of four.
-fn bmp(width: u32, height: u32) -> Vec<u8> {
+pub fn bmp(width: u32, height: u32) -> Vec<u8> {
     let header = [0, 0, 54, 40, width, height, 24 << 16 | 1, 0, 0, 0, 0, 0, 0];
     let pixels = (0..width * height).flat_map(|at| [(at % 2 * 255) as u8; 3]);
     b"BM"

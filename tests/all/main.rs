@@ -6,6 +6,7 @@ mod choosing;
 mod command;
 mod compact;
 mod conformance;
+mod defaults;
 mod download;
 mod engines;
 mod erase;

@@ -54,7 +54,7 @@ fn body(name: &str) -> Cell {
 }
 
 fn upserts(scratch: &Scratch, clock: &Clock) -> BlobSink {
-    let sink = scratch.sink().fetch("url", "blob").partition_by(["day"]).primary_key(["id"]);
+    let sink = scratch.sink().fetch("url", "blob").partition_by(["day"]).primary_key(["day", "id"]);
     sink.row_kind("op").retention(clock.retention()).table_option("bucket", "2")
 }
 

@@ -17,7 +17,7 @@ fn changes() -> Iter<Vec<RecordBatch>> {
 }
 
 fn upserts(scratch: &Scratch) -> BlobSink {
-    let sink = scratch.sink().inline("note", "note").primary_key(["id"]);
+    let sink = scratch.sink().inline("note", "note").primary_key(["day", "id"]);
     sink.partition_by(["day"]).retention(Retention::new(Duration::from_secs(3600)))
 }
 

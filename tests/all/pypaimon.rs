@@ -44,7 +44,7 @@ async fn pypaimon_reads_every_layout_in_every_kind_of_table() {
     let kinds: [&[&str]; 3] = [
         &[],
         &["--partition-by", "day", "--partition-retention", "1d"],
-        &["--partition-by", "day", "--primary-key", "id", "--table-option", "bucket=2"],
+        &["--partition-by", "day", "--primary-key", "day,id", "--table-option", "bucket=2"],
     ];
     for (kind, other_day) in kinds.into_iter().zip([json!(null), json!(null), json!("20200102")]) {
         let scratch = Scratch::new();

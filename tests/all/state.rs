@@ -137,15 +137,13 @@ async fn a_retry_keeps_to_the_guards_of_any_earlier_ingest() {
 }
 
 #[tokio::test]
-async fn a_pasted_url_is_fetched_and_a_column_without_urls_gets_a_hint() {
+async fn a_pasted_url_is_fetched() {
     let scratch = Scratch::new();
     let url = scratch.origin.url(Good, 10, "a");
     scratch.write("l.csv", format!("id,url\n0,\u{200b}\u{202a}{url}\u{202c}\u{feff}\n"));
     let (_, log) = scratch.run(&["ingest", "l.csv"], 0).await;
     assert_eq!(scratch.column("blob").await, [Cell::body("a", 10)]);
     assert!(!log.contains("--fetch"), "{log}");
-    let wrong = ["ingest", "l.csv", "--job", "b", "--fetch", "id", "--null-on-fetch-failure"];
-    assert!(scratch.run(&wrong, 0).await.1.contains("check that --fetch names"));
 }
 
 #[tokio::test]

@@ -111,7 +111,9 @@ impl World {
         let sink = sink.null_on_fetch_failure(true).table_option("compaction.min.file-num", "2");
         let sink = sink.partition_by(self.is_partitioned.then_some("day"));
         let sink = match self.has_key {
-            true => sink.primary_key(["id"]).table_option("bucket", "2"),
+            true => sink
+                .primary_key(self.is_partitioned.then_some("day").into_iter().chain(["id"]))
+                .table_option("bucket", "2"),
             false => sink,
         };
         let job = self.scratch.job().build();

@@ -13,30 +13,29 @@ use xxhash_rust::xxh3::xxh3_64;
 pub const MASK: &str = "redacted";
 
 /// A query parameter is secret if its name, without case and punctuation, ends in one of these.
-const SECRET_ENDINGS: [&str; 8] =
-    ["signature", "credential", "token", "password", "passwd", "secret", "accesskeyid", "apikey"];
-const SECRET_NAMES: [&str; 5] = ["sig", "pwd", "auth", "jwt", "hmac"];
-/// A shorter secret could be guessed from its hash.
-const SHORTEST_HASHED: usize = 16;
+const PASSWORDS: [&str; 7] =
+    ["credential", "password", "passwd", "pwd", "secret", "accesskeyid", "apikey"];
+/// So are these, which may be all that tells two objects apart.
+const TOKENS: [&str; 6] = ["signature", "sig", "token", "auth", "jwt", "hmac"];
 
 /// Masks the user info and the secret query parameters of each URL in `text`.
 ///
-/// A long parameter leaves a hash, because a token may be all that tells two objects apart. Masking
-/// twice changes nothing more.
+/// A token or a signature leaves its hash, so that different URLs stay different. Masking twice
+/// changes nothing more.
 pub fn without_secrets(text: &str) -> Cow<'_, str> {
     let (mut masked, mut copied, mut next) = (String::new(), 0, 0);
     while let Some(found) = text[next..].find("://") {
         let start = next + found + 3;
         let ends_url = |letter: char| letter.is_whitespace() || "\"<>`".contains(letter);
         next = text[start..].find(ends_url).map_or(text.len(), |length| start + length);
-        for (secret, may_identify) in secrets_in(&text[start..next]) {
+        for (secret, is_token) in secrets_in(&text[start..next]) {
             let secret = start + secret.start..start + secret.end;
             let value = &text[secret.clone()];
             if secret.start < copied || value.is_empty() || value.starts_with(MASK) {
                 continue;
             }
             masked.extend([&text[copied..secret.start], MASK]);
-            if may_identify && value.len() >= SHORTEST_HASHED {
+            if is_token {
                 masked += &format!("-{:016x}", xxh3_64(value.as_bytes()));
             }
             copied = secret.end;
@@ -45,7 +44,13 @@ pub fn without_secrets(text: &str) -> Cow<'_, str> {
     if copied == 0 { Cow::Borrowed(text) } else { Cow::Owned(masked + &text[copied..]) }
 }
 
-/// The secrets in what follows a `://`, in order, and whether each is a query parameter. That text
+/// Whether [`without_secrets`] has changed this text.
+pub fn is_masked(text: &str) -> bool {
+    text.match_indices(MASK)
+        .any(|(at, _)| text[..at].ends_with('=') || text[at + MASK.len()..].starts_with('@'))
+}
+
+/// The secrets in what follows a `://`, in order, and whether each is a token. That text
 /// may hold further URLs, as a line of a CSV file or a proxy's URL does.
 fn secrets_in(rest: &str) -> Vec<(Range<usize>, bool)> {
     let mut secrets = Vec::new();
@@ -58,8 +63,10 @@ fn secrets_in(rest: &str) -> Vec<(Range<usize>, bool)> {
     }
     let mut start = rest.find(['?', '#']).map_or(rest.len(), |at| at + 1);
     for pair in rest[start..].split(['&', '?', '#']) {
-        if let Some((name, _)) = pair.split_once('=').filter(|(name, _)| is_secret(name)) {
-            secrets.push((start + name.len() + 1..start + pair.len(), true));
+        if let Some((name, _)) = pair.split_once('=')
+            && let Some(is_token) = kind_of_secret(name)
+        {
+            secrets.push((start + name.len() + 1..start + pair.len(), is_token));
         }
         start += pair.len() + 1;
     }
@@ -76,11 +83,12 @@ fn user_info(url: &str) -> Option<usize> {
     authority.rfind('@').or_else(|| url.find('@').filter(|_| is_cut))
 }
 
-fn is_secret(name: &str) -> bool {
-    let name = name.strip_prefix("amp;").unwrap_or(name).chars();
-    let name: String =
-        name.filter(char::is_ascii_alphanumeric).map(|it| it.to_ascii_lowercase()).collect();
-    SECRET_NAMES.contains(&&*name) || SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending))
+/// Whether the parameter `name` is a token. `None` if it is no secret.
+fn kind_of_secret(name: &str) -> Option<bool> {
+    let letters = name.chars().filter(char::is_ascii_alphanumeric);
+    let name: String = letters.map(|letter| letter.to_ascii_lowercase()).collect();
+    let is_among = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    (is_among(&TOKENS) || is_among(&PASSWORDS)).then(|| is_among(&TOKENS))
 }
 
 /// Applies [`without_secrets`] to each text in a column, however it is nested.
@@ -135,13 +143,13 @@ mod tests {
         let cases = [
             ("https://me:pw@a.test:81/x@y", "https://redacted@a.test:81/x@y"),
             ("s3://key:se/cret@bucket/x", "s3://redacted@bucket/x"),
-            ("\"http://a/?sv=1&sig=abc#top\" is bad", "\"http://a/?sv=1&sig=redacted#top\" is bad"),
+            ("\"http://a/?sv=1&pwd=abc#top\" is bad", "\"http://a/?sv=1&pwd=redacted#top\" is bad"),
             (
-                "http://a/?X-Amz-Credential=AK&amp;X-Amz-Signature=f0&Key=cat",
-                "http://a/?X-Amz-Credential=redacted&amp;X-Amz-Signature=redacted&Key=cat",
+                "http://a/?X-Amz-Credential=AK&amp;api_key=f0&Key=cat",
+                "http://a/?X-Amz-Credential=redacted&amp;api_key=redacted&Key=cat",
             ),
             ("1,http://a/x,http://u:é@b/y", "1,http://a/x,http://redacted@b/y"),
-            ("http://a/?token=http://u:p@b&x=1", "http://a/?token=redacted&x=1"),
+            ("http://a/?secret=http://u:p@b&x=1", "http://a/?secret=redacted&x=1"),
         ];
         for (text, masked) in cases {
             assert_eq!(without_secrets(text), masked);
@@ -154,8 +162,9 @@ mod tests {
 
     #[test]
     fn urls_that_differ_only_in_a_token_stay_different() {
-        let [first, second] = ["0123456789abcdef0", "0123456789abcdef1"]
-            .map(|token| without_secrets(&format!("http://a/get?token={token}")).into_owned());
+        let [first, second] = ["0123456789abcdef0", "0123456789abcdef1"].map(|token| {
+            without_secrets(&format!("http://a/get?X-Amz-Signature={token}")).into_owned()
+        });
         assert!(first != second && !first.contains("0123456789abcdef"), "{first}");
     }
 

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::deny_list::DenyList;
 use super::fetcher::Fetcher;
 use super::objects::Objects;
 use super::opener::Opener;
@@ -156,7 +155,9 @@ impl FetcherBuilder {
         self
     }
 
-    /// Refuses loopback and private addresses. Link-local ones are always refused.
+    /// Whether to refuse loopback and private addresses. Link-local ones are always refused.
+    ///
+    /// By default they are refused if the hosts of a dataset's first rows are public.
     pub fn public_only(mut self, public_only: bool) -> Self {
         self.0.public_only = public_only;
         self.with_rule(settings::PUBLIC_ONLY, public_only)
@@ -166,6 +167,7 @@ impl FetcherBuilder {
     ///
     /// Each line has a name, which covers its subdomains, an IP address or a range such as
     /// `192.0.2.0/24`. URLs, the lines of a hosts file and `#` comments are understood too.
+    /// The lists that a dataset records apply as well, unless the only path given is empty.
     pub fn deny_hosts(mut self, file: impl Into<PathBuf>) -> Self {
         self.0.deny_files.push(file.into());
         self
@@ -267,25 +269,11 @@ impl FetcherBuilder {
         self
     }
 
-    /// Reads the files of [`deny_hosts`](Self::deny_hosts), and makes their paths a rule.
-    pub(super) fn read_deny_files(mut self) -> Result<Self, SettingError> {
-        let denied = DenyList::read(&self.0.deny_files);
-        self.0.denied =
-            denied.map_err(|it| SettingError::new("`FetcherBuilder::deny_hosts`", it))?.into();
-        // A pipe cannot be read again.
-        let files = self.0.deny_files.iter().filter(|path| path.is_file());
-        let paths: Vec<_> =
-            files.flat_map(std::path::absolute).map(|it| it.display().to_string()).collect();
-        Ok(if paths.is_empty() {
-            self
-        } else {
-            self.with_rule(settings::DENY_HOSTS, paths.join("\n"))
-        })
-    }
-
     /// Checks the settings. It needs no runtime and opens no connection.
     pub fn build(self) -> Result<Fetcher, SettingError> {
-        let mut settings = self.read_deny_files()?.0;
+        let mut settings = self.0;
+        let denied = Arc::make_mut(&mut settings.denied).add_files(&settings.deny_files);
+        denied.map_err(|problem| SettingError::new("`FetcherBuilder::deny_hosts`", problem))?;
         let positive = [
             ("`FetcherBuilder::concurrency`", settings.concurrency != Some(0)),
             ("`FetcherBuilder::host_concurrency`", settings.host_concurrency > 0),

@@ -13,7 +13,7 @@ use url::{Host, Url};
 use super::error::LinkError;
 use super::guard::unwrap_v4;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct DenyList {
     /// Each is `HOST` or `HOST:PORT`. A name also covers its subdomains.
     hosts: HashSet<Box<str>>,
@@ -21,13 +21,12 @@ pub(super) struct DenyList {
 }
 
 impl DenyList {
-    /// An error names the file and the line.
-    pub fn read(files: &[PathBuf]) -> Result<Self, String> {
-        let mut list = Self::default();
-        for path in files {
-            list.add_file(path).map_err(|problem| format!("{}: {problem}", path.display()))?;
+    /// An error names the file and the line. An empty path names no file.
+    pub fn add_files(&mut self, files: &[PathBuf]) -> Result<(), String> {
+        for path in files.iter().filter(|path| !path.as_os_str().is_empty()) {
+            self.add_file(path).map_err(|problem| format!("{}: {problem}", path.display()))?;
         }
-        Ok(list)
+        Ok(())
     }
 
     fn add_file(&mut self, path: &Path) -> Result<(), String> {
@@ -157,7 +156,8 @@ mod tests {
     fn list(bytes: impl AsRef<[u8]>) -> Result<DenyList, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        DenyList::read(&[file.path().into()])
+        let mut list = DenyList::default();
+        list.add_files(&[file.path().into()]).map(|()| list)
     }
 
     fn denies(list: &DenyList, host: &str) -> bool {

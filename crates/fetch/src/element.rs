@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
-use super::error::{LinkError, Reason};
+use super::error::{LinkError, LocalFault, Reason};
 use super::stage::Staged;
 use super::target::Location;
 use super::transform::{Call, Values};
@@ -17,11 +17,13 @@ pub struct Element {
     pub label: Option<Box<str>>,
     pub(super) digest: Option<Box<str>>,
     pub(super) transform: Option<Box<Call>>,
+    /// Whether its row has been taken down. `None` if the dataset has no takedowns.
+    pub(super) is_erased: Option<bool>,
 }
 
 impl Element {
     pub(super) fn new(location: Location, label: Option<Box<str>>) -> Self {
-        Self { location, label, digest: None, transform: None }
+        Self { location, label, digest: None, transform: None, is_erased: None }
     }
 
     /// Bytes that are at hand already, so that a queue only transforms them.
@@ -29,9 +31,11 @@ impl Element {
         Self::new(Location::Inline(bytes), None)
     }
 
-    /// Makes a body without this hash, in hex or base64, a fetch failure. A blank one is not checked.
-    pub fn expect_digest(&mut self, text: Option<&str>) {
-        self.digest = text.map(str::trim).filter(|it| !it.is_empty()).map(Box::from);
+    /// Makes a body without this hash, in hex or base64, a fetch failure, unless it has one already.
+    /// A blank one is not checked.
+    pub(super) fn expect_digest(&mut self, text: Option<&str>) {
+        let digest = || text.map(str::trim).filter(|it| !it.is_empty()).map(Box::from);
+        self.digest = self.digest.take().or_else(digest);
     }
 
     /// Passes the body through a transform.
@@ -39,9 +43,25 @@ impl Element {
         self.transform = Some(call.into());
     }
 
-    /// Inline bytes pass straight through, unless they are to be transformed.
+    /// Runs its transform on bytes that were not fetched, on this thread and with no limit on memory.
+    pub fn transform_stored(
+        &self,
+        bytes: Bytes,
+    ) -> Result<Result<(Bytes, Values), Failure>, LocalFault> {
+        let Some(call) = &self.transform else { return Ok(Ok((bytes, Values::new()))) };
+        Ok(call.run(bytes)?.map_err(|error| self.failure(&error)))
+    }
+
+    /// How its column's errors tell of `error`.
+    pub fn failure(&self, error: &LinkError) -> Failure {
+        Failure::new(self.label.as_deref(), error)
+    }
+
+    /// Inline bytes pass straight through, unless they are to be transformed or checked.
     pub(super) fn is_fetched(&self) -> bool {
-        self.transform.is_some() || !matches!(self.location, Location::Inline(_))
+        self.transform.is_some()
+            || self.is_erased.is_some()
+            || !matches!(self.location, Location::Inline(_))
     }
 }
 
@@ -59,15 +79,10 @@ pub enum Body {
 }
 
 impl Body {
-    /// Whether a transform gave values for it.
-    pub fn is_transformed(&self) -> bool {
-        matches!(self, Self::Staged(staged) if !staged.values().is_empty())
-    }
-
     /// The values that a transform gave for its columns. `None` if it is NULL.
-    pub fn values(&self) -> Option<Values> {
+    pub fn values(&self) -> Option<&Values> {
         let Self::Staged(staged) = self else { return None };
-        Some(staged.values().clone())
+        Some(staged.values())
     }
 
     /// The bytes that it holds now.

@@ -159,14 +159,19 @@ impl LinkError {
 /// Which failures become NULL. By default none does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NullPolicy {
-    missing: bool,
-    fetch_failure: bool,
+    pub(super) missing: bool,
+    pub(super) fetch_failure: bool,
 }
 
 impl NullPolicy {
     /// Each switch covers its own class alone: `fetch_failure` never covers a missing object.
     pub fn new(missing: bool, fetch_failure: bool) -> Self {
         Self { missing, fetch_failure }
+    }
+
+    #[doc(hidden)]
+    pub fn covers_fetch_failures(self) -> bool {
+        self.fetch_failure
     }
 
     /// Whether `error` becomes NULL.

@@ -84,12 +84,6 @@ impl Fetcher {
     pub fn memory(&self) -> u64 {
         self.0.settings.memory
     }
-
-    /// Whether it reads `robots.txt`.
-    #[doc(hidden)]
-    pub fn obeys_robots_txt(&self) -> bool {
-        self.0.settings.robots_txt
-    }
 }
 
 impl fmt::Debug for Fetcher {

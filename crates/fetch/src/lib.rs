@@ -23,13 +23,13 @@
 mod backlog;
 mod budget;
 mod builder;
-mod column;
 mod deny_list;
 mod destination;
 mod digest;
 mod element;
 mod error;
 mod event;
+mod fetched;
 mod fetcher;
 mod file;
 mod guard;
@@ -48,7 +48,6 @@ mod pace;
 mod queue;
 mod range;
 mod row;
-mod rules;
 mod session;
 mod settings;
 mod shared;
@@ -78,9 +77,12 @@ pub use settings::SettingError;
 pub use transform::{Rejection, Transform, TransformInput, Transformed};
 
 pub use backlog::Backlog;
-pub use column::ColumnReader;
 pub use element::{Body, Element, Failure};
 pub use event::{Event, FetchedRow};
+pub use fetched::{
+    ColumnReader, Detail, Facts, FetchSettings, FetchedColumn, FetchedColumns, Guards, Record,
+    RuleError,
+};
 pub use queue::{QueueSettings, Row, RowQueue};
 pub use session::Session;
 pub use spill::{OWN_FILE_SIZE, SPILL_HEADER};

@@ -3,21 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, RecordBatch, StringArray};
-use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_schema::{DataType, Schema, SchemaRef};
 use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use super::column::ColumnReader;
-use super::element::{Body, Failure};
+use super::element::Body;
 use super::error::NullPolicy;
 use super::event::{Event, FetchedRow};
+use super::fetched::{Facts, FetchSettings, FetchedColumn, FetchedColumns, Record};
 use super::fetcher::Fetcher;
-use super::queue::{QueueSettings, Row, RowQueue};
-use blobflow_blob::{BlobValue, SideColumn, arrays};
+use super::queue::{Row, RowQueue};
+use blobflow_blob::{BlobValue, arrays};
 use blobflow_columns::batch::SavedRows;
-use blobflow_columns::column::ColumnError;
+use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::pending::{PendingRows, RowId};
 
 /// An output batch ends at the row that takes it past this many bytes.
@@ -42,27 +42,28 @@ const BATCH_BYTES: u64 = 8 << 20;
 #[derive(Clone)]
 #[must_use]
 pub struct Fetch {
-    fetcher: Fetcher,
-    columns: Vec<(String, String)>,
-    policy: NullPolicy,
+    settings: FetchSettings,
     keep_order: bool,
 }
 
 impl Fetch {
     /// Fetches through `fetcher`, with no NULL policy.
     pub fn new(fetcher: Fetcher) -> Self {
-        Self { fetcher, columns: Vec::new(), policy: NullPolicy::default(), keep_order: false }
+        let mut settings = FetchSettings::default();
+        settings.fetcher = Some(fetcher);
+        Self { settings, keep_order: false }
     }
 
     /// Fetches the URLs or descriptors in `source` into the new column `target`.
     pub fn column(mut self, source: impl Into<String>, target: impl Into<String>) -> Self {
-        self.columns.push((source.into(), target.into()));
+        self.settings.add_column(&source.into(), &target.into(), false);
         self
     }
 
     /// Which failures become NULL instead of failing the job.
     pub fn nulls(mut self, policy: NullPolicy) -> Self {
-        self.policy = policy;
+        self.settings.null_on_missing = Some(policy.missing);
+        self.settings.null_on_fetch_failure = Some(policy.fetch_failure);
         self
     }
 
@@ -78,6 +79,7 @@ impl Fetch {
         FetchOperator {
             settings: self.clone(),
             task: None,
+            fetched_columns: None,
             shape: None,
             pending: PendingRows::default(),
             fetched: BTreeMap::new(),
@@ -97,36 +99,31 @@ enum Stored {
 struct Shape {
     input: SchemaRef,
     output: SchemaRef,
-    readers: Vec<(usize, ColumnReader)>,
+    columns: Vec<FetchedColumn>,
 }
 
 impl Shape {
-    fn new(input: SchemaRef, columns: &[(String, String)]) -> Result<Self, ColumnError> {
+    fn new(input: SchemaRef, columns: &mut [FetchedColumn]) -> Result<Self, ColumnError> {
         // A later batch may allow NULL where the first does not.
-        let input = Arc::new(Schema::new(
-            input.fields().iter().map(blobflow_columns::column::nullable).collect::<Vec<_>>(),
-        ));
-        let (mut fields, mut readers) = (input.fields().to_vec(), Vec::new());
-        for (source, target) in columns {
-            let (index, field) = blobflow_columns::column::find(&input, source)?;
-            let bytes =
-                Field::new(target, arrays::with_elements(field, DataType::LargeBinary), true);
-            let reader = ColumnReader::new(field, &bytes, false);
-            readers.push((index, reader.map_err(|problem| ColumnError::new(source, problem))?));
-            for new in [bytes, SideColumn::Error.field(target)] {
+        let mut fields: Vec<_> = input.fields().iter().map(column::nullable).collect();
+        let input = Arc::new(Schema::new(fields.clone()));
+        for column in &mut *columns {
+            column.fit(&input, None)?;
+            for new in [column.field.clone()].into_iter().chain(column.beside()) {
                 if fields.iter().any(|field| field.name() == new.name()) {
                     return Err(ColumnError::new(new.name(), "it exists; fetch into another name"));
                 }
                 fields.push(new.into());
             }
         }
-        Ok(Self { input, output: Arc::new(Schema::new(fields)), readers })
+        Ok(Self { input, output: Arc::new(Schema::new(fields)), columns: columns.to_vec() })
     }
 }
 
 struct FetchOperator {
     settings: Fetch,
     task: Option<(TaskContext, RowQueue<RowId>)>,
+    fetched_columns: Option<FetchedColumns>,
     shape: Option<Shape>,
     pending: PendingRows,
     /// Rows that wait to be emitted.
@@ -160,13 +157,13 @@ impl Operator for FetchOperator {
     type Out = RecordBatch;
 
     async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
-        let (Fetch { fetcher, policy, .. }, report) = (&self.settings, self.report.clone());
-        let room = QueueSettings::with_room_for(2 * fetcher.concurrency());
+        let columns = FetchedColumns::new(&self.settings.settings, &Record::default())?;
+        let room = columns.queue_with_room_for(2 * columns.fetcher.concurrency());
+        let report = self.report.clone();
         // Nobody listens once the task has ended.
-        let queue = RowQueue::new(fetcher.session(context, *policy), room, move |event| {
-            drop(report.send(event))
-        })?;
-        self.task = Some((context.clone(), queue));
+        let queue =
+            RowQueue::new(columns.session(context), room, move |event| drop(report.send(event)))?;
+        (self.task, self.fetched_columns) = (Some((context.clone(), queue)), Some(columns));
         for Stored::V1(rows) in saved.share()? {
             self.process(rows.decode()?).await?;
         }
@@ -174,26 +171,23 @@ impl Operator for FetchOperator {
     }
 
     async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>, TaskError> {
+        let (Some((context, queue)), Some(fetched)) = (&mut self.task, &mut self.fetched_columns)
+        else {
+            return Err(TaskError::Cancelled);
+        };
+        let shape = match (&self.shape, batches.first()) {
+            (Some(shape), _) => shape,
+            (None, Some(first)) => {
+                self.shape.insert(Shape::new(first.schema(), &mut fetched.columns)?)
+            }
+            (None, None) => return Ok(Vec::new()),
+        };
+        fetched.judge_hosts(&batches, context).await?;
         for batch in batches {
-            let shape = match &self.shape {
-                Some(shape) => shape,
-                None => self.shape.insert(Shape::new(batch.schema(), &self.settings.columns)?),
-            };
-            let batch = blobflow_columns::column::as_schema(&shape.input, batch)?;
-            let mut rows: Vec<_> = (0..batch.num_rows()).map(|_| Vec::new()).collect();
-            for (index, reader) in &shape.readers {
-                let name = shape.input.field(*index).name();
-                let values = reader.read(batch.column(*index)).map_err(ColumnError::at(name))?;
-                rows.iter_mut().zip(values).for_each(|(row, value)| row.push(value));
-            }
-            let rows = self.pending.add(batch).zip(rows).map(|(ticket, values)| Row {
-                ticket,
-                values,
-                key: None,
-            });
-            if let Some((_, queue)) = &mut self.task {
-                queue.push(&(), rows);
-            }
+            let batch = column::as_schema(&shape.input, batch)?;
+            let values = fetched.elements(&batch)?;
+            let rows = self.pending.add(batch).zip(values);
+            queue.push(&(), rows.map(|(ticket, values)| Row { ticket, values, key: None }));
         }
         self.start_fetches();
         Ok(Vec::new())
@@ -245,12 +239,14 @@ impl Operator for FetchOperator {
             return Ok(Vec::new());
         };
         let mut columns = self.pending.gather(&ids)?.columns().to_vec();
-        let output = shape.output.clone();
+        let (output, fetched) = (shape.output.clone(), shape.columns.clone());
         let batch = context.blocking(move || {
-            for nth in 0..(output.fields().len() - columns.len()) / 2 {
-                let values =
-                    rows.iter_mut().map(|row| std::mem::replace(&mut row[nth], BlobValue::Null));
-                columns.extend(to_columns(values, output.field(columns.len()).data_type())?);
+            for (nth, column) in fetched.iter().enumerate() {
+                let take = |row: &mut Vec<_>| std::mem::replace(&mut row[nth], BlobValue::Null);
+                let values: Vec<_> = rows.iter_mut().map(take).collect();
+                let beside = column.describe(&values.iter().map(Facts::of).collect::<Vec<_>>())?;
+                columns.push(to_bytes(values, column.field.data_type())?);
+                columns.extend(beside.into_iter().map(|(_, values)| values));
             }
             Ok::<_, TaskError>(RecordBatch::try_new(output, columns)?)
         });
@@ -262,28 +258,15 @@ impl Operator for FetchOperator {
     }
 }
 
-/// Builds one fetched column's array of bytes, and its error column.
-fn to_columns(
-    values: impl Iterator<Item = BlobValue<Body>>,
-    data_type: &DataType,
-) -> Result<[ArrayRef; 2], TaskError> {
-    let (mut loaded, mut errors) = (Vec::new(), Vec::new());
-    for value in values {
-        let (mut failures, mut fault) = (Vec::new(), None);
-        loaded.push(value.filter_map(|_, body| match body {
-            Body::Inline(bytes) => Some(bytes),
-            Body::Staged(staged) => {
-                let read = staged.read().and_then(|bytes| staged.release().map(|()| bytes));
-                read.map_err(|error| fault = Some(error)).ok()
-            }
-            Body::Streamed(..) => None,
-            Body::Null(failure) => {
-                failures.push(failure);
-                None
-            }
-        }));
-        fault.map_or(Ok(()), Err)?;
-        errors.push(Failure::describe(&failures));
-    }
-    Ok([arrays::build(&loaded, data_type)?, Arc::new(StringArray::from(errors))])
+/// Reads the bodies into a column.
+fn to_bytes(values: Vec<BlobValue<Body>>, data_type: &DataType) -> Result<ArrayRef, TaskError> {
+    let mut fault = None;
+    let mut read = |_, body| {
+        let Body::Staged(staged) = body else { return None };
+        let read = staged.read().and_then(|bytes| staged.release().map(|()| bytes));
+        read.map_err(|error| fault = Some(error)).ok()
+    };
+    let loaded: Vec<_> = values.into_iter().map(|value| value.filter_map(&mut read)).collect();
+    fault.map_or(Ok(()), Err)?;
+    Ok(arrays::build(&loaded, data_type)?)
 }

@@ -10,6 +10,7 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 use super::backlog::Backlog;
 use super::element::Element;
 use super::event::Event;
+use super::fetched::Guards;
 use super::outage::Holding;
 use super::row::{RowFetcher, StartedRow, Turn};
 use super::session::Session;
@@ -43,6 +44,8 @@ pub struct QueueSettings {
     pub wants_sha256: bool,
     /// Fetches one row at a time, and delivers it before its bodies, which stream in afterwards.
     pub is_direct: bool,
+    /// Looked at as each fetch starts.
+    pub guards: Arc<Guards>,
 }
 
 impl QueueSettings {
@@ -54,6 +57,7 @@ impl QueueSettings {
             backlog: None,
             wants_sha256: false,
             is_direct: false,
+            guards: Arc::default(),
         }
     }
 }
@@ -87,12 +91,19 @@ impl<T: Send + 'static, G: Clone + Eq + Hash> RowQueue<T, G> {
         settings: QueueSettings,
         deliver: impl Fn(Event<T>) + Send + Sync + 'static,
     ) -> Result<Self, TaskError> {
-        let QueueSettings { most_started, most_rows, backlog, wants_sha256, is_direct } = settings;
+        let QueueSettings { most_started, most_rows, backlog, wants_sha256, is_direct, guards } =
+            settings;
         let deliver = Arc::new(deliver);
         let notify = deliver.clone();
         Ok(Self {
             holding: session.hold_in_outages(move || notify(Event::MadeRoom)),
-            workers: Workers::start(RowFetcher { session, backlog, wants_sha256, deliver })?,
+            workers: Workers::start(RowFetcher {
+                session,
+                backlog,
+                wants_sha256,
+                guards,
+                deliver,
+            })?,
             most_started: if is_direct { 1 } else { most_started },
             most_rows,
             is_direct,

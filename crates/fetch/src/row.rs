@@ -13,6 +13,7 @@ use tokio::task::coop::has_budget_remaining;
 use super::backlog::Backlog;
 use super::element::{Body, Element, Failure};
 use super::event::{Event, FetchedRow};
+use super::fetched::Guards;
 use super::session::{Admitted, Outcome, Session};
 use super::target::Location;
 use blobflow_blob::BlobValue;
@@ -38,6 +39,7 @@ pub(super) struct RowFetcher<T> {
     pub session: Session,
     pub backlog: Option<Arc<Backlog>>,
     pub wants_sha256: bool,
+    pub guards: Arc<Guards>,
     pub deliver: Arc<dyn Fn(Event<T>) + Send + Sync>,
 }
 
@@ -73,7 +75,7 @@ impl<T> RowFetcher<T> {
     ) -> Result<(), TaskError> {
         let mut downloads = Vec::new();
         let mut pipe = |element: Element| match element.location {
-            Location::Inline(bytes) => Body::Inline(bytes),
+            Location::Inline(bytes) if !element.is_fetched() => Body::Inline(bytes),
             _ => {
                 let ((chunks, arriving), (end, ending)) = (mpsc::channel(8), oneshot::channel());
                 downloads.push((element, chunks, end));
@@ -128,7 +130,17 @@ impl<T> RowFetcher<T> {
 
     /// Waits for the element's slots, and then for room for its body.
     async fn admit(&self, element: Element) -> Result<Admitted, TaskError> {
+        if self.guards.is_public() {
+            self.session.refuse_private_addresses();
+        }
+        if let Some(objection) = self.guards.objection(&element) {
+            return Ok(self.session.admit(Location::Barred(objection.into())).await?);
+        }
         let mut admitted = self.session.admit(element.location).await?;
+        if let Some(takedowns) = self.guards.takedowns().filter(|takedowns| takedowns.has_bodies())
+        {
+            admitted = admitted.unless_taken_down(takedowns);
+        }
         if let Some(digest) = element.digest {
             admitted = admitted.expect_digest(&digest);
         }

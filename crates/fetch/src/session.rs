@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use blobflow_blob::takedown::Takedowns;
 use blobflow_runtime::{Cancelled, TaskContext, TaskError};
 use bytes::Bytes;
 use tokio::sync::mpsc::Sender;
@@ -20,7 +21,7 @@ use super::outage::{Holding, Outage, Release};
 use super::range::ByteRange;
 use super::shared::Shared;
 use super::stage::{Stage, Staged, StagingArea, Traits};
-use super::target::{Location, Target};
+use super::target::{Location, Target, taken_down};
 use super::task::Task;
 use super::transform::Call;
 use super::{http, stream};
@@ -61,7 +62,10 @@ impl Session {
     /// Turns `public_only` on for the fetches that start from here on, in this session, its clones
     /// and those made by [`Self::within`]. The fetcher's other sessions are not affected.
     pub fn refuse_private_addresses(&self) {
-        self.0.public_only.store(true, Ordering::SeqCst);
+        // Every fetch asks for this, and a store would have the threads fight over its cache line.
+        if !self.0.public_only.load(Ordering::SeqCst) {
+            self.0.public_only.store(true, Ordering::SeqCst);
+        }
     }
 
     /// Says that huge spill files will be renamed into BLOB files, so they should be flushed as they grow.
@@ -132,6 +136,7 @@ impl Session {
             expected,
             transform: None,
             objection: None,
+            takedowns: None,
         })
     }
 }
@@ -148,6 +153,8 @@ pub(super) struct Admitted {
     transform: Option<Call>,
     /// Why the body fails even if the transform takes it.
     objection: Option<Box<LinkError>>,
+    /// Set if they include bodies.
+    takedowns: Option<Arc<Takedowns>>,
 }
 
 impl Admitted {
@@ -155,6 +162,17 @@ impl Admitted {
     pub fn with_sha256(mut self) -> Self {
         self.wants_sha256 = true;
         self
+    }
+
+    /// Leaves out a body that is among `takedowns`, as served or as its transform would store it.
+    pub fn unless_taken_down(mut self, takedowns: Arc<Takedowns>) -> Self {
+        self.takedowns = Some(takedowns);
+        self.with_sha256()
+    }
+
+    fn check_takedowns(&self, sha256: impl FnOnce() -> Option<[u8; 32]>) -> Result<(), LinkError> {
+        let has_body = |all: &Arc<Takedowns>| sha256().is_some_and(|it| all.has_body(&it));
+        if self.takedowns.as_ref().is_some_and(has_body) { Err(taken_down()) } else { Ok(()) }
     }
 
     /// Makes any body without this MD5, SHA-256 or SHA-512 a fetch failure.
@@ -297,6 +315,7 @@ impl Admitted {
             // Keep the slot during pauses: elements that wait for the output could hold all the others.
             self.slot.keep_while_waiting();
             let (sent, result) = match self.target {
+                _ if self.takedowns.is_some() => (0, self.stage_then_send(&chunks).await),
                 Target::Custom(..) => (0, self.stage_then_send(&chunks).await),
                 _ => {
                     let (sent, result) = self.transfer(Output::Direct(&chunks)).await;
@@ -334,10 +353,12 @@ impl Admitted {
                     tokio::select! {
                         biased;
                         () = task.context.stopping() => Err(self.abandon(Stage::new(&task.staging)).await),
-                        transformed = task.cancellable(task.shared.transforms.run(call, staged)) => match self.objection.take() {
-                            Some(objection) => transformed.and(Err((*objection).into())),
-                            None => transformed,
-                        },
+                        transformed = task.cancellable(task.shared.transforms.run(call, staged)) => {
+                            let staged = transformed?;
+                            self.objection.take().map_or(Ok(()), |objection| Err(*objection))?;
+                            self.check_takedowns(|| staged.sha256_in_memory())?;
+                            Ok(staged)
+                        }
                     }
                 }
             },
@@ -382,7 +403,10 @@ impl Admitted {
             Target::Invalid { error, .. } => Err(error.clone().into()),
         };
         self.objection = destination.objection.take().map(Box::new);
-        (destination.len(), result.and_then(|()| Ok(destination.finish()?)))
+        let traits = result.and_then(|()| Ok(destination.finish()?));
+        let is_allowed =
+            |traits: Traits| Ok(self.check_takedowns(|| traits.sha256).map(|()| traits)?);
+        (destination.len(), traits.and_then(is_allowed))
     }
 
     /// Records the element in the metrics, and decides whether a failure is NULL or fails the task.

@@ -75,7 +75,6 @@ pub(super) struct Settings {
 // The names of the rules.
 pub(super) const MAX_SIZE: &str = "max-size";
 pub(super) const PUBLIC_ONLY: &str = "public-only";
-pub(super) const DENY_HOSTS: &str = "deny-hosts";
 pub(super) const ROBOTS_TXT: &str = "robots-txt";
 pub(super) const ROBOTS_TAGS: &str = "robots-tags";
 pub(super) const KEEP_ENCODING: &str = "keep-encoding";

@@ -235,6 +235,13 @@ impl Staged {
         self.traits.sha256
     }
 
+    /// The hash of the bytes as they are now, unless they are in a file.
+    pub(super) fn sha256_in_memory(&self) -> Option<Sha256Sum> {
+        let hash =
+            || self.chunks.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into();
+        self.spill.is_none().then(hash)
+    }
+
     pub(super) fn values(&self) -> &Values {
         &self.traits.values
     }

@@ -23,6 +23,8 @@ pub enum Location {
     Http(Box<Url>, Option<ByteRange>),
     /// Bytes that should have been a descriptor, with what is wrong with them.
     Malformed(String),
+    /// Nowhere that may be read, for this reason.
+    Barred(Box<LinkError>),
 }
 
 pub(super) enum Target {
@@ -58,6 +60,9 @@ impl Location {
             }
             Self::Http(url, range) => (Target::Http(*url), range),
             Self::Inline(bytes) => (Target::Inline(bytes), None),
+            Self::Barred(error) => {
+                (Target::Invalid { shown: "a row's URL".into(), error: *error }, None)
+            }
             Self::Malformed(problem) => {
                 let error = LinkError::new(Reason::InvalidUri, problem);
                 (Target::Invalid { shown: "a binary value".into(), error }, None)
@@ -105,6 +110,10 @@ impl Target {
             Self::Invalid { shown, .. } => shown.clone(),
         }
     }
+}
+
+pub(super) fn taken_down() -> LinkError {
+    LinkError::new(Reason::Erased, "taken down")
 }
 
 pub(super) fn is_http(url: &Url) -> bool {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
-use arrow_schema::{ArrowError, DataType, Field, Schema};
+use arrow_schema::{ArrowError, DataType, Field};
 use blobflow_runtime::BoxError;
 use bytes::Bytes;
 
@@ -254,17 +254,14 @@ impl ColumnTransform {
         self.0.columns().into_iter().map(beside).collect()
     }
 
-    /// The places in `schema` of the columns that it reads.
-    pub fn inputs(&self, schema: &Schema) -> Result<Vec<usize>, ColumnError> {
-        self.0.reads().iter().map(|name| Ok(column::find(schema, name)?.0)).collect()
-    }
-
     /// Makes the call for an element from its row among `rows` and its position in that row's value.
     pub fn calls(
         &self,
         rows: &RecordBatch,
     ) -> Result<impl Fn(usize, usize) -> Call + use<>, ColumnError> {
-        let read = rows.project(&self.inputs(rows.schema_ref())?).map_err(ColumnError::at(""))?;
+        let place = |name: &String| Ok(column::find(rows.schema_ref(), name)?.0);
+        let places = self.0.reads().iter().map(place).collect::<Result<Vec<_>, ColumnError>>()?;
+        let read = rows.project(&places).map_err(ColumnError::at(""))?;
         let (transform, rows) = (self.0.clone(), Arc::new(read));
         Ok(move |row, position| Call {
             transform: transform.clone(),
@@ -272,18 +269,6 @@ impl ColumnTransform {
             row,
             position,
         })
-    }
-
-    /// The text for its `nth` column, in the shape of each row's value.
-    pub fn texts<'a>(
-        &self,
-        nth: usize,
-        rows: impl Iterator<Item = &'a BlobValue<Values>>,
-    ) -> Vec<BlobValue<String>> {
-        let name = self.0.columns().swap_remove(nth).name().clone();
-        let pick =
-            |_, values: &Values| values.iter().find(|it| it.0 == name).map(|it| it.1.clone());
-        rows.map(|value| value.as_ref().filter_map(pick)).collect()
     }
 }
 

@@ -87,6 +87,10 @@ impl Files {
             storage: Storage::default(),
             choice: Choice::default(),
         };
+        Self::with(settings)
+    }
+
+    fn with(settings: Settings) -> Self {
         let pipes = VecDeque::new();
         Self { settings, schema: None, pipes, opened_before: false, progress: None, run: None }
     }
@@ -280,6 +284,22 @@ impl Files {
     /// False if an input is standard input or a pipe, which a job can read only once.
     pub fn can_resume(&self) -> bool {
         !self.settings.inputs.iter().any(|input| is_pipe(input))
+    }
+
+    /// A second reader of the lists, with the rows of all shards. `None` for a pipe or a followed
+    /// folder, which cannot be read to its end beforehand.
+    #[doc(hidden)]
+    pub fn reread(&self) -> Option<Self> {
+        let whole = Settings { shard: Shard::WHOLE, host_shard: None, ..self.settings.clone() };
+        (self.can_resume() && whole.follow.is_none()).then(|| Self::with(whole))
+    }
+
+    /// Gives every row, whatever was to be left out.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unchosen(mut self) -> Self {
+        self.settings.choice = Choice { select: self.settings.choice.select, ..Choice::default() };
+        self
     }
 
     /// The schema of every batch, from the first 32 files. Call it after the other settings.

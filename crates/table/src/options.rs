@@ -7,9 +7,11 @@
 mod rules;
 mod values;
 
+use std::collections::BTreeMap;
+
 use paimon::catalog::Identifier;
 use paimon::io::FileIOBuilder;
-use paimon::spec::{Schema, TableSchema};
+use paimon::spec::{DataType, Schema, SchemaChange, TableSchema};
 
 use rules::Rule;
 pub(crate) use values::parse_time;
@@ -22,12 +24,51 @@ pub fn check_new(schema: &Schema) -> Result<(), String> {
         .or_else(|| write_problem(&schema))
         .or_else(|| retention_problem(&schema))
         .or_else(|| unknown_column(&schema));
+    let is_text = |name: &&str| {
+        matches!(rules::column_type(&schema, name), Some(DataType::VarChar(_) | DataType::Char(_)))
+    };
+    if let Some(name) = schema.core_options().sequence_fields().into_iter().find(is_text) {
+        return Err(format!(
+            "cannot create a table with sequence.field={name}: that column is text, in which 9 comes \
+             after 10; make it a number or a timestamp, in a Parquet list or in a table that you \
+             create first, or drop that option so that a key's last row wins"
+        ));
+    }
     if let Some(problem) = problem {
         return Err(format!("cannot create a table with {problem}; fix or drop that option"));
     }
     open_writer(schema).map_err(|error| {
         format!("cannot write a table with these options: {error}; fix or drop that option")
     })
+}
+
+/// The changes that give an existing table these options, or why it cannot take them.
+pub fn changes(
+    schema: &TableSchema,
+    options: &[(String, String)],
+) -> Result<Vec<SchemaChange>, String> {
+    let mut differing: BTreeMap<_, _> = options.iter().cloned().collect();
+    differing.retain(|key, value| schema.options().get(key) != Some(value));
+    if let Some((key, value)) = differing.iter().find(|(key, _)| !rules::may_change(key)) {
+        let own = schema.options().get(key).map_or("not set", String::as_str);
+        return Err(format!(
+            "cannot set {key}={value} in an existing table, where it is {own}, because stored rows \
+             may depend on it; drop that option, or use a new table"
+        ));
+    }
+    let changed = schema.copy_with_options(differing.clone().into_iter().collect());
+    let is_given = |problem: &String| differing.keys().any(|key| problem.contains(key));
+    let problems = [
+        values::problem(&changed),
+        first_broken(rules::NEW, &changed),
+        retention_problem(&changed),
+    ];
+    match problems.into_iter().flatten().find(is_given) {
+        Some(problem) => Err(format!("cannot give the table {problem}; fix or drop that option")),
+        None => {
+            Ok(differing.into_iter().map(|(key, it)| SchemaChange::set_option(key, it)).collect())
+        }
+    }
 }
 
 /// Says why blobflow must not write to a table with these options.

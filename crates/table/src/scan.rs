@@ -19,7 +19,7 @@ use super::pack_folder::PackFolder;
 use super::read_error::{ReadError, find_column};
 use super::resolver::Resolver;
 use super::rewrite::PACK_MOVER;
-use crate::{Table, batch_size, key_merge, parts};
+use crate::{Table, batch_size, key_merge, old_changes, parts};
 
 /// Identifies a snapshot, with the details needed to tell what the next one changed. The default
 /// stands before the first snapshot.
@@ -84,7 +84,10 @@ pub struct Scan {
 impl Scan {
     /// Opens all columns.
     pub async fn open(address: &Table) -> Result<Self, ReadError> {
-        let table = address.open().await?;
+        Self::of(address, address.open().await?)
+    }
+
+    pub(super) fn of(address: &Table, table: paimon::Table) -> Result<Self, ReadError> {
         let fields = table.schema().fields().to_vec();
         let schema = build_target_arrow_schema(&fields).map_err(address.fault("read"))?;
         // The table's field ids would clash with those of a table that the rows go to.
@@ -271,10 +274,13 @@ impl Scan {
         }
         let (scan, part) = (self.clone(), part.clone());
         let open = async move {
+            if let Some(schema_id) = old_changes::other_schema(&scan, &part) {
+                return old_changes::read(scan, &part, schema_id).await;
+            }
             let (part, spill) = key_merge::with_few_runs(&scan, part).await?;
             let chunks = scan.read_in_batches(&part, scan.batch_rows(&part).await?)?;
             // The spill files must outlive the stream that reads them.
-            Ok::<_, ReadError>(chunks.inspect(move |_| _ = &spill))
+            Ok::<_, ReadError>(chunks.inspect(move |_| _ = &spill).boxed())
         };
         Ok(futures::stream::once(open).try_flatten().boxed())
     }
@@ -285,7 +291,7 @@ impl Scan {
         Ok(rows.min(self.definition().core_options().read_batch_size().map_err(self.fault())?))
     }
 
-    fn read_in_batches(
+    pub(super) fn read_in_batches(
         &self,
         part: &DataSplit,
         rows: usize,

@@ -1,8 +1,12 @@
 //! Opens a table with its latest schema, creates it, and changes its schema.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use paimon::spec::{Schema, SchemaChange, TableSchema};
 use paimon::table::SchemaManager;
 
+use super::files::written_by_blobflow;
 use super::home::Home;
 use super::{Table, TableError};
 
@@ -42,11 +46,28 @@ impl Table {
         self.home()?.table(&self.identifier, schema, None)
     }
 
-    /// The table's creation time, which distinguishes it from a dropped table at the same path.
+    /// The schema with which the table was created. Its time tells the table from a dropped one at
+    /// the same path.
     #[doc(hidden)]
-    pub async fn birth(&self, table: &paimon::Table) -> Result<i64, TableError> {
-        let first = table.schema_manager().schema(0).await;
-        Ok(first.map_err(self.fault("read the first schema of"))?.time_millis())
+    pub async fn first_schema(
+        &self,
+        table: &paimon::Table,
+    ) -> Result<Arc<TableSchema>, TableError> {
+        table.schema_manager().schema(0).await.map_err(self.fault("read the first schema of"))
+    }
+
+    /// Whether it has a snapshot, or data files that a job may be about to commit.
+    #[doc(hidden)]
+    pub async fn has_rows(&self, table: &paimon::Table) -> Result<bool, TableError> {
+        let latest = table.snapshot_manager().get_latest_snapshot_id().await;
+        Ok(latest.map_err(self.fault("read"))?.is_some()
+            || !written_by_blobflow(table).await.map_err(self.fault("list"))?.is_empty())
+    }
+
+    /// The options that the table's catalog gives every new table, as `table-default.KEY`.
+    #[doc(hidden)]
+    pub fn default_options(&self) -> HashMap<String, String> {
+        self.catalog.as_ref().map(|catalog| catalog.table_defaults()).unwrap_or_default()
     }
 
     /// Creates the table, or opens the one that another process has just created.
@@ -57,20 +78,6 @@ impl Table {
             None => self.publish_schema(&TableSchema::new(0, schema)).await?,
         }
         self.open().await
-    }
-
-    /// Gives the table these options, in a new schema if it lacks any.
-    #[doc(hidden)]
-    pub async fn set_options(
-        &self,
-        table: paimon::Table,
-        options: &[(String, String)],
-    ) -> Result<paimon::Table, TableError> {
-        let missing = |schema: &TableSchema| {
-            let missing = options.iter().filter(|(key, it)| schema.options().get(key) != Some(it));
-            Ok(missing.cloned().map(|(key, value)| SchemaChange::set_option(key, value)).collect())
-        };
-        self.alter(table, missing).await
     }
 
     /// Changes the table's schema until `missing` finds no change left to make. It is asked again

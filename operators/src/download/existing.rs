@@ -1,8 +1,9 @@
-//! The rows that have a sample in the output folder, for `Files::skip_existing` and to check keys.
+//! The rows in the output folder, for `Files::skip_existing` and to check keys.
 
 use arrow_array::ArrayRef;
 use arrow_select::filter::{filter, filter_record_batch};
 use blobflow_columns::column;
+use blobflow_columns::secrets::column_without_secrets;
 use blobflow_runtime::{BoxError, async_trait};
 use blobflow_storage::Folder;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -19,17 +20,22 @@ use crate::source::{ExistingValues, ValueBatches};
 pub(super) struct FolderValues {
     folder: Folder,
     layout: Layout,
+    /// The column of keys, if there is one.
+    key: Option<String>,
 }
 
 impl FolderValues {
-    pub(super) fn new(sink: &ShardSink) -> Self {
-        Self { folder: sink.folder().clone(), layout: sink.layout.clone() }
+    pub(super) fn new(sink: &ShardSink, key: Option<String>) -> Self {
+        Self { folder: sink.folder().clone(), layout: sink.layout.clone(), key }
     }
 
-    /// The version, and the index files of its shards. It blocks.
+    /// The version, and its index files. It blocks.
     fn list(&self, version: Option<i64>) -> Result<(i64, Vec<String>), BoxError> {
         let mut names = self.folder.list(self.layout.index_folder()).map_err(|it| it.cause)?;
-        names.retain(|name| name.starts_with("shard-") && name.ends_with(".parquet"));
+        names.retain(|name| {
+            ["shard-", "skipped-"].iter().any(|it| name.starts_with(it))
+                && name.ends_with(".parquet")
+        });
         let own_number = |name: &String| self.layout.own_shard_number(name).map(u64::cast_signed);
         let published = names.iter().filter_map(own_number).max().map_or(0, |last| last + 1);
         let version = version.unwrap_or(published);
@@ -53,7 +59,11 @@ impl FolderValues {
         let mut values = Vec::new();
         for rows in index::read_file(&self.folder, name)? {
             let (at, _) = column::find(rows.schema_ref(), column)?;
-            values.push(filter(rows.column(at), &index::has_sample(&rows))?);
+            // A retry would give a dead link a second sample, unless both rows have the same key.
+            let is_key = self.key.as_ref().is_some_and(|key| column::is_same(key.trim(), column));
+            let held =
+                if is_key { index::has_sample(&rows) } else { index::has_sample_or_error(&rows) };
+            values.push(column_without_secrets(&filter(rows.column(at), &held)?)?);
         }
         Ok(values)
     }
@@ -61,6 +71,10 @@ impl FolderValues {
 
 #[async_trait]
 impl ExistingValues for FolderValues {
+    fn masks_secrets(&self) -> bool {
+        true
+    }
+
     async fn read(
         &self,
         column: &str,

@@ -4,6 +4,8 @@
 //! into new shards and new index files. Once a checkpoint holds a file's failed rows, that file is
 //! rewritten without them, so that every row stays listed once.
 
+use std::borrow::Cow;
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -13,17 +15,19 @@ use arrow_select::filter::filter_record_batch;
 use blobflow_blob::ErrorLine;
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column;
-use blobflow_fetch::Reason;
-use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use blobflow_columns::secrets::{is_masked, map_texts};
+use blobflow_runtime::{JobError, Source, TaskContext, TaskError, async_trait};
 use blobflow_storage::Folder;
 use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_blocking};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::plan::Plan;
+use super::{DownloadError, lists};
 use crate::export::index::{self, ParquetFile};
 use crate::export::layout::Layout;
 use crate::export::{ExportError, ShardSink};
+use crate::source::Files;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
@@ -46,8 +50,6 @@ pub(super) struct FailedRows {
     indexes: Indexes,
     /// Whether to begin a round if none is under way. It is cleared once one has begun.
     is_asked: bool,
-    /// Whether keys come from a column, so that several lists may have had the same one.
-    keys_may_repeat: bool,
     last_failures: Option<Arc<LastFailures>>,
     round: Round,
     /// Kept here so that dropping the future of `next` loses nothing.
@@ -56,18 +58,26 @@ pub(super) struct FailedRows {
 }
 
 impl FailedRows {
-    pub(super) fn new(
-        sink: &ShardSink,
-        plan: Arc<Plan>,
-        is_asked: bool,
-        keys_may_repeat: bool,
-    ) -> Self {
+    pub(super) fn new(sink: &ShardSink, plan: Arc<Plan>, is_asked: bool) -> Self {
         // The sink removes drafts with its own prefix, even while this source is writing one.
         let prefix = format!(".blobflow-{}index-draft-", sink.layout.tag());
         let (folder, layout) = (sink.folder().with_draft_prefix(prefix), sink.layout.clone());
-        let indexes = Indexes { folder, layout, plan };
+        let indexes = Indexes { folder, layout, plan, secret_urls: Arc::default() };
         let (last_failures, round, reading, context) = Default::default();
-        Self { indexes, is_asked, keys_may_repeat, last_failures, round, reading, context }
+        Self { indexes, is_asked, last_failures, round, reading, context }
+    }
+
+    /// Finds in `lists` the passwords and signatures that the index masks.
+    pub(super) async fn find_secrets(&mut self, lists: Option<Files>) -> Result<(), DownloadError> {
+        let (indexes, plan) = (self.indexes.clone(), self.indexes.plan.clone());
+        let masked =
+            spawn_blocking(move || indexes.masked_urls()).await.map_err(|_| JobError::Ended)?;
+        let masked = masked.map_err(|error| match error {
+            TaskError::Failed(cause) => DownloadError::Index(cause),
+            _ => JobError::Ended.into(),
+        })?;
+        self.indexes.secret_urls = lists::unmask(lists, plan, masked).await?.into();
+        Ok(())
     }
 
     /// Takes the failed rows out of `names`. It does not use the task's context, because the last
@@ -100,7 +110,7 @@ impl Source for FailedRows {
             let indexes = self.indexes.clone();
             self.round.unread = context.blocking(move || indexes.list()).await??;
         }
-        if self.keys_may_repeat && !self.round.unread.is_empty() {
+        if self.indexes.plan.keys_may_repeat && !self.round.unread.is_empty() {
             let (indexes, unread) = (self.indexes.clone(), self.round.unread.clone());
             let last = context.blocking(move || indexes.last_failures(&unread)).await??;
             self.last_failures = Some(Arc::new(last));
@@ -136,6 +146,8 @@ struct Indexes {
     folder: Folder,
     layout: Layout,
     plan: Arc<Plan>,
+    /// By their masked forms.
+    secret_urls: Arc<HashMap<String, String>>,
 }
 
 impl Indexes {
@@ -157,14 +169,31 @@ impl Indexes {
     fn is_worth_retrying(&self, rows: &RecordBatch) -> Result<BooleanArray, column::ColumnError> {
         let named = |name: &str| column::find(rows.schema_ref(), name).map(|it| rows.column(it.0));
         let (shards, mut wanted) = (named(index::SHARD)?, vec![false; rows.num_rows()]);
-        for name in self.plan.error_columns() {
-            let errors = named(&name)?.as_string_opt::<i32>();
+        for column in &self.plan.fetched.columns {
+            let errors = named(column.error_field().name())?.as_string_opt::<i32>();
             for (row, error) in errors.into_iter().flatten().enumerate() {
                 let mut lines = ErrorLine::all_in(error.unwrap_or_default());
-                wanted[row] |= shards.is_null(row) && lines.any(|line| may_pass(line.code));
+                wanted[row] |=
+                    shards.is_null(row) && lines.any(|line| column.may_retry(Some(line.code)));
             }
         }
         Ok(wanted.into())
+    }
+
+    /// The URLs to fetch again that have lost a secret.
+    fn masked_urls(&self) -> Result<HashSet<String>, TaskError> {
+        let masked = RefCell::new(HashSet::new());
+        for name in self.list()? {
+            for (rows, wanted) in self.read(&name)? {
+                for urls in self.plan.url_columns(&filter_record_batch(&rows, &wanted)?) {
+                    map_texts(urls, &|url| {
+                        masked.borrow_mut().extend(is_masked(url).then(|| url.to_owned()));
+                        Cow::Borrowed(url)
+                    })?;
+                }
+            }
+        }
+        Ok(masked.into_inner())
     }
 
     /// Finds them among the `unread` files. Taking a key's last row, and not its first, gives the
@@ -205,7 +234,10 @@ impl Indexes {
             }
             for field in self.plan.working.fields() {
                 let values = rows.column(column::find(rows.schema_ref(), field.name())?.0);
-                columns.push(cast_strictly(values, field.data_type())?);
+                let values = map_texts(values, &|text| {
+                    self.secret_urls.get(text).map_or(Cow::Borrowed(text), |url| url.clone().into())
+                })?;
+                columns.push(cast_strictly(&values, field.data_type())?);
             }
             failed.push(RecordBatch::try_new(self.plan.working.clone(), columns)?);
         }
@@ -232,13 +264,4 @@ impl Indexes {
 fn key_hashes(rows: &RecordBatch) -> Result<Vec<u128>, column::ColumnError> {
     let keys = rows.column(column::find(rows.schema_ref(), index::KEY)?.0).as_string_opt::<i32>();
     Ok(keys.into_iter().flatten().map(|key| xxh3_128(key.unwrap_or_default().as_bytes())).collect())
-}
-
-/// Whether a failure with this code is one that another try may cure. A row that a rule kept out
-/// stays out, even if this run lacks that rule.
-fn may_pass(code: &str) -> bool {
-    let is_rule = |it: &Reason| {
-        it.is_filter() || matches!(it, Reason::Refused | Reason::OptedOut | Reason::RobotsTxt)
-    };
-    !Reason::ALL.iter().any(|reason| reason.as_str() == code && is_rule(reason))
 }

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
 use blobflow_columns::batch::SavedRows;
 use blobflow_columns::column::as_schema;
 use blobflow_columns::pending::{PendingRows, RowId};
-use blobflow_fetch::{
-    Backlog, Event, FetchedRow, Fetcher, NullPolicy, QueueSettings, Row, RowQueue,
-};
+use blobflow_fetch::{Backlog, Event, FetchedRow, QueueSettings, Row, RowQueue};
 use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -34,7 +33,6 @@ enum Stored {
 /// A row stays in `pending`, and so in each checkpoint, until its sample is emitted.
 pub(super) struct FetchSamples {
     plan: Arc<Plan>,
-    fetcher: Fetcher,
     running: Option<Running>,
     pending: PendingRows,
     /// An event that `ready` has received, and the time at which to act on it.
@@ -51,10 +49,9 @@ struct Running {
 }
 
 impl FetchSamples {
-    pub(super) fn new(plan: Arc<Plan>, fetcher: Fetcher) -> Self {
+    pub(super) fn new(plan: Arc<Plan>) -> Self {
         Self {
             plan,
-            fetcher,
             running: None,
             pending: PendingRows::default(),
             first: None,
@@ -74,16 +71,15 @@ impl Operator for FetchSamples {
     type Out = Sample;
 
     async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
-        let (fetcher, tasks) = (&self.fetcher, context.parallelism());
+        let (fetcher, tasks) = (&self.plan.fetched.fetcher, context.parallelism());
         let backlog = Backlog::new(fetcher.memory() / 8 / tasks as u64);
         let rows = (fetcher.look_ahead() / tasks).max(fetcher.concurrency());
         let settings = QueueSettings {
             backlog: Some(backlog.clone()),
-            wants_sha256: self.plan.wants_sha256,
-            ..QueueSettings::with_room_for(rows)
+            ..self.plan.fetched.queue_with_room_for(rows)
         };
         let (session, (report, events)) =
-            (fetcher.session(context, NullPolicy::new(true, true)), mpsc::unbounded_channel());
+            (self.plan.fetched.session(context), mpsc::unbounded_channel());
         // Nobody listens once the task has ended.
         let queue = RowQueue::new(session, settings, move |event| drop(report.send(event)))?;
         self.running = Some(Running { context: context.clone(), queue, events, backlog });
@@ -91,6 +87,8 @@ impl Operator for FetchSamples {
             let batches = rows.decode()?;
             let count = batches.iter().map(|batch| batch.num_rows() as u64).sum();
             context.counter("restored.rows").add(count);
+            // The run that saved them may have come before the folder had a record.
+            self.plan.fetched.judge_hosts(&batches, context).await?;
             self.process(batches).await?;
         }
         Ok(())
@@ -100,9 +98,16 @@ impl Operator for FetchSamples {
         let running = self.running.as_mut().ok_or(TaskError::Cancelled)?;
         for batch in batches {
             let batch = as_schema(&self.plan.working, batch)?;
-            let values = self.plan.elements(&batch)?;
-            let rows = self.pending.add(batch).zip(values);
-            running.queue.push(&(), rows.map(|(ticket, values)| Row { ticket, values, key: None }));
+            let values = self.plan.fetched.elements(&batch)?;
+            let keys = batch.column(batch.num_columns() - 1).as_string::<i32>().clone();
+            let rows =
+                self.pending.add(batch).zip(values).zip(&keys).map(|((ticket, values), key)| {
+                    // Of the rows with one key, the first in the input is to get the sample.
+                    let key =
+                        key.filter(|_| self.plan.keys_may_repeat).map(|key| key.as_bytes().into());
+                    Row { ticket, values, key }
+                });
+            running.queue.push(&(), rows);
         }
         self.start_rows();
         Ok(Vec::new())

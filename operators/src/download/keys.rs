@@ -8,6 +8,7 @@ use arrow_array::{RecordBatch, StringArray};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::ArrowError;
 use blobflow_columns::column::{self, ColumnError};
+use blobflow_columns::secrets::without_secrets;
 use blobflow_runtime::{Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
@@ -51,7 +52,9 @@ impl TakenKeys {
         let named = |name| column::position(rows.schema_ref(), name).map(|at| rows.column(at));
         let keys = named(index::KEY).and_then(|keys| keys.as_string_opt::<i32>());
         let (Some(keys), Some(urls)) = (keys, named(&self.url_column)) else { return Ok(vec![]) };
-        let hash = |row| array_value_to_string(urls, row).map(|url| xxh3_64(url.as_bytes()));
+        let hash = |row| {
+            array_value_to_string(urls, row).map(|url| xxh3_64(without_secrets(&url).as_bytes()))
+        };
         (0..rows.num_rows()).map(|row| Ok((keys.value(row), hash(row)?))).collect()
     }
 }
@@ -62,7 +65,7 @@ pub(super) struct AddKeys {
     /// This process's index, and the number of processes. They take the row numbers in turn.
     share: (u64, u64),
     rows: u64,
-    taken: Option<Arc<TakenKeys>>,
+    taken: Option<TakenKeys>,
 }
 
 impl AddKeys {
@@ -73,12 +76,12 @@ impl AddKeys {
     }
 
     /// Also refuses a repeated or `taken` key. It cannot resume, because it does not save the keys.
-    pub(super) fn checking(name: &str, taken: Arc<TakenKeys>) -> Self {
+    pub(super) fn checking(name: &str, taken: TakenKeys) -> Self {
         let column = Some((name.to_owned(), KeyColumn::new(name).refusing_repeats()));
         Self { column, taken: Some(taken), ..Self::new(None, None) }
     }
 
-    fn with_keys(&mut self, rows: RecordBatch) -> Result<RecordBatch, TaskError> {
+    pub(super) fn with_keys(&mut self, rows: RecordBatch) -> Result<RecordBatch, TaskError> {
         let (first, (index, count)) = (self.rows, self.share);
         self.rows += rows.num_rows() as u64;
         let keys: Vec<_> = match &mut self.column {

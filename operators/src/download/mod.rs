@@ -20,22 +20,27 @@ mod existing;
 mod failed;
 mod fetching;
 mod keys;
+mod lists;
 mod plan;
+mod record;
+mod recording;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use arrow_schema::SchemaRef;
-use blobflow_fetch::{ColumnTransform, Fetcher, Transform};
+use blobflow_fetch::{ColumnTransform, Fetcher, Record, RuleError, SettingError, Transform};
 use blobflow_runtime::{BoxError, Job, JobError, JobHandle};
+use tokio::task::spawn_blocking;
 
 use self::existing::FolderValues;
 use self::failed::FailedRows;
 use self::fetching::FetchSamples;
 use self::keys::AddKeys;
 use self::plan::{Plan, Settings};
+use self::record::RecordFile;
+use self::recording::RecordRules;
 use crate::ColumnError;
-use crate::export::{ExportError, ShardSink};
+use crate::export::{ExportError, OutputFormat, ShardSink};
 use crate::router::Router;
 use crate::sink::Detail;
 use crate::source::{Files, ListError};
@@ -45,11 +50,13 @@ use crate::source::{Files, ListError};
 /// Each row gives a sample, or is skipped if nothing could be fetched for it. Parquet index files
 /// list every row once, with its key and the reason for each failure. The lists are read by the
 /// node `input`, fetched by `download` and written by `sink`. [`Files::skip_existing`] looks for its
-/// values among the rows that have a sample in the folder.
+/// values in the index.
+///
+/// The folder records its columns, guards and kind of samples. A later download follows that record
+/// wherever it sets nothing itself.
 #[must_use]
 pub struct Download {
     files: Files,
-    fetcher: Fetcher,
     sink: ShardSink,
     settings: Settings,
     parallelism: usize,
@@ -57,39 +64,53 @@ pub struct Download {
 }
 
 impl Download {
-    /// Fetches the column `url` of `files`, unless [`Download::fetch`] names others.
+    /// Fetches the column `url` of `files`, unless the folder or [`Download::fetch`] names others.
     pub fn new(files: Files, fetcher: Fetcher, mut sink: ShardSink) -> Self {
         sink.layout.lists_every_row = true;
-        let settings = Settings::default();
-        Self { files, fetcher, sink, settings, parallelism: 1, retries_failed: false }
+        let mut settings = Settings::default();
+        let fetch = &mut settings.fetch;
+        (fetch.fetcher, fetch.default_source) = (Some(fetcher), Some("url".into()));
+        (fetch.null_on_missing, fetch.null_on_fetch_failure) = (Some(true), Some(true));
+        Self { files, sink, settings, parallelism: 1, retries_failed: false }
     }
 
     /// Fetches the URLs in `source` as the BLOB column `target`. Call it once for each column.
     pub fn fetch(mut self, source: impl Into<String>, target: impl Into<String>) -> Self {
-        self.settings.columns.push((source.into(), target.into()));
+        self.settings.fetch.add_column(&source.into(), &target.into(), false);
         self
     }
 
     /// Adds a column with this fact about each BLOB. The size is always there.
     pub fn detail(mut self, detail: Detail) -> Self {
-        self.settings.details.push(detail);
+        self.settings.fetch.details.push(detail);
         self
     }
 
     /// Fails a body of the BLOB column `target` unless it has the hash in the column `hashes`.
     pub fn verify_hash(mut self, target: impl Into<String>, hashes: impl Into<String>) -> Self {
-        self.settings.hashes.push((target.into(), hashes.into()));
+        self.settings.fetch.hashes.push((target.into(), hashes.into()));
         self
     }
 
     /// Passes each body of the BLOB column `target` through a transform.
     pub fn transform(mut self, target: impl Into<String>, transform: impl Transform) -> Self {
-        self.settings.transforms.push((target.into(), ColumnTransform::new(transform)));
+        self.settings.fetch.transforms.push((target.into(), ColumnTransform::new(transform)));
         self
     }
 
-    /// Takes keys from this column. By default rows are numbered. The values must be unique, which
-    /// [`Download::check_keys`] can verify beforehand.
+    /// Makes the transform of a column that is given none from the recipe that the folder records.
+    pub fn rebuild_transforms<T: Transform>(
+        mut self,
+        rebuild: impl Fn(&str) -> Option<T> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.fetch.rebuild_transforms(rebuild);
+        self
+    }
+
+    /// Takes keys from this column. By default rows are numbered.
+    ///
+    /// Lists that can be read twice are refused at the start if a key is repeated, NULL, too long, or
+    /// that of another URL's sample in the folder. Any other row whose key has a sample is skipped.
     pub fn key(mut self, column: impl Into<String>) -> Self {
         self.settings.samples.key = Some(column.into());
         self
@@ -145,49 +166,62 @@ impl Download {
         self
     }
 
-    /// Reads `lists` to their end, and fails if a value of the [key](Download::key) column is
-    /// repeated, NULL, too long, or that of another URL's sample in the folder. It keeps a hash of
-    /// each in memory. `lists` should have the same settings as this download's.
-    pub async fn check_keys(&self, lists: Files) -> Result<(), DownloadError> {
-        let Some(column) = self.settings.samples.key.clone() else { return Ok(()) };
-        let spill = |cause| ExportError::Output { path: std::env::temp_dir(), cause };
-        let scratch = tempfile::tempdir().map_err(spill)?;
-        let job =
-            Job::builder(scratch.path().join("state")).checkpoint_every(Duration::MAX).build();
-        let folder = FolderValues::new(&self.sink);
-        // The download itself reports bad records, or sets them aside.
-        let lists = lists.bad_records(scratch.path().join("bad")).existing(folder.clone());
-        let urls = self.settings.columns.first().map_or("url", |it| &it.0).to_owned();
-        let taken = tokio::task::spawn_blocking(move || folder.taken_keys(&urls)).await;
-        let taken = Arc::new(taken.map_err(|_| JobError::Ended)?.map_err(DownloadError::Index)?);
-        let check = move || AddKeys::checking(&column, taken.clone());
-        job.source("input", lists).apply("keys", check).for_each(drop);
-        Ok(job.start().await?.wait().await.map(drop)?)
+    /// Takes what it leaves open from the folder's record, as its start does. Gives the names of its
+    /// BLOB columns, and its format.
+    #[doc(hidden)]
+    pub async fn inherit(&mut self) -> Result<(Vec<String>, OutputFormat), DownloadError> {
+        self.follow_record().await?;
+        Ok((
+            self.settings.fetch.pairs().map(|it| it.1.to_owned()).collect(),
+            self.sink.layout.format,
+        ))
+    }
+
+    async fn follow_record(&mut self) -> Result<Record, DownloadError> {
+        let file = RecordFile::of(&self.sink);
+        let record = spawn_blocking(move || file.read()).await.map_err(|_| JobError::Ended)??;
+        record::inherit(&record, &mut self.settings, &mut self.sink);
+        self.settings.fetch.settle_columns(&record)?;
+        Ok(record)
     }
 
     /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
-    pub async fn start(self, job: Job) -> Result<JobHandle, DownloadError> {
-        let Self { files, fetcher, mut sink, mut settings, parallelism, retries_failed } = self;
-        if settings.columns.is_empty() {
-            settings.columns.push(("url".into(), "blob".into()));
-        }
-        let mut files = settings.columns.iter().fold(files, |files, it| files.require(&it.0));
-        if let Some((index, count)) = sink.layout.share.filter(|_| sink.layout.is_by_host) {
-            files = files.shard_by_host(index, count, &settings.columns[0].0);
-        }
-        let files = files.existing(FolderValues::new(&sink));
-        let (files, input) = with_schema(files).await?;
-        let plan = Arc::new(Plan::new(&input, &settings)?);
-        sink.sample_settings = plan.description.clone();
+    pub async fn start(mut self, job: Job) -> Result<JobHandle, DownloadError> {
+        let record = self.follow_record().await?;
+        let Self { mut files, mut sink, settings, parallelism, retries_failed } = self;
+        let options = record::sample_options(&settings, &sink);
+        record::check(&record, &options, &sink)?;
+        sink.may_start_over = record::may_start_over(&record, &options);
 
-        let failed =
-            FailedRows::new(&sink, plan.clone(), retries_failed, settings.samples.key.is_some());
-        let (key, share) = (settings.samples.key, sink.layout.share);
+        let sources: Vec<_> = settings.fetch.pairs().map(|it| it.0.to_owned()).collect();
+        files = sources.iter().fold(files, Files::require);
+        if let Some((index, count)) = sink.layout.share.filter(|_| sink.layout.is_by_host) {
+            files = files.shard_by_host(index, count, &sources[0]);
+        }
+        let (key, share) = (settings.samples.key.clone(), sink.layout.share);
+        let folder = FolderValues::new(&sink, key.clone());
+        let (files, input) = with_schema(files.existing(folder.clone())).await?;
+        let plan = Arc::new(Plan::new(&input, settings, record, options)?);
+        (sink.sample_settings, sink.keys_may_repeat) =
+            (plan.description.clone(), plan.keys_may_repeat);
+
+        if let Some((column, lists)) = key.as_ref().zip(files.reread()) {
+            let taken = spawn_blocking(move || folder.taken_keys(&sources[0])).await;
+            let taken = taken.map_err(|_| JobError::Ended)?.map_err(DownloadError::Index)?;
+            let mut keys = AddKeys::checking(column, taken);
+            lists::read(lists, move |rows| keys.with_keys(rows).map(drop)).await?;
+        }
+        let mut failed = FailedRows::new(&sink, plan.clone(), retries_failed);
+        if retries_failed {
+            failed.find_secrets(files.reread().map(Files::unchosen)).await?;
+        }
+        let recording = RecordRules::new(plan.clone(), RecordFile::of(&sink));
         job.source("input", files)
             .apply("keys", move || AddKeys::new(key.as_deref(), share))
             .union(job.source("failed", failed))
+            .apply("record", move || recording.clone())
             .route("spread", Router::spread_rows(), parallelism)
-            .apply("download", move || FetchSamples::new(plan.clone(), fetcher.clone()))
+            .apply("download", move || FetchSamples::new(plan.clone()))
             .sink("sink", sink);
         Ok(job.start().await?)
     }
@@ -213,10 +247,22 @@ pub enum DownloadError {
     /// A setting of the samples is wrong, or a file cannot be written.
     #[error(transparent)]
     Output(#[from] ExportError),
+    /// A guard that the folder records cannot be used.
+    #[error(transparent)]
+    Setting(#[from] SettingError),
     /// The folder's index files cannot be read.
     #[error("cannot read the index of the folder: {0}")]
     Index(BoxError),
     /// The job's state or settings cannot be used.
     #[error(transparent)]
     Job(#[from] JobError),
+}
+
+impl From<RuleError> for DownloadError {
+    fn from(error: RuleError) -> Self {
+        match error {
+            RuleError::Column(error) => error.into(),
+            RuleError::Setting(error) => error.into(),
+        }
+    }
 }

@@ -12,7 +12,7 @@ use arrow_ipc::writer::StreamWriter;
 use arrow_json::WriterBuilder;
 use arrow_json::writer::LineDelimited;
 use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
-use blobflow_blob::arrays;
+use blobflow_blob::{SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::ColumnError;
 use blobflow_runtime::{BoxError, TaskError};
@@ -76,6 +76,15 @@ pub(crate) fn batch_of(
 pub(crate) fn has_sample(rows: &RecordBatch) -> BooleanArray {
     let files: Vec<_> = columns_of(rows).filter(|it| holds_file_names(&it.0)).collect();
     (0..rows.num_rows()).map(|row| Some(files.iter().any(|it| it.1.is_valid(row)))).collect()
+}
+
+/// For each listed row, whether it has a sample or a reason why not. Others had no URL.
+pub(crate) fn has_sample_or_error(rows: &RecordBatch) -> BooleanArray {
+    let files = rows.schema_ref().fields().iter().filter(|field| holds_file_names(field));
+    let names =
+        files.flat_map(|it| [it.name().clone(), SideColumn::Error.field(it.name()).name().clone()]);
+    let columns: Vec<_> = names.filter_map(|name| rows.column_by_name(&name)).collect();
+    (0..rows.num_rows()).map(|row| Some(columns.iter().any(|it| it.is_valid(row)))).collect()
 }
 
 /// Adds the column [`SHARD`].

@@ -6,6 +6,7 @@ use std::fmt::Write as _;
 use arrow_array::ArrayRef;
 use arrow_cast::display::array_value_to_string;
 use blobflow_columns::column::ColumnError;
+use blobflow_columns::secrets::without_secrets;
 
 /// The limit in bytes on a key. It leaves room in a file name for a MAP's key and an extension.
 const LONGEST_KEY: usize = 150;
@@ -40,6 +41,7 @@ impl KeyColumn {
         if !self.keeps_zero_fraction {
             text = without_zero_fraction(text, values.data_type().is_floating());
         }
+        let text = without_secrets(&text);
         let key = escape(&text, char::is_alphanumeric);
         let hash = || xxhash_rust::xxh3::xxh3_128(key.as_bytes());
         let problem = if key.is_empty() {

@@ -6,6 +6,8 @@ pub(crate) const INDEX_FOLDER: &str = "__index__";
 const SKIPPED_FOLDER: &str = "__skipped__";
 /// The Ray driver leaves such a file, by which its workers see that they share the folder.
 const DRIVER_MARKER: &str = ".blobflow-driver-";
+/// The file in which a download records its rules.
+pub(crate) const RULES: &str = ".blobflow-rules.json";
 pub(super) const METADATA: &str = "metadata.jsonl";
 
 /// How a [`ShardSink`](super::ShardSink) stores samples.
@@ -122,6 +124,7 @@ impl Layout {
         // The root of a new file system has `lost+found`, and still counts as empty.
         name == "lost+found"
             || name.starts_with(DRIVER_MARKER)
+            || name.starts_with(RULES)
             || self.share.is_some_and(is_siblings)
     }
 }

@@ -34,6 +34,7 @@ mod source;
 mod state;
 mod tar_draft;
 mod transforming;
+mod unique;
 mod withdrawal;
 mod writer;
 

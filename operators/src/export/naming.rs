@@ -10,6 +10,7 @@ use arrow_cast::display::array_value_to_string;
 use arrow_schema::Field;
 use blobflow_blob::{Layout, arrays};
 use blobflow_columns::column::{self, ColumnError};
+use blobflow_columns::secrets::column_without_secrets;
 use blobflow_fetch::{ColumnReader, Element, Location};
 use blobflow_runtime::TaskError;
 
@@ -164,13 +165,19 @@ impl SampleMaker {
     /// Returns one sample for each of `rows`. That of a skipped row has no files.
     ///
     /// `record` has the columns for `KEY.json` and the index. `blobs` is by row, and then by column.
+    /// Samples are made to be passed on, so no text keeps a URL's password or signature.
     pub(crate) fn samples(
         &self,
         rows: &RecordBatch,
-        record: Vec<(Field, ArrayRef)>,
+        mut record: Vec<(Field, ArrayRef)>,
         keys: Vec<String>,
         blobs: Vec<Vec<Vec<Blob>>>,
     ) -> Result<Vec<Sample>, TaskError> {
+        for (_, values) in &mut record {
+            *values = column_without_secrets(values)?;
+        }
+        let captions =
+            self.caption.map(|at| column_without_secrets(rows.column(at))).transpose()?;
         let lines = index::json_lines(&record)?;
         let mut lines = lines.split(|byte| *byte == b'\n').map(|it| lines.slice_ref(it));
         let mut names: Vec<_> =
@@ -197,8 +204,8 @@ impl SampleMaker {
                 names.append(has_files);
             }
             if !sample.members.is_empty() {
-                if let Some(at) = self.caption {
-                    sample = sample.with("txt", array_value_to_string(rows.column(at), row)?);
+                if let Some(captions) = &captions {
+                    sample = sample.with("txt", array_value_to_string(captions, row)?);
                 }
                 if let Some(line) = line.filter(|line| !line.is_empty()) {
                     sample = sample.with("json", line);

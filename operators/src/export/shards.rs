@@ -13,6 +13,7 @@ use super::ExportError;
 use super::layout::{Layout, OutputFormat};
 use super::publish::{Publisher, Slot, taken};
 use super::state::{Progress, Shard, Stored};
+use super::unique::UsedKeys;
 use super::writer::{Limits, TarWriter};
 
 /// How many shards one commit publishes at a time.
@@ -39,7 +40,14 @@ const PUBLISHED_AT_ONCE: usize = 4;
 pub struct ShardSink {
     folder: Folder,
     pub(crate) layout: Layout,
-    limits: Limits,
+    pub(crate) has_format: bool,
+    pub(crate) most_samples: Option<u64>,
+    pub(crate) most_bytes: Option<u64>,
+    /// Whether rows may have the same key. Only the first then gets a sample.
+    pub(crate) keys_may_repeat: bool,
+    used_keys: Option<UsedKeys>,
+    /// Whether a resume may have other settings, because nothing has been written.
+    pub(crate) may_start_over: bool,
     /// What else shapes the samples, as text. A resume with other settings is refused.
     pub(crate) sample_settings: String,
     /// The table that the samples come from, and its takedowns as they were last read.
@@ -71,7 +79,12 @@ impl ShardSink {
         Self {
             folder,
             layout: Layout::default(),
-            limits: Limits { samples: 10_000, bytes: 1 << 30 },
+            has_format: false,
+            most_samples: None,
+            most_bytes: None,
+            keys_may_repeat: false,
+            used_keys: None,
+            may_start_over: false,
             sample_settings: String::new(),
             origin: None,
             takedowns: Arc::default(),
@@ -83,19 +96,19 @@ impl ShardSink {
 
     /// How the samples are stored. The default is WebDataset.
     pub fn format(mut self, format: OutputFormat) -> Self {
-        self.layout.format = format;
+        (self.layout.format, self.has_format) = (format, true);
         self
     }
 
     /// Ends a shard at this many samples. The default is 10,000.
     pub fn shard_samples(mut self, samples: u64) -> Self {
-        self.limits.samples = samples;
+        self.most_samples = Some(samples);
         self
     }
 
     /// Ends a shard with the sample that takes it to this size. The default is 1 GiB.
     pub fn shard_size(mut self, bytes: u64) -> Self {
-        self.limits.bytes = bytes;
+        self.most_bytes = Some(bytes);
         self
     }
 
@@ -156,7 +169,9 @@ impl Sink for ShardSink {
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
         self.next = match recovery.saved().all()?.pop() {
-            Some(Stored::V2 { settings, .. }) if settings != self.settings() => {
+            Some(Stored::V2 { settings, .. })
+                if settings != self.settings() && !self.may_start_over =>
+            {
                 return Err(ExportError::Refused(format!(
                     "{} began with another format or other columns ({settings}), and this run has \
                      ({}); repeat the first settings, or use a new folder",
@@ -184,6 +199,12 @@ impl Sink for ShardSink {
             let (open, sealed) = Progress::merge(saved.all()?);
             self.next = next + sealed;
             let (folder, next_file) = (folder.clone(), self.layout.last_file(self.next));
+            if self.keys_may_repeat {
+                let (folder, layout, open, task) =
+                    (folder.clone(), self.layout.clone(), open.clone(), context.clone());
+                let load = move || UsedKeys::load(&folder, &layout, &open, &task);
+                self.used_keys = Some(context.blocking(load).await??);
+            }
             let prepare = move || {
                 // The state is lost or older than the folder, and would repeat samples.
                 if folder.has(&next_file)? {
@@ -195,7 +216,10 @@ impl Sink for ShardSink {
             context.blocking(prepare).await??;
         }
         let (mine, _) = Progress::merge(saved.share()?);
-        TarWriter::open((&folder, &self.layout, self.limits), mine, context).await
+        let (samples, bytes) =
+            (self.most_samples.unwrap_or(10_000), self.most_bytes.unwrap_or(1 << 30));
+        let limits = Limits { samples, bytes, used_keys: self.used_keys.clone() };
+        TarWriter::open((&folder, &self.layout, limits), mine, context).await
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {

@@ -16,6 +16,7 @@ use blobflow_storage::{DraftWriter, Folder, Outputs, Unsealed};
 use super::layout::{Layout, OutputFormat};
 use super::state::{Progress, Shard, ShardDraft, Totals};
 use super::tar_draft::TarDraft;
+use super::unique::UsedKeys;
 use super::{ExportError, Sample, index, withdrawal};
 
 /// Rows gather in memory up to about this size, so that they are encoded in large batches.
@@ -25,11 +26,11 @@ const MOST_ROW_BYTES: u64 = 256 << 20;
 /// A Parquet page holds under 2 GiB, and a row's BLOBs may share one with those before it.
 const LARGEST_PARQUET_ROW: u64 = 1 << 30;
 
-/// When a shard is full.
-#[derive(Clone, Copy)]
+/// When a shard is full, and which keys it may not have.
 pub(super) struct Limits {
     pub samples: u64,
     pub bytes: u64,
+    pub used_keys: Option<UsedKeys>,
 }
 
 /// One task of a [`ShardSink`](super::ShardSink) or a [`TarSink`](super::TarSink). Only the runtime
@@ -127,6 +128,9 @@ impl Shards {
         if self.context.token().is_cancelled() {
             return Err(TaskError::Cancelled);
         }
+        let repeat =
+            self.limits.used_keys.as_ref().map(|keys| keys.repeat(sample)).transpose()?.flatten();
+        let sample = repeat.as_ref().unwrap_or(sample);
         let (is_tar, is_skipped) =
             (self.layout.format == OutputFormat::WebDataset, sample.is_skipped());
         let files = if is_skipped { Vec::new() } else { sample.files()? };

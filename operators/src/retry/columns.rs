@@ -3,30 +3,23 @@
 use std::sync::atomic::AtomicI64;
 
 use arrow_schema::{Field, Schema};
-use blobflow_blob::{HASH_OPTION, Layout, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION, arrays};
 use blobflow_columns::column::{self, ColumnError};
-use blobflow_fetch::{ColumnReader, ColumnTransform, Fetcher, Reason};
+use blobflow_fetch::{FetchedColumn, FetchedColumns, Reason};
 use blobflow_table::{ReadError, Scan};
 
 use super::{Retry, RetryError};
-use crate::sink::check_recipe;
+use crate::sink::record_of;
 
-/// A BLOB column to fill. The numbers are column indexes in the plan's scan.
+/// Where a BLOB column and those beside it are in the plan's scan.
 pub(super) struct Target {
-    pub name: String,
-    pub reader: ColumnReader,
     pub blob: usize,
-    pub source: usize,
-    pub hashes: Option<usize>,
-    /// The side columns, such as `NAME_error`, that the table has.
-    pub sides: Vec<(SideColumn, usize)>,
-    /// The transform, and the indexes of the columns that it fills.
-    pub transform: Option<(ColumnTransform, Vec<usize>)>,
+    /// `None` only for an error column that the table lacks.
+    pub beside: Vec<Option<usize>>,
 }
 
 impl Target {
-    pub fn side(&self, wanted: SideColumn) -> Option<usize> {
-        self.sides.iter().find(|it| it.0 == wanted).map(|it| it.1)
+    pub fn error(&self) -> Option<usize> {
+        self.beside[0]
     }
 }
 
@@ -34,13 +27,14 @@ pub(super) struct Plan {
     pub table: paimon::Table,
     /// The rewritten columns come first.
     pub scan: Scan,
-    /// How many columns a patch rewrites: the partition columns, and each target's side and
-    /// transform columns. In a primary-key table it rewrites them all.
+    /// How many columns a patch rewrites: the partition columns, and those beside each target. In a
+    /// primary-key table it rewrites them all.
     pub rewritten: usize,
     /// The snapshot whose NULLs are retried. The sink sets it for each attempt, before any read.
     pub snapshot: AtomicI64,
+    pub fetched: FetchedColumns,
+    /// One for each fetched column.
     pub targets: Vec<Target>,
-    pub fetcher: Fetcher,
     reasons: Vec<Reason>,
 }
 
@@ -52,148 +46,96 @@ impl Plan {
             super::keyed::check_table(definition)?;
         }
         blobflow_table::options::check_writable(definition).map_err(ReadError::Invalid)?;
-        let pairs = sources(&retry, &whole)?;
+        let fetched = fetched_columns(&retry, &whole).await?;
+        let takedowns = retry.table.takedowns().await?;
+
         let mut names = definition.partition_keys().to_vec();
-        let transform_of = |blob: &str| {
-            let given = retry.transforms.iter().rfind(|it| column::is_same(&it.0, blob));
-            let recipe = definition.options().get(&format!("{TRANSFORM_OPTION}{blob}"));
-            given.map(|it| it.1.clone()).or_else(|| (retry.rebuild)(recipe?))
-        };
-        for (blob, _) in &pairs {
-            check_recipe(definition, blob, transform_of(blob).as_ref())?;
-            let field = column::find(schema, blob)?.1;
-            names.extend(side_columns(schema, field).into_iter().map(|it| it.1));
-            for own in transform_of(blob).iter().flat_map(|it| it.fields(field)) {
-                names.push(spelled(schema, own.name())?);
-            }
-        }
         if whole.has_primary_key() {
             names = schema.fields().iter().map(|field| field.name().clone()).collect();
         }
-        let rewritten = names.len();
-        let mut place = |name: &str| match names.iter().position(|known| known == name) {
-            Some(at) => at,
-            None => {
-                names.push(name.to_owned());
+        let mut place = |name: &str| -> Result<usize, ColumnError> {
+            let name = stored(schema, name)?.name();
+            Ok(names.iter().position(|known| known == name).unwrap_or_else(|| {
+                names.push(name.clone());
                 names.len() - 1
+            }))
+        };
+        let mut all_beside = Vec::new();
+        for column in &fetched.columns {
+            let is_absent = |field: &Field| *field == column.error_field() && !has(schema, field);
+            let place =
+                |field: Field| (!is_absent(&field)).then(|| place(field.name())).transpose();
+            all_beside.push(column.beside().into_iter().map(place).collect::<Result<Vec<_>, _>>()?);
+        }
+        let rewritten = match whole.has_primary_key() {
+            true => schema.fields().len(),
+            false => {
+                definition.partition_keys().len() + all_beside.iter().flatten().flatten().count()
             }
         };
-
-        let mut hashes = Vec::new();
-        for (target, column) in &retry.hashes {
-            let target = match (target, &pairs[..]) {
-                (Some(target), _) => spelled(schema, target)?,
-                (None, [(only, _)]) => only.clone(),
-                _ => return Err(ColumnError::new(column, "name its BLOB column too").into()),
-            };
-            if !pairs.iter().any(|(blob, _)| *blob == target) {
-                return Err(ColumnError::new(&target, "it is not being retried").into());
-            }
-            hashes.push((target, column));
-        }
         let mut targets = Vec::new();
-        for (name, source) in &pairs {
-            let (from, to) = (column::find(schema, source)?.1, column::find(schema, name)?.1);
-            let reader = ColumnReader::new(from, to, false).map_err(ColumnError::at(source))?;
-            let given = hashes.iter().find(|(target, _)| target == name).map(|it| it.1);
-            let hashes = given.or(definition.options().get(&format!("{HASH_OPTION}{name}")));
-            let hashes = hashes.map(|column| spelled(schema, column)).transpose()?;
-            let is_scalar = reader.layout() == Layout::Scalar;
-            if hashes.is_some() && !is_scalar {
-                return Err(ColumnError::new(name, "only a scalar BLOB has a hash").into());
-            }
-            let sides = side_columns(schema, to)
-                .into_iter()
-                .map(|(side, name)| (side, place(&name)))
-                .collect();
-            let mut transform = None;
-            if let Some(given) = transform_of(name) {
-                let own = given.fields(to).into_iter().map(|it| it.name().clone());
-                let all = own.chain(given.reads()).map(|name| Ok(place(&spelled(schema, &name)?)));
-                let mut places = all.collect::<Result<Vec<_>, ColumnError>>()?;
-                places.truncate(given.columns().len());
-                transform = Some((given, places));
-            }
-            targets.push(Target {
-                name: name.clone(),
-                reader,
-                blob: place(name),
-                source: place(source),
-                hashes: hashes.map(|column| place(&column)),
-                sides,
-                transform,
-            });
+        for (column, beside) in fetched.columns.iter().zip(all_beside) {
+            targets.push(Target { blob: place(column.name())?, beside });
+            column.reads().iter().try_for_each(|name| place(name).map(drop))?;
         }
+        takedowns.columns().for_each(|name| drop(place(name)));
+        fetched.guards.obey(takedowns);
+
         let (scan, snapshot) = (whole.project(&names)?, AtomicI64::new(0));
         let table = retry.table.with_schema(definition.clone()).map_err(ReadError::from)?;
-        let (fetcher, reasons) = (retry.fetcher.with_rules(definition.options())?, retry.reasons);
-        Ok(Self { table, scan, rewritten, snapshot, targets, fetcher, reasons })
+        Ok(Self { table, scan, rewritten, snapshot, fetched, targets, reasons: retry.reasons })
     }
 
     /// Whether to fetch an element that is NULL for the reason with this code.
-    pub(super) fn wants(&self, target: &Target, code: Option<&str>) -> bool {
-        let reason = Reason::ALL.iter().find(|reason| Some(reason.as_str()) == code);
-        match reason {
-            _ if !self.reasons.is_empty() => reason.is_some_and(|it| self.reasons.contains(it)),
-            // This run may lack the rule that caused the NULL, and must not bypass it unasked.
-            Some(Reason::Refused | Reason::OptedOut | Reason::RobotsTxt) => false,
-            Some(Reason::RobotsUnreachable) => self.fetcher.obeys_robots_txt(),
-            Some(reason) if reason.is_filter() => false,
-            Some(Reason::HashMismatch) => target.hashes.is_some(),
-            _ => true,
+    pub(super) fn wants(&self, column: &FetchedColumn, code: Option<&str>) -> bool {
+        match &self.reasons[..] {
+            [] => column.may_retry(code),
+            named => named.iter().any(|reason| Some(reason.as_str()) == code),
         }
     }
 }
 
-/// Pairs of a BLOB column and its URL column, as the table spells them.
-fn sources(retry: &Retry, whole: &Scan) -> Result<Vec<(String, String)>, RetryError> {
-    let (definition, schema) = (whole.definition(), whole.schema());
-    let references = definition.core_options().blob_descriptor_fields();
-    let blobs = whole.blob_columns().into_iter().map(|at| schema.field(at).name());
-    let blobs: Vec<_> = blobs.filter(|name| !references.contains(*name)).collect();
-    let mut pairs: Vec<(String, String)> = Vec::new();
-    for (target, source) in &retry.sources {
-        let target = spelled(schema, target)?;
-        if !blobs.contains(&&target) {
-            return Err(ColumnError::new(&target, "it stores no BLOBs").into());
-        }
-        if pairs.iter().any(|(taken, _)| *taken == target) {
-            return Err(ColumnError::new(&target, "two inputs would fill it").into());
-        }
-        pairs.push((target, spelled(schema, source)?));
-    }
-    for blob in blobs.into_iter().filter(|_| retry.sources.is_empty()) {
-        if let Some(source) = definition.options().get(&format!("{SOURCE_OPTION}{blob}")) {
-            pairs.push((blob.clone(), spelled(schema, source)?));
-        }
-    }
-    if pairs.is_empty() {
+/// The columns that the retry names, or else all that the table records.
+async fn fetched_columns(retry: &Retry, whole: &Scan) -> Result<FetchedColumns, RetryError> {
+    let is_public = retry.table.has_public_hosts().await.map_err(ReadError::from)?;
+    let (schema, record) =
+        (whole.schema(), record_of(whole.definition(), true).with_verdict(is_public));
+    let references = whole.definition().core_options().blob_descriptor_fields();
+    let stores_blobs = |name: &str| {
+        let at = column::position(schema, name).filter(|at| whole.blob_columns().contains(at));
+        at.is_some_and(|at| !references.contains(schema.field(at).name()))
+    };
+    let mut fetched = FetchedColumns::new(&retry.settings, &record)?;
+    let are_named = retry.settings.pairs().next().is_some();
+    fetched.columns.retain(|column| are_named || stores_blobs(column.name()));
+    if fetched.columns.is_empty() {
         return Err(RetryError::Unsupported(
             "it does not record where its BLOBs came from; name the URL and BLOB columns in `Retry::fetch`",
         ));
     }
-    Ok(pairs)
+    for column in &mut fetched.columns {
+        let blob = stored(schema, column.name())?;
+        if !stores_blobs(blob.name()) {
+            return Err(ColumnError::new(blob.name(), "it stores no BLOBs").into());
+        }
+        stored(schema, &column.source)?;
+        column.check_recipe(&record, false)?;
+        column.fit(schema, Some(blob))?;
+        column.add_details(|detail| has(schema, detail));
+    }
+    Ok(fetched)
 }
 
-fn spelled(schema: &Schema, name: &str) -> Result<String, ColumnError> {
+fn stored<'a>(schema: &'a Schema, name: &str) -> Result<&'a Field, ColumnError> {
     let lacking =
         || ColumnError::new(name, format!("the table lacks it, and has {}", column::names(schema)));
-    Ok(schema.field(column::position(schema, name).ok_or_else(lacking)?).name().clone())
+    Ok(schema.field(column::position(schema, name).ok_or_else(lacking)?))
 }
 
-/// The columns beside `blob` that the table has, in a type that the sink would fill.
-fn side_columns(schema: &Schema, blob: &Field) -> Vec<(SideColumn, String)> {
-    let is_scalar = arrays::shape(blob).0 == Layout::Scalar;
-    let all = [SideColumn::Error, SideColumn::Size, SideColumn::ContentType, SideColumn::Sha256];
-    let found = all.into_iter().take(if is_scalar { 4 } else { 2 }).filter_map(|side| {
-        let wanted = side.field(blob.name());
-        let found = schema.field(column::position(schema, wanted.name())?);
-        let fits = if wanted.data_type().is_integer() {
-            found.data_type().is_integer()
-        } else {
-            found.data_type().is_string()
-        };
-        fits.then(|| (side, found.name().clone()))
-    });
-    found.collect()
+/// Whether the table has this column, in a type that the sink would fill.
+fn has(schema: &Schema, wanted: &Field) -> bool {
+    stored(schema, wanted.name()).is_ok_and(|found| match wanted.data_type().is_integer() {
+        true => found.data_type().is_integer(),
+        false => found.data_type().is_string(),
+    })
 }

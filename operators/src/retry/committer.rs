@@ -12,6 +12,7 @@ use super::RetryError;
 use super::columns::Plan;
 use super::sealed::Sealed;
 use super::writer::RetryWriter;
+use crate::sink::follow_takedowns;
 
 pub(super) struct RetrySink {
     plan: Arc<Plan>,
@@ -184,6 +185,7 @@ impl Sink for RetrySink {
             attempt.context.fail_point("table.after_commit")?;
             attempt.check_own().await?;
         }
+        follow_takedowns(self.plan.scan.address(), &self.plan.fetched.guards).await?;
         for (name, amount) in sealed.iter().flat_map(|Sealed::V1 { totals, .. }| &totals.0) {
             attempt.context.counter(name).add(*amount);
         }

@@ -8,10 +8,9 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_schema::DataType;
 use arrow_select::concat::concat_batches;
-use blobflow_blob::{BlobValue, Descriptor, ErrorLine, SideColumn, arrays};
+use blobflow_blob::{BlobValue, Descriptor, ErrorLine, arrays};
 use blobflow_columns::batch::cast_strictly;
-use blobflow_columns::column::ColumnError;
-use blobflow_fetch::Element;
+use blobflow_fetch::{Element, FetchedColumn};
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_table::files::is_blob_file;
 use blobflow_table::part_with_rows;
@@ -166,7 +165,7 @@ async fn read_group(
     let (mut chunks, mut columns) = (plan.scan.read(&part)?, Vec::new());
     let (mut cells, mut count) = (Vec::new(), 0);
     while let Some((rows, _)) = chunks.try_next().await? {
-        let found = cells_in(plan, &rows, context)?.into_iter();
+        let found = cells_in(plan, &rows, context).await?.into_iter();
         cells.extend(found.map(|cell| Cell { row: count + cell.row, ..cell }));
         count += rows.num_rows();
         columns.push(rows.project(&rewritten)?);
@@ -181,14 +180,16 @@ async fn read_group(
     Ok((Arc::new(Group { part, base: base.clone(), columns }), cells))
 }
 
-pub(super) fn cells_in(
+pub(super) async fn cells_in(
     plan: &Plan,
     rows: &RecordBatch,
     context: &TaskContext,
 ) -> Result<Vec<Cell>, TaskError> {
     let mut cells = Vec::new();
-    for (nth, target) in plan.targets.iter().enumerate() {
-        let found = find_cells(plan, target, rows, context)?.into_iter();
+    // A table from before it recorded its kind of hosts is judged for this run alone.
+    plan.fetched.judge_hosts(std::slice::from_ref(rows), context).await?;
+    for (nth, (column, target)) in plan.fetched.columns.iter().zip(&plan.targets).enumerate() {
+        let found = find_cells(plan, column, target, rows, context)?.into_iter();
         cells.extend(found.map(|(row, slots)| Cell { row, target: nth, slots }));
     }
     Ok(cells)
@@ -196,16 +197,14 @@ pub(super) fn cells_in(
 
 fn find_cells(
     plan: &Plan,
+    column: &FetchedColumn,
     target: &Target,
     rows: &RecordBatch,
     context: &TaskContext,
 ) -> Result<Vec<(usize, BlobValue<Slot>)>, TaskError> {
-    let text = |at: Option<usize>| at.map(|at| cast_strictly(rows.column(at), &DataType::Utf8));
-    let (errors, hashes) =
-        (text(target.side(SideColumn::Error)).transpose()?, text(target.hashes).transpose()?);
-    let urls = target.reader.read(rows.column(target.source));
-    let urls = urls.map_err(ColumnError::at(rows.schema_ref().field(target.source).name()))?;
-    let calls = target.transform.as_ref().map(|it| it.0.calls(rows)).transpose()?;
+    let errors =
+        target.error().map(|at| cast_strictly(rows.column(at), &DataType::Utf8)).transpose()?;
+    let urls = column.elements(rows)?;
     let blobs = rows.column(target.blob);
     let descriptors = arrays::elements(blobs).as_binary::<i64>();
     let mut cells = Vec::new();
@@ -220,19 +219,17 @@ fn find_cells(
         let good =
             stored.iter().map(|at| at.map(|at| Descriptor::from_bytes(descriptors.value(at))));
         let mut good = good.map(Option::transpose).collect::<Result<Vec<_>, _>>()?;
-        let slots = urls.filter_map(|nth, mut element| {
+        let slots = urls.filter_map(|nth, element| {
             if let Some(descriptor) = good[nth].take() {
                 return Some(Slot::Good(descriptor));
             }
             // An erased collection has one line, with no label, for all its elements.
             let line = lines.get(&element.label.as_deref()).or(lines.get(&None));
             let code = line.map(|line| line.code);
-            if !plan.wants(target, code) {
+            if !plan.wants(column, code) {
                 context.counter(&format!("skipped.{}", code.unwrap_or("unknown"))).add(1);
                 return Some(Slot::Skipped(line.map(|line| line.text.to_owned())));
             }
-            element.expect_digest(text_at(&hashes, row));
-            calls.iter().for_each(|call| element.transform(call(row, nth)));
             Some(Slot::Wanted(element))
         });
         if slots.elements().any(|slot| matches!(slot, Slot::Wanted(_))) {

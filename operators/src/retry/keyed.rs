@@ -96,7 +96,7 @@ impl PartReader {
                 break;
             };
             self.count_read(self.unread.min(rows.num_rows() as u64));
-            let found = cells_in(&self.plan, &rows, &self.context)?;
+            let found = cells_in(&self.plan, &rows, &self.context).await?;
             let kept: BTreeSet<_> = found.iter().map(|cell| cell.row).collect();
             let kept: Vec<_> = kept.into_iter().collect();
             let renumber = |cell: Cell| Cell {

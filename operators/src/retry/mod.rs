@@ -14,7 +14,9 @@ mod writer;
 
 use std::sync::Arc;
 
-use blobflow_fetch::{ColumnTransform, Fetcher, Reason, SettingError, Transform};
+use blobflow_fetch::{
+    ColumnTransform, FetchSettings, Fetcher, Reason, RuleError, SettingError, Transform,
+};
 use blobflow_runtime::{Job, JobError, JobHandle, StateDir};
 use blobflow_table::{ReadError, Table};
 
@@ -46,37 +48,23 @@ pub(crate) const STATE_FOLDER: &str = ".retry";
 #[must_use]
 pub struct Retry {
     table: Table,
-    fetcher: Fetcher,
+    settings: FetchSettings,
     reasons: Vec<Reason>,
-    /// Pairs of a BLOB column and its URL column.
-    sources: Vec<(String, String)>,
-    /// Pairs of a BLOB column, or none for the only one, and the column of its hashes.
-    hashes: Vec<(Option<String>, String)>,
-    /// Pairs of a BLOB column and its transform.
-    transforms: Vec<(String, ColumnTransform)>,
-    rebuild: Box<Rebuild>,
 }
-
-/// Makes a transform from its recipe.
-type Rebuild = dyn Fn(&str) -> Option<ColumnTransform> + Send + Sync;
 
 impl Retry {
     /// Retries the NULLs of every BLOB column whose URL column the table records.
     ///
     /// The guards that the table records, such as `public_only`, apply unless `fetcher` sets them.
+    /// What the table has taken down stays out.
     ///
     /// NULLs that a rule caused are left alone unless [`Retry::reason`] names them: `refused`,
     /// `opted_out`, `robots_txt`, every [filter](Reason::is_filter), and `hash_mismatch` if the hash column is unknown.
     pub fn new(table: Table, fetcher: Fetcher) -> Self {
-        Self {
-            table,
-            fetcher,
-            reasons: Vec::new(),
-            sources: Vec::new(),
-            hashes: Vec::new(),
-            transforms: Vec::new(),
-            rebuild: Box::new(|_| None),
-        }
+        let mut settings = FetchSettings::default();
+        (settings.null_on_missing, settings.null_on_fetch_failure) = (Some(true), Some(true));
+        settings.fetcher = Some(fetcher);
+        Self { table, settings, reasons: Vec::new() }
     }
 
     /// Retries only NULLs with this reason. Repeat it for several reasons.
@@ -87,21 +75,21 @@ impl Retry {
 
     /// Retries only the BLOB column `target`, from the URLs in `source`. Repeat it for several.
     pub fn fetch(mut self, source: impl Into<String>, target: impl Into<String>) -> Self {
-        self.sources.push((target.into(), source.into()));
+        self.settings.add_column(&source.into(), &target.into(), false);
         self
     }
 
     /// Checks the bodies of the BLOB column `target` against the column `hashes`. `None` means the
-    /// only BLOB column. The default is the hash column that the table was created with.
+    /// only BLOB column. The default is the hash column that the table records.
     pub fn verify_hash(mut self, target: Option<&str>, hashes: impl Into<String>) -> Self {
-        self.hashes.push((target.map(str::to_owned), hashes.into()));
+        self.settings.hashes.push((target.unwrap_or_default().to_owned(), hashes.into()));
         self
     }
 
     /// Sets the transform with which the BLOB column `target` was filled. The retry is refused if
     /// the table records another recipe for that column, or none.
     pub fn transform(mut self, target: impl Into<String>, transform: impl Transform) -> Self {
-        self.transforms.push((target.into(), ColumnTransform::new(transform)));
+        self.settings.transforms.push((target.into(), ColumnTransform::new(transform)));
         self
     }
 
@@ -111,7 +99,7 @@ impl Retry {
         mut self,
         rebuild: impl Fn(&str) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
-        self.rebuild = Box::new(move |recipe| rebuild(recipe).map(ColumnTransform::new));
+        self.settings.rebuild_transforms(rebuild);
         self
     }
 
@@ -160,4 +148,13 @@ pub enum RetryError {
     /// The job's state or settings cannot be used.
     #[error(transparent)]
     Job(#[from] JobError),
+}
+
+impl From<RuleError> for RetryError {
+    fn from(error: RuleError) -> Self {
+        match error {
+            RuleError::Column(error) => error.into(),
+            RuleError::Setting(error) => error.into(),
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_array::cast::AsArray;
 use arrow_schema::DataType;
-use blobflow_blob::{BlobValue, SideColumn, arrays};
+use blobflow_blob::{BlobValue, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_fetch::{Body, Failure, Reason, parse_column};
 use blobflow_runtime::TaskError;
@@ -16,7 +16,7 @@ use blobflow_table::files::is_blob_file;
 use super::columns::{Plan, Target};
 use super::groups::{Group, Slot};
 use super::keyed;
-use crate::sink::{Patch, Patcher, Piece, Written};
+use crate::sink::{Patch, Patcher, Piece};
 
 /// A cell after its fetches.
 pub(super) struct Answer {
@@ -93,25 +93,26 @@ impl OpenGroup {
         let answered = self.answers.iter().map(|answer| answer.row).collect();
         let mut columns = self.columns.clone();
         for Answer { row, target, value, error, .. } in std::mem::take(&mut self.answers) {
-            if let Some(at) = plan.targets[target].side(SideColumn::Error) {
+            if let Some(at) = plan.targets[target].error() {
                 edit(at, row, scalar(error));
             }
             values.entry(target).or_default().extend(value.map(|value| (row, value)));
         }
         for (target, values) in values.into_iter().filter(|it| !it.1.is_empty()) {
-            let Target { name, blob, sides, transform, .. } = &plan.targets[target];
-            let written = patch.put_blobs(name, values, !self.covered.insert(name.clone())).await?;
+            let (column, Target { blob, beside }) =
+                (&plan.fetched.columns[target], &plan.targets[target]);
+            let name = column.name();
+            let written =
+                patch.put_blobs(name, values, !self.covered.insert(name.to_owned())).await?;
             if plan.scan.has_primary_key() {
                 columns = keyed::with_descriptors(&columns, *blob, &written)?;
             }
-            for (side, at) in sides.iter().filter(|it| it.0 != SideColumn::Error) {
-                written.iter().for_each(|(row, value)| edit(*at, *row, scalar(value.side(*side))));
-            }
-            let Some((transform, places)) = transform else { continue };
-            for (nth, at) in places.iter().enumerate() {
-                let texts =
-                    transform.texts(nth, written.iter().map(|it| Written::transformed(&it.1)));
-                written.iter().zip(texts).for_each(|((row, _), text)| edit(*at, *row, text));
+            // The error column, which comes first, also tells of elements that were not fetched again.
+            for (nth, at) in
+                beside.iter().enumerate().skip(1).filter_map(|(nth, at)| Some((nth, (*at)?)))
+            {
+                let texts = column.texts(nth, written.iter().map(|(_, value)| &value.facts));
+                written.iter().zip(texts).for_each(|((row, _), text)| edit(at, *row, text));
             }
         }
         let columns = edited(&columns, edits)?;

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use blobflow_blob::{BlobValue, SideColumn};
-use blobflow_fetch::{Event, FetchedRow, NullPolicy, QueueSettings, Row, RowQueue};
+use blobflow_blob::BlobValue;
+use blobflow_fetch::{Event, FetchedRow, Row, RowQueue};
 use blobflow_runtime::{Load, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
@@ -50,12 +50,8 @@ impl RetryWriter {
         context: &TaskContext,
     ) -> Result<Self, TaskError> {
         let (report, events) = mpsc::unbounded_channel();
-        let session = plan.fetcher.session(context, NullPolicy::new(true, true));
-        let wants_sha256 = plan.targets.iter().any(|it| it.side(SideColumn::Sha256).is_some());
-        let settings = QueueSettings {
-            wants_sha256,
-            ..QueueSettings::with_room_for(plan.fetcher.look_ahead())
-        };
+        let session = plan.fetched.session(context);
+        let settings = plan.fetched.queue_with_room_for(plan.fetched.fetcher.look_ahead());
         Ok(Self {
             patcher: Patcher::new(plan.scan.address(), &plan.table, file_tag, context),
             // The send fails only after the task has ended.
@@ -75,7 +71,7 @@ impl RetryWriter {
     /// Each open group holds its rewritten columns in memory, however few of its cells are left.
     fn holds_too_many_groups(&self) -> bool {
         let rows: usize = self.open.values().map(|open| open.columns.num_rows()).sum();
-        rows > 256 * self.plan.fetcher.look_ahead()
+        rows > 256 * self.plan.fetched.fetcher.look_ahead()
     }
 
     fn start_fetches(&mut self) {

@@ -1,14 +1,14 @@
 //! `BlobSink`: its builder methods, and how it joins a job.
 
 mod existing;
-mod table_columns;
+mod inherit;
 
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use blobflow_blob::Descriptor;
-use blobflow_fetch::{ColumnTransform, Fetcher, Transform};
+use blobflow_fetch::{ColumnTransform, Detail, FetchSettings, Fetcher, Transform};
 use blobflow_runtime::{
     BoxError, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError, async_trait,
 };
@@ -21,7 +21,7 @@ use super::overlay::Overlay;
 use super::routing::dispatch::RoutedBatch;
 use super::routing::operator::RouteOperator;
 use super::routing::retention::Retention;
-use super::settings::{ColumnSetting, Detail, Settings, Staging};
+use super::settings::{Settings, Staging};
 use super::write::routed::RoutedWriter;
 use super::write::sealed::SealedFiles;
 use super::write::writer::BlobWriter;
@@ -32,7 +32,10 @@ use crate::router::Router;
 /// A missing table is created with the input's columns, each BLOB column, and beside each fetched
 /// one a `NAME_error` column that says why a value is NULL. For an existing table, columns match by
 /// name and text is parsed into the table's types. With no [`fetch`](Self::fetch) or
-/// [`inline`](Self::inline), the sink writes a plain table, which has no BLOB column.
+/// [`inline`](Self::inline), a new table is a plain one, which has no BLOB column.
+///
+/// The table records its fetched columns, their hashes and details, the NULL policies and the
+/// fetcher's guards. A later sink follows that record wherever it sets nothing itself.
 ///
 /// ```no_run
 /// use blobflow_operators::{router::Router, sink::BlobSink, source::Files, table::Table};
@@ -49,7 +52,8 @@ use crate::router::Router;
 /// ```
 ///
 /// Besides the fetcher's counters it keeps `historical.rows`, `written.rows`, `committed.rows`,
-/// `committed.bytes`, `committed.null.REASON`, `committed.replaced_by_null` and `snapshot`.
+/// `committed.bytes`, `committed.null.REASON`, `committed.kept`, `committed.replaced_by_null` and
+/// `snapshot`.
 #[must_use]
 pub struct BlobSink {
     settings: Settings,
@@ -62,15 +66,9 @@ impl BlobSink {
     pub fn new(table: Table) -> Self {
         let settings = Settings {
             table,
-            columns: Vec::new(),
+            fetch: FetchSettings::default(),
             input: None,
-            fetcher: None,
-            null_on_missing: None,
-            null_on_fetch_failure: None,
             staging: Staging::default(),
-            details: Vec::new(),
-            hashes: Vec::new(),
-            transforms: Vec::new(),
             add_columns: false,
             upkeep: false,
             consumer: None,
@@ -78,6 +76,7 @@ impl BlobSink {
             partition_by: Vec::new(),
             primary_key: Vec::new(),
             row_kind: None,
+            recorded_row_kind: None,
             retention: None,
             open_writers: 16,
             overlay: None,
@@ -120,7 +119,7 @@ impl BlobSink {
     }
 
     fn column(mut self, source: String, target: String, inline: bool) -> Self {
-        self.settings.columns.push(ColumnSetting { source, target, inline });
+        self.settings.fetch.add_column(&source, &target, inline);
         self
     }
 
@@ -133,21 +132,21 @@ impl BlobSink {
 
     /// Sets the fetcher, which holds the limits on concurrency, time and memory.
     pub fn fetcher(mut self, fetcher: Fetcher) -> Self {
-        self.settings.fetcher = Some(fetcher);
+        self.settings.fetch.fetcher = Some(fetcher);
         self
     }
 
-    /// Stores NULL for an object that does not exist. The default is the table's
-    /// `blob-write-null-on-missing-file`, else off.
+    /// Stores NULL for an object that does not exist. The default is as in the table's last job,
+    /// else its `blob-write-null-on-missing-file`, else off.
     pub fn null_on_missing(mut self, allow: bool) -> Self {
-        self.settings.null_on_missing = Some(allow);
+        self.settings.fetch.null_on_missing = Some(allow);
         self
     }
 
-    /// Stores NULL for any other dead link. The default is the table's
+    /// Stores NULL for any other dead link. The default is as in the table's last job, else its
     /// `blob-write-null-on-fetch-failure`, else off.
     pub fn null_on_fetch_failure(mut self, allow: bool) -> Self {
-        self.settings.null_on_fetch_failure = Some(allow);
+        self.settings.fetch.null_on_fetch_failure = Some(allow);
         self
     }
 
@@ -159,23 +158,21 @@ impl BlobSink {
 
     /// Fills a column with this detail of each BLOB column.
     pub fn detail(mut self, detail: Detail) -> Self {
-        if !self.settings.details.contains(&detail) {
-            self.settings.details.push(detail);
-        }
+        self.settings.fetch.details.push(detail);
         self
     }
 
     /// Makes it a fetch failure if a body of the scalar BLOB column `target` lacks the MD5, SHA-256
     /// or SHA-512 that the column `hashes` gives in hex or base64. A NULL or blank hash is not
-    /// checked.
+    /// checked. An empty `hashes` turns off, for this job, the check that the table records.
     pub fn verify_hash(mut self, target: impl Into<String>, hashes: impl Into<String>) -> Self {
-        self.settings.hashes.push((target.into(), hashes.into()));
+        self.settings.fetch.hashes.push((target.into(), hashes.into()));
         self
     }
 
     /// Passes each body of the BLOB column `target` through `transform`, and adds its columns.
     pub fn transform(mut self, target: impl Into<String>, transform: impl Transform) -> Self {
-        self.settings.transforms.push((target.into(), ColumnTransform::new(transform)));
+        self.settings.fetch.transforms.push((target.into(), ColumnTransform::new(transform)));
         self
     }
 
@@ -206,7 +203,8 @@ impl BlobSink {
         self
     }
 
-    /// Sets a Paimon option, such as `blob.target-file-size` or `bucket`, if the table is created.
+    /// Sets a Paimon option, such as `blob.target-file-size` or `bucket`. An existing table takes
+    /// those that no stored row depends on, and refuses the others unless they are its own.
     pub fn table_option(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.settings.options.push((key.into(), value.into()));
         self
@@ -218,7 +216,10 @@ impl BlobSink {
         self
     }
 
-    /// Upserts by this key, to which the partition columns are added. An existing table must agree.
+    /// Upserts by this key, which must include the partition columns. An existing table must agree.
+    ///
+    /// If a fetch fails and the key holds bytes of the same URL, it keeps them. So it does in a BLOB
+    /// column that the sink does not fill.
     pub fn primary_key(mut self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.settings.primary_key = columns.into_iter().map(Into::into).collect();
         self
@@ -323,7 +324,6 @@ impl Sink for BlobSink {
         if !self.destination().settings.primary_key.is_empty() && context.parallelism() > 1 {
             return Err(SinkError::refused(format!("a parallel upsert {NEEDS_ROUTER}")).into());
         }
-        self.coordination()?.check_sources()?;
         BlobWriter::open(self.destination().clone(), context, saved, false).await
     }
 
@@ -352,7 +352,6 @@ impl Sink for Routed {
         context: &TaskContext,
         saved: &Saved,
     ) -> Result<RoutedWriter, TaskError> {
-        self.0.coordination()?.check_sources()?;
         BlobWriter::open(self.0.destination().clone(), context, saved, true)
             .await
             .map(RoutedWriter::new)

@@ -8,9 +8,9 @@ use blobflow_table::{Committer, KeyWriter, TableError};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::definition;
 use super::destination::Destination;
-use super::error::SinkError;
-use super::replacements::HeldBlobs;
+use super::earlier_rows::EarlierRows;
 use super::routing::lifecycle::Lifecycle;
 use super::write::sealed::SealedFiles;
 use crate::upkeep::tidy_in_background;
@@ -18,11 +18,8 @@ use crate::upkeep::tidy_in_background;
 #[derive(Serialize, Deserialize)]
 enum Stored {
     V1 { table_birth: Option<i64>, lifecycle: Option<Lifecycle> },
-    V2 { table_birth: Option<i64>, lifecycle: Option<Lifecycle>, sources: Sources },
+    V2 { table_birth: Option<i64>, lifecycle: Option<Lifecycle>, sources: BTreeMap<String, String> },
 }
-
-/// For each BLOB column that the job has filled, the column that it came from, in lower case.
-type Sources = BTreeMap<String, String>;
 
 /// The committer of one attempt.
 pub(super) struct Coordination {
@@ -30,9 +27,11 @@ pub(super) struct Coordination {
     context: TaskContext,
     committer: Committer,
     lifecycle: Option<Lifecycle>,
-    sources: Sources,
     key_writer: Option<KeyWriter>,
-    held_blobs: Option<HeldBlobs>,
+    /// Held so that the writers' index of the table ends with the attempt.
+    _earlier_rows: Arc<EarlierRows>,
+    /// Whether the table has been seen to fit the plan still, just before a commit.
+    is_confirmed: bool,
     /// Counts commits for the background upkeep, once that has started.
     upkeep: Option<watch::Sender<u64>>,
 }
@@ -43,12 +42,10 @@ impl Coordination {
         recovery: &Recovery,
     ) -> Result<Self, TaskError> {
         let settings = &destination.settings;
-        settings.check()?;
-        let (known_birth, lifecycle, sources) = match recovery.saved().all()?.pop() {
-            Some(Stored::V1 { table_birth, lifecycle }) => (table_birth, lifecycle, Sources::new()),
-            Some(Stored::V2 { table_birth, lifecycle, sources }) => {
-                (table_birth, lifecycle, sources)
-            }
+        let (known_birth, lifecycle) = match recovery.saved().all()?.pop() {
+            Some(
+                Stored::V1 { table_birth, lifecycle } | Stored::V2 { table_birth, lifecycle, .. },
+            ) => (table_birth, lifecycle),
             None => Default::default(),
         };
         let table = settings.table.load().await?;
@@ -68,6 +65,11 @@ impl Coordination {
         let lifecycle = lifecycle.transpose()?;
         if let Some(input) = &settings.input {
             destination.plan(input).await?;
+        } else if let Some(table) = table {
+            // Upkeep may come before the first row, and must find the job's retention.
+            let missing =
+                |schema: &_| Ok::<_, TaskError>(definition::given_options(settings, schema)?);
+            settings.table.alter(table, missing).await?;
         }
         let mut key_writer = None;
         if !settings.primary_key.is_empty() {
@@ -79,58 +81,20 @@ impl Coordination {
         settings.overlay.iter().for_each(|layers| drop(layers.send_replace(Default::default())));
         destination.committed.send_replace(recovery.epoch());
         destination.file_tag.send_replace(blobflow_table::files::attempt_tag(recovery));
+        let earlier_rows = Arc::new(EarlierRows::new(&settings.table, &context));
+        destination.earlier_rows.send_replace(Arc::downgrade(&earlier_rows));
         let this = Self {
             destination,
             context,
             committer,
             lifecycle,
-            sources,
             key_writer,
-            held_blobs: None,
+            _earlier_rows: earlier_rows,
+            is_confirmed: false,
             upkeep: None,
         };
         this.publish_routes();
         Ok(this)
-    }
-
-    /// Refuses to fill a BLOB column from a different source column than the job's committed rows
-    /// used. It runs after the recovery commit, and a job that has stored nothing may still change
-    /// it.
-    pub(super) fn check_sources(&mut self) -> Result<(), SinkError> {
-        for column in &self.destination.settings.columns {
-            let (target, source) = (column.target.to_lowercase(), column.source.to_lowercase());
-            if let Some(earlier) = self.sources.insert(target, source.clone())
-                && earlier != source
-                && self.committer.has_committed()
-            {
-                let target = &column.target;
-                return Err(SinkError::refused(format!(
-                    "this job has filled `{target}` from `{earlier}`, and `{source}` would mix two \
-                     sources in one column; go on with `BlobSink::fetch` {earlier}:{target}, or use a new table. \
-                     To fill only the NULLs from `{source}`, run a retry with that column"
-                )));
-            }
-        }
-        Ok(())
-    }
-
-    /// The rows are committed already, so a failure here costs only the count.
-    async fn count_replacements(&mut self) {
-        let (settings, context) = (&self.destination.settings, &self.context);
-        let snapshot = context.counter("snapshot").get().cast_signed();
-        let total = context.counter("committed.replaced_by_null");
-        match HeldBlobs::count_replaced(&mut self.held_blobs, snapshot, settings, context).await {
-            Ok(replaced) => {
-                if replaced > 0 && total.get() == 0 {
-                    tracing::warn!(
-                        "failed fetches have replaced BLOBs of the table with NULL; to keep such \
-                         BLOBs, name the key in `Files::skip_existing`"
-                    );
-                }
-                total.add(replaced);
-            }
-            Err(error) => tracing::warn!(%error, "cannot count the BLOBs replaced with NULL"),
-        }
     }
 
     fn publish_routes(&self) {
@@ -147,8 +111,7 @@ impl Coordination {
             self.context.fail_point("lifecycle.frozen")?;
         }
         let table_birth = self.destination.birth.get().copied();
-        let (lifecycle, sources) = (self.lifecycle.clone(), self.sources.clone());
-        Ok(snapshot.put(&Stored::V2 { table_birth, lifecycle, sources })?)
+        Ok(snapshot.put(&Stored::V1 { table_birth, lifecycle: self.lifecycle.clone() })?)
     }
 
     pub(super) async fn commit(
@@ -167,7 +130,12 @@ impl Coordination {
                 key_writer.confirm().await?;
             }
             let table = match self.destination.plan.get() {
-                Some(plan) => plan.table.clone(),
+                Some(plan) => {
+                    if !std::mem::replace(&mut self.is_confirmed, true) {
+                        definition::confirm(address, plan).await?;
+                    }
+                    plan.table.clone()
+                }
                 None => address.open().await?,
             };
             self.context.fail_point("table.before_commit")?;
@@ -185,8 +153,8 @@ impl Coordination {
             let added = u64::from(!sealed.is_empty());
             self.upkeep.get_or_insert_with(start).send_modify(|commits| *commits += added);
         }
-        if self.key_writer.is_some() && sealed.iter().any(SealedFiles::has_nulls) {
-            self.count_replacements().await;
+        if let Some(plan) = self.destination.plan.get() {
+            definition::follow_takedowns(address, &plan.fetched.guards).await?;
         }
         if let Some(lifecycle) = &mut self.lifecycle {
             lifecycle.retire(sealed.iter().flat_map(SealedFiles::acknowledgements));

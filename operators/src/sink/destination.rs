@@ -1,17 +1,19 @@
 //! What a sink's router, writers and committer share.
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
+use arrow_array::RecordBatch;
 use arrow_schema::Schema;
-use blobflow_runtime::TaskError;
+use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_table::TableError;
 use tokio::sync::{OnceCell, watch};
 
+use super::definition;
+use super::earlier_rows::EarlierRows;
 use super::plan::Plan;
 use super::routing::lifecycle::RouteTable;
 use super::settings::Settings;
-use super::{new_columns, schema};
 
 /// Shared state, through which notices such as a new route table bypass the data channels, which
 /// may be full.
@@ -25,46 +27,60 @@ pub(super) struct Destination {
     /// Routers that can send nothing until a partition's unfinished rows are written.
     pub blocked_routers: AtomicUsize,
     pub plan: OnceCell<Arc<Plan>>,
+    /// The committer of the attempt owns it.
+    pub earlier_rows: watch::Sender<Weak<EarlierRows>>,
     /// When the table was created, which tells it from an earlier one in the same place.
     pub birth: OnceLock<i64>,
 }
 
 impl Destination {
     pub(super) fn new(settings: Settings) -> Arc<Self> {
-        let (routes, committed, file_tag, blocked_routers, plan, birth) = Default::default();
-        Arc::new(Self { settings, routes, committed, file_tag, blocked_routers, plan, birth })
+        let (routes, committed, file_tag, blocked_routers, plan, earlier_rows, birth) =
+            Default::default();
+        Arc::new(Self {
+            settings,
+            routes,
+            committed,
+            file_tag,
+            blocked_routers,
+            plan,
+            earlier_rows,
+            birth,
+        })
     }
 
     /// The plan for writing `input`. The first call creates or checks the table.
     pub(super) async fn plan(&self, input: &Schema) -> Result<&Arc<Plan>, TaskError> {
         let make = async || {
-            let address = &self.settings.table;
-            let mut table = match address.load().await? {
-                Some(table) => table,
-                None => {
-                    let schema = schema::for_new_table(&self.settings, input)?;
-                    // A table that the sink would then refuse must not be left behind.
-                    Plan::new(&self.settings, address.draft(&schema)?, input)?;
-                    address.create(&schema).await?
-                }
-            };
-            self.note_birth(&table).await?;
-            if self.settings.add_columns {
-                table = new_columns::add(&self.settings, table, input).await?;
-            }
-            schema::warn_of_differences(&self.settings, &table);
-            let mut plan = Plan::new(&self.settings, table, input)?;
+            let plan = definition::prepare(&self.settings, input).await?;
+            self.note_birth(&plan.table).await?;
             if let Some((job, count)) = &self.settings.shards {
-                address.agree_on_shards(job, *count, self.settings.shard_split.as_deref()).await?;
+                let split = self.settings.shard_split.as_deref();
+                self.settings.table.agree_on_shards(job, *count, split).await?;
             }
-            plan.table = address.set_options(plan.table, &plan.fetcher.rules()).await?;
             Ok(Arc::new(plan))
         };
         self.plan.get_or_try_init(make).await
     }
 
+    /// Decides whether the table's lists are public, if it does not know yet, and records that.
+    /// Call it before rows are dealt to tasks, since one task's share may be only a stray row.
+    pub(super) async fn judge_hosts(
+        &self,
+        batches: &[RecordBatch],
+        context: &TaskContext,
+    ) -> Result<(), TaskError> {
+        let Some(first) = batches.first() else { return Ok(()) };
+        if let Some(is_public) =
+            self.plan(first.schema_ref()).await?.fetched.judge_hosts(batches, context).await?
+        {
+            self.settings.table.record_hosts(is_public).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn note_birth(&self, table: &paimon::Table) -> Result<i64, TableError> {
-        let birth = self.settings.table.birth(table).await?;
+        let birth = self.settings.table.first_schema(table).await?.time_millis();
         Ok(*self.birth.get_or_init(|| birth))
     }
 }

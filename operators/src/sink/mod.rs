@@ -8,25 +8,27 @@
 
 mod builder;
 mod committer;
+mod definition;
 mod destination;
+mod earlier_rows;
 mod error;
-mod new_columns;
 mod overlay;
 mod overlay_refresh;
 mod plan;
-mod replacements;
 mod routing;
 mod schema;
 mod settings;
 mod write;
 
+pub use blobflow_fetch::Detail;
 pub use builder::BlobSink;
+pub(crate) use definition::{follow_takedowns, record_of};
 pub use error::SinkError;
 pub use overlay::{Overlay, OverlayError};
-pub(crate) use plan::check_recipe;
 pub use routing::retention::{Retention, TimeUnit};
-pub use settings::{Detail, Staging};
-pub(crate) use write::patch::{Patch, Patcher, Piece};
+pub use settings::Staging;
+pub(crate) use write::copy::Piece;
+pub(crate) use write::patch::{Patch, Patcher};
 pub use write::sealed::SealedFiles;
 pub(crate) use write::segment::Written;
 pub use write::writer::BlobWriter;

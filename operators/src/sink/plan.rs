@@ -4,43 +4,38 @@
 //! types, then the input columns that the sink reads but does not store. Checkpoints hold rows in
 //! that form.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, Int8Array, RecordBatch, new_null_array};
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
-use blobflow_blob::{Layout, SideColumn, TRANSFORM_OPTION, arrays};
+use blobflow_blob::arrays;
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::{convert, fits, not_null};
-use blobflow_fetch::{ColumnReader, ColumnTransform, Fetcher, NullPolicy};
+use blobflow_fetch::{FetchedColumn, FetchedColumns, NullPolicy, Record};
 use blobflow_runtime::TaskError;
 use blobflow_table::holds_blobs;
 use paimon::spec::RowKind;
 
 use super::schema::expect_partition_type;
 use super::settings::Settings;
-use super::{Detail, SinkError, Staging};
+use super::{SinkError, Staging};
 
-/// A BLOB column that the sink fills. The numbers are column indexes in the working schema.
-pub(super) struct BlobColumn {
-    pub field: Field,
-    pub source: usize,
-    pub hashes: Option<usize>,
-    pub reader: ColumnReader,
-    pub transform: Option<ColumnTransform>,
-}
+/// The table option that names the input's column of row kinds.
+pub(super) const ROW_KIND_OPTION: &str = "blobflow.row-kind";
+/// Carries a source's own deletes to the sink. No table records it.
+pub(super) const PASSING_ROW_KIND: &str = "__row_kind__";
 
 /// Where a column of the table gets its values.
 #[derive(Clone, Copy)]
 pub(super) enum Fill {
     Working(usize),
-    /// An index into [`Plan::blobs`].
+    /// An index into the columns of [`Plan::fetched`].
     Blob(usize),
-    /// A side column of the BLOB column with this index.
-    Side(usize, SideColumn),
-    /// A BLOB column's index, and the index of a column of its transform.
-    Transformed(usize, usize),
+    /// That index, and one into the columns beside that BLOB column.
+    Beside(usize, usize),
     /// An index into [`Plan::references`].
     Reference(usize),
     /// A BLOB column that nothing fills.
@@ -49,59 +44,60 @@ pub(super) enum Fill {
 
 pub(super) struct Plan {
     pub table: paimon::Table,
-    pub fetcher: Fetcher,
-    pub policy: NullPolicy,
     pub working: SchemaRef,
-    pub blobs: Vec<BlobColumn>,
+    /// The BLOB columns that the sink fills, which read the working schema.
+    pub fetched: FetchedColumns,
     /// The columns in `blob-descriptor-field`, which store a descriptor and fetch nothing.
-    pub references: Vec<BlobColumn>,
+    pub references: Vec<FetchedColumn>,
     pub columns: Vec<(Field, Fill)>,
     pub partition_columns: Vec<usize>,
     pub key_columns: Vec<usize>,
     pub row_kind: Option<usize>,
-    pub wants_sha256: bool,
 }
 
 impl Plan {
     pub(super) fn new(
         settings: &Settings,
         table: paimon::Table,
+        fetched: FetchedColumns,
         input: &Schema,
     ) -> Result<Self, TaskError> {
         check_keys(settings, &table)?;
-        check_fills_a_blob(settings, &table)?;
+        check_fills_a_blob(&fetched, &table)?;
+        check_staging(settings, &fetched)?;
         if settings.overlay.is_some() {
             check_overlay(settings.staging, &table)?;
         }
-        let fetcher = settings.fetcher.clone().map_or_else(|| Fetcher::builder().build(), Ok)?;
+        let (references, columns, partition_columns, key_columns, row_kind) = Default::default();
+        let working = Arc::new(Schema::empty());
         let mut plan = Self {
-            fetcher,
-            policy: policy(settings, &table)?,
-            working: Arc::new(Schema::empty()),
-            blobs: Vec::new(),
-            references: Vec::new(),
-            columns: Vec::new(),
-            partition_columns: Vec::new(),
-            key_columns: Vec::new(),
-            row_kind: None,
-            wants_sha256: settings.details.contains(&Detail::Sha256),
             table,
+            working,
+            fetched,
+            references,
+            columns,
+            partition_columns,
+            key_columns,
+            row_kind,
         };
-        plan.map_columns(settings, input)?;
+        let stored = paimon::arrow::build_target_arrow_schema(plan.table.schema().fields())?;
+        let fills = plan.place_blobs(settings.staging, &stored, input)?;
+        plan.place_plain_columns(settings, &stored, fills, input)?;
         plan.conform(&RecordBatch::new_empty(Arc::new(input.clone())))?;
         Ok(plan)
     }
 
-    fn map_columns(&mut self, settings: &Settings, input: &Schema) -> Result<(), TaskError> {
-        let schema = self.table.schema();
-        let stored = paimon::arrow::build_target_arrow_schema(schema.fields())?;
-        let is_blob = |index: usize| holds_blobs(schema.fields()[index].data_type());
-        let lacking = |name: &str| {
-            ColumnError::new(
-                name,
-                format!("the table lacks it, and has {}", column::names(&stored)),
-            )
-        };
+    fn is_blob(&self, index: usize) -> bool {
+        holds_blobs(self.table.schema().fields()[index].data_type())
+    }
+
+    /// Says which of the `stored` columns the BLOB columns and those beside them fill.
+    fn place_blobs(
+        &mut self,
+        staging: Staging,
+        stored: &Schema,
+        input: &Schema,
+    ) -> Result<Vec<Option<Fill>>, ColumnError> {
         let mut fills = vec![None; stored.fields().len()];
         let mut claim = |index: usize, fill| match fills[index].replace(fill) {
             None => Ok(()),
@@ -109,72 +105,67 @@ impl Plan {
                 Err(ColumnError::new(stored.field(index).name(), "two inputs would fill it"))
             }
         };
-
-        for setting in &settings.columns {
-            let index = column::position(&stored, &setting.target)
-                .ok_or_else(|| lacking(&setting.target))?;
-            let field = stored.field(index).clone();
-            if !is_blob(index) {
-                return Err(
-                    ColumnError::new(field.name(), "it is no BLOB column in the table").into()
-                );
+        let descriptor_fields = self.table.schema().core_options().blob_descriptor_fields();
+        for mut column in std::mem::take(&mut self.fetched.columns) {
+            let name = column.name().to_owned();
+            let refusal = |problem: &str| Err(ColumnError::new(&name, problem));
+            let Some(index) = column::position(stored, &name) else {
+                return refusal(&format!("the table lacks it, and has {}", column::names(stored)));
+            };
+            if !self.is_blob(index) {
+                return refusal("it is no BLOB column in the table");
             }
-            let source = column::find(input, &setting.source)?.1;
-            let reader = ColumnReader::new(source, &field, setting.inline);
-            let reader = reader.map_err(ColumnError::at(source.name()))?;
-            let transform = settings.transform_of(setting).cloned();
-            check_recipe(schema, field.name(), transform.as_ref())?;
-            let column = BlobColumn { field, source: 0, hashes: None, reader, transform };
-            if schema.core_options().blob_descriptor_fields().contains(column.field.name()) {
-                if setting.inline || column.transform.is_some() {
-                    return Err(
-                        ColumnError::new(&setting.target, "it holds only descriptors").into()
-                    );
+            column.fit(input, Some(stored.field(index)))?;
+            if descriptor_fields.contains(column.name()) {
+                if column.is_inline || column.transform.is_some() {
+                    return refusal("it holds only descriptors");
                 }
                 claim(index, Fill::Reference(self.references.len()))?;
                 self.references.push(column);
                 continue;
             }
-            if self.policy != NullPolicy::default() && !arrays::shape(&column.field).2.is_nullable()
+            if self.fetched.policy != NullPolicy::default()
+                && !arrays::shape(&column.field).2.is_nullable()
             {
-                return Err(
-                    ColumnError::new(&setting.target, "it is NOT NULL; allow no NULLs").into()
-                );
+                return refusal("it is NOT NULL; allow no NULLs");
             }
-            claim(index, Fill::Blob(self.blobs.len()))?;
-            let sides = settings.side_columns(setting, column.reader.layout()).into_iter();
-            let sides = sides
-                .map(|side| (side.field(column.field.name()), Fill::Side(self.blobs.len(), side)));
-            let transformed =
-                column.transform.iter().flat_map(|it| it.fields(&column.field)).enumerate();
-            let transformed =
-                transformed.map(|(nth, field)| (field, Fill::Transformed(self.blobs.len(), nth)));
-            for (wanted, fill) in sides.chain(transformed) {
-                match column::position(&stored, wanted.name()) {
+            let is_own = |it: &Field| {
+                is_after(stored, it, index) && column::position(input, it.name()).is_none()
+            };
+            column.add_details(|detail| staging == Staging::Staged && is_own(detail));
+            let blob = self.fetched.columns.len();
+            claim(index, Fill::Blob(blob))?;
+            for (nth, wanted) in column.beside().into_iter().enumerate() {
+                let problem = match column::position(stored, wanted.name()) {
                     Some(at) if fits(wanted.data_type(), stored.field(at).data_type()) => {
-                        claim(at, fill)?
+                        claim(at, Fill::Beside(blob, nth))?;
+                        continue;
                     }
-                    None if matches!(fill, Fill::Side(_, SideColumn::Error)) => {}
-                    None => {
-                        let problem = "the table lacks it; add it with `BlobSink::add_columns`";
-                        return Err(ColumnError::new(wanted.name(), problem).into());
-                    }
+                    None if wanted == column.error_field() => continue,
+                    None => "the table lacks it; add it with `BlobSink::add_columns`".to_owned(),
                     Some(at) => {
                         let found = stored.field(at).data_type();
-                        let problem = format!(
-                            "it is {found} in the table, and must be {}",
-                            wanted.data_type()
-                        );
-                        return Err(ColumnError::new(wanted.name(), problem).into());
+                        format!("it is {found} in the table, and must be {}", wanted.data_type())
                     }
-                }
+                };
+                return Err(ColumnError::new(wanted.name(), problem));
             }
-            self.blobs.push(column);
+            self.fetched.columns.push(column);
         }
+        Ok(fills)
+    }
 
+    /// Makes the working schema of the columns that `fills` leaves open, and those that the sink reads.
+    fn place_plain_columns(
+        &mut self,
+        settings: &Settings,
+        stored: &Schema,
+        fills: Vec<Option<Fill>>,
+        input: &Schema,
+    ) -> Result<(), TaskError> {
         let mut working: Vec<Field> = Vec::new();
         for (index, (field, fill)) in stored.fields().iter().zip(fills).enumerate() {
-            let fill = fill.unwrap_or(if is_blob(index) {
+            let fill = fill.unwrap_or(if self.is_blob(index) {
                 Fill::Null
             } else {
                 Fill::Working(working.len())
@@ -192,37 +183,48 @@ impl Plan {
                 Ok(working.len() - 1)
             })
         };
-        for column in self.blobs.iter_mut().chain(&mut self.references) {
-            let is_it = |name: &str| {
-                column::position(&stored, name) == stored.index_of(column.field.name()).ok()
-            };
-            for setting in settings.columns.iter().filter(|it| is_it(&it.target)) {
-                column.source = place(&setting.source)?;
-            }
-            for name in column.transform.iter().flat_map(|it| it.reads()) {
-                place(&name)?;
-            }
-            for (_, hashes) in settings.hashes.iter().filter(|it| is_it(&it.0)) {
-                column.hashes = Some(place(column::find(input, hashes)?.1.name())?);
-            }
+        for column in self.fetched.columns.iter().chain(&self.references) {
+            column.reads().iter().try_for_each(|name| place(name).map(drop))?;
         }
-        let verified = self
-            .blobs
-            .iter()
-            .filter(|it| it.hashes.is_some() && it.reader.layout() == Layout::Scalar);
-        if verified.count() < settings.hashes.len() {
-            let reason = "a hash can be verified only once, and only for a scalar BLOB column";
-            return Err(SinkError::refused(reason).into());
-        }
+        let schema = self.table.schema();
         let mut places =
             |names: &[String]| names.iter().map(|name| place(name)).collect::<Result<Vec<_>, _>>();
         self.partition_columns = places(schema.partition_keys())?;
         self.key_columns = places(schema.primary_keys())?;
         let kinds = schema.options().get("rowkind.field").or(settings.row_kind.as_ref());
+        let recorded = schema.options().get(ROW_KIND_OPTION);
+        let kinds = kinds.or(recorded.filter(|name| column::position(input, name).is_some()));
         self.row_kind = kinds.map(|name| place(name)).transpose()?;
         self.partition_columns.iter().try_for_each(|at| expect_partition_type(&working[*at]))?;
         self.working = Arc::new(Schema::new(working));
+        for column in self.fetched.columns.iter_mut().chain(&mut self.references) {
+            column.fit(&self.working, Some(&column.field.clone()))?;
+        }
         Ok(())
+    }
+
+    /// The options that a table with `record` should have once this plan writes to it.
+    pub(super) fn to_record(
+        &self,
+        settings: &Settings,
+        record: &Record,
+    ) -> Result<BTreeMap<String, String>, TaskError> {
+        let mut all = self.fetched.clone();
+        all.columns.extend(self.references.iter().cloned());
+        let mut options = all.to_record(record)?;
+        options.extend(row_kind_option(settings));
+        Ok(options)
+    }
+
+    /// The plain columns that follow the BLOB column `blob` and are named after it.
+    pub(super) fn named_after(&self, blob: usize) -> Vec<String> {
+        let prefix = format!("{}_", self.columns[blob].0.name());
+        let plain =
+            self.columns[blob..].iter().filter(|(_, fill)| matches!(fill, Fill::Working(_)));
+        plain
+            .map(|(field, _)| field.name().clone())
+            .filter(|name| name.starts_with(&prefix))
+            .collect()
     }
 
     fn is_in_table(&self, field: &Field) -> bool {
@@ -265,12 +267,13 @@ impl Plan {
             };
             return Err(ColumnError::new(field.name(), problem).into());
         }
-        let is_source = |at| self.blobs.iter().chain(&self.references).any(|it| it.source == at);
+        let blobs = || self.fetched.columns.iter().chain(&self.references);
+        let is_source = |field: &Field| blobs().any(|blob| blob.source == *field.name());
         let mut columns = Vec::new();
-        for (at, (field, values)) in self.working.fields().iter().zip(given).enumerate() {
+        for (field, values) in self.working.fields().iter().zip(given) {
             let values = match values {
                 Some(values) => convert(values, field)?,
-                None if is_source(at) => {
+                None if is_source(field) => {
                     return Err(column::lacking(batch.schema_ref(), field.name()).into());
                 }
                 None if !field.is_nullable() => return Err(not_null(field).into()),
@@ -307,52 +310,37 @@ impl Plan {
     }
 }
 
-/// Refuses to mix bodies in one column that were transformed in different ways.
-pub(crate) fn check_recipe(
-    schema: &paimon::spec::TableSchema,
-    blob: &str,
-    transform: Option<&ColumnTransform>,
-) -> Result<(), ColumnError> {
-    let recorded = schema.options().get(&format!("{TRANSFORM_OPTION}{blob}")).cloned();
-    let show = |recipe: &Option<String>| {
-        recipe.as_ref().map_or("no transform".to_owned(), |it| format!("the transform `{it}`"))
-    };
-    let remedy = match transform.is_some_and(|it| it.extends(recorded.as_deref())) {
-        true => "add its columns with `BlobSink::add_columns`",
-        false => "use a new table",
-    };
-    match transform.map(|it| it.recipe()) {
-        given if given == recorded => Ok(()),
-        given => Err(ColumnError::new(
-            blob,
-            format!(
-                "the table fills it with {}, and this job has {}; match that, or {remedy}",
-                show(&recorded),
-                show(&given)
-            ),
-        )),
-    }
+pub(super) fn row_kind_option(settings: &Settings) -> Option<(String, String)> {
+    let name = settings.row_kind.clone().filter(|name| name != PASSING_ROW_KIND);
+    name.map(|name| (ROW_KIND_OPTION.to_owned(), name))
 }
 
-fn policy(settings: &Settings, table: &paimon::Table) -> Result<NullPolicy, SinkError> {
-    let option =
-        |key| table.schema().options().get(key).is_some_and(|it| it.eq_ignore_ascii_case("true"));
-    let missing = settings.null_on_missing.unwrap_or(option("blob-write-null-on-missing-file"));
-    let failure =
-        settings.null_on_fetch_failure.unwrap_or(option("blob-write-null-on-fetch-failure"));
-    if failure && settings.staging == Staging::Direct {
-        return Err(SinkError::refused(
-            "direct staging cannot take back a body that fails half way; turn off \
-             `BlobSink::null_on_fetch_failure` (or the table's option), or leave `BlobSink::staging` staged",
-        ));
-    }
-    Ok(NullPolicy::new(missing, failure))
+/// Whether the table has a column for `detail` after its BLOB column, where blobflow puts its own.
+pub(super) fn is_after(stored: &Schema, detail: &Field, blob: usize) -> bool {
+    let at = column::position(stored, detail.name()).filter(|at| *at > blob);
+    at.is_some_and(|at| detail.data_type() == stored.field(at).data_type())
+}
+
+fn check_staging(settings: &Settings, fetched: &FetchedColumns) -> Result<(), SinkError> {
+    Err(SinkError::refused(match settings.staging {
+        Staging::Direct if !settings.fetch.details.is_empty() => {
+            "direct staging cannot fill detail columns; drop either"
+        }
+        Staging::Direct if fetched.columns.iter().any(|column| column.transform.is_some()) => {
+            "a transform needs whole bodies; drop it or direct staging"
+        }
+        Staging::Direct if fetched.policy.covers_fetch_failures() => {
+            "direct staging cannot take back a body that fails half way; set \
+             `BlobSink::null_on_fetch_failure` to false, or leave `BlobSink::staging` staged"
+        }
+        _ => return Ok(()),
+    }))
 }
 
 /// A forgotten `fetch` would otherwise fill a table of BLOBs with NULLs.
-fn check_fills_a_blob(settings: &Settings, table: &paimon::Table) -> Result<(), SinkError> {
+fn check_fills_a_blob(fetched: &FetchedColumns, table: &paimon::Table) -> Result<(), SinkError> {
     match table.schema().fields().iter().find(|field| holds_blobs(field.data_type())) {
-        Some(blob) if settings.columns.is_empty() => Err(SinkError::refused(format!(
+        Some(blob) if fetched.columns.is_empty() => Err(SinkError::refused(format!(
             "the table has the BLOB column `{}`, and the sink fills none; call `BlobSink::fetch` \
              or `BlobSink::inline`",
             blob.name()

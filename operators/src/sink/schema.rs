@@ -1,24 +1,32 @@
 //! The schema of a new table.
 
+use std::sync::Arc;
+
 use arrow_schema::{DataType, Field, Schema};
-use blobflow_blob::{HASH_OPTION, Layout, SOURCE_OPTION, TRANSFORM_OPTION, arrays};
+use blobflow_blob::{Layout, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::storable;
-use blobflow_fetch::{ColumnReader, Fetcher};
+use blobflow_fetch::{FetchedColumns, Record};
 use blobflow_runtime::TaskError;
 use paimon::arrow::arrow_to_paimon_type;
 use paimon::spec::{self, ArrayType, BlobType, MapType};
 
 use super::SinkError;
+use super::plan::row_kind_option;
 use super::settings::Settings;
 
 /// The Parquet writer takes about 30 KB of memory for each column.
 const MOST_COLUMNS: usize = 4096;
 
-pub(super) fn for_new_table(
+/// A column's name and type.
+pub(super) type Column = (String, spec::DataType);
+
+/// The columns that a new table gets: the input's, and then each BLOB column with those beside it.
+pub(super) fn columns_of(
     settings: &Settings,
+    fetched: &mut FetchedColumns,
     input: &Schema,
-) -> Result<spec::Schema, TaskError> {
+) -> Result<Vec<Column>, TaskError> {
     if input.fields().len() > MOST_COLUMNS {
         let count = input.fields().len();
         let reason = format!(
@@ -28,39 +36,23 @@ pub(super) fn for_new_table(
     }
     let mut consumed = Vec::new();
     let mut added = Vec::new();
-    let mut schema = spec::Schema::builder();
-    for setting in &settings.columns {
-        let (index, source) = column::find(input, &setting.source)?;
-        let source = source.clone().with_data_type(storable(source.data_type()));
-        let target = source.clone().with_name(&setting.target);
-        ColumnReader::new(&source, &target, setting.inline)
-            .map_err(ColumnError::at(source.name()))?;
-        if setting.inline || *source.name() == setting.target {
-            consumed.push(index);
-        } else {
-            schema = schema.option(format!("{SOURCE_OPTION}{}", setting.target), source.name());
+    let storable_field =
+        |it: &Arc<Field>| Field::clone(it).with_data_type(storable(it.data_type()));
+    let storable_input = Schema::new(input.fields().iter().map(storable_field).collect::<Vec<_>>());
+    for column in &mut fetched.columns {
+        column.fit(&storable_input, None)?;
+        if column.is_inline || column.source == column.name() {
+            consumed.push(column::find(input, &column.source)?.0);
         }
-        for (_, hashes) in settings.hashes.iter().filter(|it| it.0 == setting.target) {
-            let hashes = column::find(input, hashes)?.1.name();
-            schema = schema.option(format!("{HASH_OPTION}{}", setting.target), hashes);
-        }
-        added.push((setting.target.clone(), blob_type(&source)?));
-        let transform = settings.transform_of(setting);
-        if let Some(transform) = transform {
-            schema =
-                schema.option(format!("{TRANSFORM_OPTION}{}", setting.target), transform.recipe());
-        }
-        let sides = settings.side_columns(setting, arrays::shape(&source).0).into_iter();
-        for field in sides
-            .map(|side| side.field(&setting.target))
-            .chain(transform.iter().flat_map(|it| it.fields(&target)))
-        {
+        added.push((column.name().to_owned(), blob_type(&column.field)?));
+        for field in column.beside() {
             added.push((field.name().clone(), paimon_type(&field)?));
         }
     }
     if let Some(kinds) = &settings.row_kind {
         consumed.push(column::find(input, kinds)?.0);
     }
+    consumed.extend(settings.recorded_row_kind.iter().filter_map(|it| column::position(input, it)));
 
     let mut columns = Vec::new();
     for (_, field) in input.fields().iter().enumerate().filter(|it| !consumed.contains(&it.0)) {
@@ -73,7 +65,20 @@ pub(super) fn for_new_table(
         }
         columns.push((name, data_type));
     }
-    schema = columns.into_iter().fold(schema, |schema, (name, kind)| schema.column(name, kind));
+    Ok(columns)
+}
+
+pub(super) fn for_new_table(
+    settings: &Settings,
+    fetched: &mut FetchedColumns,
+    input: &Schema,
+) -> Result<spec::Schema, TaskError> {
+    let mut schema = spec::Schema::builder();
+    for (name, data_type) in columns_of(settings, fetched, input)? {
+        schema = schema.column(name, data_type);
+    }
+    let defaults = settings.table.default_options();
+    schema = schema.options(defaults.clone());
 
     let spelled = |names: &[String]| -> Result<Vec<String>, ColumnError> {
         names.iter().map(|name| Ok(column::find(input, name)?.1.name().clone())).collect()
@@ -84,9 +89,22 @@ pub(super) fn for_new_table(
         expect_partition_type(&field.clone().with_data_type(storable(field.data_type())))?;
     }
     if !key.is_empty() {
+        let has_partitions = partitions.iter().all(|name| key.contains(name));
         key.retain(|name| !partitions.contains(name));
-        schema = schema.primary_key(partitions.iter().chain(&key)).option("bucket", "1");
-    } else if !settings.columns.is_empty() {
+        let whole = [&partitions[..], &key].concat();
+        if !has_partitions {
+            return Err(SinkError::refused(format!(
+                "a key is unique only within its partition, so an upsert or a delete with another \
+                 `{}` would miss its row; set `BlobSink::primary_key` to {} if that never changes, \
+                 and otherwise drop `BlobSink::partition_by`",
+                partitions.join(","),
+                whole.join(",")
+            ))
+            .into());
+        }
+        let buckets = defaults.get("bucket").map_or("1", String::as_str);
+        schema = schema.primary_key(whole).option("bucket", buckets);
+    } else if !fetched.columns.is_empty() {
         // Readers need row ids to match BLOB files to their rows.
         schema =
             schema.option("row-tracking.enabled", "true").option("data-evolution.enabled", "true");
@@ -95,14 +113,20 @@ pub(super) fn for_new_table(
     if !partitions.is_empty() {
         schema = schema.partition_keys(partitions).option("partition.legacy-name", "false");
     }
-    let rules = settings.fetcher.iter().flat_map(Fetcher::rules);
-    let schema = schema.options(rules.chain(settings.options.iter().cloned())).build();
+    let mut record = fetched.to_record(&Record::default())?;
+    record.extend(row_kind_option(settings));
+    let schema = schema.options(record.into_iter().chain(settings.options.iter().cloned())).build();
     let schema = schema.map_err(|error| {
         SinkError::refused(format!(
             "Paimon refuses this table: {error}; rename that column or change that option"
         ))
     })?;
-    blobflow_table::options::check_new(&schema).map_err(SinkError::refused)?;
+    blobflow_table::options::check_new(&schema).map_err(|problem| match defaults.is_empty() {
+        true => SinkError::refused(problem),
+        false => SinkError::refused(
+            problem + ", or override the catalog's default with `BlobSink::table_option`",
+        ),
+    })?;
     Ok(schema)
 }
 
@@ -137,30 +161,4 @@ fn paimon_type(field: &Field) -> Result<spec::DataType, ColumnError> {
         );
         ColumnError::new(field.name(), problem)
     })
-}
-
-/// Says where this run's settings differ from those that the table was created with.
-pub(super) fn warn_of_differences(settings: &Settings, table: &paimon::Table) {
-    let options = table.schema().options();
-    for (key, wanted) in settings.options.iter().filter(|(key, it)| options.get(key) != Some(it)) {
-        tracing::warn!("the table exists, so its option {key} is not set to {wanted}");
-    }
-    let sources = settings.columns.iter().map(|it| (SOURCE_OPTION, &it.target, &it.source));
-    let hashes = settings.hashes.iter().map(|(target, hashes)| (HASH_OPTION, target, hashes));
-    let given: Vec<_> = sources.chain(hashes).collect();
-    for (prefix, setting) in
-        [(SOURCE_OPTION, "`BlobSink::fetch`"), (HASH_OPTION, "`BlobSink::verify_hash`")]
-    {
-        let recorded = options.iter().filter_map(|(key, it)| Some((key.strip_prefix(prefix)?, it)));
-        for (blob, column) in recorded {
-            let is_same = |it: &(_, &String, &String)| {
-                it.0 == prefix && column::is_same(it.1, blob) && column::is_same(it.2, column)
-            };
-            if !given.iter().any(is_same) {
-                tracing::warn!(
-                    "the table was created with {setting} {column}:{blob}, but this run does not have that setting"
-                );
-            }
-        }
-    }
 }

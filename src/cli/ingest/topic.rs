@@ -7,24 +7,16 @@ use blobflow::table::Table;
 use super::Flags;
 use crate::cli::Exit;
 
-impl Flags {
-    /// The job that reads the topic at `url`, and its name. It blocks.
-    pub(super) fn ingest_topic(
-        &self,
-        url: &str,
-        table: &Table,
-        sink: BlobSink,
-    ) -> Result<(Ingest, String), Exit> {
-        let job = || tokio::runtime::Handle::current().block_on(job(self, url, table, sink));
-        tokio::task::block_in_place(job)
-    }
-}
-
 #[cfg(feature = "kafka")]
-use with_kafka::job;
+pub(super) use with_kafka::job;
 
 #[cfg(not(feature = "kafka"))]
-async fn job(_: &Flags, _: &str, _: &Table, _: BlobSink) -> Result<(Ingest, String), Exit> {
+pub(super) async fn job(
+    _: &Flags,
+    _: &str,
+    _: &Table,
+    _: BlobSink,
+) -> Result<(Ingest, String), Exit> {
     Err(Exit::usage(
         "this blobflow cannot read Kafka; install the wheel, or build with `--features kafka`",
     ))
@@ -39,14 +31,12 @@ mod with_kafka {
 
     use super::*;
 
-    /// Carries the deletes to the sink, unless the records have a column for that.
-    const ROW_KIND: &str = "__row_kind__";
-
-    pub(super) async fn job(
+    /// The job that reads the topic at `url`, and its name.
+    pub(in crate::cli::ingest) async fn job(
         flags: &Flags,
         url: &str,
         table: &Table,
-        mut sink: BlobSink,
+        sink: BlobSink,
     ) -> Result<(Ingest, String), Exit> {
         let kafka = Kafka::from_url(url).map_err(Exit::usage)?;
         // The brokers are left out. Under a new list of them, a new job would repeat every row.
@@ -58,33 +48,10 @@ mod with_kafka {
         let job = flags.job.as_deref().unwrap_or(kafka.topic());
         let group = format!("blobflow-{}-{job}", table.name());
         let mut kafka = flags.kafka.apply(kafka.option("group.id", group))?;
-
-        let (mut key, options) = match table.load().await.map_err(Exit::failed)? {
-            Some(table) => {
-                (table.schema().primary_keys().to_vec(), table.schema().options().clone())
-            }
-            None => {
-                if flags.kafka.starts_at_latest() {
-                    kafka = save_start(flags, kafka, table, &name).await?;
-                }
-                flags.sink.key_and_options()
-            }
-        };
-        let mut rows = flags.input.rows(kafka);
-        for (source, _) in flags.sink.columns()? {
-            rows = rows.require(source);
+        if flags.kafka.starts_at_latest() && table.load().await.map_err(Exit::failed)?.is_none() {
+            kafka = save_start(flags, kafka, table, &name).await?;
         }
-        if !key.is_empty() {
-            // A delete without a sequence number would lose to the row that it is for.
-            let sequence = options.get("sequence.field").into_iter().flat_map(|it| it.split(','));
-            key.extend(sequence.map(|column| column.trim().to_owned()));
-            let kind = options.get("rowkind.field").or(flags.sink.row_kind.as_ref());
-            let kind = kind.map_or(ROW_KIND, String::as_str);
-            if !options.contains_key("rowkind.field") {
-                sink = sink.row_kind(kind);
-            }
-            rows = rows.deletes(key, kind);
-        }
+        let rows = flags.input.rows(kafka);
         Ok((Ingest::from_kafka(rows, sink), name))
     }
 

@@ -212,7 +212,7 @@ impl State {
     fn serve(&mut self, Request { method, route, body }: &Request) -> Answer {
         match (method.as_str(), &route.split('/').collect::<Vec<_>>()[..]) {
             ("GET", ["config" | "config?warehouse=lake%20%26%20pond"]) => Ok(json!({
-                "defaults": {"prefix": "overridden", "header.x-tenant": "test"},
+                "defaults": {"prefix": "overridden", "header.x-tenant": "test", "table-default.snapshot.time-retained": "30 d", "table-default.owner": "lake"},
                 "overrides": {
                     "prefix": "a prefix",
                     "data-token.enabled": self.storage_token.is_some().to_string(),

@@ -7,7 +7,7 @@ const KEY: [&str; 2] = ["--primary-key", "id"];
 
 #[tokio::test]
 async fn collections_partitions_and_buckets_are_mended_round_by_round() {
-    check_every_layout(&[&KEY[..], &["--table-option", "bucket=3"]].concat()).await;
+    check_every_layout(&["--primary-key", "day,id", "--table-option", "bucket=3"]).await;
 }
 
 #[tokio::test]

@@ -50,20 +50,6 @@ async fn a_run_of_denied_rows_is_no_outage() {
 }
 
 #[tokio::test]
-async fn a_table_remembers_its_deny_list_and_needs_the_file() {
-    let (origin, url) = echo("host");
-    let file = deny_file(&origin.address().to_string());
-    let options = quick().deny_hosts(file.path()).build().unwrap().rules().into_iter().collect();
-    let mut rig = Rig::new(quick());
-    rig.fetcher = rig.fetcher.with_rules(&options).unwrap();
-    rig.session = rig.fetcher.session(&rig.context, NullPolicy::new(true, true));
-    assert_null(rig.get(&url).await, Reason::Refused);
-    drop(file);
-    let error = quick().build().unwrap().with_rules(&options).unwrap_err();
-    assert!(error.to_string().contains("`FetcherBuilder::deny_hosts`"), "{error}");
-}
-
-#[tokio::test]
 async fn a_header_for_every_host_follows_redirects_and_yields_to_a_hosts_own() {
     let ((home, url), (_other, elsewhere)) = (echo("referer"), echo("referer"));
     let builder = quick().header(&home.address().to_string(), "Referer", "own");

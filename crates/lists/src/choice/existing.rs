@@ -6,6 +6,7 @@ use arrow_array::ArrayRef;
 use arrow_schema::{DataType, Field};
 use async_trait::async_trait;
 use blobflow_columns::convert::convert;
+use blobflow_columns::secrets::column_without_secrets;
 use blobflow_runtime::BoxError;
 use blobflow_storage::wait;
 use futures::TryStreamExt;
@@ -22,7 +23,7 @@ pub type ValueBatches = BoxStream<'static, Result<ArrayRef, BoxError>>;
 #[async_trait]
 pub trait ExistingValues: Debug + Send + Sync + 'static {
     /// Returns a version of the destination, such as a snapshot's id, and the values of `column`
-    /// in the rows that have their bytes in that version.
+    /// in the rows that it needs no more.
     ///
     /// Without a `version`, it reads the latest. An interrupted job passes the version that it
     /// began with, so that the rows that it has written since then do not change its choice.
@@ -31,6 +32,12 @@ pub trait ExistingValues: Debug + Send + Sync + 'static {
         column: &str,
         version: Option<i64>,
     ) -> Result<(i64, ValueBatches), BoxError>;
+
+    /// Whether its URLs have lost their passwords and signatures, as those in shards have.
+    #[doc(hidden)]
+    fn masks_secrets(&self) -> bool {
+        false
+    }
 }
 
 pub(super) struct Existing {
@@ -38,6 +45,7 @@ pub(super) struct Existing {
     column: String,
     /// The destination's type for the column, or `None` if it holds no values.
     data_type: Option<DataType>,
+    masks_secrets: bool,
 }
 
 impl Existing {
@@ -58,13 +66,25 @@ impl Existing {
             }
             data_type = Some(batch.data_type().clone());
         }
-        Ok((Self { values, column: column.to_owned(), data_type }, version))
+        Ok((
+            Self {
+                values,
+                column: column.to_owned(),
+                data_type,
+                masks_secrets: source.masks_secrets(),
+            },
+            version,
+        ))
     }
 
     /// Hashes a list's cells as the destination would store them, so that `007` finds a BIGINT 7.
     pub fn hashes(&self, cells: &ArrayRef) -> Result<Vec<Option<ValueHash>>, ListError> {
         let Some(data_type) = self.data_type.clone() else { return Ok(vec![None; cells.len()]) };
-        let stored = convert(cells, &Field::new(&self.column, data_type, true)).map_err(failed)?;
+        let mut stored =
+            convert(cells, &Field::new(&self.column, data_type, true)).map_err(failed)?;
+        if self.masks_secrets {
+            stored = column_without_secrets(&stored).map_err(failed)?;
+        }
         hash_values(&stored).map_err(failed)
     }
 }

@@ -9,7 +9,7 @@ use paimon::spec::{Schema, SchemaChange, TableSchema};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::api::{Api, ApiError, escape};
+use super::api::{Api, ApiError, Options, escape};
 use super::{Publisher, RestCatalog, tokens};
 use crate::TableError;
 use crate::home::Home;
@@ -85,6 +85,14 @@ impl Entry {
             home.publisher = Some(Arc::new(Publisher::new(self.clone(), &table.id, files)));
         }
         Ok(home)
+    }
+
+    /// Paimon's clients apply these themselves. The server only names them.
+    pub fn table_defaults(&self) -> Options {
+        let default = |(key, value): (&String, &String)| {
+            Some((key.strip_prefix("table-default.")?.to_owned(), value.clone()))
+        };
+        self.api.options.iter().filter_map(default).collect()
     }
 
     /// Creates the table and, if need be, its database. It is no error if they exist.

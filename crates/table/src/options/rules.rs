@@ -102,6 +102,16 @@ pub(super) const NEW: &[Rule] = &[
 
 const FOR_ONE_READ: &str = "it is a setting for one read, and would hide rows from every reader";
 
+/// Whether an existing table can take a new value for `key`: it governs only history, new files or
+/// new fetches.
+pub(super) fn may_change(key: &str) -> bool {
+    const PREFIXES: &str = "snapshot.time-retained snapshot.num-retained. snapshot.expire. consumer. \
+        tag. compaction. commit. manifest.target-file-size manifest.compression file.compression \
+        target-file- blob.target-file-size blob-write-null-on- blob-as-descriptor lookup. \
+        blobflow.fetch. blobflow.hash.";
+    PREFIXES.split_whitespace().any(|prefix| key.starts_with(prefix))
+}
+
 pub(super) fn is_among(value: &str, values: &str) -> bool {
     values.split_whitespace().any(|known| known.eq_ignore_ascii_case(value))
 }

@@ -30,6 +30,7 @@ pub(crate) use view::{Matches, View};
 
 pub(crate) const DEFAULT_MEMORY: usize = 256 << 20;
 pub(crate) const DESCRIPTOR_OPTION: &str = "lookup.blob-as-descriptor";
+const MERGING: &str = "the table's way of merging rows";
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What an index holds, and where.
@@ -71,6 +72,7 @@ pub(crate) struct TableIndex {
     mark: SnapshotMark,
     sequences: Sequences,
     next_ordinal: u64,
+    is_approximate: bool,
 }
 
 impl TableIndex {
@@ -91,7 +93,22 @@ impl TableIndex {
     pub(crate) fn new(scan: Scan, settings: Settings) -> Result<Self, ReadError> {
         let layout = Arc::new(Layout::new(&scan, &settings.keys, settings.resolver.as_ref())?);
         let (mark, sequences) = Default::default();
-        Ok(Self { scan, layout, settings, view: None, mark, sequences, next_ordinal: 0 })
+        Ok(Self {
+            scan,
+            layout,
+            settings,
+            view: None,
+            mark,
+            sequences,
+            next_ordinal: 0,
+            is_approximate: false,
+        })
+    }
+
+    /// Spares a refresh most whole loads. A key's last upsert then wins, whatever its sequence
+    /// field says, and descriptors go on pointing to where the BLOBs were before a compaction.
+    pub(crate) fn approximate(self) -> Self {
+        Self { is_approximate: true, ..self }
     }
 
     /// Fails if no index can have these keys.
@@ -153,7 +170,8 @@ impl TableIndex {
             mark = next;
             match change {
                 Change::Rewritten(reason) => return Ok(Err(reason)),
-                _ if !self.last_write_wins() => return Ok(Err("the table's way of merging rows")),
+                Change::Nothing | Change::Reorganised { .. } if self.is_approximate => continue,
+                _ if !self.last_write_wins() && !self.is_approximate => return Ok(Err(MERGING)),
                 Change::Reorganised { moved_blobs: true } if self.settings.resolver.is_none() => {
                     return Ok(Err("a compaction of BLOB files"));
                 }
@@ -161,6 +179,10 @@ impl TableIndex {
                 Change::Added => {}
             }
             let added = self.scan.plan_added(mark.id).await?;
+            let mut files = added.iter().flat_map(DataSplit::data_files);
+            if !self.last_write_wins() && files.any(|file| file.delete_row_count != Some(0)) {
+                return Ok(Err(MERGING));
+            }
             let is_late = |part: &DataSplit| {
                 let bucket = part.bucket_path();
                 let highest = raised.get(bucket).or(self.sequences.get(bucket));

@@ -1,9 +1,9 @@
-//! The values that the sink's table holds with a BLOB.
+//! The values that the sink's table holds.
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, BooleanArray, RecordBatch};
+use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch};
 use arrow_select::filter::filter;
-use blobflow_blob::{ErrorLine, SideColumn};
+use blobflow_blob::{ErrorLine, SideColumn, arrays};
 use blobflow_columns::column;
 use blobflow_fetch::Reason;
 use blobflow_lists::{ExistingValues, ValueBatches};
@@ -12,18 +12,22 @@ use blobflow_table::{Chunk, ReadError, Scan, Table};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::BlobSink;
-use crate::sink::replacements::has_blob;
+use crate::sink::settings::Settings;
 
 impl BlobSink {
-    /// The table's rows that have a BLOB in at least one of the columns that this sink fills.
+    /// The table's rows that have a BLOB in at least one of the columns that this sink fills, or a
+    /// dead link that a retry may fill.
     ///
     /// Give them to [`Files::existing`](crate::source::Files::existing). Call this after
     /// [`fetch`](Self::fetch) and [`inline`](Self::inline).
     pub fn existing_values(&self) -> impl ExistingValues + use<> {
+        let Settings { table, fetch, row_kind, recorded_row_kind, input, .. } = &self.settings;
+        let recorded = recorded_row_kind.as_ref().zip(input.as_ref());
         StoredValues {
-            table: self.settings.table.clone(),
-            blobs: self.settings.columns.iter().map(|column| column.target.clone()).collect(),
-            has_row_kinds: self.settings.row_kind.is_some(),
+            table: table.clone(),
+            blobs: fetch.pairs().map(|(_, blob)| blob.to_owned()).collect(),
+            has_row_kinds: row_kind.is_some()
+                || recorded.is_some_and(|(name, input)| column::position(input, name).is_some()),
         }
     }
 }
@@ -53,10 +57,21 @@ impl ExistingValues for StoredValues {
         }
         let column = column.to_owned();
         let scan = Scan::open(&self.table).await?;
-        let errors = self.blobs.iter().map(|blob| SideColumn::Error.field(blob).name().clone());
+        // An upsert of the same key replaces a dead link's row. Any other row would stand beside it.
+        let replaces_dead_rows =
+            matches!(scan.definition().primary_keys(), [key] if column::is_same(key, &column));
+        let named = match &self.blobs[..] {
+            [] => scan
+                .blob_columns()
+                .iter()
+                .map(|at| scan.schema().field(*at).name().clone())
+                .collect(),
+            named => named.to_vec(),
+        };
+        let errors = named.iter().map(|blob| SideColumn::Error.field(blob).name().clone());
         let errors = errors.filter_map(|name| column::position(scan.schema(), &name));
         let errors: Vec<_> = errors.map(|at| scan.schema().field(at).name().clone()).collect();
-        let scan = scan.project([&column].into_iter().chain(&self.blobs).chain(&errors))?;
+        let scan = scan.project([&column].into_iter().chain(&named).chain(&errors))?;
         let blobs = scan.blob_columns();
         if blobs.contains(&0) {
             return Err(format!("the table holds `{column}` as a BLOB; name another column").into());
@@ -76,7 +91,10 @@ impl ExistingValues for StoredValues {
             let (rows, _) = chunk?;
             let is_held = |row| {
                 blobs.iter().any(|&blob| has_blob(rows.column(blob), row))
-                    || errors.iter().any(|name| is_erased(&rows, name, row))
+                    || errors
+                        .iter()
+                        .flat_map(|name| reasons(&rows, name, row))
+                        .any(|code| !replaces_dead_rows || code == Reason::Erased.as_str())
             };
             let is_held: Vec<_> = (0..rows.num_rows()).map(is_held).collect();
             Ok(filter(rows.column(0), &BooleanArray::from(is_held))?)
@@ -85,9 +103,17 @@ impl ExistingValues for StoredValues {
     }
 }
 
-/// An erased row counts as held, so that the next list does not bring its BLOB back.
-fn is_erased(rows: &RecordBatch, error_column: &str, row: usize) -> bool {
+/// Whether a cell of a BLOB column holds bytes: in a collection, for at least one element.
+fn has_blob(column: &ArrayRef, row: usize) -> bool {
+    arrays::positions(column, row).is_ok_and(|value| value.elements().next().is_some())
+}
+
+fn reasons<'a>(
+    rows: &'a RecordBatch,
+    error_column: &str,
+    row: usize,
+) -> impl Iterator<Item = &'a str> {
     let errors = rows.column_by_name(error_column).and_then(|it| it.as_string_opt::<i32>());
     let text = errors.filter(|errors| errors.is_valid(row)).map_or("", |errors| errors.value(row));
-    ErrorLine::all_in(text).any(|line| line.code == Reason::Erased.as_str())
+    ErrorLine::all_in(text).map(|line| line.code)
 }

@@ -23,7 +23,7 @@ pub(crate) struct RouteOperator {
     destination: Arc<Destination>,
     routes: watch::Receiver<Arc<RouteTable>>,
     tasks: usize,
-    index: usize,
+    context: Option<TaskContext>,
     dispatcher: Option<Dispatcher>,
     sequences: Sequences,
     /// The rows of freezing partitions, in order of arrival within each.
@@ -41,7 +41,7 @@ impl RouteOperator {
             destination: destination.clone(),
             routes: destination.routes.subscribe(),
             tasks,
-            index: 0,
+            context: None,
             dispatcher: None,
             sequences: Sequences::default(),
             held: Vec::new(),
@@ -73,17 +73,20 @@ impl Operator for RouteOperator {
     type Out = RoutedBatch;
 
     async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
-        self.index = context.index();
+        self.context = Some(context.clone());
         for Stored::V1(rows) in saved.share()? {
             for batch in rows.decode()? {
                 self.held.push(self.destination.plan(batch.schema_ref()).await?.conform(&batch)?);
             }
         }
+        self.destination.judge_hosts(&self.held, context).await?;
         self.must_retry_held = !self.held.is_empty();
         Ok(())
     }
 
     async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RoutedBatch>, TaskError> {
+        let context = self.context.as_ref().ok_or(TaskError::Cancelled)?;
+        self.destination.judge_hosts(&batches, context).await?;
         let dispatcher = match (&mut self.dispatcher, self.held.first().or(batches.first())) {
             (Some(dispatcher), _) => dispatcher,
             (None, None) => return Ok(Vec::new()),
@@ -103,7 +106,7 @@ impl Operator for RouteOperator {
         }
         for routed in &mut routed_batches {
             let task = routed.task();
-            routed.sender = self.index;
+            routed.sender = context.index();
             routed.slices.iter_mut().for_each(|slice| self.sequences.stamp(task, slice));
         }
         Ok(routed_batches)

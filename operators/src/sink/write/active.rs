@@ -15,14 +15,14 @@ use super::appender::{Report, Ticket, WrittenRow};
 use super::finish::{Finished, Finisher};
 use super::queue::{ClosedSegment, WriteQueue};
 use super::rows;
-use super::sealed::{SealedFiles, Totals};
+use super::sealed::SealedFiles;
 use super::segment::FileRules;
 use crate::sink::destination::Destination;
+use crate::sink::overlay;
 use crate::sink::plan::Plan;
 use crate::sink::routing::dispatch::{Dispatcher, RoutedBatch};
 use crate::sink::routing::lifecycle::{Acknowledgement, Phase, Target};
 use crate::sink::routing::partition::Partition;
-use crate::sink::{Detail, overlay};
 
 /// The memory, over all tasks, for rows that wait for their fetch. Rows that wait for their Parquet
 /// file may take half as much again.
@@ -43,7 +43,6 @@ pub(super) struct ActiveWriter {
     closed: Vec<ClosedSegment>,
     finisher: Finisher,
     finished: Finished,
-    totals: Totals,
     written_rows: Counter,
     historical_rows: Counter,
     /// For each partition that can expire, how many of its rows are in no finished file yet.
@@ -61,14 +60,13 @@ impl ActiveWriter {
     ) -> Result<Self, TaskError> {
         let settings = &destination.settings;
         let rules = Arc::new(FileRules {
-            wants_sha256: plan.wants_sha256,
-            wants_content_type: settings.details.contains(&Detail::ContentType),
+            wants_sha256: plan.fetched.wants_sha256(),
             wants_descriptors: plan.has_key() || settings.consumer.is_some(),
             ..FileRules::new(&settings.table, &plan.table, &destination.file_tag.borrow(), context)
         });
         Ok(Self {
             dispatcher: Dispatcher::new(destination, plan.clone(), 1)?,
-            finisher: Finisher::new(&settings.table, plan, &rules)?,
+            finisher: Finisher::new(destination, plan, &rules)?,
             destination: destination.clone(),
             plan: plan.clone(),
             rules,
@@ -77,7 +75,6 @@ impl ActiveWriter {
             received: None,
             closed: Vec::new(),
             finished: Finished::default(),
-            totals: Totals::default(),
             written_rows: context.counter("written.rows"),
             historical_rows: context.counter("historical.rows"),
             unfinished: HashMap::new(),
@@ -215,7 +212,6 @@ impl ActiveWriter {
             for row in &segment.rows {
                 ids.push(row.ticket.id);
                 self.appended_weight -= row.ticket.weight;
-                self.totals.add(row);
             }
         }
         self.rules.context.fail_point("seal.blobs_closed")?;
@@ -247,9 +243,8 @@ impl ActiveWriter {
         };
         let acknowledgements = self.unfinished.iter().filter_map(acknowledge).collect();
         self.unfinished.retain(|_, unfinished| *unfinished > 0);
-        let Finished { messages, files, .. } = std::mem::take(&mut self.finished);
-        let sealed =
-            SealedFiles::new(&messages, std::mem::take(&mut self.totals), acknowledgements)?;
+        let Finished { messages, files, totals, upserts, .. } = std::mem::take(&mut self.finished);
+        let sealed = SealedFiles::new(&messages, (totals, upserts), acknowledgements)?;
         files.into_iter().for_each(Unsealed::keep);
         Ok(sealed)
     }

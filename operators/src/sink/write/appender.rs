@@ -128,7 +128,8 @@ impl Appender {
         let segment = self.segments.get_or_insert_mut_ref(&ticket.partition, || {
             let files = self
                 .plan
-                .blobs
+                .fetched
+                .columns
                 .iter()
                 .map(|_| ColumnFiles::new(&self.rules, &ticket.partition.path));
             Segment { columns: files.collect(), rows: 0, weight: 0 }
@@ -185,8 +186,10 @@ impl Appender {
         self.spent.drain(..).try_for_each(Staged::release)?;
         self.backlog.remove(std::mem::take(&mut self.unreleased_bytes));
         if let Some(consumer) = &self.destination.settings.consumer {
-            for (column, value) in
-                self.unreported.iter().flat_map(|row| self.plan.blobs.iter().zip(&row.values))
+            for (column, value) in self
+                .unreported
+                .iter()
+                .flat_map(|row| self.plan.fetched.columns.iter().zip(&row.values))
             {
                 for descriptor in value.descriptors.iter().flat_map(|it| it.elements()) {
                     consumer(column.field.name(), descriptor).map_err(SinkError::Consumer)?;

@@ -12,10 +12,13 @@ use futures::{StreamExt, TryStreamExt, stream};
 use paimon::CommitMessage;
 use paimon::spec::DataFileMeta;
 
+use super::keep::Keeper;
 use super::queue::ClosedSegment;
+use super::sealed::{Totals, Upserts};
 use super::segment::{ClosedFile, FileRules};
 use super::{managed_blobs, rows};
 use crate::sink::SinkError;
+use crate::sink::destination::Destination;
 use crate::sink::plan::Plan;
 use crate::sink::routing::partition::Partition;
 
@@ -27,6 +30,8 @@ const AT_ONCE: usize = 16;
 pub(super) struct Finished {
     pub messages: Vec<CommitMessage>,
     pub files: Vec<Unsealed>,
+    pub totals: Totals,
+    pub upserts: Upserts,
     /// In a primary-key table a partition keeps its writer until the barrier, so that its sequence
     /// numbers keep rising.
     pub writers: HashMap<Arc<Partition>, RowWriter>,
@@ -39,14 +44,19 @@ pub(super) struct Finisher {
     /// The table as the `paimon` crate's writer sees it.
     table: paimon::Table,
     at_once: usize,
+    keeper: Option<Keeper>,
 }
 
 impl Finisher {
     pub(super) fn new(
-        address: &Table,
+        destination: &Destination,
         plan: &Arc<Plan>,
         rules: &Arc<FileRules>,
     ) -> Result<Self, TaskError> {
+        let address = &destination.settings.table;
+        let earlier_rows =
+            destination.earlier_rows.borrow().upgrade().ok_or(TaskError::Cancelled)?;
+        let keeper = Keeper::new(plan, rules, earlier_rows);
         let table = if plan.has_key() {
             managed_blobs::plain_table(address, &plan.table)?
         } else {
@@ -54,7 +64,7 @@ impl Finisher {
         };
         let at_once = (AT_ONCE / rules.context.parallelism()).max(1);
         let (address, plan, rules) = (address.clone(), plan.clone(), rules.clone());
-        Ok(Self { address, plan, rules, table, at_once })
+        Ok(Self { address, plan, rules, table, at_once, keeper })
     }
 
     pub(super) async fn finish(
@@ -86,6 +96,8 @@ impl Finisher {
             into.writers.extend(self.plan.has_key().then_some((partition, writer)));
             into.messages.extend(finished.messages);
             into.files.extend(finished.files);
+            into.totals.merge(finished.totals);
+            into.upserts.merge(finished.upserts);
         }
         Ok(self
             .rules
@@ -102,10 +114,17 @@ impl Finisher {
         pending: &PendingRows,
     ) -> Result<Finished, TaskError> {
         let mut finished = Finished::default();
-        for segment in segments {
+        for mut segment in segments {
             let ids: Vec<_> = segment.rows.iter().map(|row| row.ticket.id).collect();
             let working = pending.gather(&ids)?;
             let mut stored = rows::to_store(&self.plan, &working, &segment.rows)?;
+            if let Some(keeper) = &self.keeper {
+                let deletes = rows::deletes(&self.plan, &working)?;
+                stored =
+                    Box::pin(keeper.keep(&mut segment, stored, &deletes, &mut finished.upserts))
+                        .await?;
+            }
+            segment.rows.iter().for_each(|row| finished.totals.add(row));
             if self.plan.has_key() {
                 stored = rows::with_kinds(
                     &self.plan,
@@ -154,7 +173,8 @@ impl Finisher {
                 ));
             }
         };
-        let columns = self.plan.blobs.iter().map(|it| &it.field).chain(self.plan.unfilled_blobs());
+        let columns =
+            self.plan.fetched.columns.iter().map(|it| &it.field).chain(self.plan.unfilled_blobs());
         for (column, files) in columns.zip(&segment.files) {
             let describe = |file| blob_meta(file, column.name(), &parquet);
             messages[0].new_files.extend(files.iter().map(describe));

@@ -5,7 +5,9 @@
 
 mod active;
 mod appender;
+pub(super) mod copy;
 mod finish;
+mod keep;
 mod managed_blobs;
 pub(super) mod patch;
 mod queue;

@@ -10,29 +10,19 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use arrow_array::RecordBatch;
-use blobflow_blob::{BlobValue, Descriptor};
-use blobflow_fetch::{Body, Staged};
+use blobflow_blob::BlobValue;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::Unsealed;
 use blobflow_table::files::SIDECAR;
-use blobflow_table::{Resolver, RowWriter, Table, descriptors, sidecar};
-use futures::TryStreamExt;
+use blobflow_table::{RowWriter, Table, descriptors, sidecar};
 use paimon::spec::DataFileMeta;
 use paimon::{CommitMessage, DataSplit};
-use tokio::sync::{mpsc, oneshot};
 
+use super::copy::{Piece, append_all};
 use super::finish::blob_meta;
 use super::managed_blobs::{packed_columns, plain_rows, plain_table};
 use super::segment::{ColumnFiles, FileRules, Written};
 use crate::sink::SinkError;
-
-/// An element of a value that replaces a row's old one.
-pub(crate) enum Piece {
-    Fetched(Body),
-    /// A good element of a collection. The collection is one record, so it is copied to the new
-    /// one.
-    Kept(Descriptor),
-}
 
 /// Starts patches for one table.
 pub(crate) struct Patcher {
@@ -49,7 +39,6 @@ impl Patcher {
         context: &TaskContext,
     ) -> Arc<Self> {
         let rules = FileRules {
-            wants_content_type: true,
             wants_descriptors: !table.schema().primary_keys().is_empty(),
             ..FileRules::new(address, table, file_tag, context)
         }
@@ -99,63 +88,20 @@ impl Patch {
     pub(crate) async fn put_blobs(
         &mut self,
         column: &str,
-        values: BTreeMap<usize, BlobValue<Piece>>,
+        mut values: BTreeMap<usize, BlobValue<Piece>>,
         has_older_file: bool,
     ) -> Result<Vec<(usize, Written)>, TaskError> {
-        let mut copies = Vec::new();
-        let mut to_body = |piece| match piece {
-            Piece::Fetched(body) => body,
-            Piece::Kept(descriptor) => {
-                let ((chunks, arriving), (end, ending)) = (mpsc::channel(2), oneshot::channel());
-                copies.push((descriptor, chunks, end));
-                Body::Streamed(arriving, ending)
-            }
-        };
-        let mut values: BTreeMap<_, _> =
-            values.into_iter().map(|(row, value)| (row, value.map(&mut to_body))).collect();
         let Patcher { table, rules, .. } = &*self.patcher;
-        let context = rules.context.clone();
-        let rows: Vec<_> = match rules.managed_blobs {
-            true => values.keys().copied().collect(),
+        let changed: Vec<_> = values.keys().copied().collect();
+        let rows = match rules.managed_blobs {
+            true => changed.clone(),
             false => (0..self.template.row_count as usize).collect(),
         };
-        let mut files = ColumnFiles::in_folder(rules, self.folder.clone());
-        let append = rules.context.blocking(move || {
-            let (mut all, mut spent) = (Vec::new(), Vec::new());
-            for row in rows {
-                let (is_new, value) = match values.remove(&row) {
-                    Some(value) => (true, value),
-                    None if has_older_file => (false, BlobValue::Placeholder),
-                    None => (false, BlobValue::Null),
-                };
-                let written = files.append(value, &mut spent)?;
-                let written = written.filter(|_| !context.token().is_cancelled());
-                let written = written.ok_or(TaskError::Cancelled)?;
-                if is_new {
-                    all.push((row, written));
-                }
-            }
-            let closed = files.close()?;
-            spent.into_iter().try_for_each(Staged::release)?;
-            Ok::<_, TaskError>((closed, all))
-        });
-        let resolver = Resolver::of(table);
-        let copy = async {
-            for (descriptor, chunks, end) in copies {
-                let mut bytes = resolver.stream(&descriptor).await?;
-                while let Some(chunk) = bytes.try_next().await? {
-                    if chunks.send(chunk).await.is_err() {
-                        // The appender failed, and its error is the cause.
-                        return Ok(());
-                    }
-                }
-                let _ = end.send(None);
-            }
-            Ok::<_, TaskError>(())
-        };
-        let (appended, copied) = tokio::join!(append, copy);
-        copied?;
-        let (closed, details) = appended??;
+        let other = || if has_older_file { BlobValue::Placeholder } else { BlobValue::Null };
+        let values = rows.into_iter().map(move |row| values.remove(&row).unwrap_or_else(other));
+        let files = ColumnFiles::in_folder(rules, self.folder.clone());
+        let (closed, written) = append_all(rules, table, files, values).await?;
+        let details = changed.into_iter().zip(written).collect();
         if rules.managed_blobs {
             self.files.extend(closed.into_iter().map(|file| file.name));
             return Ok(details);

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use blobflow_blob::Layout;
-use blobflow_fetch::{Backlog, Event, QueueSettings, RowQueue};
+use blobflow_fetch::{Backlog, Event, FetchedColumn, QueueSettings, RowQueue};
 use blobflow_runtime::TaskError;
 use crossbeam_channel::Sender;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
@@ -15,7 +15,7 @@ use super::appender::{Appender, Order, Report, Ticket, WrittenRow};
 use super::segment::{ClosedFile, FileRules};
 use crate::sink::Staging;
 use crate::sink::destination::Destination;
-use crate::sink::plan::{BlobColumn, Plan};
+use crate::sink::plan::Plan;
 use crate::sink::routing::lifecycle::Target;
 use crate::sink::routing::partition::Partition;
 
@@ -49,9 +49,9 @@ impl WriteQueue {
         rules: &Arc<FileRules>,
     ) -> Result<Self, TaskError> {
         let (context, settings, fetcher) =
-            (rules.context.clone(), &destination.settings, &plan.fetcher);
+            (rules.context.clone(), &destination.settings, &plan.fetched.fetcher);
         let (tasks, slots) = (context.parallelism(), fetcher.concurrency());
-        let (mut session, mut memory) = (fetcher.session(&context, plan.policy), fetcher.memory());
+        let (mut session, mut memory) = (plan.fetched.session(&context), fetcher.memory());
         let mut most_started = (fetcher.look_ahead() / tasks).max(slots);
         let mut most_rows = most_started;
         if let (Target::Historical, Some(retention)) = (target, &settings.retention) {
@@ -64,8 +64,8 @@ impl WriteQueue {
         }
         let device = |path: &Path| path.metadata().map(|it| it.dev()).ok();
         let is_one_record =
-            |column: &BlobColumn| rules.managed_blobs || column.reader.layout() == Layout::Scalar;
-        if plan.blobs.iter().all(is_one_record)
+            |column: &FetchedColumn| rules.managed_blobs || column.layout() == Layout::Scalar;
+        if plan.fetched.columns.iter().all(is_one_record)
             && device(context.spill_dir()) == device(settings.table.location().as_ref())
         {
             session.expect_adoption();
@@ -85,9 +85,9 @@ impl WriteQueue {
         let task = context.clone();
         context.spawn(async move { task.blocking(move || thread.run(&orders, !direct)).await? });
 
-        let (backlog, wants_sha256) = (Some(backlog), plan.wants_sha256);
+        let staged = plan.fetched.queue_with_room_for(most_rows);
         let queue =
-            QueueSettings { most_started, most_rows, backlog, wants_sha256, is_direct: direct };
+            QueueSettings { most_started, backlog: Some(backlog), is_direct: direct, ..staged };
         let to_append = appender.clone();
         // A send fails only if the appender or the task has ended, and that reports its own error.
         let rows = RowQueue::new(session, queue, move |event| match event {

@@ -2,20 +2,18 @@
 
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
+use arrow_array::{ArrayRef, RecordBatch, new_null_array};
 use arrow_schema::{DataType, Field, Schema};
 use blobflow_blob::{BlobValue, Descriptor, arrays};
-use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::ColumnError;
 use blobflow_columns::convert::not_null;
-use blobflow_fetch::{Element, Location, parse_column};
+use blobflow_fetch::{Element, FetchedColumn, Location, parse_column};
 use blobflow_runtime::TaskError;
 use paimon::spec::{RowKind, VALUE_KIND_FIELD_NAME};
 
 use super::appender::WrittenRow;
 use super::segment::Written;
-use crate::sink::plan::{BlobColumn, Fill, Plan};
+use crate::sink::plan::{Fill, Plan};
 
 /// Each row's values, by BLOB column. A row that cannot be stored is refused here, before its fetch.
 pub(super) fn to_fetch(
@@ -23,33 +21,17 @@ pub(super) fn to_fetch(
     rows: &RecordBatch,
 ) -> Result<Vec<Vec<BlobValue<Element>>>, ColumnError> {
     let deletes = deletes(plan, rows)?;
-    let mut all: Vec<_> = deletes.iter().map(|_| Vec::with_capacity(plan.blobs.len())).collect();
-    for column in &plan.blobs {
-        let mut values = read(plan, column, rows)?;
-        if let Some(at) = column.hashes {
-            let name = plan.working.field(at).name();
-            let hashes =
-                cast_strictly(rows.column(at), &DataType::Utf8).map_err(ColumnError::at(name))?;
-            for (value, hash) in values.iter_mut().zip(hashes.as_string::<i32>()) {
-                if let BlobValue::Scalar(element) = value {
-                    element.expect_digest(hash);
-                }
-            }
-        }
-        if let Some(transform) = &column.transform {
-            let call = transform.calls(rows)?;
-            for (row, value) in values.iter_mut().enumerate() {
-                value.positions_mut().for_each(|(at, element)| element.transform(call(row, at)));
-            }
-        }
-        for ((row, value), is_delete) in all.iter_mut().zip(values).zip(&deletes) {
-            if !is_delete && !is_allowed(&column.field, &value) {
+    let mut all = plan.fetched.elements(rows)?;
+    for (row, is_delete) in all.iter_mut().zip(deletes) {
+        for (value, column) in row.iter_mut().zip(&plan.fetched.columns) {
+            if is_delete {
+                *value = BlobValue::Null;
+            } else if !is_allowed(&column.field, value) {
                 return Err(not_null(&column.field));
             }
-            row.push(if *is_delete { BlobValue::Null } else { value });
         }
     }
-    plan.references.iter().try_for_each(|column| references(plan, column, rows).map(drop))?;
+    plan.references.iter().try_for_each(|column| references(column, rows).map(drop))?;
     Ok(all)
 }
 
@@ -59,15 +41,6 @@ pub(crate) fn deletes(plan: &Plan, rows: &RecordBatch) -> Result<Vec<bool>, Colu
         Some(kinds) => kinds.values().iter().map(is_delete).collect(),
         None => vec![false; rows.num_rows()],
     })
-}
-
-fn read(
-    plan: &Plan,
-    column: &BlobColumn,
-    rows: &RecordBatch,
-) -> Result<Vec<BlobValue<Element>>, ColumnError> {
-    let name = plan.working.field(column.source).name();
-    column.reader.read(rows.column(column.source)).map_err(ColumnError::at(name))
 }
 
 fn is_allowed(field: &Field, value: &BlobValue<Element>) -> bool {
@@ -80,11 +53,7 @@ fn is_allowed(field: &Field, value: &BlobValue<Element>) -> bool {
     arrays::shape(field).2.is_nullable() || value.elements().count() == slots
 }
 
-fn references(
-    plan: &Plan,
-    column: &BlobColumn,
-    rows: &RecordBatch,
-) -> Result<ArrayRef, ColumnError> {
+fn references(column: &FetchedColumn, rows: &RecordBatch) -> Result<ArrayRef, ColumnError> {
     let mut problem = None;
     let mut describe = |element: Element| match element.location {
         Location::Url(url) => Descriptor::new(url, 0, None).to_bytes(),
@@ -96,7 +65,7 @@ fn references(
         }
     };
     let values: Vec<_> =
-        read(plan, column, rows)?.into_iter().map(|it| it.map(&mut describe)).collect();
+        column.locations(rows)?.into_iter().map(|it| it.map(&mut describe)).collect();
     problem.map_or(Ok(()), Err)?;
     arrays::build(&values, column.field.data_type()).map_err(ColumnError::at(column.field.name()))
 }
@@ -115,16 +84,10 @@ pub(super) fn to_store(
             Fill::Blob(_) | Fill::Null if !plan.has_key() => continue,
             Fill::Working(at) => rows.column(at).clone(),
             Fill::Null => new_null_array(field.data_type(), rows.num_rows()),
-            Fill::Reference(at) => references(plan, &plan.references[at], rows)?,
-            Fill::Side(blob, side) => {
-                let texts = StringArray::from_iter(values_of(blob).map(|value| value.side(side)));
-                cast_strictly(&(Arc::new(texts) as _), field.data_type())?
-            }
-            Fill::Transformed(blob, nth) => {
-                let transform = plan.blobs[blob].transform.iter();
-                let texts = transform
-                    .flat_map(|it| it.texts(nth, values_of(blob).map(Written::transformed)));
-                parse_column(&texts.collect::<Vec<_>>(), field)?
+            Fill::Reference(at) => references(&plan.references[at], rows)?,
+            Fill::Beside(blob, nth) => {
+                let facts = values_of(blob).map(|value| &value.facts);
+                parse_column(&plan.fetched.columns[blob].texts(nth, facts), field)?
             }
             Fill::Blob(blob) => {
                 let encode = |value: &Written| {

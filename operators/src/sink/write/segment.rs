@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use blobflow_blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record, SideColumn};
-use blobflow_fetch::{Body, Content, Failure, OWN_FILE_SIZE, SPILL_HEADER, Staged, Values};
+use blobflow_blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record};
+use blobflow_fetch::{Body, Content, Facts, OWN_FILE_SIZE, SPILL_HEADER, Staged};
 use blobflow_runtime::TaskContext;
 use blobflow_storage::{OutputFile, Outputs, Unsealed};
 use blobflow_table::Table;
@@ -16,31 +16,9 @@ use crate::sink::SinkError;
 /// What is known about one value once it is written.
 #[derive(Default)]
 pub(crate) struct Written {
-    pub failures: Vec<Failure>,
-    /// `None` if no element was stored.
-    pub size: Option<u64>,
-    pub content_type: Option<Box<str>>,
-    pub sha256: Option<Box<[u8; 32]>>,
-    /// The values of a transform's columns, for each element.
-    transformed: Option<Box<BlobValue<Values>>>,
+    pub facts: Facts,
     /// Where each element was written. Only a primary-key table and `on_written` need this.
     pub descriptors: Option<Box<BlobValue<Descriptor>>>,
-}
-
-impl Written {
-    /// The text for one of the value's side columns.
-    pub(crate) fn side(&self, column: SideColumn) -> Option<String> {
-        match column {
-            SideColumn::Error => Failure::describe(&self.failures),
-            SideColumn::Size => self.size.map(|size| size.to_string()),
-            SideColumn::ContentType => self.content_type.as_deref().map(str::to_owned),
-            SideColumn::Sha256 => self.sha256.as_deref().map(hex::encode),
-        }
-    }
-
-    pub(crate) fn transformed(&self) -> &BlobValue<Values> {
-        self.transformed.as_deref().unwrap_or(&BlobValue::Null)
-    }
 }
 
 pub(super) struct ClosedFile {
@@ -58,7 +36,6 @@ pub(super) struct FileRules {
     pub managed_blobs: bool,
     pub target_size: u64,
     pub wants_sha256: bool,
-    pub wants_content_type: bool,
     pub wants_descriptors: bool,
 }
 
@@ -79,7 +56,6 @@ impl FileRules {
             managed_blobs: !table.schema().primary_keys().is_empty(),
             target_size: options.blob_target_file_size().cast_unsigned(),
             wants_sha256: false,
-            wants_content_type: false,
             wants_descriptors: false,
         }
     }
@@ -126,10 +102,9 @@ impl ColumnFiles {
         value: BlobValue<Body>,
         spent: &mut Vec<Staged>,
     ) -> Result<Option<Written>, SinkError> {
-        let mut written = Written::default();
-        if value.elements().any(Body::is_transformed) {
-            written.transformed = Some(value.as_ref().filter_map(|_, body| body.values()).into());
-        }
+        let mut written = Written { facts: Facts::of(&value), descriptors: None };
+        // The file's own ranges give the size, which covers streamed bodies too.
+        written.facts.size = None;
         let descriptors = if self.rules.managed_blobs {
             self.append_elements(value, &mut written, spent)
         } else {
@@ -180,7 +155,7 @@ impl ColumnFiles {
             .append_with(value, |body, record| put(body, record, adopted, rules, written, spent))?;
         let path = file.output().name.path();
         let descriptors = ranges.filter_map(|_, range| {
-            *written.size.get_or_insert(0) += range.end - range.start;
+            *written.facts.size.get_or_insert(0) += range.end - range.start;
             let length = Some(range.end - range.start);
             rules
                 .wants_descriptors
@@ -255,11 +230,12 @@ fn put(
     written: &mut Written,
     spent: &mut Vec<Staged>,
 ) -> Result<bool, AppendError> {
-    let failure = match body {
-        Body::Null(failure) => Some(failure),
+    Ok(match body {
+        Body::Null(_) => false,
         Body::Inline(bytes) => {
-            written.sha256 = rules.wants_sha256.then(|| Box::new(Sha256::digest(&bytes).into()));
-            record.put(bytes).map(|()| None)?
+            written.facts.sha256 =
+                rules.wants_sha256.then(|| Box::new(Sha256::digest(&bytes).into()));
+            record.put(bytes).map(|()| true)?
         }
         Body::Staged(staged) => {
             let length = staged.len();
@@ -273,20 +249,15 @@ fn put(
                     output.copy_from(path, SPILL_HEADER, length)
                 })?,
             }
-            written.content_type =
-                staged.content_type().filter(|_| rules.wants_content_type).map(Box::from);
-            written.sha256 = staged.sha256().map(Box::new);
             spent.push(staged);
-            None
+            true
         }
         Body::Streamed(mut chunks, ending) => {
             while let Some(chunk) = chunks.blocking_recv() {
                 record.put(chunk)?;
             }
-            ending.blocking_recv().map_err(|_| AppendError::Abandoned)?
+            let failure = ending.blocking_recv().map_err(|_| AppendError::Abandoned)?;
+            failure.map(|failure| written.facts.failures.push(failure)).is_none()
         }
-    };
-    let present = failure.is_none();
-    written.failures.extend(failure);
-    Ok(present)
+    })
 }

@@ -58,6 +58,7 @@ impl BlobWriter {
         let Some(first) = all.first() else { return Ok(writer) };
         let rows = all.iter().map(|batch| batch.num_rows() as u64).sum();
         context.counter("restored.rows").set(rows);
+        writer.destination.judge_hosts(&all, context).await?;
         let active = writer.running(first.schema_ref()).await?;
         if !routed || active.dispatcher.is_free() {
             writer.write(decode(saved.share()?)?).await?;
@@ -96,6 +97,7 @@ impl SinkWriter for BlobWriter {
     type Sealed = SealedFiles;
 
     async fn write(&mut self, batches: Vec<RecordBatch>) -> Result<(), TaskError> {
+        self.destination.judge_hosts(&batches, &self.context).await?;
         for batch in batches {
             let active = self.running(batch.schema_ref()).await?;
             active

@@ -48,7 +48,7 @@ async fn start(
 ) -> (JobHandle, Overlay) {
     let sink = BlobSink::new(site.table()).fetch("url", "blob").fetcher(site.fetcher());
     let mut sink =
-        sink.partition_by(["day"]).primary_key(["id"]).row_kind("op").retention(retention);
+        sink.partition_by(["day"]).primary_key(["day", "id"]).row_kind("op").retention(retention);
     let (job, overlay) = (site.job(site.path("state")).name("upserts").build(), sink.overlay());
     sink.attach("sink", job.source("changes", feed.source()), tasks);
     (job.start().await.unwrap(), overlay)

@@ -9,8 +9,8 @@ use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, DataType, Field};
 use bytes::Bytes;
 
-use super::element::Element;
-use super::target::Location;
+use crate::element::Element;
+use crate::target::Location;
 use blobflow_blob::{BlobValue, Descriptor, Layout, arrays};
 use blobflow_columns::batch::cast_strictly;
 

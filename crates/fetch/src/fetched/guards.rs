@@ -1,0 +1,122 @@
+//! The guards that can change while a job runs.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use blobflow_blob::takedown::Takedowns;
+use blobflow_runtime::lock;
+use url::Url;
+
+use crate::element::Element;
+use crate::error::{LinkError, NOT_PUBLIC};
+use crate::fetcher::Fetcher;
+use crate::guard::Network;
+use crate::settings::SettingError;
+use crate::target::{Location, taken_down};
+
+/// Fewer URLs than this may be strays, as may one in this many.
+const MANY: usize = 10;
+
+/// What is known of the hosts in a job's lists.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Hosts {
+    #[default]
+    Unknown,
+    /// The dataset's are public, and this job has yet to show that it belongs there.
+    ExpectedPublic,
+    Public,
+    Internal,
+}
+
+/// What the columns and the queues of one job obey, besides its fetcher's settings.
+#[derive(Default)]
+pub struct Guards {
+    /// The lock lets one task find out, while the others wait.
+    hosts: tokio::sync::Mutex<Hosts>,
+    is_public: AtomicBool,
+    /// The names look public, though none has resolved. Only what is plainly private is refused.
+    is_wary: AtomicBool,
+    /// Spares the fetches of most datasets the lock.
+    has_takedowns: AtomicBool,
+    takedowns: Mutex<Arc<Takedowns>>,
+}
+
+impl Guards {
+    pub(super) fn new(hosts: Hosts) -> Self {
+        let is_public = matches!(hosts, Hosts::ExpectedPublic | Hosts::Public).into();
+        Self { hosts: hosts.into(), is_public, ..Self::default() }
+    }
+
+    /// Keeps these rows, URLs and bodies out from now on, in place of the earlier ones.
+    pub fn obey(&self, takedowns: Takedowns) {
+        let has_any = !takedowns.is_empty();
+        *lock(&self.takedowns) = takedowns.into();
+        self.has_takedowns.store(has_any, SeqCst);
+    }
+
+    /// The record that is being obeyed.
+    pub fn known_takedowns(&self) -> Arc<Takedowns> {
+        lock(&self.takedowns).clone()
+    }
+
+    pub(crate) fn takedowns(&self) -> Option<Arc<Takedowns>> {
+        self.has_takedowns.load(SeqCst).then(|| self.known_takedowns())
+    }
+
+    pub(crate) fn is_public(&self) -> bool {
+        self.is_public.load(SeqCst)
+    }
+
+    /// Why `element` may not even be asked for.
+    pub(crate) fn objection(&self, element: &Element) -> Option<LinkError> {
+        let url = match &element.location {
+            Location::Url(url) => Some(url.as_str()),
+            Location::Http(url, None) => Some(url.as_str()),
+            _ => None,
+        };
+        let is_listed = self.takedowns().zip(url).is_some_and(|(all, url)| all.has_url(url));
+        if is_listed || element.is_erased == Some(true) {
+            return Some(taken_down());
+        }
+        let is_stray = self.is_wary.load(SeqCst) && url.is_some_and(looks_private);
+        is_stray.then(|| LinkError::denied(format!("its host {NOT_PUBLIC}")))
+    }
+
+    /// Judges the job's lists by `urls`, unless that has been done. Gives a new verdict on the dataset.
+    pub(super) async fn judge(
+        &self,
+        fetcher: &Fetcher,
+        urls: impl FnOnce() -> Vec<String>,
+    ) -> Result<Option<bool>, SettingError> {
+        let mut hosts = self.hosts.lock().await;
+        if matches!(*hosts, Hosts::Public | Hosts::Internal) {
+            return Ok(None);
+        }
+        let urls = urls();
+        let verdict = fetcher.are_hosts_public(urls.iter().map(String::as_str)).await;
+        if *hosts == Hosts::ExpectedPublic {
+            // Every row would become NULL, for a fault of the set-up.
+            if verdict == Some(false) && urls.len() >= MANY {
+                let problem = "the dataset's lists are public, and these rows have private hosts; check \
+                               the name server, or set it to false to fetch them, or to true to refuse each";
+                return Err(SettingError::new("`FetcherBuilder::public_only`", problem));
+            }
+            *hosts = Hosts::Public;
+            return Ok(None);
+        }
+        let strays = || urls.iter().filter(|url| looks_private(url)).count();
+        self.is_wary.store(verdict.is_none() && strays() * MANY <= urls.len(), SeqCst);
+        if let Some(is_public) = verdict {
+            self.is_public.store(is_public, SeqCst);
+            *hosts = if is_public { Hosts::Public } else { Hosts::Internal };
+        }
+        Ok(verdict)
+    }
+}
+
+fn looks_private(url: &str) -> bool {
+    let url = Url::parse(url).ok().filter(crate::target::is_http);
+    url.as_ref()
+        .and_then(Url::host)
+        .is_some_and(|it| Network::by_spelling(it) == Ok(Network::Private))
+}

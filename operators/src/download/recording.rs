@@ -1,0 +1,57 @@
+//! The operator that keeps the folder's record up to date, and passes its rows on as they are.
+//!
+//! It comes before the rows are dealt to tasks, since one task's share may be only a stray row.
+
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use blobflow_fetch::Record;
+use blobflow_runtime::{Operator, Saved, TaskContext, TaskError, async_trait};
+
+use super::plan::Plan;
+use super::record::RecordFile;
+
+#[derive(Clone)]
+pub(super) struct RecordRules {
+    plan: Arc<Plan>,
+    file: RecordFile,
+    context: Option<TaskContext>,
+}
+
+impl RecordRules {
+    pub(super) fn new(plan: Arc<Plan>, file: RecordFile) -> Self {
+        Self { plan, file, context: None }
+    }
+
+    async fn write(&self, is_public: Option<bool>, context: &TaskContext) -> Result<(), TaskError> {
+        let (file, plan) = (self.file.clone(), self.plan.clone());
+        let change = move |options| {
+            let mut record = Record { options, has_rows: plan.record.has_rows };
+            record.options = plan.fetched.to_record(&record)?;
+            record.options.extend(plan.sample_options.clone());
+            is_public.into_iter().for_each(|is_public| record.add_verdict(is_public));
+            Ok(record.options)
+        };
+        context.blocking(move || file.update(change)).await?
+    }
+}
+
+#[async_trait]
+impl Operator for RecordRules {
+    type In = RecordBatch;
+    type Out = RecordBatch;
+
+    /// The sink has accepted the settings by now.
+    async fn open(&mut self, context: &TaskContext, _: &Saved) -> Result<(), TaskError> {
+        self.context = Some(context.clone());
+        self.write(None, context).await
+    }
+
+    async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>, TaskError> {
+        let context = self.context.as_ref().ok_or(TaskError::Cancelled)?;
+        if let Some(is_public) = self.plan.fetched.judge_hosts(&batches, context).await? {
+            self.write(Some(is_public), context).await?;
+        }
+        Ok(batches)
+    }
+}

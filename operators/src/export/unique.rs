@@ -1,0 +1,87 @@
+//! Keeps a download's folder to one sample for each key, whatever its lists hold.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use arrow_array::cast::AsArray;
+use arrow_array::{RecordBatch, StringArray, new_null_array};
+use blobflow_blob::SideColumn;
+use blobflow_columns::column;
+use blobflow_fetch::Reason;
+use blobflow_lists::{ValueHash, ValueSet};
+use blobflow_runtime::{TaskContext, TaskError, lock};
+use blobflow_storage::Folder;
+
+use super::layout::Layout;
+use super::state::ShardDraft;
+use super::{ExportError, Sample, index};
+
+/// The memory for the keys. More of them go to the spill directory.
+const MEMORY: u64 = 16 << 20;
+
+/// The keys that have a sample. A sink's tasks share them. All methods block.
+#[derive(Clone)]
+pub(super) struct UsedKeys(Arc<Mutex<ValueSet>>);
+
+impl UsedKeys {
+    pub(super) fn load(
+        folder: &Folder,
+        layout: &Layout,
+        drafts: &[ShardDraft],
+        context: &TaskContext,
+    ) -> Result<Self, TaskError> {
+        let mut keys = ValueSet::new(MEMORY, context.spill_dir().into(), context.token().clone());
+        let mut add = |rows: RecordBatch| {
+            let all =
+                rows.column(column::find(rows.schema_ref(), index::KEY)?.0).as_string_opt::<i32>();
+            for (key, has_sample) in
+                all.into_iter().flatten().zip(index::has_sample(&rows).values())
+            {
+                key.filter(|_| has_sample).map_or(Ok(()), |key| keys.insert(hash(key)))?;
+            }
+            Ok(())
+        };
+        for name in folder.list(layout.index_folder()).map_err(ExportError::from)? {
+            if name.starts_with("shard-") && name.ends_with(".parquet") {
+                let rows = index::read_file(folder, &layout.in_index_folder(&name));
+                rows.map_err(TaskError::failed)?.into_iter().try_for_each(&mut add)?;
+            }
+        }
+        drafts.iter().try_for_each(|it| index::for_each_batch(it.rows.reader(folder), &mut add))?;
+        Ok(Self(Arc::new(keys.into())))
+    }
+
+    /// Claims the sample's key. If it is taken, gives the skipped row to list in the sample's place.
+    pub(super) fn repeat(&self, sample: &Sample) -> Result<Option<Sample>, TaskError> {
+        let Some((rows, row)) = sample.row.as_ref().filter(|_| !sample.is_skipped()) else {
+            return Ok(None);
+        };
+        if self.claim(hash(&sample.key))? {
+            return Ok(None);
+        }
+        let (schema, mut columns, _) = rows.slice(*row, 1).into_parts();
+        for (at, field) in
+            schema.fields().iter().enumerate().filter(|it| index::holds_file_names(it.1))
+        {
+            columns[at] = new_null_array(field.data_type(), 1);
+            let error = column::find(&schema, SideColumn::Error.field(field.name()).name())?.0;
+            let text = format!("{}: another sample has this key", Reason::Filtered);
+            columns[error] = Arc::new(StringArray::from(vec![text]));
+        }
+        let row = Some((Arc::new(RecordBatch::try_new(schema, columns)?), 0));
+        Ok(Some(Sample {
+            row,
+            failures: vec![Reason::Filtered],
+            ..Sample::with_escaped_key(sample.key.clone())
+        }))
+    }
+
+    fn claim(&self, key: ValueHash) -> io::Result<bool> {
+        let mut keys = lock(&self.0);
+        if keys.contains(key)? { Ok(false) } else { keys.insert(key).map(|()| true) }
+    }
+}
+
+fn hash(key: &str) -> ValueHash {
+    ValueHash::of_key(key.as_bytes(), 0)
+}

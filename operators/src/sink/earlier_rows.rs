@@ -1,0 +1,64 @@
+//! Finds the committed rows that upserts are about to replace.
+//!
+//! The table's index is loaded at the first question and then follows the commits, so a job with no
+//! dead link reads nothing.
+
+use std::path::PathBuf;
+
+use arrow_array::ArrayRef;
+use blobflow_runtime::{TaskContext, TaskError};
+use blobflow_table::{Scan, Table};
+use tokio::sync::Mutex;
+
+use crate::lookup::index::{Matches, Progress, Settings, TableIndex};
+
+/// The index's page cache.
+const MEMORY: usize = 16 << 20;
+
+/// The tasks of one attempt share it.
+pub(super) struct EarlierRows {
+    address: Table,
+    dir: PathBuf,
+    index: Mutex<Option<TableIndex>>,
+}
+
+impl EarlierRows {
+    pub(super) fn new(address: &Table, context: &TaskContext) -> Self {
+        Self { address: address.clone(), dir: context.spill_dir().into(), index: Mutex::default() }
+    }
+
+    /// The `columns` of the rows with these primary `keys`. Unless `afresh`, a row may be one that
+    /// a `sequence.field` rejected, and its BLOBs may have been moved and have expired.
+    pub(super) async fn find(
+        &self,
+        columns: &[String],
+        keys: Vec<ArrayRef>,
+        afresh: bool,
+        context: &TaskContext,
+    ) -> Result<Matches, TaskError> {
+        let mut known = self.index.lock().await;
+        let mut index = match known.take().filter(|_| !afresh) {
+            Some(index) => index,
+            None => {
+                let scan = Scan::open(&self.address).await?.project(columns)?;
+                let settings = Settings {
+                    keys: scan.definition().primary_keys().to_vec(),
+                    dir: self.dir.clone(),
+                    resolver: None,
+                    share: None,
+                    memory: MEMORY,
+                    progress: Progress::default(),
+                };
+                TableIndex::new(scan, settings)?.approximate()
+            }
+        };
+        context
+            .token()
+            .run_until_cancelled(index.refresh())
+            .await
+            .ok_or(TaskError::Cancelled)??;
+        let view = known.insert(index).view().ok_or(TaskError::Cancelled)?;
+        drop(known);
+        Ok(context.blocking(move || view.probe(&keys, usize::MAX)).await??)
+    }
+}

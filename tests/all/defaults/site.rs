@@ -1,0 +1,73 @@
+//! A loopback server whose answers a test can change. It also serves as a proxy.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+
+#[derive(Default)]
+struct State {
+    answers: HashMap<String, (u16, Vec<u8>)>,
+    /// Each request's head.
+    requests: Vec<String>,
+}
+
+pub struct Site {
+    pub address: SocketAddr,
+    state: Arc<Mutex<State>>,
+}
+
+/// What a path serves until a test changes it.
+pub fn body(path: &str) -> Vec<u8> {
+    format!("body of {path}").into()
+}
+
+impl Site {
+    pub fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let site = Self { address: listener.local_addr().unwrap(), state: Arc::default() };
+        let state = site.state.clone();
+        std::thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                let state = state.clone();
+                std::thread::spawn(move || serve(&socket, &state));
+            }
+        });
+        site
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("http://{}/{path}", self.address)
+    }
+
+    pub fn serve(&self, path: &str, status: u16, body: impl Into<Vec<u8>>) {
+        self.state.lock().unwrap().answers.insert(path.to_owned(), (status, body.into()));
+    }
+
+    pub fn kill(&self, path: &str) {
+        self.serve(path, 403, "");
+    }
+
+    pub fn revive(&self, path: &str) {
+        self.state.lock().unwrap().answers.remove(path);
+    }
+
+    /// How many requests had this text in their heads.
+    pub fn saw(&self, text: &str) -> usize {
+        self.state.lock().unwrap().requests.iter().filter(|head| head.contains(text)).count()
+    }
+}
+
+fn serve(mut socket: &TcpStream, state: &Mutex<State>) -> Option<()> {
+    let lines = BufReader::new(socket).lines().map_while(Result::ok);
+    let head = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
+    let path = head.split(' ').nth(1)?.split('?').next()?.rsplit('/').next()?;
+    let mut state = state.lock().unwrap();
+    let (status, body) = state.answers.get(path).cloned().unwrap_or_else(|| (200, body(path)));
+    state.requests.push(head);
+    let head = format!(
+        "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    socket.write_all(&[head.as_bytes(), &body].concat()).ok()
+}
