@@ -73,7 +73,8 @@ impl Ingest {
     ///
     /// If the table exists, a row with a value that its column cannot hold is a bad record.
     /// [`Files::skip_existing`] looks for its values in that table. The sink also takes the table's
-    /// primary key and image settings, unless it has its own.
+    /// primary key and image settings, unless it has its own. The table records the lists, for
+    /// [`Files::skip_taken`].
     pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
         let (Self { input, sink, parallelism }, _) = self.read_columns().await?;
         let is_topic = !matches!(input, Input::Lists(_));
@@ -131,6 +132,7 @@ async fn read_lists_columns(
     mut files: Files,
     sink: &BlobSink,
 ) -> Result<(Input, SchemaRef), IngestError> {
+    files = files.dataset(sink.dataset());
     if let Some(columns) = sink.table_columns().await? {
         files = files.fit_to(columns);
     }
@@ -179,8 +181,11 @@ pub struct Summary {
     pub snapshot: Option<u64>,
     /// Records of the lists that were set aside.
     pub bad_records: u64,
-    /// Rows of the lists that were not chosen, by reason: `where`, `distinct` or `existing`.
+    /// Rows of the lists that were not chosen, by reason: `where`, `distinct`, `existing`, or `taken`
+    /// for the start of a list that was taken before.
     pub left_out: BTreeMap<String, u64>,
+    /// Lists that were left out whole, because they had been taken before.
+    pub skipped_lists: u64,
     /// BLOBs of a primary-key table that stayed, although their upsert did not fetch them.
     pub kept: u64,
     /// BLOBs of a primary-key table that became NULL, because their key got a new URL that failed.
@@ -217,6 +222,7 @@ impl Summary {
             bad_records: sum("bad_records"),
             left_out: by_reason("left_out."),
             kept: sum("committed.kept"),
+            skipped_lists: sum("skipped_lists"),
             replaced_by_null: sum("committed.replaced_by_null"),
         }
     }
@@ -247,6 +253,9 @@ impl fmt::Display for Summary {
         }
         if !self.left_out.is_empty() {
             write_by_reason(out, "left out", &self.left_out)?;
+        }
+        if self.skipped_lists > 0 {
+            writeln!(out, "lists     {} skipped as already taken", self.skipped_lists)?;
         }
         if self.bad_records > 0 {
             writeln!(out, "set aside {} bad records", self.bad_records)?;

@@ -129,13 +129,8 @@ def _run(
     # Ray would resume a lost task by itself, but unseen, and its counts would be lost.
     task = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **(ray_options or {}), "max_retries": 0}
     command, rows = Command.of(name, [], options), None
-    if name == "ingest":
-        # `ray job submit --working-dir` gives the same lists another path each time.
-        command = command.with_flag("--resubmit")
-        if options.get("parallelism") is None:
-            command = command.with_flag(
-                f"--parallelism={min(max(math.ceil(task['num_cpus']), 1), 8)}"
-            )
+    if name == "ingest" and options.get("parallelism") is None:
+        command = command.with_flag(f"--parallelism={min(max(math.ceil(task['num_cpus']), 1), 8)}")
     with open_inputs(inputs) as source:
         if isinstance(source, Rows):
             source.file.seek(0)

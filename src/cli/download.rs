@@ -226,6 +226,9 @@ fn report(flags: &Flags, ended: &Ended, fetcher: &Fetcher, started: Instant) -> 
     if !summary.left_out.is_empty() {
         text += &by_count("left out", &summary.left_out);
     }
+    if summary.skipped_lists > 0 {
+        text += &format!("\nlists     {} skipped as already taken", summary.skipped_lists);
+    }
     if summary.bad_records > 0 {
         text += &format!("\nset aside {} bad records", summary.bad_records);
     }

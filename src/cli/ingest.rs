@@ -14,6 +14,7 @@ use blobflow::source::{Files, ListError};
 use blobflow::table::Table;
 use blobflow::{Ingest, IngestError, Summary, upkeep};
 
+use self::job_name::Relay;
 use super::fetch_flags::FetchFlags;
 use super::image_flags::ImageFlags;
 use super::input_flags::InputFlags;
@@ -51,12 +52,10 @@ pub(super) struct Flags {
     fetch: FetchFlags,
     #[command(flatten)]
     images: ImageFlags,
-    /// The name under which the job resumes [default: from the input paths and the shard]
+    /// The name under which the job resumes. A new name also adds the lists that the table has
+    /// taken before [default: from the input paths and the shard]
     #[arg(long, value_name = "NAME", help_heading = "Job")]
     job: Option<String>,
-    /// Go on as a job that read the same lists elsewhere, even if it has finished
-    #[arg(long, hide = true)]
-    resubmit: bool,
     /// The folder or URL for jobs' checkpoints [default: blobflow/ in the table's folder]
     #[arg(long, value_name = "DIR|URL", help_heading = "Job")]
     state_dir: Option<PathBuf>,
@@ -73,7 +72,14 @@ pub(super) fn parse_parallelism(text: &str) -> Result<usize, &'static str> {
 }
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
-    let (started, table) = (Instant::now(), flags.table.table()?);
+    let mut relay = Relay::new(&flags);
+    while run_job(&flags, &mut relay, terminal).await? {}
+    Ok(())
+}
+
+/// Returns whether another job is to go on with the input.
+async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Result<bool, Exit> {
+    let (started, table) = (relay.started, flags.table.table()?);
     let (value_memory, body_memory) = flags.input.split_memory(flags.fetch.memory.0);
     let fetcher =
         flags.fetch.builder(&flags.table)?.memory(body_memory).build().map_err(Exit::usage)?;
@@ -88,34 +94,36 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         sink = sink.transform(blob, transform);
     }
     let (ingest, name) = match flags.input.topic()? {
-        Some(url) => topic::job(&flags, url, &table, sink).await?,
-        None => flags.ingest_lists(&table, sink, value_memory).await?,
+        Some(url) => topic::job(flags, url, &table, sink).await?,
+        None => flags.ingest_lists(relay, sink, value_memory)?,
     };
     let mut ingest = flags.parallelism.into_iter().fold(ingest, Ingest::parallelism);
     if flags.state_dir.is_none() && !table.has_folder() {
         ingest = ingest.create_table().await.map_err(exit_of)?;
     }
-    let state_dir = match &flags.state_dir {
-        Some(dir) => flags.table.storage()?.state_dir(dir.join(&name)).map_err(Exit::usage)?,
-        None => table.state_dir(&name),
-    };
+    let state_dir = relay.state_dir(flags, &table, &name).await?;
     let verb =
         if state_dir.exists().await.map_err(Exit::failed)? { "resuming" } else { "starting" };
     tracing::info!("{verb} job {name} into {}", table.name());
 
     let job = flags.run.job(state_dir).name(&name).build();
     let start = async {
-        ingest.start(job).await.map_err(|error| match error {
-            IngestError::Job(JobError::State(StateError::Busy(_)))
-                if flags.run.driver.is_some() =>
-            {
-                driver::report_locked(terminal);
-                Exit::failed(error)
+        ingest.start(job).await.inspect(|job| relay.count_in(job.metrics())).map_err(|error| {
+            match error {
+                IngestError::Job(JobError::State(StateError::Busy(_)))
+                    if flags.run.driver.is_some() =>
+                {
+                    driver::report_locked(terminal);
+                    Exit::failed(error)
+                }
+                _ => exit_of(error),
             }
-            _ => exit_of(error),
         })
     };
     let ended = flags.run.supervise(start, terminal).await?;
+    if matches!(ended.result, Ok(Outcome::Finished)) && relay.pass_on(flags) {
+        return Ok(true);
+    }
     // A short job ends before its background upkeep has done anything.
     if flags.sink.upkeep
         && matches!(ended.result, Ok(Outcome::Finished))
@@ -125,7 +133,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     }
     let report = Report { table, job: name, fetcher, started };
     terminal.result(report.render(&ended, flags.run.json))?;
-    ended.into_exit()
+    ended.into_exit().map(|()| false)
 }
 
 fn exit_of(error: IngestError) -> Exit {
@@ -141,9 +149,9 @@ fn exit_of(error: IngestError) -> Exit {
 
 impl Flags {
     /// The job that reads the lists, and its name.
-    async fn ingest_lists(
+    fn ingest_lists(
         &self,
-        table: &Table,
+        relay: &mut Relay,
         mut sink: BlobSink,
         value_memory: u64,
     ) -> Result<(Ingest, String), Exit> {
@@ -161,8 +169,9 @@ impl Flags {
         if shards > 1 && self.table.single_writer {
             return Err(Exit::usage("shards are several writers; drop --shard or --single-writer"));
         }
-        let mut name = self.job_name(table, &files).await?;
-        if files.can_resume() {
+        let (files, mut name) = relay.job(self, files);
+        // Without `--job`, the table's record of its lists keeps the shards alike.
+        if files.can_resume() && self.job.is_some() {
             sink = sink.one_of_shards(&name, shards);
         }
         if shards > 1 {

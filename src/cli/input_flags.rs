@@ -25,9 +25,9 @@ pub(super) struct InputFlags {
     /// txt, csv, tsv, json, jsonl or parquet [default: from the file's name]
     #[arg(long)]
     format: Option<Format>,
-    /// In TSV, let quotes enclose a field
-    #[arg(long)]
-    tsv_quotes: bool,
+    /// Whether quotes enclose cells in TSV [default: where pandas or Excel wrote them]
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    tsv_quotes: Option<bool>,
     /// In a quoted cell, this character escapes a quote. Spark writes '\'
     #[arg(long, value_name = "CHAR")]
     escape: Option<char>,
@@ -65,7 +65,9 @@ impl InputFlags {
     /// `needed` are the columns that other flags name, which `--select` must not drop.
     pub(super) fn files<'a>(&'a self, needed: impl IntoIterator<Item = &'a String>) -> Files {
         let mut files = self.inputs[1..].iter().fold(Files::new(&self.inputs[0]), Files::and);
-        files = files.tsv_quotes(self.tsv_quotes);
+        if let Some(enclose) = self.tsv_quotes {
+            files = files.tsv_quotes(enclose);
+        }
         if !self.columns.is_empty() {
             files = files.columns(self.columns.iter().map(|name| name.trim()));
         }
@@ -92,7 +94,7 @@ impl InputFlags {
         let for_lists = [
             ("the other inputs", self.inputs.len() > 1),
             ("--format", self.format.is_some()),
-            ("--tsv-quotes", self.tsv_quotes),
+            ("--tsv-quotes", self.tsv_quotes.is_some()),
             ("--escape", self.escape.is_some()),
             ("--shard", self.shard.is_some()),
             ("--distinct", self.distinct.is_some()),

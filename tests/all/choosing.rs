@@ -34,9 +34,8 @@ async fn rows_and_columns_that_are_left_out_are_neither_fetched_nor_stored() {
     scratch.write("l.csv", format!("id,url,score,junk\n{}", (0..30).map(line).collect::<String>()));
     let chosen =
         ["ingest", "l.csv", "--where", "score >= 0.5", "--select", "id", "--distinct", "url"];
-    let (_, log) = scratch.run(&[&chosen[..], &["--limit", "2"]].concat(), 0).await;
+    scratch.run(&[&chosen[..], &["--limit", "2"]].concat(), 0).await;
     assert_eq!(ids(&scratch).await, [5, 6]);
-    assert!(log.contains("`score` holds \"n/a\""), "{log}");
 
     let (summary, _) = scratch.run(&chosen, 0).await;
     assert!(

@@ -234,7 +234,7 @@ async fn follow_picks_up_lists_logs_partitions_serves_metrics_and_is_quiet_when_
 async fn standard_input_is_read_and_says_that_it_cannot_resume() {
     let scratch = Scratch::new();
     let mut child = scratch
-        .command(&["ingest", "-", "--format", "txt", "--details", "size"])
+        .command(&["ingest", "-", "--job", "piped", "--format", "txt", "--details", "size"])
         .stdin(Stdio::piped())
         .spawn()
         .unwrap();

@@ -384,7 +384,9 @@ async fn a_later_list_adds_only_the_urls_that_the_index_lacks() {
     scratch.url_list(&mixed(10));
     std::fs::rename(scratch.path("urls.csv"), scratch.path("first.csv")).unwrap();
     run(&scratch, "first.csv --output out --key id --skip-existing url", 0).await;
-    scratch.url_list(&mixed(14));
+    // Without a title it would start with the first list, and so be read only from row 10.
+    let later = std::fs::read_to_string(scratch.url_list(&mixed(14))).unwrap();
+    scratch.write("urls.csv", format!("Week 2\n{later}"));
     let done = summary(&scratch, "urls.csv --output out --key id --skip-existing url").await;
     let counts = json!([done["samples"], done["skipped"], done["left_out"]]);
     assert_eq!(counts, json!([3, 1, { "existing": 10 }]));
@@ -395,7 +397,8 @@ async fn a_key_has_one_sample_however_many_lists_and_retries_name_it() {
     let scratch = Scratch::new();
     let objects = [(Good, 90), (DownOnce, 90), (NotFound, 90)];
     scratch.url_list(&objects);
-    std::fs::copy(scratch.path("urls.csv"), scratch.path("again.csv")).unwrap();
+    let list = std::fs::read_to_string(scratch.path("urls.csv")).unwrap();
+    scratch.write("again.csv", format!("Another list\n{list}"));
     for list in ["urls.csv", "again.csv", "again.csv --retry-failed"] {
         run(&scratch, &format!("{list} --output out --key id --skip-existing url"), 0).await;
     }

@@ -1,6 +1,6 @@
 //! Lists as other programs write them, from the file to the table.
 
-mod moved;
+mod taken;
 
 use std::sync::Arc;
 
@@ -43,16 +43,20 @@ async fn hive_folders_give_a_column_that_can_partition_the_table() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_job_whose_table_lacks_the_folder_column_resumes_with_a_warning() {
+async fn a_folder_column_that_the_table_lacks_is_refused_until_it_is_added() {
     let scratch = Scratch::new();
     let list = |id| format!("id,url\n{id},{}\n", url(&scratch, id));
     scratch.write("lists/a.csv", list(0));
     scratch.run(&["ingest", "lists"], 0).await;
     scratch.write("lists/lang=en/a.csv", list(1));
     scratch.write("lists/lang=de/a.csv", list(2));
-    let (_, log) = scratch.run(&["ingest", "lists"], 0).await;
-    assert_eq!(log.matches("leaving out the column \"lang\"").count(), 1, "{log}");
-    scratch.assert_whole(&[(Good, 9); 3]).await;
+    let (_, log) = scratch.run(&["ingest", "lists"], 1).await;
+    assert!(log.contains("the column \"lang\"") && log.contains("--add-columns"), "{log}");
+    scratch.write("other/lang=fr/a.csv", list(3));
+    scratch.run(&["ingest", "other"], 1).await;
+    scratch.run(&["ingest", "other", "--select", "id"], 0).await;
+    scratch.run(&["ingest", "lists", "--add-columns"], 0).await;
+    assert_eq!(scratch.column("lang").await, cells(["NULL", "en", "de", "NULL"]));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -62,14 +66,10 @@ async fn quoting_that_needs_a_flag_is_refused_with_its_name_and_read_with_it() {
         ("a.csv", r#""a 5\" nail, bent""#, spark, "a 5\" nail, bent"),
         ("a.csv", r#""\",\"C:\\""#, spark, "\",\"C:\\"),
         ("a.csv", r#""a\",b\c""#, spark, "a\",b\\c"),
-        ("a.tsv", "\"one\ntwo\"", &["--tsv-quotes"], "one\ntwo"),
-        ("a.tsv", "\"a\t\"\"b\"\"\"", &["--tsv-quotes"], "a\t\"b\""),
     ];
     for (name, written, flag, caption) in cases {
         let scratch = Scratch::new();
-        let separator = if name == "a.csv" { "," } else { "\t" };
-        let start = format!("id,url,caption\n0,{},", url(&scratch, 0)).replace(',', separator);
-        scratch.write(name, format!("{start}{written}\n"));
+        scratch.write(name, format!("id,url,caption\n0,{},{written}\n", url(&scratch, 0)));
         let (_, log) = scratch.run(&["ingest", name], 1).await;
         assert!(log.contains(flag[0]), "{log}");
         scratch.run(&[&["ingest", name], flag].concat(), 0).await;

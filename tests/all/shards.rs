@@ -166,10 +166,14 @@ async fn another_number_of_shards_is_refused_even_where_it_has_no_state() {
         }
         for shard in others {
             let (_, errors) = scratch.run(&["ingest", "urls.csv", "--shard", shard], 1).await;
-            assert!(errors.contains(&format!("started with {} shard", first.len())), "{errors}");
+            let began = [format!("with {} shard", first.len()), format!("shard 0/{}", first.len())];
+            assert!(began.iter().any(|began| errors.contains(began)), "{errors}");
         }
         scratch.run(&["ingest", "urls.csv"], i32::from(first != unsharded)).await;
         scratch.assert_whole(&objects).await;
+        let named = |shard| ["ingest", "urls.csv", "--job", "named", "--shard", shard];
+        scratch.run(&named(first[0]), 0).await;
+        assert!(scratch.run(&named("5/8"), 1).await.1.contains("started with"));
     }
 }
 
@@ -182,7 +186,7 @@ async fn shards_by_host_give_one_host_to_one_shard_and_refuse_another_split() {
         let by_host = ["ingest", "urls.csv", "--json", "--shard", shard, "--shard-by-host"];
         if !rows.is_empty() {
             let (_, errors) = scratch.run(&by_host[..5], 1).await;
-            assert!(errors.contains("started as 3 by the host in \"url\""), "{errors}");
+            assert!(errors.contains("started with 3 shards by host"), "{errors}");
         }
         let report: serde_json::Value =
             serde_json::from_str(&scratch.run(&by_host, 0).await.0).unwrap();

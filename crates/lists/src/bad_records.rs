@@ -6,8 +6,10 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use blobflow_columns::secrets::without_secrets;
 use blobflow_runtime::Counter;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -92,11 +94,13 @@ impl BadRecords {
         let Some(path) = &self.path else {
             let file = file.to_owned();
             return match records.into_iter().next() {
-                Some(BadRecord { line: Some(line), problem, .. }) => {
-                    Err(ListError::BadRecord { file, line, problem })
-                }
+                Some(BadRecord { line: Some(line), problem, .. }) => Err(ListError::BadRecord {
+                    file,
+                    line,
+                    problem: without_secrets(&problem).into(),
+                }),
                 Some(BadRecord { number: row, problem, .. }) => {
-                    Err(ListError::BadRow { file, row, problem })
+                    Err(ListError::BadRow { file, row, problem: without_secrets(&problem).into() })
                 }
                 None => Ok(()),
             };
@@ -117,6 +121,7 @@ impl BadRecords {
         let Some(path) = &self.path else {
             return messages.into_iter().next().map_or(Ok(()), |(message, problem)| {
                 let (topic, Message { partition, offset, .. }) = (topic.to_owned(), message);
+                let problem = without_secrets(&problem).into();
                 Err(MessageError::BadRecord { topic, partition, offset, problem })
             });
         };
@@ -155,9 +160,8 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> ListError {
 /// Opens and locks the file, which shards may share. Cuts off a partial last line left by a killed
 /// writer.
 fn lock(path: &Path) -> io::Result<File> {
-    use std::os::unix::fs::FileExt;
-
-    let file = File::options().read(true).append(true).create(true).open(path)?;
+    // The records are kept whole, with any passwords in their URLs.
+    let file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
     if !file.metadata()?.is_file() {
         return Err(invalid("it is not a regular file"));
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
 use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef, TimeUnit};
+use blobflow_columns::secrets::without_secrets;
 
 use super::error::invalid;
 use super::names::{same_name, trim};
@@ -23,6 +24,11 @@ pub(super) fn find<'a>(
 
 pub(super) fn text_field(name: &str) -> Field {
     Field::new(name, DataType::Utf8, true)
+}
+
+/// The names for a message. They may be data, if the list has no header or is keyed by URL.
+pub(super) fn shown_names(fields: &[Field]) -> Vec<String> {
+    fields.iter().take(50).map(|field| format!("{:.80}", without_secrets(field.name()))).collect()
 }
 
 /// A column's name without padding, or one made from its index if it has none.
@@ -54,12 +60,11 @@ pub(super) fn tidy(
     let repeated = fields.iter().find(|field| !names.insert(field.name()));
     let absent = |column: &&String| fields.iter().all(|field| field.name() != *column);
     if let Some(column) = settings.required.iter().find(absent).filter(|_| !fields.is_empty()) {
-        let found = fields.iter().take(50).map(|field| field.name().chars().take(80).collect());
         let (file, column) = (file.to_owned(), column.clone());
-        return Err(ListError::MissingColumn { file, column, found: found.collect() });
+        return Err(ListError::MissingColumn { file, column, found: shown_names(&fields) });
     }
     if let Some(field) = repeated {
-        let (file, column) = (file.to_owned(), field.name().clone());
+        let (file, column) = (file.to_owned(), without_secrets(field.name()).into());
         return Err(ListError::DuplicateColumn { file, column });
     }
     Ok(fields)
@@ -156,7 +161,8 @@ impl Arrangement {
         let (mut sources, mut batch_rows) = (vec![None; known.len()], BATCH_ROWS);
         for (index, place) in match_up(fields, &known).into_iter().enumerate() {
             let Some(place) = place else {
-                let (file, column) = (file.to_owned(), fields[index].name().clone());
+                let (file, column) =
+                    (file.to_owned(), without_secrets(fields[index].name()).into());
                 return Err(ListError::NewColumn { file, column });
             };
             sources[place] = Some(index);
@@ -181,7 +187,7 @@ impl Arrangement {
                 file: self.file.clone(),
                 column: field.name().clone(),
                 expected: field.data_type().to_string(),
-                problem: cause.to_string(),
+                problem: without_secrets(&cause.to_string()).into(),
             })
         };
         let columns = self.schema.fields().iter().zip(&self.sources).map(arrange);

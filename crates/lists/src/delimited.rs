@@ -8,7 +8,7 @@ use std::io;
 use arrow_array::ArrayRef;
 use arrow_array::builder::{ArrayBuilder, StringBuilder};
 use arrow_schema::Field;
-use memchr::{memchr2, memchr3, memmem};
+use memchr::{memchr, memchr2, memchr3, memmem};
 
 use super::columns::text_field;
 use super::error::{check_width, invalid};
@@ -52,6 +52,10 @@ impl Cells {
     fn filled(&self) -> usize {
         let last = self.bytes.trim_ascii_end().len();
         if last == 0 { 0 } else { self.ends.partition_point(|&end| end < last) + 1 }
+    }
+
+    fn fit(&self, columns: usize) -> bool {
+        self.ends.len() >= columns && self.filled() <= columns
     }
 
     fn has(&self, name: &str) -> bool {
@@ -138,8 +142,8 @@ impl Dialect {
 
     /// A hint to append to an error message, naming a setting that might make the record readable.
     fn quoting_hint(self, record: &[u8]) -> &'static str {
-        if self.separator == b'\t' && !self.quotes {
-            "; if quotes enclose cells, as pandas and Excel write them, set `Files::tsv_quotes`"
+        if self.separator == b'\t' && !self.quotes && record.contains(&b'"') {
+            "; if quotes enclose cells, set `Files::tsv_quotes`"
         } else if self.quotes && self.escape == b'"' && memmem::find(record, b"\\\"").is_some() {
             "; if \\\" stands for a quote, as Spark writes it, set `Files::escape` to '\\'"
         } else {
@@ -153,10 +157,49 @@ impl Dialect {
         let found = text.look_ahead(|text| self.read(text, &mut record, &mut cells))?;
         Ok((found && record.fault.is_none()).then_some(cells))
     }
+
+    /// Whether quotes enclose cells in the next record of a TSV file, where `self` takes them as text.
+    ///
+    /// Raw files such as CC3M's have quotes anywhere in a caption. So quotes count only if the record
+    /// has the wrong number of cells without them, or if a CSV writer would have needed them.
+    fn is_next_quoted(self, text: &mut Text, columns: usize) -> io::Result<bool> {
+        text.skip_while(is_line_end)?;
+        let (line, is_from_excel) = text.rest_of_line()?;
+        if memchr(b'"', line).is_none() {
+            return Ok(false);
+        }
+        let (quoting, mut raw, mut quoted) =
+            (Self { quotes: true, ..self }, Cells::default(), Cells::default());
+        self.split(line, true, &mut raw);
+        Ok(match quoting.split(line, true, &mut quoted) {
+            Split::Whole(_) if raw.fit(columns) => {
+                let needs_quotes = |cell: &[u8]| {
+                    cell.contains(&b'"') || is_from_excel && cell.contains(&b',') || is_url(cell)
+                };
+                let pairs = || raw.iter().zip(quoted.iter());
+                quoted.ends.len() == raw.ends.len()
+                    && pairs().any(|(written, cell)| written != cell && needs_quotes(cell))
+                    && pairs().all(|(written, cell)| written != cell || !cell.contains(&b'"'))
+            }
+            Split::Whole(_) => quoted.fit(columns),
+            Split::Faulty(UNCLOSED) => {
+                let is_row_next = |text: &mut Text| {
+                    text.read_line(&mut Record::default())?;
+                    skip_blank_lines(text)?;
+                    self.peek(text).map(|next| next.is_none_or(|cells| cells.fit(columns)))
+                };
+                !(raw.fit(columns) && text.look_ahead(is_row_next)?)
+                    && quoting.peek(text)?.is_some_and(|cells| cells.fit(columns))
+            }
+            _ => false,
+        })
+    }
 }
 
 pub(super) struct Delimited {
     dialect: Dialect,
+    /// Whether each record decides if its quotes enclose cells.
+    guesses_quotes: bool,
     has_comments: bool,
     names: Vec<String>,
     cells: Cells,
@@ -167,7 +210,8 @@ impl Delimited {
     /// Reads up to the first row.
     pub fn open(text: &mut Text, format: Format, settings: &Settings) -> io::Result<Self> {
         let separators = if format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
-        let quotes = format == Format::Csv || settings.tsv_quotes || settings.escape.is_some();
+        let quotes =
+            format == Format::Csv || settings.tsv_quotes == Some(true) || settings.escape.is_some();
         let escape = settings.escape.map_or(b'"', |escape| escape as u8);
         let dialects = separators.map(|separator| Dialect {
             separator,
@@ -204,6 +248,9 @@ impl Delimited {
         let columns = names.iter().map(|_| StringBuilder::new()).collect();
         Ok(Self {
             dialect,
+            guesses_quotes: dialect.separator == b'\t'
+                && !dialect.quotes
+                && settings.tsv_quotes.is_none(),
             has_comments: format == Format::Txt,
             names,
             cells: Cells::default(),
@@ -217,7 +264,14 @@ impl Delimited {
 
     /// Reads the next record that is not blank, a comment or the header again.
     pub fn read(&mut self, text: &mut Text, record: &mut Record) -> io::Result<bool> {
-        while self.dialect.read(text, record, &mut self.cells)? {
+        loop {
+            let mut dialect = self.dialect;
+            if self.guesses_quotes {
+                dialect.quotes = dialect.is_next_quoted(text, self.names.len())?;
+            }
+            if !dialect.read(text, record, &mut self.cells)? {
+                return Ok(false);
+            }
             if let Some(fault) = &mut record.fault {
                 fault.push_str(self.dialect.quoting_hint(&record.bytes));
             }
@@ -228,7 +282,6 @@ impl Delimited {
                 return Ok(true);
             }
         }
-        Ok(false)
     }
 
     fn is_header(&self) -> bool {
@@ -242,7 +295,7 @@ impl Delimited {
     /// Adds the record just read, which is valid UTF-8, or says what is wrong with it.
     pub fn append(&mut self, record: &str) -> Result<(), String> {
         let (found, expected) = (self.cells.ends.len(), self.names.len());
-        if found < expected || self.cells.filled() > expected {
+        if !self.cells.fit(expected) {
             let hint = self.dialect.quoting_hint(record.as_bytes());
             return Err(format!("expected {expected} cells and found {found}{hint}"));
         }
@@ -312,12 +365,14 @@ fn skip_blank_lines(text: &mut Text) -> io::Result<()> {
 }
 
 /// Whether a cell of the line starts with a URL, whichever separator the file has.
-fn has_url_cell(line: &[u8]) -> bool {
-    line.split(|byte| b"\t,;|".contains(byte)).any(|cell| {
-        let start = cell.iter().position(|byte| !b" \"'".contains(byte)).unwrap_or(0);
-        let scheme = cell[start..].iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
-        scheme > 0 && cell[start + scheme..].starts_with(b"://")
-    })
+pub(super) fn has_url_cell(line: &[u8]) -> bool {
+    line.split(|byte| b"\t,;|".contains(byte)).any(is_url)
+}
+
+fn is_url(cell: &[u8]) -> bool {
+    let start = cell.iter().position(|byte| !b" \"'".contains(byte)).unwrap_or(0);
+    let scheme = cell[start..].iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
+    scheme > 0 && cell[start + scheme..].starts_with(b"://")
 }
 
 /// The header is the first row that names the wanted columns, or else the first of several cells.

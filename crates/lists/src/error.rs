@@ -2,6 +2,7 @@
 
 use std::io;
 
+use blobflow_columns::secrets::without_secrets;
 use blobflow_runtime::BoxError;
 
 use super::{COLUMN_LIMIT, SAMPLE_FILES};
@@ -17,8 +18,8 @@ pub enum ListError {
     Setting { problem: String },
     /// An input names no list.
     #[error(
-        "found no list at {input}; check the path. In a folder, only .txt, .csv, .tsv, .json, \
-         .jsonl and .parquet files are read unless `Files::format` is given"
+        "found no list at {input}; check the path. In a folder, files with other extensions than \
+         .txt, .csv, .tsv, .json, .jsonl and .parquet are read only if `Files::format` is given"
     )]
     #[non_exhaustive]
     NoFiles { input: String },
@@ -44,6 +45,13 @@ pub enum ListError {
     )]
     #[non_exhaustive]
     NewColumn { file: String, column: String },
+    /// A file's folders give it a column that the destination lacks.
+    #[error(
+        "the folder names of {file} give it the column {column:?}, which the table or the job began \
+         without. Run again with `BlobSink::add_columns` to keep it, or leave it out of `Files::select`"
+    )]
+    #[non_exhaustive]
+    FolderColumn { file: String, column: String },
     /// A file's values do not fit the type that the schema gives their column.
     #[error(
         "the column {column:?} of {file} does not fit the type {expected} that it has in other \
@@ -96,6 +104,13 @@ pub enum ListError {
     )]
     #[non_exhaustive]
     ShardChanged { was: String, now: String },
+    /// The job's other shards split the input in another way.
+    #[error(
+        "job {job} started with {was}, and another split would lose and repeat rows. Go on with the \
+         same `Files::shard`, or set a new `JobBuilder::name` to read all input again"
+    )]
+    #[non_exhaustive]
+    SplitChanged { job: String, was: String },
     /// The job began with another choice of rows or columns.
     #[error(
         "this job began {was} and cannot resume {now}, which would mix two choices. Go on as it \
@@ -122,6 +137,13 @@ pub enum ListError {
          `JobBuilder::spill_root`"
     )]
     Spill(io::Error),
+    /// The dataset has taken the list, or a part of it, in a way that this job cannot build on.
+    #[error("cannot add {file}: {problem}")]
+    #[non_exhaustive]
+    Taken { file: String, problem: String },
+    /// The dataset's record of its lists could not be read or written.
+    #[error("cannot use the record of the lists that were taken: {0}")]
+    Log(BoxError),
     /// The job has already read from standard input or a pipe.
     #[error(
         "{file} cannot resume, because it can be read only once. Set another `JobBuilder::name` to start \
@@ -132,6 +154,10 @@ pub enum ListError {
 }
 
 impl ListError {
+    pub(super) fn log(cause: impl Into<BoxError>) -> Self {
+        Self::Log(cause.into())
+    }
+
     pub(super) fn unreadable(file: &str) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Unreadable { file: file.to_owned(), cause }
     }
@@ -150,5 +176,5 @@ pub(super) fn check_width(columns: usize) -> io::Result<()> {
 
 /// An error for content that cannot be read any further.
 pub(super) fn invalid(problem: impl ToString) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, problem.to_string())
+    io::Error::new(io::ErrorKind::InvalidData, without_secrets(&problem.to_string()))
 }

@@ -18,9 +18,10 @@ use super::host_shard::HostShard;
 use super::list::List;
 use super::list_file::{is_pipe, pipe_name};
 use super::progress::ReadProgress;
-use super::reader::{Prepared, Reader, Step};
+use super::reader::{Advance, Prepared, Reader, Step};
 use super::settings::Settings;
 use super::shard::Shard;
+use super::taken::{Dataset, Taker};
 use super::{ExistingValues, FilesPosition, Format, ListError, RowFilter};
 use blobflow_storage::Storage;
 
@@ -37,7 +38,8 @@ use blobflow_storage::Storage;
 /// | `NODE.bytes_skipped` | How much of that earlier runs had read |
 /// | `NODE.rows` | Rows sent by this run |
 /// | `NODE.bad_records` | Records set aside by this run |
-/// | `NODE.left_out.REASON` | Rows that this run left out, for `where`, `distinct` or `existing` |
+/// | `NODE.left_out.REASON` | Rows that this run left out, for `where`, `distinct`, `existing` or `taken` |
+/// | `NODE.skipped_lists` | Lists that this run left out whole, because the dataset had taken them |
 ///
 /// ```
 /// use blobflow_lists::Files;
@@ -64,6 +66,9 @@ struct Run {
     /// is dropped. It starts when first polled.
     step: Option<BoxFuture<'static, Stepped>>,
     rows: Counter,
+    taker: Option<Arc<Taker>>,
+    /// Whether it is waiting for new files, and has sent no row since.
+    is_idle: bool,
     _stop_reading: DropGuard,
 }
 
@@ -77,15 +82,21 @@ impl Files {
             required: Vec::new(),
             bad_records: None,
             format: None,
-            tsv_quotes: false,
+            tsv_quotes: None,
             escape: None,
             target: None,
+            dataset: None,
+            skips_taken: false,
+            has_successor: false,
+            handover: Default::default(),
             has_folder_columns: true,
             follow: None,
             shard: Shard::WHOLE,
             host_shard: None,
             storage: Storage::default(),
             choice: Choice::default(),
+            sniffer: Default::default(),
+            writers: Default::default(),
         };
         Self::with(settings)
     }
@@ -135,10 +146,11 @@ impl Files {
         self
     }
 
-    /// Whether double quotes enclose cells in TSV, as they do in CSV. By default they are text.
+    /// Whether double quotes enclose cells in TSV, as they do in CSV. By default they do in a
+    /// record that is quoted as pandas and Excel write it, and are text in any other.
     #[must_use]
     pub fn tsv_quotes(mut self, enclose: bool) -> Self {
-        self.settings.tsv_quotes = enclose;
+        self.settings.tsv_quotes = Some(enclose);
         self
     }
 
@@ -152,9 +164,8 @@ impl Files {
 
     /// Declares the columns that the rows are headed for, such as those of an existing table.
     ///
-    /// A row with a value that its column there cannot hold exactly is a bad record. A column that
-    /// is only in folder names and not in `target` is left out, with a warning. Batches keep the
-    /// lists' own types.
+    /// A row with a value that its column there cannot hold exactly is a bad record. A column in
+    /// folder names that `target` lacks is refused. Batches keep the lists' own types.
     ///
     /// ```
     /// use std::sync::Arc;
@@ -224,7 +235,7 @@ impl Files {
         self
     }
 
-    /// Ends after this many rows, counted over all runs of the job. Shards each take an even part.
+    /// Ends after this many rows, counted over all runs of the job. It is the total of all shards.
     /// A job that resumes with a higher limit, or none, goes on with the next row.
     #[must_use]
     pub fn limit(mut self, rows: u64) -> Self {
@@ -242,8 +253,8 @@ impl Files {
 
     /// Never ends, and looks for new files at this interval.
     ///
-    /// A file counts as complete once it has been left alone for one interval. A writer that may
-    /// pause for longer should write under a hidden or `.tmp` name and then rename the file.
+    /// A file is read once it has been left alone for one interval. If it ends in the middle of a
+    /// line, it waits for eight, and for as long as a process has it open for writing.
     #[must_use]
     pub fn follow(mut self, interval: Duration) -> Self {
         self.settings.follow = Some(interval);
@@ -279,6 +290,42 @@ impl Files {
     pub fn storage(mut self, storage: Storage) -> Self {
         self.settings.storage = storage;
         self
+    }
+
+    /// Records the lists in `dataset`, as `Ingest` and `Download` do.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn dataset(mut self, dataset: impl Dataset) -> Self {
+        self.settings.dataset = Some(Arc::new(dataset));
+        self
+    }
+
+    /// Leaves out every list, and every start of one, that the table has taken before, whatever its
+    /// path and whichever job took it. An `Ingest` records its lists either way, and a `Download`
+    /// always skips.
+    ///
+    /// A list that another job has begun and not finished is an error, unless the job has a
+    /// [`successor`](Self::successor).
+    #[must_use]
+    pub fn skip_taken(mut self, skip: bool) -> Self {
+        self.settings.skips_taken = skip;
+        self
+    }
+
+    /// The same input, for another job to go on with. Call it after the other settings.
+    ///
+    /// This source then ends at the first list that another job has begun and not finished. Once its
+    /// own job has finished, run the successor as the job that [`next_job`](Self::next_job) names.
+    pub fn successor(&mut self) -> Self {
+        let successor = Self::with(self.settings.clone());
+        self.settings.has_successor = true;
+        successor
+    }
+
+    /// The job that is to read this [`successor`](Self::successor), if any. It gives the job's name
+    /// without a shard's suffix, and the folder of its state folder if that is not the table's own.
+    pub fn next_job(&mut self) -> Option<(String, Option<PathBuf>)> {
+        self.settings.handover.lock().next_job.take()
     }
 
     /// False if an input is standard input or a pipe, which a job can read only once.
@@ -363,10 +410,10 @@ impl Source for Files {
     ) -> Result<(), TaskError> {
         self.run = None;
         self.settings.check()?;
-        let progress = match position {
-            Some(position) => ReadProgress::resume(position, &self.settings)?,
-            None => ReadProgress::new(&self.settings),
-        };
+        let resumed = position.as_ref().map(|it| ReadProgress::resume(it, &self.settings));
+        let resumed = resumed.transpose()?.flatten();
+        let position = position.filter(|_| resumed.is_some());
+        let progress = resumed.unwrap_or_else(|| ReadProgress::new(&self.settings));
         self.settings.has_folder_columns = progress.has_folder_columns;
         self.progress = Some(progress.clone());
         let is_restart = std::mem::replace(&mut self.opened_before, true);
@@ -378,14 +425,17 @@ impl Source for Files {
             progress: progress.clone(),
             step: None,
             rows: context.counter("rows"),
+            taker: None,
+            is_idle: false,
             _stop_reading: stop.clone().drop_guard(),
         };
         let (settings, task) = (self.settings.clone(), context.clone());
         let start = move || match settings.inputs.iter().find(|path| is_restart && is_pipe(path)) {
             Some(pipe) => Err(ListError::CannotResume { file: pipe_name(pipe) }),
-            None => Reader::new(settings, progress, prepared, &task, stop),
+            None => Reader::new(settings, progress, position.as_ref(), prepared, &task, stop),
         };
         let reader = unless_cancelled(context.blocking(start).await?, context)?;
+        run.taker = reader.taker.clone();
         run.schedule(Box::new(reader), None);
         self.run = Some(run);
         Ok(())
@@ -401,7 +451,11 @@ impl Source for Files {
             let step = unless_cancelled(step, &run.context)?;
             run.schedule(reader, if let Step::Idle(pause) = step { Some(pause) } else { None });
             match step {
-                Step::Rows(batch, name, entry, tally) => {
+                Step::Rows(batch, Advance { name, entry, tally, reaches }) => {
+                    run.is_idle = false;
+                    if let Some(reaches) = reaches {
+                        run.progress.advance(reaches);
+                    }
                     run.progress.choice().tally = tally;
                     match entry {
                         Some(entry) => run.progress.set(name, entry),
@@ -413,7 +467,8 @@ impl Source for Files {
                     }
                 }
                 Step::Schema(schema) => self.schema = Some(schema),
-                Step::Busy | Step::Idle(_) => {}
+                Step::Idle(_) => run.is_idle = true,
+                Step::Busy => {}
                 Step::End => {
                     // A later run has new input, and compares it with the destination as it is then.
                     run.progress.choice().existing_version = None;
@@ -425,6 +480,23 @@ impl Source for Files {
 
     fn position(&self) -> FilesPosition {
         self.progress.clone().unwrap_or_else(|| ReadProgress::new(&self.settings)).position()
+    }
+
+    async fn committed(&mut self, position: FilesPosition) -> Result<(), TaskError> {
+        let Some(Run { taker: Some(taker), context, is_idle, .. }) = &self.run else {
+            return Ok(());
+        };
+        // The last call comes after the task has ended, and so cannot use its token.
+        let (taker, is_at_rest) = (taker.clone(), *is_idle || context.token().is_cancelled());
+        let stop = CancellationToken::new();
+        let _stop_writing = stop.clone().drop_guard();
+        let record = move || taker.committed(&position, is_at_rest, &stop);
+        if let Err(error) = tokio::task::spawn_blocking(record).await? {
+            tracing::warn!(
+                "the rows are committed, and the next run will record their lists: {error}"
+            );
+        }
+        Ok(())
     }
 }
 

@@ -8,6 +8,7 @@ use arrow_select::take::take;
 
 use blobflow_columns::column;
 use blobflow_columns::convert::{convert, fits};
+use blobflow_columns::secrets::without_secrets;
 
 /// The columns that need checking: each one's index in the batch, and its field in the target.
 pub(super) struct Fit(Vec<(usize, Field)>);
@@ -53,5 +54,7 @@ impl Fit {
 fn problem_of(values: &ArrayRef, row: usize, wanted: &Field) -> Option<String> {
     // A slice of a list would still hold the other rows' items.
     let value = take(values, &UInt32Array::from(vec![row as u32]), None).ok()?;
-    convert(&value, wanted).err().map(|error| format!("{:.500}", error.to_string()))
+    convert(&value, wanted)
+        .err()
+        .map(|error| format!("{:.500}", without_secrets(&error.to_string())))
 }

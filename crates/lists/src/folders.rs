@@ -1,5 +1,6 @@
 //! Columns that are stored only in folder names, as in Hive's `lang=en/part-0.parquet`.
 
+use std::fmt;
 use std::path::Path;
 
 use percent_encoding::percent_decode_str;
@@ -35,13 +36,21 @@ impl FolderColumns {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(name, _)| name.as_str())
     }
+
+    /// Whether `other` is a file in another partition, so that the same content is different rows.
+    pub fn contradict(&self, other: &Path) -> bool {
+        let other = || Self::default().enter(other.parent().unwrap_or(other)).0;
+        self.0.iter().any(|(name, value)| other().iter().any(|it| it.0 == *name && it.1 != *value))
+    }
 }
 
-/// Whether two files lie in different partitions, so that the same content is different rows.
-pub(super) fn are_in_different_partitions(one: &Path, other: &Path) -> bool {
-    let [one, other] =
-        [one, other].map(|file| FolderColumns::around(file.parent().unwrap_or(file)));
-    one.0.iter().any(|(name, value)| other.0.iter().any(|it| it.0 == *name && it.1 != *value))
+impl fmt::Display for FolderColumns {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let write = |(name, value): &(_, Option<String>)| {
+            write!(out, "{name}={}/", value.as_deref().unwrap_or(NULL))
+        };
+        self.0.iter().try_for_each(write)
+    }
 }
 
 fn parse(folder: &str) -> Option<(String, Option<String>)> {

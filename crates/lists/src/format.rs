@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::ListError;
 
-/// The format of a list. gzip and zstd are recognised by content, whatever the format.
+/// The format of a list. gzip, bzip2 and zstd are recognised by content, whatever the format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
@@ -13,7 +13,7 @@ pub enum Format {
     Txt,
     /// Cells separated by commas, semicolons, tabs or bars, with double quotes.
     Csv,
-    /// Cells separated by tabs, in which a quote is ordinary text.
+    /// Cells separated by tabs, with quotes or without.
     Tsv,
     /// An array of objects, or objects one after another.
     Json,
@@ -66,8 +66,10 @@ impl Format {
     }
 }
 
+/// Those that cannot be read count too, so that such a list is refused and not passed over.
 fn is_compression(extension: &str) -> bool {
-    matches!(extension, "gz" | "gzip" | "zst" | "zstd")
+    let unreadable = ["xz", "lzma", "zip", "7z", "lz4", "lzo", "br", "snappy", "deflate"];
+    matches!(extension, "gz" | "gzip" | "zst" | "zstd" | "bz2") || unreadable.contains(&extension)
 }
 
 impl FromStr for Format {

@@ -27,6 +27,11 @@ pub(super) struct HostShard {
 impl HostShard {
     /// For each row, whether its host belongs to this shard.
     pub fn owns(&self, batch: &RecordBatch) -> Result<Vec<bool>, ListError> {
+        Ok(self.hashes(batch)?.into_iter().map(|hash| self.shard.owns(hash)).collect())
+    }
+
+    /// For each row, the number by which it is dealt to a shard.
+    pub fn hashes(&self, batch: &RecordBatch) -> Result<Vec<u64>, ListError> {
         if batch.num_rows() == 0 {
             return Ok(Vec::new());
         }
@@ -38,7 +43,7 @@ impl HostShard {
         };
         let urls = column::position(batch.schema_ref(), &self.column).map(|at| batch.column(at));
         let hashes = urls.and_then(|urls| host_hashes(urls)).ok_or_else(refusal)?;
-        Ok(hashes.iter().map(|hash| self.shard.owns(hash.unwrap_or(0))).collect())
+        Ok(hashes.into_iter().map(Option::unwrap_or_default).collect())
     }
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use blobflow_columns::secrets::without_secrets;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -42,7 +43,10 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, String> 
         let message = cause.to_string();
         let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
         let line = json.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
-        let near = &line[line.floor_char_boundary(cause.column().saturating_sub(20))..];
+        // Mask the whole line first, since an excerpt may begin inside a URL.
+        let column = without_secrets(&line[..line.floor_char_boundary(cause.column())]).len();
+        let (problem, line) = (without_secrets(problem), without_secrets(line));
+        let near = &line[line.floor_char_boundary(column.saturating_sub(20))..];
         format!("invalid JSON record: {problem:.200}, near {:?}", format!("{near:.40}"))
     })
 }

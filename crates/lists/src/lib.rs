@@ -40,18 +40,21 @@ mod names;
 mod object_listing;
 mod objects;
 mod parquet_list;
+mod pipe;
 mod progress;
 mod reader;
-mod same_lists;
 mod settings;
 mod shard;
+mod sniffer;
 mod stretch;
 mod survey;
+mod taken;
 #[cfg(test)]
 mod tests;
 mod text;
 mod text_list;
 mod value_set;
+mod writers;
 
 pub use choice::{ExistingValues, ValueBatches};
 pub use error::ListError;
@@ -60,7 +63,7 @@ pub use filter::{FilterError, RowFilter};
 pub use format::Format;
 pub use messages::{Change, Message, MessageDecoder, MessageError, MessageFormat};
 pub use progress::FilesPosition;
-pub use same_lists::{Comparison, Overlap};
+pub use taken::{Dataset, StoredJob};
 pub use value_set::{ValueHash, ValueSet};
 
 /// The most rows in one batch.

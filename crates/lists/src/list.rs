@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use super::folders::FolderColumns;
 use super::list_file::{ListFile, pipe_name};
 use super::names::same_name;
 use super::parquet_list::ParquetList;
+use super::pipe::Pipe;
 use super::progress::{Cursor, Fingerprint};
 use super::settings::Settings;
 use super::stretch::Columns;
@@ -36,6 +38,8 @@ pub(super) struct List {
     pub unread: BTreeMap<usize, String>,
     /// The columns from folder names, except those that the file itself has.
     pub folders: FolderColumns,
+    /// The records up to this offset in the text were taken before. `u64::MAX` is all, in any format.
+    taken_to: u64,
     rows: Rows,
 }
 
@@ -101,7 +105,7 @@ impl List {
         let names = fields.iter().map(|field| field.name().clone()).enumerate();
         let unread = names.filter(|(_, name)| !settings.reads(name)).collect();
         fields.retain(|field| settings.reads(field.name()));
-        Ok(Self { fields, unread, folders: Default::default(), name, rows })
+        Ok(Self { fields, unread, folders: Default::default(), name, taken_to: 0, rows })
     }
 
     /// Prepares to read batches of `schema` until `stop`.
@@ -122,19 +126,41 @@ impl List {
         Arrangement::new(&self.name, &fields.collect::<Vec<_>>(), schema)
     }
 
-    /// Moves to `cursor`, if any. The file's digest decides which records belong to this shard.
-    pub fn seek(&mut self, file: &ListFile, digest: u64, cursor: Option<Cursor>) -> io::Result<()> {
+    /// Prepares for the first read. `deal` decides which records of a text belong to this shard.
+    pub fn begin(&mut self, deal: u64, taken_to: u64) {
+        self.taken_to = taken_to;
+        if let Rows::Text(list) = &mut self.rows {
+            (list.shard, list.taken_to) = (list.shard.rotated(deal), taken_to);
+            list.text.pipe().into_iter().for_each(Pipe::begin);
+        }
+    }
+
+    pub fn seek(&mut self, file: &ListFile, cursor: Cursor) -> io::Result<()> {
         match &mut self.rows {
             Rows::Text(list) => {
-                list.shard = list.shard.rotated(digest);
-                if let Some(cursor) = cursor {
-                    list.records = cursor.records;
-                    list.text.jump(file, cursor.place)?;
-                }
+                list.records = cursor.records;
+                list.text.jump(file, cursor.place)?;
             }
-            Rows::Parquet(list) => list.records = cursor.map_or(0, |cursor| cursor.records),
+            Rows::Parquet(list) => list.records = cursor.records,
         }
         Ok(())
+    }
+
+    pub fn pipe(&mut self) -> Option<&mut Pipe> {
+        if let Rows::Text(list) = &mut self.rows { list.text.pipe() } else { None }
+    }
+
+    /// The offset just after the first record of a text, or `u64::MAX` if there is none.
+    pub fn first_record_end(&mut self) -> io::Result<u64> {
+        if let Rows::Text(list) = &mut self.rows { list.next_record_end() } else { Ok(u64::MAX) }
+    }
+
+    /// Of the records read so far, those up to this [`BadRecord::number`] were taken before.
+    pub fn taken_records(&self) -> u64 {
+        match &self.rows {
+            Rows::Text(list) => list.taken_records,
+            Rows::Parquet(_) => self.taken_to,
+        }
     }
 
     /// The next batch of up to `most` records, which may be empty, and the bad records among its
@@ -191,6 +217,12 @@ impl List {
         }
     }
 
+    /// The rows of each of `count` shards, or `None` if they are dealt in turn.
+    pub fn runs_of_shards(&self, count: u64) -> Option<Vec<Range<u64>>> {
+        let Rows::Parquet(list) = &self.rows else { return None };
+        Some(list.runs_of_shards(count))
+    }
+
     pub fn stored_bytes_read(&self) -> u64 {
         match &self.rows {
             Rows::Text(list) => list.text.stored_bytes_read(),
@@ -235,7 +267,7 @@ pub(super) fn end_before_append(
     Ok((end.records == 0 || now.is_between_records()?).then_some(end))
 }
 
-fn format_of(file: &ListFile, settings: &Settings) -> io::Result<Option<Format>> {
+pub(super) fn format_of(file: &ListFile, settings: &Settings) -> io::Result<Option<Format>> {
     if settings.is_cut_to_nothing(file) {
         return Err(invalid("it has 0 bytes, so it was cut short; replace or remove it"));
     }

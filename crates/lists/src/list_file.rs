@@ -13,7 +13,9 @@ use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::folders::FolderColumns;
+use super::object_listing;
 use super::objects::ListObject;
+use super::settings::Settings;
 
 /// What can be learnt of a file without reading it.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +62,11 @@ impl Stat {
         }
     }
 
+    /// The stamp, once any further write is sure to change it. File times are coarse.
+    pub fn settled_stamp(&self) -> Option<u64> {
+        self.has_rested(Duration::from_secs(2)).then_some(self.stamp)
+    }
+
     /// Whether the file has been left alone for `time`.
     pub fn has_rested(&self, time: Duration) -> bool {
         self.changed.elapsed().is_ok_and(|age| age >= time)
@@ -78,6 +85,15 @@ pub(super) struct ListFile {
 }
 
 impl ListFile {
+    /// The file or the object at `path`, if there is one.
+    pub fn at(path: &Path, settings: &Settings, stop: &CancellationToken) -> Option<Self> {
+        if let Some(url) = blobflow_storage::as_url(path) {
+            return object_listing::find(&settings.storage.object(url).ok()?, stop).ok()?;
+        }
+        let stat = Stat::of(&fs::metadata(path).ok().filter(Metadata::is_file)?);
+        Some(Self { path: path.to_owned(), stat, object: None, folders: Default::default() })
+    }
+
     /// Names the file in messages and checkpoints.
     pub fn name(&self) -> String {
         self.path.to_string_lossy().into_owned()

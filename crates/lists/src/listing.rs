@@ -9,13 +9,13 @@ use tokio_util::sync::CancellationToken;
 use super::folders::FolderColumns;
 use super::list_file::{ListFile, Stat, check_stop, is_pipe};
 use super::settings::Settings;
-use super::{Format, ListError, object_listing};
+use super::{ListError, object_listing};
 use blobflow_storage::as_url;
 
 pub(super) struct Listing<'a> {
     /// Each file once: inputs in the order given, and by name within each.
     pub files: Vec<ListFile>,
-    /// Files in folders whose extension names no format.
+    /// Files in folders that are no lists.
     pub passed_over: Vec<PathBuf>,
     settings: &'a Settings,
     stop: &'a CancellationToken,
@@ -25,6 +25,7 @@ pub(super) struct Listing<'a> {
 
 impl<'a> Listing<'a> {
     pub fn of(settings: &'a Settings, stop: &'a CancellationToken) -> Result<Self, ListError> {
+        settings.sniffer.begin_listing();
         let mut listing = Self {
             files: Vec::new(),
             passed_over: Vec::new(),
@@ -107,13 +108,8 @@ impl<'a> Listing<'a> {
             if key.split('/').any(|part| is_ignored(part) && !is_spelled_out(part)) {
                 continue;
             }
-            let any_name = matched == Path::new(&key) || self.settings.format.is_some();
-            match any_name || Format::of_path(&file.path).is_some() {
-                true => self
-                    .files
-                    .push(ListFile { folders: outer.enter(parent(Path::new(&key))), ..file }),
-                false => self.passed_over.push(file.path),
-            }
+            let folders = outer.enter(parent(Path::new(&key)));
+            self.add_file(ListFile { folders, ..file }, matched == Path::new(&key))?;
         }
         Ok(())
     }
@@ -154,14 +150,13 @@ impl<'a> Listing<'a> {
         }
         names.retain(|name| !is_ignored(&name.to_string_lossy()));
         names.sort();
-        let any_name = self.settings.format.is_some();
-        names.iter().try_for_each(|name| self.add_entry(folder.join(name), any_name, columns))
+        names.iter().try_for_each(|name| self.add_entry(folder.join(name), false, columns))
     }
 
     fn add_entry(
         &mut self,
         path: PathBuf,
-        any_name: bool,
+        is_named: bool,
         folders: &FolderColumns,
     ) -> Result<(), ListError> {
         let found = match check_stop(self.stop).and_then(|()| fs::metadata(&path)) {
@@ -175,12 +170,22 @@ impl<'a> Listing<'a> {
         if found.is_dir() {
             self.add_folder(&path, &folders.enter(path.file_name().unwrap_or_default()))?;
         } else if found.is_file() && self.bad_records.as_ref() != Some(&path) {
-            if any_name || Format::of_path(&path).is_some() {
-                let folders = folders.clone();
-                self.files.push(ListFile { path, stat: Stat::of(&found), object: None, folders });
-            } else {
-                self.passed_over.push(path);
-            }
+            let (stat, folders) = (Stat::of(&found), folders.clone());
+            self.add_file(ListFile { path, stat, object: None, folders }, is_named)?;
+        }
+        Ok(())
+    }
+
+    /// A file that a pattern names is a list, whatever it holds.
+    fn add_file(&mut self, file: ListFile, is_named: bool) -> Result<(), ListError> {
+        let sniff = || self.settings.sniffer.is_list(&file, self.settings, self.stop);
+        match if is_named { Ok(true) } else { sniff() } {
+            Ok(true) => self.files.push(file),
+            Ok(false) => self.passed_over.push(file.path),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            // A followed file may be only half written.
+            Err(_) if self.settings.follow.is_some() && file.object.is_none() => {}
+            Err(cause) => return Err(ListError::unreadable(&file.name())(cause)),
         }
         Ok(())
     }

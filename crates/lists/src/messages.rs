@@ -12,7 +12,7 @@ use blobflow_columns::convert::fits;
 use blobflow_runtime::{Counter, TaskContext};
 
 use crate::bad_records::BadRecords;
-use crate::columns::{find, text_field};
+use crate::columns::{find, shown_names, text_field};
 use crate::fit::Fit;
 use crate::json::{Json, Shapes};
 use crate::json_values::{Key, Members, parse, standardised, text_of};
@@ -172,7 +172,7 @@ impl MessageFormat {
         }
         let mut wanted = self.required.iter().chain(&self.select).chain(filtered());
         if let Some(column) = wanted.find(|name| find(fields.iter(), name).is_none()) {
-            let found = fields.iter().take(50).map(|it| format!("{:.80}", it.name())).collect();
+            let found = shown_names(&fields);
             let (topic, column) = (self.topic.clone(), column.clone());
             return Err(MessageError::MissingColumn { topic, column, found });
         }
@@ -300,9 +300,12 @@ impl MessageDecoder {
         let batch = RecordBatch::try_new(self.read.clone(), self.json.finish())?;
         let mut keep = vec![true; good.len()];
         if let Some((filter, left_out)) = &self.filter {
-            keep = filter.matches(&batch)?.values().iter().collect();
+            let (matches, mut undecided) = filter.judge(&batch)?;
+            keep = matches.values().iter().collect();
             deletes.iter().for_each(|row| keep[*row] = true);
-            left_out.add(keep.iter().filter(|kept| !**kept).count() as u64);
+            undecided.retain(|row, _| !keep[*row]);
+            left_out.add((keep.iter().filter(|kept| !**kept).count() - undecided.len()) as u64);
+            bad.extend(undecided.into_iter().map(|(row, problem)| (good[row], problem)));
         }
         let mut misfits = self.fit.misfits(&batch);
         // One row of each batch shows how the topic is keyed.

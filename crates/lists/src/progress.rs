@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::ListError;
 use super::choice::{SavedChoice, Tally};
 use super::host_shard::HostShard;
+use super::list_file::ListFile;
 use super::settings::Settings;
 use super::shard::Shard;
+use super::taken::{Outline, Reach, Reaches};
 use super::text::Place;
 
 /// How many removed files are remembered, in case they come back.
@@ -21,28 +23,42 @@ pub struct FilesPosition(Stored);
 
 impl FilesPosition {
     fn progress(&self) -> &Progress {
-        let Self(Stored::V1(progress) | Stored::V2(progress) | Stored::Chosen { progress, .. }) =
-            self;
+        let (Stored::V1(progress)
+        | Stored::V2(progress)
+        | Stored::Chosen { progress, .. }
+        | Stored::Claiming { progress, .. }) = &self.0;
         progress
     }
 
     #[doc(hidden)]
     pub fn finished_files(&self) -> usize {
-        let files = self.progress().files.values();
-        files.filter(|entry| !matches!(entry.stage, Stage::Reading(_))).count()
+        self.files().values().filter(|entry| !matches!(entry.stage, Stage::Reading(_))).count()
+    }
+
+    pub(super) fn files(&self) -> &BTreeMap<String, Entry> {
+        &self.progress().files
+    }
+
+    pub(super) fn choice(&self) -> SavedChoice {
+        match &self.0 {
+            Stored::Chosen { choice, .. } | Stored::Claiming { choice, .. } => choice.clone(),
+            _ => SavedChoice::default(),
+        }
+    }
+
+    /// `None` if the job has kept no log of its lists.
+    pub(super) fn reaches(&self) -> Option<&Reaches> {
+        if let Stored::Claiming { reaches, .. } = &self.0 { Some(reaches) } else { None }
+    }
+
+    /// The job's place among the shards, however they split the input.
+    pub(super) fn own_shard(&self) -> Shard {
+        self.choice().host_shard.map_or(self.progress().shard, |by_host| by_host.shard)
     }
 
     /// The share of each file that the job has read.
     pub(super) fn file_shard(&self) -> Shard {
-        match &self.0 {
-            Stored::Chosen { choice, .. } if choice.distinct.is_some() => Shard::WHOLE,
-            _ => self.progress().shard,
-        }
-    }
-
-    /// The begun and finished files that were still among the inputs.
-    pub(super) fn present_files(&self) -> impl Iterator<Item = (&String, &Entry)> {
-        self.progress().files.iter().filter(|(_, entry)| !matches!(entry.stage, Stage::Removed(_)))
+        if self.choice().distinct.is_some() { Shard::WHOLE } else { self.progress().shard }
     }
 }
 
@@ -56,6 +72,13 @@ enum Stored {
         progress: Progress,
         has_folder_columns: bool,
         choice: SavedChoice,
+    },
+    /// A job whose dataset has a log of its lists.
+    Claiming {
+        progress: Progress,
+        has_folder_columns: bool,
+        choice: SavedChoice,
+        reaches: Reaches,
     },
 }
 
@@ -78,6 +101,13 @@ pub(super) struct Fingerprint {
     /// A hash of the file's size, times and inode. While it is unchanged, the content need not be
     /// hashed again.
     pub stamp: Option<u64>,
+}
+
+impl Fingerprint {
+    /// `stamp` is the file's settled one from before it was hashed.
+    pub fn of(file: &ListFile, digest: u64, stamp: Option<u64>) -> Self {
+        Self { size: file.stat.size, digest, modified: file.stat.modified, stamp }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,27 +138,38 @@ pub(super) struct Entry {
 pub(super) struct ReadProgress {
     progress: Arc<Mutex<Progress>>,
     choice: Arc<Mutex<SavedChoice>>,
+    /// `None` until the job has opened a log.
+    reaches: Arc<Mutex<Option<Reaches>>>,
     pub has_folder_columns: bool,
 }
 
 impl ReadProgress {
     pub fn new(settings: &Settings) -> Self {
         let progress = Progress { shard: settings.shard, pipe: None, files: Arc::default() };
-        Self::of(progress, true, SavedChoice::new(settings))
+        Self::of(progress, true, SavedChoice::new(settings), None)
     }
 
-    fn of(progress: Progress, has_folder_columns: bool, choice: SavedChoice) -> Self {
+    fn of(
+        progress: Progress,
+        has_folder_columns: bool,
+        choice: SavedChoice,
+        reaches: Option<Reaches>,
+    ) -> Self {
         let (progress, choice) = (Arc::new(Mutex::new(progress)), Arc::new(Mutex::new(choice)));
-        Self { progress, choice, has_folder_columns }
+        Self { progress, choice, reaches: Arc::new(Mutex::new(reaches)), has_folder_columns }
     }
 
-    pub fn resume(position: FilesPosition, settings: &Settings) -> Result<Self, ListError> {
-        let (progress, has_folder_columns, choice) = match position.0 {
-            Stored::V1(progress) => (progress, false, SavedChoice::default()),
-            Stored::V2(progress) => (progress, true, SavedChoice::default()),
-            Stored::Chosen { progress, has_folder_columns, choice } => {
-                (progress, has_folder_columns, choice)
-            }
+    /// `None` if the job starts again.
+    pub fn resume(
+        position: &FilesPosition,
+        settings: &Settings,
+    ) -> Result<Option<Self>, ListError> {
+        let (progress, choice) = (position.progress().clone(), position.choice());
+        let has_folder_columns = match position.0 {
+            Stored::V1(_) => false,
+            Stored::V2(_) => true,
+            Stored::Chosen { has_folder_columns, .. }
+            | Stored::Claiming { has_folder_columns, .. } => has_folder_columns,
         };
         let describe = |shard: Shard, by_host: &Option<HostShard>| match by_host {
             Some(HostShard { shard, column }) => {
@@ -141,10 +182,16 @@ impl ReadProgress {
         if was != now {
             return Err(ListError::ShardChanged { was, now });
         }
+        let reaches = position.reaches().cloned();
         match progress.pipe {
-            Some(file) => Err(ListError::CannotResume { file }),
-            None if choice.is_replaceable_by(settings) => Ok(Self::new(settings)),
-            None => Ok(Self::of(progress, has_folder_columns, choice.resume(settings)?)),
+            // The log can tell which rows of a pipe were taken.
+            Some(file) if !settings.skips_taken || reaches.is_none() => {
+                Err(ListError::CannotResume { file })
+            }
+            _ if choice.is_replaceable_by(settings) => Ok(None),
+            _ => {
+                Ok(Some(Self::of(progress, has_folder_columns, choice.resume(settings)?, reaches)))
+            }
         }
     }
 
@@ -154,13 +201,41 @@ impl ReadProgress {
 
     pub fn position(&self) -> FilesPosition {
         let (progress, choice) = (self.lock().clone(), self.choice().clone());
-        FilesPosition(match self.has_folder_columns {
-            has_folder_columns if choice != SavedChoice::default() => {
+        let has_folder_columns = self.has_folder_columns;
+        FilesPosition(match blobflow_runtime::lock(&self.reaches).clone() {
+            Some(reaches) => Stored::Claiming { progress, has_folder_columns, choice, reaches },
+            None if choice != SavedChoice::default() => {
                 Stored::Chosen { progress, has_folder_columns, choice }
             }
-            true => Stored::V2(progress),
-            false => Stored::V1(progress),
+            None if has_folder_columns => Stored::V2(progress),
+            None => Stored::V1(progress),
         })
+    }
+
+    pub fn reach(&self, id: u64) -> Option<Reach> {
+        blobflow_runtime::lock(&self.reaches).as_ref()?.claims.get(&id).copied()
+    }
+
+    pub fn pipes(&self) -> BTreeMap<u64, Outline> {
+        blobflow_runtime::lock(&self.reaches)
+            .as_ref()
+            .map(|it| it.pipes.clone())
+            .unwrap_or_default()
+    }
+
+    pub fn advance(&self, to: Reaches) {
+        blobflow_runtime::lock(&self.reaches).get_or_insert_default().advance(to);
+    }
+
+    /// Drops the reaches that the log has as done, unless they have gone further since.
+    pub fn forget(&self, done: Vec<(u64, Reach)>) {
+        let Some(reaches) = &mut *blobflow_runtime::lock(&self.reaches) else { return };
+        for (id, reach) in done {
+            if reaches.claims.get(&id) == Some(&reach) {
+                reaches.claims.remove(&id);
+                reaches.pipes.remove(&id);
+            }
+        }
     }
 
     pub fn choice(&self) -> MutexGuard<'_, SavedChoice> {
@@ -188,6 +263,14 @@ impl ReadProgress {
         let files = Arc::make_mut(&mut progress.files);
         files.remove(from);
         files.insert(to, entry);
+    }
+
+    pub fn remove(&self, name: &str) {
+        Arc::make_mut(&mut self.lock().files).remove(name);
+    }
+
+    pub fn has_read_a_pipe(&self) -> bool {
+        self.lock().pipe.is_some()
     }
 
     pub fn set_pipe(&self, name: String) {

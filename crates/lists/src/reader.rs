@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use blobflow_runtime::{Counter, TaskContext};
 use tokio_util::sync::CancellationToken;
 
 use super::bad_records::BadRecords;
-use super::choice::{Chooser, Chosen, Tally};
+use super::choice::{Chooser, Chosen, Tally, quota};
 use super::columns::{Arrangement, into_schema, merge, text_field};
 use super::error::check_width;
 use super::list::List;
@@ -21,7 +22,13 @@ use super::names::same_name;
 use super::progress::{Entry, Fingerprint, ReadProgress, Stage};
 use super::settings::Settings;
 use super::survey::Survey;
-use super::{ListError, SAMPLE_FILES};
+use super::taken::{Content, Reaches, Share, Taker, Verdict};
+use super::{FilesPosition, ListError, SAMPLE_FILES};
+
+/// The most files, and the most bytes of them, that are claimed along with the one at hand.
+const CLAIM_AHEAD: (usize, u64) = (256, 16 << 20);
+/// How many skipped lists the log names.
+const SKIPS_NAMED: u64 = 10;
 
 /// The schema, and the pipes that were opened to learn it.
 pub(super) struct Prepared {
@@ -39,12 +46,14 @@ impl Prepared {
                 "not reading {first} and {others} more of no known format; see `Files::format`"
             );
         }
-        let (mut fields, mut pipes, mut unread) = (Vec::new(), VecDeque::new(), BTreeSet::new());
-        for path in settings.inputs.iter().filter(|path| is_pipe(path)) {
-            let pipe = List::of_pipe(path, settings, stop)?;
+        let handed_over = settings.handover.lock().pipes.as_mut().map(std::mem::take);
+        let paths = settings.inputs.iter().filter(|path| is_pipe(path));
+        let open = || paths.map(|path| List::of_pipe(path, settings, stop)).collect();
+        let pipes: VecDeque<_> = handed_over.map_or_else(open, Ok)?;
+        let (mut fields, mut unread) = (Vec::new(), BTreeSet::new());
+        for pipe in &pipes {
             merge(&mut fields, &pipe.fields);
             unread.extend(pipe.unread.values().cloned());
-            pipes.push_back(pipe);
         }
         for file in listing.files.iter().filter(|file| settings.is_ready(file)).take(SAMPLE_FILES) {
             let list = List::of_file(file, settings, stop)?;
@@ -63,12 +72,12 @@ impl Prepared {
 }
 
 /// Adds the columns that folder names such as `lang=en` give, unless the target lacks them and
-/// the choice does not need them.
+/// the choice does not need them. [`Reader::arrange`] refuses to read a list without its column.
 fn with_folder_columns(schema: &Schema, listing: &Listing, settings: &Settings) -> SchemaRef {
     let (mut fields, mut seen) = (schema.fields().to_vec(), HashSet::new());
     let names = listing.files.iter().flat_map(|file| file.folders.names());
     for name in names.filter(|name| seen.insert(*name)) {
-        let is_stored = settings.target_has(name).unwrap_or(settings.has_folder_columns);
+        let is_stored = settings.target_takes(name).unwrap_or(settings.has_folder_columns);
         if (settings.choice.names(name) || is_stored && settings.emits(name))
             && !fields.iter().any(|field| same_name(field.name(), name))
         {
@@ -81,8 +90,8 @@ fn with_folder_columns(schema: &Schema, listing: &Listing, settings: &Settings) 
 }
 
 pub(super) enum Step {
-    /// A batch, the name of its file or pipe, and the progress to record once the batch is emitted.
-    Rows(RecordBatch, String, Option<Entry>, Tally),
+    /// A batch, which is empty at the end of a list, and the progress to record once it is emitted.
+    Rows(RecordBatch, Advance),
     /// The schema has been learnt.
     Schema(SchemaRef),
     /// Something was done that gave no rows.
@@ -91,11 +100,21 @@ pub(super) enum Step {
     End,
 }
 
+pub(super) struct Advance {
+    /// The name of the file or the pipe.
+    pub name: String,
+    /// `None` for a pipe.
+    pub entry: Option<Entry>,
+    pub tally: Tally,
+    pub reaches: Option<Reaches>,
+}
+
 struct Open {
     list: List,
     arrangement: Arrangement,
     /// `None` for a pipe.
     file: Option<(ListFile, Fingerprint)>,
+    share: Share,
 }
 
 pub(super) struct Reader {
@@ -105,10 +124,17 @@ pub(super) struct Reader {
     prepared: Option<Prepared>,
     bad_records: BadRecords,
     context: TaskContext,
+    pub taker: Option<Arc<Taker>>,
+    /// Whether another job is to go on with the input.
+    has_handed_over: bool,
+    /// How many files this run has opened.
+    opened: usize,
+    /// The partly read files that are not among the inputs.
+    vanished: Vec<String>,
     /// Made before the first list is opened, so that a job with nothing left loads no values.
     chooser: Option<Chooser>,
-    /// The files from which `distinct` must recall the values of earlier runs.
-    to_recall: Vec<ListFile>,
+    /// The first listing, until the chooser is made.
+    listed: Vec<ListFile>,
     queue: VecDeque<ListFile>,
     open: Option<Open>,
     surveyed: bool,
@@ -128,6 +154,7 @@ impl Reader {
     pub fn new(
         settings: Settings,
         progress: ReadProgress,
+        resumed: Option<&FilesPosition>,
         prepared: Option<Prepared>,
         context: &TaskContext,
         stop: CancellationToken,
@@ -136,11 +163,18 @@ impl Reader {
         // input.
         let files = Listing::of(&settings, &stop)?.files;
         let bad_count = context.counter("bad_records");
+        let open = |dataset| {
+            Taker::open(dataset, &settings, &progress, resumed, context.state_dir(), &stop)
+        };
         let mut reader = Self {
+            taker: settings.dataset.clone().map(open).transpose()?.map(Arc::new),
+            has_handed_over: false,
+            opened: 0,
+            vanished: Vec::new(),
             bad_records: BadRecords::open(settings.bad_records.as_deref(), bad_count)?,
             context: context.clone(),
             chooser: None,
-            to_recall: if settings.choice.distinct.is_some() { files.clone() } else { Vec::new() },
+            listed: files.clone(),
             settings,
             progress,
             stop,
@@ -169,7 +203,7 @@ impl Reader {
     }
 
     fn enqueue(&mut self, files: Vec<ListFile>, at_start: bool) -> Result<(), ListError> {
-        self.queue = self.survey().unread(files, at_start)?;
+        (self.queue, self.vanished) = self.survey().unread(files, at_start)?;
         (self.surveyed, self.is_first_round) = (true, at_start);
         Ok(())
     }
@@ -181,8 +215,11 @@ impl Reader {
     }
 
     pub fn step(&mut self) -> Result<Step, ListError> {
-        let limit = self.settings.own_limit();
-        if limit.is_some() && self.progress.tally().rows >= limit {
+        let limit = self.settings.choice.limit;
+        if limit.is_some() && self.progress.tally().rows >= limit
+            || self.chooser.as_ref().is_some_and(Chooser::is_at_limit)
+            || self.has_handed_over
+        {
             return Ok(Step::End);
         }
         if let Some(open) = self.open.take() {
@@ -201,12 +238,11 @@ impl Reader {
         if has_input && self.chooser.is_none() {
             self.chooser = Some(self.start_choosing(&schema)?);
         } else if let Some(list) = pipes.pop_front() {
-            let name = &list.name;
-            tracing::warn!("{name} cannot resume: if this run ends early, it must start again");
-            self.open = Some(self.arrange(list, &schema)?);
+            self.open_pipe(list, &schema)?;
         } else if let Some(file) = self.queue.pop_front() {
-            self.open = self.open_file(file, &schema)?;
+            return self.open_file(file, &schema);
         } else {
+            self.check_vanished()?;
             let Some(interval) = self.settings.follow else { return Ok(Step::End) };
             if std::mem::take(&mut self.surveyed) {
                 return Ok(Step::Idle(interval));
@@ -226,15 +262,18 @@ impl Reader {
     /// Loads the values that the choice depends on: those of earlier runs, and the destination's.
     fn start_choosing(&mut self, schema: &SchemaRef) -> Result<Chooser, ListError> {
         let saved = self.progress.choice().clone();
+        let (files, context, stop) = (std::mem::take(&mut self.listed), &self.context, &self.stop);
+        let limit = quota(&self.settings, &files, schema, context, stop)?;
         let mut chooser =
-            Chooser::new(&self.settings, schema, saved.tally.rows, &self.context, &self.stop);
+            Chooser::new(&self.settings, schema, saved.tally.rows, limit, context, stop);
         if saved.tally.distinct_values > 0 {
             tracing::info!("reading the earlier rows again, for their distinct values");
         }
-        for file in std::mem::take(&mut self.to_recall) {
-            self.recall(&file, schema, &mut chooser)?;
+        if self.settings.choice.distinct.is_some() {
+            files.iter().try_for_each(|file| self.recall(file, schema, &mut chooser))?;
         }
-        if chooser.tally != saved.tally {
+        // The values of a pipe come again with the pipe.
+        if chooser.tally != saved.tally && !self.progress.has_read_a_pipe() {
             let files = self.progress.files();
             let removed = files.iter().find(|(_, entry)| matches!(entry.stage, Stage::Removed(_)));
             return Err(ListError::DistinctValuesLost { removed: removed.map(|it| it.0.clone()) });
@@ -274,61 +313,185 @@ impl Reader {
     }
 
     fn arrange(&mut self, mut list: List, schema: &SchemaRef) -> Result<Open, ListError> {
-        list.folders.0.retain(|(name, _)| {
-            // Keep a column that the target has and the schema lacks, so that `arrange` reports it
-            // as new.
-            let is_kept = schema.fields().iter().any(|field| same_name(field.name(), name))
-                || self.settings.target_has(name) == Some(true);
-            if !is_kept && self.left_out.insert(name.clone()) {
+        let is_known = |name: &str| schema.fields().iter().any(|it| same_name(it.name(), name));
+        let is_lost = |name: &&str| {
+            !is_known(name)
+                || self.settings.emits(name) && self.settings.target_takes(name) == Some(false)
+        };
+        if let Some(column) = list.folders.names().find(is_lost).map(str::to_owned) {
+            // What an earlier release began without the column, it finishes without.
+            let is_begun = self.progress.get(&list.name).is_some();
+            if self.progress.has_folder_columns && !is_begun {
+                return Err(ListError::FolderColumn { file: list.name, column });
+            }
+            if self.left_out.insert(column.clone()) {
                 tracing::warn!(
-                    "leaving out the column {name:?} in the folder names of {}, since the table \
-                     or the job began without it; write to a new table to keep it",
+                    "leaving out the column {column:?} in the folder names of {}",
                     list.name
                 );
             }
-            is_kept
-        });
+        }
+        list.folders.0.retain(|(name, _)| is_known(name));
         let arrangement = list.arrange(schema, &self.stop)?;
-        Ok(Open { list, arrangement, file: None })
+        Ok(Open { list, arrangement, file: None, share: Share::default() })
     }
 
-    fn open_file(
-        &mut self,
-        mut file: ListFile,
-        schema: &SchemaRef,
-    ) -> Result<Option<Open>, ListError> {
+    /// A partly read list may be left for later, unless it was this job's input and is gone.
+    fn check_vanished(&mut self) -> Result<(), ListError> {
+        let is_guest = !self.settings.handover.lock().passed.is_empty();
+        for file in std::mem::take(&mut self.vanished) {
+            if !is_guest && ListFile::at(Path::new(&file), &self.settings, &self.stop).is_none() {
+                return Err(ListError::Vanished { file });
+            }
+            if self.is_first_round {
+                tracing::warn!("{file} is only partly read; name it as an input to add the rest");
+            }
+        }
+        Ok(())
+    }
+
+    /// The job's share of a list, or `None` if the job ends here so that another can go on.
+    fn share(&mut self, name: &str, verdict: Verdict) -> Result<Option<Share>, ListError> {
+        let mut baton = self.settings.handover.lock();
+        let share = match verdict {
+            Verdict::Read(share) => share,
+            Verdict::Begun { job, root } => {
+                if !self.settings.has_successor
+                    || !baton.passed.insert((job.clone(), name.to_owned()))
+                {
+                    let problem = format!("job {job} has begun the same list; let it finish first");
+                    return Err(ListError::Taken { file: name.to_owned(), problem });
+                }
+                tracing::info!(
+                    "job {job} has begun the list in {name}, so this run goes on with it"
+                );
+                baton.next_job = Some((job, root));
+                baton.pipes = self.prepared.as_mut().map(|it| std::mem::take(&mut it.pipes));
+                baton.seen.push(self.progress.files());
+                self.has_handed_over = true;
+                return Ok(None);
+            }
+        };
+        for earlier in std::mem::take(&mut self.vanished) {
+            let stored =
+                self.progress.get(&earlier).map(|it| (it.fingerprint.size, it.fingerprint.digest));
+            match stored.is_some_and(|stored| share.replaces.contains(&stored)) {
+                true => self.progress.remove(&earlier),
+                false => self.vanished.push(earlier),
+            }
+        }
+        let is_news =
+            self.progress.get(name).is_none() && !baton.seen.iter().any(|it| it.contains_key(name));
+        if share.from > 0 && is_news && self.settings.skips_taken {
+            let (skipped, start) = (self.context.counter("skipped_lists"), !share.is_none());
+            if skipped.get() < SKIPS_NAMED || start {
+                let part = if start { "the start of " } else { "" };
+                tracing::info!("skipping {part}{name}, since {}", share.taken_by);
+            }
+            skipped.add(u64::from(!start));
+        }
+        Ok(Some(share))
+    }
+
+    fn open_pipe(&mut self, list: List, schema: &SchemaRef) -> Result<(), ListError> {
+        let (name, mut open) = (list.name.clone(), self.arrange(list, schema)?);
+        if !self.settings.skips_taken {
+            tracing::warn!("{name} cannot resume: if this run ends early, it must start again");
+        }
+        if let Some(taker) = &self.taker {
+            let spill = self.context.spill_dir();
+            let content = Content::of_pipe(&mut open.list, spill, &self.settings, &self.stop);
+            let mut content = content.map_err(ListError::unreadable(&name))?;
+            let verdict = taker.take(&mut content, std::iter::empty(), &self.stop)?;
+            let Some(share) = self.share(&name, verdict)? else {
+                self.settings.handover.lock().pipes.get_or_insert_default().push_front(open.list);
+                return Ok(());
+            };
+            open.share = share;
+        }
+        open.list.begin(open.share.deal.unwrap_or(0), open.share.from);
+        self.open = Some(open);
+        Ok(())
+    }
+
+    /// The file's fingerprint, and the log's verdict on it.
+    fn identify(
+        &self,
+        file: &ListFile,
+        known: Option<Fingerprint>,
+    ) -> Result<(Fingerprint, Verdict), ListError> {
+        let (name, stamp) = (file.name(), file.stat.settled_stamp());
+        let unreadable = ListError::unreadable(&name);
+        let Some(taker) = &self.taker else {
+            let fingerprint = known.map_or_else(|| self.survey().fingerprint(file), Ok);
+            return Ok((fingerprint.map_err(unreadable)?, Verdict::Read(Share::default())));
+        };
+        // A job claims little that it may never read: no more than it has read, and none past a limit.
+        let most =
+            if self.settings.choice.limit.is_some() { 0 } else { self.opened.min(CLAIM_AHEAD.0) };
+        let ahead = self.queue.iter().take(most).scan(0, |bytes, file| {
+            *bytes += file.stat.size;
+            (*bytes <= CLAIM_AHEAD.1).then_some(file)
+        });
+        let mut content =
+            Content::of_file(file, known, &self.settings, &self.stop).map_err(&unreadable)?;
+        let verdict = taker.take(&mut content, ahead, &self.stop)?;
+        let digest = content.own_digest().map_err(&unreadable)?;
+        Ok((known.unwrap_or(Fingerprint::of(file, digest, stamp)), verdict))
+    }
+
+    fn open_file(&mut self, mut file: ListFile, schema: &SchemaRef) -> Result<Step, ListError> {
         let name = file.name();
         let unreadable = ListError::unreadable(&name);
         let begun = self.progress.get(&name).and_then(|entry| match entry.stage {
             Stage::Reading(cursor) => Some((entry.fingerprint, cursor)),
             _ => None,
         });
-        let fingerprint = match begun {
-            Some((fingerprint, _)) => fingerprint,
-            None => {
-                // Check the file again, as it may have been queued for hours. If it is skipped
-                // here, a later listing finds it.
-                let following = self.settings.follow.is_some();
-                match file.stat_now() {
-                    Err(cause) if following && cause.kind() == io::ErrorKind::NotFound => {
-                        return Ok(None);
-                    }
-                    stat => file.stat = stat.map_err(&unreadable)?,
+        if begun.is_none() {
+            // Check the file again, as it may have been queued for hours. If it is skipped here, a
+            // later listing finds it.
+            let following = self.settings.follow.is_some();
+            match file.stat_now() {
+                Err(cause) if following && cause.kind() == io::ErrorKind::NotFound => {
+                    return Ok(Step::Busy);
                 }
-                if !self.settings.is_ready(&file) {
-                    return Ok(None);
-                }
-                self.survey().fingerprint(&file).map_err(&unreadable)?
+                stat => file.stat = stat.map_err(&unreadable)?,
             }
-        };
-        let mut open = self.arrange(List::of_file(&file, &self.settings, &self.stop)?, schema)?;
-        open.list
-            .seek(&file, fingerprint.digest, begun.map(|(_, cursor)| cursor))
-            .map_err(unreadable)?;
-        if begun.is_some() && self.is_first_round {
-            self.bytes_skipped.add(open.list.stored_bytes_read());
+            if !self.settings.is_ready(&file) {
+                return Ok(Step::Busy);
+            }
         }
-        Ok(Some(Open { file: Some((file, fingerprint)), ..open }))
+        let (fingerprint, verdict) = self.identify(&file, begun.map(|it| it.0))?;
+        let Some(share) = self.share(&name, verdict)? else { return Ok(Step::Busy) };
+        // `distinct` needs the values of a list that is skipped.
+        if share.is_none() && self.settings.choice.distinct.is_none() {
+            self.bytes_skipped.add(fingerprint.size);
+            return Ok(self.end_of(name.clone(), Some(fingerprint), share.reaches(None, None)));
+        }
+        self.opened += 1;
+        let mut open = self.arrange(List::of_file(&file, &self.settings, &self.stop)?, schema)?;
+        open.list.begin(share.deal.unwrap_or(fingerprint.digest), share.from);
+        if let Some((_, cursor)) = begun {
+            open.list.seek(&file, cursor).map_err(unreadable)?;
+            self.bytes_skipped.add(if self.is_first_round {
+                open.list.stored_bytes_read()
+            } else {
+                0
+            });
+        }
+        self.open = Some(Open { file: Some((file, fingerprint)), share, ..open });
+        Ok(Step::Busy)
+    }
+
+    fn end_of(&mut self, name: String, fingerprint: Option<Fingerprint>, reaches: Reaches) -> Step {
+        self.bytes_behind += fingerprint.map_or(0, |it| it.size);
+        self.bytes_read.set(self.bytes_behind);
+        let entry = fingerprint.map(|fingerprint| Entry { fingerprint, stage: Stage::Finished });
+        let (tally, reaches) = (self.progress.tally(), self.taker.is_some().then_some(reaches));
+        Step::Rows(
+            RecordBatch::new_empty(Schema::empty().into()),
+            Advance { name, entry, tally, reaches },
+        )
     }
 
     fn read(&mut self, mut open: Open) -> Result<Step, ListError> {
@@ -349,13 +512,13 @@ impl Reader {
         }
         let name = open.list.name.clone();
         let fingerprint = open.file.as_ref().map(|(_, fingerprint)| *fingerprint);
+        let piped = open.list.pipe().map(|pipe| pipe.outline());
         let Some((batch, bad)) = batch? else {
-            if let Some(fingerprint) = fingerprint {
-                self.progress.set(name, Entry { fingerprint, stage: Stage::Finished });
-                self.bytes_behind += fingerprint.size;
-                self.bytes_read.set(self.bytes_behind);
+            if piped.is_some() && open.list.cursor().records == 0 {
+                // A pipe without a record leaves no trace, so that its job can run again.
+                return Ok(Step::Busy);
             }
-            return Ok(Step::Busy);
+            return Ok(self.end_of(name, fingerprint, open.share.reaches(None, piped)));
         };
         let chooser = self.chooser.as_mut().expect("it is made before any list is opened");
         let Chosen { batch, bad, cursor } = chooser.choose(&open.list, &batch, bad)?;
@@ -363,7 +526,9 @@ impl Reader {
         self.bytes_read.set(self.bytes_behind + open.list.stored_bytes_read());
         let entry =
             fingerprint.map(|fingerprint| Entry { fingerprint, stage: Stage::Reading(cursor) });
+        let reaches =
+            self.taker.is_some().then(|| open.share.reaches(Some(cursor.place.offset), piped));
         self.open = Some(open);
-        Ok(Step::Rows(batch, name, entry, chooser.tally))
+        Ok(Step::Rows(batch, Advance { name, entry, tally: chooser.tally, reaches }))
     }
 }

@@ -1,6 +1,7 @@
 //! Which lists to read, and how.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_schema::SchemaRef;
@@ -9,6 +10,9 @@ use super::choice::Choice;
 use super::host_shard::HostShard;
 use super::list_file::ListFile;
 use super::shard::Shard;
+use super::sniffer::Sniffer;
+use super::taken::{Dataset, Handover};
+use super::writers::Writers;
 use super::{Format, ListError};
 use blobflow_columns::column;
 use blobflow_storage::{Storage, as_url};
@@ -20,10 +24,16 @@ pub(super) struct Settings {
     pub required: Vec<String>,
     pub bad_records: Option<PathBuf>,
     pub format: Option<Format>,
-    pub tsv_quotes: bool,
+    /// `None` judges each record by its looks.
+    pub tsv_quotes: Option<bool>,
     pub escape: Option<char>,
     /// The schema of the table that the rows will be written to.
     pub target: Option<SchemaRef>,
+    pub dataset: Option<Arc<dyn Dataset>>,
+    pub skips_taken: bool,
+    /// Whether the caller goes on with the job that `handover` names.
+    pub has_successor: bool,
+    pub handover: Handover,
     pub has_folder_columns: bool,
     pub follow: Option<Duration>,
     /// The share by position. It is the whole list if `host_shard` is set.
@@ -31,6 +41,8 @@ pub(super) struct Settings {
     pub host_shard: Option<HostShard>,
     pub storage: Storage,
     pub choice: Choice,
+    pub sniffer: Sniffer,
+    pub writers: Writers,
 }
 
 impl Settings {
@@ -43,7 +55,11 @@ impl Settings {
     /// written to.
     pub fn is_ready(&self, file: &ListFile) -> bool {
         match self.follow {
-            Some(interval) => file.stat.size > 0 && file.stat.has_rested(interval),
+            Some(interval) => {
+                file.stat.size > 0
+                    && file.stat.has_rested(interval)
+                    && !self.writers.is_in_mid_line(file, self.format, interval)
+            }
             None => file.stat.size > 0 || self.is_cut_to_nothing(file),
         }
     }
@@ -71,9 +87,13 @@ impl Settings {
         Self { shard, ..self.clone() }
     }
 
-    /// Whether the target has this column, or `None` if there is no target.
-    pub fn target_has(&self, name: &str) -> Option<bool> {
-        self.target.as_ref().map(|target| column::position(target, name).is_some())
+    /// Whether the target takes this column, or `None` if there is no target.
+    pub fn target_takes(&self, name: &str) -> Option<bool> {
+        let target = self.target.as_ref()?;
+        Some(
+            self.dataset.as_ref().is_some_and(|it| it.adds_columns())
+                || column::position(target, name).is_some(),
+        )
     }
 
     pub fn check(&self) -> Result<(), ListError> {
@@ -91,6 +111,8 @@ impl Settings {
         } else if self.choice.skip_existing.is_some() && self.choice.existing.is_none() {
             "`Files::skip_existing` needs the destination's values; give them to `Files::existing`"
                 .to_owned()
+        } else if self.skips_taken && self.dataset.is_none() {
+            "`Files::skip_taken` needs an `Ingest` or a `Download`".to_owned()
         } else {
             return Ok(());
         };

@@ -4,19 +4,14 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::path::Path;
-use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
 use super::ListError;
-use super::folders::are_in_different_partitions;
 use super::list::{digest, end_before_append};
 use super::list_file::ListFile;
 use super::progress::{Entry, Fingerprint, ReadProgress, Stage};
 use super::settings::Settings;
-
-/// File times are coarse, so a write this soon after another may leave the stamp as it was.
-const CLOCK_GRAIN: Duration = Duration::from_secs(2);
 
 pub(super) struct Survey<'a> {
     pub settings: &'a Settings,
@@ -26,9 +21,8 @@ pub(super) struct Survey<'a> {
 
 impl Survey<'_> {
     pub fn fingerprint(&self, file: &ListFile) -> io::Result<Fingerprint> {
-        let stamp = file.stat.has_rested(CLOCK_GRAIN).then_some(file.stat.stamp);
-        let digest = digest(file, self.settings, self.stop)?;
-        Ok(Fingerprint { size: file.stat.size, digest, modified: file.stat.modified, stamp })
+        let stamp = file.stat.settled_stamp();
+        Ok(Fingerprint::of(file, digest(file, self.settings, self.stop)?, stamp))
     }
 
     /// The file's fingerprint, if its content is still `known`.
@@ -53,12 +47,13 @@ impl Survey<'_> {
         }
     }
 
-    /// The files that have rows left to read, starting with those that are partly read.
+    /// The files that have rows left to read, starting with those that are partly read. Also the
+    /// partly read ones that are absent, if they may yet turn up in another form.
     pub fn unread(
         &self,
         files: Vec<ListFile>,
         at_start: bool,
-    ) -> Result<VecDeque<ListFile>, ListError> {
+    ) -> Result<(VecDeque<ListFile>, Vec<String>), ListError> {
         let mut absent = self.absent(&files);
         let (mut begun, mut unread) = (VecDeque::new(), VecDeque::new());
         for file in files {
@@ -75,14 +70,16 @@ impl Survey<'_> {
         let mut absent: Vec<_> = absent.into_values().flatten().collect();
         absent.retain(|(_, entry)| !matches!(entry.stage, Stage::Removed(_)));
         absent.sort_by(|(left, _), (right, _)| left.cmp(right));
-        if let Some((file, _)) = absent.iter().find(|(_, entry)| entry.stage != Stage::Finished) {
+        let vanished = absent.extract_if(.., |(_, entry)| entry.stage != Stage::Finished);
+        let vanished: Vec<_> = vanished.map(|(name, _)| name).collect();
+        if let Some(file) = vanished.first().filter(|_| !self.settings.skips_taken) {
             return Err(ListError::Vanished { file: file.clone() });
         }
         if !absent.is_empty() {
             self.progress.mark_removed(absent.into_iter().map(|(name, _)| name));
         }
         begun.append(&mut unread);
-        Ok(begun)
+        Ok((begun, vanished))
     }
 
     /// The files in the position that are no longer among the inputs, grouped by size.
@@ -154,8 +151,10 @@ impl Survey<'_> {
     ) -> Result<Option<Stage>, ListError> {
         let was_removed = |entry: &Entry| matches!(entry.stage, Stage::Removed(_));
         let may_be = |(name, entry): &(String, Entry)| {
-            (entry.fingerprint.modified == file.stat.modified || (at_start && !was_removed(entry)))
-                && !are_in_different_partitions(Path::new(name), &file.path)
+            (entry.fingerprint.modified == file.stat.modified
+                || at_start && !was_removed(entry)
+                || matches!(entry.stage, Stage::Reading(_)))
+                && !file.folders.contradict(Path::new(name))
         };
         let Some(alike) = absent.get_mut(&file.stat.size).filter(|all| all.iter().any(may_be))
         else {

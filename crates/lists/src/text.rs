@@ -4,9 +4,7 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use memchr::{memchr2, memchr2_iter};
 use serde::{Deserialize, Serialize};
@@ -14,9 +12,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::RECORD_LIMIT;
 use super::error::invalid;
-use super::list_file::{ListFile, check_stop, open_pipe};
+use super::list_file::{ListFile, check_stop};
+use super::pipe::Pipe;
 
-const CHUNK: usize = 1 << 16;
+pub(super) const CHUNK: usize = 1 << 16;
 /// The most text that is kept for [`Text::look_ahead`].
 const LOOK_AHEAD_LIMIT: usize = 4 * RECORD_LIMIT;
 /// How much of a record over the limit is kept, to recognise it by.
@@ -25,7 +24,7 @@ const EXCERPT: usize = 1024;
 /// A point in the decoded text. Stored in checkpoints.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Place {
-    offset: u64,
+    pub offset: u64,
     lines_before: u64,
     after_carriage_return: bool,
     /// Between the brackets of a JSON array of records.
@@ -61,7 +60,7 @@ enum Feed {
         /// seeking.
         plain_from: Option<u64>,
     },
-    Pipe(Receiver<io::Result<Vec<u8>>>),
+    Pipe(Box<Pipe>),
 }
 
 pub(super) struct Text {
@@ -91,25 +90,8 @@ impl Text {
         Ok(Self::new(Feed::File { reader, plain_from }, count, stop))
     }
 
-    /// A read from a pipe cannot be interrupted, so it gets a thread that nobody waits for.
     pub fn of_pipe(path: PathBuf, stop: &CancellationToken) -> io::Result<Self> {
-        let (sender, receiver) = crossbeam_channel::bounded(4);
-        std::thread::Builder::new().name("list-pipe".to_owned()).spawn(move || {
-            let pump = || {
-                let (mut reader, _) = decode(open_pipe(&path)?)?;
-                let mut chunk = vec![0; CHUNK];
-                while let length @ 1.. = reader.read(&mut chunk)? {
-                    if sender.send(Ok(chunk[..length].to_vec())).is_err() {
-                        break;
-                    }
-                }
-                Ok(())
-            };
-            if let Err(error) = pump() {
-                let _ = sender.send(Err(error));
-            }
-        })?;
-        Ok(Self::new(Feed::Pipe(receiver), Arc::default(), stop))
+        Ok(Self::new(Feed::Pipe(Box::new(Pipe::open(path)?)), Arc::default(), stop))
     }
 
     fn new(feed: Feed, stored_bytes_read: Arc<AtomicU64>, stop: &CancellationToken) -> Self {
@@ -129,6 +111,10 @@ impl Text {
         matches!(self.feed, Feed::Pipe(_))
     }
 
+    pub fn pipe(&mut self) -> Option<&mut Pipe> {
+        if let Feed::Pipe(pipe) = &mut self.feed { Some(pipe) } else { None }
+    }
+
     pub fn stored_bytes_read(&self) -> u64 {
         match self.feed {
             Feed::File { plain_from: Some(from), .. } => from + self.place.offset,
@@ -138,7 +124,7 @@ impl Text {
 
     /// Whether the next line has yet to be written to the pipe.
     pub fn would_wait(&self) -> bool {
-        matches!(&self.feed, Feed::Pipe(chunks) if chunks.is_empty())
+        matches!(&self.feed, Feed::Pipe(pipe) if pipe.would_wait())
             && memchr2(b'\n', b'\r', self.pending().trim_ascii_start()).is_none()
     }
 
@@ -164,13 +150,7 @@ impl Text {
             Feed::File { reader, .. } => {
                 reader.take(CHUNK as u64).read_to_end(&mut self.buffer)?;
             }
-            Feed::Pipe(chunks) => loop {
-                match chunks.recv_timeout(Duration::from_millis(20)) {
-                    Ok(chunk) => break self.buffer.extend(chunk?),
-                    Err(RecvTimeoutError::Timeout) => check_stop(&self.stop)?,
-                    Err(RecvTimeoutError::Disconnected) => break,
-                }
-            },
+            Feed::Pipe(pipe) => self.buffer.extend(pipe.next(&self.stop)?),
         }
         self.ended = self.buffer.len() == before;
         Ok(!self.ended)
@@ -240,8 +220,26 @@ impl Text {
         })
     }
 
+    /// The rest of this line, and whether a carriage return ends it. Consumes nothing.
+    pub fn rest_of_line(&mut self) -> io::Result<(&[u8], bool)> {
+        let mut searched = 0;
+        loop {
+            if let Some(end) = memchr2(b'\n', b'\r', &self.pending()[searched..]) {
+                let (line, rest) = self.pending().split_at(searched + end);
+                return Ok((line, rest[0] == b'\r'));
+            }
+            searched = self.pending().len();
+            if searched > RECORD_LIMIT || !self.fill()? {
+                return Ok((self.pending(), false));
+            }
+        }
+    }
+
     /// Runs `look`, then rewinds to where it began.
     pub fn look_ahead<R>(&mut self, look: impl FnOnce(&mut Self) -> R) -> R {
+        if !self.looking_ahead && self.start > CHUNK {
+            self.buffer.drain(..std::mem::take(&mut self.start));
+        }
         let before = (self.start, self.place, self.looking_ahead);
         self.looking_ahead = true;
         let found = look(self);
@@ -270,8 +268,19 @@ pub(super) fn is_line_end(byte: u8) -> bool {
     matches!(byte, b'\n' | b'\r')
 }
 
+/// The text of a file as it was listed.
+pub(super) fn decoded(file: &ListFile) -> io::Result<Box<dyn Read + Send>> {
+    Ok(decode(file.open_at(0)?.take(file.stat.size))?.0)
+}
+
+/// Whether a file with these first bytes is surely its own text.
+pub(super) fn is_plain(magic: &[u8]) -> bool {
+    let is_text = |byte: &u8| byte.is_ascii_graphic() || byte.is_ascii_whitespace();
+    magic.iter().all(is_text) && !magic.starts_with(b"BZh")
+}
+
 /// Returns the text, and its offset in `stored` if it can be found there by seeking.
-fn decode(
+pub(super) fn decode(
     mut stored: impl Read + Send + 'static,
 ) -> io::Result<(Box<dyn Read + Send>, Option<u64>)> {
     let mut magic = Vec::new();
@@ -282,13 +291,19 @@ fn decode(
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
             (Box::new(zstd::Decoder::new(stored)?), None)
         }
+        [b'B', b'Z', b'h', b'1'..=b'9'] => {
+            (Box::new(bzip2::read::MultiBzDecoder::new(stored)), None)
+        }
         [b'P', b'A', b'R', b'1'] => {
             return Err(invalid(
                 "it is Parquet, which must be a file; give its path, with `Files::format` set to parquet",
             ));
         }
-        [b'P', b'K', 3, 4] | [0xfd, b'7', b'z', b'X'] | [b'B', b'Z', b'h', b'1'..=b'9'] => {
-            return Err(invalid("it is a workbook or a zip, xz or bzip2 file; save it as text"));
+        [b'P', b'K', 3, 4]
+        | [0xfd, b'7', b'z', b'X']
+        | [b'7', b'z', 0xbc, 0xaf]
+        | [4, 0x22, 0x4d, 0x18] => {
+            return Err(invalid("it is a workbook or a zip, xz, 7z or lz4 file; save it as text"));
         }
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => (Box::new(stored), None),
         [0xef, 0xbb, 0xbf, ..] => (Box::new(stored), Some(3)),

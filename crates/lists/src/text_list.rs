@@ -21,11 +21,24 @@ enum Parser {
     Json(Json),
 }
 
+impl Parser {
+    fn read(&mut self, text: &mut Text, record: &mut Record) -> io::Result<bool> {
+        match self {
+            Self::Delimited(parser) => parser.read(text, record),
+            Self::Json(parser) => parser.read(text, record),
+        }
+    }
+}
+
 pub(super) struct TextList {
     pub text: Text,
     pub shard: Shard,
     /// How many records have been read, including bad ones and those of other shards.
     pub records: u64,
+    /// The records up to this offset were taken before.
+    pub taken_to: u64,
+    /// How many of those have been read.
+    pub taken_records: u64,
     parser: Parser,
     /// Where each row of the last batch came from, in case it turns out to be a bad record.
     origins: Vec<Origin>,
@@ -56,8 +69,9 @@ impl TextList {
             }
             _ => Parser::Delimited(Delimited::open(&mut text, format, settings)?),
         };
-        let (origins, origin_bytes) = Default::default();
-        Ok(Self { text, shard: settings.file_shard(), records: 0, parser, origins, origin_bytes })
+        let (records, taken_to, taken_records, origins, origin_bytes) = Default::default();
+        let shard = settings.file_shard();
+        Ok(Self { text, shard, records, taken_to, taken_records, parser, origins, origin_bytes })
     }
 
     pub fn fields(&self) -> Vec<Field> {
@@ -85,12 +99,20 @@ impl TextList {
 
     /// Moves past the next record. Returns false at the end.
     fn next_record(&mut self, record: &mut Record) -> io::Result<bool> {
-        let found = match &mut self.parser {
-            Parser::Delimited(parser) => parser.read(&mut self.text, record)?,
-            Parser::Json(parser) => parser.read(&mut self.text, record)?,
-        };
+        let found = self.parser.read(&mut self.text, record)?;
         self.records += u64::from(found);
+        if self.text.place.offset <= self.taken_to {
+            self.taken_records = self.records;
+        }
         Ok(found)
+    }
+
+    /// The offset just after the next record, or `u64::MAX` if there is none. Consumes nothing.
+    pub fn next_record_end(&mut self) -> io::Result<u64> {
+        self.text.look_ahead(|text| {
+            let found = self.parser.read(text, &mut Record::default())?;
+            Ok(if found { text.place.offset } else { u64::MAX })
+        })
     }
 
     /// Skips all records, and returns the cursor right behind the last.

@@ -41,9 +41,17 @@ impl Folder {
         Self { root: root.into(), object: None, draft_prefix, stop }
     }
 
-    pub(super) fn in_bucket(object: Object) -> Self {
+    /// The folder that `object` names.
+    pub fn in_bucket(object: Object) -> Self {
         let folder = Self::local(object.url());
         Self { object: Some(object), ..folder }
+    }
+
+    /// The folder `name` in this one.
+    #[must_use]
+    pub fn subfolder(&self, name: &str) -> Self {
+        let object = self.object.as_ref().map(|it| it.join(name));
+        Self { root: self.root.join(name), object, ..self.clone() }
     }
 
     /// Gives drafts another prefix, so that several writers can share the folder.
@@ -150,6 +158,7 @@ impl Folder {
     /// Starts a file that replaces any other of this name once it is finished.
     pub fn create(&self, name: &str) -> Result<WholeFile, OutputError> {
         let local = |_: &Path| {
+            fs::create_dir_all(&self.root)?;
             let draft = self.root.join(self.new_draft());
             let file = BufWriter::with_capacity(BUFFER, File::create_new(&draft)?);
             Ok(Target::Local(file, TempPath::try_from_path(draft)?))
@@ -159,6 +168,40 @@ impl Folder {
             Ok(Target::Remote(Multipart { object, writer, part: Vec::new(), parts_sent: 0 }))
         })?;
         Ok(WholeFile { folder: self.clone(), name: name.to_owned(), target })
+    }
+
+    /// Reads a whole file, or gives `None` if there is no such file.
+    pub fn read_if_present(&self, name: &str) -> Result<Option<Bytes>, OutputError> {
+        let remote = async |it: Object| Ok(it.operator().read(&it.key).await?.to_bytes());
+        unless_missing(self.on(name, |path| fs::read(path).map(Bytes::from), remote))
+    }
+
+    /// Creates a durable file, and the folder if it is missing. Returns false if the name is taken,
+    /// which in a bucket may be by an earlier try of the same request.
+    pub fn create_new(&self, name: &str, bytes: Bytes) -> Result<bool, OutputError> {
+        let local = |path: &Path| {
+            let missing = self.root.ancestors().take_while(|it| !it.exists()).count();
+            fs::create_dir_all(&self.root)?;
+            let draft = self.root.join(self.new_draft());
+            let (mut file, draft) = (File::create_new(&draft)?, TempPath::try_from_path(draft)?);
+            file.write_all(&bytes).and_then(|()| file.sync_all())?;
+            match draft.persist_noclobber(path) {
+                Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => {
+                    return Ok(false);
+                }
+                published => published?,
+            }
+            let mut changed = self.root.ancestors().take(missing + 1).filter(|it| it.exists());
+            changed.try_for_each(|folder| File::open(folder)?.sync_all()).map(|()| true)
+        };
+        self.on(name, local, async |it| match it.create(bytes.clone().into()).await {
+            Err(error) if error.kind() == opendal::ErrorKind::ConditionNotMatch => Ok(false),
+            // A table refuses such a store, and the processes of a download write the same.
+            Err(error) if error.to_string().contains("NotImplemented") => {
+                it.operator().write(&it.key, bytes.clone()).await.map(|_| true)
+            }
+            created => created.map(|()| true),
+        })
     }
 
     /// Writes many small files. Local ones are durable only after [`Folder::sync_files`].

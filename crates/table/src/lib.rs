@@ -40,7 +40,6 @@ pub mod files;
 mod holders;
 mod home;
 mod hosts;
-mod job_names;
 mod key_file;
 mod key_merge;
 mod key_writer;

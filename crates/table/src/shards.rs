@@ -1,10 +1,22 @@
 //! Records a job's number of shards in the table. Job state cannot hold it, because a new shard
 //! starts without state.
 
+use std::collections::HashSet;
+
 use super::exclusive::SHARDS;
 use super::{Table, TableError};
 
 impl Table {
+    /// The jobs that have recorded their number of shards, as every job of the command does.
+    #[doc(hidden)]
+    pub async fn declared_jobs(&self) -> Result<HashSet<String>, TableError> {
+        let (io, folder) = (self.file_io(None)?, format!("{}/blobflow/", self.location()));
+        let entries = io.list_status(&folder).await.map_err(self.fault("list the jobs of"))?;
+        let names =
+            entries.iter().filter_map(|it| it.path.rsplit('/').next()?.strip_prefix(SHARDS));
+        Ok(names.map(str::to_owned).collect())
+    }
+
     /// Records `count` for `job`, or refuses it if another was recorded first. The file
     /// `blobflow/.shards-JOB` holds it in decimal, followed by `split` if there is one.
     #[doc(hidden)]

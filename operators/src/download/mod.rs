@@ -30,6 +30,7 @@ use std::sync::Arc;
 use arrow_schema::SchemaRef;
 use blobflow_fetch::{ColumnTransform, Fetcher, Record, RuleError, SettingError, Transform};
 use blobflow_runtime::{BoxError, Job, JobError, JobHandle};
+use blobflow_storage::Folder;
 use tokio::task::spawn_blocking;
 
 use self::existing::FolderValues;
@@ -209,6 +210,9 @@ impl Download {
             let taken = spawn_blocking(move || folder.taken_keys(&sources[0])).await;
             let taken = taken.map_err(|_| JobError::Ended)?.map_err(DownloadError::Index)?;
             let mut keys = AddKeys::checking(column, taken);
+            // A list's copy repeats no key, since the download skips it.
+            let log = tempfile::tempdir().map_err(ExportError::output(&std::env::temp_dir()))?;
+            let lists = lists.dataset(Folder::local(log.path())).skip_taken(true);
             lists::read(lists, move |rows| keys.with_keys(rows).map(drop)).await?;
         }
         let mut failed = FailedRows::new(&sink, plan.clone(), retries_failed);
@@ -216,7 +220,7 @@ impl Download {
             failed.find_secrets(files.reread().map(Files::unchosen)).await?;
         }
         let recording = RecordRules::new(plan.clone(), RecordFile::of(&sink));
-        job.source("input", files)
+        job.source("input", files.dataset(log_folder(&sink)).skip_taken(true))
             .apply("keys", move || AddKeys::new(key.as_deref(), share))
             .union(job.source("failed", failed))
             .apply("record", move || recording.clone())
@@ -225,6 +229,14 @@ impl Download {
             .sink("sink", sink);
         Ok(job.start().await?)
     }
+}
+
+/// Where the folder records its lists. All processes use the first one's tag, by which a process
+/// that starts late knows it for a sibling's.
+fn log_folder(sink: &ShardSink) -> Folder {
+    let mut first = sink.layout.clone();
+    first.share = first.share.map(|(_, count)| (0, count));
+    sink.folder().subfolder(&format!(".blobflow-{}lists", first.tag()))
 }
 
 /// Reads the schema on a detached thread: a pipe may never answer, and must not delay an exit.

@@ -1,7 +1,5 @@
 //! The jobs that write to a table.
 
-mod same_lists;
-
 use std::collections::BTreeMap;
 
 use blobflow_runtime::JobState;

@@ -1,5 +1,6 @@
 //! `BlobSink`: its builder methods, and how it joins a job.
 
+mod dataset;
 mod existing;
 mod inherit;
 

@@ -25,10 +25,12 @@ enum Verdict {
     Taken,
     OtherShard,
     Unmatched,
-    /// The target cannot hold it, for this reason.
+    /// The filter cannot read it or the target cannot hold it, for this reason.
     Misfit(String),
     Repeated,
     Existing,
+    /// It is in a list, or the start of one, that the dataset has taken.
+    Earlier,
 }
 
 /// The result of one batch.
@@ -55,11 +57,12 @@ pub(crate) struct Chooser {
 }
 
 impl Chooser {
-    /// `rows` were emitted before. The distinct values start empty: see [`Chooser::recall`].
+    /// `rows` were emitted before, and `limit` is this shard's. The distinct values start empty: see [`Chooser::recall`].
     pub fn new(
         settings: &Settings,
         schema: &Schema,
         rows: Option<u64>,
+        limit: Option<u64>,
         context: &TaskContext,
         stop: &CancellationToken,
     ) -> Self {
@@ -73,7 +76,7 @@ impl Chooser {
             existing: None,
             value_shard: settings.value_shard(),
             host_shard: settings.host_shard.clone(),
-            limit: settings.own_limit(),
+            limit,
             emitted,
             context: context.clone(),
         }
@@ -97,15 +100,24 @@ impl Chooser {
         Ok(Some(version))
     }
 
-    /// Notes the distinct values of a batch that an earlier run has read.
-    pub fn recall(&mut self, list: &List, batch: &RecordBatch) -> Result<(), ListError> {
-        let values = self.distinct_values(list, batch)?;
+    pub fn is_at_limit(&self) -> bool {
+        self.limit.is_some() && self.tally.rows >= self.limit
+    }
+
+    /// Notes the distinct values of a batch that is not to be emitted. Returns the rows that match
+    /// and are no repeats, each with its value.
+    pub fn recall(
+        &mut self,
+        list: &List,
+        batch: &RecordBatch,
+    ) -> Result<Vec<(usize, Option<ValueHash>)>, ListError> {
+        let (values, mut firsts) = (self.distinct_values(list, batch)?, Vec::new());
         for (row, verdict) in self.screen(list, batch, &values)?.into_iter().enumerate() {
-            if verdict == Verdict::Taken {
-                self.is_repeated(values[row])?;
+            if verdict == Verdict::Taken && !self.is_repeated(values[row])? {
+                firsts.push((row, values[row]));
             }
         }
-        Ok(())
+        Ok(firsts)
     }
 
     /// Chooses among the rows of `batch`, which `list` has just given along with `bad`.
@@ -117,16 +129,20 @@ impl Chooser {
     ) -> Result<Chosen, ListError> {
         // A malformed record has no value to deal it by, and only one shard must report it.
         let shard = self.host_shard.as_ref().map_or(self.value_shard, |by_host| by_host.shard);
-        bad.retain(|record| shard.owns(record.number));
+        let taken_records = list.taken_records();
+        bad.retain(|record| shard.owns(record.number) && record.number > taken_records);
         let own_hosts = self.host_shard.as_ref().map(|by_host| by_host.owns(batch)).transpose()?;
         let values = self.distinct_values(list, batch)?;
         let mut verdicts = self.screen(list, batch, &values)?;
         let stored_values = self.stored_values(list, batch, &verdicts)?;
         let (mut cursor, mut judged) = (list.cursor(), verdicts.len());
         for (row, verdict) in verdicts.iter_mut().enumerate() {
-            if own_hosts.as_ref().is_some_and(|is_own| !is_own[row]) {
-                // Another host's row may still be the first of its value.
-                if std::mem::replace(verdict, Verdict::OtherShard) == Verdict::Taken {
+            let is_foreign = own_hosts.as_ref().is_some_and(|is_own| !is_own[row]);
+            if is_foreign || taken_records > 0 && list.cursor_after(row).1 <= taken_records {
+                let is_own = !is_foreign && *verdict != Verdict::OtherShard;
+                let instead = if is_own { Verdict::Earlier } else { Verdict::OtherShard };
+                // Such a row may still be the first of its value.
+                if std::mem::replace(verdict, instead) == Verdict::Taken {
                     self.is_repeated(values[row])?;
                 }
             } else if let Verdict::Misfit(problem) = verdict {
@@ -153,6 +169,7 @@ impl Chooser {
             (Verdict::Unmatched, "left_out.where"),
             (Verdict::Repeated, "left_out.distinct"),
             (Verdict::Existing, "left_out.existing"),
+            (Verdict::Earlier, "left_out.taken"),
         ] {
             add_if_any(verdicts.iter().filter(|it| **it == verdict), || self.context.counter(name));
         }
@@ -167,13 +184,14 @@ impl Chooser {
         batch: &RecordBatch,
         values: &[Option<ValueHash>],
     ) -> Result<Vec<Verdict>, ListError> {
-        let matches = self.filter.as_ref().map(|filter| filter.matches(batch));
-        let matches = matches.transpose().map_err(failed(list))?;
+        let judged = self.filter.as_ref().map(|filter| filter.judge(batch));
+        let (matches, undecided) = judged.transpose().map_err(failed(list))?.unzip();
+        let mut undecided = undecided.unwrap_or_default();
         let verdict = |(row, value): (usize, &Option<ValueHash>)| {
             if !self.value_shard.owns(value.unwrap_or_default().short()) {
                 Verdict::OtherShard
             } else if matches.as_ref().is_some_and(|matches| !matches.value(row)) {
-                Verdict::Unmatched
+                undecided.remove(&row).map_or(Verdict::Unmatched, Verdict::Misfit)
             } else {
                 Verdict::Taken
             }

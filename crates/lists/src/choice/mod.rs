@@ -5,14 +5,17 @@
 
 mod chooser;
 mod existing;
+mod quota;
 mod saved;
 
 use std::sync::Arc;
 
 use arrow_schema::{Field, Schema, SchemaRef};
+use blobflow_columns::secrets::without_secrets;
 
 pub(crate) use self::chooser::{Chooser, Chosen};
 pub use self::existing::{ExistingValues, ValueBatches};
+pub(crate) use self::quota::quota;
 pub(crate) use self::saved::{SavedChoice, Tally};
 use crate::columns::find;
 use crate::names::same_name;
@@ -91,19 +94,13 @@ impl Settings {
         self.host_shard.as_ref().map_or(self.shard, |by_host| by_host.shard)
     }
 
-    /// This shard's part of the limit.
-    pub fn own_limit(&self) -> Option<u64> {
-        let (limit, shard) = (self.choice.limit?, self.own_shard());
-        Some(limit / shard.count + u64::from(shard.index < limit % shard.count))
-    }
-
     /// Checks the choice against the columns that are read. `unread` names the lists' other ones.
     pub fn check_choice(&self, schema: &SchemaRef, unread: &[String]) -> Result<(), ListError> {
         let refuse = |problem| Err(ListError::Setting { problem });
         let is_absent = |(_, name): &(_, &String)| position(schema, name).is_none();
         if let Some((setting, name)) = self.choice.named_columns().find(is_absent) {
             let found = schema.fields().iter().map(|field| field.name()).chain(unread);
-            let found: Vec<_> = found.take(50).collect();
+            let found: Vec<_> = found.take(50).map(|name| without_secrets(name)).collect();
             let hint = match setting {
                 "`Files::filter`" => ". If it is a text, put it in single quotes",
                 _ => "",

@@ -1,11 +1,13 @@
 //! What a checkpoint holds of a job's choice, and which choices may resume from it.
 
+use blobflow_columns::secrets::without_secrets;
 use serde::{Deserialize, Serialize};
 
-use crate::ListError;
 use crate::host_shard::HostShard;
 use crate::names::trim;
 use crate::settings::Settings;
+use crate::shard::Shard;
+use crate::{ListError, RowFilter};
 
 /// Column names are in lower case. The default describes a job that has chosen nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +53,31 @@ impl SavedChoice {
         }
     }
 
+    /// The columns that are read, or none for all.
+    pub fn read_columns(&self) -> Vec<String> {
+        let Some(selected) = &self.select else { return Vec::new() };
+        let filter = self.filter.as_ref().and_then(|text| text.parse::<RowFilter>().ok());
+        let filtered = filter.iter().flat_map(RowFilter::columns).cloned();
+        selected
+            .split(',')
+            .map(str::to_owned)
+            .chain(filtered)
+            .chain(self.distinct.clone())
+            .collect()
+    }
+
+    /// The settings that leave out rows which the destination may lack, or nothing. Logs store it.
+    pub fn describe_rows(&self) -> String {
+        let settings = [("`Files::filter`", &self.filter), ("`Files::distinct`", &self.distinct)];
+        let given = settings.into_iter().filter(|(_, value)| value.is_some());
+        given.map(|(setting, value)| show(setting, value)).collect::<Vec<_>>().join(" and ")
+    }
+
+    /// Whether a job's filter has let no row through, so that another filter may yet take its place.
+    pub fn matches_nothing(&self, shard: Shard) -> bool {
+        self.filter.is_some() && self.tally.rows == Some(0) && shard.count == 1
+    }
+
     /// The first setting that decides rows or columns and differs in `other`, with both values.
     fn difference<'a>(&'a self, other: &'a Self) -> Option<(&'a str, [&'a Option<String>; 2])> {
         let settings = [
@@ -75,7 +102,7 @@ impl SavedChoice {
             let [was, now] = values.map(|value| show(setting, value));
             return Err(ListError::ChoiceChanged { was, now });
         }
-        if let Some(limit) = settings.own_limit() {
+        if let Some(limit) = settings.choice.limit {
             let now = show("`Files::limit`", &settings.choice.limit.map(|it| it.to_string()));
             match self.tally.rows {
                 None => {
@@ -104,7 +131,7 @@ impl SavedChoice {
 
 fn show(setting: &str, value: &Option<String>) -> String {
     match value {
-        Some(value) => format!("with {setting} {value:?}"),
+        Some(value) => format!("with {setting} {:?}", without_secrets(value)),
         None => format!("without {setting}"),
     }
 }

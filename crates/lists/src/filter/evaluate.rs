@@ -1,12 +1,15 @@
 //! Evaluates a condition over one batch, with SQL's three truth values.
 
+use std::cell::RefCell;
 use std::cmp::Ordering;
-use std::sync::{Arc, Once};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef, RecordBatch, StringArray};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::DataType;
 use blobflow_columns::column;
+use blobflow_columns::secrets::without_secrets;
 
 use super::FilterError;
 use super::condition::{Condition, Kind, Literals, Operand};
@@ -15,10 +18,16 @@ use super::values::{Domain, Value};
 /// `None` is SQL's UNKNOWN, which a comparison with NULL gives.
 type Truth = Option<bool>;
 
+/// What spreadsheets, pandas and databases write for a value that is missing, in lower case.
+const MISSING: [&str; 14] = [
+    "", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "unknown",
+    "\\n",
+];
+
 pub(super) struct Evaluation<'a> {
     pub batch: &'a RecordBatch,
-    /// Limits the warning about unreadable cells to one for each filter.
-    pub warning: &'a Once,
+    /// The rows with a cell that could not be read, each with the first such problem.
+    pub unreadable: RefCell<BTreeMap<usize, String>>,
 }
 
 /// One side of a comparison: a column's cells, or literals as text.
@@ -53,7 +62,8 @@ impl Side<'_> {
     }
 
     fn text(&self, index: usize) -> String {
-        format!("{:.80}", array_value_to_string(&self.cells, index).unwrap_or_default())
+        let text = array_value_to_string(&self.cells, index).unwrap_or_default();
+        format!("{:.80}", without_secrets(&text))
     }
 
     fn prepare(&self, domain: &Domain) -> Result<ArrayRef, FilterError> {
@@ -142,7 +152,7 @@ impl Evaluation<'_> {
         Ok((0..self.batch.num_rows()).map(|row| values[value.index(row)].map(is_listed)).collect())
     }
 
-    /// A literal that cannot be read in `domain` is an error. Such a cell is NULL, with a warning.
+    /// A literal that cannot be read in `domain` is an error. Such a cell is NULL, and is noted.
     fn values<'v>(
         &self,
         side: &Side,
@@ -159,18 +169,14 @@ impl Evaluation<'_> {
                 None => Ok(values),
             };
         };
-        let is_unreadable = |&row: &usize| {
-            side.cells.is_valid(row) && !matches!(side.text(row).trim(), "" | "NaN" | "nan")
-        };
-        if !self.warning.is_completed()
-            && let Some(text) = missing.find(is_unreadable).map(|row| side.text(row))
-        {
-            self.warning.call_once(|| {
-                tracing::warn!(
-                    "the column `{name}` holds {text:?} where the condition needs {noun}; such \
-                     cells count as NULL, which matches no comparison"
-                );
-            });
+        let nulls = side.cells.logical_nulls();
+        for row in missing.filter(|row| nulls.as_ref().is_none_or(|it| it.is_valid(*row))) {
+            let text = side.text(row);
+            if !MISSING.contains(&text.trim().to_lowercase().as_str()) {
+                let problem =
+                    format!("the column `{name}` holds {text:?} where the condition needs {noun}");
+                self.unreadable.borrow_mut().entry(row).or_insert(problem);
+            }
         }
         Ok(values)
     }

@@ -8,9 +8,10 @@ mod parse;
 mod tests;
 mod values;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use arrow_array::{BooleanArray, RecordBatch};
 use arrow_schema::SchemaRef;
@@ -22,8 +23,8 @@ use self::evaluate::Evaluation;
 /// Keeps the rows for which a SQL condition is true.
 ///
 /// It supports comparisons, `IN`, `BETWEEN`, `LIKE`, `ILIKE`, `IS NULL`, `AND`, `OR` and `NOT`.
-/// A text cell that is compared with a number is read as a number. If it is none, it counts as NULL,
-/// and the first such cell is logged as a warning.
+/// A text cell that is compared with a number is read as a number. A word such as `n/a` counts as
+/// NULL. Any other cell that cannot be read is an error, unless the rest of the condition decides.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -46,7 +47,6 @@ struct Parsed {
     condition: Condition,
     columns: Vec<String>,
     text: String,
-    warning: Once,
 }
 
 /// Why a condition cannot be parsed, or cannot be applied to some columns.
@@ -67,8 +67,23 @@ impl RowFilter {
 
     /// For each row, whether the condition is true. The result has no NULLs.
     pub fn matches(&self, batch: &RecordBatch) -> Result<BooleanArray, FilterError> {
-        let truths = Evaluation { batch, warning: &self.0.warning }.truths(&self.0.condition)?;
-        Ok(truths.into_iter().map(|truth| truth == Some(true)).collect::<Vec<_>>().into())
+        let (matches, mut undecided) = self.judge(batch)?;
+        undecided.pop_first().map_or(Ok(matches), |(_, problem)| Err(FilterError(problem)))
+    }
+
+    /// Also gives the rows that an unreadable cell leaves undecided, each with its problem.
+    pub(crate) fn judge(
+        &self,
+        batch: &RecordBatch,
+    ) -> Result<(BooleanArray, BTreeMap<usize, String>), FilterError> {
+        let evaluation = Evaluation { batch, unreadable: Default::default() };
+        let truths = evaluation.truths(&self.0.condition)?;
+        let mut undecided = evaluation.unreadable.into_inner();
+        undecided.retain(|row, _| truths[*row].is_none());
+        Ok((
+            truths.into_iter().map(|truth| truth == Some(true)).collect::<Vec<_>>().into(),
+            undecided,
+        ))
     }
 
     /// The rows for which the condition is true.
@@ -82,7 +97,7 @@ impl FromStr for RowFilter {
 
     fn from_str(text: &str) -> Result<Self, FilterError> {
         let (condition, columns, text) = parse::parse(text)?;
-        Ok(Self(Arc::new(Parsed { condition, columns, text, warning: Once::new() })))
+        Ok(Self(Arc::new(Parsed { condition, columns, text })))
     }
 }
 

@@ -32,7 +32,8 @@ impl Value<'_> {
 
     pub fn parse_number(text: &str) -> Option<Self> {
         let text = text.trim();
-        text.parse().ok().map(Self::Integer).or_else(|| Self::of_float(text.parse().ok()?))
+        let fraction = || text.parse().ok().or_else(|| with_decimal_comma(text));
+        text.parse().ok().map(Self::Integer).or_else(|| Self::of_float(fraction()?))
     }
 
     fn of_float(number: f64) -> Option<Self> {
@@ -40,6 +41,14 @@ impl Value<'_> {
         let value = if is_whole { Self::Integer(number as i128) } else { Self::Float(number) };
         (!number.is_nan()).then_some(value)
     }
+}
+
+/// Reads `0,9`, but not `1,234`, whose comma may set off thousands.
+fn with_decimal_comma(text: &str) -> Option<f64> {
+    let (whole, fraction) = text.split_once(',')?;
+    let digits = whole.trim_start_matches(['+', '-']);
+    let may_be_thousands = (1..=3).contains(&digits.len()) && digits != "0" && fraction.len() == 3;
+    format!("{whole}.{fraction}").parse().ok().filter(|_| !may_be_thousands)
 }
 
 /// What both operands of a comparison are read as.

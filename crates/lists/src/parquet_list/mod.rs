@@ -21,6 +21,7 @@ use super::columns::tidy_name;
 use super::error::invalid;
 use super::list_file::ListFile;
 use super::settings::Settings;
+use super::shard::Shard;
 use super::stretch::Columns;
 
 /// How many INT96 values of the first row group decide the unit of their column.
@@ -33,6 +34,7 @@ pub(super) struct ParquetList {
     stop: CancellationToken,
     metadata: ArrowReaderMetadata,
     footer: Range<u64>,
+    footer_digest: u64,
     /// The indexes of the top-level columns that are read.
     roots: Vec<usize>,
     /// The first row of each row group, and the number of rows.
@@ -54,8 +56,8 @@ impl ParquetList {
         for group in metadata.metadata().row_groups() {
             edges.push(edges[edges.len() - 1].saturating_add(group.num_rows().max(0) as u64));
         }
-        let share =
-            settings.file_shard().rotated(file.digest([footer.clone()], stop)?).rows(&edges);
+        let footer_digest = file.digest([footer.clone()], stop)?;
+        let share = settings.file_shard().rotated(footer_digest).rows(&edges);
         let names = metadata.schema().fields().iter().map(|field| field.name()).enumerate();
         let roots = names.filter(|(index, name)| settings.reads(&tidy_name(*index, name)));
         let roots = roots.map(|(index, _)| index).collect();
@@ -66,6 +68,7 @@ impl ParquetList {
             stop,
             metadata,
             footer,
+            footer_digest,
             roots,
             edges,
             share,
@@ -108,6 +111,12 @@ impl ParquetList {
             start..start.saturating_add(length)
         });
         chunks.chain([self.footer.clone()]).collect()
+    }
+
+    /// The rows of each of `count` shards.
+    pub fn runs_of_shards(&self, count: u64) -> Vec<Range<u64>> {
+        let run = |index| Shard { index, count }.rotated(self.footer_digest).rows(&self.edges);
+        (0..count).map(run).collect()
     }
 
     /// The file's size in proportion to the rows read.

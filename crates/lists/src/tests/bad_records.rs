@@ -84,3 +84,28 @@ async fn another_file_is_never_written_to() {
     let files = folder.list("a.csv", csv(1)).bad_records(folder.path("a.csv"));
     assert_refused(read(files).await, &["is an input"]);
 }
+
+#[tokio::test]
+async fn messages_hide_the_secrets_in_urls_and_only_the_owner_reads_the_records() {
+    use std::os::unix::fs::PermissionsExt;
+
+    use arrow_schema::{DataType, Field, Schema};
+
+    let (folder, url) = (Folder::new(), "http://me:hunter2@a/?token=hunter2");
+    let target = Arc::new(Schema::new(vec![Field::new("id", DataType::Int64, true)]));
+    let swapped = || folder.list("a.csv", format!("id,url\n{url},1\n"));
+    for files in [
+        swapped().fit_to(target.clone()),
+        swapped().filter("id > 0".parse().unwrap()),
+        folder.list("b.jsonl", format!("{{\"url\":\"a\"}}\n{{\"url\":\"{url}\"!}}")),
+        folder.list("c.jsonl", format!("{{\"{url}\":1}}")),
+    ] {
+        let message = read(files).await.unwrap_err();
+        let quotes_it = message.contains("redacted") || message.contains("near");
+        assert!(quotes_it && !message.contains("hunter2"), "{message}");
+    }
+    read(swapped().fit_to(target).bad_records(folder.path("bad.jsonl"))).await.unwrap();
+    assert_eq!(set_aside(&folder)[0]["record"], format!("{url},1"));
+    let mode = fs::metadata(folder.path("bad.jsonl")).unwrap().permissions().mode();
+    assert_eq!(mode & 0o777, 0o600);
+}

@@ -220,3 +220,45 @@ async fn existing_values_are_those_of_the_start_until_the_input_has_ended() {
     folder.write("b.csv", csv(4002));
     assert_eq!(resume(files(4000), &ended).await.unwrap(), rows(4000..4002));
 }
+
+#[tokio::test]
+async fn a_cell_that_the_condition_cannot_read_is_a_bad_record() {
+    let folder = Folder::new();
+    let files = |condition| {
+        let content = "id;url;n\n0;u0;0,9\n1;u1;0,125\n2;u2;N/A\n3;u3;1,234\n4;u4;1234,5\n";
+        folder.list("a.csv", content).select(["id"]).filter(filter(condition))
+    };
+    assert_refused(read(files("n >= 0.5")).await, &["line 5", "`n` holds \"1,234\"", "0.5"]);
+    let setting_aside = files("n >= 0.5").bad_records(folder.path("bad"));
+    assert_eq!(read(setting_aside).await.unwrap(), rows([0, 4]));
+    assert_eq!(fs::read_to_string(folder.path("bad")).unwrap().lines().count(), 1);
+    assert_eq!(read(files("n < 0.5 OR id = 3")).await.unwrap(), rows([1, 3]));
+}
+
+#[tokio::test]
+async fn the_limit_is_the_total_however_unevenly_the_rows_fall_to_shards() {
+    let folder = Folder::new();
+    let on_one_host = |n| format!("{n},http://a/{n}\n");
+    folder.write("a.csv", format!("id,url\n{}", lines(7, on_one_host)));
+    folder.write("b.parquet", parquet(60, 20));
+    folder.write("c.csv", format!("id,url\n{}", lines(90, on_one_host)));
+    let ways: [(fn(Files, usize) -> Files, u64); 5] = [
+        (|files, index| files.shard(index, 4), 157),
+        (|files, index| files.shard(index, 4).filter(filter("id < 11 OR id = 50")), 31),
+        (|files, index| files.shard(index, 4).distinct("id"), 90),
+        (|files, index| files.shard_by_host(index, 4, "url"), 157),
+        (|files, index| files.shard_by_host(index, 4, "url").distinct("id"), 90),
+    ];
+    for (way, (split, all)) in ways.into_iter().enumerate() {
+        let (mut positions, mut total) = ([const { None }; 4], 0);
+        for limit in [3, 15, all - 1, all + 9] {
+            for (index, position) in positions.iter_mut().enumerate() {
+                let files = split(folder.all(), index).limit(limit);
+                let mut reading = Reading::open(files, position.as_ref()).await.unwrap();
+                total += reading.rest().await.unwrap().len() as u64;
+                *position = Some(reading.files.position());
+            }
+            assert_eq!(total, limit.min(all), "way {way}");
+        }
+    }
+}

@@ -22,6 +22,7 @@ async fn the_same_rows_as_people_save_them() {
         ("wide.csv", utf16(&clean)),
         ("parts.csv.GZ", [gzip("id,url,caption\n"), gzip(body)].concat()),
         ("rows.csv.zst", zstd::encode_all(clean.as_bytes(), 1).unwrap()),
+        ("rows.csv.bz2", bzip2(&clean)),
         ("rows.tsv", tsv.into()),
         ("excel.txt", utf16(tsv)),
         (
@@ -62,11 +63,26 @@ async fn a_list_of_one_column_keeps_whole_lines() {
 }
 
 #[tokio::test]
-async fn a_quote_in_tsv_is_text_unless_asked() {
+async fn quotes_in_tsv_enclose_a_cell_only_where_a_csv_writer_put_them() {
     let folder = Folder::new();
-    let list = || folder.list("a.tsv", "\t\"open\nu\tclosed\"\n").columns(["url", "caption"]);
-    assert_eq!(read(list()).await.unwrap(), ["~|\"open", "u|closed\""]);
-    assert_eq!(read(list().tsv_quotes(true)).await.unwrap(), ["~|open\nu\tclosed"]);
+    let list = |content: &str| folder.list("a.tsv", content).columns(["url", "caption"]);
+    for (content, rows) in [
+        // pandas and Excel
+        ("u\t\"a 5\"\" nail, \"\"new\"\"\"\n", &["u|a 5\" nail, \"new\""][..]),
+        ("u\t\"one\n\ntwo\"\nv\t\"a\tb\"\n", &["u|one\n\ntwo", "v|a\tb"]),
+        ("\"one\ntwo\"\tu\n", &["one\ntwo|u"]),
+        ("u\t\"a, b\"\r\n", &["u|a, b"]),
+        ("\"http://a\"\t\"cat\"\n", &["http://a|cat"]),
+        // Raw captions
+        ("u\t\"open\nv\tclosed\"\n", &["u|\"open", "v|closed\""]),
+        ("\"open\tclosed\"\n", &["\"open|closed\""]),
+        ("u\t\"a title\"\nv\t\"a, b\"\n", &["u|\"a title\"", "v|\"a, b\""]),
+        ("u\t\"a\" or \"b\"\nv\t\"\"c\"\"\nw\t\"d", &["u|\"a\" or \"b\"", "v|\"\"c\"\"", "w|\"d"]),
+    ] {
+        assert_eq!(read(list(content)).await.unwrap(), rows, "{content:?}");
+    }
+    assert_eq!(read(list("u\t\"a\nv\tb\"\n").tsv_quotes(true)).await.unwrap(), ["u|a\nv\tb"]);
+    assert_eq!(read(list("u\t\"\"\"\"\n").tsv_quotes(false)).await.unwrap(), ["u|\"\"\"\""]);
 }
 
 #[tokio::test]

@@ -144,3 +144,36 @@ async fn following_leaves_a_file_alone_until_it_has_rested() {
     let mut reading = Reading::open(files, None).await.unwrap();
     assert!(tokio::time::timeout(5 * INTERVAL, reading.next()).await.is_err());
 }
+
+#[tokio::test]
+async fn a_folder_loses_no_list_for_its_name() {
+    let folder = Folder::new();
+    folder.write("000000_0", parquet(1, 1));
+    folder.write("a.csv.bz2", bzip2("id,url\n1,u1\n"));
+    folder.write("part-00000", "id,url\n2,u2\n");
+    folder.write("part-00001.gz", gzip(r#"{"id":3,"url":"u3"}"#));
+    folder.write("README", "These lists have a url column.\nhttp://a/about\n");
+    folder.write("a.csv.bak", csv(9));
+    let zip =
+        |member: &str| [b"PK\x03\x04", &[0; 22][..], &[5, 0, 0, 0], member.as_bytes()].concat();
+    folder.write("photos.zip", zip("a.jpg"));
+    assert_eq!(read(folder.all()).await.unwrap(), expected(4));
+    let xz = b"\xfd7zXZ\0".to_vec();
+    for (name, content) in [("b.csv.xz", xz.clone()), ("b.xz", xz), ("b.zip", zip("b.csv"))] {
+        let path = folder.write(name, content);
+        assert_refused(read(folder.all()).await, &[name, "save it as text"]);
+        fs::remove_file(path).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn following_takes_an_unended_line_only_once_its_writer_has_gone() {
+    let folder = Folder::new();
+    let mut writer = fs::File::create(folder.path("a.csv")).unwrap();
+    writer.write_all(b"id,url\n1,/img/12").unwrap();
+    folder.write("b.csv", "id,url\n2,whole");
+    let mut reading = Reading::open(folder.all().follow(INTERVAL), None).await.unwrap();
+    assert_eq!(reading.next().await.unwrap().unwrap(), ["2|whole"]);
+    writer.write_all(b"34\n").unwrap();
+    assert_eq!(reading.next().await.unwrap().unwrap(), ["1|/img/1234"]);
+}

@@ -7,6 +7,7 @@ mod inputs;
 mod parquet_types;
 mod resume;
 mod shards;
+mod taken;
 
 use std::fs;
 use std::io::Write;
@@ -138,6 +139,12 @@ fn assert_refused(result: Result<Vec<String>, String>, parts: &[&str]) {
 
 fn gzip(content: &str) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(content.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn bzip2(content: &str) -> Vec<u8> {
+    let mut encoder = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::fast());
     encoder.write_all(content.as_bytes()).unwrap();
     encoder.finish().unwrap()
 }

@@ -1,0 +1,82 @@
+//! Tells a folder's lists from its other files.
+
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use blobflow_runtime::lock;
+use tokio_util::sync::CancellationToken;
+
+use super::Format;
+use super::delimited::has_url_cell;
+use super::list_file::ListFile;
+use super::names::same_name;
+use super::settings::Settings;
+use super::text::Text;
+
+/// Where a zip file has the length of its first member's name, and that name.
+const ZIP_NAME: (usize, usize) = (26, 30);
+
+/// The verdicts on the files of this listing and of the last, each with its stamp. A followed folder
+/// is listed again and again.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Sniffer(Arc<Mutex<[HashMap<PathBuf, (u64, bool)>; 2]>>);
+
+impl Sniffer {
+    pub fn begin_listing(&self) {
+        let [current, last] = &mut *lock(&self.0);
+        *last = std::mem::take(current);
+    }
+
+    /// The name decides if it has an extension. Otherwise, as for Spark's `part-00000`, the first
+    /// line does.
+    pub fn is_list(
+        &self,
+        file: &ListFile,
+        settings: &Settings,
+        stop: &CancellationToken,
+    ) -> io::Result<bool> {
+        if settings.format.or(Format::of_path(&file.path)).is_some() {
+            return Ok(true);
+        }
+        if has_extension(&file.path) {
+            return Ok(false);
+        }
+        let known = lock(&self.0)[1].get(&file.path).copied();
+        let is_list = match known {
+            Some((stamp, is_list)) if stamp == file.stat.stamp => is_list,
+            _ => starts_like_a_list(file, settings, stop)?,
+        };
+        lock(&self.0)[0].insert(file.path.clone(), (file.stat.stamp, is_list));
+        Ok(is_list)
+    }
+}
+
+/// Neither a compression nor a number, as in `urls.csv.001`, counts.
+fn has_extension(path: &Path) -> bool {
+    let path = if Format::is_compressed(path) { &path.with_extension("") } else { path };
+    path.extension().is_some_and(|it| !it.as_encoded_bytes().iter().all(u8::is_ascii_digit))
+}
+
+fn starts_like_a_list(
+    file: &ListFile,
+    settings: &Settings,
+    stop: &CancellationToken,
+) -> io::Result<bool> {
+    let mut start = Vec::new();
+    file.open_at(0)?.take(1024).read_to_end(&mut start)?;
+    if start.starts_with(b"PK\x03\x04") && start.len() > ZIP_NAME.1 {
+        let length = u16::from_le_bytes([start[ZIP_NAME.0], start[ZIP_NAME.0 + 1]]);
+        let name = &start[ZIP_NAME.1..start.len().min(ZIP_NAME.1 + usize::from(length))];
+        return Ok(Format::of_path(Path::new(&*String::from_utf8_lossy(name))).is_some());
+    }
+    let line = match Text::of_file(file, stop).and_then(|mut text| text.first_line()) {
+        // It is Parquet, or packed in a way that reading it will name.
+        Err(cause) if cause.kind() == io::ErrorKind::InvalidData => return Ok(true),
+        line => line?,
+    };
+    let text = String::from_utf8_lossy(&line);
+    let has = |name| text.split(['\t', ',', ';', '|', '"']).any(|cell| same_name(cell, name));
+    Ok(has_url_cell(&line) || settings.wanted().all(has))
+}

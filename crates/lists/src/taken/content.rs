@@ -1,0 +1,309 @@
+//! Compares one list with the claims in the log, reading no more of it than it must.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, Read};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::claim::{Claim, Claimant, Part};
+use super::log::Log;
+use super::outline::DENSE_MARKS;
+use super::{Outline, Outliner};
+use crate::Format;
+use crate::choice::SavedChoice;
+use crate::error::invalid;
+use crate::list::{List, digest, format_of};
+use crate::list_file::ListFile;
+use crate::pipe::Pipe;
+use crate::progress::Fingerprint;
+use crate::settings::Settings;
+use crate::shard::Shard;
+use crate::text::{decoded, is_plain};
+
+/// Up to this size, a claim on Parquet covers the rows of all shards. One shard may have none.
+const SMALL_PARQUET: u64 = 1 << 20;
+/// How long a pipe may keep a job waiting for a comparison with lists that have no marks.
+const PIPE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a claimed list is to the one at hand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kinship {
+    Same,
+    /// The same stored bytes, but the claim's offsets do not point into the text.
+    SameFile,
+    Start,
+    Longer,
+    /// It is longer and agrees at every mark, and is not there to compare the rest with.
+    MaybeLonger,
+}
+
+enum Source<'a> {
+    File(&'a ListFile),
+    /// With a folder for the text that is read ahead.
+    Pipe(&'a mut Pipe, &'a Path),
+}
+
+pub(crate) struct Content<'a> {
+    pub(super) name: String,
+    source: Source<'a>,
+    settings: &'a Settings,
+    stop: &'a CancellationToken,
+    is_parquet: bool,
+    /// The digests of the stored bytes: of some parts of Parquet, or under `None` of all of a text.
+    stored: HashMap<Option<Part>, u64>,
+    pub(super) text: Option<Outline>,
+    /// The text's digests at some sizes.
+    starts: HashMap<u64, u64>,
+    /// The offset just after the first record, or `u64::MAX` if there is none.
+    first_record_end: Option<u64>,
+    waited: Duration,
+}
+
+impl<'a> Content<'a> {
+    /// `known` is the fingerprint of a file that the job has begun.
+    pub fn of_file(
+        file: &'a ListFile,
+        known: Option<Fingerprint>,
+        settings: &'a Settings,
+        stop: &'a CancellationToken,
+    ) -> io::Result<Self> {
+        let is_parquet = format_of(file, settings)? == Some(Format::Parquet);
+        let mut content =
+            Self { is_parquet, ..Self::new(file.name(), Source::File(file), settings, stop) };
+        content.stored.extend(known.map(|known| (content.own_part(), known.digest)));
+        Ok(content)
+    }
+
+    pub fn of_pipe(
+        list: &'a mut List,
+        spill: &'a Path,
+        settings: &'a Settings,
+        stop: &'a CancellationToken,
+    ) -> io::Result<Self> {
+        let (name, first_record_end) = (list.name.clone(), Some(list.first_record_end()?));
+        let pipe = list.pipe().ok_or_else(|| invalid("it is no pipe"))?;
+        Ok(Self { first_record_end, ..Self::new(name, Source::Pipe(pipe, spill), settings, stop) })
+    }
+
+    fn new(
+        name: String,
+        source: Source<'a>,
+        settings: &'a Settings,
+        stop: &'a CancellationToken,
+    ) -> Self {
+        let (is_parquet, stored, text, starts, first_record_end, waited) = Default::default();
+        Self {
+            name,
+            source,
+            settings,
+            stop,
+            is_parquet,
+            stored,
+            text,
+            starts,
+            first_record_end,
+            waited,
+        }
+    }
+
+    pub(super) fn file(&self) -> Option<&'a ListFile> {
+        if let Source::File(file) = self.source { Some(file) } else { None }
+    }
+
+    fn own_part(&self) -> Option<Part> {
+        let columns = || SavedChoice::new(self.settings).read_columns();
+        self.is_parquet.then(|| Part { shard: self.settings.file_shard(), columns: columns() })
+    }
+
+    /// The digest that a checkpoint holds of a file.
+    pub fn own_digest(&mut self) -> io::Result<u64> {
+        self.stored_digest(self.own_part())
+    }
+
+    fn stored_digest(&mut self, part: Option<Part>) -> io::Result<u64> {
+        let (None, Some(file)) = (self.stored.get(&part), self.file()) else {
+            return Ok(self.stored.get(&part).copied().unwrap_or(0));
+        };
+        let found = match &part {
+            Some(Part { shard, columns }) => {
+                let mut settings =
+                    Settings { required: Vec::new(), ..self.settings.reading(*shard) };
+                settings.choice = Default::default();
+                settings.choice.select.clone_from(columns);
+                digest(file, &settings, self.stop)?
+            }
+            None => {
+                let (mut bytes, mut magic) = (file.open_at(0)?.take(file.stat.size), Vec::new());
+                bytes.by_ref().take(4).read_to_end(&mut magic)?;
+                let outline =
+                    Outliner::of(magic.chain(bytes), BTreeSet::new(), self.stop)?.outline();
+                let digest = outline.digest;
+                self.text = self.text.take().or(is_plain(&magic).then_some(outline));
+                digest
+            }
+        };
+        self.stored.insert(part, found);
+        Ok(found)
+    }
+
+    fn stamp(&self) -> Option<u64> {
+        let stamp = self.file()?.stat.settled_stamp()?;
+        Some(xxh3_64_with_seed(self.name.as_bytes(), stamp))
+    }
+
+    fn is_in_partition_of(&self, claim: &Claim) -> bool {
+        self.file().is_none_or(|file| !file.folders.contradict(Path::new(&claim.file)))
+    }
+
+    /// The claims on files with the same stored bytes.
+    pub(super) fn same_files(&mut self, log: &Log) -> io::Result<Vec<(u64, Kinship)>> {
+        let Some(file) = self.file() else { return Ok(Vec::new()) };
+        let (size, is_parquet) = (file.stat.size, self.is_parquet);
+        let part_of = |claim: &Claim| claim.part.clone().filter(|_| is_parquet);
+        if let Some(claim) = self.stamp().and_then(|stamp| log.with_stamp(stamp)) {
+            self.stored.extend(claim.stored.map(|(_, digest)| (claim.part.clone(), digest)));
+        }
+        let mut same = Vec::new();
+        for part in log.parts_of_size(size).filter(|part| part.is_some() == is_parquet) {
+            for (id, claim) in log.with_stored((size, self.stored_digest(part.clone())?)) {
+                if part_of(claim) == *part && self.is_in_partition_of(claim) {
+                    let marked = claim.text.as_ref().filter(|text| !text.marks.is_empty());
+                    self.text = self.text.take().or(marked.cloned());
+                    same.push((
+                        id,
+                        if marked.is_some() { Kinship::Same } else { Kinship::SameFile },
+                    ));
+                }
+            }
+        }
+        Ok(same)
+    }
+
+    /// The `wanted` claims on the same text, on its start, or on a text that starts with it. A
+    /// common header alone makes no kin.
+    pub(super) fn kin(
+        &mut self,
+        log: &Log,
+        wanted: impl Fn(&Claim) -> bool,
+    ) -> io::Result<Vec<(u64, Kinship)>> {
+        if self.is_parquet {
+            return Ok(Vec::new());
+        }
+        let (text, has_ended) = self.outline(log, &wanted)?;
+        let is_candidate =
+            |(_, claim): &(u64, &Claim)| wanted(claim) && self.is_in_partition_of(claim);
+        let starts: Vec<_> = log.starts_of(&text.marks, text.size).filter(is_candidate).collect();
+        let has_row_in_marks = text.marks.len() > usize::from(!text.ends_at_a_mark());
+        let longer = log.extensions_of(&text.marks, text.size).filter(is_candidate);
+        let longer = if has_ended && has_row_in_marks { longer.collect() } else { Vec::new() };
+
+        self.starts.insert(text.size, text.digest);
+        let sizes = starts.iter().map(|(_, claim)| claim.size());
+        let unknown: BTreeSet<_> = sizes.filter(|size| !self.starts.contains_key(size)).collect();
+        if let Some(&most) = unknown.last() {
+            let digests = Outliner::of(self.open_text()?.take(most), unknown, self.stop)?.digests;
+            self.starts.extend(digests);
+        }
+        let mut kin = Vec::new();
+        for (id, claim) in starts {
+            let digest = claim.text.as_ref().map(|text| &text.digest);
+            if self.starts.get(&claim.size()) == digest
+                && claim.size() >= self.first_record_end()?
+            {
+                let is_same = has_ended && claim.size() == text.size;
+                kin.push((id, if is_same { Kinship::Same } else { Kinship::Start }));
+            }
+        }
+        if !longer.is_empty() && self.first_record_end()? <= text.size {
+            let kinship = |(id, claim)| Some((id, self.compare_with_longer(&text, claim)?));
+            kin.extend(longer.into_iter().filter_map(kinship));
+        }
+        Ok(kin)
+    }
+
+    /// The text's outline, and whether that is all of it. A pipe is read ahead for as long as it may
+    /// be the start of a `wanted` claim's text.
+    fn outline(
+        &mut self,
+        log: &Log,
+        wanted: impl Fn(&Claim) -> bool,
+    ) -> io::Result<(Outline, bool)> {
+        let Source::Pipe(pipe, spill) = &mut self.source else {
+            self.stored_digest(None)?;
+            let text = match self.text.take() {
+                Some(text) => text,
+                None => Outliner::of(self.open_text()?, BTreeSet::new(), self.stop)?.outline(),
+            };
+            return Ok((self.text.insert(text).clone(), true));
+        };
+        let unmarked = log.starts_of(&[], u64::MAX).filter(|(_, claim)| wanted(claim));
+        let longest_unmarked = unmarked.map(|(_, claim)| claim.size()).max().unwrap_or(0);
+        let mut is_silent = false;
+        loop {
+            let text = pipe.outline();
+            // If it is all of a known list so far, its end is likely to follow at once.
+            let may_end =
+                || log.starts_of(&text.marks, text.size).any(|it| it.1.size() == text.size);
+            let is_undecided = log.extensions_of(&text.marks, text.size).any(|it| wanted(it.1))
+                || text.size < longest_unmarked && self.waited < PIPE_PATIENCE
+                || !is_silent && may_end();
+            if pipe.has_ended() || !is_undecided {
+                return Ok((self.text.insert(text).clone(), pipe.has_ended()));
+            }
+            let asked = Instant::now();
+            is_silent = !pipe.read_ahead(spill, self.stop)?;
+            if is_silent {
+                self.waited += asked.elapsed();
+            }
+        }
+    }
+
+    fn open_text(&self) -> io::Result<Box<dyn Read + '_>> {
+        Ok(match &self.source {
+            Source::File(file) => decoded(file)?,
+            Source::Pipe(pipe, _) => Box::new(pipe.replay()),
+        })
+    }
+
+    fn first_record_end(&mut self) -> io::Result<u64> {
+        if let (None, Some(file)) = (self.first_record_end, self.file()) {
+            let list = List::of_file(file, self.settings, self.stop);
+            self.first_record_end = Some(list.map_err(invalid)?.first_record_end()?);
+        }
+        Ok(self.first_record_end.unwrap_or(u64::MAX))
+    }
+
+    /// The marks say nothing of the lines after the last one. The claimed list does, if it is still
+    /// where it was.
+    fn compare_with_longer(&self, text: &Outline, claim: &Claim) -> Option<Kinship> {
+        if text.ends_at_a_mark() {
+            return Some(Kinship::Longer);
+        }
+        let digest_in_original = || {
+            let original = ListFile::at(Path::new(&claim.file), self.settings, self.stop)?;
+            let bytes = decoded(&original).ok()?.take(claim.size());
+            let found = Outliner::of(bytes, [text.size].into(), self.stop).ok()?;
+            let is_unchanged = found.outline().digest == claim.text.as_ref()?.digest;
+            found.digests.get(&text.size).copied().filter(|_| is_unchanged)
+        };
+        match claim.stored.and_then(|_| digest_in_original()) {
+            Some(digest) => (digest == text.digest).then_some(Kinship::Longer),
+            None => (text.marks.len() as u64 >= DENSE_MARKS).then_some(Kinship::MaybeLonger),
+        }
+    }
+
+    /// A claim on all of this list, or on what has come of a pipe. Call it after [`Content::kin`].
+    pub(super) fn claim(&mut self, by: Claimant) -> io::Result<Claim> {
+        let (size, mut part) = (self.file().map(|file| file.stat.size), self.own_part());
+        if let Some(part) = part.as_mut().filter(|_| size <= Some(SMALL_PARQUET)) {
+            part.shard = Shard::WHOLE;
+        }
+        let digest = self.stored_digest(part.clone())?;
+        let (file, stamp, text) = (self.name.clone(), self.stamp(), self.text.clone());
+        let stored = size.map(|size| (size, digest));
+        Ok(Claim { by, file, stored, stamp, part, text, from: 0, deal: digest })
+    }
+}
