@@ -5,6 +5,8 @@ use std::fmt::Display;
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
 
+use crate::secrets::without_secrets;
+
 /// A column that is absent, or does not fit where it should go.
 #[derive(Debug, thiserror::Error)]
 #[error("column `{column}` does not fit: {problem}")]
@@ -16,7 +18,11 @@ pub struct ColumnError {
 impl ColumnError {
     #[doc(hidden)]
     pub fn new(column: &str, problem: impl Display) -> Self {
-        Self { column: column.to_owned(), problem: problem.to_string() }
+        // It may quote a cell.
+        Self {
+            column: column.to_owned(),
+            problem: without_secrets(&problem.to_string()).into_owned(),
+        }
     }
 
     #[doc(hidden)]

@@ -169,6 +169,14 @@ mod tests {
     }
 
     #[test]
+    fn a_cell_that_does_not_convert_is_quoted_without_its_password() {
+        let cells: ArrayRef = Arc::new(arrow_array::StringArray::from(vec!["http://me:pw@a/"]));
+        let field = arrow_schema::Field::new("id", DataType::Int64, true);
+        let error = crate::convert::convert(&cells, &field).unwrap_err().to_string();
+        assert!(error.contains("'http://redacted@a/'"), "{error}");
+    }
+
+    #[test]
     fn a_slice_of_a_nested_column_is_masked() {
         let lists = |url: &str| -> ArrayRef {
             let mut lists = ListBuilder::new(StringBuilder::new());

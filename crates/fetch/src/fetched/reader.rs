@@ -11,6 +11,7 @@ use bytes::Bytes;
 
 use crate::element::Element;
 use crate::target::Location;
+use blobflow_blob::takedown::trim_invisible;
 use blobflow_blob::{BlobValue, Descriptor, Layout, arrays};
 use blobflow_columns::batch::cast_strictly;
 
@@ -69,7 +70,7 @@ impl ColumnReader {
 
     fn location(&self, elements: &ArrayRef, at: usize) -> Option<Location> {
         if let Some(urls) = elements.as_string_opt::<i32>() {
-            let url = urls.value(at).trim_matches(is_invisible);
+            let url = trim_invisible(urls.value(at));
             return (!url.is_empty()).then(|| Location::Url(url.to_owned()));
         }
         let binary = elements.as_binary::<i64>();
@@ -110,12 +111,6 @@ impl ColumnReader {
     pub fn layout(&self) -> Layout {
         arrays::shape(&Field::new("", self.data_type.clone(), true)).0
     }
-}
-
-/// White space, and the invisible Unicode marks (direction, joiners, byte order) that pasted text often carries.
-fn is_invisible(letter: char) -> bool {
-    letter.is_whitespace()
-        || matches!(letter, '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
 }
 
 struct ArrowBytes(Buffer);
