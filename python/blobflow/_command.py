@@ -14,18 +14,19 @@ Value: TypeAlias = Path | bool | int | float | timedelta
 Option: TypeAlias = Value | Sequence[Value] | Mapping[str, Value] | None
 """The value of one of the command's flags."""
 
-# Left out, these follow the table's option, so False has to be said.
+# Left out, these follow the dataset or the list, so False has to be said.
 _THREE_WAY = {
     "null_on_missing",
     "null_on_fetch_failure",
     "public_only",
     "robots_txt",
     "keep_encoding",
+    "tsv_quotes",
 }
 # These take one value with commas, and cannot be repeated.
 _JOINED = {"robots_tags"}
 _COLUMN_PAIRS = {"fetch", "verify_hash"}
-_RESERVED = {"driver", "help", "json", "resubmit"}
+_RESERVED = {"driver", "help", "json"}
 _SHOWN = ("--table=", "--job=", "--shard=", "--driver=")
 _DESTINATION = ("--catalog=", "--warehouse=", "--table=", "--output=", "--job=", "--shard=")
 

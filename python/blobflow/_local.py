@@ -114,7 +114,7 @@ def _fetch(
         if not isinstance(source, Rows):
             return _run(command.with_inputs(source), progress_bar, on_progress, stop)
         kept = source.keep_for(command.destination())
-        command = command.with_inputs([kept]).with_default_job(f"rows-{source.digest}")
+        command = source.name_job(command.with_inputs([kept]))
     summary = _run(command, progress_bar, on_progress, stop)
     if summary.outcome == "finished":
         kept.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Protocol, TypeAlias
 
-from ._command import Path
+from ._command import Command, Path
 from ._results import IngestError
 
 
@@ -34,6 +34,11 @@ class Rows:
     file: IO[bytes]
     digest: str
     extension: str
+
+    def name_job(self, command: Command) -> Command:
+        """Equal frames can give different Parquet files, which only a job's name shows alike."""
+        is_frame = self.extension == "parquet"
+        return command.with_default_job(f"rows-{self.digest}") if is_frame else command
 
     def keep_for(self, owner: str) -> pathlib.Path:
         """Stores the list, unless an earlier run has. Each `owner` gets a copy of its own."""

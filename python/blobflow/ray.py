@@ -135,7 +135,7 @@ def _run(
         if isinstance(source, Rows):
             source.file.seek(0)
             rows = (source.file.read(), source.digest, source.extension)
-            command = command.with_default_job(f"rows-{source.digest}")
+            command = source.name_job(command)
         else:
             command = command.with_inputs(source)
     with ExitStack() as cleanup:

@@ -89,7 +89,7 @@ impl RunFlags {
             number = signals.next() => return Err(Exit::Signal(number)),
         };
         let metrics = job.metrics().clone();
-        listener.map(|listener| tokio::spawn(prometheus::serve(listener, metrics.clone())));
+        let server = listener.map(|it| tokio::spawn(prometheus::serve(it, metrics.clone())));
         let (mut progress, mut signal) = (Progress::new(metrics.clone(), terminal), None);
         loop {
             tokio::select! {
@@ -107,6 +107,11 @@ impl RunFlags {
             }
         }
         drop(progress);
+        if let Some(server) = server {
+            // The run may go on as another job, which needs the port.
+            server.abort();
+            let _ = server.await;
+        }
         let count = |end| {
             metrics.counters().iter().filter(|it| it.0.ends_with(end)).map(|it| it.1).sum::<u64>()
         };
