@@ -76,10 +76,15 @@ impl Ingest {
     /// primary key and image settings, unless it has its own. The table records the lists, for
     /// [`Files::skip_taken`].
     pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
-        let (Self { input, sink, parallelism }, _) = self.read_columns().await?;
+        let (Self { input, mut sink, parallelism }, _) = self.read_columns().await?;
         let is_topic = !matches!(input, Input::Lists(_));
         let rows = match input {
-            Input::Lists(files) => job.source("input", files.existing(sink.existing_values())),
+            Input::Lists(files) => {
+                if let Some(lists) = files.all_shards() {
+                    sink = sink.judge_by(lists).await.map_err(IngestError::Create)?;
+                }
+                job.source("input", files.existing(sink.existing_values()))
+            }
             #[cfg(feature = "kafka")]
             Input::Topic(rows) => {
                 job.parallel_source("kafka", parallelism.div_ceil(2), || rows.batches())
@@ -137,6 +142,8 @@ async fn read_lists_columns(
         files = files.fit_to(columns);
     }
     files = sink.required_columns().fold(files, Files::require);
+    // Without it, deletes would become upserts.
+    files = sink.upserts().1.into_iter().fold(files, Files::also_select);
     files = files.existing(sink.existing_values());
     // Read the schema on a detached thread: a pipe may never answer, and must not delay an exit.
     let (reply, answer) = tokio::sync::oneshot::channel();

@@ -178,7 +178,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     if !is_resumed {
         sink.expect_empty().await.map_err(exit_of)?;
     }
-    let lists = flags.input.files(flags.samples.key.iter().chain(&flags.samples.caption));
+    let lists = flags.input.files();
     let lists = lists.memory(value_memory).storage(storage);
     let download = flags.configure(Download::new(lists, fetcher.clone(), sink)).await?;
     let verb = if is_resumed { "resuming" } else { "starting" };

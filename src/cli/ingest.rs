@@ -157,8 +157,7 @@ impl Flags {
     ) -> Result<(Ingest, String), Exit> {
         self.kafka.expect_none()?;
         let urls: Vec<_> = sink.required_columns().map(str::to_owned).collect();
-        let files =
-            self.input.files(sink.upserts().1).memory(value_memory).storage(self.table.storage()?);
+        let files = self.input.files().memory(value_memory).storage(self.table.storage()?);
         let mut files = urls.iter().fold(files, Files::require);
         let (shard, shards) = self.input.shard.unwrap_or((0, 1));
         if self.input.shard_by_host && shards > 1 {
@@ -205,6 +204,9 @@ impl Report {
         let mut text = format!("{table}: {} after {seconds:.1} s\n{summary}", ended.word());
         for (nth, (host, failures)) in hosts.iter().enumerate() {
             text += &format!("\n{:10}{failures} at {host}", if nth == 0 { "failures" } else { "" });
+        }
+        if summary.skipped_lists > 0 && summary.rows == 0 {
+            text += "\nTo add such lists again, pass a new --job.";
         }
         if matches!(ended.result, Ok(Outcome::Stopped | Outcome::Cancelled)) {
             text += "\nRun the same command to go on.";

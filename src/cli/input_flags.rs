@@ -53,7 +53,7 @@ pub(super) struct InputFlags {
     /// Keep the first row of each value in this column
     #[arg(long, value_name = "COLUMN", help_heading = CHOOSING)]
     distinct: Option<String>,
-    /// Leave out the values of this column whose bytes are stored already
+    /// Leave out the values of this column that are stored already
     #[arg(long, value_name = "COLUMN", help_heading = CHOOSING)]
     skip_existing: Option<String>,
     /// End after this many rows, over all runs and shards. A higher limit goes on from there
@@ -62,8 +62,7 @@ pub(super) struct InputFlags {
 }
 
 impl InputFlags {
-    /// `needed` are the columns that other flags name, which `--select` must not drop.
-    pub(super) fn files<'a>(&'a self, needed: impl IntoIterator<Item = &'a String>) -> Files {
+    pub(super) fn files(&self) -> Files {
         let mut files = self.inputs[1..].iter().fold(Files::new(&self.inputs[0]), Files::and);
         if let Some(enclose) = self.tsv_quotes {
             files = files.tsv_quotes(enclose);
@@ -71,11 +70,7 @@ impl InputFlags {
         if !self.columns.is_empty() {
             files = files.columns(self.columns.iter().map(|name| name.trim()));
         }
-        let mut selected: Vec<_> = self.select.iter().filter(|it| !it.trim().is_empty()).collect();
-        if !selected.is_empty() {
-            selected.extend(needed);
-        }
-        files = files.select(selected);
+        files = files.select(self.select.iter().filter(|it| !it.trim().is_empty()));
         files = self.filter.iter().cloned().fold(files, Files::filter);
         files = self.distinct.iter().fold(files, Files::distinct);
         files = self.skip_existing.iter().fold(files, Files::skip_existing);
@@ -134,7 +129,11 @@ impl InputFlags {
         let paths: Vec<_> = inputs.iter().map(|path| path.as_os_str().as_bytes()).collect();
         let hash = xxhash_rust::xxh3::xxh3_64(&paths.join(&0));
         let first = inputs.first().and_then(|path| path.file_name()).unwrap_or_default();
-        let plain = first.to_string_lossy().replace(|it: char| !it.is_ascii_alphanumeric(), "-");
+        let first = first.to_string_lossy();
+        // The query of a web address may hold a secret. Such an input is refused later.
+        let is_web = paths.first().is_some_and(|path| path.starts_with(b"http"));
+        let plain =
+            if is_web { "" } else { &first }.replace(|it: char| !it.is_ascii_alphanumeric(), "-");
         format!("{:.24}-{hash:016x}", plain.trim_matches('-')).trim_start_matches('-').to_owned()
     }
 }

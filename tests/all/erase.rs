@@ -188,6 +188,8 @@ async fn a_purge_finds_bytes_that_no_current_row_points_to() {
     let urls = ["old", "1"].map(|name| url(&scratch, name));
     let first = [("id", rows.column(0).clone()), ("url", crate::support::text(urls))];
     feed.push(crate::support::batch(first));
+    // A checkpoint between the two rows would give each a pack of its own.
+    crate::support::eventually(|| job.metrics().counter("sink.written.rows").get() == 2).await;
     for commit in 0..6 {
         checkpoint_until(&job, "sink.committed.rows", commit + 2).await;
         feed.push(rows.slice(0, 1));

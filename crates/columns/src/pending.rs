@@ -1,6 +1,6 @@
 //! The rows that an operator has received and not yet finished. Each checkpoint saves them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use arrow_array::{BooleanArray, RecordBatch};
@@ -53,6 +53,18 @@ impl PendingRows {
             picks.push((number, chunk.position(id)));
         }
         interleave_record_batch(&batches, &picks)
+    }
+
+    /// The ids of the rows for which `test`, given their batch, says true.
+    pub fn matching(
+        &self,
+        test: impl Fn(&RecordBatch) -> Result<Vec<bool>, ArrowError>,
+    ) -> Result<HashSet<RowId>, ArrowError> {
+        let mut ids = HashSet::new();
+        for chunk in self.chunks.values() {
+            ids.extend(chunk.ids.iter().zip(test(&chunk.batch)?).filter(|it| it.1).map(|it| it.0));
+        }
+        Ok(ids)
     }
 
     /// Forgets the rows with these ids.

@@ -13,10 +13,20 @@ use xxhash_rust::xxh3::xxh3_64;
 pub const MASK: &str = "redacted";
 
 /// A query parameter is secret if its name, without case and punctuation, ends in one of these.
-const PASSWORDS: [&str; 7] =
-    ["credential", "password", "passwd", "pwd", "secret", "accesskeyid", "apikey"];
-/// So are these, which may be all that tells two objects apart.
-const TOKENS: [&str; 6] = ["signature", "sig", "token", "auth", "jwt", "hmac"];
+const PASSWORDS: [&str; 3] = ["password", "passwd", "pwd"];
+/// So are these. They cannot be guessed from a hash, and may be all that tells two objects apart.
+const TOKENS: [&str; 10] = [
+    "signature",
+    "sig",
+    "token",
+    "auth",
+    "jwt",
+    "hmac",
+    "credential",
+    "secret",
+    "accesskeyid",
+    "apikey",
+];
 
 /// Masks the user info and the secret query parameters of each URL in `text`.
 ///
@@ -44,10 +54,13 @@ pub fn without_secrets(text: &str) -> Cow<'_, str> {
     if copied == 0 { Cow::Borrowed(text) } else { Cow::Owned(masked + &text[copied..]) }
 }
 
-/// Whether [`without_secrets`] has changed this text.
-pub fn is_masked(text: &str) -> bool {
-    text.match_indices(MASK)
-        .any(|(at, _)| text[..at].ends_with('=') || text[at + MASK.len()..].starts_with('@'))
+/// Whether [`without_secrets`] has changed this URL.
+pub fn is_masked(url: &str) -> bool {
+    let rest =
+        Some(url).filter(|url| url.contains(MASK)).and_then(|url| Some(url.split_once("://")?.1));
+    rest.is_some_and(|rest| {
+        secrets_in(rest).into_iter().any(|(secret, _)| rest[secret].starts_with(MASK))
+    })
 }
 
 /// The secrets in what follows a `://`, in order, and whether each is a token. That text
@@ -145,15 +158,16 @@ mod tests {
             ("s3://key:se/cret@bucket/x", "s3://redacted@bucket/x"),
             ("\"http://a/?sv=1&pwd=abc#top\" is bad", "\"http://a/?sv=1&pwd=redacted#top\" is bad"),
             (
-                "http://a/?X-Amz-Credential=AK&amp;api_key=f0&Key=cat",
-                "http://a/?X-Amz-Credential=redacted&amp;api_key=redacted&Key=cat",
+                "http://a/?db-Password=AK&amp;passwd=f0&Key=cat",
+                "http://a/?db-Password=redacted&amp;passwd=redacted&Key=cat",
             ),
             ("1,http://a/x,http://u:é@b/y", "1,http://a/x,http://redacted@b/y"),
-            ("http://a/?secret=http://u:p@b&x=1", "http://a/?secret=redacted&x=1"),
+            ("http://a/?pwd=http://u:p@b&x=1", "http://a/?pwd=redacted&x=1"),
         ];
         for (text, masked) in cases {
             assert_eq!(without_secrets(text), masked);
             assert!(matches!(without_secrets(masked), Cow::Borrowed(_)), "{masked}");
+            assert!(!is_masked(text) && is_masked(masked), "{masked}");
         }
         for plain in ["me@a.test", "http://a:80/@me?w=1&token=", "http://[::1]/a@2x.png", "://"] {
             assert!(matches!(without_secrets(plain), Cow::Borrowed(_)), "{plain}");

@@ -5,7 +5,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::error::{LinkError, LocalFault, Reason};
 use super::stage::Staged;
-use super::target::Location;
+use super::target::{Location, taken_down};
 use super::transform::{Call, Values};
 use blobflow_blob::ErrorLine;
 
@@ -26,21 +26,11 @@ impl Element {
         Self { location, label, digest: None, transform: None, is_erased: None }
     }
 
-    /// Bytes that are at hand already, so that a queue only transforms them.
-    pub fn inline(bytes: Bytes) -> Self {
-        Self::new(Location::Inline(bytes), None)
-    }
-
     /// Makes a body without this hash, in hex or base64, a fetch failure, unless it has one already.
     /// A blank one is not checked.
     pub(super) fn expect_digest(&mut self, text: Option<&str>) {
         let digest = || text.map(str::trim).filter(|it| !it.is_empty()).map(Box::from);
         self.digest = self.digest.take().or_else(digest);
-    }
-
-    /// Passes the body through a transform.
-    pub fn transform(&mut self, call: Call) {
-        self.transform = Some(call.into());
     }
 
     /// Runs its transform on bytes that were not fetched, on this thread and with no limit on memory.
@@ -83,6 +73,11 @@ impl Body {
     pub fn values(&self) -> Option<&Values> {
         let Self::Staged(staged) = self else { return None };
         Some(staged.values())
+    }
+
+    /// Drops its bytes, because its row has been taken down.
+    pub fn erase(&mut self) {
+        *self = Self::Null(Failure::new(None, &taken_down()));
     }
 
     /// The bytes that it holds now.

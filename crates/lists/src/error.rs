@@ -78,8 +78,9 @@ pub enum ListError {
     BadRecordsFile { file: String, cause: io::Error },
     /// A file differs from when the job began to read it.
     #[error(
-        "{file} has changed since this job began to read it. Restore the file to resume, or \
-         set another `JobBuilder::name` to read all input again, which repeats the rows already committed"
+        "{file} has changed since this job began to read it. Restore the file to resume. If it \
+         is a new list, give it a new file name. For a table, another `JobBuilder::name` reads all \
+         input again, which repeats the rows already committed"
     )]
     #[non_exhaustive]
     Changed { file: String },
@@ -93,7 +94,7 @@ pub enum ListError {
     /// A partly read file is no longer among the inputs.
     #[error(
         "{file} was only partly read and is no longer among the inputs. Restore the file to \
-         resume, or set another `JobBuilder::name` to start again"
+         resume, or set another `JobBuilder::name` to start again. A download needs a new folder instead"
     )]
     #[non_exhaustive]
     Vanished { file: String },

@@ -17,6 +17,7 @@ use super::choice::Choice;
 use super::host_shard::HostShard;
 use super::list::List;
 use super::list_file::{is_pipe, pipe_name};
+use super::names::same_name;
 use super::progress::ReadProgress;
 use super::reader::{Advance, Prepared, Reader, Step};
 use super::settings::Settings;
@@ -333,12 +334,31 @@ impl Files {
         !self.settings.inputs.iter().any(|input| is_pipe(input))
     }
 
-    /// A second reader of the lists, with the rows of all shards. `None` for a pipe or a followed
+    /// A second reader of the lists, with the rows of all shards, which claims none. `None` for a pipe or a followed
     /// folder, which cannot be read to its end beforehand.
     #[doc(hidden)]
     pub fn reread(&self) -> Option<Self> {
-        let whole = Settings { shard: Shard::WHOLE, host_shard: None, ..self.settings.clone() };
+        let mut whole = Settings { shard: Shard::WHOLE, host_shard: None, ..self.settings.clone() };
+        (whole.dataset, whole.target, whole.handover) = Default::default();
+        (whole.skips_taken, whole.has_successor) = (false, false);
         (self.can_resume() && whole.follow.is_none()).then(|| Self::with(whole))
+    }
+
+    /// The same, if it takes only a share of the rows.
+    #[doc(hidden)]
+    pub fn all_shards(&self) -> Option<Self> {
+        self.reread().filter(|_| self.settings.own_shard().count > 1)
+    }
+
+    /// Keeps this column too, if only some are [selected](Self::select).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn also_select(mut self, column: impl AsRef<str>) -> Self {
+        let (select, column) = (&mut self.settings.choice.select, column.as_ref().trim());
+        if !select.is_empty() && !select.iter().any(|name| same_name(name, column)) {
+            select.push(column.to_owned());
+        }
+        self
     }
 
     /// Gives every row, whatever was to be left out.

@@ -258,7 +258,10 @@ impl Reader {
     fn start_choosing(&mut self, schema: &SchemaRef) -> Result<Chooser, ListError> {
         let saved = self.progress.choice().clone();
         let (files, context, stop) = (std::mem::take(&mut self.listed), &self.context, &self.stop);
+        let mut earlier = self.settings.handover.lock().rows.clone();
+        earlier.remove(context.state_dir().path());
         let limit = quota(&self.settings, &files, schema, context, stop)?;
+        let limit = limit.map(|rows| rows.saturating_sub(earlier.values().sum()));
         let mut chooser =
             Chooser::new(&self.settings, schema, saved.tally.rows, limit, context, stop);
         if saved.tally.distinct_values > 0 {

@@ -1,6 +1,6 @@
 //! The rows in the output folder, for `Files::skip_existing` and to check keys.
 
-use arrow_array::ArrayRef;
+use arrow_array::{ArrayRef, RecordBatch};
 use arrow_select::filter::{filter, filter_record_batch};
 use blobflow_columns::column;
 use blobflow_columns::secrets::column_without_secrets;
@@ -52,6 +52,15 @@ impl FolderValues {
             }
         }
         Ok(taken)
+    }
+
+    /// The rows of the first shard.
+    pub(super) async fn first_rows(self) -> Result<Vec<RecordBatch>, BoxError> {
+        let read = move || match self.list(None)?.1.first() {
+            Some(name) => index::read_file(&self.folder, name),
+            None => Ok(Vec::new()),
+        };
+        spawn_blocking(read).await?
     }
 
     /// It blocks.

@@ -23,7 +23,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::plan::Plan;
-use super::{DownloadError, lists};
+use super::{DownloadError, secret_urls};
 use crate::export::index::{self, ParquetFile};
 use crate::export::layout::Layout;
 use crate::export::{ExportError, ShardSink};
@@ -76,7 +76,7 @@ impl FailedRows {
             TaskError::Failed(cause) => DownloadError::Index(cause),
             _ => JobError::Ended.into(),
         })?;
-        self.indexes.secret_urls = lists::unmask(lists, plan, masked).await?.into();
+        self.indexes.secret_urls = secret_urls::unmask(lists, plan, masked).await?.into();
         Ok(())
     }
 

@@ -20,10 +20,10 @@ mod existing;
 mod failed;
 mod fetching;
 mod keys;
-mod lists;
 mod plan;
 mod record;
 mod recording;
+mod secret_urls;
 
 use std::sync::Arc;
 
@@ -41,10 +41,11 @@ use self::plan::{Plan, Settings};
 use self::record::RecordFile;
 use self::recording::RecordRules;
 use crate::ColumnError;
+use crate::export::naming::SampleSettings;
 use crate::export::{ExportError, OutputFormat, ShardSink};
 use crate::router::Router;
 use crate::sink::Detail;
-use crate::source::{Files, ListError};
+use crate::source::{Files, ListError, pass};
 
 /// The pipeline behind `blobflow download`. The [module's example](self) runs one.
 ///
@@ -180,7 +181,10 @@ impl Download {
 
     async fn follow_record(&mut self) -> Result<Record, DownloadError> {
         let file = RecordFile::of(&self.sink);
-        let record = spawn_blocking(move || file.read()).await.map_err(|_| JobError::Ended)??;
+        let mut record =
+            spawn_blocking(move || file.read()).await.map_err(|_| JobError::Ended)??;
+        // Another process may be about to write its first rows.
+        record.has_rows |= self.sink.layout.share.is_some() && !record.options.is_empty();
         record::inherit(&record, &mut self.settings, &mut self.sink);
         self.settings.fetch.settle_columns(&record)?;
         Ok(record)
@@ -189,9 +193,9 @@ impl Download {
     /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
     pub async fn start(mut self, job: Job) -> Result<JobHandle, DownloadError> {
         let record = self.follow_record().await?;
-        let Self { mut files, mut sink, settings, parallelism, retries_failed } = self;
+        let Self { mut files, mut sink, mut settings, parallelism, retries_failed } = self;
         let options = record::sample_options(&settings, &sink);
-        record::check(&record, &options, &sink)?;
+        record::check(&record, &options, sink.folder().root())?;
         sink.may_start_over = record::may_start_over(&record, &options);
 
         let sources: Vec<_> = settings.fetch.pairs().map(|it| it.0.to_owned()).collect();
@@ -199,10 +203,18 @@ impl Download {
         if let Some((index, count)) = sink.layout.share.filter(|_| sink.layout.is_by_host) {
             files = files.shard_by_host(index, count, &sources[0]);
         }
+        let SampleSettings { key, caption, .. } = &settings.samples;
+        files = key.iter().chain(caption).fold(files, Files::also_select);
         let (key, share) = (settings.samples.key.clone(), sink.layout.share);
         let folder = FolderValues::new(&sink, key.clone());
         let (files, input) = with_schema(files.existing(folder.clone())).await?;
-        let plan = Arc::new(Plan::new(&input, settings, record, options)?);
+        if let Some(lists) = files.all_shards().filter(|_| !record.has_verdict()) {
+            settings.fetch.first_rows = pass::first_rows(lists).await?;
+        }
+        let mut plan = Plan::new(&input, settings, record, options)?;
+        let stored = folder.clone();
+        plan.fetched.judge_by_stored(move || stored.clone().first_rows());
+        let plan = Arc::new(plan);
         (sink.sample_settings, sink.keys_may_repeat) =
             (plan.description.clone(), plan.keys_may_repeat);
 
@@ -213,7 +225,7 @@ impl Download {
             // A list's copy repeats no key, since the download skips it.
             let log = tempfile::tempdir().map_err(ExportError::output(&std::env::temp_dir()))?;
             let lists = lists.dataset(Folder::local(log.path())).skip_taken(true);
-            lists::read(lists, move |rows| keys.with_keys(rows).map(drop)).await?;
+            pass::read(lists, move |rows| keys.with_keys(rows).map(drop)).await?;
         }
         let mut failed = FailedRows::new(&sink, plan.clone(), retries_failed);
         if retries_failed {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
+use std::path::Path;
 
 use blobflow_blob::SOURCE_OPTION;
 use blobflow_fetch::{Detail, Record};
@@ -29,6 +30,10 @@ impl RecordFile {
     pub(super) fn of(sink: &ShardSink) -> Self {
         // The sink removes drafts with its own prefix, even while this one is being written.
         Self(sink.folder().with_draft_prefix(format!("{RULES}-")))
+    }
+
+    pub(super) fn folder(&self) -> &Path {
+        self.0.root()
     }
 
     pub(super) fn read(&self) -> Result<Record, ExportError> {
@@ -151,7 +156,7 @@ pub(super) fn inherit(record: &Record, settings: &mut Settings, sink: &mut Shard
 pub(super) fn check(
     record: &Record,
     options: &BTreeMap<String, String>,
-    sink: &ShardSink,
+    folder: &Path,
 ) -> Result<(), ExportError> {
     let shown =
         |value: &str| if value.is_empty() { "none".to_owned() } else { format!("{value:?}") };
@@ -161,7 +166,7 @@ pub(super) fn check(
         if let Some(recorded) = record.options.get(key).filter(|recorded| *recorded != value) {
             return Err(ExportError::Refused(format!(
                 "{} began with other settings: its {} is {}, and this run has {}; leave that out, or use a new folder",
-                sink.folder().root().display(),
+                folder.display(),
                 key.trim_start_matches(PREFIX),
                 shown(recorded),
                 shown(value),

@@ -9,7 +9,7 @@ use blobflow_fetch::Record;
 use blobflow_runtime::{Operator, Saved, TaskContext, TaskError, async_trait};
 
 use super::plan::Plan;
-use super::record::RecordFile;
+use super::record::{self, RecordFile};
 
 #[derive(Clone)]
 pub(super) struct RecordRules {
@@ -25,8 +25,17 @@ impl RecordRules {
 
     async fn write(&self, is_public: Option<bool>, context: &TaskContext) -> Result<(), TaskError> {
         let (file, plan) = (self.file.clone(), self.plan.clone());
+        let folder = file.folder().to_owned();
         let change = move |options| {
             let mut record = Record { options, has_rows: plan.record.has_rows };
+            // Another process may have started at the same time.
+            if plan.record.options.is_empty() && !record.options.is_empty() {
+                record.has_rows = true;
+                record::check(&record, &plan.sample_options, &folder)?;
+                plan.fetched.columns.iter().try_for_each(|it| {
+                    it.check_source(&record).and(it.check_recipe(&record, false))
+                })?;
+            }
             record.options = plan.fetched.to_record(&record)?;
             record.options.extend(plan.sample_options.clone());
             is_public.into_iter().for_each(|is_public| record.add_verdict(is_public));

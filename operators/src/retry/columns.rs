@@ -8,7 +8,7 @@ use blobflow_fetch::{FetchedColumn, FetchedColumns, Reason};
 use blobflow_table::{ReadError, Scan};
 
 use super::{Retry, RetryError};
-use crate::sink::record_of;
+use crate::sink::{judge_by_table, record_of};
 
 /// Where a BLOB column and those beside it are in the plan's scan.
 pub(super) struct Target {
@@ -106,6 +106,7 @@ async fn fetched_columns(retry: &Retry, whole: &Scan) -> Result<FetchedColumns, 
         at.is_some_and(|at| !references.contains(schema.field(at).name()))
     };
     let mut fetched = FetchedColumns::new(&retry.settings, &record)?;
+    judge_by_table(&mut fetched, &retry.table);
     let are_named = retry.settings.pairs().next().is_some();
     fetched.columns.retain(|column| are_named || stores_blobs(column.name()));
     if fetched.columns.is_empty() {

@@ -78,6 +78,7 @@ impl BlobSink {
             primary_key: Vec::new(),
             row_kind: None,
             recorded_row_kind: None,
+            has_inherited: false,
             retention: None,
             open_writers: 16,
             overlay: None,

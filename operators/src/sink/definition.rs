@@ -1,11 +1,13 @@
 //! Creates the sink's table, or brings an existing one's columns and options in line with the job.
 
+use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use blobflow_blob::SOURCE_OPTION;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{FetchedColumns, Guards, Record};
-use blobflow_runtime::TaskError;
-use blobflow_table::{ReadError, Table, TableError, holds_blobs};
+use blobflow_runtime::{BoxError, TaskError};
+use blobflow_table::{ReadError, Scan, Table, TableError, holds_blobs};
+use futures::TryStreamExt;
 use paimon::spec::{SchemaChange, TableSchema};
 
 use super::plan::Plan;
@@ -25,13 +27,34 @@ pub(crate) async fn follow_takedowns(address: &Table, guards: &Guards) -> Result
     Ok(())
 }
 
+/// Has the table's first rows decide whether its lists are public, if that is not recorded.
+pub(crate) fn judge_by_table(fetched: &mut FetchedColumns, address: &Table) {
+    async fn first_rows(table: Table, mut urls: Vec<String>) -> Result<Vec<RecordBatch>, BoxError> {
+        let scan = Scan::open(&table).await?;
+        let is_plain = |at| !scan.blob_columns().contains(&at);
+        urls.retain(|name| column::position(scan.schema(), name).is_some_and(is_plain));
+        let parts = scan.plan_whole(scan.latest().await?.id).await?;
+        let Some(part) = parts.first().filter(|_| !urls.is_empty()) else { return Ok(Vec::new()) };
+        let mut chunks = std::pin::pin!(scan.project(&urls)?.read(part)?);
+        Ok(chunks.try_next().await?.into_iter().map(|(rows, _)| rows).collect())
+    }
+    let urls: Vec<_> = fetched.columns.iter().map(|column| column.source.clone()).collect();
+    let table = address.clone();
+    fetched.judge_by_stored(move || first_rows(table.clone(), urls.clone()));
+}
+
 /// The plan for writing `input`. A job that the sink refuses leaves the table as it was.
 pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan, TaskError> {
     let address = &settings.table;
+    // The job's own options hold for it at once, and one that cannot be read is never stored.
+    let with_given = |mut record: Record| {
+        record.options.extend(settings.options.iter().cloned());
+        record
+    };
     let table = match address.load().await? {
         Some(table) => table,
         None => {
-            let mut fetched = FetchedColumns::new(&settings.fetch, &Record::default())?;
+            let mut fetched = FetchedColumns::new(&settings.fetch, &with_given(Record::default()))?;
             let schema = schema::for_new_table(settings, &mut fetched, input)?;
             Plan::new(settings, address.draft(&schema)?, fetched, input)?;
             address.create(&schema).await?
@@ -40,11 +63,14 @@ pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan,
     let has_rows = address.has_rows(&table).await?;
     let is_redefinable = !has_rows && is_made_by_blobflow(address, &table).await?;
     let is_public = address.has_public_hosts().await?;
-    let record_in = |schema: &TableSchema| record_of(schema, has_rows).with_verdict(is_public);
-    let follow = |schema: &TableSchema| {
-        FetchedColumns::new(&settings.fetch, &record_in(schema)).map(|it| it.within(input))
-    };
-    let (before, fetched) = (table.schema().clone(), follow(table.schema())?);
+    let record_in =
+        |schema: &TableSchema| with_given(record_of(schema, has_rows).with_verdict(is_public));
+    let mut fetched =
+        FetchedColumns::new(&settings.fetch, &record_in(table.schema()))?.within(input);
+    if has_rows {
+        judge_by_table(&mut fetched, address);
+    }
+    let known = table.schema().highest_field_id();
     let missing = |schema: &TableSchema| {
         let record = record_in(schema);
         check_record(&fetched, schema, &record, settings.add_columns)?;
@@ -62,28 +88,18 @@ pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan,
         };
         let plan = Plan::new(settings, address.with_schema(changed)?, fetched.clone(), input)?;
         let mut options = plan.to_record(settings, &record)?;
-        let stale = record.options.keys().filter(|key| !options.contains_key(*key));
+        let is_own = |key: &String| !settings.options.iter().any(|(given, _)| given == key);
+        let stale = record.options.keys().filter(|key| is_own(key) && !options.contains_key(*key));
         changes.extend(stale.cloned().map(SchemaChange::remove_option));
-        options.retain(|key, value| {
-            record.options.get(key) != Some(value)
-                && !settings.options.iter().any(|it| it.0 == *key)
-        });
+        options.retain(|key, value| is_own(key) && record.options.get(key) != Some(value));
         changes
             .extend(options.into_iter().map(|(key, value)| SchemaChange::set_option(key, value)));
         Ok::<_, TaskError>(changes)
     };
     let table = address.alter(table, missing).await?;
-    for field in
-        table.schema().fields().iter().filter(|field| field.id() > before.highest_field_id())
-    {
+    for field in table.schema().fields().iter().filter(|field| field.id() > known) {
         tracing::info!("added the column {:?} to {}", field.name(), address.name());
     }
-    // The job's own options may have changed a guard.
-    let fetched =
-        match settings.options.iter().any(|(key, it)| before.options().get(key) != Some(it)) {
-            true => follow(table.schema())?,
-            false => fetched,
-        };
     follow_takedowns(address, &fetched.guards).await?;
     Plan::new(settings, table, fetched, input)
 }

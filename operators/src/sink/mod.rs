@@ -22,7 +22,7 @@ mod write;
 
 pub use blobflow_fetch::Detail;
 pub use builder::BlobSink;
-pub(crate) use definition::{follow_takedowns, record_of};
+pub(crate) use definition::{follow_takedowns, judge_by_table, record_of};
 pub use error::SinkError;
 pub use overlay::{Overlay, OverlayError};
 pub use routing::retention::{Retention, TimeUnit};

@@ -192,7 +192,7 @@ impl Plan {
         self.partition_columns = places(schema.partition_keys())?;
         self.key_columns = places(schema.primary_keys())?;
         let kinds = schema.options().get("rowkind.field").or(settings.row_kind.as_ref());
-        let recorded = schema.options().get(ROW_KIND_OPTION);
+        let recorded = settings.recorded_row_kind.as_ref();
         let kinds = kinds.or(recorded.filter(|name| column::position(input, name).is_some()));
         self.row_kind = kinds.map(|name| place(name)).transpose()?;
         self.partition_columns.iter().try_for_each(|at| expect_partition_type(&working[*at]))?;

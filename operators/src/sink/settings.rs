@@ -41,6 +41,7 @@ pub(super) struct Settings {
     pub row_kind: Option<String>,
     /// The column of row kinds that the table remembers, which counts if the input has it.
     pub recorded_row_kind: Option<String>,
+    pub has_inherited: bool,
     pub retention: Option<Retention>,
     pub open_writers: usize,
     pub overlay: Option<watch::Sender<Layers>>,

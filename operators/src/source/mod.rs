@@ -4,6 +4,7 @@
 //! resumes from a checkpoint.
 
 mod iter;
+pub(crate) mod pass;
 mod table;
 
 pub use blobflow_lists::{

@@ -39,6 +39,27 @@ async fn the_first_rows_decide_for_every_later_job() {
 }
 
 #[tokio::test]
+async fn a_dataset_with_no_record_is_judged_by_its_own_rows() {
+    let table = format!("ingest --warehouse warehouse --table t {NULLS}");
+    for job in [&table, "download --output out"] {
+        let (scratch, proxy, inside) = (Scratch::new(), Site::start(), Site::start());
+        list(&scratch, &inside, "1.txt", &public_urls().collect::<Vec<_>>().join(" "));
+        through(&proxy, &scratch, &format!("{job} 1.txt"), 0).await;
+        let record = std::fs::remove_file(scratch.in_table("blobflow/.public-hosts"));
+        record.or_else(|_| std::fs::remove_file(scratch.path("out/.blobflow-rules.json"))).unwrap();
+        list(&scratch, &inside, "2.txt", "@admin");
+        through(&proxy, &scratch, &format!("{job} 2.txt"), 0).await;
+        assert_eq!(inside.saw(""), 0, "{job}");
+    }
+}
+
+#[tokio::test]
+async fn a_web_address_as_the_input_is_refused_without_its_token() {
+    let arguments = "ingest http://127.0.0.1:9/l.csv?token=HUSH";
+    assert!(!run(&Scratch::new(), arguments, 2).await.contains("HUSH"));
+}
+
+#[tokio::test]
 async fn a_stray_among_names_that_do_not_resolve_is_refused_too() {
     let (scratch, inside) = (Scratch::new(), Site::start());
     let silent_resolver = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
@@ -47,6 +68,20 @@ async fn a_stray_among_names_that_do_not_resolve_is_refused_too() {
     let resolver = silent_resolver.local_addr().unwrap();
     let done = summary(&scratch, &format!("ingest 1.txt {NULLS} {flags} {resolver}")).await;
     assert_eq!((&done["nulls"]["refused"], inside.saw("")), (&1.into(), 0));
+}
+
+#[tokio::test]
+async fn a_shard_that_gets_only_the_stray_judges_by_all_rows() {
+    let table = format!("ingest --warehouse warehouse --table t {NULLS}");
+    for job in [&table, "download --output out"] {
+        let (proxy, inside) = (Site::start(), Site::start());
+        for shard in 0..3 {
+            let scratch = Scratch::new();
+            list(&scratch, &inside, "1.txt", "@stray http://a.example/1 http://b.example/2");
+            through(&proxy, &scratch, &format!("{job} 1.txt --shard {shard}/3"), 0).await;
+        }
+        assert_eq!((inside.saw(""), proxy.saw("")), (0, 2), "{job}");
+    }
 }
 
 #[tokio::test]

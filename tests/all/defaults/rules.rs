@@ -82,6 +82,15 @@ async fn no_job_fills_a_column_from_another_source_once_it_has_rows() {
 }
 
 #[tokio::test]
+async fn a_hash_check_outlasts_a_first_run_that_stored_nothing() {
+    let (scratch, site) = (Scratch::new(), Site::start());
+    list(&scratch, &site, "1.csv", &format!("id,url,sha 0,@a,{}", sha256("b")));
+    run(&scratch, "ingest 1.csv --verify-hash sha", 1).await;
+    assert!(run(&scratch, "ingest 1.csv", 1).await.contains("hash_mismatch"));
+    run(&scratch, "ingest 1.csv --verify-hash=", 0).await;
+}
+
+#[tokio::test]
 async fn of_two_jobs_that_disagree_on_an_empty_table_only_one_commits() {
     let (scratch, site) = (Scratch::new(), Site::start());
     let feed = Feed::of(&[scratch.urls(&[(Held, 10)])]);
@@ -182,12 +191,16 @@ async fn an_existing_table_takes_a_new_retention_before_its_upkeep() {
         run(&scratch, &format!("ingest {id}.csv {flags}"), 0).await;
     }
     assert!(scratch.in_table("snapshot/snapshot-1").exists());
-    for (option, problem) in
-        [("data-file.prefix=x", "existing table"), ("snapshot.time-retained=1w", "1w")]
-    {
+    for (option, problem) in [
+        ("data-file.prefix=x", "existing table"),
+        ("snapshot.time-retained=1w", "1w"),
+        ("blobflow.fetch.max-size=1gb", "1gb"),
+    ] {
         let log = run(&scratch, &format!("ingest 0.csv --table-option {option}"), 1).await;
         assert!(log.contains(problem), "{log}");
     }
+    let both = "--table-option blobflow.fetch.null-on-missing=false --null-on-missing=false";
+    run(&scratch, &format!("ingest 0.csv {both}"), 0).await;
 }
 
 #[tokio::test]

@@ -39,8 +39,33 @@ async fn passwords_and_signatures_reach_no_shard_and_a_retry_finds_them_in_the_l
         .map(|it| format!("{it:?}{}", String::from_utf8_lossy(&std::fs::read(&it).unwrap())))
         .collect();
     texts.push(format!("{:?}", listed_in(&scratch.path("out"))));
-    assert!(texts.iter().any(|text| text.contains("X-Amz-Credential=redacted&")));
+    assert!(texts.iter().any(|text| text.contains("X-Amz-Credential=redacted-")));
     assert_eq!(texts.iter().find(|text| text.contains("SECRET")), None);
+}
+
+#[tokio::test]
+async fn a_retry_asks_for_no_url_whose_secret_it_cannot_tell() {
+    let (scratch, site) = (Scratch::new(), Site::start());
+    let [ann, bob] = ["//ann:1@", "//bob:2@"].map(|user| site.url("me").replace("//", user));
+    scratch.write("1.txt", format!("{ann}\n{bob}\n"));
+    list(&scratch, &site, "2.txt", "@me?token=3");
+    site.kill("me");
+    download::run(&scratch, "1.txt 2.txt --output out", 0).await;
+    site.revive("me");
+    let done = download::summary(&scratch, "1.txt --output out --retry-failed").await;
+    assert_eq!((&done["nulls"]["invalid_uri"], site.saw("/me")), (&3.into(), 3));
+    assert_eq!(
+        download::summary(&scratch, "2.txt --output out --retry-failed").await["samples"],
+        1
+    );
+}
+
+#[tokio::test]
+async fn processes_must_agree_on_a_folder_that_has_no_rows_yet() {
+    let (scratch, site) = (Scratch::new(), Site::start());
+    list(&scratch, &site, "none.csv", "id,url,text");
+    download::run(&scratch, "none.csv --output out --shard 0/2 --caption text", 0).await;
+    download::run(&scratch, "none.csv --output out --shard 1/2 --caption id", 2).await;
 }
 
 #[tokio::test]

@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex};
 #[derive(Default)]
 struct State {
     answers: HashMap<String, (u16, Vec<u8>)>,
+    /// Dies at its next answer.
+    last_time: Option<String>,
     /// Each request's head.
     requests: Vec<String>,
 }
@@ -48,6 +50,10 @@ impl Site {
         self.serve(path, 403, "");
     }
 
+    pub fn serve_once(&self, path: &str) {
+        self.state.lock().unwrap().last_time = Some(path.to_owned());
+    }
+
     pub fn revive(&self, path: &str) {
         self.state.lock().unwrap().answers.remove(path);
     }
@@ -64,6 +70,9 @@ fn serve(mut socket: &TcpStream, state: &Mutex<State>) -> Option<()> {
     let path = head.split(' ').nth(1)?.split('?').next()?.rsplit('/').next()?;
     let mut state = state.lock().unwrap();
     let (status, body) = state.answers.get(path).cloned().unwrap_or_else(|| (200, body(path)));
+    if let Some(path) = state.last_time.take_if(|last| last == path) {
+        state.answers.insert(path, (403, Vec::new()));
+    }
     state.requests.push(head);
     let head = format!(
         "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",

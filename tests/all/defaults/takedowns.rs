@@ -1,6 +1,7 @@
 //! No later job stores what a table has taken down.
 
 use blobflow::prelude::*;
+use blobflow::testing::Behaviour::{Held, Ok as Good};
 
 use super::*;
 use crate::support::{Feed, batch, checkpoint_until, text};
@@ -76,4 +77,19 @@ async fn a_running_job_obeys_from_its_next_checkpoint_even_with_inline_bytes() {
     feed.end();
     assert_eq!(scratch.wait(job).await.unwrap(), Outcome::Finished);
     assert_eq!(scratch.column("blob").await, [Cell::Null, Cell::Null]);
+}
+
+#[tokio::test]
+async fn a_row_that_is_being_fetched_is_taken_down_too() {
+    let scratch = Scratch::new();
+    let feed = Feed::of(&[scratch.urls(&[(Good, 10), (Held, 10), (Held, 10)])]);
+    let job = scratch.start(&feed, scratch.sink().fetch("url", "blob"), 1).await;
+    checkpoint_until(&job, "sink.committed.rows", 1).await;
+    erase(&scratch, "id", "1").await;
+    for _ in 0..2 {
+        job.checkpoint().await.unwrap();
+    }
+    scratch.origin.release();
+    scratch.wait(job).await.unwrap();
+    assert_eq!(codes(scratch.column("blob_error").await), ["", "erased", ""]);
 }

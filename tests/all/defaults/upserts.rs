@@ -83,6 +83,22 @@ async fn each_element_of_a_collection_is_kept_by_its_url() {
 }
 
 #[tokio::test]
+async fn changes_in_earlier_files_of_the_same_commit_count() {
+    let (scratch, site) = (Scratch::new(), Site::start());
+    let flags = format!("{KEYED} --table-option target-file-row-num=1");
+    list(&scratch, &site, "1.csv", "id,url,other 1,@b,@x 2,@c,@y");
+    run(&scratch, &format!("ingest 1.csv {flags} --fetch url:blob --fetch other:more"), 0).await;
+    ["b", "c"].into_iter().for_each(|path| site.kill(path));
+    site.serve_once("a");
+    list(&scratch, &site, "2.csv", "id,op,url 0,,@a 1,-D, 2,-U, 0,,@a 1,,@b 2,+U,@c");
+    run(&scratch, &format!("ingest 2.csv {flags} --fetch url --row-kind op --concurrency 1"), 0)
+        .await;
+    drop_history(&scratch).await;
+    assert_eq!(scratch.column("blob").await, [body("a"), Cell::Null, body("c")]);
+    assert_eq!(scratch.column("more").await, [Cell::Null, Cell::Null, body("y")]);
+}
+
+#[tokio::test]
 async fn changes_are_read_across_a_new_schema() {
     let (scratch, site, feed) = (Scratch::new(), Site::start(), Feed::default());
     let sink = scratch.sink().fetch("url", "blob").primary_key(["id"]).null_on_fetch_failure(true);

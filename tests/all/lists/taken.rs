@@ -234,8 +234,8 @@ async fn a_trial_run_goes_on_and_another_choice_is_refused() {
         assert_eq!(site.ingest(&format!("{words} --where id<8")).await["rows"], rows, "{words}");
     }
     let log = site.refusal("d.csv --where id>5").await;
-    assert!(log.contains("with --where \"id < 8\"") && log.contains("--job"), "{log}");
-    assert_eq!(site.ingest("d.csv --where id>5 --job rest --skip-existing id").await["rows"], 2);
+    assert!(log.contains("with --where \"id < 8\"") && log.contains("--skip-existing"), "{log}");
+    assert_eq!(site.ingest("d.csv --where id>5 --skip-existing id").await["rows"], 2);
 
     // The values of a skipped list still count as seen.
     site.write("first.csv", 10..13);
@@ -271,6 +271,94 @@ async fn an_archived_list_revives_no_deleted_key() {
         site.ingest(&format!("{input} {keyed}")).await;
         assert_eq!(site.ids().await, [0]);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shared_first_rows_lose_no_change_to_a_key() {
+    let site = Site::local();
+    site.write("monday.csv", 0..2);
+    site.write("tuesday.csv", 0..3);
+    site.scratch.write("deletes.csv", "id,op,url\n0,-D,\n");
+    site.write("longer.csv", 0..4);
+    site.write("shorter.csv", 0..1);
+    for input in ["monday.csv --primary-key id", "tuesday.csv", "deletes.csv --row-kind op"] {
+        site.ingest(input).await;
+    }
+    for input in ["longer.csv", "shorter.csv"] {
+        assert!(site.refusal(input).await.contains("later lists may have changed"), "{input}");
+    }
+    site.write("tuesday.csv", 0..5);
+    site.ingest("tuesday.csv deletes.csv --select id").await;
+    assert_eq!(site.ids().await, [1, 2, 3, 4]);
+    site.ingest("shorter.csv --job again").await;
+    assert_eq!(site.ids().await, [0, 1, 2, 3, 4]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_rest_of_an_older_list_does_not_undo_a_newer_one() {
+    for first in ["in/1.csv", "in"] {
+        let site = Site::local();
+        let old = format!("id,op,url\n0,+I,{}\n99,+I,{}\n", site.url(0), site.url(99));
+        site.scratch.write("in/1.csv", &old);
+        site.interrupt(site.spawn(&format!("{first} --primary-key id --row-kind op")), 99).await;
+        site.scratch.origin.release();
+        site.scratch.write("in/2.csv", "id,op,url\n99,-D,\n");
+        for input in ["in/2.csv", "in"] {
+            site.ingest(input).await;
+        }
+        assert_eq!(site.ids().await, [0], "{first}");
+        assert_eq!(site.ingest("in").await["rows"], 0);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_list_that_gave_no_row_blocks_no_job() {
+    for choice in ["", "--skip-existing url"] {
+        let site = Site::local();
+        for (name, ids) in [("a", 0..2), ("b", 2..4), ("c", 4..6)] {
+            site.write(&format!("in/{name}.csv"), ids);
+        }
+        for (input, rows) in [("in/a.csv", 0), ("in/b.csv", 0), ("in", 2)] {
+            assert_eq!(site.ingest(&format!("{input} --where id>3 {choice}")).await["rows"], rows);
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn skipping_stored_values_settles_any_doubt_about_a_list() {
+    let site = Site::local();
+    site.write("week-1.csv", 0..60);
+    site.ingest("week-1.csv").await;
+    fs::remove_file(site.scratch.path("week-1.csv")).unwrap();
+    site.scratch.write("week-2.csv", site.csv(0..55) + &site.csv(60..62)[7..]);
+    assert!(site.refusal("week-2.csv").await.contains("--skip-existing"));
+    assert_eq!(site.ingest("week-2.csv --skip-existing url").await["rows"], 2);
+    site.write("in/a.csv", 62..66);
+    site.ingest("in/a.csv --where id<64").await;
+    site.ingest("in --skip-existing url").await;
+    assert_eq!(site.ids().await, Vec::from_iter(0..66));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_limit_holds_over_the_jobs_of_one_run() {
+    let site = Site::local();
+    site.write("in/a.csv", 0..10);
+    site.write("in/b.csv", 10..40);
+    for words in ["in/b.csv --limit 2", "in --limit 15", "in --limit 15"] {
+        site.ingest(words).await;
+    }
+    assert_eq!(site.ids().await, Vec::from_iter(0..15));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn lists_of_one_line_share_the_entries_of_the_log() {
+    let site = Site::local();
+    for (name, id) in (0..64).map(|id| (id, id)).chain([(64, 7)]) {
+        let row = json!([{"id": id.to_string(), "url": site.url(id)}]);
+        site.scratch.write(&format!("in/{name:02}.json"), row.to_string());
+    }
+    assert_eq!(counts(&site.ingest("in").await), json!([64, 1, null]));
+    assert!(crate::support::files_in(site.scratch.in_table("blobflow/.lists")).len() < 16);
 }
 
 #[tokio::test(flavor = "multi_thread")]

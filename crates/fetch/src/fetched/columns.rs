@@ -7,7 +7,8 @@ use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use blobflow_blob::{BlobValue, HASH_OPTION, SOURCE_OPTION, TRANSFORM_OPTION};
 use blobflow_columns::column::{self, ColumnError};
-use blobflow_runtime::{TaskContext, TaskError};
+use blobflow_runtime::{BoxError, TaskContext, TaskError};
+use futures::future::BoxFuture;
 
 use super::column::FetchedColumn;
 use super::facts::Detail;
@@ -42,6 +43,8 @@ pub enum RuleError {
 /// Makes a transform from its recipe.
 type Rebuild = dyn Fn(&str) -> Option<ColumnTransform> + Send + Sync;
 
+type StoredRows = dyn Fn() -> BoxFuture<'static, Result<Vec<RecordBatch>, BoxError>> + Send + Sync;
+
 /// What a job asks for. An empty name of a BLOB column stands for the obvious one.
 #[derive(Clone, Default)]
 pub struct FetchSettings {
@@ -59,6 +62,8 @@ pub struct FetchSettings {
     pub null_on_missing: Option<bool>,
     /// `None` follows the dataset.
     pub null_on_fetch_failure: Option<bool>,
+    /// The first rows of all shards, by which they judge their hosts alike.
+    pub first_rows: Vec<RecordBatch>,
     columns: Vec<FetchedColumn>,
     rebuilders: Vec<Arc<Rebuild>>,
 }
@@ -131,7 +136,7 @@ impl FetchSettings {
             transforms.insert(find(blob)?, transform.clone());
         }
         for (nth, column) in columns.iter_mut().enumerate() {
-            let hashes = hashes.remove(&nth).or(record.of_column(HASH_OPTION, column.name()));
+            let hashes = hashes.remove(&nth).or(record.last_given(HASH_OPTION, column.name()));
             column.hashes = hashes.unwrap_or_default().lines().map(str::to_owned).collect();
             let recipe = record.of_column(TRANSFORM_OPTION, column.name());
             let rebuilt = || self.rebuilders.iter().find_map(|rebuild| rebuild(recipe?));
@@ -186,6 +191,7 @@ pub struct FetchedColumns {
     /// Takedowns, and whether the lists are public.
     pub guards: Arc<Guards>,
     settings: FetchSettings,
+    stored_rows: Option<Arc<StoredRows>>,
 }
 
 impl FetchedColumns {
@@ -221,7 +227,7 @@ impl FetchedColumns {
                 "blob-write-null-on-fetch-failure",
             )?,
         );
-        Ok(Self { columns, fetcher, policy, guards, settings: settings.clone() })
+        Ok(Self { columns, fetcher, policy, guards, settings: settings.clone(), stored_rows: None })
     }
 
     /// Leaves out the columns that only the dataset asks for, if `input` lacks their sources.
@@ -265,6 +271,15 @@ impl FetchedColumns {
         Ok(options)
     }
 
+    /// For a dataset that has rows and no verdict on them. `read` gives the first of them, and is
+    /// called only if the job's own rows look internal.
+    pub fn judge_by_stored<F>(&mut self, read: impl Fn() -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<Vec<RecordBatch>, BoxError>> + Send + 'static,
+    {
+        self.stored_rows = Some(Arc::new(move || Box::pin(read())));
+    }
+
     /// Decides from the first rows that show it whether the lists are public, and so may not reach
     /// private addresses. Call it before `batches` are split or queued. Gives a new verdict, for the record.
     pub async fn judge_hosts(
@@ -272,23 +287,27 @@ impl FetchedColumns {
         batches: &[RecordBatch],
         context: &TaskContext,
     ) -> Result<Option<bool>, TaskError> {
-        let urls = || {
-            let pairs = batches
-                .iter()
-                .flat_map(|rows| self.columns.iter().map(move |column| (column, rows)));
-            let values = pairs.filter_map(|(column, rows)| column.locations(rows).ok());
-            let mut urls = Vec::new();
-            for value in values.flatten().take(JUDGED_VALUES) {
-                value.map(|element| match element.location {
-                    Location::Url(url) => urls.push(url),
-                    Location::Descriptor(descriptor) => urls.push(descriptor.uri().to_owned()),
-                    _ => {}
-                });
-            }
-            urls
+        let own = || self.urls_in(self.settings.first_rows.iter().chain(batches));
+        let stored = async {
+            let Some(read) = &self.stored_rows else { return Ok(Vec::new()) };
+            Ok(self.urls_in(read().await.map_err(TaskError::Failed)?.iter()))
         };
-        let verdict = context.token().run_until_cancelled(self.guards.judge(&self.fetcher, urls));
-        Ok(verdict.await.ok_or(TaskError::Cancelled)??)
+        let verdict = self.guards.judge(&self.fetcher, own, stored);
+        context.token().run_until_cancelled(verdict).await.ok_or(TaskError::Cancelled)?
+    }
+
+    fn urls_in<'a>(&self, batches: impl Iterator<Item = &'a RecordBatch>) -> Vec<String> {
+        let pairs = batches.flat_map(|rows| self.columns.iter().map(move |column| (column, rows)));
+        let values = pairs.filter_map(|(column, rows)| column.locations(rows).ok());
+        let mut urls = Vec::new();
+        for value in values.flatten().take(JUDGED_VALUES) {
+            value.map(|element| match element.location {
+                Location::Url(url) => urls.push(url),
+                Location::Descriptor(descriptor) => urls.push(descriptor.uri().to_owned()),
+                _ => {}
+            });
+        }
+        urls
     }
 
     /// What to fetch, by row and then by column.

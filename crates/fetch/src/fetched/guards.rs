@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use blobflow_blob::takedown::Takedowns;
-use blobflow_runtime::lock;
+use blobflow_columns::secrets::is_masked;
+use blobflow_runtime::{TaskError, lock};
 use url::Url;
 
 use crate::element::Element;
-use crate::error::{LinkError, NOT_PUBLIC};
+use crate::error::{LinkError, NOT_PUBLIC, Reason};
 use crate::fetcher::Fetcher;
 use crate::guard::Network;
 use crate::settings::SettingError;
@@ -78,39 +79,45 @@ impl Guards {
         if is_listed || element.is_erased == Some(true) {
             return Some(taken_down());
         }
+        if url.is_some_and(is_masked) {
+            return Some(LinkError::new(Reason::InvalidUri, "its password or signature is masked"));
+        }
         let is_stray = self.is_wary.load(SeqCst) && url.is_some_and(looks_private);
         is_stray.then(|| LinkError::denied(format!("its host {NOT_PUBLIC}")))
     }
 
-    /// Judges the job's lists by `urls`, unless that has been done. Gives a new verdict on the dataset.
+    /// Judges the job's lists by `urls`, unless that has been done, and gives a new verdict on the
+    /// dataset. One whose `stored` URLs are public never becomes internal.
     pub(super) async fn judge(
         &self,
         fetcher: &Fetcher,
         urls: impl FnOnce() -> Vec<String>,
-    ) -> Result<Option<bool>, SettingError> {
+        stored: impl Future<Output = Result<Vec<String>, TaskError>>,
+    ) -> Result<Option<bool>, TaskError> {
         let mut hosts = self.hosts.lock().await;
-        if matches!(*hosts, Hosts::Public | Hosts::Internal) {
+        let is_known = matches!(*hosts, Hosts::Public | Hosts::Internal);
+        let urls = if is_known { Vec::new() } else { urls() };
+        if urls.is_empty() {
             return Ok(None);
         }
-        let urls = urls();
-        let verdict = fetcher.are_hosts_public(urls.iter().map(String::as_str)).await;
-        if *hosts == Hosts::ExpectedPublic {
-            // Every row would become NULL, for a fault of the set-up.
-            if verdict == Some(false) && urls.len() >= MANY {
-                let problem = "the dataset's lists are public, and these rows have private hosts; check \
-                               the name server, or set it to false to fetch them, or to true to refuse each";
-                return Err(SettingError::new("`FetcherBuilder::public_only`", problem));
-            }
-            *hosts = Hosts::Public;
-            return Ok(None);
+        let are_public = |urls: &[String]| fetcher.are_hosts_public(urls.iter().map(|it| &**it));
+        let (own, is_recorded) = (are_public(&urls).await, *hosts == Hosts::ExpectedPublic);
+        let is_public =
+            is_recorded || own == Some(false) && are_public(&stored.await?).await == Some(true);
+        // Every row would become NULL, for a fault of the set-up.
+        if is_public && own == Some(false) && urls.len() >= MANY {
+            let problem = "the dataset's lists are public, and these rows have private hosts; check \
+                           the name server, or set it to false to fetch them, or to true to refuse each";
+            return Err(SettingError::new("`FetcherBuilder::public_only`", problem).into());
         }
+        let verdict = if is_public { Some(true) } else { own };
         let strays = || urls.iter().filter(|url| looks_private(url)).count();
         self.is_wary.store(verdict.is_none() && strays() * MANY <= urls.len(), SeqCst);
         if let Some(is_public) = verdict {
             self.is_public.store(is_public, SeqCst);
             *hosts = if is_public { Hosts::Public } else { Hosts::Internal };
         }
-        Ok(verdict)
+        Ok(verdict.filter(|_| !is_recorded))
     }
 }
 

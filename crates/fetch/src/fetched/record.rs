@@ -42,8 +42,17 @@ impl Record {
 
     /// The option with this `prefix` of the BLOB column `blob`, if rows were stored under it.
     pub fn of_column(&self, prefix: &str, blob: &str) -> Option<&str> {
-        let found = self.with_prefix(prefix).find(|(name, _)| column::is_same(name, blob));
-        found.map(|(_, value)| value).filter(|_| self.has_rows)
+        self.last_given(prefix, blob).filter(|_| self.has_rows)
+    }
+
+    /// The same, even if no row was.
+    pub(super) fn last_given(&self, prefix: &str, blob: &str) -> Option<&str> {
+        self.with_prefix(prefix).find(|(name, _)| column::is_same(name, blob)).map(|it| it.1)
+    }
+
+    /// Whether it knows if its lists are public.
+    pub fn has_verdict(&self) -> bool {
+        self.has_rows && self.options.contains_key(&option(PUBLIC_ONLY))
     }
 
     /// The columns from which `blob` is filled, as far as it knows: its URLs, and then its hashes.

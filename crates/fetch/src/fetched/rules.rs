@@ -82,6 +82,10 @@ fn other_deny_files(settings: &Settings, record: &Record) -> Result<Vec<PathBuf>
 fn own_deny_files(settings: &Settings) -> Vec<String> {
     let named = settings.deny_files.iter().filter(|path| !path.as_os_str().is_empty());
     let shown = |path: &PathBuf| match std::path::absolute(path) {
+        // Such a path names another file in the next process.
+        Ok(path) if ["/dev/stdin", "/dev/fd", "/proc"].iter().any(|it| path.starts_with(it)) => {
+            PIPE.to_owned()
+        }
         Ok(path) if path.is_file() => path.display().to_string(),
         _ => PIPE.to_owned(),
     };

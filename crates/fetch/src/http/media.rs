@@ -80,7 +80,7 @@ pub(super) fn check(url: &Url, content_type: Option<&str>, head: &[u8]) -> Resul
         }
         _ if is_utf8 && label == "text/html" => "a page",
         _ if is_utf8 && label.ends_with("json") => "JSON",
-        _ if is_utf8 => "text",
+        _ if is_utf8 && label.starts_with("text/") => "text",
         _ => return Ok(()),
     };
     let detail = format!("the URL names a .{extension} file, and the answer is {found}");

@@ -30,7 +30,7 @@ async fn an_error_page_for_a_binary_file_is_a_fetch_failure() {
         ("/a.mp4", "", b"{ \"error\": \"expired\" }"),
         ("/a.tar.gz", "text/html; charset=utf-8", b"Access denied"),
         ("/a.mp3", "audio/mpeg", b""),
-        ("/a.webp", "", b"Rate limit exceeded"),
+        ("/a.webp", "text/plain", b"Rate limit exceeded"),
     ] {
         let (_origin, url) = serving(path, &[&format!("Content-Type: {label}")], body);
         assert_null(rig.get(&url).await, Reason::NotMedia);
@@ -52,6 +52,7 @@ async fn media_under_any_label_and_pages_under_a_pages_url_pass() {
         ("/a.mp4", "application/json", &[b"<a>", &Origin::body("a", 5000)[..]].concat()),
         ("/a.pdf", "text/html", b"<br>Warning: a script's noise\n%PDF-1.4\n%%EOF"),
         ("/badge.png", "", b"<?xml version='1.0'?><svg/>"),
+        ("/a.jpg", "", b"body-of /a.jpg"),
         ("/a.svg", "", b"<!-- a long licence -->"),
         ("/a.html", "text/html", PAGE),
         ("/a.jpg/view?file=b.jpg", "text/html", PAGE),

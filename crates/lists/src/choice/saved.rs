@@ -75,7 +75,8 @@ impl SavedChoice {
 
     /// Whether a job's filter has let no row through, so that another filter may yet take its place.
     pub fn matches_nothing(&self, shard: Shard) -> bool {
-        self.filter.is_some() && self.tally.rows == Some(0) && shard.count == 1
+        let is_filtered = self.filter.is_some() && self.skip_existing.is_none();
+        is_filtered && self.tally.rows == Some(0) && shard.count == 1
     }
 
     /// The first setting that decides rows or columns and differs in `other`, with both values.

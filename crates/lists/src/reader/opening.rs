@@ -50,6 +50,8 @@ impl Reader {
                 baton.next_job = Some((job, root));
                 baton.pipes = self.prepared.as_mut().map(|it| std::mem::take(&mut it.pipes));
                 baton.seen.push(self.progress.files());
+                let rows = self.progress.tally().rows.unwrap_or(0);
+                baton.rows.insert(self.context.state_dir().path().to_owned(), rows);
                 self.has_handed_over = true;
                 return Ok(None);
             }

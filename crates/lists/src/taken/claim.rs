@@ -85,6 +85,10 @@ pub(super) struct Claim {
     pub from: u64,
     /// Decides which shard gets which record of the text.
     pub deal: u64,
+    /// Rises from claim to claim. It is 0 for all from before the log.
+    pub order: u64,
+    /// The job's filter let no row through, so the list is free again.
+    pub is_void: bool,
 }
 
 impl Claim {

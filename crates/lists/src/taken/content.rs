@@ -195,26 +195,29 @@ impl<'a> Content<'a> {
         let (text, has_ended) = self.outline(log, &wanted)?;
         let is_candidate =
             |(_, claim): &(u64, &Claim)| wanted(claim) && self.is_in_partition_of(claim);
-        let starts: Vec<_> = log.starts_of(&text.marks, text.size).filter(is_candidate).collect();
+        let starts: Vec<_> = log.starts_of(&text).collect();
         let has_row_in_marks = text.marks.len() > usize::from(!text.ends_at_a_mark());
         let longer = log.extensions_of(&text.marks, text.size).filter(is_candidate);
         let longer = if has_ended && has_row_in_marks { longer.collect() } else { Vec::new() };
 
         self.starts.insert(text.size, text.digest);
-        let sizes = starts.iter().map(|(_, claim)| claim.size());
+        let sizes = starts.iter().map(|(_, size)| *size);
         let unknown: BTreeSet<_> = sizes.filter(|size| !self.starts.contains_key(size)).collect();
         if let Some(&most) = unknown.last() {
             let digests = Outliner::of(self.open_text()?.take(most), unknown, self.stop)?.digests;
             self.starts.extend(digests);
         }
         let mut kin = Vec::new();
-        for (id, claim) in starts {
-            let digest = claim.text.as_ref().map(|text| &text.digest);
-            if self.starts.get(&claim.size()) == digest
-                && claim.size() >= self.first_record_end()?
-            {
-                let is_same = has_ended && claim.size() == text.size;
-                kin.push((id, if is_same { Kinship::Same } else { Kinship::Start }));
+        for (marks, size) in starts {
+            let Some(&digest) = self.starts.get(&size) else { continue };
+            for (id, claim) in log.with_text(&text.marks[..marks], size, digest) {
+                if wanted(claim)
+                    && self.is_in_partition_of(claim)
+                    && size >= self.first_record_end()?
+                {
+                    let is_same = has_ended && size == text.size;
+                    kin.push((id, if is_same { Kinship::Same } else { Kinship::Start }));
+                }
             }
         }
         if !longer.is_empty() && self.first_record_end()? <= text.size {
@@ -239,14 +242,16 @@ impl<'a> Content<'a> {
             };
             return Ok((self.text.insert(text).clone(), true));
         };
-        let unmarked = log.starts_of(&[], u64::MAX).filter(|(_, claim)| wanted(claim));
+        let unmarked = log
+            .extensions_of(&[], 0)
+            .take_while(|(_, it)| it.text.as_ref().is_some_and(|it| it.marks.is_empty()));
+        let unmarked = unmarked.filter(|(_, claim)| wanted(claim));
         let longest_unmarked = unmarked.map(|(_, claim)| claim.size()).max().unwrap_or(0);
         let mut is_silent = false;
         loop {
             let text = pipe.outline();
             // If it is all of a known list so far, its end is likely to follow at once.
-            let may_end =
-                || log.starts_of(&text.marks, text.size).any(|it| it.1.size() == text.size);
+            let may_end = || log.starts_of(&text).any(|(_, size)| size == text.size);
             let is_undecided = log.extensions_of(&text.marks, text.size).any(|it| wanted(it.1))
                 || text.size < longest_unmarked && self.waited < PIPE_PATIENCE
                 || !is_silent && may_end();
@@ -296,7 +301,7 @@ impl<'a> Content<'a> {
     }
 
     /// A claim on all of this list, or on what has come of a pipe. Call it after [`Content::kin`].
-    pub(super) fn claim(&mut self, by: Claimant) -> io::Result<Claim> {
+    pub(super) fn claim(&mut self, by: Claimant, order: u64) -> io::Result<Claim> {
         let (size, mut part) = (self.file().map(|file| file.stat.size), self.own_part());
         if let Some(part) = part.as_mut().filter(|_| size <= Some(SMALL_PARQUET)) {
             part.shard = Shard::WHOLE;
@@ -304,6 +309,17 @@ impl<'a> Content<'a> {
         let digest = self.stored_digest(part.clone())?;
         let (file, stamp, text) = (self.name.clone(), self.stamp(), self.text.clone());
         let stored = size.map(|size| (size, digest));
-        Ok(Claim { by, file, stored, stamp, part, text, from: 0, deal: digest })
+        Ok(Claim {
+            by,
+            file,
+            stored,
+            stamp,
+            part,
+            text,
+            from: 0,
+            deal: digest,
+            order,
+            is_void: false,
+        })
     }
 }

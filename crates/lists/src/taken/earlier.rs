@@ -50,6 +50,8 @@ pub(super) fn claims_in(position: &FilesPosition, by: &Claimant) -> Vec<(u64, Cl
             }),
             from: 0,
             deal: digest,
+            order: 0,
+            is_void: false,
         };
         (xxh3_64(format!("{kind} {tag}").as_bytes()), claim, reach)
     };

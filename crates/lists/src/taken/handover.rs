@@ -22,6 +22,8 @@ pub(crate) struct Baton {
     pub pipes: Option<VecDeque<List>>,
     /// The lists that the earlier jobs have read or skipped.
     pub seen: Vec<Arc<BTreeMap<String, Entry>>>,
+    /// The rows that they have counted towards a limit, by their state folders.
+    pub rows: BTreeMap<PathBuf, u64>,
 }
 
 impl Handover {

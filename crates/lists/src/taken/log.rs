@@ -14,7 +14,8 @@ use blobflow_storage::Folder;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::claim::{Claim, Claimant, Part};
+use super::Outline;
+use super::claim::{Claim, Part};
 use crate::ListError;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -39,8 +40,8 @@ pub(super) struct Log {
     claims: HashMap<u64, (u64, Claim)>,
     done: BTreeMap<(u64, u64), (u64, u64)>,
     searched: HashMap<Option<String>, u64>,
-    /// The marks, the size and the id of each text. Related texts lie together.
-    by_marks: BTreeSet<(Vec<u64>, u64, u64)>,
+    /// The marks, the size, the digest and the id of each text. Related texts lie together.
+    by_marks: BTreeSet<(Vec<u64>, u64, u64, u64)>,
     /// The stored size and digest, and the id, of each file.
     by_stored: BTreeSet<((u64, u64), u64)>,
     /// What the digests of the files of each size cover. `None` is all of a text.
@@ -143,11 +144,16 @@ impl Log {
     fn apply(&mut self, number: u64, Stored::V1(changes): Stored) {
         for (id, claim) in changes.claims {
             if let Some((_, old)) = self.claims.remove(&id) {
-                old.text.map(|text| self.by_marks.remove(&(text.marks, text.size, id)));
+                old.text
+                    .map(|text| self.by_marks.remove(&(text.marks, text.size, text.digest, id)));
                 old.stored.map(|stored| self.by_stored.remove(&(stored, id)));
                 old.stamp.map(|stamp| self.by_stamp.remove(&stamp));
             }
-            self.by_marks.extend(claim.text.clone().map(|text| (text.marks, text.size, id)));
+            if claim.is_void {
+                self.claims.insert(id, (number, claim));
+                continue;
+            }
+            self.by_marks.extend(claim.text.clone().map(|it| (it.marks, it.size, it.digest, id)));
             if let Some(stored) = claim.stored {
                 self.by_stored.insert((stored, id));
                 let parts = self.parts.entry(stored.0).or_default();
@@ -174,8 +180,9 @@ impl Log {
         self.claims.get(&id).map(|it| &it.1)
     }
 
-    pub fn claimants(&self) -> impl Iterator<Item = &Claimant> {
-        self.claims.values().map(|it| &it.1.by)
+    /// All that hold, by id.
+    pub fn claims(&self) -> impl Iterator<Item = (u64, &Claim)> {
+        self.claims.iter().map(|(id, it)| (*id, &it.1)).filter(|(_, claim)| !claim.is_void)
     }
 
     fn with_claims(&self, ids: impl Iterator<Item = u64>) -> impl Iterator<Item = (u64, &Claim)> {
@@ -207,17 +214,31 @@ impl Log {
         self.with_claims(self.by_stored.range((stored, 0)..=(stored, u64::MAX)).map(|it| it.1))
     }
 
-    /// The texts of up to `size` bytes whose marks are the start of `marks`, or all of them.
-    pub fn starts_of<'a>(
-        &'a self,
-        marks: &'a [u64],
-        size: u64,
-    ) -> impl Iterator<Item = (u64, &'a Claim)> {
-        let with_marks = move |count: usize| {
-            let marks = marks[..count].to_vec();
-            self.by_marks.range((marks.clone(), 1, 0)..=(marks, size.max(1), u64::MAX))
+    /// The sizes of the texts that have these `marks` and no more, in order and each once.
+    pub fn sizes_with<'a>(&'a self, marks: &'a [u64]) -> impl Iterator<Item = u64> {
+        let after = move |size: &u64| {
+            let next = self.by_marks.range((marks.to_vec(), size + 1, 0, 0)..).next();
+            next.filter(|it| it.0 == marks).map(|it| it.1)
         };
-        self.with_claims((0..=marks.len()).flat_map(with_marks).map(|it| it.2))
+        std::iter::successors(after(&0), after)
+    }
+
+    /// The number of marks and the size of each text that may be the start of `text`, or all of it.
+    pub fn starts_of<'a>(&'a self, text: &'a Outline) -> impl Iterator<Item = (usize, u64)> {
+        (0..=text.marks.len()).flat_map(|count| {
+            let sizes = self.sizes_with(&text.marks[..count]).take_while(|size| *size <= text.size);
+            sizes.map(move |size| (count, size))
+        })
+    }
+
+    pub fn with_text(
+        &self,
+        marks: &[u64],
+        size: u64,
+        digest: u64,
+    ) -> impl Iterator<Item = (u64, &Claim)> {
+        let key = |id| (marks.to_vec(), size, digest, id);
+        self.with_claims(self.by_marks.range(key(0)..=key(u64::MAX)).map(|it| it.3))
     }
 
     /// The texts of over `size` bytes whose marks start with `marks`.
@@ -226,8 +247,8 @@ impl Log {
         marks: &'a [u64],
         size: u64,
     ) -> impl Iterator<Item = (u64, &'a Claim)> {
-        let related = self.by_marks.range((marks.to_vec(), 0, 0)..);
+        let related = self.by_marks.range((marks.to_vec(), 0, 0, 0)..);
         let related = related.take_while(|it| it.0.starts_with(marks));
-        self.with_claims(related.filter(move |it| it.1 > size).map(|it| it.2))
+        self.with_claims(related.filter(move |it| it.1 > size).map(|it| it.3))
     }
 }

@@ -43,8 +43,13 @@ pub trait Dataset: Debug + Send + Sync + 'static {
         false
     }
 
+    /// Whether a row replaces the one with its key, so that the order of lists matters.
+    fn upserts(&self) -> bool {
+        false
+    }
+
     /// Whether the rows that a job has read need no further run of that job to be stored. The one
-    /// job of a dataset need not say: its checkpoint knows all.
+    /// job of a dataset need not say: its claims then stay open, and its checkpoint knows all.
     fn has_all_rows_of(
         &self,
         _job: &StateDir,

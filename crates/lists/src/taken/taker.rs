@@ -30,6 +30,8 @@ pub(crate) struct Taker {
     shard: u64,
     /// Whether claims under the job's name are its own, wherever they say that its state is.
     trusts_its_name: bool,
+    /// The order of the first claim that the job had begun and not stored when this run started.
+    resumed_order: Option<u64>,
     log: Mutex<Log>,
 }
 
@@ -66,7 +68,9 @@ impl Taker {
         }
         // A shard that is new to its job has no position that could tell it so.
         let is_namesake = |by: &&Claimant| by.job == me.job && !by.splits_like(&me);
-        if let Some(by) = log.claimants().find(is_namesake).filter(|_| settings.skips_taken) {
+        if let Some(by) =
+            log.claims().map(|it| &it.1.by).find(is_namesake).filter(|_| settings.skips_taken)
+        {
             return Err(ListError::SplitChanged { job: by.job.clone(), was: by.describe_split() });
         }
         let earlier = resumed.map(|position| claims_in(position, &me)).unwrap_or_default();
@@ -79,12 +83,17 @@ impl Taker {
         let claims = earlier.into_iter().map(|(id, _, reach)| (id, reach)).collect();
         progress.advance(Reaches { claims, ..Reaches::default() });
 
+        let is_open = |(id, _): &(u64, &Claim)| {
+            progress.reach(*id).is_some() && log.done_size(*id, shard.index).is_none()
+        };
+        let resumed_order = log.claims().filter(is_open).map(|(_, claim)| claim.order).min();
         let is_guest = !settings.handover.lock().passed.is_empty();
         Ok(Self {
             trusts_its_name: resumed.is_some()
                 || is_guest
                 || shard.count > 1
                 || !settings.skips_taken,
+            resumed_order,
             dataset,
             settings: settings.clone(),
             progress: progress.clone(),
@@ -101,11 +110,11 @@ impl Taker {
         for StoredJob { state, position, has_stored_all } in jobs {
             let shard = position.own_shard();
             let by = Claimant::new(state, Some(home), shard, &position.choice());
+            if position.choice().matches_nothing(shard) {
+                continue;
+            }
             for (id, claim, reach) in claims_in(position, &by) {
-                if *has_stored_all
-                    && reach >= claim.end()
-                    && !position.choice().matches_nothing(shard)
-                {
+                if *has_stored_all && reach >= claim.end() {
                     changes.done.push((id, shard.index, claim.size()));
                 }
                 if log.claim(id).is_none() && entered.insert(id) {
@@ -167,8 +176,9 @@ impl Taker {
         let mut content = Content::of_file(file, None, &self.settings, stop).ok()?;
         let is_new =
             content.same_files(log).ok()?.is_empty() && content.kin(log, |_| true).ok()?.is_empty();
-        let claim = content.claim(self.me.clone()).ok()?;
+        let claim = content.claim(self.me.clone(), new_order(log, others.len())).ok()?;
         let is_related = |(_, other): &(u64, Claim)| match (&claim.text, &other.text) {
+            (Some(one), Some(other)) if one.marks.len() + other.marks.len() == 0 => one == other,
             (Some(one), Some(other)) => one.marks.iter().zip(&other.marks).all(|(a, b)| a == b),
             _ => claim.stored == other.stored,
         };
@@ -191,8 +201,19 @@ impl Taker {
             |(id, reach): (&u64, &Reach)| log.claim(*id).is_some_and(|it| *reach >= it.end());
         let is_stored = is_at_rest
             && reaches.claims.iter().any(has_ended)
-            && !position.choice().matches_nothing(position.own_shard())
             && self.dataset.has_all_rows_of(&self.state, stop).map_err(ListError::log)?;
+        while is_stored && position.choice().matches_nothing(position.own_shard()) {
+            let ended = reaches.claims.iter().filter(|(id, reach)| {
+                log.claim(**id).is_some_and(|it| !it.is_void && **reach >= it.end())
+            });
+            let void = |(id, _): (&u64, _)| {
+                Some((*id, Claim { is_void: true, ..log.claim(*id)?.clone() }))
+            };
+            let claims = ended.filter_map(void).collect();
+            if log.append(Changes { claims, ..Changes::default() }, stop)? {
+                break;
+            }
+        }
         self.record(&mut log, reaches, is_stored, stop)
     }
 
@@ -235,4 +256,9 @@ impl Taker {
 /// An id that no other claim has, since only one process writes the next entry.
 fn new_id(log: &Log, claim: &Claim) -> u64 {
     xxh3_64(format!("{} {}", log.last, claim.file).as_bytes())
+}
+
+/// The order of the `nth` claim in the next entry.
+fn new_order(log: &Log, nth: usize) -> u64 {
+    ((log.last + 1) << 16) + nth as u64
 }

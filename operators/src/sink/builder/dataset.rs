@@ -19,7 +19,8 @@ impl BlobSink {
     /// For a job whose nodes are named `input` and `sink`.
     #[doc(hidden)]
     pub fn dataset(&self) -> impl Dataset + use<> {
-        TableDataset { table: self.settings.table.clone(), adds_columns: self.settings.add_columns }
+        let (table, adds_columns) = (self.settings.table.clone(), self.settings.add_columns);
+        TableDataset { table, adds_columns, upserts: self.upserts().0 }
     }
 }
 
@@ -27,6 +28,7 @@ impl BlobSink {
 struct TableDataset {
     table: Table,
     adds_columns: bool,
+    upserts: bool,
 }
 
 impl TableDataset {
@@ -48,6 +50,10 @@ impl Dataset for TableDataset {
 
     fn adds_columns(&self) -> bool {
         self.adds_columns
+    }
+
+    fn upserts(&self) -> bool {
+        self.upserts
     }
 
     fn has_all_rows_of(&self, job: &StateDir, stop: &CancellationToken) -> Result<bool, BoxError> {

@@ -11,6 +11,8 @@ use super::BlobSink;
 use crate::sink::definition::record_of;
 use crate::sink::destination::Destination;
 use crate::sink::plan::{PASSING_ROW_KIND, ROW_KIND_OPTION, is_after};
+use crate::source::Files;
+use crate::source::pass::first_rows;
 
 impl BlobSink {
     /// Takes the table's primary key, unless it has one, and settles which columns it fetches. If
@@ -18,6 +20,9 @@ impl BlobSink {
     #[doc(hidden)]
     pub async fn inherit(mut self, default_source: Option<&str>) -> Result<Self, BoxError> {
         let (settings, mut record) = (&mut self.settings, Record::default());
+        if std::mem::replace(&mut settings.has_inherited, true) {
+            return Ok(self);
+        }
         if let Some(table) = settings.table.load().await? {
             record = record_of(table.schema(), settings.table.has_rows(&table).await?);
             if settings.primary_key.is_empty() {
@@ -29,6 +34,16 @@ impl BlobSink {
             record.options.get(ROW_KIND_OPTION).filter(|_| !wants_none).cloned();
         settings.fetch.default_source = default_source.map(str::to_owned);
         settings.fetch.settle_columns(&record)?;
+        Ok(self)
+    }
+
+    /// For one of several shards: judges whether a new table's lists are public by the first rows
+    /// of them all, since its own share may be only a stray row.
+    #[doc(hidden)]
+    pub async fn judge_by(mut self, lists: Files) -> Result<Self, BoxError> {
+        if self.settings.table.has_public_hosts().await?.is_none() {
+            self.settings.fetch.first_rows = first_rows(lists).await?;
+        }
         Ok(self)
     }
 
@@ -126,7 +141,7 @@ impl BlobSink {
             filled.extend(column.beside());
             consumed.push(blob.clone().with_name(&column.source).with_nullable(true));
         }
-        let kinds = settings.row_kind.as_ref().or(record.options.get(ROW_KIND_OPTION));
+        let kinds = settings.row_kind.as_ref().or(settings.recorded_row_kind.as_ref());
         consumed.extend(kinds.map(|name| Field::new(name, DataType::Utf8, true)));
         let has = |all: &[Field], name: &str| all.iter().any(|it| column::is_same(it.name(), name));
         let plain = stored.fields().iter().zip(table.schema().fields());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Poll;
 
+use blobflow_blob::takedown::Takedowns;
 use blobflow_columns::batch::{row_keys, row_weight};
 use blobflow_columns::pending::PendingRows;
 use blobflow_fetch::Row;
@@ -50,6 +51,8 @@ pub(super) struct ActiveWriter {
     waiting_weight: u64,
     appended_weight: u64,
     input_ended: bool,
+    /// The record against which the pending rows have been checked.
+    takedowns: Arc<Takedowns>,
 }
 
 impl ActiveWriter {
@@ -81,6 +84,7 @@ impl ActiveWriter {
             waiting_weight: 0,
             appended_weight: 0,
             input_ended: false,
+            takedowns: plan.fetched.guards.known_takedowns(),
         })
     }
 
@@ -186,7 +190,19 @@ impl ActiveWriter {
         overlay::record(layers, key, epoch, stored, &rows::deletes(&self.plan, &working)?)
     }
 
+    /// A row may wait long for its fetch, and be taken down meanwhile.
+    fn follow_takedowns(&mut self) -> Result<(), TaskError> {
+        let takedowns = self.plan.fetched.guards.known_takedowns();
+        if !Arc::ptr_eq(&takedowns, &self.takedowns) {
+            let erased = Arc::new(self.pending.matching(|rows| takedowns.erased_rows(rows))?);
+            self.queues.iter().for_each(|queue| queue.erase(erased.clone()));
+            self.takedowns = takedowns;
+        }
+        Ok(())
+    }
+
     fn handle_waiting_reports(&mut self, epoch: u64) -> Result<(), TaskError> {
+        self.follow_takedowns()?;
         if let Some((queue, report)) = self.received.take() {
             self.handle(queue, report, epoch)?;
         }
@@ -243,6 +259,7 @@ impl ActiveWriter {
         };
         let acknowledgements = self.unfinished.iter().filter_map(acknowledge).collect();
         self.unfinished.retain(|_, unfinished| *unfinished > 0);
+        self.finisher.seal();
         let Finished { messages, files, totals, upserts, .. } = std::mem::take(&mut self.finished);
         let sealed = SealedFiles::new(&messages, (totals, upserts), acknowledgements)?;
         files.into_iter().for_each(Unsealed::keep);

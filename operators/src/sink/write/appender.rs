@@ -1,12 +1,12 @@
 //! The thread that puts finished rows' bytes into BLOB files.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use blobflow_blob::BlobValue;
 use blobflow_columns::pending::RowId;
-use blobflow_fetch::{Backlog, FetchedRow, Staged};
+use blobflow_fetch::{Backlog, Body, FetchedRow, Staged};
 use blobflow_runtime::TaskError;
 use crossbeam_channel::Receiver;
 use lru::LruCache;
@@ -38,6 +38,8 @@ pub(super) struct WrittenRow {
 
 pub(super) enum Order {
     Append(FetchedRow<Ticket>),
+    /// These rows have been taken down since they were queued.
+    Erase(Arc<HashSet<RowId>>),
     CloseAll,
 }
 
@@ -69,6 +71,7 @@ pub(super) struct Appender {
     segments: LruCache<Arc<Partition>, Segment>,
     /// The segments that may have files open, least recently used first.
     open: VecDeque<Arc<Partition>>,
+    erased: Arc<HashSet<RowId>>,
     unreported: Vec<WrittenRow>,
     spent: Vec<Staged>,
     unreleased_bytes: u64,
@@ -94,6 +97,7 @@ impl Appender {
             reports,
             segments: LruCache::unbounded(),
             open: VecDeque::new(),
+            erased: Arc::default(),
             unreported: Vec::new(),
             spent: Vec::new(),
             unreleased_bytes: 0,
@@ -110,6 +114,10 @@ impl Appender {
                 let goes_on = !self.rules.context.token().is_cancelled()
                     && match order {
                         Order::Append(row) => self.append(row)?,
+                        Order::Erase(rows) => {
+                            self.erased = rows;
+                            true
+                        }
                         Order::CloseAll => self.close_all().map(|()| true)?,
                     };
                 if !goes_on {
@@ -123,7 +131,10 @@ impl Appender {
 
     /// Returns false if the row's streamed body was abandoned, which leaves its file unusable.
     fn append(&mut self, row: FetchedRow<Ticket>) -> Result<bool, TaskError> {
-        let FetchedRow { ticket, values, bytes } = row;
+        let FetchedRow { ticket, mut values, bytes } = row;
+        if self.erased.contains(&ticket.id) {
+            values.iter_mut().flat_map(BlobValue::elements_mut).for_each(Body::erase);
+        }
         self.make_room(&ticket.partition)?;
         let segment = self.segments.get_or_insert_mut_ref(&ticket.partition, || {
             let files = self

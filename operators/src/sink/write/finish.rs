@@ -107,6 +107,11 @@ impl Finisher {
             .map_err(SinkError::from)?)
     }
 
+    /// Says that all the files so far go into one commit.
+    pub(super) fn seal(&self) {
+        self.keeper.iter().for_each(Keeper::seal);
+    }
+
     async fn finish_partition(
         &self,
         writer: &mut RowWriter,
@@ -119,10 +124,9 @@ impl Finisher {
             let working = pending.gather(&ids)?;
             let mut stored = rows::to_store(&self.plan, &working, &segment.rows)?;
             if let Some(keeper) = &self.keeper {
-                let deletes = rows::deletes(&self.plan, &working)?;
-                stored =
-                    Box::pin(keeper.keep(&mut segment, stored, &deletes, &mut finished.upserts))
-                        .await?;
+                let kinds = self.plan.row_kinds(&working)?;
+                stored = Box::pin(keeper.keep(&mut segment, stored, kinds, &mut finished.upserts))
+                    .await?;
             }
             segment.rows.iter().for_each(|row| finished.totals.add(row));
             if self.plan.has_key() {
@@ -187,8 +191,9 @@ impl Finisher {
         segment: &ClosedSegment,
         messages: &mut [CommitMessage],
     ) -> Result<Vec<Unsealed>, TaskError> {
+        let own = segment.files.iter().flatten().map(|file| file.name.path());
         let bytes =
-            sidecar::encode(segment.files.iter().flatten().map(|it| it.name.path()).collect());
+            sidecar::encode(own.chain(segment.other_packs.iter().map(|it| &**it)).collect());
         let mut sidecars = Vec::new();
         for message in messages {
             let folder = self.rules.folder(&segment.partition.path, message.bucket);

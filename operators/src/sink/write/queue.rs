@@ -1,11 +1,12 @@
 //! A task's row queue and appender thread for one target: the live partitions, or the historical ones.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use blobflow_blob::Layout;
+use blobflow_columns::pending::RowId;
 use blobflow_fetch::{Backlog, Event, FetchedColumn, QueueSettings, RowQueue};
 use blobflow_runtime::TaskError;
 use crossbeam_channel::Sender;
@@ -28,6 +29,8 @@ pub(super) struct ClosedSegment {
     pub partition: Arc<Partition>,
     pub rows: Vec<WrittenRow>,
     pub files: Vec<Vec<ClosedFile>>,
+    /// Packs of the same commit to which its rows point, besides their own.
+    pub other_packs: BTreeSet<PathBuf>,
 }
 
 pub(super) struct WriteQueue {
@@ -113,11 +116,16 @@ impl WriteQueue {
         files: Vec<Vec<ClosedFile>>,
     ) -> ClosedSegment {
         let rows = self.segments.remove(&partition).unwrap_or_default();
-        ClosedSegment { target: self.target, partition, rows, files }
+        ClosedSegment { target: self.target, partition, rows, files, other_packs: BTreeSet::new() }
     }
 
     pub(super) fn note_all_closed(&mut self) {
         self.closings -= 1;
+    }
+
+    /// Has the appender store these rows as erased.
+    pub(super) fn erase(&self, rows: Arc<HashSet<RowId>>) {
+        let _ = self.appender.send(Order::Erase(rows));
     }
 
     pub(super) fn close_all(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Taker, new_id};
+use super::{Taker, new_id, new_order};
 use crate::ListError;
 use crate::taken::claim::{Claim, Claimant};
 use crate::taken::content::Kinship;
@@ -64,6 +64,8 @@ enum Obstacle {
     Unfinished,
     OtherChoice,
     Doubt,
+    /// The lists share their start, and others have changed keys since.
+    Overtaken,
 }
 
 impl Taker {
@@ -77,6 +79,19 @@ impl Taker {
         let counts = |claim: &Claim| self.settings.skips_taken || self.owns(claim);
         let mut all: Vec<_> = content.same_files(log)?.into_iter().filter_map(with_claim).collect();
         all.retain(|(_, claim, _)| counts(claim));
+        let is_begun = all.iter().any(|(id, it, _)| self.owns(it) && !log.is_done_by_all(*id, it));
+        let holds = |&(id, claim, kinship): &(u64, &Claim, Kinship)| {
+            // The rest of an older list undoes a newer one's changes, so that one is read again.
+            let is_undone = self.dataset.upserts()
+                && !self.owns(claim)
+                && kinship != Kinship::Start
+                && (is_begun || self.resumed_order.is_some_and(|order| order < claim.order));
+            // The destination itself then says which rows it has.
+            let is_moot = self.settings.choice.skip_existing.is_some()
+                && (kinship == Kinship::MaybeLonger || !self.accepts(claim));
+            !(log.is_done_by_all(id, claim) && (is_undone || is_moot))
+        };
+        all.retain(holds);
         if !all.iter().any(|(id, claim, _)| log.is_done_by_all(*id, claim) && self.accepts(claim)) {
             // The job's own claim on this file has taken account of all other jobs.
             let is_own = all.iter().any(|(_, claim, _)| self.owns(claim));
@@ -84,7 +99,9 @@ impl Taker {
                 content.kin(log, |claim| if is_own { self.owns(claim) } else { counts(claim) })?;
             all.retain(|(id, ..)| kin.iter().all(|other| other.0 != *id));
             let is_settled = |it: &(u64, Kinship)| is_own && it.1 == Kinship::MaybeLonger;
-            all.extend(kin.into_iter().filter(|it| !is_settled(it)).filter_map(with_claim));
+            all.extend(
+                kin.into_iter().filter(|it| !is_settled(it)).filter_map(with_claim).filter(holds),
+            );
         }
         all.sort_by_key(|(_, claim, kinship)| (*kinship != Kinship::Start, claim.size()));
         Ok(all)
@@ -106,7 +123,8 @@ impl Taker {
         let (mut share, mut updates) = (Share::default(), Vec::new());
         // `common` is the part of `share.from` that holds for every shard.
         let (mut common, mut own, mut growing, mut obstacles) = (0, None, None, Vec::new());
-        for (id, claim, kinship) in kin {
+        let mut longest = None;
+        for &(id, claim, kinship) in &kin {
             let covered = if kinship == Kinship::Start { claim.size() } else { WHOLE };
             let (is_own, is_done) = (self.owns(claim), log.is_done_by_all(id, claim));
             let is_same = matches!(kinship, Kinship::Same | Kinship::SameFile);
@@ -163,6 +181,7 @@ impl Taker {
                 }
                 if taken > share.from {
                     share.from = taken;
+                    longest = Some(claim).filter(|_| is_done && !is_same);
                     share.taken_by = format!("{} took it from {}", claim.by.describe(), claim.file);
                 }
             }
@@ -170,12 +189,24 @@ impl Taker {
         if let Some((_, claim, obstacle)) = obstacles.into_iter().rfind(|it| it.0 > share.from) {
             return Ok((self.verdict_on(obstacle, claim, name)?, Vec::new()));
         }
+        // With keys, the same rows may as well be new changes, unless the very file has grown.
+        if let Some(claim) = longest.filter(|it| it.file != name || content.file().is_none())
+            && own.is_none()
+            && self.dataset.upserts()
+            && self.settings.choice.skip_existing.is_none()
+            && log
+                .claims()
+                .any(|(id, it)| it.order >= claim.order && kin.iter().all(|it| it.0 != id))
+        {
+            return Ok((self.verdict_on(Obstacle::Overtaken, claim, name)?, Vec::new()));
+        }
         share.text_size = content.text.as_ref().map_or(0, |text| text.size);
         if own.is_none() && !share.is_none() {
-            let mut claim = content.claim(self.me.clone()).map_err(ListError::unreadable(&name))?;
+            let claim = content.claim(self.me.clone(), new_order(log, 0));
+            let mut claim = claim.map_err(ListError::unreadable(&name))?;
             (claim.from, claim.deal) = (common, share.deal.unwrap_or(claim.deal));
             if let Some((_, old)) = growing.filter(|_| share.deal.is_some()) {
-                claim.from = claim.from.max(old.from);
+                (claim.from, claim.order) = (claim.from.max(old.from), old.order);
             }
             let id = growing.map_or_else(|| new_id(log, &claim), |(id, _)| id);
             let kinship = if claim.text.is_some() { Kinship::Same } else { Kinship::SameFile };
@@ -216,12 +247,17 @@ impl Taker {
             ),
             Obstacle::OtherChoice => format!(
                 "{other} took the same list, {source}, {}, and another choice of its rows may repeat \
-                 some. Choose as it did, or {again}",
+                 some. Choose as it did, or set `Files::skip_existing`",
                 claim.by.choice
             ),
             Obstacle::Doubt => format!(
                 "most or all of it is the start of a longer list, which {other} took from {source}. \
-                 Leave it out, or {again}"
+                 Leave it out, or set `Files::skip_existing` to add only its new rows"
+            ),
+            Obstacle::Overtaken => format!(
+                "it starts with the same rows as {source}, which {other} took, and later lists may \
+                 have changed their keys. To apply those rows again, set a new `JobBuilder::name`. \
+                 Otherwise remove them from it"
             ),
         };
         Err(ListError::Taken { file, problem })
