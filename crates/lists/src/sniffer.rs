@@ -18,10 +18,12 @@ use super::text::Text;
 /// Where a zip file has the length of its first member's name, and that name.
 const ZIP_NAME: (usize, usize) = (26, 30);
 
-/// The verdicts on the files of this listing and of the last, each with its stamp. A followed folder
-/// is listed again and again.
+/// Each file's stamp, and whether it is a list.
+type Verdicts = HashMap<PathBuf, (u64, bool)>;
+
+/// The verdicts of this listing and of the last. A followed folder is listed again and again.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Sniffer(Arc<Mutex<[HashMap<PathBuf, (u64, bool)>; 2]>>);
+pub(super) struct Sniffer(Arc<Mutex<[Verdicts; 2]>>);
 
 impl Sniffer {
     pub fn begin_listing(&self) {

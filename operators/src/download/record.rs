@@ -71,9 +71,10 @@ impl RecordFile {
                 .map_err(ExportError::output(&self.0.root().join(RULES)))?;
             Ok::<_, ExportError>(file.finish()?)
         };
-        Ok(if new != old {
-            write()?
-        })
+        if new != old {
+            write()?;
+        }
+        Ok(())
     }
 }
 

@@ -205,9 +205,9 @@ async fn a_job_that_waits_for_a_first_record_misses_none_though_it_is_killed() {
         if is_killed {
             child.kill().unwrap();
             child.wait().unwrap();
-        }
-        append(&scratch, &topic, 0, 0..3);
-        if !is_killed {
+            append(&scratch, &topic, 0, 0..3);
+        } else {
+            append(&scratch, &topic, 0, 0..3);
             eventually(|| scratch.origin.requests() == 3).await;
             kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
             finish(child, 143).await;

@@ -159,11 +159,12 @@ async fn a_pipe_that_was_killed_goes_on_when_it_comes_again() {
     let mut child = site.spawn("- --checkpoint-interval 10ms");
     let mut pipe = child.stdin.take().unwrap();
     let (whole, start) = (site.csv(90..110), site.csv(90..95));
-    for (part, snapshot) in [(&start[..], 1), (&site.csv(90..100)[start.len()..], 2)] {
-        let last = fs::read_to_string(site.scratch.in_table("snapshot/LATEST"));
-        let next = last.map_or(snapshot, |id| id.parse::<u32>().unwrap() + 1);
+    let has_snapshot =
+        |id: &u32| site.scratch.in_table(&format!("snapshot/snapshot-{id}")).exists();
+    for part in [&start[..], &site.csv(90..100)[start.len()..]] {
+        let next = (1..).find(|id| !has_snapshot(id)).unwrap();
         pipe.write_all(part.as_bytes()).unwrap();
-        eventually(|| site.scratch.in_table(&format!("snapshot/snapshot-{next}")).exists()).await;
+        eventually(|| has_snapshot(&next)).await;
     }
     in_time(site.scratch.origin.stalled()).await;
     child.kill().unwrap();

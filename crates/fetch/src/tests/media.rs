@@ -9,7 +9,7 @@ const PAGE: &[u8] = b"<!DOCTYPE html><html><svg/>Please sign in</html>";
 fn serving(path: &str, fields: &[&str], body: &[u8]) -> (Origin, String) {
     let (fields, body) = (fields.join("\r\n"), body.to_vec());
     let (origin, url) = scripted(move |x| {
-        x.head(200, &[&format!("Server: a\r\n{fields}").trim_end(), "Transfer-Encoding: chunked"])?;
+        x.head(200, &[format!("Server: a\r\n{fields}").trim_end(), "Transfer-Encoding: chunked"])?;
         for part in body.chunks(if body.len() < 2000 { 7 } else { 5000 }) {
             x.send(&[format!("{:x}\r\n", part.len()).as_bytes(), part, b"\r\n"].concat())?;
         }

@@ -242,7 +242,8 @@ async fn the_limit_is_the_total_however_unevenly_the_rows_fall_to_shards() {
     folder.write("a.csv", format!("id,url\n{}", lines(7, on_one_host)));
     folder.write("b.parquet", parquet(60, 20));
     folder.write("c.csv", format!("id,url\n{}", lines(90, on_one_host)));
-    let ways: [(fn(Files, usize) -> Files, u64); 5] = [
+    type Split = fn(Files, usize) -> Files;
+    let ways: [(Split, u64); 5] = [
         (|files, index| files.shard(index, 4), 157),
         (|files, index| files.shard(index, 4).filter(filter("id < 11 OR id = 50")), 31),
         (|files, index| files.shard(index, 4).distinct("id"), 90),
