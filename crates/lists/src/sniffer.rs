@@ -13,10 +13,11 @@ use super::delimited::has_url_cell;
 use super::list_file::ListFile;
 use super::names::same_name;
 use super::settings::Settings;
-use super::text::Text;
+use super::text::{Text, is_line_end};
 
 /// Where a zip file has the length of its first member's name, and that name.
 const ZIP_NAME: (usize, usize) = (26, 30);
+const SNIFFED_LINES: usize = 9;
 
 /// Each file's stamp, and whether it is a list.
 type Verdicts = HashMap<PathBuf, (u64, bool)>;
@@ -32,7 +33,7 @@ impl Sniffer {
     }
 
     /// The name decides if it has an extension. Otherwise, as for Spark's `part-00000`, the first
-    /// line does.
+    /// lines do.
     pub fn is_list(
         &self,
         file: &ListFile,
@@ -55,10 +56,13 @@ impl Sniffer {
     }
 }
 
-/// Neither a compression nor a number, as in `urls.csv.001`, counts.
+/// Neither a compression nor a number counts. `a.csv.1` has one, and is a copy that `wget` or a
+/// rotation has left.
 fn has_extension(path: &Path) -> bool {
-    let path = if Format::is_compressed(path) { &path.with_extension("") } else { path };
-    path.extension().is_some_and(|it| !it.as_encoded_bytes().iter().all(u8::is_ascii_digit))
+    path.extension().is_some_and(|it| {
+        let is_number = it.as_encoded_bytes().iter().all(u8::is_ascii_digit);
+        !(is_number || Format::is_compressed(path)) || has_extension(&path.with_extension(""))
+    })
 }
 
 fn starts_like_a_list(
@@ -73,12 +77,23 @@ fn starts_like_a_list(
         let name = &start[ZIP_NAME.1..start.len().min(ZIP_NAME.1 + usize::from(length))];
         return Ok(Format::of_path(Path::new(&*String::from_utf8_lossy(name))).is_some());
     }
-    let line = match Text::of_file(file, stop).and_then(|mut text| text.first_line()) {
+    let (line, text) = match Text::of_file(file, stop).and_then(|mut it| Ok((it.first_line()?, it)))
+    {
         // It is Parquet, or packed in a way that reading it will name.
         Err(cause) if cause.kind() == io::ErrorKind::InvalidData => return Ok(true),
-        line => line?,
+        found => found?,
     };
-    let text = String::from_utf8_lossy(&line);
-    let has = |name| text.split(['\t', ',', ';', '|', '"']).any(|cell| same_name(cell, name));
-    Ok(has_url_cell(&line) || settings.wanted().all(has))
+    let header = String::from_utf8_lossy(&line);
+    let has = |name| header.split(['\t', ',', ';', '|', '"']).any(|cell| same_name(cell, name));
+    Ok(settings.wanted().all(has) || (has_url_cell(&line) && has_mostly_urls(text.pending())))
+}
+
+/// A URL that several words follow is prose.
+fn has_mostly_urls(start: &[u8]) -> bool {
+    let is_url =
+        |cell: &[u8]| has_url_cell(cell) && cell.trim_ascii().split(|it| *it == b' ').count() < 3;
+    let has_url = |line: &&[u8]| line.split(|byte| b"\t,;|".contains(byte)).any(is_url);
+    let lines = start.split(|byte| is_line_end(*byte)).filter(|it| !it.trim_ascii().is_empty());
+    let (urls, others): (Vec<_>, Vec<_>) = lines.take(SNIFFED_LINES).partition(has_url);
+    urls.len() > others.len()
 }

@@ -153,7 +153,11 @@ async fn a_folder_loses_no_list_for_its_name() {
     folder.write("part-00000", "id,url\n2,u2\n");
     folder.write("part-00001.gz", gzip(r#"{"id":3,"url":"u3"}"#));
     folder.write("README", "These lists have a url column.\nhttp://a/about\n");
+    folder.write("SOURCE", "http://a/about is where these came from\n");
+    folder.write("TERMS", "http://a/terms\n\nPlease read them.\n");
     folder.write("a.csv.bak", csv(9));
+    folder.write("a.csv.1", csv(9));
+    folder.write("a.csv.2.gz", gzip("id,url\n0,u0\n"));
     let zip =
         |member: &str| [b"PK\x03\x04", &[0; 22][..], &[5, 0, 0, 0], member.as_bytes()].concat();
     folder.write("photos.zip", zip("a.jpg"));
@@ -164,6 +168,10 @@ async fn a_folder_loses_no_list_for_its_name() {
         assert_refused(read(folder.all()).await, &[name, "save it as text"]);
         fs::remove_file(path).unwrap();
     }
+    let bare = Folder::new();
+    bare.write("part-00000", "http://a/1\n");
+    bare.write("urls.001", "http://a/2\nhttp://a/a b c\nhttp://a/3");
+    assert_eq!(read(bare.all()).await.unwrap().len(), 4);
 }
 
 #[tokio::test]
