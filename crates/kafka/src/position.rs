@@ -23,6 +23,8 @@ pub struct PartitionPosition {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Version {
     First,
+    /// The same, in a topic whose keys have differed from its rows' primary keys.
+    KeyedOtherwise,
 }
 
 /// Only transaction markers and aborted records lie between it and the next offset.
@@ -52,6 +54,14 @@ impl PartitionPosition {
         Self { version: Version::First, next, last: None }
     }
 
+    pub(crate) fn is_keyed_otherwise(&self) -> bool {
+        self.version == Version::KeyedOtherwise
+    }
+
+    pub(crate) fn set_keyed_otherwise(&mut self) {
+        self.version = Version::KeyedOtherwise;
+    }
+
     /// Checks the position against the offsets that the partition `holds`, and returns the offset
     /// to fetch from.
     pub(crate) fn resume(
@@ -74,7 +84,7 @@ impl PartitionPosition {
                 "skipping offsets {next} to {} of {topic}, partition {partition}, which Kafka has deleted",
                 earliest - 1
             );
-            *self = Self::at(earliest);
+            (self.next, self.last) = (earliest, None);
         }
         Ok(self.last.map_or(self.next - 1, |last| last.offset).max(earliest))
     }

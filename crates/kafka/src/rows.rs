@@ -134,8 +134,9 @@ impl KafkaRows {
         let format = self.format.clone();
         KafkaSource::new(self.kafka.clone(), move |context| {
             let mut decoder = format.decoder(context)?;
-            Ok(Box::new(move |records| {
-                let batch = decoder.decode(records.iter().filter_map(change))?;
+            Ok(Box::new(move |records, is_keyed_otherwise| {
+                let batch =
+                    decoder.decode(records.iter().filter_map(change), is_keyed_otherwise)?;
                 Ok(Some(batch).into_iter().filter(|batch| batch.num_rows() > 0).collect())
             }))
         })

@@ -113,7 +113,7 @@ impl Kafka {
 
     /// Makes one task's source of raw records.
     pub fn records(&self) -> KafkaSource<Record> {
-        KafkaSource::new(self.clone(), |_| Ok(Box::new(Ok)))
+        KafkaSource::new(self.clone(), |_| Ok(Box::new(|records, _| Ok(records))))
     }
 
     /// The message repeats nothing of the address, in which a user may have put a password.

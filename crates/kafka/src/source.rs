@@ -19,7 +19,9 @@ const READ_AHEAD: usize = 2;
 /// How long a job that is ending waits for the brokers.
 const GRACE: Duration = Duration::from_secs(3);
 
-pub(crate) type Decode<T> = Box<dyn FnMut(Vec<Record>) -> Result<Vec<T>, KafkaError> + Send>;
+/// The flag is that of `MessageDecoder::decode`.
+pub(crate) type Decode<T> =
+    Box<dyn FnMut(Vec<Record>, &mut bool) -> Result<Vec<T>, KafkaError> + Send>;
 type MakeDecode<T> = dyn Fn(&TaskContext) -> Result<Decode<T>, KafkaError> + Send + Sync;
 
 struct Batch<T> {
@@ -96,17 +98,24 @@ fn forward<T>(
     batches: &mpsc::Sender<Result<Batch<T>, KafkaError>>,
     task: &TaskContext,
 ) -> Result<(), KafkaError> {
-    let mut sent = None;
+    let (mut sent, mut is_keyed_otherwise) = (None, false);
     loop {
         let records = reader.read()?;
         if batches.is_closed() || task.token().is_cancelled() {
             return Ok(());
         }
-        let Some(positions) = reader.positions() else { continue };
+        let Some(mut positions) = reader.positions() else { continue };
         let is_last = reader.has_ended();
         if is_last || sent.as_ref() != Some(&positions) {
-            let items = if records.is_empty() { Vec::new() } else { decode(records)? };
+            is_keyed_otherwise |= positions.values().any(PartitionPosition::is_keyed_otherwise);
+            let items = match records.is_empty() {
+                true => Vec::new(),
+                false => decode(records, &mut is_keyed_otherwise)?,
+            };
             sent = Some(positions.clone());
+            if is_keyed_otherwise {
+                positions.values_mut().for_each(PartitionPosition::set_keyed_otherwise);
+            }
             if batches.blocking_send(Ok(Batch { items, positions, is_last })).is_err() || is_last {
                 return Ok(());
             }

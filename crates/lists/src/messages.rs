@@ -131,7 +131,6 @@ impl MessageFormat {
             url_column: self.url_column().to_owned(),
             key: self.key.clone(),
             row_kind: self.row_kind.clone(),
-            is_keyed_otherwise: false,
             context: context.clone(),
             json,
             read,
@@ -251,8 +250,6 @@ pub struct MessageDecoder {
     url_column: String,
     key: Vec<String>,
     row_kind: Option<String>,
-    /// Whether a message's key has differed from its row's. A tombstone would delete another row.
-    is_keyed_otherwise: bool,
     context: TaskContext,
     json: Json,
     read: SchemaRef,
@@ -265,9 +262,13 @@ pub struct MessageDecoder {
 
 impl MessageDecoder {
     /// The wanted rows of `changes`. It blocks until the bad ones are set aside durably.
+    ///
+    /// It sets `is_keyed_otherwise` once a message's key differs from its row's. A tombstone would
+    /// then delete another row, so the caller must keep that with its position.
     pub fn decode<'a>(
         &mut self,
         changes: impl Iterator<Item = Change<'a>>,
+        is_keyed_otherwise: &mut bool,
     ) -> Result<RecordBatch, MessageError> {
         let (mut good, mut bad, mut deletes, mut keyed) =
             (Vec::new(), Vec::new(), Vec::new(), None);
@@ -309,8 +310,8 @@ impl MessageDecoder {
         }
         let mut misfits = self.fit.misfits(&batch);
         // One row of each batch shows how the topic is keyed.
-        self.is_keyed_otherwise |= keyed.is_some_and(|(row, key)| self.differs(key, &batch, row));
-        if self.is_keyed_otherwise {
+        *is_keyed_otherwise |= keyed.is_some_and(|(row, key)| self.differs(key, &batch, row));
+        if *is_keyed_otherwise {
             let problem =
                 format!("it is a tombstone, but the topic's keys are not its {:?}", self.key);
             misfits.extend(deletes.into_iter().map(|row| (row, problem.clone())));

@@ -176,8 +176,6 @@ async fn a_tombstone_that_names_no_row_for_sure_is_a_bad_record() {
         (&["--primary-key=day,id", "--partition-by=day"][..], whole, "1", "no JSON object with"),
         (&["--primary-key=id,day", "--row-kind=op"], whole, r#"{"id": 1}"#, "no JSON object with"),
         (&["--primary-key=id"], whole, "\0\0\0\x01", "nor plain text"),
-        // The topic is keyed by something else, which happens to equal another row's id.
-        (&["--primary-key=id"], "2", "2", "keys are not its [\"id\"]"),
     ];
     for (flags, key, tombstone, problem) in cases {
         let (scratch, topic) = (Scratch::new(), topic(1));
@@ -191,6 +189,24 @@ async fn a_tombstone_that_names_no_row_for_sure_is_a_bad_record() {
         append_keyed(&topic, &[(whole, None)]);
         ingest(&scratch, &topic, flags, 0).await;
         assert_eq!(scratch.column("id").await, ["2".into()]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_topic_that_is_keyed_by_something_else_deletes_nothing_in_any_run() {
+    for is_one_run in [true, false] {
+        let (scratch, topic, key) = (Scratch::new(), topic(1), "--primary-key=id");
+        let row = |id| put(&scratch, json!({"id": id}), id);
+        append_keyed(&topic, &[("9", row(2)), ("2", row(1))]);
+        if !is_one_run {
+            ingest(&scratch, &topic, &[key], 0).await;
+        }
+        // Its key happens to equal another row's id.
+        append_keyed(&topic, &[("2", None)]);
+        let (_, log) = ingest(&scratch, &topic, &[key, "--parallelism=4"], 1).await;
+        assert!(log.contains("offset 2: it is a tombstone, but the topic's keys are not"), "{log}");
+        ingest(&scratch, &topic, &[key, "--bad-records=bad"], 0).await;
+        assert_eq!(scratch.rows().await.len(), 2);
     }
 }
 
