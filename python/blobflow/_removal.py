@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Hold:
     """Something that keeps old snapshots or files from being removed."""
 
-    kind: Literal["tag", "branch", "consumer", "export", "job", "file"]
+    kind: Literal["tag", "branch", "consumer", "export", "job", "file", "snapshot"]
     name: str
 
 

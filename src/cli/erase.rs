@@ -79,8 +79,9 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     if causes.is_empty() || dry_run {
         return Ok(());
     }
+    let outcome = if erasure.rows > 0 { "the rows are erased" } else { "no current row matches" };
     Err(Exit::failed(format!(
-        "the rows are erased, but their bytes may remain because of {}; then erase again",
+        "{outcome}, but the bytes may remain because of {}; then erase again",
         causes.join(", ")
     )))
 }
@@ -106,7 +107,8 @@ fn describe(erasure: &Erasure, lift: bool, dry_run: bool) -> String {
     }
     if erasure.copies > 0 {
         text += &format!(
-            "\ncopies    {} with the same URL or bytes; erase by URL or hash to take them too{}",
+            "\ncopies    {} with the same URL or bytes; erase by URL or hash to take them too\
+             \n          they stay, but an upsert of one stores `erased` unless three or more share it{}",
             count(erasure.copies, "other row"),
             listed(&erasure.copied_hashes)
         );
@@ -133,6 +135,10 @@ fn remedy(hold: &Hold) -> &'static str {
         Hold::Consumer(_) => "let it catch up, or delete it",
         Hold::Job(_) => "let it run to its next commit",
         Hold::File(_) => "pass the --state-dir of the job that wrote it",
+        Hold::Snapshot(_) => {
+            "it has replaced BLOBs whose values are lost; unless yours are mistyped, remove it and \
+             all before it with `blobflow expire --retain 0s --keep 1`"
+        }
         _ => "delete it",
     }
 }

@@ -29,6 +29,9 @@ pub enum Hold {
     Job(String),
     /// This uncommitted file, of a job whose state was not found.
     File(String),
+    /// The snapshot with this id and those before it. They hold BLOBs whose rows are gone, and an
+    /// erasure that matches nothing expires none.
+    Snapshot(String),
 }
 
 impl std::fmt::Display for Hold {
@@ -40,6 +43,7 @@ impl std::fmt::Display for Hold {
             Self::Export(name) => ("export", name),
             Self::Job(name) => ("job", name),
             Self::File(name) => ("file", name),
+            Self::Snapshot(id) => ("snapshot", id),
         };
         write!(out, "{kind} {}", name.escape_debug())
     }

@@ -81,6 +81,7 @@ pub use check::check_file;
 pub use commit::Committer;
 pub use compact::{Compact, Compaction, mergeable_files};
 pub use cursor::Cursor;
+pub use erase::columns::{DERIVED_OPTION, derived_columns};
 pub use erase::{Copies, Eraser, Matches, Remains};
 pub use expire::{Expiry, SnapshotRetention};
 pub use fault::is_local;

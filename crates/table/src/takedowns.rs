@@ -3,20 +3,21 @@
 use std::collections::BTreeSet;
 
 use arrow_array::RecordBatch;
-use blobflow_blob::takedown::{Digest, Takedown, TakedownFiles};
+use blobflow_blob::takedown::{Takedown, TakedownFiles};
 use blobflow_blob::{ErrorLine, Takedowns};
 use blobflow_columns::column;
 use futures::{StreamExt, TryStreamExt, stream};
-use paimon::DataSplit;
 
 use super::erase::columns::{Columns, text_at};
-use super::erase::rows;
+use super::erase::inferred::infer;
 use super::files::{AT_ONCE, name_of};
 use super::holders::ExpiryWatch;
 use super::write::sync_folder;
-use super::{ReadError, Scan, Table, TableError, UPKEEP_TAG, parts};
+use super::{ReadError, Scan, Table, TableError};
 
 const FOLDER: &str = ".takedowns";
+/// An empty file, which says that no row was erased before the record began.
+const BEGUN: &str = "begun";
 
 /// A file's name and content.
 type File = (String, Vec<u8>);
@@ -37,64 +38,38 @@ impl Table {
     #[doc(hidden)]
     pub async fn newer_takedowns(&self, known: &Takedowns) -> Result<Option<Takedowns>, ReadError> {
         match self.takedown_names().await? {
-            names if names.is_empty() || names == *known.files() => Ok(None),
-            names => Ok(Some(self.read_takedowns(names).await?.into())),
+            Some(names) if !names.is_empty() && names != *known.files() => {
+                Ok(Some(self.read_takedowns(names).await?.into()))
+            }
+            _ => Ok(None),
         }
     }
 
-    /// The record. If the table has none, it may be inferred, and then also comes as a file to save.
+    /// The record. If the table has none, it is inferred, and then also comes as a file to save.
     pub(super) async fn takedown_files(&self) -> Result<(TakedownFiles, Option<File>), ReadError> {
         let mut names = self.takedown_names().await?;
-        if let Some(table) = if names.is_empty() { self.load().await? } else { None } {
-            let mut watch = ExpiryWatch::start(&table).await;
+        if let Some(table) = if names.is_none() { self.load().await? } else { None } {
+            let scan = Scan::of(self, table)?;
+            let Columns { blobs, errors, .. } = Columns::of(&scan);
+            let urls = blobs.into_iter().find_map(|blob| blob.urls).filter(|_| !errors.is_empty());
+            let Some(urls) = urls else { return Ok(Default::default()) };
+            let mut watch = ExpiryWatch::start(scan.table()).await;
             let inferred = loop {
-                match Box::pin(self.infer_takedown()).await {
+                match Box::pin(infer(&scan, urls.clone())).await {
                     Err(_) if watch.should_retry().await => {}
                     inferred => break inferred?,
                 }
             };
-            let Some(inferred) = inferred else { return Ok(Default::default()) };
             // An erasure that began meanwhile has inferred the same.
             names = self.takedown_names().await?;
-            if names.is_empty() {
+            if names.is_none() && inferred.values.is_empty() {
+                return Ok((TakedownFiles::default(), Some((BEGUN.into(), Vec::new()))));
+            } else if names.is_none() {
                 let file = inferred.encode();
                 return Ok((TakedownFiles([(file.0.clone(), inferred)].into()), Some(file)));
             }
         }
-        Ok((self.read_takedowns(names).await?, None))
-    }
-
-    /// The URLs and hashes of the rows that were erased before tables kept a record. `None` if
-    /// nothing had to be read to tell.
-    async fn infer_takedown(&self) -> Result<Option<Takedown>, ReadError> {
-        let scan = Scan::open(self).await?;
-        let columns = Columns::of(&scan);
-        let urls = columns.blobs.iter().find_map(|blob| blob.urls.clone());
-        let Some(urls) = urls.filter(|_| !columns.errors.is_empty()) else { return Ok(None) };
-        let mut parts = scan.plan_whole(scan.latest().await?.id).await?;
-        let is_rewritten =
-            |part: &DataSplit| parts::plain_files(part).any(|it| it.file_name.contains(UPKEEP_TAG));
-        parts.retain(is_rewritten);
-        let mut takedown = Takedown { is_inferred: true, ..Takedown::new(urls) };
-        let sources = columns.blobs.iter().flat_map(|blob| blob.sources());
-        let names: Vec<_> = sources.chain(&columns.errors).collect();
-        for part in &parts {
-            let mut batches = rows::read(&scan, part, names.clone())?;
-            while let Some((rows, _)) = batches.try_next().await? {
-                for row in
-                    (0..rows.num_rows()).filter(|row| says_erased(&columns.errors, &rows, *row))
-                {
-                    for blob in &columns.blobs {
-                        let urls = blob.urls_in(&rows.slice(row, 1))?.concat();
-                        let hash = blob.served_hash(&rows, row).map(Digest::of_hex);
-                        let hash = hash.filter(|hash| *hash != Digest::EMPTY);
-                        takedown.bodies.extend(urls.first().copied().zip(hash));
-                        takedown.values.extend(urls);
-                    }
-                }
-            }
-        }
-        Ok((!parts.is_empty()).then_some(takedown))
+        Ok((self.read_takedowns(names.unwrap_or_default()).await?, None))
     }
 
     /// Adds a file to the record, durably.
@@ -116,14 +91,18 @@ impl Table {
         format!("{}/blobflow/{FOLDER}", self.location())
     }
 
-    async fn takedown_names(&self) -> Result<BTreeSet<String>, TableError> {
+    /// `None` if the table has no record.
+    async fn takedown_names(&self) -> Result<Option<BTreeSet<String>>, TableError> {
         if !self.has_folder() {
-            return Ok(BTreeSet::new());
+            return Ok(None);
         }
         let files = self.file_io(None)?.list_status(&self.takedown_folder()).await;
         let files = files.map_err(self.fault("list the takedowns of"))?;
         let names = files.iter().map(|file| name_of(&file.path).to_owned());
-        Ok(names.filter(|name| name.ends_with(".json") && !name.starts_with('.')).collect())
+        let is_own =
+            |name: &String| name == BEGUN || (name.ends_with(".json") && !name.starts_with('.'));
+        let mut names: BTreeSet<_> = names.filter(is_own).collect();
+        Ok((names.remove(BEGUN) || !names.is_empty()).then_some(names))
     }
 
     async fn read_takedowns(&self, names: BTreeSet<String>) -> Result<TakedownFiles, TableError> {
@@ -137,7 +116,7 @@ impl Table {
 }
 
 /// Whether one of a row's error columns gives the reason `erased`, if only for one element.
-fn says_erased(errors: &[String], rows: &RecordBatch, row: usize) -> bool {
+pub(super) fn has_erased_element(errors: &[String], rows: &RecordBatch, row: usize) -> bool {
     let texts = errors.iter().filter_map(|name| text_at(rows, name, row));
     texts.flat_map(ErrorLine::all_in).any(|line| line.code == "erased")
 }
@@ -169,6 +148,8 @@ impl ErasedRows {
     /// For each row, whether it is erased.
     pub fn among(&self, rows: &RecordBatch) -> Result<Vec<bool>, ReadError> {
         let by_value = self.takedowns.erased_rows(rows)?.into_iter().enumerate();
-        Ok(by_value.map(|(row, is_hit)| is_hit || says_erased(&self.errors, rows, row)).collect())
+        Ok(by_value
+            .map(|(row, is_hit)| is_hit || has_erased_element(&self.errors, rows, row))
+            .collect())
     }
 }

@@ -46,13 +46,11 @@ pub(super) fn snapshot_of(rows: &RecordBatch) -> Option<i64> {
 
 /// Takes the hidden column away, and tells for each row whether it is taken down.
 fn judge(rows: &mut RecordBatch, takedowns: &Takedowns) -> Result<Vec<bool>, ArrowError> {
+    let Some(snapshot) = snapshot_of(rows) else { return takedowns.erased_nameless_rows(rows) };
     let mut erased = takedowns.erased_rows(rows)?;
-    if let Some(snapshot) = snapshot_of(rows) {
-        let names = rows.remove_column(rows.num_columns() - 1);
-        for (erased, name) in erased.iter_mut().zip(names.as_primitive::<Decimal128Type>().values())
-        {
-            *erased |= takedowns.has_row(Digest(name.cast_unsigned()), snapshot);
-        }
+    let names = rows.remove_column(rows.num_columns() - 1);
+    for (erased, name) in erased.iter_mut().zip(names.as_primitive::<Decimal128Type>().values()) {
+        *erased |= takedowns.has_row(Digest(name.cast_unsigned()), snapshot);
     }
     Ok(erased)
 }

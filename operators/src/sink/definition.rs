@@ -88,6 +88,7 @@ pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan,
         };
         let plan = Plan::new(settings, address.with_schema(changed)?, fetched.clone(), input)?;
         let mut options = plan.to_record(settings, &record)?;
+        options.extend(schema::derived_options(&plan.fetched, has_rows.then_some(schema)));
         let is_own = |key: &String| !settings.options.iter().any(|(given, _)| given == key);
         let stale = record.options.keys().filter(|key| is_own(key) && !options.contains_key(*key));
         changes.extend(stale.cloned().map(SchemaChange::remove_option));
@@ -100,7 +101,7 @@ pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan,
     for field in table.schema().fields().iter().filter(|field| field.id() > known) {
         tracing::info!("added the column {:?} to {}", field.name(), address.name());
     }
-    follow_takedowns(address, &fetched.guards).await?;
+    fetched.guards.obey(address.takedowns().await?);
     Plan::new(settings, table, fetched, input)
 }
 

@@ -1,5 +1,6 @@
 //! The schema of a new table.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, Schema};
@@ -8,6 +9,7 @@ use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::storable;
 use blobflow_fetch::{FetchedColumns, Record};
 use blobflow_runtime::TaskError;
+use blobflow_table::{DERIVED_OPTION, derived_columns};
 use paimon::arrow::arrow_to_paimon_type;
 use paimon::spec::{self, ArrayType, BlobType, MapType};
 
@@ -115,6 +117,7 @@ pub(super) fn for_new_table(
     }
     let mut record = fetched.to_record(&Record::default())?;
     record.extend(row_kind_option(settings));
+    record.extend(derived_options(fetched, None));
     let schema = schema.options(record.into_iter().chain(settings.options.iter().cloned())).build();
     let schema = schema.map_err(|error| {
         SinkError::refused(format!(
@@ -128,6 +131,19 @@ pub(super) fn for_new_table(
         ),
     })?;
     Ok(schema)
+}
+
+/// The options that tell an erasure which columns this job, and those of `earlier`, fill beside BLOBs.
+pub(super) fn derived_options(
+    fetched: &FetchedColumns,
+    earlier: Option<&spec::TableSchema>,
+) -> impl Iterator<Item = (String, String)> {
+    fetched.columns.iter().filter_map(move |column| {
+        let earlier = earlier.into_iter().flat_map(|it| derived_columns(it, column.name()));
+        let own = column.beside().into_iter().map(|field| field.name().clone());
+        let names = Vec::from_iter(earlier.chain(own).collect::<BTreeSet<_>>()).join("\n");
+        (!names.is_empty()).then(|| (format!("{DERIVED_OPTION}{}", column.name()), names))
+    })
 }
 
 pub(super) fn expect_partition_type(field: &Field) -> Result<(), ColumnError> {

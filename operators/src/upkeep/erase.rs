@@ -61,6 +61,7 @@ pub struct Erasure {
     /// hash, and a transform may have changed what was served. It is complete only if this is 0.
     pub unchecked: u64,
     /// The rows that do not match and so stay, but have the URL or the bytes of an erased row.
+    /// An upsert of one stores `erased`, unless three or more share those.
     pub copies: u64,
     /// The SHA-256 of each body that those rows share with an erased one.
     pub copied_hashes: Vec<String>,
@@ -122,7 +123,8 @@ impl Erase {
     }
 
     /// Also expires every snapshot up to the last that holds the bytes, and removes the files that
-    /// dead runs left. The bytes are then in no file of the table.
+    /// dead runs left. The bytes are then in no file of the table. If no value matches, no
+    /// snapshot expires.
     pub fn purge(self, purge: bool) -> Self {
         Self { purge, ..self }
     }

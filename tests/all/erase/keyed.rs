@@ -1,7 +1,10 @@
 //! The versions of a key.
 
 use std::fs;
+use std::sync::Once;
 
+use blobflow::testing::Behaviour::NotFound;
+use blobflow::upkeep::Erase;
 use serde_json::{Value, json};
 
 use super::{SIZE, erase, hash_of, ingest_rows, is_stored, url};
@@ -85,6 +88,65 @@ async fn a_purge_that_matches_nothing_changes_no_history_and_names_the_value() {
     assert!(scratch.run(&arguments, 0).await.0.contains(" typo\n"));
     let snapshots = fs::read_dir(scratch.in_table("snapshot")).unwrap().count();
     assert_eq!((scratch.files(".blob"), snapshots), before);
+}
+
+#[tokio::test]
+async fn bytes_that_no_snapshot_gives_a_row_fail_a_purge_until_they_have_expired() {
+    for case in 0..3 {
+        let scratch = Scratch::new();
+        if case == 0 {
+            ingest_rows(&scratch, &[(1, "old"), (2, "2")], KEY).await;
+            ingest_rows(&scratch, &[(1, "1")], KEY).await;
+            scratch.run(&["compact"], 0).await;
+            expire_all(scratch.table()).await;
+        } else {
+            ingest_rows(&scratch, &[(1, "old"), (2, "2"), (1, "1")], KEY).await;
+            ingest_rows(&scratch, &[(3, "v1"), (4, "4")], KEY).await;
+            ingest_rows(&scratch, &[(3, "3")], KEY).await;
+            scratch.run(&["compact", "--blobs"][..case], 0).await;
+        }
+        let (rows, old) = (scratch.column("blob").await, url(&scratch, "old"));
+        let purge = erase(&scratch, "url", &old, &["--purge"], 1).await["purge"].take();
+        assert_eq!(
+            json!([purge["snapshots"], purge["held_by"][0]["kind"]]),
+            json!([0, "snapshot"])
+        );
+        expire_all(scratch.table()).await;
+        assert!(!is_stored(&scratch, "old"));
+        erase(&scratch, "url", &old, &["--purge"], 0).await;
+        assert_eq!(scratch.column("blob").await, rows);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_commit_between_search_and_rewrite_hides_no_earlier_version_from_a_purge() {
+    for id in [1, 2] {
+        let scratch = Scratch::new();
+        let dead = scratch.origin.url(NotFound, 1, "dead");
+        ingest_rows(&scratch, &[(1, "v1")], KEY).await;
+        scratch.write("dead.csv", format!("id,url\n1,{dead}\n"));
+        ingest(&scratch, &["dead.csv"]).await;
+        scratch.write("late.csv", format!("id,url\n{id},{}\n", url(&scratch, "late")));
+        let once = Once::new();
+        let commit =
+            || assert!(scratch.command(&["ingest", "late.csv"]).output().unwrap().status.success());
+        let erase = Erase::new(scratch.table(), "url").values([dead]).purge(true);
+        let done = erase.run(|_, _| once.call_once(commit)).await.unwrap();
+        assert_eq!(done.purge.unwrap().held_by, []);
+        assert_eq!(["v1", "late"].map(|name| is_stored(&scratch, name)), [false, true]);
+    }
+}
+
+#[tokio::test]
+async fn it_says_that_an_upsert_of_a_copy_will_store_erased() {
+    let scratch = Scratch::new();
+    ingest_rows(&scratch, &[(1, "same"), (2, "same")], KEY).await;
+    scratch.write("one.txt", "1");
+    let (said, _) = scratch.run(&["erase", "--column", "id", "--values", "one.txt"], 0).await;
+    assert!(said.contains("1 other row") && said.contains("an upsert of one stores"), "{said}");
+    assert_eq!(scratch.column("blob").await, [Cell::Null, Cell::body("same", SIZE)]);
+    ingest_rows(&scratch, &[(2, "same")], KEY).await;
+    assert_eq!(scratch.column("blob_error").await[1], "erased: taken down".into());
 }
 
 #[tokio::test]

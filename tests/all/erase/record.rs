@@ -31,7 +31,8 @@ async fn it_records_hashes_of_values_urls_and_bodies_until_they_are_lifted() {
         scratch.url_list(&[(Good, SIZE); 3]);
         ingest(&scratch, &[&["urls.csv"], kind].concat()).await;
         erase(&scratch, "id", "1\n2\nto-come\n", &[], 0).await;
-        let files = files_in(scratch.in_table("blobflow/.takedowns"));
+        let mut files = files_in(scratch.in_table("blobflow/.takedowns"));
+        files.retain(|file| !file.ends_with("begun"));
         let stored = fs::read_to_string(&files[0]).unwrap();
         assert!(files.len() == 1 && !stored.contains("to-come") && !stored.contains("http"));
         assert_eq!(
@@ -115,6 +116,23 @@ async fn other_rows_with_the_same_bytes_stay_and_a_placeholder_is_not_recorded()
 }
 
 #[tokio::test]
+async fn the_search_for_copies_reads_no_body_whose_checksum_differs() {
+    for kind in KINDS {
+        let scratch = Scratch::new();
+        ingest_rows(&scratch, &[(0, "0"), (1, "1"), (2, "0?copy")], kind).await;
+        // Row 1 would count as a copy if its body were read.
+        for path in scratch.files(".blob") {
+            let (mut bytes, other) = (fs::read(&path).unwrap(), Origin::body("1", SIZE));
+            if let Some(at) = bytes.windows(other.len()).position(|it| it == other) {
+                bytes[at..at + other.len()].copy_from_slice(&Origin::body("0", SIZE));
+                fs::write(path, bytes).unwrap();
+            }
+        }
+        assert_eq!(erase(&scratch, "id", "0", &["--dry-run"], 0).await["copies"], 1);
+    }
+}
+
+#[tokio::test]
 async fn rows_that_were_erased_without_a_record_stand_for_one() {
     for kind in KINDS {
         let scratch = Scratch::new();
@@ -126,6 +144,60 @@ async fn rows_that_were_erased_without_a_record_stand_for_one() {
         assert_eq!(futures::future::join_all(has_urls().await).await, [false, true, true]);
         assert_eq!(erase(&scratch, "id", "1\n", &["--lift"], 0).await["lifted"], 1);
         assert_eq!(futures::future::join_all(has_urls().await).await, [false, false, true]);
+    }
+}
+
+#[tokio::test]
+async fn later_jobs_obey_an_inferred_record_as_they_would_an_erasure_by_id() {
+    for kind in KINDS {
+        let scratch = Scratch::new();
+        let names = ["twin", "twin", "alone", "default", "default", "default", "default"];
+        ingest_rows(&scratch, &Vec::from_iter(names.into_iter().enumerate()), kind).await;
+        erase(&scratch, "id", "0\n2\n3\n", &["--purge"], 0).await;
+        let forget = || fs::remove_dir_all(scratch.in_table("blobflow/.takedowns")).unwrap();
+        forget();
+        assert_eq!(report(&scratch, &["export", "out"], 0).await["samples"], 4);
+        if !kind.is_empty() {
+            // This hides the key's erased version.
+            ingest_rows(&scratch, &[(2, "other")], kind).await;
+        }
+        forget();
+        ingest_rows(&scratch, &[(7, "twin"), (8, "alone"), (9, "default")], kind).await;
+        let blobs = scratch.column("blob").await;
+        assert_eq!(blobs[blobs.len() - 3..], [Cell::Null, Cell::Null, Cell::body("default", SIZE)]);
+    }
+}
+
+#[tokio::test]
+async fn a_table_whose_record_has_begun_is_not_searched_for_erased_rows() {
+    let scratch = Scratch::new();
+    for id in 0..2 {
+        ingest_rows(&scratch, &[(id, "any")], &[]).await;
+    }
+    scratch.run(&["compact"], 0).await;
+    fs::remove_dir_all(scratch.in_table("manifest")).unwrap();
+    assert!(scratch.table().takedowns().await.unwrap().is_empty());
+}
+
+#[cfg(feature = "image")]
+#[tokio::test]
+async fn a_lists_columns_stay_though_they_are_named_like_a_transforms() {
+    for is_recorded in [true, false] {
+        let scratch = Scratch::new();
+        let image = scratch.write("a.bmp", crate::images::bmp(60, 40));
+        let image = image.display();
+        scratch.write("1.csv", format!("id,url,blob_exif\n1,{image},own\n"));
+        scratch.write("2.csv", format!("id,url,blob_exif,blob_id\n2,{image},own,own\n"));
+        ingest(&scratch, &["1.csv", "--resize", "20", "--allow-files", "."]).await;
+        ingest(&scratch, &["2.csv", "--add-columns", "--allow-files", "."]).await;
+        for path in files_in(scratch.in_table("schema")).iter().filter(|_| !is_recorded) {
+            fs::write(path, fs::read_to_string(path).unwrap().replace("blobflow.derived", "x"))
+                .unwrap();
+        }
+        erase(&scratch, "id", "2", &[], 0).await;
+        let row = scratch.rows_by_id().await.remove(1);
+        let kept = row.iter().filter(|it| *it.1 != Cell::Null).map(|it| it.0.as_str());
+        assert_eq!(Vec::from_iter(kept), ["blob_error", "blob_exif", "blob_id", "id", "url"]);
     }
 }
 

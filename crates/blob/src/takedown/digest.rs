@@ -51,6 +51,12 @@ impl Digest {
         }
     }
 
+    /// For the row or record that this stands for, as the file of this name holds it.
+    #[must_use]
+    pub fn within(self, file: &str) -> Self {
+        Self(self.0 ^ Self::of(file).0)
+    }
+
     /// For each row, that of the primary key in these columns.
     pub fn of_keys(key: &[ArrayRef]) -> Result<Vec<Self>, ArrowError> {
         let columns = key.iter().map(|it| ArrayFormatter::try_new(it, &FormatOptions::new()));

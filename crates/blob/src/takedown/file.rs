@@ -24,7 +24,7 @@ pub struct Takedown {
     pub urls: BTreeSet<(Digest, Digest)>,
     /// Their bodies, as stored and as served.
     pub bodies: BTreeSet<(Digest, Digest)>,
-    /// Their ids, or their primary keys.
+    /// Their ids, or their primary keys, alone and [within](Digest::within) each file of their versions.
     pub rows: BTreeSet<(Digest, Digest)>,
     /// The values that it lifts, by the file that has them. So a lift needs no clock, and leaves
     /// a later takedown of the same value standing.

@@ -24,6 +24,8 @@ pub const ERASED: &str = "erased: taken down";
 pub struct Takedowns {
     files: BTreeSet<String>,
     values: Vec<(ValueColumn, HashSet<Digest>)>,
+    /// The column of URLs of an inferred takedown.
+    inferred: Option<ValueColumn>,
     urls: HashSet<Digest>,
     bodies: HashSet<Digest>,
     /// For each row, the last snapshot that is known to hold it as it was before.
@@ -34,13 +36,19 @@ impl From<TakedownFiles> for Takedowns {
     fn from(files: TakedownFiles) -> Self {
         let mut all = Self::default();
         for (name, takedown) in files.0 {
-            let Takedown { column, snapshot, values, urls, bodies, rows, .. } = takedown;
+            let Takedown { column, snapshot, is_inferred, values, urls, bodies, rows, .. } =
+                takedown;
             all.files.insert(name);
             all.urls.extend(urls.into_iter().map(|(_, url)| url));
             all.bodies.extend(bodies.into_iter().map(|(_, body)| body));
             for (_, row) in rows {
                 let last = all.rows.entry(row).or_default();
                 *last = snapshot.max(*last);
+            }
+            // Nobody named its values, so other rows that have them stay.
+            if is_inferred {
+                all.inferred = (!values.is_empty()).then_some(column).or(all.inferred);
+                continue;
             }
             match column.kind {
                 ValueKind::Url => all.urls.extend(&values),
@@ -60,7 +68,7 @@ impl From<TakedownFiles> for Takedowns {
 impl Takedowns {
     /// Whether nothing is taken down.
     pub fn is_empty(&self) -> bool {
-        self.values.is_empty()
+        self.values.is_empty() && self.inferred.is_none()
     }
 
     /// The names of the files that it was read from.
@@ -96,14 +104,27 @@ impl Takedowns {
     /// For each row, whether it has an erased value in one of those [columns](Self::columns). The
     /// batch need not have them all.
     pub fn erased_rows(&self, rows: &RecordBatch) -> Result<Vec<bool>, ArrowError> {
-        let mut erased = vec![false; rows.num_rows()];
-        for (column, values) in &self.values {
-            let Some(at) = column::position(rows.schema_ref(), &column.name) else { continue };
-            column
-                .visit(rows.column(at), |row, value, _| erased[row] |= values.contains(&value))?;
-        }
-        Ok(erased)
+        rows_with(self.values.iter().map(|(column, values)| (column, values)), rows)
     }
+
+    /// The same for rows that [`Takedowns::has_row`] cannot be asked about. If the record was
+    /// inferred, their URLs must tell.
+    pub fn erased_nameless_rows(&self, rows: &RecordBatch) -> Result<Vec<bool>, ArrowError> {
+        let named = self.values.iter().map(|(column, values)| (column, values));
+        rows_with(named.chain(self.inferred.iter().map(|column| (column, &self.urls))), rows)
+    }
+}
+
+fn rows_with<'a>(
+    values: impl Iterator<Item = (&'a ValueColumn, &'a HashSet<Digest>)>,
+    rows: &RecordBatch,
+) -> Result<Vec<bool>, ArrowError> {
+    let mut found = vec![false; rows.num_rows()];
+    for (column, values) in values {
+        let Some(at) = column::position(rows.schema_ref(), &column.name) else { continue };
+        column.visit(rows.column(at), |row, value, _| found[row] |= values.contains(&value))?;
+    }
+    Ok(found)
 }
 
 #[cfg(test)]
@@ -162,6 +183,17 @@ mod tests {
             let rows = RecordBatch::try_from_iter([("ID", ids)]).unwrap();
             assert_eq!(all.erased_rows(&rows).unwrap(), [true, false, false]);
         }
+    }
+
+    #[test]
+    fn an_inferred_url_hides_only_a_row_that_has_no_name() {
+        let mut inferred = takedown("url", ValueKind::Url, texts(&["gone"]));
+        (inferred.is_inferred, inferred.urls) =
+            (true, [(Digest::of_url("gone"), Digest::of_url("gone"))].into());
+        let all = Takedowns::from(read(&[inferred.encode()]));
+        let rows = RecordBatch::try_from_iter([("url", texts(&["gone", "other"]))]).unwrap();
+        assert_eq!(all.erased_rows(&rows).unwrap(), [false, false]);
+        assert_eq!(all.erased_nameless_rows(&rows).unwrap(), [true, false]);
     }
 
     #[test]

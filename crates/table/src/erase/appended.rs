@@ -35,7 +35,7 @@ pub(super) async fn search(look: &Look<'_>, part: DataSplit) -> Result<Finding, 
         let mut batches = rows::read(scan, &part, look.reads())?;
         while let Some((rows, all)) = batches.try_next().await? {
             let chosen = [&sighting.hits, &Hits::new()];
-            let judged = look.judge((&rows, &all), chosen, |_| true, &mut finding).await?;
+            let judged = look.judge((&rows, &all), chosen, (None, |_| true), &mut finding).await?;
             for (row, needs_work) in judged.matches {
                 ids.insert(all[row].0 as i64);
                 to_erase.extend(needs_work.then_some(all[row].0 as i64));

@@ -10,12 +10,29 @@ use blobflow_blob::{HASH_OPTION, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION};
 use blobflow_blob::{arrays, side_column};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column;
+use paimon::spec::TableSchema;
 
 use crate::blob_cells::has_blob_files;
 use crate::{ReadError, Scan};
 
-/// The endings of the columns that describe a BLOB, wherever they stand in the table.
-const FACTS: [&str; 5] = ["size", "content_type", "sha256", "exif", "phash"];
+/// The prefix of the table option that names the columns that jobs fill beside a BLOB column, one
+/// on each line.
+pub const DERIVED_OPTION: &str = "blobflow.derived.";
+/// Without that option, the endings of such columns: three details, and then those of an image.
+const FACTS: &str =
+    "size content_type sha256 exif phash width height original_width original_height format";
+
+/// The columns that jobs have filled beside the BLOB column `blob`. A list's own may have similar names.
+pub fn derived_columns(table: &TableSchema, blob: &str) -> Vec<String> {
+    let option = |prefix| table.options().get(&format!("{prefix}{blob}"));
+    if let Some(names) = option(DERIVED_OPTION) {
+        return names.lines().map(str::to_owned).collect();
+    }
+    let facts = FACTS.split(' ').take(option(TRANSFORM_OPTION).map_or(3, |_| usize::MAX));
+    let later = || table.fields().iter().skip_while(|field| field.name() != blob);
+    let names = facts.map(|fact| side_column::name(blob, fact));
+    names.filter(|name| later().any(|field| column::is_same(field.name(), name))).collect()
+}
 
 /// All names are as the table spells them.
 pub(crate) struct Columns {
@@ -69,8 +86,7 @@ impl Columns {
         };
         let (mut blobs, mut errors, mut missing) = (Vec::new(), Vec::new(), Vec::new());
         let mut described = Vec::new();
-        for (at, blob) in table.fields().iter().enumerate().filter(|it| has_blob_files(table, it.1))
-        {
+        for blob in table.fields().iter().filter(|field| has_blob_files(table, field)) {
             let name = blob.name();
             let option = |prefix| table.options().get(&format!("{prefix}{name}"));
             let side = |side: SideColumn| {
@@ -81,19 +97,14 @@ impl Columns {
                 Some(error) => errors.push(error),
                 None => missing.push(SideColumn::Error.field(name).name().clone()),
             }
-            let is_transformed = option(TRANSFORM_OPTION).is_some();
-            let facts = FACTS.iter().map(|fact| side_column::name(name, fact));
-            described.extend(facts.filter_map(|fact| column::position(schema, &fact)));
-            // Only a transform knows its columns, but they follow the BLOB and start with its name.
-            let prefix = side_column::name(name, "");
-            let later = (at..schema.fields().len()).filter(|_| is_transformed);
-            described.extend(later.filter(|at| schema.field(*at).name().starts_with(&prefix)));
+            let derived = derived_columns(table, name);
+            described.extend(derived.iter().filter_map(|name| column::position(schema, name)));
             let urls = option(SOURCE_OPTION).and_then(|source| text(source));
             blobs.push(BlobColumn {
                 name: name.to_owned(),
                 urls: urls.map(|field| ValueColumn::new(field, ValueKind::Url)),
                 hashes: side(SideColumn::Sha256),
-                is_transformed,
+                is_transformed: option(TRANSFORM_OPTION).is_some(),
             });
         }
         let inputs = table.options().iter().filter(|(key, _)| {

@@ -11,17 +11,26 @@ use crate::scan::ONE_GROUP_A_SPLIT;
 use crate::{ReadError, Scan, consumer};
 
 /// Where erased bytes remain.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Remains {
-    /// The last snapshot that holds any, or 0.
+    /// The last snapshot to expire, or 0.
     pub last_snapshot: i64,
     /// The tags, branches and consumers that keep such a snapshot.
     pub held_by: BTreeSet<Hold>,
 }
 
+#[derive(Clone, Copy)]
+enum Sought {
+    Values,
+    Bytes,
+}
+
 impl Eraser {
     /// Searches the table's history, newest first.
     pub async fn remains(&mut self) -> Result<Remains, ReadError> {
+        if self.search.wanted.count() == 0 {
+            return Ok(Remains::default());
+        }
         let scan = Scan::open(&self.address).await?;
         let mut watch = ExpiryWatch::start(scan.table()).await;
         loop {
@@ -38,28 +47,40 @@ impl Eraser {
         // Rows that came after the last search are no part of this erasure.
         main.retain(|snapshot| snapshot.id() <= self.searched);
         self.search.trust_new_packs(false);
-        let last_snapshot = self.last_with_bytes(scan, main).await?.unwrap_or(0);
+        let others = holders::beside_main(table).await.map_err(failed)?;
+        // While no value has matched, a pack's unused record is innocent if any snapshot uses it.
+        for history in [&main].into_iter().chain(others.iter().map(|it| &it.1)) {
+            if scan.has_primary_key() && !self.search.wanted.has_matched() {
+                self.last_with(Sought::Values, scan, history).await?;
+            }
+        }
+        let mut last_snapshot = self.last_with(Sought::Bytes, scan, &main).await?.unwrap_or(0);
         let mut held_by = BTreeSet::new();
         for (id, position) in consumer::active(table).await.map_err(scan.fault())? {
             held_by.extend(
                 (last_snapshot > 0 && position <= last_snapshot).then_some(Hold::Consumer(id)),
             );
         }
-        for (hold, history) in holders::beside_main(table).await.map_err(failed)? {
-            held_by.extend(self.last_with_bytes(scan, history).await?.map(|_| hold));
+        for (hold, history) in others {
+            held_by.extend(self.last_with(Sought::Bytes, scan, &history).await?.map(|_| hold));
+        }
+        // A mistyped value must not cost the table its history.
+        if last_snapshot > 0 && !self.search.wanted.has_matched() {
+            held_by.insert(Hold::Snapshot(std::mem::take(&mut last_snapshot).to_string()));
         }
         Ok(Remains { last_snapshot, held_by })
     }
 
     /// A snapshot has all the files of the one before unless it deletes some, so few are searched.
-    async fn last_with_bytes(
+    async fn last_with(
         &mut self,
+        sought: Sought,
         scan: &Scan,
-        history: History,
+        history: &History,
     ) -> Result<Option<i64>, ReadError> {
         let (reader, mut is_covered) = (Manifests { table: scan.table(), must_exist: true }, false);
-        for snapshot in history.into_iter().rev() {
-            if !is_covered && self.has_bytes(scan, &snapshot).await? {
+        for snapshot in history.iter().rev() {
+            if !is_covered && self.has(sought, scan, snapshot).await? {
                 return Ok(Some(snapshot.id()));
             }
             let delta = reader.in_lists(vec![snapshot.delta_manifest_list().to_owned()]).await;
@@ -69,14 +90,18 @@ impl Eraser {
         Ok(None)
     }
 
-    async fn has_bytes(&mut self, scan: &Scan, snapshot: &Snapshot) -> Result<bool, ReadError> {
+    async fn has(
+        &mut self,
+        sought: Sought,
+        scan: &Scan,
+        snapshot: &Snapshot,
+    ) -> Result<bool, ReadError> {
         let (key, value) = ONE_GROUP_A_SPLIT;
         let table = scan.table().copy_with_options(HashMap::from([(key.into(), value.into())]));
         let table = table.copy_with_pinned_snapshot(snapshot);
         let plan = table.new_read_builder().new_scan().plan().await.map_err(scan.fault())?;
-        // While no value has matched, the unused records of packs are nobody's.
-        if scan.has_primary_key() && !self.search.wanted.has_matched() {
-            return self.search.any_hit(scan, plan.splits()).await;
+        if let Sought::Values = sought {
+            return self.search.survey(scan, plan.splits()).await;
         }
         let found = self.search.among(scan, (snapshot.id(), false), plan.splits(), &|_, _| {});
         Ok(found.await?.has_remains)

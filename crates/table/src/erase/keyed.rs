@@ -79,7 +79,8 @@ pub(super) async fn search(look: &Look<'_>, buckets: Vec<DataSplit>) -> Result<F
             let mut batches = rows::read(scan, &part, look.reads())?;
             while let Some((rows, ids)) = batches.try_next().await? {
                 let (hits, goes) = ([&sighting.hits, &chosen], |key: &_| !staying.contains(key));
-                let judged = look.judge((&rows, &ids), hits, goes, &mut finding).await?;
+                let versions = (Some(file.file_name.as_str()), goes);
+                let judged = look.judge((&rows, &ids), hits, versions, &mut finding).await?;
                 finding.matches.rows += judged.matches.len() as u64;
                 finding.matches.bytes += packs.add(&rows, &look.columns, &judged.matches)?;
                 keys.extend(judged.matches.iter().filter(|it| *it.1).map(|it| ids[*it.0]));
@@ -92,7 +93,8 @@ pub(super) async fn search(look: &Look<'_>, buckets: Vec<DataSplit>) -> Result<F
     let Packs { with_bytes: mut packs, used } = packs;
     for (name, (path, offsets)) in used {
         let mut unused = records_in(scan, &path).await.map_err(failed)?;
-        unused.retain(|record| !offsets.contains(&record.offset()));
+        unused
+            .retain(|record| !offsets.contains(&record.offset()) && !look.is_accounted_for(record));
         if !unused.is_empty() {
             packs.insert(name);
             search.wanted.look_among(scan, unused).await?;

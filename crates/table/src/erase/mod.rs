@@ -6,6 +6,7 @@
 mod appended;
 pub(crate) mod columns;
 mod history;
+pub(crate) mod inferred;
 mod keyed;
 mod refusals;
 pub(crate) mod rows;
@@ -146,8 +147,8 @@ impl Eraser {
         self.searched = latest;
         // The only work is then in packs with unused records, which may be an old snapshot's rows.
         if !found.work.is_empty() && !self.search.wanted.has_matched() {
-            self.remains().await?;
-            if !self.search.wanted.has_matched() {
+            let is_clean = self.remains().await?.held_by.is_empty();
+            if is_clean && !self.search.wanted.has_matched() {
                 found.work.clear();
             }
         }
@@ -171,7 +172,12 @@ impl Eraser {
         };
         self.address.alter(scan.table().clone(), additions).await?;
         let mut rewriter = Rewriter::open(&self.address).await?;
-        let rewritten = rewrite(&mut rewriter, &found.work, progress).await;
+        let kind = if self.search.wanted.has_matched() {
+            CommitKind::OVERWRITE
+        } else {
+            CommitKind::COMPACT
+        };
+        let rewritten = rewrite(&mut rewriter, &found.work, kind, progress).await;
         rewriter.close().await;
         rewritten.map(|()| false)
     }
@@ -191,6 +197,7 @@ impl Eraser {
 async fn rewrite(
     rewriter: &mut Rewriter,
     work: &[Work],
+    kind: CommitKind,
     progress: Progress<'_>,
 ) -> Result<(), ReadError> {
     let (columns, mut done) = (&Columns::of(rewriter.scan()), 0);
@@ -203,7 +210,7 @@ async fn rewrite(
             progress(done, work.len() as u64);
         }
         // The next search finds those that another writer kept out.
-        rewriter.commit(replacements, CommitKind::OVERWRITE).await?;
+        rewriter.commit(replacements, kind.clone()).await?;
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! Reads rows with the digests that identify them, and hashes their BLOBs.
 
 use arrow_array::RecordBatch;
-use blobflow_blob::Descriptor;
 use blobflow_blob::takedown::Digest;
+use blobflow_blob::{Descriptor, RECORD_MAGIC, RECORD_TRAILER};
+use bytes::Buf;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
@@ -45,6 +46,23 @@ pub(crate) fn read<'a>(
         Ok((rows, ids))
     });
     Ok(identified.boxed())
+}
+
+/// The CRC in the trailer of each BLOB's record. An element that shares a record has none.
+pub(super) async fn checksums_of(
+    scan: &Scan,
+    blobs: Vec<Descriptor>,
+) -> Result<Vec<Option<u32>>, ReadError> {
+    let resolver = &Resolver::of(scan.table());
+    let checksum = |blob: Descriptor| async move {
+        let Some(length) = blob.length() else { return Ok::<_, ReadError>(None) };
+        let end = blob.offset().saturating_add(length);
+        let mut trailer =
+            resolver.read(&Descriptor::new(blob.uri(), end, Some(RECORD_TRAILER))).await?;
+        let is_own = trailer.get_u64_le() == RECORD_MAGIC.len() as u64 + length + RECORD_TRAILER;
+        Ok(is_own.then(|| trailer.get_u32_le()))
+    };
+    stream::iter(blobs).map(checksum).buffered(HASHED_AT_ONCE).boxed().try_collect().await
 }
 
 /// The SHA-256 of each BLOB.

@@ -4,15 +4,18 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use arrow_array::RecordBatch;
+use blobflow_blob::Descriptor;
 use blobflow_blob::takedown::Digest;
 use blobflow_runtime::lock;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 
+use super::columns::named;
 use super::traces::{Match, Traces};
 use super::wanted::{Hits, Wanted};
 use super::{Columns, Matches, Progress, appended, keyed, rows};
-use crate::{ReadError, Scan, UPKEEP_TAG, parts};
+use crate::files::name_of;
+use crate::{ReadError, Scan, UPKEEP_TAG, descriptors, parts};
 
 const SEARCHES_AT_ONCE: usize = 8;
 
@@ -23,6 +26,9 @@ pub(super) struct Search {
     /// The packs that have needed work.
     suspects: HashSet<String>,
     trusts_new_packs: bool,
+    /// The files that [`Search::survey`] has read, and the records that their rows point to.
+    surveyed: HashSet<String>,
+    owned: HashSet<Digest>,
     /// By the names of the files that were read.
     sightings: Mutex<HashMap<Vec<String>, Arc<Sighting>>>,
 }
@@ -96,6 +102,12 @@ impl Look<'_> {
         Ok(lock(&self.search.sightings).entry(names).or_insert(found.into()).clone())
     }
 
+    /// Whether some snapshot shows whose a pack's record is, while no row matches. The latest
+    /// snapshot loses such records too, or the expiry that a purge asks for would orphan them.
+    pub fn is_accounted_for(&self, record: &Descriptor) -> bool {
+        !self.is_latest && self.search.owned.contains(&place_of(record))
+    }
+
     /// The columns that [`Look::judge`] needs.
     pub fn reads(&self) -> Vec<&String> {
         self.columns
@@ -105,12 +117,12 @@ impl Look<'_> {
     }
 
     /// A row matches if it is among `hits`, or if the record has it for one of the values. `goes` is
-    /// false for a key whose current row stays.
+    /// false for a key whose current row stays. `file` is the one that holds these versions of keys.
     pub async fn judge(
         &self,
         (rows, ids): (&RecordBatch, &[Digest]),
         hits: [&Hits; 2],
-        goes: impl Fn(&Digest) -> bool,
+        (file, goes): (Option<&str>, impl Fn(&Digest) -> bool),
         finding: &mut Finding,
     ) -> Result<Judged, ReadError> {
         let (wanted, mut to_record) = (&self.search.wanted, Vec::new());
@@ -122,7 +134,11 @@ impl Look<'_> {
                 continue;
             }
             let says_erased = self.columns.says_erased(rows, row);
-            let applies = |(last, _): &&(i64, _)| says_erased || self.snapshot <= *last;
+            // Snapshots that jobs commit between the search and the rewrite hold that file too.
+            let version = file.map(|file| id.within(file));
+            let is_recorded = version.is_some_and(|it| wanted.known(&it).is_some());
+            let applies =
+                |(last, _): &&(i64, _)| says_erased || is_recorded || self.snapshot <= *last;
             values.extend(known.filter(applies).into_iter().flat_map(|it| &it.1));
             values.retain(|value| wanted.see(**value));
             if values.is_empty() {
@@ -135,7 +151,8 @@ impl Look<'_> {
             judged.matches.insert(row, needs_work);
             if self.is_latest && (needs_work || (known.is_none() && goes(id))) {
                 let values = values.into_iter().copied().collect();
-                to_record.push(Match { row, values, id: goes(id).then_some(*id) });
+                let ids = [*id].into_iter().chain(version).filter(|_| goes(id)).collect();
+                to_record.push(Match { row, values, ids });
             }
         }
         finding.traces.add(self.scan, &self.columns, rows, &to_record).await?;
@@ -145,8 +162,8 @@ impl Look<'_> {
 
 impl Search {
     pub fn new(wanted: Wanted) -> Self {
-        let (settled, suspects, sightings) = Default::default();
-        Self { wanted, settled, suspects, trusts_new_packs: false, sightings }
+        let (settled, suspects, surveyed, owned, sightings) = Default::default();
+        Self { wanted, settled, suspects, trusts_new_packs: false, surveyed, owned, sightings }
     }
 
     fn look<'a>(&'a self, scan: &'a Scan, snapshot: i64, is_latest: bool) -> Look<'a> {
@@ -195,14 +212,31 @@ impl Search {
         Ok(all)
     }
 
-    /// Whether a version in a primary-key table's `parts` has one of the values.
-    pub async fn any_hit(&self, scan: &Scan, parts: &[DataSplit]) -> Result<bool, ReadError> {
-        let look = self.look(scan, 0, false);
+    /// Whether a version in a primary-key table's `parts` has one of the values. Until one has, it
+    /// notes the records that they point to.
+    pub async fn survey(&mut self, scan: &Scan, parts: &[DataSplit]) -> Result<bool, ReadError> {
+        let blobs: Vec<_> = Columns::of(scan).blobs.into_iter().map(|it| it.name).collect();
         for part in parts {
             for file in part.data_files() {
-                if !look.sighting(&keyed::alone(scan, part, file)?).await?.hits.is_empty() {
+                let (name, part) = (&file.file_name, keyed::alone(scan, part, file)?);
+                if self.settled.contains(name) || self.surveyed.contains(name) {
+                    continue;
+                }
+                if !self.look(scan, 0, false).sighting(&part).await?.hits.is_empty() {
+                    (self.surveyed, self.owned) = Default::default();
                     return Ok(true);
                 }
+                let mut batches = rows::read(scan, &part, &blobs)?;
+                while let Some((rows, _)) = batches.try_next().await? {
+                    for (blob, row) in
+                        blobs.iter().flat_map(|it| (0..rows.num_rows()).map(move |row| (it, row)))
+                    {
+                        self.owned.extend(
+                            descriptors(named(&rows, blob)?, row)?.elements().map(place_of),
+                        );
+                    }
+                }
+                self.surveyed.insert(name.clone());
             }
         }
         Ok(false)
@@ -220,6 +254,10 @@ impl Search {
             !self.trusts_new_packs || self.suspects.contains(pack) || pack.contains(UPKEEP_TAG);
         is_old && !self.settled.contains(pack)
     }
+}
+
+fn place_of(record: &Descriptor) -> Digest {
+    Digest(record.offset().into()).within(name_of(record.uri()))
 }
 
 /// Groups the parts that must be searched together. A partition's buckets share their packs.

@@ -23,16 +23,16 @@ pub(super) struct Match {
     pub row: usize,
     /// The values that chose it.
     pub values: Vec<Digest>,
-    /// `None` for an old version of a key whose current row stays.
-    pub id: Option<Digest>,
+    /// What the record calls it. An old version of a key whose current row stays has no name.
+    pub ids: Vec<Digest>,
 }
 
 pub(super) struct Traces {
     pub takedown: Takedown,
     /// For each URL and body, how many rows that stay may have it.
     tolerated: HashMap<Digest, u64>,
-    /// The bodies' sizes. Only a body of such a size is worth hashing.
-    sizes: HashSet<Option<u64>>,
+    /// The bodies' stored checksums by their sizes. Only a body that fits these is worth hashing.
+    checksums: HashMap<Option<u64>, HashSet<Option<u32>>>,
 }
 
 /// The rows that do not match, and have the URL or the bytes of one that does.
@@ -46,8 +46,14 @@ pub struct Copies {
 
 impl Traces {
     pub fn new(column: &ValueColumn) -> Self {
-        let (tolerated, sizes) = Default::default();
-        Self { takedown: Takedown::new(column.clone()), tolerated, sizes }
+        Self::of(Takedown::new(column.clone()))
+    }
+
+    /// For rows that have lost their BLOBs already.
+    pub fn of(takedown: Takedown) -> Self {
+        let traces = takedown.urls.iter().chain(&takedown.bodies);
+        let tolerated = traces.map(|(_, trace)| (*trace, MOST_COPIES)).collect();
+        Self { takedown, tolerated, checksums: HashMap::new() }
     }
 
     pub async fn add(
@@ -62,7 +68,7 @@ impl Traces {
                 pairs.extend(found.values.iter().map(|value| (*value, trace)));
                 // What an old version shares with its key's current row must stay allowed.
                 let most = self.tolerated.entry(trace).or_default();
-                *most = found.id.map_or(*most, |_| MOST_COPIES);
+                *most = if found.ids.is_empty() { *most } else { MOST_COPIES };
             }
         };
         for blob in columns.blobs.iter().filter(|_| !matches.is_empty()) {
@@ -76,12 +82,18 @@ impl Traces {
                 bodies.extend(stored.elements().cloned());
                 owners.resize(bodies.len(), found);
             }
-            self.sizes.extend(bodies.iter().map(Descriptor::length));
+            for (body, checksum) in
+                bodies.iter().zip(rows::checksums_of(scan, bodies.clone()).await?)
+            {
+                self.checksums.entry(body.length()).or_default().insert(checksum);
+            }
             for (found, hash) in owners.into_iter().zip(rows::hashes_of(scan, bodies).await?) {
                 note(&mut self.takedown.bodies, found, Digest::of_body(&hash));
             }
         }
-        for (found, id) in matches.iter().filter_map(|found| Some((found, found.id?))) {
+        for (found, id) in
+            matches.iter().flat_map(|found| found.ids.iter().map(move |id| (found, *id)))
+        {
             self.takedown.rows.extend(found.values.iter().map(|value| (*value, id)));
         }
         Ok(())
@@ -91,7 +103,9 @@ impl Traces {
         self.takedown.urls.extend(other.takedown.urls);
         self.takedown.bodies.extend(other.takedown.bodies);
         self.takedown.rows.extend(other.takedown.rows);
-        self.sizes.extend(other.sizes);
+        for (size, checksums) in other.checksums {
+            self.checksums.entry(size).or_default().extend(checksums);
+        }
         for (trace, most) in other.tolerated {
             self.tolerated.entry(trace).and_modify(|it| *it = most.max(*it)).or_insert(most);
         }
@@ -148,10 +162,20 @@ impl Traces {
                     continue;
                 }
                 bodies.extend(
-                    stored.elements().filter(|it| self.sizes.contains(&it.length())).cloned(),
+                    stored
+                        .elements()
+                        .filter(|it| self.checksums.contains_key(&it.length()))
+                        .cloned(),
                 );
                 owners.resize(bodies.len(), row);
             }
+            let checksums = rows::checksums_of(scan, bodies.clone()).await?;
+            let may_be_copy = |((_, body), checksum): &((_, Descriptor), Option<u32>)| {
+                let known = &self.checksums[&body.length()];
+                checksum.is_none() || known.contains(&None) || known.contains(checksum)
+            };
+            let candidates = owners.into_iter().zip(bodies).zip(checksums).filter(may_be_copy);
+            let (owners, bodies): (Vec<_>, Vec<_>) = candidates.map(|it| it.0).unzip();
             let stored = rows::hashes_of(scan, bodies).await?;
             hashes.extend(owners.into_iter().zip(stored.iter().map(hex::encode)));
             for (row, hash) in hashes.into_iter().filter(|it| is_trace(&Digest::of_hex(&it.1))) {
