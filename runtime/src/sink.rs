@@ -39,7 +39,8 @@ pub trait Sink: Send + 'static {
         saved: &Saved,
     ) -> Result<Self::Writer, TaskError>;
 
-    /// Saves the sink's own state, just before a checkpoint's barriers start.
+    /// Saves the sink's own state, just before a checkpoint's barriers start. A writer has opened
+    /// by then.
     fn save(&mut self, _snapshot: &mut Snapshot) -> Result<(), TaskError> {
         Ok(())
     }

@@ -157,6 +157,20 @@ async fn complete(scratch: &Scratch, sink: ShardSink, retry: bool) -> Result<Out
 }
 
 #[tokio::test]
+async fn a_stop_at_the_very_start_keeps_the_count_of_shards() {
+    let scratch = Scratch::new();
+    let sink = || ShardSink::new(scratch.path("out"));
+    scratch.url_list(&mixed(5));
+    scratch.wait(start(&scratch, sink(), Duration::MAX, false).await).await.unwrap();
+    scratch.url_list(&mixed(10));
+    let job = start(&scratch, sink(), Duration::MAX, false).await;
+    job.stop();
+    scratch.wait(job).await.unwrap();
+    complete(&scratch, sink(), false).await.unwrap();
+    assert_eq!(assert_complete(&scratch.path("out"), &mixed(10), &[NotFound]), [4, 4]);
+}
+
+#[tokio::test]
 async fn dead_links_are_skipped_and_the_index_lists_every_row() {
     let (scratch, objects) = (Scratch::new(), mixed(25));
     scratch.url_list(&objects);
@@ -211,7 +225,8 @@ async fn through_faults(format: OutputFormat, place: &str, copy_out: impl Fn(&Sc
         objects = mixed(objects.len() + 20).into_iter().map(slow).collect();
         scratch.url_list(&objects);
         scratch.faults.fail_nth(point, nth);
-        assert!(complete(&scratch, sink(), false).await.is_err(), "{point}");
+        let error = complete(&scratch, sink(), false).await.unwrap_err().to_string();
+        assert!(error.contains("injected"), "{point}: {error}");
     }
     complete(&scratch, sink(), false).await.unwrap();
     copy_out(&scratch);

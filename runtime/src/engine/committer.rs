@@ -10,6 +10,8 @@ use crate::{Recovery, TaskError};
 pub(crate) trait Committer: Send + Sync {
     fn name(&self) -> &str;
     async fn open(&self, recovery: Recovery) -> Result<(), TaskError>;
+    /// Returns once a writer has opened since `open`.
+    async fn writer_opened(&self);
     async fn save(&self, epoch: u64) -> Result<Values, TaskError>;
     async fn commit(&self, epoch: u64, sealed: &Values) -> Result<(), TaskError>;
 }

@@ -120,6 +120,12 @@ impl Coordinator {
         let (job_id, epoch) = (self.job_id.clone(), barrier.epoch);
         let mut checkpoint = Checkpoint { job_id, epoch, ..Checkpoint::default() };
         for CommitTask { committer, scope } in &self.sinks {
+            // A sink may restore a part of its own state from what its writers saved.
+            tokio::select! {
+                biased;
+                () = interrupted(&self.attempt, &self.sinks) => return None,
+                () = committer.writer_opened() => {}
+            }
             let state = scope.guard(committer.save(epoch)).await?;
             checkpoint.nodes.entry(committer.name().to_owned()).or_default().committer = state;
         }

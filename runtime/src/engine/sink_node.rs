@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use super::chain::{Ack, Barrier, Node, Step};
 use super::committer::Committer;
@@ -31,13 +31,15 @@ pub(crate) struct SinkNode<S> {
     name: String,
     sink: Mutex<S>,
     types: Mutex<RestoredTypes>,
+    has_writer: watch::Sender<bool>,
 }
 
 type In<S> = <<S as Sink>::Writer as SinkWriter>::In;
 
 impl<S: Sink> SinkNode<S> {
     pub(crate) fn new(name: &str, sink: S) -> Arc<Self> {
-        Arc::new(Self { name: name.to_owned(), sink: Mutex::new(sink), types: Mutex::default() })
+        let (types, has_writer) = Default::default();
+        Arc::new(Self { name: name.to_owned(), sink: Mutex::new(sink), types, has_writer })
     }
 
     pub(crate) fn step(
@@ -63,8 +65,13 @@ impl<S: Sink> Committer for SinkNode<S> {
     }
 
     async fn open(&self, recovery: Recovery) -> Result<(), TaskError> {
+        self.has_writer.send_replace(false);
         *self.types.lock().await = recovery.saved.types.clone();
         self.sink.lock().await.open(&recovery).await
+    }
+
+    async fn writer_opened(&self) {
+        let _ = self.has_writer.subscribe().wait_for(|has_writer| *has_writer).await;
     }
 
     async fn save(&self, epoch: u64) -> Result<Values, TaskError> {
@@ -104,6 +111,7 @@ impl<S: Sink> Step<In<S>> for WriterStep<S> {
     async fn open(&mut self) -> Result<(), TaskError> {
         let saved = self.node.take_saved();
         self.writer = Some(self.sink.sink.lock().await.writer(&self.node.context, &saved).await?);
+        self.sink.has_writer.send_replace(true);
         Ok(())
     }
 
