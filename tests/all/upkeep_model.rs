@@ -11,7 +11,7 @@ use blobflow::prelude::*;
 use blobflow::retry::Retry;
 use blobflow::testing::Behaviour::{DownOnce, Ok as Good};
 use blobflow::testing::{FailPoints, Origin};
-use blobflow::upkeep::{Compact, Erase, Expire};
+use blobflow::upkeep::{Compact, Erase, Erasure, Expire};
 use fastrand::Rng;
 use futures::{FutureExt, StreamExt};
 use serde_json::{Value, json};
@@ -207,10 +207,19 @@ impl World {
             Upkeep::Clean => drop(Inspector::new(table).state_dir(state).clean().await.unwrap()),
             Upkeep::Erase { versions, purge } => {
                 versions.iter().for_each(|number| self.versions[*number].may_be_erased = true);
-                let urls = versions.iter().map(|number| &self.versions[*number].url);
-                let erase = Erase::new(table, "url").values(urls).state_dir(state).purge(purge);
-                let purge = erase.run(|_, _| {}).await.unwrap().purge;
-                let is_purged = purge.is_some_and(|purge| purge.held_by.is_empty());
+                let values: BTreeSet<_> =
+                    versions.iter().map(|it| self.versions[*it].url.clone()).collect();
+                let erase = Erase::new(table, "url").values(&values).state_dir(state).purge(purge);
+                let is_purged =
+                    |it: &Erasure| it.purge.as_ref().is_some_and(|it| it.held_by.is_empty());
+                let mut done = erase.run(|_, _| {}).await.unwrap();
+                // With no match it leaves the history to an expiry.
+                if purge && !is_purged(&done) && done.unmatched == values.len() as u64 {
+                    let expire = Expire::new(self.scratch.table()).retain(Duration::ZERO).keep(1);
+                    expire.run(|_, _| {}).await.unwrap();
+                    done = erase.run(|_, _| {}).await.unwrap();
+                }
+                let is_purged = is_purged(&done);
                 for number in versions {
                     let Version { least, name, .. } = &mut self.versions[number];
                     *least = Blob::Erased;
