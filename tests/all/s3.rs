@@ -265,3 +265,26 @@ async fn a_real_server_accepts_the_request_for_a_role_and_then_its_session() {
     folder.download(&scratch);
     scratch.assert_whole(&[(Good, 10)]).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_folders_rules_are_read_whole_while_another_process_replaces_them() {
+    let (scratch, folder) = (Scratch::new(), Arc::new(Folder::new()));
+    scratch.url_list(&[(Good, 300)]);
+    let (file, other, reads) = (scratch.path("rules"), folder.clone(), AtomicUsize::new(0));
+    let endpoint = folder.relay(move |head| {
+        if head.starts_with("GET") && head.contains("/.blobflow-rules.json ") {
+            let indent = " ".repeat(1000 * reads.fetch_add(1, Ordering::SeqCst));
+            std::fs::write(&file, format!("{indent}{{}}")).unwrap();
+            other.put("out/.blobflow-rules.json", &file);
+        }
+        Relay::Pass
+    });
+    folder.put("out/.blobflow-rules.json", &scratch.write("first", "{}"));
+    let mut download = std::process::Command::new(env!("CARGO_BIN_EXE_blobflow"));
+    download.args(["download", "urls.csv", "--output", &folder.url("out")]);
+    download.current_dir(scratch.path("")).env("AWS_ENDPOINT_URL", endpoint);
+    let output = tokio::task::block_in_place(|| download.output().unwrap());
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(folder.keys(".tar").len(), 1);
+}

@@ -1,7 +1,7 @@
 //! What a shard folder remembers of its downloads, in a JSON file of options.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
 use blobflow_blob::SOURCE_OPTION;
@@ -45,13 +45,12 @@ impl RecordFile {
     }
 
     fn options(&self) -> Result<BTreeMap<String, String>, ExportError> {
-        let Some(size) = self.0.size_of(RULES)? else { return Ok(BTreeMap::new()) };
-        let (path, mut json) = (self.0.root().join(RULES), Vec::new());
-        self.0.open(RULES, size)?.read_to_end(&mut json).map_err(ExportError::output(&path))?;
+        // In one request, because another process may replace the file between two.
+        let Some(json) = self.0.read_if_present(RULES)? else { return Ok(BTreeMap::new()) };
         serde_json::from_slice(&json).map_err(|error| {
             ExportError::Refused(format!(
                 "{} is damaged ({error}); restore it, or delete it and give all the folder's settings again",
-                path.display()
+                self.0.root().join(RULES).display()
             ))
         })
     }

@@ -142,12 +142,10 @@ pub(super) fn for_each_batch(
 /// The rows of a finished index file. A missing file has none. It blocks.
 pub(crate) fn read_file(folder: &Folder, name: &str) -> Result<Vec<RecordBatch>, BoxError> {
     let read = || -> Result<_, BoxError> {
-        let Some(size) = folder.size_of(name).map_err(|it| it.cause)? else {
+        let Some(bytes) = folder.read_if_present(name).map_err(|it| it.cause)? else {
             return Ok(Vec::new());
         };
-        let mut bytes = Vec::new();
-        folder.open(name, size).map_err(|it| it.cause)?.read_to_end(&mut bytes)?;
-        let batches = ParquetRecordBatchReaderBuilder::try_new(Bytes::from(bytes))?.build()?;
+        let batches = ParquetRecordBatchReaderBuilder::try_new(bytes)?.build()?;
         Ok(batches.collect::<Result<_, _>>()?)
     };
     let path = folder.root().join(name);
