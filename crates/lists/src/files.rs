@@ -228,6 +228,12 @@ impl Files {
         self
     }
 
+    /// Whether [`skip_existing`](Self::skip_existing) is set.
+    #[doc(hidden)]
+    pub fn skips_existing(&self) -> bool {
+        self.settings.choice.skip_existing.is_some()
+    }
+
     /// Where [`skip_existing`](Self::skip_existing) finds the destination's values. Without that
     /// setting they are never read.
     #[must_use]
