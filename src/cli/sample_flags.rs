@@ -69,7 +69,9 @@ impl SampleFlags {
 /// A refusal is the user's to fix by another command line. Anything else is a failure.
 pub(super) fn exit_of(error: ExportError) -> Exit {
     match error {
-        ExportError::Read(_) | ExportError::Output { .. } => Exit::failed(error),
+        ExportError::Read(_) | ExportError::Output { .. } | ExportError::Damaged { .. } => {
+            Exit::failed(error)
+        }
         _ => Exit::usage(error),
     }
 }

@@ -1,10 +1,12 @@
 //! An open bucket, and a key in it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use opendal::{Buffer, ErrorKind, Operator};
 use tokio::sync::OnceCell;
 
+use super::condition::Condition;
 use super::parts::PartSizes;
 use super::{StorageError, io_error};
 
@@ -20,6 +22,7 @@ struct Inner {
     single_writer: bool,
     part_sizes: PartSizes,
     found_exclusive: OnceCell<()>,
+    lacks_conditions: [AtomicBool; 2],
 }
 
 impl Bucket {
@@ -29,8 +32,20 @@ impl Bucket {
         single_writer: bool,
         part_sizes: PartSizes,
     ) -> Self {
-        let (root, found_exclusive) = (root.to_owned(), OnceCell::new());
-        Self(Arc::new(Inner { root, operator, single_writer, part_sizes, found_exclusive }))
+        let (root, (found_exclusive, lacks_conditions)) = (root.to_owned(), Default::default());
+        Self(Arc::new(Inner {
+            root,
+            operator,
+            single_writer,
+            part_sizes,
+            found_exclusive,
+            lacks_conditions,
+        }))
+    }
+
+    /// Whether the store has been found to lack this kind of condition.
+    pub(super) fn lacks(&self, condition: &Condition) -> &AtomicBool {
+        &self.0.lacks_conditions[usize::from(*condition == Condition::Absent)]
     }
 
     pub(crate) fn part_sizes(&self) -> PartSizes {
@@ -106,6 +121,6 @@ impl Object {
     }
 }
 
-fn rejects_the_condition(error: &opendal::Error) -> bool {
+pub(super) fn rejects_the_condition(error: &opendal::Error) -> bool {
     error.kind() == ErrorKind::Unsupported || error.message().contains("NotImplemented")
 }

@@ -14,6 +14,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tempfile::TempPath;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::condition::Condition;
 use super::{Object, OutputError, Outputs, io_error, runtime, wait};
 
 /// The size of one ranged request while an object is read.
@@ -31,14 +32,15 @@ pub struct Folder {
     root: PathBuf,
     object: Option<Object>,
     draft_prefix: String,
-    stop: CancellationToken,
+    pub(super) stop: CancellationToken,
+    condition: Condition,
 }
 
 impl Folder {
     /// A local folder, which need not exist.
     pub fn local(root: impl Into<PathBuf>) -> Self {
         let (draft_prefix, stop) = (".blobflow-draft-".to_owned(), CancellationToken::new());
-        Self { root: root.into(), object: None, draft_prefix, stop }
+        Self { root: root.into(), object: None, draft_prefix, stop, condition: Condition::Any }
     }
 
     /// The folder that `object` names.
@@ -66,6 +68,19 @@ impl Folder {
         Self { stop: stop.clone(), ..self.clone() }
     }
 
+    /// Makes a file that is [created](Self::create) or published fail with `AlreadyExists` rather
+    /// than replace another. The caller then looks again.
+    #[must_use]
+    pub fn if_absent(&self) -> Self {
+        Self { condition: Condition::Absent, ..self.clone() }
+    }
+
+    /// Like [`Folder::if_absent`], but it may replace the file `name` as that is now.
+    pub fn if_unchanged(&self, name: &str) -> Result<Self, OutputError> {
+        let remote = async |it| Condition::of_object(&it).await;
+        Ok(Self { condition: self.on(name, Condition::of_file, remote)?, ..self.clone() })
+    }
+
     /// The folder's path, or its URL in a bucket.
     pub fn root(&self) -> &Path {
         &self.root
@@ -86,12 +101,15 @@ impl Folder {
         format!("{}{}", self.draft_prefix, uuid::Uuid::new_v4().simple())
     }
 
-    /// Creates the folder, and removes the drafts that dead runs left in it.
-    pub fn prepare(&self, is_needed: impl Fn(&str) -> bool) -> Result<(), OutputError> {
+    /// Whether `name` is that of one of its drafts.
+    pub fn is_draft(&self, name: &str) -> bool {
+        name.starts_with(&self.draft_prefix)
+    }
+
+    /// Creates the folder if it is missing, and lists it.
+    pub fn prepare(&self) -> Result<Vec<String>, OutputError> {
         self.on("", |path| fs::create_dir_all(path), async |_| Ok(()))?;
-        let mut names = self.list("")?;
-        names.retain(|name| name.starts_with(&self.draft_prefix) && !is_needed(name));
-        names.iter().try_for_each(|name| self.remove(name))
+        self.list("")
     }
 
     /// The sorted names of the files and folders in `subfolder`, which may be empty or missing.
@@ -164,8 +182,9 @@ impl Folder {
             Ok(Target::Local(file, TempPath::try_from_path(draft)?))
         };
         let target = self.on(name, local, async |object| {
-            let writer = Some(object.operator().writer(&object.key).await?);
-            Ok(Target::Remote(Multipart { object, writer, part: Vec::new(), parts_sent: 0 }))
+            let condition = self.condition.within_reach_of(&object);
+            let (writer, part) = (Some(condition.writer(&object).await?), Vec::new());
+            Ok(Target::Remote(Multipart { object, condition, writer, part, parts_sent: 0 }))
         })?;
         Ok(WholeFile { folder: self.clone(), name: name.to_owned(), target })
     }
@@ -215,7 +234,8 @@ impl Folder {
         }
         for (name, bytes) in files {
             let (draft, path) = (self.root.join(self.new_draft()), self.root.join(name));
-            let written = fs::write(&draft, bytes).and_then(|()| move_into_place(&draft, &path));
+            let written =
+                fs::write(&draft, bytes).and_then(|()| self.move_into_place(&draft, &path));
             written.map_err(OutputError::at(&path))?;
         }
         Ok(())
@@ -230,9 +250,19 @@ impl Folder {
     pub(super) fn rename(&self, draft: &Path, name: &str) -> Result<(), OutputError> {
         let path = self.root.join(name);
         let mut folders = path.ancestors().skip(1).take_while(|it| it.starts_with(&self.root));
-        move_into_place(draft, &path)
+        self.move_into_place(draft, &path)
             .and_then(|()| folders.try_for_each(|folder| File::open(folder)?.sync_all()))
             .map_err(OutputError::at(&path))
+    }
+
+    /// Renames a file, and creates its new folder if that is missing.
+    fn move_into_place(&self, from: &Path, to: &Path) -> io::Result<()> {
+        match (self.condition.rename(from, to), to.parent()) {
+            (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+                fs::create_dir_all(parent).and_then(|()| self.condition.rename(from, to))
+            }
+            (result, _) => result,
+        }
     }
 
     /// Runs `local` on the path of `name`, or `remote` on its object.
@@ -259,16 +289,6 @@ fn unless_missing<T>(result: Result<T, OutputError>) -> Result<Option<T>, Output
     match result {
         Err(error) if error.cause.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
-    }
-}
-
-/// Renames a file, and creates its new folder if that is missing.
-fn move_into_place(from: &Path, to: &Path) -> io::Result<()> {
-    match (fs::rename(from, to), to.parent()) {
-        (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
-            fs::create_dir_all(parent).and_then(|()| fs::rename(from, to))
-        }
-        (result, _) => result,
     }
 }
 
@@ -320,6 +340,7 @@ impl Write for WholeFile {
 /// because another run of the job may have published it meanwhile.
 struct Multipart {
     object: Object,
+    condition: Condition,
     /// `None` once the upload is complete.
     writer: Option<opendal::Writer>,
     part: Vec<u8>,
@@ -345,7 +366,11 @@ impl Multipart {
 
     fn complete(mut self, folder: &Folder) -> io::Result<()> {
         self.send_part(folder)?;
-        self.writer.as_mut().map(|writer| folder.wait(writer.close())).transpose()?;
+        if let Some(writer) = &mut self.writer
+            && let Err(error) = wait(&folder.stop, writer.close())?
+        {
+            return Err(wait(&folder.stop, self.condition.explain(error, &self.object))?);
+        }
         self.writer = None;
         Ok(())
     }

@@ -21,6 +21,7 @@
 mod bucket;
 mod cause;
 mod client;
+mod condition;
 mod config;
 mod connect;
 mod credentials;
@@ -54,7 +55,7 @@ use blobflow_runtime::StateDir;
 pub use bucket::{Bucket, Object};
 pub use config::SCHEMES;
 pub use credentials::{KeyIssuer, Keys};
-pub use draft::{Draft, DraftWriter};
+pub use draft::{Draft, DraftReader, DraftWriter};
 use error::local_fault;
 pub use error::{describe, io_error};
 pub use folder::{Folder, WholeFile};

@@ -192,15 +192,12 @@ impl OutputFile {
         Ok(Self::new(Unsealed::new(path, None)?, Some(file), 0, outputs))
     }
 
-    /// Goes on with a local file that a checkpoint has kept, and cuts it back to the `size` that it
-    /// had then. The file is never deleted.
+    /// Goes on with a local file that a checkpoint has kept at this `size`. The file is never
+    /// deleted.
     pub(super) fn reopen(path: PathBuf, size: u64, outputs: &Arc<Outputs>) -> io::Result<Self> {
-        let file = File::options().write(true).open(&path)?;
-        if file.metadata()?.len() < size {
-            let problem = format!("{} is shorter than at the last checkpoint", path.display());
-            return Err(io::Error::other(problem));
+        if path.metadata()?.len() != size {
+            return Err(io::Error::other("its size has changed since the last checkpoint"));
         }
-        file.set_len(size)?;
         let mut name = Unsealed::new(path, None)?;
         name.is_kept = true;
         Ok(Self { synced_size: size, ..Self::new(name, None, size, outputs) })

@@ -56,9 +56,11 @@ impl FolderValues {
 
     /// The rows of the first shard.
     pub(super) async fn first_rows(self) -> Result<Vec<RecordBatch>, BoxError> {
-        let read = move || match self.list(None)?.1.first() {
-            Some(name) => index::read_file(&self.folder, name),
-            None => Ok(Vec::new()),
+        let read = move || {
+            let names = self.list(None)?.1;
+            let mut all = names.iter().map(|name| index::read_file(&self.folder, name));
+            // A retry may have emptied a file.
+            all.find(|rows| !rows.as_ref().is_ok_and(Vec::is_empty)).unwrap_or(Ok(Vec::new()))
         };
         spawn_blocking(read).await?
     }

@@ -2,7 +2,8 @@
 //!
 //! It reads them from the index files, one file at a time. They then take the same way as new rows,
 //! into new shards and new index files. Once a checkpoint holds a file's failed rows, that file is
-//! rewritten without them, so that every row stays listed once.
+//! rewritten without them, so that every row stays listed once. A file that has no rows left stays,
+//! or a run that was taken over could publish it again.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -16,17 +17,20 @@ use blobflow_blob::ErrorLine;
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column;
 use blobflow_columns::secrets::{is_masked, map_texts};
-use blobflow_runtime::{JobError, Source, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_storage::Folder;
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_blocking};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::plan::Plan;
-use super::{DownloadError, secret_urls};
+use super::secret_urls;
 use crate::export::index::{self, ParquetFile};
 use crate::export::layout::Layout;
-use crate::export::{ExportError, ShardSink};
+use crate::export::{ExportError, ShardSink, until_settled};
 use crate::source::Files;
 
 #[derive(Serialize, Deserialize)]
@@ -46,38 +50,30 @@ pub(super) struct Round {
 /// For the hash of each key that has no sample, the hash of the last index file in which it failed.
 type LastFailures = HashMap<u128, u128>;
 
+/// Gives the files that a round has to read, and what it needs for that.
+type Start = BoxFuture<'static, Result<(Vec<String>, Indexes), TaskError>>;
+
 pub(super) struct FailedRows {
     indexes: Indexes,
-    /// Whether to begin a round if none is under way. It is cleared once one has begun.
+    /// They have the passwords and signatures that the index masks.
+    lists: Option<Files>,
+    /// Whether to begin a round if none is under way.
     is_asked: bool,
-    last_failures: Option<Arc<LastFailures>>,
     round: Round,
-    /// Kept here so that dropping the future of `next` loses nothing.
+    first_commit: Option<oneshot::Sender<()>>,
+    /// These two are kept here so that dropping the future of `next` loses nothing.
+    start: Option<Start>,
     reading: Option<JoinHandle<Result<Vec<RecordBatch>, TaskError>>>,
     context: Option<TaskContext>,
 }
 
 impl FailedRows {
-    pub(super) fn new(sink: &ShardSink, plan: Arc<Plan>, is_asked: bool) -> Self {
-        // The sink removes drafts with its own prefix, even while this source is writing one.
-        let prefix = format!(".blobflow-{}index-draft-", sink.layout.tag());
-        let (folder, layout) = (sink.folder().with_draft_prefix(prefix), sink.layout.clone());
-        let indexes = Indexes { folder, layout, plan, secret_urls: Arc::default() };
-        let (last_failures, round, reading, context) = Default::default();
-        Self { indexes, is_asked, last_failures, round, reading, context }
-    }
-
-    /// Finds in `lists` the passwords and signatures that the index masks.
-    pub(super) async fn find_secrets(&mut self, lists: Option<Files>) -> Result<(), DownloadError> {
-        let (indexes, plan) = (self.indexes.clone(), self.indexes.plan.clone());
-        let masked =
-            spawn_blocking(move || indexes.masked_urls()).await.map_err(|_| JobError::Ended)?;
-        let masked = masked.map_err(|error| match error {
-            TaskError::Failed(cause) => DownloadError::Index(cause),
-            _ => JobError::Ended.into(),
-        })?;
-        self.indexes.secret_urls = secret_urls::unmask(lists, plan, masked).await?.into();
-        Ok(())
+    pub(super) fn new(sink: &ShardSink, plan: Arc<Plan>, lists: Option<Files>) -> Self {
+        let (folder, layout, is_asked) = (sink.folder(), sink.layout.clone(), sink.retries_failed);
+        let (secret_urls, last_failures) = Default::default();
+        let indexes = Indexes { folder, layout, plan, secret_urls, last_failures };
+        let (round, first_commit, start, reading, context) = Default::default();
+        Self { indexes, lists, is_asked, round, first_commit, start, reading, context }
     }
 
     /// Takes the failed rows out of `names`. It does not use the task's context, because the last
@@ -87,7 +83,7 @@ impl FailedRows {
         let remove = move || {
             for name in &names {
                 context.iter().try_for_each(|it| it.fail_point("download.rewrite_index"))?;
-                indexes.remove_failed(name)?;
+                until_settled(|| indexes.remove_failed(name))?;
             }
             Ok::<_, TaskError>(names)
         };
@@ -106,23 +102,37 @@ impl Source for FailedRows {
         self.round = at.map(|Position::V1(round)| round).unwrap_or_default();
         (self.reading, self.context) = (None, Some(context.clone()));
         self.forget(self.round.emitted.clone()).await?;
-        if std::mem::take(&mut self.is_asked) && self.round.unread.is_empty() {
-            let indexes = self.indexes.clone();
-            self.round.unread = context.blocking(move || indexes.list()).await??;
+        let (mut unread, indexes) = (self.round.unread.clone(), self.indexes.clone());
+        let (is_new, (commit, committed)) =
+            (self.is_asked && unread.is_empty(), oneshot::channel());
+        if is_new {
+            unread = indexes.with(context, Indexes::list).await?;
+            context.request_checkpoint();
         }
-        if self.indexes.plan.keys_may_repeat && !self.round.unread.is_empty() {
-            let (indexes, unread) = (self.indexes.clone(), self.round.unread.clone());
-            let last = context.blocking(move || indexes.last_failures(&unread)).await??;
-            self.last_failures = Some(Arc::new(last));
-        }
+        let lists = self.lists.as_ref().and_then(Files::reread).map(Files::unchosen);
+        let context = context.clone();
+        let start = async move {
+            if is_new {
+                // The first commit lists the skipped rows of the shards that were unfinished.
+                committed.await?;
+                let earlier: HashSet<_> = unread.into_iter().collect();
+                unread = indexes.with(&context, Indexes::list).await?;
+                unread.retain(|name| earlier.contains(name) || name.contains("skipped-"));
+            }
+            indexes.for_round(unread, lists, &context).await
+        };
+        (self.first_commit, self.start) = (Some(commit), Some(start.boxed()));
         Ok(())
     }
 
     async fn next(&mut self) -> Result<Option<Vec<RecordBatch>>, TaskError> {
+        if let Some(start) = &mut self.start {
+            (self.round.unread, self.indexes) = start.await?;
+            self.start = None;
+        }
         let Some(name) = self.round.unread.last().cloned() else { return Ok(None) };
-        let (indexes, file, last) =
-            (self.indexes.clone(), name.clone(), self.last_failures.clone());
-        let read = || spawn_blocking(move || indexes.failed_rows(&file, last.as_deref()));
+        let (indexes, file) = (self.indexes.clone(), name.clone());
+        let read = || spawn_blocking(move || indexes.failed_rows(&file));
         let mut rows = self.reading.get_or_insert_with(read).await??;
         self.reading = None;
         self.round.unread.pop();
@@ -136,11 +146,12 @@ impl Source for FailedRows {
     }
 
     async fn committed(&mut self, Position::V1(round): Position) -> Result<(), TaskError> {
+        self.first_commit.take().map(|waiting| waiting.send(()));
         self.forget(round.emitted).await
     }
 }
 
-/// This process's index files. All methods block.
+/// This process's index files. All methods block, unless they are `async`.
 #[derive(Clone)]
 struct Indexes {
     folder: Folder,
@@ -148,18 +159,44 @@ struct Indexes {
     plan: Arc<Plan>,
     /// By their masked forms.
     secret_urls: Arc<HashMap<String, String>>,
+    last_failures: Option<Arc<LastFailures>>,
 }
 
 impl Indexes {
+    async fn with<T: Send + 'static>(
+        &self,
+        context: &TaskContext,
+        work: impl FnOnce(&Self) -> Result<T, TaskError> + Send + 'static,
+    ) -> Result<T, TaskError> {
+        let this = Self { folder: self.folder.until(context.token()), ..self.clone() };
+        context.blocking(move || work(&this)).await?
+    }
+
+    /// Reads the `unread` files through, so that a damaged one fails the round before it begins.
+    async fn for_round(
+        mut self,
+        unread: Vec<String>,
+        lists: Option<Files>,
+        context: &TaskContext,
+    ) -> Result<(Vec<String>, Self), TaskError> {
+        let look = move |it: &Self| {
+            let needs_last = it.plan.keys_may_repeat && !unread.is_empty();
+            let last = needs_last.then(|| it.last_failures(&unread)).transpose()?;
+            Ok((it.masked_urls(&unread)?, last, unread))
+        };
+        let (masked, last, unread) = self.with(context, look).await?;
+        self.secret_urls = secret_urls::unmask(lists, self.plan.clone(), masked).await?.into();
+        Ok((unread, Self { last_failures: last.map(Arc::new), ..self }))
+    }
+
     /// Their names, the first one last.
-    fn list(&self) -> Result<Vec<String>, ExportError> {
-        self.folder.prepare(|_| false)?;
-        let names = self.folder.list(self.layout.index_folder())?.into_iter().rev();
-        let own = names.filter(|name| self.layout.is_own_index(name));
+    fn list(&self) -> Result<Vec<String>, TaskError> {
+        let names = self.folder.list(self.layout.index_folder()).map_err(ExportError::from)?;
+        let own = names.into_iter().rev().filter(|name| self.layout.is_own_index(name));
         Ok(own.map(|name| self.layout.in_index_folder(&name)).collect())
     }
 
-    /// The file's rows, with a mask of those to fetch again. A missing file has none.
+    /// The file's rows, with a mask of those to fetch again.
     fn read(&self, name: &str) -> Result<Vec<(RecordBatch, BooleanArray)>, TaskError> {
         let all = index::read_file(&self.folder, name).map_err(TaskError::failed)?;
         all.into_iter().map(|rows| Ok((rows.clone(), self.is_worth_retrying(&rows)?))).collect()
@@ -181,10 +218,10 @@ impl Indexes {
     }
 
     /// The URLs to fetch again that have lost a secret.
-    fn masked_urls(&self) -> Result<HashSet<String>, TaskError> {
+    fn masked_urls(&self, unread: &[String]) -> Result<HashSet<String>, TaskError> {
         let masked = RefCell::new(HashSet::new());
-        for name in self.list()? {
-            for (rows, wanted) in self.read(&name)? {
+        for name in unread {
+            for (rows, wanted) in self.read(name)? {
                 for urls in self.plan.url_columns(&filter_record_batch(&rows, &wanted)?) {
                     map_texts(urls, &|url| {
                         masked.borrow_mut().extend(is_masked(url).then(|| url.to_owned()));
@@ -218,15 +255,11 @@ impl Indexes {
 
     /// The rows to fetch again, in the working schema. A batch is empty if its failed rows have
     /// all been superseded.
-    fn failed_rows(
-        &self,
-        name: &str,
-        last: Option<&LastFailures>,
-    ) -> Result<Vec<RecordBatch>, TaskError> {
+    fn failed_rows(&self, name: &str) -> Result<Vec<RecordBatch>, TaskError> {
         let (mut failed, mut seen) = (Vec::new(), HashSet::new());
         for (rows, wanted) in self.read(name)?.iter().filter(|it| it.1.true_count() > 0) {
             let (mut rows, mut columns) = (filter_record_batch(rows, wanted)?, Vec::new());
-            if let Some(last) = last {
+            if let Some(last) = &self.last_failures {
                 let file = xxh3_128(name.as_bytes());
                 let is_last = |key| Some(last.get(&key) == Some(&file) && seen.insert(key));
                 let kept: BooleanArray = key_hashes(&rows)?.into_iter().map(is_last).collect();
@@ -246,18 +279,21 @@ impl Indexes {
 
     /// It is safe to repeat.
     fn remove_failed(&self, name: &str) -> Result<(), TaskError> {
+        // Earlier releases removed a file that had no rows left.
+        if !self.folder.has(name).map_err(ExportError::from)? {
+            return Ok(());
+        }
+        let unchanged = self.folder.if_unchanged(name).map_err(ExportError::from)?;
         let all = self.read(name)?;
         if all.iter().all(|(_, wanted)| wanted.true_count() == 0) {
             return Ok(());
         }
-        let mut file = ParquetFile::new(&self.folder, name);
+        let mut file = ParquetFile::new(&unchanged, name);
+        file.may_be_empty = true;
         for (rows, wanted) in &all {
             file.write(&filter_record_batch(rows, &BooleanArray::from(!wanted.values()))?)?;
         }
-        if !file.finish()? {
-            self.folder.remove(name).map_err(ExportError::from)?;
-        }
-        Ok(())
+        Ok(file.finish().map(drop)?)
     }
 }
 

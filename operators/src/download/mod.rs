@@ -62,7 +62,6 @@ pub struct Download {
     sink: ShardSink,
     settings: Settings,
     parallelism: usize,
-    retries_failed: bool,
 }
 
 impl Download {
@@ -73,7 +72,7 @@ impl Download {
         let fetch = &mut settings.fetch;
         (fetch.fetcher, fetch.default_source) = (Some(fetcher), Some("url".into()));
         (fetch.null_on_missing, fetch.null_on_fetch_failure) = (Some(true), Some(true));
-        Self { files, sink, settings, parallelism: 1, retries_failed: false }
+        Self { files, sink, settings, parallelism: 1 }
     }
 
     /// Fetches the URLs in `source` as the BLOB column `target`. Call it once for each column.
@@ -164,7 +163,7 @@ impl Download {
     /// Also fetches again the rows that earlier runs skipped for a dead link. They move from their
     /// index files to those of new shards.
     pub fn retry_failed(mut self, retry: bool) -> Self {
-        self.retries_failed = retry;
+        self.sink.retries_failed = retry;
         self
     }
 
@@ -193,7 +192,7 @@ impl Download {
     /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
     pub async fn start(mut self, job: Job) -> Result<JobHandle, DownloadError> {
         let record = self.follow_record().await?;
-        let Self { mut files, mut sink, mut settings, parallelism, retries_failed } = self;
+        let Self { mut files, mut sink, mut settings, parallelism } = self;
         let options = record::sample_options(&settings, &sink);
         record::check(&record, &options, sink.folder().root())?;
         sink.may_start_over = record::may_start_over(&record, &options);
@@ -217,6 +216,7 @@ impl Download {
         let plan = Arc::new(plan);
         (sink.sample_settings, sink.keys_may_repeat) =
             (plan.description.clone(), plan.keys_may_repeat);
+        sink.needs_index = sink.retries_failed || sink.keys_may_repeat || files.skips_existing();
 
         if let Some((column, lists)) = key.as_ref().zip(files.reread()) {
             let taken = spawn_blocking(move || folder.taken_keys(&sources[0])).await;
@@ -227,10 +227,7 @@ impl Download {
             let lists = lists.dataset(Folder::local(log.path())).skip_taken(true);
             pass::read(lists, move |rows| keys.with_keys(rows).map(drop)).await?;
         }
-        let mut failed = FailedRows::new(&sink, plan.clone(), retries_failed);
-        if retries_failed {
-            failed.find_secrets(files.reread().map(Files::unchosen)).await?;
-        }
+        let failed = FailedRows::new(&sink, plan.clone(), files.reread());
         let recording = RecordRules::new(plan.clone(), RecordFile::of(&sink));
         job.source("input", files.dataset(log_folder(&sink)).skip_taken(true))
             .apply("keys", move || AddKeys::new(key.as_deref(), share))

@@ -1,18 +1,22 @@
 //! What a shard folder remembers of its downloads, in a JSON file of options.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
 
 use blobflow_blob::SOURCE_OPTION;
 use blobflow_fetch::{Detail, Record};
+use blobflow_runtime::TaskError;
 use blobflow_storage::Folder;
 
 use super::plan::Settings;
 use crate::export::layout::RULES;
-use crate::export::{ExportError, OutputFormat, ShardSink};
+use crate::export::{ExportError, OutputFormat, ShardSink, until_settled};
 
 const PREFIX: &str = "blobflow.sample.";
+/// The option that tells damage from an edit, whose author removes it.
+const CHECKSUM: &str = "blobflow.checksum";
 const FORMATS: [(&str, OutputFormat); 4] = [
     ("webdataset", OutputFormat::WebDataset),
     ("parquet", OutputFormat::Parquet),
@@ -28,7 +32,7 @@ pub(super) struct RecordFile(Folder);
 
 impl RecordFile {
     pub(super) fn of(sink: &ShardSink) -> Self {
-        // The sink removes drafts with its own prefix, even while this one is being written.
+        // A draft with the sink's prefix would count as rows.
         Self(sink.folder().with_draft_prefix(format!("{RULES}-")))
     }
 
@@ -47,34 +51,49 @@ impl RecordFile {
     fn options(&self) -> Result<BTreeMap<String, String>, ExportError> {
         // In one request, because another process may replace the file between two.
         let Some(json) = self.0.read_if_present(RULES)? else { return Ok(BTreeMap::new()) };
-        serde_json::from_slice(&json).map_err(|error| {
+        let damaged = |why: &dyn Display| {
             ExportError::Refused(format!(
-                "{} is damaged ({error}); restore it, or delete it and give all the folder's settings again",
+                "{} is damaged ({why}); restore it, or put `{{}}` in it and give all the folder's settings again",
                 self.0.root().join(RULES).display()
             ))
-        })
+        };
+        let mut options: BTreeMap<_, _> =
+            serde_json::from_slice(&json).map_err(|it| damaged(&it))?;
+        match options.remove(CHECKSUM) {
+            Some(stored) if stored != checksum(&options) => Err(damaged(&format!(
+                "its checksum is wrong; after an edit, delete the line {CHECKSUM:?}"
+            ))),
+            _ => Ok(options),
+        }
     }
 
-    /// Reads the options again, since the processes of a sharded download share them.
-    pub(super) fn update<E: From<ExportError>>(
+    /// Reads the options again, since the processes of a sharded download share them. `change` is
+    /// called anew if one of them replaces the file meanwhile.
+    pub(super) fn update(
         &self,
-        change: impl FnOnce(BTreeMap<String, String>) -> Result<BTreeMap<String, String>, E>,
-    ) -> Result<(), E> {
-        let old = self.options()?;
-        let new = change(old.clone())?;
-        let write = || {
-            let mut file = self.0.create(RULES)?;
-            let written = serde_json::to_writer_pretty(&mut file, &new).map_err(io::Error::from);
+        change: impl Fn(BTreeMap<String, String>) -> Result<BTreeMap<String, String>, TaskError>,
+    ) -> Result<(), TaskError> {
+        let write = |folder: &Folder, mut options: BTreeMap<_, _>| {
+            options.insert(CHECKSUM.to_owned(), checksum(&options));
+            let mut file = folder.create(RULES)?;
+            let written =
+                serde_json::to_writer_pretty(&mut file, &options).map_err(io::Error::from);
             written
                 .and_then(|()| writeln!(file))
                 .map_err(ExportError::output(&self.0.root().join(RULES)))?;
             Ok::<_, ExportError>(file.finish()?)
         };
-        if new != old {
-            write()?;
-        }
-        Ok(())
+        until_settled(|| {
+            let unchanged = self.0.if_unchanged(RULES).map_err(ExportError::from)?;
+            let old = self.options()?;
+            let new = change(old.clone())?;
+            if new == old { Ok(()) } else { Ok(write(&unchanged, new)?) }
+        })
     }
+}
+
+fn checksum(options: &BTreeMap<String, String>) -> String {
+    format!("{:08x}", crc32fast::hash(serde_json::json!(options).to_string().as_bytes()))
 }
 
 /// What shapes the samples, as options. An empty value stands for none.

@@ -23,8 +23,8 @@ impl RecordRules {
         Self { plan, file, context: None }
     }
 
-    async fn write(&self, is_public: Option<bool>, context: &TaskContext) -> Result<(), TaskError> {
-        let (file, plan) = (self.file.clone(), self.plan.clone());
+    async fn write(&self, is_public: Option<bool>, task: &TaskContext) -> Result<(), TaskError> {
+        let (file, plan, context) = (self.file.clone(), self.plan.clone(), task.clone());
         let folder = file.folder().to_owned();
         let change = move |options| {
             let mut record = Record { options, has_rows: plan.record.has_rows };
@@ -39,9 +39,10 @@ impl RecordRules {
             record.options = plan.fetched.to_record(&record)?;
             record.options.extend(plan.sample_options.clone());
             is_public.into_iter().for_each(|is_public| record.add_verdict(is_public));
+            context.fail_point("download.record")?;
             Ok(record.options)
         };
-        context.blocking(move || file.update(change)).await?
+        task.blocking(move || file.update(change)).await?
     }
 }
 

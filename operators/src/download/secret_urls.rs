@@ -6,9 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use arrow_array::RecordBatch;
 use blobflow_columns::secrets::{map_texts, without_secrets};
-use blobflow_runtime::lock;
+use blobflow_runtime::{JobError, lock};
 
-use super::DownloadError;
 use super::plan::Plan;
 use crate::source::{Files, pass};
 
@@ -17,7 +16,7 @@ pub(super) async fn unmask(
     lists: Option<Files>,
     plan: Arc<Plan>,
     masked: HashSet<String>,
-) -> Result<HashMap<String, String>, DownloadError> {
+) -> Result<HashMap<String, String>, JobError> {
     let (found, wanted) = (Arc::new(Mutex::new(HashMap::new())), masked.len());
     if let Some(lists) = lists.filter(|_| wanted > 0) {
         let found = found.clone();

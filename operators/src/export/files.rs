@@ -8,6 +8,7 @@ use blobflow_runtime::{
 };
 use blobflow_storage::Folder;
 
+use super::leftovers::Leftovers;
 use super::{ExportError, Sample};
 
 /// Writes each [`Sample`]'s files into one folder, replacing any of the same name.
@@ -27,12 +28,13 @@ use super::{ExportError, Sample};
 pub struct FileSink {
     folder: Folder,
     context: Option<TaskContext>,
+    leftovers: Leftovers,
 }
 
 impl FileSink {
     /// Writes into `folder`, which is made if it is missing.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: Folder::local(folder), context: None }
+        Self { folder: Folder::local(folder), context: None, leftovers: Leftovers::default() }
     }
 }
 
@@ -43,21 +45,24 @@ impl Sink for FileSink {
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
         let (folder, context) =
             (self.folder.clone(), self.context.insert(recovery.context().clone()));
-        let sweep = move || folder.prepare(|_| false).map_err(ExportError::from);
-        Ok(context.blocking(sweep).await??)
+        let mut names =
+            context.blocking(move || folder.prepare()).await?.map_err(ExportError::from)?;
+        names.retain(|name| self.folder.is_draft(name));
+        self.leftovers = Leftovers { names, epoch: recovery.epoch() };
+        Ok(())
     }
 
     async fn writer(&mut self, context: &TaskContext, _: &Saved) -> Result<FileWriter, TaskError> {
         Ok(FileWriter { folder: self.folder.clone(), context: context.clone(), unsynced: (0, 0) })
     }
 
-    async fn commit(&mut self, _: u64, sealed: Vec<(u64, u64)>) -> Result<(), TaskError> {
+    async fn commit(&mut self, epoch: u64, sealed: Vec<(u64, u64)>) -> Result<(), TaskError> {
         let Some(context) = &self.context else { return Ok(()) };
         for (samples, bytes) in sealed {
             context.counter("committed.rows").add(samples);
             context.counter("committed.bytes").add(bytes);
         }
-        Ok(())
+        self.leftovers.remove_after_commit(epoch, self.folder.clone(), context).await
     }
 }
 

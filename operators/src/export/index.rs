@@ -2,7 +2,8 @@
 //!
 //! A listed row has its own columns, its key, and for each BLOB column the names of its files.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, Read, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -16,12 +17,14 @@ use blobflow_blob::{SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::ColumnError;
 use blobflow_runtime::{BoxError, TaskError};
-use blobflow_storage::{Folder, WholeFile};
+use blobflow_storage::{DraftReader, Folder, WholeFile};
 use bytes::Bytes;
+use crc32fast::Hasher;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::basic::Compression;
 use parquet::errors::ParquetError;
+use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
 
 use super::ExportError;
@@ -33,6 +36,8 @@ pub(crate) const SHARD: &str = "__shard__";
 pub(crate) const FILES_FROM: &str = "blobflow.files_from";
 /// A row group ends at this encoded size, which bounds the writer's memory.
 const ROW_GROUP_BYTES: usize = 8 << 20;
+/// In a file's footer, it precedes 8 hex digits: the CRC-32 of all the file's other bytes.
+const CRC_MARK: &str = "crc32 of this file: ";
 
 pub(crate) fn key_field() -> Field {
     Field::new(KEY, DataType::Utf8, true)
@@ -129,39 +134,110 @@ pub(super) fn encode(rows: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
 
 /// Calls `visit` with each batch of a draft that [`encode`] made.
 pub(super) fn for_each_batch(
-    draft: impl Read,
+    mut draft: DraftReader,
     mut visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
 ) -> Result<(), TaskError> {
-    let mut draft = BufReader::new(draft);
-    while !draft.fill_buf()?.is_empty() {
-        StreamReader::try_new(&mut draft, None)?.try_for_each(|rows| visit(rows?))?;
+    while draft.unread() > 0 {
+        let stream = read_stream(&mut draft)?;
+        let batches =
+            decode(|| Ok(StreamReader::try_new(&*stream, None)?.collect::<Result<_, _>>()?));
+        batches.map_err(|why| draft.fault(why))?.into_iter().try_for_each(&mut visit)?;
     }
     Ok(())
 }
 
-/// The rows of a finished index file. A missing file has none. It blocks.
-pub(crate) fn read_file(folder: &Folder, name: &str) -> Result<Vec<RecordBatch>, BoxError> {
-    let read = || -> Result<_, BoxError> {
-        let Some(bytes) = folder.read_if_present(name).map_err(|it| it.cause)? else {
-            return Ok(Vec::new());
+/// The next IPC stream. Arrow's reader would allocate whatever a damaged length asks for.
+fn read_stream(draft: &mut DraftReader) -> io::Result<Vec<u8>> {
+    let mut stream = Vec::new();
+    let read = |draft: &mut DraftReader, stream: &mut Vec<u8>, count: u64| {
+        if count > draft.unread() {
+            return Err(draft.fault("a length in it is wrong"));
+        }
+        draft.take(count).read_to_end(stream).map(|count| stream.len() - count)
+    };
+    loop {
+        let start = read(draft, &mut stream, 8)?;
+        let length = match stream[start..] {
+            [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0] => return Ok(stream),
+            [0xff, 0xff, 0xff, 0xff, a, b, c, d] => u32::from_le_bytes([a, b, c, d]),
+            _ => return Err(draft.fault("a marker in it is wrong")),
         };
+        let start = read(draft, &mut stream, length.into())?;
+        let message = arrow_ipc::root_as_message(&stream[start..]).map_err(|it| draft.fault(it))?;
+        let batch = message.header_as_dictionary_batch().and_then(|it| it.data());
+        if batch.or(message.header_as_record_batch()).is_some_and(|it| it.compression().is_some()) {
+            return Err(draft.fault("a header in it is wrong"));
+        }
+        let body = message.bodyLength().cast_unsigned();
+        read(draft, &mut stream, body)?;
+    }
+}
+
+/// Arrow and Parquet panic on some damage, which only a checksum would have shown sooner.
+fn decode(
+    read: impl FnOnce() -> Result<Vec<RecordBatch>, BoxError>,
+) -> Result<Vec<RecordBatch>, BoxError> {
+    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err("it is damaged".into()))
+}
+
+/// The rows of a finished index file. It blocks.
+pub(crate) fn read_file(folder: &Folder, name: &str) -> Result<Vec<RecordBatch>, BoxError> {
+    let read = || {
+        let bytes = folder.read_if_present(name).map_err(|it| it.cause)?.ok_or("it is gone")?;
+        if checksum(Hasher::new(), &bytes).is_some_and(|(at, crc)| !bytes[at..].starts_with(&crc)) {
+            return Err("its checksum is wrong".into());
+        }
         let batches = ParquetRecordBatchReaderBuilder::try_new(bytes)?.build()?;
         Ok(batches.collect::<Result<_, _>>()?)
     };
     let path = folder.root().join(name);
-    read().map_err(|why| format!("cannot read the index {}: {why}", path.display()).into())
+    let remedy = "if it is damaged or gone, restore it or use a new folder";
+    decode(read)
+        .map_err(|why| format!("cannot read the index {} ({why}); {remedy}", path.display()).into())
 }
 
-/// A Parquet file that is created at its first row, and appears when it is finished. It blocks.
+/// Where a file's checksum is in its `end`, and what it must be. `crc` covers the bytes before `end`.
+/// The files of earlier releases have none.
+fn checksum(mut crc: Hasher, end: &[u8]) -> Option<(usize, Vec<u8>)> {
+    let mark = end.windows(CRC_MARK.len() + 8).rposition(|it| it.starts_with(CRC_MARK.as_bytes()));
+    let at = mark? + CRC_MARK.len();
+    crc.update(&end[..at]);
+    crc.update(&end[at + 8..]);
+    Some((at, format!("{:08x}", crc.finalize()).into()))
+}
+
+/// Sums a Parquet file, and holds back its end for the checksum to go in.
+struct Summed {
+    file: WholeFile,
+    crc: Hasher,
+    end: Option<Vec<u8>>,
+}
+
+impl Write for Summed {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match &mut self.end {
+            Some(end) => end.write(bytes),
+            None => self.file.write(bytes).inspect(|count| self.crc.update(&bytes[..*count])),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A Parquet file that is created at its first row unless it `may_be_empty`, and appears when it is
+/// finished. It blocks.
 pub(crate) struct ParquetFile<'a> {
     folder: &'a Folder,
     name: &'a str,
-    writer: Option<ArrowWriter<WholeFile>>,
+    writer: Option<ArrowWriter<Summed>>,
+    pub may_be_empty: bool,
 }
 
 impl<'a> ParquetFile<'a> {
     pub(crate) fn new(folder: &'a Folder, name: &'a str) -> Self {
-        Self { folder, name, writer: None }
+        Self { folder, name, writer: None, may_be_empty: false }
     }
 
     pub(crate) fn write(&mut self, rows: &RecordBatch) -> Result<(), ExportError> {
@@ -174,7 +250,7 @@ impl<'a> ParquetFile<'a> {
         rows: &RecordBatch,
         adjust: impl FnOnce(WriterPropertiesBuilder) -> (SchemaRef, WriterPropertiesBuilder),
     ) -> Result<(), ExportError> {
-        if rows.num_rows() == 0 {
+        if rows.num_rows() == 0 && !self.may_be_empty {
             return Ok(());
         }
         let fault = self.fault();
@@ -184,7 +260,8 @@ impl<'a> ParquetFile<'a> {
                 let zstd = Compression::ZSTD(Default::default());
                 let (schema, properties) =
                     adjust(WriterProperties::builder().set_compression(zstd));
-                let file = self.folder.create(self.name)?;
+                let file =
+                    Summed { file: self.folder.create(self.name)?, crc: Hasher::new(), end: None };
                 none.insert(
                     ArrowWriter::try_new(file, schema, Some(properties.build())).map_err(&fault)?,
                 )
@@ -200,8 +277,18 @@ impl<'a> ParquetFile<'a> {
     /// Returns whether there was a row, and so a file.
     pub(crate) fn finish(self) -> Result<bool, ExportError> {
         let fault = self.fault();
-        let Some(writer) = self.writer else { return Ok(false) };
-        writer.into_inner().map_err(fault)?.finish()?;
+        let Some(mut writer) = self.writer else { return Ok(false) };
+        writer.flush().map_err(&fault)?;
+        let blank = format!("{CRC_MARK}00000000");
+        writer.append_key_value_metadata(KeyValue::new("blobflow.checksum".to_owned(), blank));
+        writer.inner_mut().end = Some(Vec::new());
+        let Summed { mut file, crc, end } = writer.into_inner().map_err(&fault)?;
+        let mut end = end.unwrap_or_default();
+        if let Some((at, crc)) = checksum(crc, &end) {
+            end[at..][..crc.len()].copy_from_slice(&crc);
+        }
+        file.write_all(&end).map_err(|error| fault(error.into()))?;
+        file.finish()?;
         Ok(true)
     }
 

@@ -24,6 +24,8 @@ mod files;
 pub(crate) mod index;
 pub(crate) mod key;
 pub(crate) mod layout;
+mod leftovers;
+mod metadata;
 pub(crate) mod naming;
 mod parquet_shard;
 mod publish;
@@ -42,7 +44,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use blobflow_fetch::{ColumnTransform, Transform};
-use blobflow_runtime::{Job, Stream};
+use blobflow_runtime::{Job, Stream, TaskError};
 use blobflow_storage::OutputError;
 use blobflow_table::{ReadError, Scan, Table};
 
@@ -194,6 +196,15 @@ pub enum ExportError {
     /// A sample, a setting or the folder's content would make the output wrong.
     #[error("{0}")]
     Refused(String),
+    /// A file of the output folder is not as it was written.
+    #[error("{path} {problem}; restore it, or use a new folder")]
+    #[non_exhaustive]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
     /// A file cannot be written.
     #[error("cannot write {path}: {cause}; check that disk or bucket, and run the job again")]
     #[non_exhaustive]
@@ -209,6 +220,20 @@ impl ExportError {
     pub(crate) fn output(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Output { path: path.to_owned(), cause }
     }
+}
+
+/// Repeats `step` while its conditional write finds that another process came first.
+pub(crate) fn until_settled<T>(
+    mut step: impl FnMut() -> Result<T, TaskError>,
+) -> Result<T, TaskError> {
+    let is_outrun = |error: Option<&ExportError>| matches!(error, Some(ExportError::Output { cause, .. }) if cause.kind() == io::ErrorKind::AlreadyExists);
+    for _ in 0..100 {
+        match step() {
+            Err(TaskError::Failed(error)) if is_outrun(error.downcast_ref()) => {}
+            done => return done,
+        }
+    }
+    step()
 }
 
 impl From<OutputError> for ExportError {

@@ -1,35 +1,33 @@
 //! Turns a sealed draft into the files of the output format.
 //!
-//! A commit may be repeated after a crash. Each step is skipped if its file exists, and the draft
-//! is removed last.
+//! A commit may be repeated after a crash, or run beside that of a run which was taken over. So each
+//! step is skipped if its file exists, no such file is replaced, and the draft is removed last.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
-use arrow_array::{BooleanArray, RecordBatch};
-use arrow_schema::Field;
+use arrow_array::BooleanArray;
 use arrow_select::filter::filter_record_batch;
 use blobflow_blob::Takedowns;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::{Draft, Folder};
-use bytes::Bytes;
+use crc32fast::Hasher;
 
 use super::index::{self, ParquetFile};
-use super::layout::{Layout, METADATA, OutputFormat};
+use super::layout::{Layout, OutputFormat};
 use super::state::ShardDraft;
 use super::withdrawal::{self, Withdrawn};
-use super::{ExportError, parquet_shard};
+use super::{ExportError, metadata, parquet_shard, until_settled};
 
 /// Small files are written in groups of about this size. A larger file is streamed.
 const GROUP_BYTES: u64 = 8 << 20;
 
 /// What a draft becomes.
-#[derive(Clone, Copy)]
 pub(super) enum Slot {
     /// The shard with this number, and its index.
     Shard(u64),
-    /// Only an index, because every row was skipped. The numbers make its name unique.
-    IndexOnly { epoch: u64, nth: usize },
+    /// Only an index, because every row was skipped. It has this stem.
+    IndexOnly(String),
 }
 
 pub(super) fn taken(folder: &Folder, name: &str) -> ExportError {
@@ -44,38 +42,70 @@ pub(super) struct Publisher {
     pub layout: Layout,
     pub takedowns: Arc<Takedowns>,
     pub context: TaskContext,
+    /// Whether the drafts are an earlier run's.
+    pub is_recovery: bool,
 }
 
 impl Publisher {
     pub(super) fn publish(&self, slot: Slot, draft: &ShardDraft) -> Result<(), TaskError> {
         self.context.fail_point("export.rename")?;
+        let (mut is_new, mut gone) = (false, self.gone(draft)?);
         // A draft that is withdrawn whole leaves no file to show that it has been dealt with.
-        let is_gone = |files: &Draft| {
-            files.names().next().map(|it| self.folder.has(it).map(|has| !has)).transpose()
-        };
-        if !self.takedowns.files().is_empty()
-            && is_gone(&draft.rows).map_err(ExportError::from)? == Some(true)
-            && is_gone(&draft.tar).map_err(ExportError::from)? != Some(false)
+        while self.takedowns.files().is_empty() || !matches!(gone, [None | Some(true), Some(true)])
         {
-            return self.remove(draft);
-        }
-        let withdrawn = Withdrawn::among(draft.rows.reader(&self.folder), &self.takedowns)?;
-        let is_new = match slot {
-            Slot::Shard(number) => {
-                let is_new = self.publish_samples(number, draft, &withdrawn)?;
-                self.context.fail_point("export.index")?;
-                let (stem, shard) = (self.layout.stem(number), self.layout.shard(number));
-                self.publish_index(&stem, &shard, draft)?;
-                is_new
+            match until_settled(|| self.write(&slot, draft, &mut is_new)) {
+                Ok(withdrawn) => {
+                    if is_new {
+                        self.count(draft, &withdrawn);
+                    }
+                    break;
+                }
+                // The earlier run may have woken, published the draft and removed it.
+                Err(error) => match self.gone(draft) {
+                    Ok(now) if now != gone => gone = now,
+                    _ => return Err(error),
+                },
             }
-            Slot::IndexOnly { epoch, nth } => {
-                self.publish_index(&self.layout.stem_without_shard(epoch, nth), "", draft)?
-            }
-        };
-        if is_new {
-            self.count(draft, &withdrawn);
         }
         self.remove(draft)
+    }
+
+    /// Whether an earlier run has begun to remove the tar and the rows, where the draft has them.
+    fn gone(&self, draft: &ShardDraft) -> Result<[Option<bool>; 2], ExportError> {
+        let is_gone = |files: &Draft| {
+            let first = files.names().next().filter(|_| self.is_recovery);
+            first.map(|name| self.folder.has(name).map(|has| !has)).transpose()
+        };
+        Ok([is_gone(&draft.tar)?, is_gone(&draft.rows)?])
+    }
+
+    /// Writes the files that are missing. `is_new` is set if the shard is among them.
+    fn write(
+        &self,
+        slot: &Slot,
+        draft: &ShardDraft,
+        is_new: &mut bool,
+    ) -> Result<Withdrawn, TaskError> {
+        let withdrawn = Withdrawn::among(draft.rows.reader(&self.folder), &self.takedowns)?;
+        match slot {
+            &Slot::Shard(number) => {
+                if !self.has_samples(number, draft, &withdrawn)? {
+                    *is_new = true;
+                    self.publish_samples(number, draft, &withdrawn)?;
+                }
+                self.context.fail_point("export.index")?;
+                if let Some(name) = self.missing_index(&self.layout.stem(number), draft)? {
+                    self.publish_index(&name, &self.layout.shard(number), draft)?;
+                }
+            }
+            Slot::IndexOnly(stem) => {
+                if let Some(name) = self.missing_index(stem, draft)? {
+                    *is_new = true;
+                    self.publish_index(&name, "", draft)?;
+                }
+            }
+        }
+        Ok(withdrawn)
     }
 
     fn remove(&self, draft: &ShardDraft) -> Result<(), TaskError> {
@@ -86,31 +116,43 @@ impl Publisher {
         Ok(())
     }
 
-    /// Returns false if an earlier commit has published them.
+    /// Whether an earlier commit has published them.
+    fn has_samples(
+        &self,
+        number: u64,
+        draft: &ShardDraft,
+        withdrawn: &Withdrawn,
+    ) -> Result<bool, ExportError> {
+        let (folder, name) = (&self.folder, self.layout.last_file(number));
+        let is_there = folder.has(&name)?;
+        // A draft that is renamed and its final name never exist together.
+        if is_there
+            && self.layout.format == OutputFormat::WebDataset
+            && draft.tar.is_renamed(folder)
+            && withdrawn.keys.is_empty()
+            && draft.tar.names().next().map_or(Ok(false), |draft| folder.has(draft))?
+        {
+            return Err(taken(folder, &name));
+        }
+        Ok(is_there)
+    }
+
     fn publish_samples(
         &self,
         number: u64,
         draft: &ShardDraft,
         withdrawn: &Withdrawn,
-    ) -> Result<bool, TaskError> {
-        let (folder, name) = (&self.folder, self.layout.last_file(number));
-        let has = |name: &str| folder.has(name).map_err(ExportError::from);
-        if has(&name)? {
-            // A local tar is renamed, so its draft and its final name never exist together.
-            if self.layout.format == OutputFormat::WebDataset
-                && !folder.is_remote()
-                && withdrawn.keys.is_empty()
-                && draft.tar.names().next().map_or(Ok(false), has)?
-            {
-                return Err(taken(folder, &name).into());
-            }
-            return Ok(false);
+    ) -> Result<(), TaskError> {
+        let (folder, name) = (&self.folder.if_absent(), self.layout.last_file(number));
+        let is_withdrawn = withdrawn.keys.len() as u64 == draft.totals.samples;
+        if self.is_recovery && !is_withdrawn {
+            draft.verify(folder)?;
         }
         match self.layout.format() {
             OutputFormat::WebDataset if withdrawn.keys.is_empty() => {
                 draft.tar.publish(folder, &name).map_err(ExportError::from)?
             }
-            OutputFormat::WebDataset if withdrawn.keys.len() as u64 == draft.totals.samples => {}
+            OutputFormat::WebDataset if is_withdrawn => {}
             OutputFormat::WebDataset => {
                 let mut file = folder.create(&name).map_err(ExportError::from)?;
                 let copied = withdrawn.copy_others(draft.tar.reader(folder), &mut file);
@@ -123,23 +165,19 @@ impl Publisher {
                 self.unpack(draft, withdrawn, &(self.layout.shard(number) + "/"), &name)?
             }
         }
-        Ok(true)
+        Ok(())
     }
 
-    /// Returns false if there is nothing to list, or an earlier commit has listed it.
-    fn publish_index(
-        &self,
-        stem: &str,
-        shard: &str,
-        draft: &ShardDraft,
-    ) -> Result<bool, TaskError> {
-        let (name, lists_every_row) = (self.layout.index(stem), self.layout.lists_every_row);
-        if (!lists_every_row && draft.totals.skipped == 0)
-            || self.folder.has(&name).map_err(ExportError::from)?
-        {
-            return Ok(false);
-        }
-        let mut file = ParquetFile::new(&self.folder, &name);
+    /// The name of the index, unless there is nothing to list or an earlier commit has listed it.
+    fn missing_index(&self, stem: &str, draft: &ShardDraft) -> Result<Option<String>, ExportError> {
+        let (name, has_rows) =
+            (self.layout.index(stem), self.layout.lists_every_row || draft.totals.skipped > 0);
+        Ok((has_rows && !self.folder.has(&name)?).then_some(name))
+    }
+
+    fn publish_index(&self, name: &str, shard: &str, draft: &ShardDraft) -> Result<(), TaskError> {
+        let (folder, lists_every_row) = (self.folder.if_absent(), self.layout.lists_every_row);
+        let mut file = ParquetFile::new(&folder, name);
         withdrawal::for_each_batch(
             draft.rows.reader(&self.folder),
             &self.takedowns,
@@ -151,16 +189,16 @@ impl Publisher {
                 Ok(file.write(&index::with_shard(&rows, shard)?)?)
             },
         )?;
-        Ok(file.finish()?)
+        Ok(file.finish().map(drop)?)
     }
 
-    /// Writes each member of the tar as a file whose name starts with `prefix`, and then `metadata`.
+    /// Writes each member of the tar as a file whose name starts with `prefix`, and then `last`.
     fn unpack(
         &self,
         draft: &ShardDraft,
         withdrawn: &Withdrawn,
         prefix: &str,
-        metadata: &str,
+        last: &str,
     ) -> Result<(), TaskError> {
         let (folder, fault) = (&self.folder, ExportError::output(self.folder.root()));
         let (mut archive, mut group, mut size) =
@@ -190,24 +228,25 @@ impl Publisher {
                 size = 0;
             }
         }
+        // The last checksum is at the end.
+        io::copy(&mut archive.into_inner(), &mut io::sink())?;
         folder.write_all(group).and_then(|()| folder.sync_files()).map_err(ExportError::from)?;
 
-        let mut file = folder.create(metadata).map_err(ExportError::from)?;
+        let mut file = folder.if_absent().create(last).map_err(ExportError::from)?;
+        let (mut crc, is_piece) = (Hasher::new(), self.layout.format() == OutputFormat::Files);
+        let checksum =
+            |crc: &_| if is_piece { metadata::checksum_line(crc) } else { String::new() };
+        let mut put = |crc: &mut Hasher, lines: &[u8]| {
+            crc.update(lines);
+            file.write_all(lines).map_err(&fault)
+        };
+        put(&mut crc, checksum(&Hasher::new()).as_bytes())?;
         withdrawal::for_each_batch(draft.rows.reader(folder), &self.takedowns, |rows| {
             let rows = filter_record_batch(&rows, &index::has_sample(&rows))?;
-            Ok(file.write_all(&metadata_lines(&rows)?).map_err(&fault)?)
+            Ok(put(&mut crc, &metadata::lines(&rows)?)?)
         })?;
+        file.write_all(checksum(&crc).as_bytes()).map_err(&fault)?;
         Ok(file.finish().map_err(ExportError::from)?)
-    }
-
-    /// Writes the `metadata.jsonl` of a flat folder, from the lines that each shard left.
-    pub(super) fn join_metadata(&self, shards: u64) -> Result<(), ExportError> {
-        let mut pieces = Vec::new();
-        for name in (0..shards).map(|number| self.layout.last_file(number)) {
-            let missing = || ExportError::output(name.as_ref())(io::ErrorKind::NotFound.into());
-            pieces.push((name.clone(), self.folder.size_of(&name)?.ok_or_else(missing)?));
-        }
-        Ok(Draft::of(pieces).copy_to(&self.folder, METADATA)?)
     }
 
     fn count(&self, ShardDraft { tar, totals, .. }: &ShardDraft, withdrawn: &Withdrawn) {
@@ -222,22 +261,4 @@ impl Publisher {
         add("shards", u64::from(samples > 0 && self.layout.format() != OutputFormat::Files));
         totals.nulls.iter().for_each(|(reason, count)| add(&format!("null.{reason}"), *count));
     }
-}
-
-/// Listed rows as Hugging Face `datasets` wants them in `metadata.jsonl`. It loads the files in
-/// the column `file_name`, and in each whose name ends in `_file_name` or `_file_names`.
-fn metadata_lines(rows: &RecordBatch) -> Result<Bytes, TaskError> {
-    let blob_columns = index::columns_of(rows).filter(|it| index::holds_file_names(&it.0)).count();
-    let rename = |(field, values): (Field, _)| {
-        let name = match (field.name(), index::holds_file_names(&field)) {
-            (name, true) if field.data_type().is_nested() => format!("{name}_file_names"),
-            (name, true) if blob_columns > 1 => format!("{name}_file_name"),
-            (_, true) => "file_name".to_owned(),
-            // The user's own column must not be taken for a path.
-            (name, _) if name.trim_end_matches('s').ends_with("file_name") => format!("{name}_"),
-            (name, _) => name.clone(),
-        };
-        (field.with_name(name), values)
-    };
-    index::json_lines(&index::columns_of(rows).map(rename).collect::<Vec<_>>())
 }

@@ -126,11 +126,11 @@ impl Content {
         }
     }
 
-    /// The spill file that holds a fetched body, from [`SPILL_HEADER`] on.
-    pub(super) fn spill_file(&self) -> Option<&Path> {
+    /// The spill file that holds a fetched body, from [`SPILL_HEADER`] on, and the body's CRC-32.
+    pub(super) fn spill_file(&self) -> Option<(&Path, u32)> {
         let Self::Fetched(body) = self else { return None };
-        let Place::Spilled { path, .. } = body.0.content() else { return None };
-        Some(path)
+        let Place::Spilled { path, crc } = body.0.content() else { return None };
+        Some((path, crc))
     }
 
     /// The extension that a fetched body's first bytes call for. It blocks.

@@ -1,5 +1,6 @@
 //! The sink that publishes samples as whole shards, through a two-phase commit.
 
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,12 +10,13 @@ use blobflow_storage::{Folder, Storage, StorageError};
 use blobflow_table::Table;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::ExportError;
-use super::layout::{Layout, OutputFormat};
+use super::layout::{Layout, OutputFormat, RULES};
+use super::leftovers::Leftovers;
 use super::publish::{Publisher, Slot, taken};
-use super::state::{Progress, Shard, Stored};
+use super::state::{Kind, Progress, Shard, ShardDraft, Stored};
 use super::unique::UsedKeys;
 use super::writer::{Limits, TarWriter};
+use super::{ExportError, metadata, until_settled};
 
 /// How many shards one commit publishes at a time.
 const PUBLISHED_AT_ONCE: usize = 4;
@@ -46,6 +48,10 @@ pub struct ShardSink {
     /// Whether rows may have the same key. Only the first then gets a sample.
     pub(crate) keys_may_repeat: bool,
     used_keys: Option<UsedKeys>,
+    /// Whether what the run does depends on the index files, so that none may be missing.
+    pub(crate) needs_index: bool,
+    /// Whether the run fetches again the rows that the index files list as skipped.
+    pub(crate) retries_failed: bool,
     /// Whether a resume may have other settings, because nothing has been written.
     pub(crate) may_start_over: bool,
     /// What else shapes the samples, as text. A resume with other settings is refused.
@@ -55,10 +61,13 @@ pub struct ShardSink {
     takedowns: Arc<Takedowns>,
     /// The number of the next shard.
     next: u64,
+    /// The stems of a download's index files that belong to no shard.
+    index_only: BTreeSet<String>,
     context: Option<TaskContext>,
     /// `next` as the last checkpoint saved it, before its commit. The first writer recomputes
     /// `next` from it.
     next_at_checkpoint: Option<u64>,
+    leftovers: Leftovers,
 }
 
 impl ShardSink {
@@ -84,6 +93,8 @@ impl ShardSink {
             most_bytes: None,
             keys_may_repeat: false,
             used_keys: None,
+            needs_index: false,
+            retries_failed: false,
             may_start_over: false,
             sample_settings: String::new(),
             origin: None,
@@ -91,6 +102,8 @@ impl ShardSink {
             next: 0,
             context: None,
             next_at_checkpoint: None,
+            index_only: BTreeSet::new(),
+            leftovers: Leftovers::default(),
         }
     }
 
@@ -161,6 +174,84 @@ impl ShardSink {
     fn settings(&self) -> String {
         format!("{:?} {}{}", self.layout.format(), self.layout.tag(), self.sample_settings)
     }
+
+    /// Where the `nth` of the things that were sealed for `epoch` goes.
+    fn place(&mut self, kind: Kind, epoch: u64, nth: usize) -> Option<Slot> {
+        match kind {
+            Kind::Samples => {
+                self.next += 1;
+                Some(Slot::Shard(self.next - 1))
+            }
+            Kind::IndexOnly => {
+                let stem = self.layout.stem_without_shard(epoch, nth);
+                self.index_only.extend(self.layout.lists_every_row.then(|| stem.clone()));
+                Some(Slot::IndexOnly(stem))
+            }
+            Kind::EndOfInput => None,
+        }
+    }
+
+    async fn update_takedowns(&mut self) -> Result<(), TaskError> {
+        if let Some(table) = &self.origin
+            && let Some(newer) = table.newer_takedowns(&self.takedowns).await?
+        {
+            self.takedowns = Arc::new(newer);
+        }
+        Ok(())
+    }
+
+    /// Compares the folder with the checkpoint, whose unfinished shards are `open`.
+    async fn survey(&mut self, open: Vec<ShardDraft>, task: &TaskContext) -> Result<(), TaskError> {
+        let (folder, layout) = (self.folder().until(task.token()), self.layout.clone());
+        let (next, keys_may_repeat, context) = (self.next, self.keys_may_repeat, task.clone());
+        // The writers replace the rows of a shard whose skipped rows they release.
+        let keeps_rows = |it: &&ShardDraft| !self.retries_failed || it.totals.skipped == 0;
+        let files =
+            open.iter().map(|it| &it.tar).chain(open.iter().filter(keeps_rows).map(|it| &it.rows));
+        let needed: HashSet<_> = files.flat_map(|it| it.names().map(str::to_owned)).collect();
+        let stems = (0..next).map(|number| layout.stem(number)).chain(self.index_only.clone());
+        let mut indexes: Vec<_> = stems.filter(|_| layout.lists_every_row).collect();
+        let look = move || {
+            // The state is lost or older than the folder, and would repeat samples.
+            if folder.has(&layout.last_file(next)).map_err(ExportError::from)? {
+                return Err(taken(&folder, &layout.last_file(next)).into());
+            }
+            open.iter().try_for_each(|draft| draft.verify(&folder))?;
+            let mut names = folder.prepare().map_err(ExportError::from)?;
+            let shards = (0..next).map(|number| layout.shard(number));
+            let shards: Vec<_> =
+                shards.filter(|it| it != "." && names.binary_search(it).is_err()).collect();
+            if !indexes.is_empty() {
+                let found = folder.list(layout.index_folder()).map_err(ExportError::from)?;
+                indexes.retain(|stem| found.binary_search(&format!("{stem}.parquet")).is_err());
+            }
+            names.retain(|name| folder.is_draft(name) && !needed.contains(name));
+            let keys = keys_may_repeat.then(|| UsedKeys::load(&folder, &layout, &open, &context));
+            Ok::<_, TaskError>((names, keys.transpose()?, shards, indexes))
+        };
+        let (mut gone, indexes);
+        (self.leftovers.names, self.used_keys, gone, indexes) = task.blocking(look).await??;
+        if !gone.is_empty() {
+            // A shard whose rows were all erased is never written.
+            self.update_takedowns().await?;
+            gone.retain(|_| self.takedowns.files().is_empty());
+        }
+        let mut indexes = indexes.iter().map(|stem| self.layout.index(stem));
+        if self.needs_index
+            && let Some(name) = indexes.next()
+        {
+            let (path, problem) = (self.folder.root().join(name), "is gone");
+            return Err(ExportError::Damaged { path, problem }.into());
+        }
+        // Finished shards may have been moved away on purpose, and nothing here rests on them.
+        gone.extend(indexes);
+        if let Some(first) = gone.first() {
+            let (path, others) = (self.folder.root().join(first), gone.len() - 1);
+            let others = if others > 0 { format!(", like {others} more,") } else { String::new() };
+            tracing::warn!("{}{others} is gone, and is not written again", path.display());
+        }
+        Ok(())
+    }
 }
 
 #[async_trait]
@@ -168,8 +259,20 @@ impl Sink for ShardSink {
     type Writer = TarWriter;
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        self.next = match recovery.saved().all()?.pop() {
-            Some(Stored::V2 { settings, .. })
+        let (stored, folder) = (recovery.saved().all()?.pop(), self.folder.clone());
+        // A download records its rules before its first checkpoint.
+        if self.layout.lists_every_row && matches!(stored, Some(Stored::V3 { .. })) {
+            let has_rules = recovery.context().blocking(move || folder.has(RULES)).await?;
+            if !has_rules.map_err(ExportError::from)? {
+                return Err(ExportError::Refused(format!(
+                    "{} is gone; restore it, or put `{{}}` in it and give all the folder's settings again",
+                    self.folder.root().join(RULES).display()
+                ))
+                .into());
+            }
+        }
+        (self.next, self.index_only) = match stored {
+            Some(Stored::V2 { settings, .. } | Stored::V3 { settings, .. })
                 if settings != self.settings() && !self.may_start_over =>
             {
                 return Err(ExportError::Refused(format!(
@@ -180,11 +283,13 @@ impl Sink for ShardSink {
                 ))
                 .into());
             }
-            Some(Stored::V1 { next } | Stored::V2 { next, .. }) => next,
-            None => 0,
+            Some(Stored::V1 { next } | Stored::V2 { next, .. }) => (next, BTreeSet::new()),
+            Some(Stored::V3 { next, index_only, .. }) => (next, index_only),
+            None => Default::default(),
         };
         self.context = Some(recovery.context().clone());
         self.next_at_checkpoint = Some(self.next);
+        self.leftovers = Leftovers { names: Vec::new(), epoch: recovery.epoch() };
         Ok(())
     }
 
@@ -197,55 +302,42 @@ impl Sink for ShardSink {
         // The first writer opens after the recovery commit, and before any new draft exists.
         if let Some(next) = self.next_at_checkpoint.take() {
             let (open, sealed) = Progress::merge(saved.all()?);
-            self.next = next + sealed;
-            let (folder, next_file) = (folder.clone(), self.layout.last_file(self.next));
-            if self.keys_may_repeat {
-                let (folder, layout, open, task) =
-                    (folder.clone(), self.layout.clone(), open.clone(), context.clone());
-                let load = move || UsedKeys::load(&folder, &layout, &open, &task);
-                self.used_keys = Some(context.blocking(load).await??);
+            self.next = next;
+            for (nth, kind) in sealed.into_iter().enumerate() {
+                self.place(kind, self.leftovers.epoch, nth);
             }
-            let prepare = move || {
-                // The state is lost or older than the folder, and would repeat samples.
-                if folder.has(&next_file)? {
-                    return Err(taken(&folder, &next_file));
-                }
-                let needed = || open.iter().flat_map(|it| it.tar.names().chain(it.rows.names()));
-                Ok(folder.prepare(|name| needed().any(|it| it == name))?)
-            };
-            context.blocking(prepare).await??;
+            self.survey(open, context).await?;
         }
         let (mine, _) = Progress::merge(saved.share()?);
         let (samples, bytes) =
             (self.most_samples.unwrap_or(10_000), self.most_bytes.unwrap_or(1 << 30));
-        let limits = Limits { samples, bytes, used_keys: self.used_keys.clone() };
+        let limits = Limits {
+            samples,
+            bytes,
+            used_keys: self.used_keys.clone(),
+            releases_skipped: self.retries_failed,
+        };
         TarWriter::open((&folder, &self.layout, limits), mine, context).await
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        Ok(snapshot.put(&Stored::V2 { next: self.next, settings: self.settings() })?)
+        let (settings, index_only) = (self.settings(), self.index_only.clone());
+        Ok(snapshot.put(&Stored::V3 { next: self.next, settings, index_only })?)
     }
 
     async fn commit(&mut self, epoch: u64, sealed: Vec<Shard>) -> Result<(), TaskError> {
         let Some(context) = self.context.clone() else { return Ok(()) };
         let (folder, layout) = (self.folder().until(context.token()), self.layout.clone());
-        if let Some(table) = self.origin.as_ref().filter(|_| !sealed.is_empty())
-            && let Some(newer) = table.newer_takedowns(&self.takedowns).await?
-        {
-            self.takedowns = Arc::new(newer);
+        if !sealed.is_empty() {
+            self.update_takedowns().await?;
         }
-        let takedowns = self.takedowns.clone();
-        let publisher = Publisher { folder, layout, takedowns, context: context.clone() };
+        let (takedowns, is_recovery) = (self.takedowns.clone(), epoch == self.leftovers.epoch);
+        let publisher =
+            Publisher { folder, layout, takedowns, context: context.clone(), is_recovery };
         let (mut drafts, mut has_ended) = (Vec::new(), false);
         for (nth, draft) in sealed.into_iter().map(Shard::into_draft).enumerate() {
-            match draft {
-                Some(draft) if draft.totals.samples > 0 => {
-                    drafts.push((Slot::Shard(self.next), draft));
-                    self.next += 1;
-                }
-                Some(draft) => drafts.push((Slot::IndexOnly { epoch, nth }, draft)),
-                None => has_ended = true,
-            }
+            has_ended |= draft.is_none();
+            drafts.extend(draft.and_then(|it| Some((self.place(it.kind(), epoch, nth)?, it))));
         }
         // A local rename is quick, and one at a time keeps the shards' numbers free of gaps.
         let is_rename = self.layout.format == OutputFormat::WebDataset && !self.folder.is_remote();
@@ -255,11 +347,13 @@ impl Sink for ShardSink {
             async move { context.blocking(move || publisher.publish(slot, &draft)).await? }
         };
         stream::iter(drafts).map(Ok).try_for_each_concurrent(at_once, publish).await?;
-        if has_ended && self.layout.format() == OutputFormat::Files {
-            let shards = self.next;
-            context.blocking(move || publisher.join_metadata(shards)).await??;
+        let Publisher { folder, layout, .. } = publisher;
+        if has_ended && layout.format() == OutputFormat::Files {
+            let (folder, shards) = (folder.clone(), self.next);
+            let join = move || until_settled(|| Ok(metadata::join(&folder, &layout, shards)?));
+            context.blocking(join).await??;
         }
-        Ok(())
+        self.leftovers.remove_after_commit(epoch, folder, &context).await
     }
 }
 

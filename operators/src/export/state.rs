@@ -1,35 +1,51 @@
 //! What the shard sink and its writers put into a checkpoint.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 
-use blobflow_storage::Draft;
+use blobflow_runtime::TaskError;
+use blobflow_storage::{Draft, Folder};
 use serde::{Deserialize, Serialize};
 
-use super::Sample;
+use super::{Sample, index};
 
-/// The sink's own state. `next` is the next shard's number before the checkpoint's commit.
+/// The sink's own state before the checkpoint's commit: the next shard's number, and the stems of
+/// the index files that belong to no shard.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Stored {
     V1 { next: u64 },
     V2 { next: u64, settings: String },
+    V3 { next: u64, settings: String, index_only: BTreeSet<String> },
 }
 
-/// What a writer saves: its open shard, and how many shards with samples it sealed.
+/// What a writer saves: its open shard, and what it sealed. Before `V3` that is the number of
+/// shards with samples.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Progress {
     V1 { open: Option<TarDraft>, sealed: u64 },
-    V2 { open: Option<ShardDraft>, sealed: u64 },
+    V2 { open: Option<UncheckedDraft>, sealed: u64 },
+    V3 { open: Option<ShardDraft>, sealed: Vec<Kind> },
+}
+
+/// What a commit makes of a [`Shard`].
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Kind {
+    Samples,
+    IndexOnly,
+    EndOfInput,
 }
 
 impl Progress {
-    /// The writers' open shards, and the sum of their sealed ones.
-    pub(super) fn merge(all: Vec<Self>) -> (Vec<ShardDraft>, u64) {
+    /// The writers' open shards, and their sealed ones in the order of the commit.
+    pub(super) fn merge(all: Vec<Self>) -> (Vec<ShardDraft>, Vec<Kind>) {
+        let shards = |count| vec![Kind::Samples; count as usize];
         let parts = all.into_iter().map(|progress| match progress {
-            Self::V1 { open, sealed } => (open.map(ShardDraft::from), sealed),
-            Self::V2 { open, sealed } => (open, sealed),
+            Self::V1 { open, sealed } => (open.map(ShardDraft::from), shards(sealed)),
+            Self::V2 { open, sealed } => (open.map(ShardDraft::from), shards(sealed)),
+            Self::V3 { open, sealed } => (open, sealed),
         });
         let (open, sealed): (Vec<_>, Vec<_>) = parts.unzip();
-        (open.into_iter().flatten().collect(), sealed.into_iter().sum())
+        (open.into_iter().flatten().collect(), sealed.concat())
     }
 }
 
@@ -40,13 +56,14 @@ pub struct Shard(Sealed);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Sealed {
     V1(TarDraft),
-    V2(ShardDraft),
+    V2(UncheckedDraft),
     EndOfInput,
+    V3(ShardDraft),
 }
 
 impl Shard {
     pub(super) fn full(draft: ShardDraft) -> Self {
-        Self(Sealed::V2(draft))
+        Self(Sealed::V3(draft))
     }
 
     /// Tells the commit that a writer has sealed its last shard.
@@ -58,7 +75,8 @@ impl Shard {
     pub(super) fn into_draft(self) -> Option<ShardDraft> {
         match self.0 {
             Sealed::V1(tar) => Some(tar.into()),
-            Sealed::V2(draft) => Some(draft),
+            Sealed::V2(draft) => Some(draft.into()),
+            Sealed::V3(draft) => Some(draft),
             Sealed::EndOfInput => None,
         }
     }
@@ -66,11 +84,39 @@ impl Shard {
 
 /// A shard that is not published yet.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct ShardDraft {
-    pub tar: Draft,
-    pub rows: Draft,
+pub(super) struct ShardDraft<Files = Draft> {
+    pub tar: Files,
+    pub rows: Files,
     pub totals: Totals,
     pub last_key: String,
+}
+
+/// One whose pieces have only names and sizes.
+type UncheckedDraft = ShardDraft<Vec<(String, u64)>>;
+
+impl From<UncheckedDraft> for ShardDraft {
+    fn from(ShardDraft { tar, rows, totals, last_key }: UncheckedDraft) -> Self {
+        Self { tar: Draft::of(tar), rows: Draft::of(rows), totals, last_key }
+    }
+}
+
+impl ShardDraft {
+    pub(super) fn kind(&self) -> Kind {
+        if self.totals.samples > 0 { Kind::Samples } else { Kind::IndexOnly }
+    }
+
+    /// Reads it through, and names the piece that is damaged. It blocks.
+    pub(super) fn verify(&self, folder: &Folder) -> Result<(), TaskError> {
+        io::copy(&mut self.rows.reader(folder), &mut io::sink())?;
+        // Where a piece has no checksum, only the structure of its content shows damage.
+        index::for_each_batch(self.rows.reader(folder), |_| Ok(()))?;
+        let mut tar = self.tar.reader(folder);
+        let flaw = tar::Archive::new(&mut tar).entries()?.find_map(Result::err);
+        if let Some(flaw) = flaw {
+            return Err(tar.fault(flaw).into());
+        }
+        Ok(io::copy(&mut tar, &mut io::sink()).map(drop)?)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -56,7 +56,9 @@ impl TarDraft {
         } else {
             self.flush().map_err(&fault)?;
             match content.spill_file() {
-                Some(spill) => self.file.copy_from(spill, SPILL_HEADER, length).map_err(&fault)?,
+                Some((spill, crc)) => {
+                    self.file.copy_from(spill, SPILL_HEADER, length, crc).map_err(&fault)?
+                }
                 None => content.write_to(&mut self.file, folder, context)?,
             }
         }

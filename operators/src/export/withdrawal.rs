@@ -15,6 +15,7 @@ use arrow_select::filter::filter_record_batch;
 use blobflow_blob::Takedowns;
 use blobflow_blob::takedown::Digest;
 use blobflow_runtime::TaskError;
+use blobflow_storage::DraftReader;
 
 use super::{Sample, index};
 
@@ -57,7 +58,7 @@ fn judge(rows: &mut RecordBatch, takedowns: &Takedowns) -> Result<Vec<bool>, Arr
 
 /// Calls `visit` with each batch of a draft's rows, as they are to be published.
 pub(super) fn for_each_batch(
-    draft: impl Read,
+    draft: DraftReader,
     takedowns: &Takedowns,
     mut visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
 ) -> Result<(), TaskError> {
@@ -77,7 +78,7 @@ pub(super) struct Withdrawn {
 }
 
 impl Withdrawn {
-    pub fn among(draft: impl Read, takedowns: &Takedowns) -> Result<Self, TaskError> {
+    pub fn among(draft: DraftReader, takedowns: &Takedowns) -> Result<Self, TaskError> {
         let mut all = Self::default();
         if takedowns.is_empty() {
             return Ok(all);
@@ -109,6 +110,8 @@ impl Withdrawn {
                 copy.append_data(&mut member.header().clone(), name, member)?;
             }
         }
+        // The last checksum is at the end.
+        io::copy(&mut archive.into_inner(), &mut io::sink())?;
         copy.finish()
     }
 }

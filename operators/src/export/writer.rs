@@ -7,14 +7,15 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use arrow_array::RecordBatch;
+use arrow_array::{BooleanArray, RecordBatch};
 use arrow_select::concat::concat_batches;
+use arrow_select::filter::filter_record_batch;
 use blobflow_columns::batch::row_weight;
 use blobflow_runtime::{Counter, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use blobflow_storage::{DraftWriter, Folder, Outputs, Unsealed};
 
 use super::layout::{Layout, OutputFormat};
-use super::state::{Progress, Shard, ShardDraft, Totals};
+use super::state::{Kind, Progress, Shard, ShardDraft, Totals};
 use super::tar_draft::TarDraft;
 use super::unique::UsedKeys;
 use super::{ExportError, Sample, index, withdrawal};
@@ -31,6 +32,8 @@ pub(super) struct Limits {
     pub samples: u64,
     pub bytes: u64,
     pub used_keys: Option<UsedKeys>,
+    /// Whether the skipped rows of a restored shard are to be listed at once, for a retry.
+    pub releases_skipped: bool,
 }
 
 /// One task of a [`ShardSink`](super::ShardSink) or a [`TarSink`](super::TarSink). Only the runtime
@@ -60,7 +63,7 @@ impl TarWriter {
         let restore = move |shards: &mut Shards| {
             for draft in drafts {
                 shards.close()?;
-                shards.open = Some(OpenShard::new(draft, &shards.folder, &shards.outputs));
+                shards.restore(draft)?;
             }
             Ok(())
         };
@@ -99,8 +102,9 @@ impl SinkWriter for TarWriter {
         let open = self.on_disk(pause).await?;
         let shards = self.0.as_mut().ok_or(TaskError::Cancelled)?;
         shards.outputs.make_durable(&mut shards.unsealed).await.map_err(ExportError::from)?;
-        let sealed = shards.full.iter().filter(|draft| draft.totals.samples > 0).count() as u64;
-        unfinished.put(&Progress::V2 { open, sealed })?;
+        let kinds = shards.full.iter().map(ShardDraft::kind);
+        let sealed = kinds.chain(shards.has_ended.then_some(Kind::EndOfInput)).collect();
+        unfinished.put(&Progress::V3 { open, sealed })?;
         shards.unsealed.drain(..).for_each(Unsealed::keep);
         let end = std::mem::take(&mut shards.has_ended).then(Shard::end_of_input);
         Ok(shards.full.drain(..).map(Shard::full).chain(end).collect())
@@ -124,6 +128,27 @@ struct Shards {
 }
 
 impl Shards {
+    fn restore(&mut self, mut draft: ShardDraft) -> Result<(), TaskError> {
+        let open = |draft| OpenShard::new(draft, &self.folder, &self.outputs);
+        if !self.limits.releases_skipped || draft.totals.skipped == 0 {
+            self.open = Some(open(draft));
+            return Ok(());
+        }
+        // The retry counts them, once it knows what has become of them.
+        (draft.totals.skipped, draft.totals.nulls) = Default::default();
+        let all = std::mem::take(&mut draft.rows).reader(&self.folder);
+        let (mut shard, mut skipped) = (open(draft), open(ShardDraft::default()));
+        index::for_each_batch(all, |rows| {
+            let has_sample = index::has_sample(&rows);
+            let is_skipped = BooleanArray::from(!has_sample.values());
+            shard.write_batch(&filter_record_batch(&rows, &has_sample)?)?;
+            skipped.write_batch(&filter_record_batch(&rows, &is_skipped)?)
+        })?;
+        self.full.push(skipped.pause(&mut self.unsealed)?);
+        self.open = Some(shard).filter(|shard| shard.totals.samples > 0);
+        Ok(())
+    }
+
     fn append(&mut self, sample: &Sample) -> Result<(), TaskError> {
         if self.context.token().is_cancelled() {
             return Err(TaskError::Cancelled);
@@ -233,8 +258,13 @@ impl OpenShard {
         let runs = self.buffered.drain(..).map(|(rows, first, count)| rows.slice(first, count));
         let runs: Vec<_> = runs.collect();
         let Some(first) = runs.first() else { return Ok(()) };
-        let encoded = index::encode(&concat_batches(first.schema_ref(), &runs)?)?;
-        (self.row_bytes, self.buffered_bytes) = (self.row_bytes + encoded.len() as u64, 0);
+        self.buffered_bytes = 0;
+        self.write_batch(&concat_batches(first.schema_ref(), &runs)?)
+    }
+
+    fn write_batch(&mut self, rows: &RecordBatch) -> Result<(), TaskError> {
+        let encoded = index::encode(rows)?;
+        self.row_bytes += encoded.len() as u64;
         Ok(self.rows.write_all(&encoded).map_err(ExportError::output(self.folder.root()))?)
     }
 

@@ -46,7 +46,7 @@ async fn a_dataset_with_no_record_is_judged_by_its_own_rows() {
         list(&scratch, &inside, "1.txt", &public_urls().collect::<Vec<_>>().join(" "));
         through(&proxy, &scratch, &format!("{job} 1.txt"), 0).await;
         let record = std::fs::remove_file(scratch.in_table("blobflow/.public-hosts"));
-        record.or_else(|_| std::fs::remove_file(scratch.path("out/.blobflow-rules.json"))).unwrap();
+        record.or_else(|_| std::fs::write(scratch.path("out/.blobflow-rules.json"), "{}")).unwrap();
         list(&scratch, &inside, "2.txt", "@admin");
         through(&proxy, &scratch, &format!("{job} 2.txt"), 0).await;
         assert_eq!(inside.saw(""), 0, "{job}");
