@@ -36,6 +36,7 @@ pub mod arrays;
 mod descriptor;
 mod index;
 mod reader;
+mod record_check;
 pub mod side_column;
 pub mod takedown;
 #[cfg(test)]
@@ -45,6 +46,7 @@ mod writer;
 
 pub use descriptor::Descriptor;
 pub use reader::BlobFileReader;
+pub use record_check::RecordCheck;
 pub use side_column::{ErrorLine, HASH_OPTION, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION};
 pub use takedown::Takedowns;
 pub use value::{BlobValue, Layout};

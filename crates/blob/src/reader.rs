@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 use super::BlobError::Corrupt;
 use super::{
     ARRAY_MAGIC, BlobError, BlobValue, Layout, MAP_MAGIC, NULL, PLACEHOLDER, RECORD_MAGIC,
-    RECORD_TRAILER, VERSION, index,
+    RECORD_TRAILER, RecordCheck, VERSION, index,
 };
 
 const MAGIC_SIZE: u64 = RECORD_MAGIC.len() as u64;
@@ -64,7 +64,7 @@ impl<R: Read + Seek> BlobFileReader<R> {
             marker => return Ok(marker.filter_map(|_, _| None)),
         };
         let whole = 0..record.len() as u64;
-        check_record(&mut record.as_ref(), whole.end)?;
+        RecordCheck::whole(&record)?;
         let ranges = locate(&mut Cursor::new(&record), whole, layout)?;
         Ok(ranges.map(|range| record.slice(range.start as usize..range.end as usize)))
     }
@@ -104,26 +104,13 @@ impl<R: Read + Seek> BlobFileReader<R> {
 }
 
 fn check_record(input: &mut impl BufRead, length: u64) -> Result<(), BlobError> {
-    let (mut magic, mut trailer) = ([0; 4], [0; RECORD_TRAILER as usize]);
-    let mut crc = crc32fast::Hasher::new();
-    input.read_exact(&mut magic)?;
-    crc.update(&magic);
-    let mut payload = input.take(length - MAGIC_SIZE - RECORD_TRAILER);
-    while let chunk @ [_, ..] = payload.fill_buf()? {
-        crc.update(chunk);
+    let (mut check, mut record) = (RecordCheck::new(length), input.take(length));
+    while let chunk @ [_, ..] = record.fill_buf()? {
         let count = chunk.len();
-        payload.consume(count);
+        check.update(chunk);
+        record.consume(count);
     }
-    input.read_exact(&mut trailer)?;
-    crc.update(&trailer[..8]);
-    let mut trailer = trailer.as_slice();
-    if magic != RECORD_MAGIC || trailer.get_u64_le() != length {
-        return Err(Corrupt("a record does not match the index"));
-    }
-    if trailer.get_u32_le() != crc.finalize() {
-        return Err(Corrupt("a record's CRC is wrong"));
-    }
-    Ok(())
+    check.finish()
 }
 
 fn locate(
