@@ -1,12 +1,18 @@
 //! Checks one data file against its own CRCs and its entry in the table.
 
 use std::io::{self, Read, Seek, SeekFrom};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use blobflow_runtime::BoxError;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use paimon::DataSplit;
 use paimon::io::FileRead;
 use paimon::spec::DataFileMeta;
 use tokio::runtime::Handle;
 
+use super::{ReadError, Scan, TableError, is_local};
 use blobflow_blob::{BlobError, BlobFileReader, Layout};
 
 /// Gives the file's size. Only a BLOB file has a `layout`.
@@ -42,21 +48,61 @@ pub async fn check_file(
     }
 }
 
+/// Has an error or a panic in reading `part` name the file, which the `paimon` crate's never does.
+pub(super) fn blaming<T: Send + 'static>(
+    scan: &Scan,
+    part: &DataSplit,
+    rows: impl Stream<Item = Result<T, ReadError>> + Send + 'static,
+) -> BoxStream<'static, Result<T, ReadError>> {
+    let source = Arc::new((scan.clone(), part.clone()));
+    let explain = move |read| {
+        let source = source.clone();
+        async move {
+            let cause: BoxError = match read {
+                Ok(Ok(rows)) => return Ok(rows),
+                Ok(Err(ReadError::Table(TableError::Storage { cause, .. }))) => cause,
+                Ok(Err(other)) => other.into(),
+                Err(_) => "it cannot be decoded".into(),
+            };
+            let cause =
+                if is_local(&*cause) { cause } else { blame(&source.0, &source.1, cause).await };
+            Err(source.0.address().fault("read")(cause).into())
+        }
+    };
+    AssertUnwindSafe(rows).catch_unwind().then(explain).boxed()
+}
+
+async fn blame(scan: &Scan, part: &DataSplit, cause: BoxError) -> BoxError {
+    for file in part.data_files() {
+        match check_file(scan.table(), &part.data_file_path(file), Some(file), None).await {
+            Err(fault) if is_local(&*fault) => return fault,
+            Err(fault) => return format!("{}: {fault}", file.file_name).into(),
+            Ok(_) => {}
+        }
+    }
+    let names: Vec<_> = part.data_files().iter().map(|file| file.file_name.as_str()).collect();
+    format!("{}: {cause}", names.join(" or ")).into()
+}
+
 /// A blocking reader over a local or remote file. Use it only on a thread that may block.
-pub(super) struct Blocking<F> {
-    file: F,
+pub(super) struct Blocking {
+    file: Box<dyn FileRead>,
     size: u64,
     at: u64,
     runtime: Handle,
 }
 
-impl<F> Blocking<F> {
-    pub(super) fn new(file: F, size: u64) -> Self {
+impl Blocking {
+    pub(super) fn new(file: impl FileRead + 'static, size: u64) -> Self {
+        Self::boxed(Box::new(file), size)
+    }
+
+    pub(super) fn boxed(file: Box<dyn FileRead>, size: u64) -> Self {
         Self { file, size, at: 0, runtime: Handle::current() }
     }
 }
 
-impl<F: FileRead> Read for Blocking<F> {
+impl Read for Blocking {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let range = self.at..self.size.min(self.at + buffer.len() as u64);
         if range.is_empty() {
@@ -69,7 +115,7 @@ impl<F: FileRead> Read for Blocking<F> {
     }
 }
 
-impl<F> Seek for Blocking<F> {
+impl Seek for Blocking {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let at = match to {
             SeekFrom::Start(at) => Some(at),

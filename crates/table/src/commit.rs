@@ -17,7 +17,7 @@ use paimon::{CommitMessage, TableCommit};
 
 use super::exclusive::Attempt;
 use super::last_commit::{ExpiredCommit, LastCommit, is_listed};
-use super::snapshots::{earliest, hint, read, span};
+use super::snapshots::{check_latest, earliest, hint, read, span};
 use super::{Table, TableError, manifests};
 
 /// Snapshots that are read at once.
@@ -68,6 +68,7 @@ impl Committer {
             conflicts: recovery.context().counter("commit.conflicts"),
         };
         let Some(table) = table else { return Ok(this) };
+        check_latest(table, false).await.map_err(address.fault("read"))?;
         let latest = table.snapshot_manager().get_latest_snapshot_id().await;
         this.seen = latest.map_err(address.fault("read"))?.unwrap_or(0);
         let is_ahead = |user: &str, epoch: u64| match user == recovery.commit_user() {
@@ -199,6 +200,10 @@ impl Committer {
         let _turn = Turn::take(&address).await.map_err(address.fault("lock"))?;
         let known_epoch = self.committed_epoch;
         self.skip_ahead(table).await?;
+        if self.has_rivals.load(Relaxed) {
+            // Their lists have no seal, and the commit copies them into one that has.
+            check_latest(table, false).await.map_err(address.fault("read"))?;
+        }
         let mut tries = 0;
         loop {
             self.catch_up(table).await.map_err(address.fault("read"))?;
@@ -316,7 +321,9 @@ impl Table {
     ) -> Result<paimon::Table, TableError> {
         let table =
             self.home()?.table(&self.identifier, table.schema().clone(), Some(attempt.clone()))?;
-        Ok(table.copy_with_options(HashMap::from([("commit.max-retries".into(), "0".into())])))
+        // A manifest's sidecar would repeat its header as that was before the seal.
+        let options = [("commit.max-retries", "0"), ("manifest.sidecar.enabled", "false")];
+        Ok(table.copy_with_options(HashMap::from(options.map(|(key, it)| (key.into(), it.into())))))
     }
 }
 

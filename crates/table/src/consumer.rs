@@ -4,13 +4,21 @@
 use std::collections::HashSet;
 use std::time::SystemTime;
 
+use blobflow_runtime::BoxError;
+
 use super::files::name_of;
 use super::options::parse_time;
 use super::{Table, TableError};
 
 /// Each consumer's id and next snapshot, apart from those idle for `consumer.expiration-time`.
-pub(super) async fn active(table: &paimon::Table) -> paimon::Result<Vec<(String, i64)>> {
-    let mut all = table.consumer_manager().list_all().await?;
+pub(super) async fn active(table: &paimon::Table) -> Result<Vec<(String, i64)>, BoxError> {
+    let mut all = table.consumer_manager().list_all().await.map_err(|error| match &error {
+        // The crate quotes the id, and gives no path.
+        paimon::Error::DataInvalid { message, .. } if let Some(id) = message.split('\'').nth(1) => {
+            super::fault::damaged(&format!("consumer/consumer-{id}"))
+        }
+        _ => error.into(),
+    })?;
     let limit = table.schema().options().get("consumer.expiration-time");
     if let Some(limit) = limit.and_then(|text| parse_time(text)) {
         let mut idle = HashSet::new();

@@ -26,6 +26,7 @@ use tempfile::TempPath;
 use super::catalog::Publisher;
 use super::fault::concise;
 use super::local_reader::LocalReader;
+use super::metadata_io::{CheckedReader, sealing};
 use blobflow_runtime::lock;
 use blobflow_storage::{Bucket, describe};
 
@@ -239,7 +240,7 @@ impl Service for Exclusive {
         if (self.bucket.is_some() || self.publisher_of(path).is_some()) && is_draft_name(path) {
             return Ok(Box::new(DraftWriter(self.drafts.clone(), path.to_owned(), Vec::new())));
         }
-        self.inner.write(cx, path, op)
+        Ok(sealing(path, self.inner.write(cx, path, op)?))
     }
 
     fn read(&self, cx: &Context, path: &str, op: OpRead) -> Result<Self::Reader> {
@@ -247,7 +248,10 @@ impl Service for Exclusive {
             return Err(Error::new(ErrorKind::NotFound, "a commit knows its base"));
         }
         let reader = self.inner.read(cx, path, op)?;
-        Ok(if self.bucket.is_some() { reader } else { Box::new(LocalReader::new(path, reader)) })
+        let inner =
+            if self.bucket.is_some() { reader } else { Box::new(LocalReader::new(path, reader)) };
+        let storage = Operator::from_parts(cx.clone(), self.inner.clone());
+        Ok(Box::new(CheckedReader { path: path.to_owned(), inner, storage }))
     }
 
     fn list(&self, cx: &Context, path: &str, op: OpList) -> Result<Self::Lister> {

@@ -30,6 +30,11 @@ impl StorageFault {
     }
 }
 
+/// Says that the file `name` is not as it was written.
+pub(super) fn damaged(name: &str) -> BoxError {
+    format!("{name} is damaged, and must be restored").into()
+}
+
 /// An error and its chain of causes, including those that `source` skips.
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| {
@@ -47,16 +52,20 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 }
 
 pub(super) fn concise(cause: BoxError) -> BoxError {
+    if let Some(paimon::Error::SnapshotNotExist { snapshot_id }) = cause.downcast_ref() {
+        let remedy = "restore it, or delete snapshot/LATEST if that names it by mistake";
+        return format!("snapshot/snapshot-{snapshot_id} is gone; {remedy}").into();
+    }
     let fault = causes(&*cause).find_map(|it| it.downcast_ref()).map(StorageFault::of);
     fault.map(BoxError::from).or_else(|| flattened_source(&*cause).map(Into::into)).unwrap_or(cause)
 }
 
-/// The crate's Parquet writer keeps its cause only as text, which ends with the system's message.
+/// The bare message. The crate's Parquet writer keeps its cause only as text, at the end of that.
 fn flattened_source(error: &(dyn Error + 'static)) -> Option<String> {
     let paimon::Error::DataInvalid { message, source: None } = error.downcast_ref()? else {
         return None;
     };
-    Some(message.rsplit_once(", source: ")?.1.to_owned())
+    Some(message.rsplit(", source: ").next()?.to_owned())
 }
 
 /// Whether the fault lies with this machine or the way to the store, and says nothing about a file.

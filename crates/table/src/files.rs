@@ -112,20 +112,37 @@ impl DataFolders {
 
 /// The name of every data file and pack that a snapshot, tag or branch needs.
 pub async fn needed(table: &paimon::Table) -> Result<HashSet<String>, BoxError> {
+    find_needed(table, false).await
+}
+
+/// Fails if one of the [`needed`] files is gone. A flipped bit in its name would make the real file
+/// seem unused, and other engines' manifests have no checksum.
+pub async fn check_none_is_gone(table: &paimon::Table) -> Result<(), BoxError> {
+    find_needed(table, true).await.map(drop)
+}
+
+async fn find_needed(table: &paimon::Table, must_exist: bool) -> Result<HashSet<String>, BoxError> {
     let mut watch = ExpiryWatch::start(table).await;
     loop {
-        match Box::pin(try_needed(table)).await {
+        match Box::pin(try_needed(table, must_exist)).await {
             Err(_) if watch.should_retry().await => {}
             found => return found,
         }
     }
 }
 
-async fn try_needed(table: &paimon::Table) -> Result<HashSet<String>, BoxError> {
+async fn try_needed(table: &paimon::Table, must_exist: bool) -> Result<HashSet<String>, BoxError> {
     let mut files = needed::data_files(table, &holders::all(table).await?).await?;
-    if files.0.keys().any(|name| name.ends_with(SIDECAR)) {
+    if must_exist || files.0.keys().any(|name| name.ends_with(SIDECAR)) {
         let folders = DataFolders::list(table).await?;
         files.add_packs(Manifests { table, must_exist: true }, &folders).await?;
+        // Other engines remove changelogs even under a tag.
+        let is_gone = |(name, external): &(&String, &Option<String>)| {
+            external.is_none() && folders.named(name).is_empty() && !name.starts_with("changelog-")
+        };
+        if let Some((name, _)) = files.0.iter().find(is_gone).filter(|_| must_exist) {
+            return Err(format!("{name} is gone, or the manifest that names it is damaged").into());
+        }
     }
     Ok(files.0.into_keys().collect())
 }

@@ -59,13 +59,13 @@ pub(super) async fn newest_versions(
     let mut builder = table.new_read_builder();
     let read = builder.with_read_type(fields).new_read().and_then(AuditLogRead::new);
     let batches = read.and_then(|read| read.to_arrow(std::slice::from_ref(part)));
-    let (batches, scan) = (batches.map_err(scan.fault())?, scan.clone());
+    let (batches, fault) = (batches.map_err(scan.fault())?, scan.clone());
     let relocate = move |batch: paimon::Result<RecordBatch>| {
-        let (schema, mut columns, _) = batch.map_err(scan.fault())?.into_parts();
+        let (schema, mut columns, _) = batch.map_err(fault.fault())?.into_parts();
         packs.iter().try_for_each(|packs| packs.relocate(&mut columns))?;
         Ok(RecordBatch::try_new(schema, columns)?)
     };
-    Ok(batches.map(relocate).boxed())
+    Ok(super::check::blaming(scan, part, batches.map(relocate)))
 }
 
 /// Whether a key's newest version simply replaces the others. Only then does the result stay the

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use paimon::CommitMessage;
-use paimon::spec::{Manifest, Snapshot};
+use paimon::spec::Snapshot;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -145,9 +145,7 @@ pub(super) async fn is_listed(
     for snapshot in holders.iter().rev() {
         for manifest in super::snapshots::manifests_of(table, snapshot).await? {
             if read.insert(manifest.file_name().to_owned()) {
-                let entries =
-                    Manifest::read(table.file_io(), &snapshots.manifest_path(manifest.file_name()))
-                        .await?;
+                let entries = super::snapshots::entries_of(table, &manifest).await?;
                 if entries.iter().any(|entry| names.contains(&entry.file().file_name)) {
                     return Ok(true);
                 }

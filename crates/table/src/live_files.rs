@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use blobflow_runtime::BoxError;
-use futures::future::try_join_all;
-use paimon::spec::{DataFileMeta, FileKind, Manifest, ManifestEntry, ManifestFileMeta, Snapshot};
+use futures::TryStreamExt;
+use paimon::spec::{DataFileMeta, FileKind, ManifestEntry, ManifestFileMeta, Snapshot};
 
 use super::manifests::FULL;
-use super::snapshots::manifests_of;
+use super::snapshots::{entries_in, manifests_of};
 
-const READS_AT_ONCE: usize = 16;
 /// How often a read starts again, because expiry may remove a snapshot as soon as it is not the
 /// latest.
 pub(super) const READ_TRIES: usize = 5;
@@ -59,14 +58,10 @@ impl LiveFiles {
         if !list.starts_with(&self.manifests) {
             *self = Self::default();
         }
-        for some in list[self.manifests.len()..].chunks(READS_AT_ONCE) {
-            let paths: Vec<_> =
-                some.iter().map(|it| snapshots.manifest_path(it.file_name())).collect();
-            let reads: Vec<_> =
-                paths.iter().map(|it| Manifest::read(table.file_io(), it)).collect();
-            for (manifest, entries) in some.iter().zip(try_join_all(reads).await?) {
-                self.apply(manifest, entries)?;
-            }
+        let added = &list[self.manifests.len()..];
+        let mut read = entries_in(table, added.to_vec());
+        for manifest in added {
+            self.apply(manifest, read.try_next().await?.unwrap_or_default())?;
         }
         Ok(Some(latest))
     }

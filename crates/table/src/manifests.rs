@@ -7,7 +7,7 @@ use paimon::spec::{
     BinaryRow, CommitKind, Manifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot,
 };
 
-use super::snapshots::manifests_of;
+use super::snapshots::{entries_of, manifests_of};
 use super::stats::Bounds;
 
 /// This many small manifests at the end of the list are merged.
@@ -17,7 +17,7 @@ const LOOK_EVERY: i64 = 16;
 pub(super) const FULL: usize = 2048;
 /// How often a merge is retried after a conflict before it is left to a later commit.
 const TRIES: usize = 8;
-const COMMIT_USER: &str = "blobflow-manifests";
+pub(super) const MERGER: &str = "blobflow-manifests";
 
 /// Publishes a COMPACT snapshot that merges the manifests of snapshot `id`, if that is worth it.
 pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Result<()> {
@@ -25,8 +25,7 @@ pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Resu
     if id % LOOK_EVERY != 0 {
         return Ok(());
     }
-    let (io, snapshots) = (table.file_io(), table.snapshot_manager());
-    let latest = snapshots.get_snapshot(id).await?;
+    let latest = table.snapshot_manager().get_snapshot(id).await?;
     let old = manifests_of(table, &latest).await?;
     let mut list = old.clone();
     let is_small = |it: &&ManifestFileMeta| {
@@ -41,7 +40,7 @@ pub(super) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Resu
 
     let (mut written, mut entries) = (Vec::new(), Vec::new());
     for (nth, manifest) in small.iter().enumerate() {
-        entries.extend(Manifest::read(io, &snapshots.manifest_path(manifest.file_name())).await?);
+        entries.extend(entries_of(table, manifest).await?);
         if entries.len() >= FULL || nth + 1 == small.len() {
             written.push(write(table, &std::mem::take(&mut entries), &[]).await?);
         }
@@ -93,8 +92,7 @@ pub(super) async fn replace(
         }
         let now = manifests_of(table, &latest).await?;
         let Some(added) = now.strip_prefix(old) else { break };
-        let change =
-            Delta { user: COMMIT_USER, kind: CommitKind::COMPACT, manifests: &[], rows: 0 };
+        let change = Delta { user: MERGER, kind: CommitKind::COMPACT, manifests: &[], rows: 0 };
         if publish(table, &latest, &[merged, added].concat(), &change).await? {
             return Ok(true);
         }

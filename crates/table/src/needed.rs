@@ -5,14 +5,14 @@ use std::collections::{HashMap, HashSet};
 use blobflow_runtime::BoxError;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::spec::{
-    FileKind, IndexManifest, Manifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot,
+    FileKind, IndexManifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot,
 };
 use serde::{Deserialize, Serialize};
 
 use super::address::read_if_present;
 use super::files::{AT_ONCE, DataFolders, SIDECAR, name_of};
 use super::holders::History;
-use super::sidecar;
+use super::{sidecar, snapshots};
 
 /// The files that a snapshot names itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,7 +75,7 @@ impl DataFiles {
                 None => None,
             };
             let Some(bytes) = bytes else { return reader.missing(&name) };
-            sidecar::decode(&bytes).ok_or_else(|| format!("{name} is damaged").into())
+            sidecar::decode(&bytes).ok_or_else(|| super::fault::damaged(&name))
         };
         let mut found = stream::iter(sidecars).map(read).buffer_unordered(AT_ONCE);
         while let Some(packs) = found.try_next().await? {
@@ -136,7 +136,8 @@ impl Manifests<'_> {
     pub async fn in_lists(self, lists: Vec<String>) -> Result<Vec<ManifestFileMeta>, BoxError> {
         let read = |name: String| async move {
             let path = self.path(&name);
-            self.unless_missing(&path, ManifestList::read(self.table.file_io(), &path).await)
+            let list = ManifestList::read(self.table.file_io(), &path).await;
+            self.unless_missing(&path, list.map_err(snapshots::naming(&name)))
         };
         let (mut seen, mut all) = (HashSet::new(), Vec::new());
         let mut lists = stream::iter(lists).map(read).buffered(AT_ONCE);
@@ -154,7 +155,7 @@ impl Manifests<'_> {
     ) -> Result<(), BoxError> {
         let read = |manifest: ManifestFileMeta| async move {
             let path = self.path(manifest.file_name());
-            self.unless_missing(&path, Manifest::read(self.table.file_io(), &path).await)
+            self.unless_missing(&path, snapshots::entries_of(self.table, &manifest).await)
         };
         // Fewer than usual, because each can hold thousands of entries.
         let mut manifests = stream::iter(manifests).map(read).buffered(AT_ONCE / 4);
@@ -172,7 +173,9 @@ impl Manifests<'_> {
     ) -> Result<(), BoxError> {
         for name in manifests {
             let path = self.path(&name);
-            let read = IndexManifest::read(self.table.file_io(), &path).await;
+            let read = IndexManifest::read(self.table.file_io(), &path)
+                .await
+                .map_err(snapshots::naming(&name));
             for entry in self.unless_missing(&path, read)? {
                 files.0.insert(entry.index_file.file_name, entry.index_file.external_path);
             }
@@ -183,7 +186,24 @@ impl Manifests<'_> {
     /// The names of these snapshots' manifests and index manifests, without the lists.
     pub async fn names_of(self, snapshots: &[Roots]) -> Result<HashSet<String>, BoxError> {
         let lists = snapshots.iter().flat_map(|it| [it.base.clone(), it.delta.clone()]).collect();
-        let mut manifests = self.in_lists(lists).await?;
+        self.names_with(self.in_lists(lists).await?, snapshots).await
+    }
+
+    /// The same for snapshots that stay, whose lists must be whole.
+    pub async fn names_kept(self, kept: &[History]) -> Result<HashSet<String>, BoxError> {
+        let (mut manifests, mut roots) = (Vec::new(), Vec::new());
+        for snapshot in kept.iter().flatten() {
+            manifests.extend(snapshots::manifests_of(self.table, snapshot).await?);
+            roots.push(Roots::from(snapshot));
+        }
+        self.names_with(manifests, &roots).await
+    }
+
+    async fn names_with(
+        self,
+        mut manifests: Vec<ManifestFileMeta>,
+        snapshots: &[Roots],
+    ) -> Result<HashSet<String>, BoxError> {
         manifests.extend(self.of_changelogs(snapshots).await?);
         let mut names: HashSet<_> = snapshots.iter().filter_map(|it| it.index.clone()).collect();
         for manifest in manifests {
@@ -217,12 +237,13 @@ pub(crate) async fn data_files(
     let (reader, mut files) = (Manifests { table, must_exist: true }, DataFiles::default());
     let mut seen = HashSet::new();
     for history in histories {
-        let history: Vec<_> = history.iter().map(Roots::from).collect();
         let Some((first, later)) = history.split_first() else { continue };
-        if seen.insert(first.delta.clone()) {
+        if seen.insert(first.delta_manifest_list()) {
             add_live(reader, first, &mut files).await?;
         }
-        let deltas = reader.in_lists(later.iter().map(|it| it.delta.clone()).collect()).await?;
+        let deltas: Vec<_> = later.iter().map(|it| snapshots::delta_of(table, it)).collect();
+        let deltas = stream::iter(deltas).buffered(AT_ONCE).try_concat().await?;
+        let history: Vec<_> = history.iter().map(Roots::from).collect();
         let add = |entry: &ManifestEntry| {
             if is_addition(entry) {
                 files.add_entry(entry);
@@ -240,10 +261,10 @@ pub(crate) async fn data_files(
 /// Adds the files that were added and not deleted, up to `snapshot`.
 async fn add_live(
     reader: Manifests<'_>,
-    snapshot: &Roots,
+    snapshot: &Snapshot,
     files: &mut DataFiles,
 ) -> Result<(), BoxError> {
-    let manifests = reader.in_lists(vec![snapshot.base.clone(), snapshot.delta.clone()]).await?;
+    let manifests = snapshots::manifests_of(reader.table, snapshot).await?;
     // Additions are counted, because a move to another level deletes and adds one file, in either
     // order.
     let mut live = HashMap::<_, u32>::new();

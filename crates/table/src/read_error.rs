@@ -143,6 +143,15 @@ pub enum ResolveError {
     /// A value is not a descriptor.
     #[error("{0}; read the column with `blob_as_descriptor(true)`")]
     Malformed(#[from] BlobError),
+    /// The bytes are not those that were written.
+    #[error("cannot read {uri}: {cause}")]
+    #[non_exhaustive]
+    Damaged {
+        /// The file.
+        uri: String,
+        /// What is wrong with it.
+        cause: BlobError,
+    },
     /// The file is there, and cannot be read or is shorter than the descriptor says.
     #[error("cannot read {uri}: {cause}; fix that, and run the job again")]
     #[non_exhaustive]

@@ -10,20 +10,21 @@ use futures::{StreamExt, TryStreamExt};
 use paimon::io::{FileIO, FileRead};
 
 use super::read_error::{ReadError, ResolveError};
+use super::records::{Recent, framed, has_records};
 use crate::Table;
-use blobflow_blob::Descriptor;
+use blobflow_blob::{Descriptor, RecordCheck};
 
 /// Ranges at most this far apart are read as one.
 const MERGE_GAP: u64 = 16 << 10;
 /// Merging stops at this size.
 const MERGE_SPAN: u64 = 8 << 20;
 const READS_AT_ONCE: usize = 8;
-const STREAM_CHUNK: u64 = 1 << 20;
+pub(super) const STREAM_CHUNK: u64 = 1 << 20;
 
 /// Reads the bytes that descriptors point to. It needs no job, and clones are cheap.
 ///
 /// A descriptor is data, so it is followed only into the table's warehouse and the folders given
-/// to [`Resolver::allow`].
+/// to [`Resolver::allow`]. Bytes from a `.blob` file are checked against their record's CRC.
 ///
 /// ```no_run
 /// use blobflow_blob::Descriptor;
@@ -42,6 +43,7 @@ pub struct Resolver {
     /// Each ends in a slash.
     folders: Arc<[String]>,
     pub(super) null_on_missing: bool,
+    pub(super) recent: Arc<Recent>,
 }
 
 /// One read that serves several descriptors, each given with its position in the request.
@@ -75,6 +77,7 @@ impl Resolver {
             io: table.file_io().clone(),
             folders: [prefix(warehouse)].into(),
             null_on_missing: false,
+            recent: Arc::default(),
         }
     }
 
@@ -98,10 +101,12 @@ impl Resolver {
 
     /// Reads one BLOB into memory.
     pub async fn read(&self, blob: &Descriptor) -> Result<Bytes, ResolveError> {
-        self.fetch(blob.uri(), self.extent(blob).await?).await
+        let found = self.read_all(std::slice::from_ref(blob)).await?.pop().flatten();
+        found.ok_or_else(|| ResolveError::Missing(shown(blob.uri())))
     }
 
-    /// Reads a part of one BLOB. The range counts from the BLOB's start.
+    /// Reads a part of one BLOB. The range counts from the BLOB's start. A CRC covers a whole
+    /// record, so this alone checks none.
     pub async fn read_range(
         &self,
         blob: &Descriptor,
@@ -111,23 +116,24 @@ impl Resolver {
         if range.start > range.end || range.end > end - start {
             return Err(ResolveError::OutOfRange { range, length: end - start });
         }
-        self.fetch(blob.uri(), start + range.start..start + range.end).await
+        let (file, _) = self.open_file(blob.uri(), start + range.end).await?;
+        read_exactly(&*file, blob.uri(), start + range.start..start + range.end).await
     }
 
-    /// Reads one BLOB of any size, 1 MiB at a time.
+    /// Reads one BLOB of any size, 1 MiB at a time. If it is damaged, an error comes in place of the
+    /// last chunk.
     pub async fn stream(
         &self,
         blob: &Descriptor,
     ) -> Result<BoxStream<'static, Result<Bytes, ResolveError>>, ResolveError> {
         let (uri, extent) = (blob.uri().to_owned(), self.extent(blob).await?);
-        let file = self.open_file(&uri, extent.end).await?;
-        let chunks = stream::try_unfold((file, uri, extent), async |(file, uri, rest)| {
-            if rest.is_empty() {
-                return Ok(None);
-            }
-            let cut = rest.end.min(rest.start.saturating_add(STREAM_CHUNK));
-            let chunk = read_exactly(&*file, &uri, rest.start..cut).await?;
-            Ok(Some((chunk, (file, uri, cut..rest.end))))
+        let (file, size) = self.open_file(&uri, extent.end).await?;
+        let whole = framed(&uri, &extent);
+        let check = has_records(&uri).then(|| RecordCheck::new(whole.end - whole.start));
+        let reading =
+            Streaming { resolver: self.clone(), file, uri, at: extent.start, extent, size, check };
+        let chunks = stream::try_unfold(reading, async |mut reading| {
+            Ok(reading.next().await?.map(|chunk| (chunk, reading)))
         });
         Ok(chunks.boxed())
     }
@@ -142,9 +148,9 @@ impl Resolver {
             extents.extend(extent.map(|extent| (blob.uri(), extent, position)));
         }
         let reads = merge(extents).into_iter().map(|read| async move {
-            let bytes = unless_missing(self.fetch(read.uri, read.span.clone()).await)?;
-            let Some(bytes) = bytes else { return Ok::<_, ResolveError>(Vec::new()) };
-            let at = |offset| (offset - read.span.start) as usize;
+            let found = unless_missing(self.fetch(&read).await)?;
+            let Some((start, bytes)) = found else { return Ok::<_, ResolveError>(Vec::new()) };
+            let at = |offset| (offset - start) as usize;
             // A slice would keep the gaps alive, and they can be far larger than small BLOBs.
             let cut = |range: &Range<u64>| match range.end - range.start < MERGE_GAP {
                 true => Bytes::copy_from_slice(&bytes[at(range.start)..at(range.end)]),
@@ -168,20 +174,30 @@ impl Resolver {
         Ok(blob.offset()..end)
     }
 
-    async fn fetch(&self, uri: &str, range: Range<u64>) -> Result<Bytes, ResolveError> {
-        read_exactly(&*self.open_file(uri, range.end).await?, uri, range).await
+    /// Gives checked bytes that cover `read`, and their offset.
+    async fn fetch(&self, read: &Merged<'_>) -> Result<(u64, Bytes), ResolveError> {
+        let (file, size) = self.open_file(read.uri, read.span.end).await?;
+        let Range { start, end } = framed(read.uri, &read.span);
+        let bytes = read_exactly(&*file, read.uri, start..end.min(size)).await?;
+        let extents: Vec<_> = read.members.iter().map(|(_, extent)| extent.clone()).collect();
+        self.check_records(read.uri, &extents, (start, &bytes)).await?;
+        Ok((start, bytes))
     }
 
     /// Opens a file and checks that it reaches `end`, so that a wrong descriptor cannot cause a
-    /// huge allocation.
-    async fn open_file(&self, uri: &str, end: u64) -> Result<Box<dyn FileRead>, ResolveError> {
+    /// huge allocation. Also gives its size.
+    pub(super) async fn open_file(
+        &self,
+        uri: &str,
+        end: u64,
+    ) -> Result<(Box<dyn FileRead>, u64), ResolveError> {
         let size = self.size(uri).await?;
         if size < end {
             let cause = format!("it has {size} bytes, and a descriptor needs {end}").into();
             return Err(ResolveError::Unreadable { uri: shown(uri), cause });
         }
         let file = self.io.new_input(self.permitted(uri)?).map_err(classify(uri))?;
-        Ok(Box::new(file.reader().await.map_err(classify(uri))?))
+        Ok((Box::new(file.reader().await.map_err(classify(uri))?), size))
     }
 
     async fn size(&self, uri: &str) -> Result<u64, ResolveError> {
@@ -194,6 +210,40 @@ impl Resolver {
         let inside = self.folders.iter().any(|folder| path.starts_with(folder));
         let permitted = inside && !path.split('/').any(|part| part == "..");
         permitted.then_some(path).ok_or_else(|| ResolveError::Refused(shown(uri)))
+    }
+}
+
+/// A BLOB that is being streamed.
+struct Streaming {
+    resolver: Resolver,
+    file: Box<dyn FileRead>,
+    uri: String,
+    size: u64,
+    extent: Range<u64>,
+    at: u64,
+    check: Option<RecordCheck>,
+}
+
+impl Streaming {
+    async fn next(&mut self) -> Result<Option<Bytes>, ResolveError> {
+        let (uri, extent) = (&self.uri, &self.extent);
+        let own = self.at..extent.end.min(self.at.saturating_add(STREAM_CHUNK));
+        if own.is_empty() {
+            return Ok(None);
+        }
+        // The first and the last read take the record's frame with them.
+        let (whole, is_last) = (framed(uri, extent), own.end == extent.end);
+        let start = if own.start == extent.start { whole.start } else { own.start };
+        let end = if is_last { whole.end.min(self.size) } else { own.end };
+        let bytes = read_exactly(&*self.file, uri, start..end).await?;
+        if let Some(check) = &mut self.check {
+            check.update(&bytes);
+        }
+        if self.check.take_if(|_| is_last).is_some_and(|check| check.finish().is_err()) {
+            self.resolver.check_records(uri, std::slice::from_ref(extent), (0, &[])).await?;
+        }
+        self.at = own.end;
+        Ok(Some(bytes.slice((own.start - start) as usize..(own.end - start) as usize)))
     }
 }
 
@@ -218,7 +268,7 @@ fn merge(mut extents: Vec<(&str, Range<u64>, usize)>) -> Vec<Merged<'_>> {
     reads
 }
 
-async fn read_exactly(
+pub(super) async fn read_exactly(
     file: &dyn FileRead,
     uri: &str,
     range: Range<u64>,

@@ -9,9 +9,7 @@ use blobflow_runtime::BoxError;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::arrow::build_target_arrow_schema;
-use paimon::spec::{
-    CommitKind, DataField, DataFileMeta, Manifest, ManifestList, Snapshot, TableSchema,
-};
+use paimon::spec::{CommitKind, DataField, DataFileMeta, Snapshot, TableSchema};
 use paimon::{DataSplit, IncrementalScanMode};
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +17,7 @@ use super::pack_folder::PackFolder;
 use super::read_error::{ReadError, find_column};
 use super::resolver::Resolver;
 use super::rewrite::PACK_MOVER;
-use crate::{Table, batch_size, key_merge, old_changes, parts};
+use crate::{Table, batch_size, check, key_merge, old_changes, parts, snapshots};
 
 /// Identifies a snapshot, with the details needed to tell what the next one changed. The default
 /// stands before the first snapshot.
@@ -171,8 +169,16 @@ impl Scan {
 
     /// The newest snapshot.
     pub async fn latest(&self) -> Result<SnapshotMark, ReadError> {
-        let latest = self.table.snapshot_manager().get_latest_snapshot().await;
-        Ok(latest.map_err(self.fault())?.as_ref().map(SnapshotMark::from).unwrap_or_default())
+        loop {
+            match self.table.snapshot_manager().get_latest_snapshot().await {
+                Err(paimon::Error::SnapshotNotExist { snapshot_id })
+                    if self.has_expired(snapshot_id).await => {}
+                latest => {
+                    let latest = latest.map_err(self.address.fault("read"))?;
+                    return Ok(latest.as_ref().map(SnapshotMark::from).unwrap_or_default());
+                }
+            }
+        }
     }
 
     /// The snapshot with this id.
@@ -195,7 +201,7 @@ impl Scan {
 
     /// Whether this snapshot has expired, which explains why a read of it failed.
     pub async fn has_expired(&self, id: i64) -> bool {
-        crate::snapshots::earliest(&self.table).await.is_ok_and(|earliest| id < earliest)
+        snapshots::earliest(&self.table).await.is_ok_and(|earliest| id < earliest)
     }
 
     /// The snapshot after `mark`, and what it did.
@@ -234,6 +240,7 @@ impl Scan {
         if id == 0 {
             return Ok(Vec::new());
         }
+        snapshots::check(&self.table, &self.snapshot(id).await?).await.map_err(self.fault())?;
         let table = self.with_options([ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
         let plan = table.new_read_builder().new_scan().plan().await.map_err(self.fault())?;
         Ok(self.in_order(plan.into_splits()))
@@ -241,6 +248,8 @@ impl Scan {
 
     /// The parts that a snapshot added, with the changes to each key in order.
     pub async fn plan_added(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
+        // The crate would take a manifest that is cut for a shorter one.
+        self.touched_files(&self.snapshot(id).await?).await.map_err(self.fault())?;
         let table = self.with_options([ONE_GROUP_A_SPLIT]);
         let builder = table.new_read_builder();
         let scan = builder.new_incremental_scan(IncrementalScanMode::Delta, id - 1, id);
@@ -304,9 +313,9 @@ impl Scan {
         let mut builder = table.new_read_builder();
         let read = builder.with_read_type(self.fields.clone()).new_read().map_err(self.fault())?;
         let has_kinds = self.has_primary_key() && part.is_streaming();
-        let part = std::slice::from_ref(part);
+        let parts = std::slice::from_ref(part);
         let batches =
-            if has_kinds { read.to_arrow_with_row_kind(part) } else { read.to_arrow(part) };
+            if has_kinds { read.to_arrow_with_row_kind(parts) } else { read.to_arrow(parts) };
         let scan = self.clone();
         let chunks = batches.map_err(self.fault())?.map(move |batch| {
             let mut columns = batch.map_err(scan.fault())?.into_parts().1;
@@ -314,7 +323,8 @@ impl Scan {
             packs.iter().try_for_each(|packs| packs.relocate(&mut columns))?;
             Ok((RecordBatch::try_new(scan.schema.clone(), columns)?, kinds))
         });
-        Ok(chunks.try_filter(|(rows, _)| std::future::ready(rows.num_rows() > 0)).boxed())
+        let chunks = chunks.try_filter(|(rows, _)| std::future::ready(rows.num_rows() > 0));
+        Ok(check::blaming(self, part, chunks))
     }
 
     /// Whether the table still has the schema that was opened. One that was made anew may not.
@@ -339,14 +349,27 @@ impl Scan {
     /// Every snapshot that has not expired.
     pub async fn snapshots(&self) -> Result<Vec<Snapshot>, ReadError> {
         let ids = self.table.snapshot_manager().list_all_ids().await.map_err(self.fault())?;
-        let reads = futures::stream::iter(ids).map(|id| crate::snapshots::read(&self.table, id));
+        let reads = futures::stream::iter(ids).map(|id| snapshots::read(&self.table, id));
         let all = reads.buffered(crate::files::AT_ONCE).try_collect::<Vec<_>>().await;
         Ok(all.map_err(self.fault())?.into_iter().flatten().collect())
     }
 
-    /// Fails with `Expired` if it is gone.
+    /// Fails with `Expired` if it has expired or is yet to come.
     pub async fn snapshot(&self, id: i64) -> Result<Snapshot, ReadError> {
-        self.table.snapshot_manager().get_snapshot(id).await.map_err(self.fault())
+        let manager = self.table.snapshot_manager();
+        match manager.get_snapshot(id).await {
+            Err(gone @ paimon::Error::SnapshotNotExist { .. }) => {
+                let (earliest, latest) =
+                    snapshots::span(&self.table).await.map_err(self.fault())?;
+                let is_lost = (earliest.max(1)..=latest).contains(&id);
+                Err(if is_lost {
+                    self.address.fault("read")(gone).into()
+                } else {
+                    self.fault()(gone)
+                })
+            }
+            found => found.map_err(self.fault()),
+        }
     }
 
     /// The files that a snapshot added or removed, and whether it removed any.
@@ -354,13 +377,10 @@ impl Scan {
         &self,
         snapshot: &Snapshot,
     ) -> paimon::Result<(Vec<DataFileMeta>, bool)> {
-        let (io, snapshots) = (self.table.file_io(), self.table.snapshot_manager());
-        let list = snapshots.manifest_path(snapshot.delta_manifest_list());
         let (mut files, mut removes) = (Vec::new(), false);
-        for manifest in ManifestList::read(io, &list).await? {
+        for manifest in snapshots::delta_of(&self.table, snapshot).await? {
             removes |= manifest.num_deleted_files() > 0;
-            let entries =
-                Manifest::read(io, &snapshots.manifest_path(manifest.file_name())).await?;
+            let entries = snapshots::entries_of(&self.table, &manifest).await?;
             files.extend(entries.iter().map(|entry| entry.file().clone()));
         }
         Ok((files, removes))

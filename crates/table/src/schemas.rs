@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use paimon::spec::{Schema, SchemaChange, TableSchema};
-use paimon::table::SchemaManager;
+use paimon::table::{SchemaManager, SnapshotManager};
 
 use super::files::written_by_blobflow;
 use super::home::Home;
@@ -15,8 +15,19 @@ impl Table {
     #[doc(hidden)]
     pub async fn load(&self) -> Result<Option<paimon::Table>, TableError> {
         let Some(catalog) = &self.catalog else {
-            let schemas = SchemaManager::new(self.file_io(None)?, self.location().to_owned());
-            let schema = schemas.latest().await.map_err(self.fault("read the schema of"))?;
+            let io = self.file_io(None)?;
+            let schemas = SchemaManager::new(io.clone(), self.location().to_owned());
+            let read = async {
+                let snapshots = SnapshotManager::new(io, self.location().to_owned());
+                match schemas.latest().await? {
+                    // Its schema is lost, unless it has only just been created.
+                    None if !snapshots.list_all_ids().await?.is_empty() => {
+                        schemas.schema(0).await.map(Some)
+                    }
+                    found => Ok(found),
+                }
+            };
+            let schema = read.await.map_err(self.fault("read the schema of"))?;
             return schema.map(|schema| self.with_schema((*schema).clone())).transpose();
         };
         let Some(found) = catalog.describe().await? else { return Ok(None) };

@@ -200,17 +200,23 @@ impl Shape {
     async fn read(&self, found: Vec<Descriptors>) -> Result<Vec<Vec<Vec<Blob>>>, TaskError> {
         // A BLOB that does not fit in memory is streamed later, so only its start is read here.
         let mut room = 2 * STEP_BYTES;
-        let mut to_read = |blob: &Descriptor| match blob.length() {
-            Some(length) if length > HEAD_BYTES && length > room.min(STEP_BYTES) => {
-                Descriptor::new(blob.uri(), blob.offset(), Some(HEAD_BYTES))
-            }
-            length => {
-                room = room.saturating_sub(length.unwrap_or(0));
-                blob.clone()
-            }
+        let mut fits = |blob: &Descriptor| {
+            let length = blob.length().unwrap_or(0);
+            let fits = length <= HEAD_BYTES.max(room.min(STEP_BYTES));
+            room = room.saturating_sub(if fits { length } else { 0 });
+            fits
         };
-        let reads: Vec<_> = found.iter().flatten().flatten().map(|it| to_read(&it.1)).collect();
-        let mut bodies = self.resolver.read_all(&reads).await?.into_iter();
+        let all: Vec<_> = found.iter().flatten().flatten().map(|it| (&it.1, fits(&it.1))).collect();
+        let small: Vec<_> = all.iter().filter(|it| it.1).map(|it| it.0.clone()).collect();
+        let (mut small, mut bodies) =
+            (self.resolver.read_all(&small).await?.into_iter(), Vec::new());
+        for (blob, fits) in all {
+            bodies.push(match fits {
+                true => small.next().flatten(),
+                false => Some(self.resolver.read_range(blob, 0..HEAD_BYTES).await?),
+            });
+        }
+        let mut bodies = bodies.into_iter();
         let mut blob_of = |(position, blob): (usize, Descriptor)| -> Result<Blob, TaskError> {
             let missing = || ResolveError::Missing(blob.uri().to_owned());
             let bytes = bodies.next().flatten().ok_or_else(missing)?;

@@ -55,6 +55,9 @@ impl Inspector {
     pub async fn clean(&self) -> Result<Vec<Leftover>, InspectError> {
         let (leftovers, table) = (self.find_leftovers(true).await?, &self.table.open().await?);
         let garbage: Vec<_> = leftovers.iter().filter(|file| file.is_garbage()).cloned().collect();
+        if !garbage.is_empty() {
+            files::check_none_is_gone(table).await.map_err(self.table.fault("clean"))?;
+        }
         let delete = |file: Leftover| async move {
             match file.upload {
                 Some(upload) => upload.abort().await.map_err(self.table.fault("clean")),

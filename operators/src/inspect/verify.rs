@@ -1,13 +1,15 @@
 //! Whether a table's files are intact.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Mutex;
 
 use blobflow_blob::{Layout, arrays};
-use blobflow_runtime::BoxError;
-use blobflow_table::files::{PACK, is_blob_file};
-use blobflow_table::{ReadError, Scan, TableError, check_file, descriptors, is_local};
+use blobflow_runtime::{BoxError, lock};
+use blobflow_table::files::{PACK, SIDECAR, is_blob_file};
+use blobflow_table::{ReadError, Scan, TableError, check_file, descriptors, is_local, sidecar};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
+use paimon::spec::DataFileMeta;
 use serde::Serialize;
 
 use super::{AT_ONCE, InspectError, Inspector};
@@ -51,12 +53,53 @@ impl Verification {
     }
 }
 
+/// The sizes of the files that have passed, so that a later snapshot costs only its new files.
+#[derive(Default)]
+struct Intact(Mutex<HashMap<String, u64>>);
+
+impl Intact {
+    async fn check(
+        &self,
+        scan: &Scan,
+        path: &str,
+        listed: Option<&DataFileMeta>,
+        layout: Option<Layout>,
+    ) -> Result<u64, BoxError> {
+        if let Some(size) = lock(&self.0).get(path) {
+            return Ok(*size);
+        }
+        let size = check_file(scan.table(), path, listed, layout).await?;
+        lock(&self.0).insert(path.to_owned(), size);
+        Ok(size)
+    }
+}
+
 impl Inspector {
     /// Reads the latest snapshot whole: each file's size, each BLOB record's CRC, each index and
     /// every row. It goes on after a problem. `progress` gets the bytes done and their total.
+    ///
+    /// If the snapshot expires and takes files with it, the one that is then the latest is checked.
     pub async fn verify(&self, progress: impl Fn(u64, u64)) -> Result<Verification, InspectError> {
-        let scan = Scan::open(&self.table).await?;
-        let snapshot = scan.latest().await?.id;
+        let intact = Intact::default();
+        loop {
+            let scan = Scan::open(&self.table).await?;
+            let snapshot = scan.latest().await?.id;
+            let found = self.verify_snapshot(&scan, snapshot, &intact, &progress).await;
+            if found.as_ref().is_ok_and(|it| it.problems.is_empty())
+                || !scan.has_expired(snapshot).await
+            {
+                return found;
+            }
+        }
+    }
+
+    async fn verify_snapshot(
+        &self,
+        scan: &Scan,
+        snapshot: i64,
+        intact: &Intact,
+        progress: &impl Fn(u64, u64),
+    ) -> Result<Verification, InspectError> {
         let parts = scan.plan_whole(snapshot).await?;
         // A format that blobflow cannot read is no damage.
         parts.iter().try_for_each(|part| scan.read(part).map(drop))?;
@@ -69,7 +112,7 @@ impl Inspector {
 
         let check = |part: DataSplit| {
             let (size, scan) = (size(&part), scan.clone());
-            async move { (size, check_part(scan, part).await) }
+            async move { (size, check_part(scan, part, intact).await) }
         };
         let mut checks = stream::iter(parts).map(check).buffer_unordered(AT_ONCE);
         while let Some((size, checked)) = checks.next().await {
@@ -82,7 +125,7 @@ impl Inspector {
             progress(done, total);
         }
         let check = async |path: String| {
-            let size = check_file(scan.table(), &path, None, Some(Layout::Scalar)).await;
+            let size = intact.check(scan, &path, None, Some(Layout::Scalar)).await;
             (path, size)
         };
         let mut checks = stream::iter(packs).map(check).buffer_unordered(AT_ONCE);
@@ -98,6 +141,7 @@ impl Inspector {
 async fn check_part(
     scan: Scan,
     part: DataSplit,
+    intact: &Intact,
 ) -> Result<(Verification, BTreeSet<String>), BoxError> {
     let mut found = Verification::default();
     for file in part.data_files() {
@@ -107,15 +151,21 @@ async fn check_part(
         let layout = column.map_or(Layout::Scalar, |column| arrays::shape(column).0);
         let path = part.data_file_path(file);
         let size =
-            check_file(scan.table(), &path, Some(file), is_blob_file(file).then_some(layout)).await;
+            intact.check(&scan, &path, Some(file), is_blob_file(file).then_some(layout)).await;
         found.note(path, size)?;
+        for name in &file.extra_files {
+            let path = file.aligned_file_path(part.bucket_path(), name);
+            if let Err(error) = check_extra_file(&scan, &path).await {
+                found.note(path, Err(error))?;
+            }
+        }
     }
     if !found.problems.is_empty() {
         return Ok((found, BTreeSet::new()));
     }
     let plain = part.data_files().iter().filter(|file| !is_blob_file(file));
     let plain: Vec<_> = plain.map(|file| part.data_file_path(file)).collect();
-    // Read in a separate task, because damaged Parquet can make its reader panic.
+    // In a task of its own, so that parts are decoded on all cores.
     let read = tokio::spawn(read_rows(scan, part)).await;
     match read.map_err(BoxError::from).and_then(|read| read.map_err(unwrapped)) {
         Ok((rows, packs)) => Ok((Verification { rows, ..found }, packs)),
@@ -125,6 +175,16 @@ async fn check_part(
             Ok((found, BTreeSet::new()))
         }
     }
+}
+
+/// Checks a file that goes with a data file, such as its list of packs or its index.
+async fn check_extra_file(scan: &Scan, path: &str) -> Result<(), BoxError> {
+    check_file(scan.table(), path, None, None).await?;
+    if path.ends_with(SIDECAR) {
+        let bytes = scan.table().file_io().new_input(path)?.read().await?;
+        sidecar::decode(&bytes).ok_or("its CRC is wrong")?;
+    }
+    Ok(())
 }
 
 /// Takes out a storage error's cause, which `is_local` could not reach through `source`.

@@ -20,6 +20,10 @@ use super::settings::Settings;
 /// The Parquet writer takes about 30 KB of memory for each column.
 const MOST_COLUMNS: usize = 4096;
 
+/// The Parquet writer recurses on a stack of 2 MiB. Also, JSON readers stop at 128 levels, and a
+/// stored schema has three for each struct.
+const DEEPEST: usize = 32;
+
 /// A column's name and type.
 pub(super) type Column = (String, spec::DataType);
 
@@ -169,8 +173,25 @@ fn blob_type(source: &Field) -> Result<spec::DataType, ColumnError> {
     })
 }
 
+/// How many structs, lists and maps lie inside each other. A map's entries are structs.
+fn depth(stored: &DataType) -> usize {
+    match stored {
+        DataType::List(item) | DataType::Map(item, _) => 1 + depth(item.data_type()),
+        DataType::Struct(all) => 1 + all.iter().map(|it| depth(it.data_type())).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
 fn paimon_type(field: &Field) -> Result<spec::DataType, ColumnError> {
-    arrow_to_paimon_type(&storable(field.data_type()), true).map_err(|_| {
+    let stored = storable(field.data_type());
+    if depth(&stored) > DEEPEST {
+        let problem = format!(
+            "it is nested {} deep, and a table takes up to {DEEPEST}; flatten or remove it in the list",
+            depth(&stored)
+        );
+        return Err(ColumnError::new(field.name(), problem));
+    }
+    arrow_to_paimon_type(&stored, true).map_err(|_| {
         let problem = format!(
             "Paimon has no type for {}; convert or remove it in the list",
             field.data_type()

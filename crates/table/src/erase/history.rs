@@ -56,7 +56,7 @@ impl Eraser {
         }
         let mut last_snapshot = self.last_with(Sought::Bytes, scan, &main).await?.unwrap_or(0);
         let mut held_by = BTreeSet::new();
-        for (id, position) in consumer::active(table).await.map_err(scan.fault())? {
+        for (id, position) in consumer::active(table).await.map_err(scan.address().fault("read"))? {
             held_by.extend(
                 (last_snapshot > 0 && position <= last_snapshot).then_some(Hold::Consumer(id)),
             );
@@ -96,6 +96,7 @@ impl Eraser {
         scan: &Scan,
         snapshot: &Snapshot,
     ) -> Result<bool, ReadError> {
+        crate::snapshots::check(scan.table(), snapshot).await.map_err(scan.fault())?;
         let (key, value) = ONE_GROUP_A_SPLIT;
         let table = scan.table().copy_with_options(HashMap::from([(key.into(), value.into())]));
         let table = table.copy_with_pinned_snapshot(snapshot);

@@ -57,8 +57,8 @@ pub(super) async fn checksums_of(
     let checksum = |blob: Descriptor| async move {
         let Some(length) = blob.length() else { return Ok::<_, ReadError>(None) };
         let end = blob.offset().saturating_add(length);
-        let mut trailer =
-            resolver.read(&Descriptor::new(blob.uri(), end, Some(RECORD_TRAILER))).await?;
+        let trailer = Descriptor::new(blob.uri(), end, Some(RECORD_TRAILER));
+        let mut trailer = resolver.read_range(&trailer, 0..RECORD_TRAILER).await?;
         let is_own = trailer.get_u64_le() == RECORD_MAGIC.len() as u64 + length + RECORD_TRAILER;
         Ok(is_own.then(|| trailer.get_u32_le()))
     };

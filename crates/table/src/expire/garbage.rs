@@ -168,8 +168,8 @@ async fn manifests(
     expired: &[Roots],
     kept: &[History],
 ) -> Result<(Files, Files), BoxError> {
+    let mut needed = Manifests { table, must_exist: true }.names_kept(kept).await?;
     let kept: Vec<_> = kept.iter().flatten().map(Roots::from).collect();
-    let mut needed = Manifests { table, must_exist: true }.names_of(&kept).await?;
     needed.extend(kept.iter().flat_map(Roots::lists).cloned());
     let manifests = Manifests { table, must_exist: false }.names_of(expired).await?;
     let lists: HashSet<_> = expired.iter().flat_map(Roots::lists).cloned().collect();

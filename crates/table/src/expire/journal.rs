@@ -33,7 +33,8 @@ pub(super) async fn names(table: &Table) -> Result<Vec<String>, BoxError> {
 /// Gives nothing if another expiry has finished with the file.
 pub(super) async fn read(table: &Table, name: &str) -> Result<Vec<Roots>, BoxError> {
     let json = table.read_own(&format!("{FOLDER}/{name}")).await?;
-    Ok(json.map(|json| serde_json::from_slice(&json)).transpose()?.unwrap_or_default())
+    let parsed = json.map(|json| serde_json::from_slice(&json)).transpose();
+    Ok(parsed.map_err(|_| crate::fault::damaged(&path(table, name)))?.unwrap_or_default())
 }
 
 pub(super) async fn add_expired(table: &Table, snapshots: &[Roots]) -> Result<(), BoxError> {

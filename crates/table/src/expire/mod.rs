@@ -83,6 +83,8 @@ async fn expire(
     let mut expiry = Expiry { snapshots: due.len() as u64, held_by, ..Expiry::default() };
     expiry.earliest = Some(end).filter(|id| *id > 0);
     if !dry_run && !due.is_empty() {
+        // The older snapshots may be all that is left of a damaged table.
+        snapshots::check_latest(table, true).await?;
         let record = |commit: ExpiredCommit| async move { commit.write(address).await };
         stream::iter(commits).map(record).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
         journal::add_expired(address, &due).await?;
