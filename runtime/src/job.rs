@@ -10,6 +10,7 @@ use crate::engine::graph::Graph;
 use crate::engine::supervisor;
 use crate::engine::task::Positions;
 use crate::settings::{RestartPolicy, Settings};
+use crate::spill::{IoManager, SpillDir};
 use crate::{Clock, JobError, JobHandle, Source, StateDir, Stream};
 
 /// A dataflow graph with its settings. The [crate's example](crate) builds and runs one.
@@ -41,6 +42,14 @@ impl Job {
     /// the job, and made of ASCII letters, digits, `-` and `_`.
     pub fn source<S: Source>(&self, name: &str, source: S) -> Stream<S::Item> {
         Stream::from_sources(self.graph.clone(), name, vec![source], Positions::OF_ONE_TASK)
+    }
+
+    /// A spill directory for work that comes before the start.
+    #[doc(hidden)]
+    pub fn spill_dir(&self) -> Result<SpillDir, JobError> {
+        let io = IoManager::new(self.settings.spill_roots.clone());
+        io.sweep();
+        io.create(0)
     }
 
     /// Checks the graph, locks and reads the state, and runs the job in the background.

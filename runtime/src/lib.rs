@@ -84,6 +84,8 @@ pub use route::{Keys, Route, task_for_key};
 pub use settings::RestartPolicy;
 pub use sink::{Sink, SinkWriter};
 pub use source::Source;
+#[doc(hidden)]
+pub use spill::SpillDir;
 pub use split::Split;
 pub use state::versioned::{Migrate, Versioned};
 pub use state::{Saved, Snapshot, State};

@@ -48,8 +48,10 @@ impl IoManager {
     }
 }
 
+/// A directory that is removed when this is dropped, or swept after a kill.
+#[doc(hidden)]
 #[derive(Debug)]
-pub(crate) struct SpillDir {
+pub struct SpillDir {
     path: PathBuf,
     _lock: File,
 }
@@ -73,7 +75,8 @@ impl SpillDir {
         }
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// Where it is.
+    pub fn path(&self) -> &Path {
         &self.path
     }
 

@@ -80,6 +80,11 @@ impl ValueSet {
         self.record(value.0 & !REMOVED)
     }
 
+    /// Adds a value, and tells whether it is new.
+    pub fn add(&mut self, value: ValueHash) -> io::Result<bool> {
+        if self.contains(value)? { Ok(false) } else { self.insert(value).map(|()| true) }
+    }
+
     /// Removes a value, if it is there.
     pub fn remove(&mut self, value: ValueHash) -> io::Result<()> {
         self.record(value.0 | REMOVED)
