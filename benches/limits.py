@@ -22,6 +22,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import workloads
 from measure import Child, Cost, ingest, scratch
+from photos_sets import photographs
 from tables import open_table
 from workloads import OBJECTS, PORT, SCATTERED_PORTS, WEB_HOSTS, speaks_tls
 
@@ -243,6 +244,54 @@ def huge_object(binary: Path) -> str:
     )
 
 
+def download(binary: Path, urls: Iterable[object], *flags: str) -> str:
+    """Each row's number is in the column `id`."""
+    with scratch() as folder:
+        with open(folder / "urls.csv", "w") as file:
+            file.write("id,url\n")
+            file.writelines(f"{n},{url}\n" for n, url in enumerate(urls))
+        places = folder / "urls.csv", "--output", folder / "output", "--allow-files", OBJECTS
+        cost = measure.run([binary, "download", *places, *flags])
+    return f"{cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB"
+
+
+def pixels(binary: Path) -> str:
+    """6,600 photographs, from a folder and from many hosts, and 160 large ones from a table."""
+    local = photographs("web") * 100
+    served = [
+        f"http://{WEB_HOSTS[n % len(WEB_HOSTS)]}/{photo.relative_to(OBJECTS)}"
+        for n, photo in enumerate(local)
+    ]
+    figures = [
+        f"download {flags} from {place}: {download(binary, urls, *flags.split())}"
+        for place, urls in (("a folder", local), ("the network", served))
+        for flags in ("--resize 256", "--images")
+    ]
+    with scratch() as folder:
+        (folder / "urls.txt").write_text("".join(f"{it}\n" for it in photographs("camera") * 40))
+        measure.run(ingest(binary, folder / "urls.txt", folder, "--allow-files", str(OBJECTS)))
+        table = "--warehouse", folder, "--table", "t"
+        cost = measure.run([binary, "export", folder / "output", *table, "--resize", "2048"])
+    figures.append(f"export --resize 2048: {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB")
+    return "; ".join(figures)
+
+
+def parquet_bodies(binary: Path) -> str:
+    film, flags = OBJECTS / "film", ("--output-format", "parquet", "--shard-size", "200MiB")
+    figures = []
+    for count, mib in ((6, 100), (1, 1500)):
+        with open(film, "wb") as file:
+            file.truncate(mib << 20)
+        figures.append(f"{count} of {mib} MiB: {download(binary, [film] * count, *flags)}")
+    film.unlink()
+    return "; ".join(figures)
+
+
+def keys(binary: Path) -> str:
+    """No row has a URL, so nothing is fetched."""
+    return "10 million keys: " + download(binary, [""] * 10_000_000, "--key", "id")
+
+
 def main() -> None:
     every = (
         growth,
@@ -254,6 +303,9 @@ def main() -> None:
         busy_disk,
         backfill,
         huge_object,
+        pixels,
+        parquet_bodies,
+        keys,
     )
     cases = {it.__name__: it for it in every}
     parser = argparse.ArgumentParser(description=__doc__)
