@@ -154,6 +154,7 @@ class ExportOptions(TableOptions, RunOptions, ImageOptions, SampleOptions, total
     columns: Names | None
     where: str | None
     limit: int | None
+    memory: Size | None
 
 
 class CompactOptions(TableOptions, total=False):

@@ -50,6 +50,9 @@ pub(super) struct Flags {
     /// Stop after this many samples
     #[arg(long, value_name = "N")]
     limit: Option<u64>,
+    /// Memory for images and for checking keys
+    #[arg(long, default_value = "256MiB", value_name = "SIZE")]
+    memory: ByteSize,
     #[command(flatten)]
     samples: SampleFlags,
     #[command(flatten)]
@@ -83,7 +86,12 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         sink.expect_empty().await.map_err(exit_of)?;
     }
     let mut export = flags.columns.iter().fold(Export::new(table.clone()), Export::columns);
-    export = flags.limit.into_iter().fold(export, Export::limit).keep_skipped(!is_old);
+    export = flags
+        .limit
+        .into_iter()
+        .fold(export, Export::limit)
+        .keep_skipped(!is_old)
+        .memory(flags.memory.0);
     export = flags.samples.key.iter().fold(export, Export::key);
     export = flags.samples.caption.iter().fold(export, Export::caption);
     export = flags.samples.extension.iter().fold(export, Export::extension);
@@ -114,6 +122,8 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let [skipped, shards, snapshot, latest] =
         ["input.skipped", "sink.committed.shards", "input.snapshot", "input.latest_snapshot"]
             .map(|name| ended.metrics.counter(name).get());
+    // The sink skips a row that its format cannot hold.
+    let skipped = skipped.max(ended.metrics.counter("sink.committed.skipped").get());
     let text = if flags.run.json {
         let fields = serde_json::json!({
             "samples": rows, "bytes": bytes, "skipped": skipped, "shards": shards,

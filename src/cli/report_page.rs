@@ -74,8 +74,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     #[cfg(feature = "image")]
     let report = {
         use blobflow::image::{Encode, Images, ResizeMode};
-        // Several images are decoded at once, outside any memory budget, so skip the largest.
-        let images = Images::builder().resize(160, ResizeMode::Longest).max_pixels(64_000_000);
+        let images = Images::builder().resize(160, ResizeMode::Longest);
         report.thumbnails(images.encode(Encode::Jpeg).quality(80).build().map_err(Exit::failed)?)
     };
     let page = report.html().await.map_err(|error| match error {

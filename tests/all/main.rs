@@ -39,6 +39,7 @@ mod report;
 mod retry;
 mod runtimes;
 mod s3;
+mod shard_memory;
 mod shards;
 mod sink;
 mod state;

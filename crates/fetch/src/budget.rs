@@ -45,6 +45,10 @@ impl Charge {
         Self { budget: budget.clone(), bytes: 0 }
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Never fails, since the memory is already allocated. If the budget is exceeded, the caller spills to disk.
     pub fn raise_to(&mut self, bytes: u64) {
         if bytes > self.bytes {

@@ -47,7 +47,7 @@ impl<'a, 'task> Destination<'a, 'task> {
     /// Sets the length that the body must have.
     pub fn declare(&mut self, length: u64) -> Result<(), LinkError> {
         self.declared = Some(length);
-        self.check_size(length)
+        check_size(length, self.max_size)
     }
 
     pub async fn push(&mut self, chunk: Bytes) -> Result<(), Fault> {
@@ -55,7 +55,7 @@ impl<'a, 'task> Destination<'a, 'task> {
             return Ok(());
         }
         let len = self.len + chunk.len() as u64;
-        self.check_size(len)?;
+        check_size(len, self.max_size)?;
         if let Some(declared) = self.declared.filter(|&declared| len > declared) {
             let detail = format!("expected {declared} bytes, received more");
             return Err(Fault::link(Reason::Body, detail));
@@ -117,12 +117,11 @@ impl<'a, 'task> Destination<'a, 'task> {
             ..Traits::default()
         })
     }
+}
 
-    fn check_size(&self, size: u64) -> Result<(), LinkError> {
-        if size <= self.max_size {
-            return Ok(());
-        }
-        let detail = format!("larger than the limit of {}", ByteSize(self.max_size));
-        Err(LinkError::new(Reason::TooLarge, detail))
+pub(super) fn check_size(size: u64, most: u64) -> Result<(), LinkError> {
+    if size <= most {
+        return Ok(());
     }
+    Err(LinkError::new(Reason::TooLarge, format!("larger than the limit of {}", ByteSize(most))))
 }

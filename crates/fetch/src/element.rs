@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
-use super::error::{LinkError, LocalFault, Reason};
+use super::error::{LinkError, Reason};
 use super::stage::Staged;
 use super::target::{Location, taken_down};
 use super::transform::{Call, Values};
@@ -33,17 +33,8 @@ impl Element {
         self.digest = self.digest.take().or_else(digest);
     }
 
-    /// Runs its transform on bytes that were not fetched, on this thread and with no limit on memory.
-    pub fn transform_stored(
-        &self,
-        bytes: Bytes,
-    ) -> Result<Result<(Bytes, Values), Failure>, LocalFault> {
-        let Some(call) = &self.transform else { return Ok(Ok((bytes, Values::new()))) };
-        Ok(call.run(bytes)?.map_err(|error| self.failure(&error)))
-    }
-
     /// How its column's errors tell of `error`.
-    pub fn failure(&self, error: &LinkError) -> Failure {
+    pub(super) fn failure(&self, error: &LinkError) -> Failure {
         Failure::new(self.label.as_deref(), error)
     }
 

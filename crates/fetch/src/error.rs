@@ -56,7 +56,7 @@ reasons! {
     Body = "body",
     /// The object changed between a cut body and its replay.
     Changed = "changed",
-    /// The object is larger than the size limit.
+    /// The object is larger than the size limit, the memory budget or the output format allows.
     TooLarge = "too_large",
     /// A redirect loop, or a redirect with no usable target.
     Redirect = "redirect",
@@ -293,6 +293,7 @@ pub enum FetchError {
 
 pub(super) const NOT_PUBLIC: &str = "has no public address";
 pub(super) const FOLDER_NOT_ALLOWED: &str = "the path is not under a folder that lists may name";
+pub(super) const OVER_BUDGET: &str = "that the memory budget allows";
 pub(super) const BUCKET_NOT_ALLOWED: &str = "the object is not in a bucket that lists may name";
 
 /// Details are stored in tables and name no setting, so a job's error adds those that would help.
@@ -302,6 +303,9 @@ fn remedies(error: &LinkError) -> String {
         (Reason::Refused, BUCKET_NOT_ALLOWED) => "To read it, set `FetcherBuilder::allow_bucket`. ",
         (Reason::Refused, detail) if detail.ends_with(NOT_PUBLIC) => {
             "If you trust the list, set `FetcherBuilder::public_only` to false. "
+        }
+        (Reason::TooLarge, detail) if detail.ends_with(OVER_BUDGET) => {
+            "To process it, raise `FetcherBuilder::memory`. "
         }
         (Reason::TooLarge, _) => "To fetch it, raise `FetcherBuilder::max_size`. ",
         _ => "",

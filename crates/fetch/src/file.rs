@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::destination::Destination;
 use super::error::{FOLDER_NOT_ALLOWED, Fault, LinkError, LocalFault, Reason, cut_short};
+use super::loops::Threads;
 use super::range::ByteRange;
 use super::spill::open_patiently;
 use super::task::Task;
@@ -56,7 +57,8 @@ async fn copy(
         }
         Ok((file, metadata.len()))
     };
-    let (file, size) = watch.limit(settings.timeout, task.context.blocking(open)).await???;
+    let (file, size) =
+        watch.limit(settings.timeout, Threads::Reading.run(&task.context, open)).await???;
 
     let ByteRange { offset, length } = range.unwrap_or_default();
     let Some(available) = size.checked_sub(offset) else {
@@ -71,9 +73,9 @@ async fn copy(
         let (file, done) = (file.clone(), destination.len());
         // Allocated here, since each of the many blocking threads would keep a heap of freed pieces.
         let mut piece = vec![0; (length - done).min(READ_SIZE) as usize];
-        let read = task
-            .context
-            .blocking(move || file.read_exact_at(&mut piece, offset + done).map(|()| piece));
+        let read = Threads::Reading.run(&task.context, move || {
+            file.read_exact_at(&mut piece, offset + done).map(|()| piece)
+        });
         let piece = watch.limit(settings.timeout, read).await??.map_err(unreadable)?;
         destination.push(piece.into()).await?;
     }

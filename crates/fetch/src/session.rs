@@ -91,14 +91,8 @@ impl Session {
         public_only: Arc<AtomicBool>,
     ) -> Self {
         let (metrics, open_source) = (Metrics::new(context), OpenSource::default());
-        let staging = StagingArea {
-            context: context.clone(),
-            budget,
-            spill_threshold: shared.settings.spill_threshold,
-            spill_writes: shared.spill_writes.clone(),
-            spills: context.counter("fetch.spills"),
-            adopts_spills: AtomicBool::new(false),
-        };
+        let (threshold, writes) = (shared.settings.spill_threshold, shared.spill_writes.clone());
+        let staging = StagingArea::new(context, budget, threshold, writes);
         Self(Arc::new(Task {
             shared,
             context: context.clone(),
@@ -350,6 +344,7 @@ impl Admitted {
                 (staged, None) => Ok(staged),
                 (staged, Some(call)) => {
                     self.slot.release();
+                    let charged = staged.charged();
                     tokio::select! {
                         biased;
                         () = task.context.stopping() => Err(self.abandon(Stage::new(&task.staging)).await),
@@ -357,7 +352,7 @@ impl Admitted {
                             let staged = transformed?;
                             self.objection.take().map_or(Ok(()), |objection| Err(*objection))?;
                             self.check_takedowns(|| staged.sha256_in_memory())?;
-                            Ok(staged)
+                            task.staging.fit(staged, charged).await
                         }
                     }
                 }

@@ -15,6 +15,7 @@ use tokio::sync::Semaphore;
 use super::budget::{Budget, Charge};
 use super::digest::Sha256Sum;
 use super::error::{Fault, LocalFault};
+use super::loops::Threads;
 use super::spill::{OWN_FILE_SIZE, SpillFile};
 use super::transform::Values;
 
@@ -37,6 +38,34 @@ pub(super) struct StagingArea {
     pub spills: Counter,
     /// Whether huge spill files will be renamed into BLOB files.
     pub adopts_spills: AtomicBool,
+}
+
+impl StagingArea {
+    pub fn new(
+        context: &TaskContext,
+        budget: Arc<Budget>,
+        spill_threshold: u64,
+        spill_writes: Arc<Semaphore>,
+    ) -> Self {
+        let (spills, adopts_spills) = (context.counter("fetch.spills"), AtomicBool::new(false));
+        Self {
+            context: context.clone(),
+            budget,
+            spill_threshold,
+            spill_writes,
+            spills,
+            adopts_spills,
+        }
+    }
+
+    /// Spills a transform's output, if the budget is spent and its input was `charged` less.
+    pub async fn fit(&self, output: Staged, charged: u64) -> Result<Staged, Fault> {
+        if output.charged() <= charged || !self.budget.is_spent() {
+            return Ok(output);
+        }
+        let Staged { chunks, charge, len, traits, .. } = output;
+        Box::pin(Stage { chunks, charge, ..Stage::new(self) }.finish(len, traits)).await
+    }
 }
 
 pub(super) struct Stage<'a> {
@@ -124,7 +153,7 @@ impl<'a> Stage<'a> {
             }
             Ok(file)
         };
-        self.spill = Some(context.blocking(write).await??);
+        self.spill = Some(Threads::Spilling.run(context, write).await??);
         self.buffered = 0;
         self.charge.clear();
         Ok(())
@@ -242,7 +271,12 @@ impl Staged {
         self.spill.is_none().then(hash)
     }
 
-    pub(super) fn values(&self) -> &Values {
+    pub(super) fn charged(&self) -> u64 {
+        self.charge.bytes()
+    }
+
+    /// The values that a transform gave for its columns.
+    pub fn values(&self) -> &Values {
         &self.traits.values
     }
 

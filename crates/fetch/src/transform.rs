@@ -1,5 +1,6 @@
 //! Changing or checking each body between its fetch and its file.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -9,7 +10,6 @@ use arrow_schema::{ArrowError, DataType, Field};
 use blobflow_runtime::BoxError;
 use bytes::Bytes;
 
-use super::budget::Budget;
 use super::error::{Fault, LinkError, LocalFault, Reason};
 use super::working_memory::{Reservation, WorkingMemory};
 use blobflow_blob::{BlobValue, arrays, side_column};
@@ -66,7 +66,8 @@ pub trait Transform: Send + Sync + 'static {
         Vec::new()
     }
 
-    /// A larger body fails as `too_large`, because each is held in memory whole. The default is 1 GiB.
+    /// A larger body fails as `too_large`, because each is held in memory whole. So does one that
+    /// exceeds half of the memory budget by 64 MiB. The default is 1 GiB.
     fn largest_input(&self) -> u64 {
         1 << 30
     }
@@ -106,7 +107,8 @@ pub struct TransformInput<'a> {
     bytes: Bytes,
     content_type: Option<&'a str>,
     call: &'a Call,
-    memory: &'a Reservation<'a>,
+    memory: &'a WorkingMemory,
+    reserved: Cell<Option<Reservation<'a>>>,
 }
 
 impl TransformInput<'_> {
@@ -134,7 +136,15 @@ impl TransformInput<'_> {
     /// [`Transform::apply`] returns. It replaces an earlier reservation. One that is larger than the
     /// budget waits until it is the only one.
     pub fn reserve(&self, bytes: u64) {
-        self.memory.resize(bytes.saturating_add(self.bytes.len() as u64));
+        // Two calls that each kept their earlier one could deadlock.
+        self.reserved.set(None);
+        self.reserved.set(Some(self.memory.work.reserve(bytes)));
+    }
+
+    /// Like [`Self::reserve`], but rejects the element as `too_large` if the budget cannot hold it.
+    pub fn try_reserve(&self, bytes: u64) -> Result<(), Rejection> {
+        let checked = self.memory.check(bytes.saturating_add(self.bytes.len() as u64));
+        checked.map(|()| self.reserve(bytes)).map_err(|error| Rejection(Ok(error)))
     }
 }
 
@@ -212,11 +222,14 @@ pub struct Call {
 }
 
 impl Call {
-    /// Transforms bytes that were not fetched, on this thread and with no limit on memory. Gives the
+    /// Transforms bytes that were not fetched, on this thread. Gives the
     /// bytes to store and the columns' values, or why the element is NULL.
-    pub fn run(&self, bytes: Bytes) -> Result<Result<(Bytes, Values), LinkError>, LocalFault> {
-        let memory = WorkingMemory::new(0, Budget::new(0));
-        match self.apply(bytes.clone(), None, &memory.reservation()) {
+    pub fn run(
+        &self,
+        bytes: Bytes,
+        memory: &WorkingMemory,
+    ) -> Result<Result<(Bytes, Values), LinkError>, LocalFault> {
+        match self.apply(bytes.clone(), None, memory) {
             Ok(output) => Ok(Ok((output.bytes.unwrap_or(bytes), output.values))),
             Err(Rejection(Ok(error))) => Ok(Err(error)),
             Err(Rejection(Err(fault))) => Err(fault),
@@ -227,9 +240,10 @@ impl Call {
         &self,
         bytes: Bytes,
         content_type: Option<&str>,
-        memory: &Reservation,
+        memory: &WorkingMemory,
     ) -> Result<Transformed, Rejection> {
-        let input = TransformInput { bytes, content_type, call: self, memory };
+        let input =
+            TransformInput { bytes, content_type, call: self, memory, reserved: Cell::new(None) };
         let applied = catch_unwind(AssertUnwindSafe(|| self.transform.apply(&input)));
         applied.unwrap_or_else(|_| Err(Rejection::failed("the transform panicked")))
     }

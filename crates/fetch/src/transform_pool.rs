@@ -6,7 +6,7 @@ use crossbeam_channel::Sender;
 use tokio::sync::oneshot;
 
 use super::backlog::Backlog;
-use super::budget::Budget;
+use super::budget::{Budget, Charge};
 use super::error::{Fault, LocalFault};
 use super::stage::Staged;
 use super::transform::Call;
@@ -18,15 +18,20 @@ type Job = (Call, Staged, oneshot::Sender<Result<Staged, Fault>>);
 pub(super) struct TransformPool {
     /// The bodies that wait for a thread.
     pub backlog: Arc<Backlog>,
-    memory: Arc<WorkingMemory>,
+    pub memory: Arc<WorkingMemory>,
+    budget: Arc<Budget>,
     /// The threads start at the first job, and end when this is dropped.
-    jobs: Mutex<Option<Sender<Job>>>,
+    jobs: Mutex<Option<(Sender<Job>, Charge)>>,
 }
 
 impl TransformPool {
     pub fn new(memory: u64, budget: &Arc<Budget>) -> Self {
-        let working = WorkingMemory::new(memory / 2, budget.clone()).into();
-        Self { backlog: Backlog::new(memory / 8), memory: working, jobs: Mutex::default() }
+        Self {
+            backlog: Backlog::new(memory / 8),
+            memory: WorkingMemory::within(memory).into(),
+            budget: budget.clone(),
+            jobs: Mutex::default(),
+        }
     }
 
     /// Dropping the future withdraws a job that has not begun.
@@ -41,7 +46,7 @@ impl TransformPool {
 
     fn start(&self) -> Result<Sender<Job>, LocalFault> {
         let mut started = lock(&self.jobs);
-        if let Some(jobs) = &*started {
+        if let Some((jobs, _)) = &*started {
             return Ok(jobs.clone());
         }
         let (jobs, queue) = crossbeam_channel::unbounded::<Job>();
@@ -60,13 +65,18 @@ impl TransformPool {
             thread
                 .map_err(|error| LocalFault::new("start a thread", error, "Raise `ulimit -u`"))?;
         }
-        Ok(started.insert(jobs).clone())
+        // Set aside for good, since bodies that wait for a thread could not make room later.
+        let mut share = Charge::new(&self.budget);
+        share.add(self.memory.share());
+        Ok(started.insert((jobs, share)).0.clone())
     }
 }
 
 fn apply(call: &Call, mut body: Staged, memory: &WorkingMemory) -> Result<Staged, Fault> {
-    let memory = &memory.reservation();
-    memory.resize(body.len());
+    if let Err(error) = memory.check(body.len()) {
+        return body.release().map_err(Fault::from).and(Err(error.into()));
+    }
+    let _held = memory.bodies.reserve(body.len());
     match call.apply(body.read()?, body.content_type(), memory) {
         Ok(output) => Ok(body.replace(output.bytes, output.values).map(|()| body)?),
         Err(rejection) => body.release().map_err(Fault::from).and(Err(rejection.into())),

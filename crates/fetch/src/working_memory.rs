@@ -1,65 +1,75 @@
 //! The memory that running transforms share.
 
-use std::cell::{Cell, RefCell};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 
-use super::budget::{Budget, Charge};
+use bytesize::ByteSize;
+
+use super::error::{LinkError, OVER_BUDGET, Reason};
 use blobflow_runtime::lock;
 
-pub(super) struct WorkingMemory {
+/// What one element that runs alone may take beyond the transforms' share.
+const LEEWAY: u64 = 64 << 20;
+
+/// Transforms get half of a memory budget.
+pub struct WorkingMemory {
+    /// A call keeps its body while it waits for `work`. In one room, calls would wait for each other.
+    pub(super) bodies: Room,
+    pub(super) work: Room,
+}
+
+impl WorkingMemory {
+    /// The transforms' share of a budget of `memory` bytes.
+    pub fn within(memory: u64) -> Self {
+        Self { bodies: Room::new(memory / 4), work: Room::new(memory / 2) }
+    }
+
+    pub(super) fn share(&self) -> u64 {
+        self.work.limit
+    }
+
+    /// Refuses an element that would not fit even alone.
+    pub(super) fn check(&self, bytes: u64) -> Result<(), LinkError> {
+        let most = self.share() + LEEWAY;
+        if bytes <= most {
+            return Ok(());
+        }
+        let (bytes, most) = (ByteSize(bytes), ByteSize(most));
+        Err(LinkError::new(
+            Reason::TooLarge,
+            format!("it needs {bytes}, over the {most} {OVER_BUDGET}"),
+        ))
+    }
+}
+
+pub(super) struct Room {
     limit: u64,
-    /// Reservations count against this too, so downloaded bodies spill to disk to make room.
-    budget: Arc<Budget>,
     reserved: Mutex<u64>,
     freed: Condvar,
     /// Held by the thread that waits, so that smaller reservations cannot starve a large one.
     first_in_line: Mutex<()>,
 }
 
-impl WorkingMemory {
-    pub fn new(limit: u64, budget: Arc<Budget>) -> Self {
-        Self {
-            limit,
-            budget,
-            reserved: Mutex::new(0),
-            freed: Condvar::new(),
-            first_in_line: Mutex::new(()),
-        }
+impl Room {
+    fn new(limit: u64) -> Self {
+        let (reserved, freed, first_in_line) = Default::default();
+        Self { limit: limit.max(1), reserved, freed, first_in_line }
     }
 
-    pub fn reservation(&self) -> Reservation<'_> {
-        Reservation { memory: self, bytes: Cell::new(0), charge: Charge::new(&self.budget).into() }
-    }
-}
-
-/// The memory that one call of a transform has reserved. Dropping it frees that.
-pub(super) struct Reservation<'a> {
-    memory: &'a WorkingMemory,
-    bytes: Cell<u64>,
-    charge: RefCell<Charge>,
-}
-
-impl Reservation<'_> {
-    /// Blocks until `bytes` fit. It frees the earlier reservation first, or two calls could deadlock.
-    pub fn resize(&self, bytes: u64) {
-        self.release();
-        let WorkingMemory { limit, reserved, freed, first_in_line, .. } = self.memory;
-        let (bytes, _first) = (bytes.min(*limit), lock(first_in_line));
-        let room = freed.wait_while(lock(reserved), |reserved| *reserved + bytes > *limit);
+    /// Blocks until `bytes` fit. More than the limit take the whole room.
+    pub fn reserve(&self, bytes: u64) -> Reservation<'_> {
+        let (bytes, _first) = (bytes.min(self.limit), lock(&self.first_in_line));
+        let room = self.freed.wait_while(lock(&self.reserved), |it| *it + bytes > self.limit);
         *room.unwrap_or_else(PoisonError::into_inner) += bytes;
-        self.bytes.set(bytes);
-        self.charge.borrow_mut().add(bytes);
-    }
-
-    fn release(&self) {
-        self.charge.borrow_mut().clear();
-        *lock(&self.memory.reserved) -= self.bytes.take();
-        self.memory.freed.notify_all();
+        Reservation(self, bytes)
     }
 }
+
+/// Dropping it frees its bytes.
+pub(super) struct Reservation<'a>(&'a Room, u64);
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.release();
+        *lock(&self.0.reserved) -= self.1;
+        self.0.freed.notify_all();
     }
 }

@@ -9,6 +9,22 @@ use crate::layout::Size;
 use crate::pixels::{Color, Pixels};
 use crate::portable::LONGEST_JPEG_SIDE;
 
+/// The peak while pixels that do not compress are turned, padded and encoded.
+pub(crate) fn bytes_per_pixel(format: Format, color: Color) -> usize {
+    match format {
+        Format::Jpeg => color.channels() + 4,
+        // libwebp's planes and tokens, and for alpha its lossless encoder.
+        Format::Webp => {
+            if color == Color::Rgba {
+                24
+            } else {
+                12
+            }
+        }
+        _ => 4 * color.channels(),
+    }
+}
+
 /// The pixels must not be CMYK. Any format but JPEG and WebP gives PNG.
 pub(crate) fn encode(pixels: Pixels, format: Format, quality: u8) -> Result<Vec<u8>, Problem> {
     match format {

@@ -21,6 +21,12 @@ impl Size {
         self.width.saturating_mul(self.height)
     }
 
+    /// The area in whole blocks of 16 by 16, or a row more, which is how codecs hold an image.
+    pub fn stored_area(self) -> usize {
+        let padded = |side: usize, other: usize| side + if other < 1 << 16 { 15 } else { 1 };
+        Self::new(padded(self.width, self.height), padded(self.height, self.width)).area()
+    }
+
     pub fn shorter(self) -> usize {
         self.width.min(self.height)
     }
@@ -102,6 +108,10 @@ impl Layout {
                 Self { kept, ..Self::whole(Size::square(side)) }
             }
         }
+    }
+
+    pub fn keeps_scale(&self, original: Size) -> bool {
+        self.kept == Rect::WHOLE && self.scaled == original
     }
 
     /// How many pixels of the original go into one output pixel, along the less reduced side.

@@ -12,7 +12,7 @@ use crate::orientation::Orientation;
 use crate::pixels::Pixels;
 use crate::portable::is_portable;
 use crate::recipe::{Encode, Recipe};
-use crate::resize::resize;
+use crate::resize::{self, resize};
 use crate::{blur, color, encode, exif_json, phash};
 
 /// Decoding at a reduced scale is coarser than resizing, so it leaves at least this factor to that.
@@ -29,15 +29,15 @@ pub(crate) struct Processed {
     pub phash: Option<u64>,
 }
 
-/// `reserve` is told the working memory before any pixel is decoded, and may wait for it.
+/// `reserve` is told the working memory before any pixel is decoded, and may wait or refuse.
 pub(crate) fn run(
     recipe: &Recipe,
     bytes: &[u8],
     boxes: &[Rect],
-    reserve: impl FnOnce(u64),
+    reserve: impl FnOnce(u64) -> Result<(), Rejection>,
 ) -> Result<Processed, Rejection> {
     let format = Format::of(bytes).map_err(|what| Rejection::because(Reason::NotImage, what))?;
-    let Opened { size, profile, exif, memory, can_shrink, decode } =
+    let Opened { size, color, profile, exif, memory, can_shrink, decode } =
         decoding(format, || decode::open(format, bytes))?;
     let orientation = exif.as_deref().map(Orientation::in_exif).unwrap_or_default();
     filter(recipe, orientation.shown(size))?;
@@ -61,10 +61,20 @@ pub(crate) fn run(
     let reduction = for_output.into_iter().chain(for_hash).fold(f64::INFINITY, f64::min);
     let fits = |shrink: &usize| can_shrink && *shrink as f64 * LEFT_TO_RESIZE <= reduction;
     let shrink = [8, 4, 2].into_iter().find(fits).unwrap_or(1);
-    // The output exists up to three times over while it is turned, padded and encoded.
-    let per_output_pixel = 12 + if boxes.is_empty() { 0 } else { blur::BYTES_PER_PIXEL };
-    let output_memory = output.map_or(0, |_| layout.padded.area() * per_output_pixel);
-    reserve((memory.fixed + memory.at_full_scale / shrink.pow(2) + output_memory) as u64);
+    let reduced = Size::new(size.width.div_ceil(shrink), size.height.div_ceil(shrink));
+    let resizing = |layout: Layout| resize::memory(reduced, color, layout.kept, layout.scaled);
+    let per_output_pixel = |output| match boxes {
+        [] => encode::bytes_per_pixel(output, color),
+        _ => encode::bytes_per_pixel(output, color).max(color.channels() + blur::BYTES_PER_PIXEL),
+    };
+    // Each step frees what the one before it needed.
+    let steps = [
+        Some(memory.fixed.saturating_add(memory.at_full_scale / shrink.pow(2))),
+        recipe.phash.then(|| resizing(Layout::whole(Size::square(phash::SIDE)))),
+        output.filter(|_| !layout.keeps_scale(size)).map(|_| resizing(layout)),
+        output.map(|output| layout.padded.stored_area() * per_output_pixel(output)),
+    ];
+    reserve(steps.into_iter().flatten().max().unwrap_or(0) as u64)?;
 
     let pixels = decoding(format, || decode(shrink))?;
     let source = Source { size, shrink, profile: profile.as_deref(), orientation };
@@ -138,12 +148,16 @@ struct Source<'a> {
 
 impl Source<'_> {
     /// Resizing comes first, so that every later step handles few pixels.
-    fn render(&self, decoded: Pixels, layout: Layout, boxes: &[Rect]) -> Result<Pixels, Problem> {
-        let scaled = match layout.kept == Rect::WHOLE && layout.scaled == self.size {
-            true => decoded,
-            false => self.resize(&decoded, layout)?,
-        };
-        let mut pixels = color::to_srgb(scaled, self.profile);
+    fn render(
+        &self,
+        mut pixels: Pixels,
+        layout: Layout,
+        boxes: &[Rect],
+    ) -> Result<Pixels, Problem> {
+        if !layout.keeps_scale(self.size) {
+            pixels = self.resize(&pixels, layout)?;
+        }
+        pixels = color::to_srgb(pixels, self.profile);
         if !boxes.is_empty() {
             // Detectors differ on whether they obey the orientation, so blur both places.
             let as_shown = boxes.iter().filter(|_| !self.orientation.is_upright());

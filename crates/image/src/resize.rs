@@ -8,6 +8,23 @@ use crate::decode::Problem;
 use crate::layout::{Rect, Size};
 use crate::pixels::{Color, Pixels};
 
+/// The peak bytes of [`resize`], with its source. The filter's weights grow with the sides and not
+/// with the area, so they are most of it for a thin image.
+pub(crate) fn memory(source: Size, color: Color, kept: Rect, size: Size) -> usize {
+    // The pixels that a side reads, and the bytes of its weights as `f64` and again as `i16`.
+    let side = |length: usize, share: f64, to: usize| {
+        let length = length as f64 * share;
+        let window = 2 * (3.0 * (length / to as f64).max(1.0)).ceil() as usize + 1;
+        (length as usize + window, to * (10 * window + 48))
+    };
+    let (columns, across) = side(source.width, kept.width(), size.width);
+    let (_, down) = side(source.height, kept.height(), size.height);
+    // Alpha is multiplied into a copy, and the height is scaled before the width.
+    let sources = source.area() * if color == Color::Rgba { 2 } else { 1 };
+    let pixels = sources + columns.min(source.width) * size.height + size.area();
+    pixels * color.channels() + across + down
+}
+
 /// Scales the part `kept` of `source` to `size`.
 pub(crate) fn resize(
     source: &Pixels,

@@ -68,7 +68,7 @@ fn encoding(encode: Encode) -> Recipe {
 
 fn run(recipe: &Recipe, bytes: &[u8], boxes: &[Rect]) -> Result<Processed, String> {
     let recipe = recipe.clone().checked().unwrap();
-    pipeline::run(&recipe, bytes, boxes, drop).map_err(|rejection| format!("{rejection:?}"))
+    pipeline::run(&recipe, bytes, boxes, |_| Ok(())).map_err(|rejection| format!("{rejection:?}"))
 }
 
 fn stored(recipe: &Recipe, bytes: &[u8], boxes: &[Rect]) -> Pixels {
@@ -341,7 +341,11 @@ fn filters_and_memory_are_decided_before_any_pixel_is_decoded() {
     let just = Recipe { min_side, max_aspect_ratio, max_pixels: 2700, ..Recipe::default() };
     assert!(run(&just, &png, &[]).is_ok());
     let mut reserved = 0;
-    assert!(pipeline::run(&just, header, &[], |bytes| reserved = bytes).is_err());
+    let reserve = |bytes| {
+        reserved = bytes;
+        Ok(())
+    };
+    assert!(pipeline::run(&just, header, &[], reserve).is_err());
     assert!(reserved >= 2700 * 3);
 }
 
@@ -389,4 +393,81 @@ fn a_recipes_text_is_stable() {
     assert_eq!(resizing(256, ResizeMode::Pad).checked().unwrap().to_text(), text);
     assert_eq!(Recipe::from_text(text).unwrap().to_text(), text);
     assert!(Recipe::from_text(&text.replace("encode", "sharpen")).is_err());
+}
+
+/// The bytes that a run reserves, and the most that it then allocates.
+fn reserved_and_used(recipe: &Recipe, bytes: &[u8], boxes: &[Rect]) -> (u64, u64) {
+    let (recipe, mut reserved) = (recipe.clone().checked().unwrap(), 0);
+    let reserve = |bytes| {
+        reserved = bytes;
+        Ok(())
+    };
+    let run = || drop(pipeline::run(&recipe, bytes, boxes, reserve));
+    let used = allocation_counter::measure(run).bytes_max;
+    (reserved, used)
+}
+
+#[test]
+fn every_shape_format_and_mode_stays_within_what_it_reserves() {
+    /// The tables of a codec, which do not grow with the image.
+    const FIXED: u64 = 1 << 20;
+    let noise = |x: usize, y: usize| crc32fast::hash(&(x << 32 | y).to_le_bytes()).to_le_bytes();
+    let grey = |size| file(&drawn(size, Color::Grey, |x, y| [noise(x, y)[0]]), Format::Png);
+    let clear = drawn(Size::square(700), Color::Rgba, noise);
+    let opaque = clear.clone().on_white();
+    let progressive =
+        libjpeg_turbo_rs::Encoder::new(&opaque.data, 700, 700, libjpeg_turbo_rs::PixelFormat::Rgb);
+    let formats = [Format::Jpeg, Format::Png, Format::Webp, Format::Bmp, Format::Tiff];
+    let mut files = Vec::from(formats.map(|format| file(&opaque, format)));
+    files.extend([file(&clear, Format::Png), progressive.progressive(true).encode().unwrap()]);
+    let full = libjpeg_turbo_rs::Subsampling::S444;
+    files.push(
+        libjpeg_turbo_rs::compress_12bit(&vec![2048; 480_000], 400, 400, 3, 95, full).unwrap(),
+    );
+    let thin = [(100_000, 1), (1, 100_000), (20_000, 3)].map(|(x, y)| grey(Size::new(x, y)));
+    let small = file(&drawn(Size::square(90), Color::Rgba, noise), Format::Png);
+    let hashing = Recipe { phash: true, ..Recipe::default() };
+    let modes = [ResizeMode::Shortest, ResizeMode::Longest, ResizeMode::Crop, ResizeMode::Pad];
+    let mut cases = Vec::from_iter(files.iter().map(|it| (it, hashing.clone(), &[][..])));
+    for bytes in &thin {
+        let recipes = modes.map(|mode| resizing(64, mode)).into_iter().chain([hashing.clone()]);
+        cases.extend(recipes.map(|recipe| (bytes, recipe, &[][..])));
+    }
+    for encode in [Encode::Jpeg, Encode::Png] {
+        cases.push((&files[3], encoding(encode), &[]));
+        cases.push((
+            &small,
+            Recipe { encode: Some(encode), ..resizing(700, ResizeMode::Pad) },
+            &[],
+        ));
+    }
+    cases.push((&small, resizing(500, ResizeMode::Crop), &[Rect::WHOLE]));
+    for (nth, (bytes, recipe, boxes)) in cases.into_iter().enumerate() {
+        let (reserved, used) = reserved_and_used(&recipe, bytes, boxes);
+        assert!(used <= reserved + FIXED, "case {nth}: {used} bytes of {reserved}, {recipe:?}");
+    }
+}
+
+#[test]
+fn a_frame_that_is_larger_than_its_container_says_is_reserved_for() {
+    let canvas =
+        [&b"WEBPVP8X\x0a\0\0\0"[..], &[0; 10], &file(&ramps(400, 400), Format::Webp)[12..]]
+            .concat();
+    let webp = [b"RIFF", &(canvas.len() as u32).to_le_bytes(), &canvas[..]].concat();
+    let jpeg = file(&ramps(400, 400), Format::Jpeg);
+    let tags = [
+        (256, 1),
+        (257, 1),
+        (258, 8),
+        (259, 7),
+        (262, 1),
+        (273, 110),
+        (278, 1),
+        (279, jpeg.len() as u32),
+    ];
+    let tags = tags.map(|(tag, value)| [4 << 16 | tag, 1, value].map(u32::to_le_bytes).concat());
+    let tiff = [&b"II*\0\x08\0\0\0\x08\0"[..], &tags.concat(), &[0; 4], &jpeg].concat();
+    for bytes in [webp, tiff] {
+        assert!(reserved_and_used(&Recipe::default(), &bytes, &[]).0 >= 400 * 400 * 3 / 2);
+    }
 }

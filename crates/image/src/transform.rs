@@ -47,7 +47,8 @@ impl Transform for Images {
                 .map_err(|problem| Rejection::failed(format!("`{name}` {problem}")))?,
             None => Vec::new(),
         };
-        let image = pipeline::run(&self.0, input.bytes(), &boxes, |bytes| input.reserve(bytes))?;
+        let image =
+            pipeline::run(&self.0, input.bytes(), &boxes, |bytes| input.try_reserve(bytes))?;
         let output = (image.bytes.map_or_else(Transformed::same, Transformed::new))
             .with("width", image.size.width)
             .with("height", image.size.height)

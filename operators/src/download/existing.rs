@@ -43,9 +43,8 @@ impl FolderValues {
         Ok((version, names.iter().map(|name| self.layout.in_index_folder(name)).collect()))
     }
 
-    /// The samples' keys, with their values in the column `urls`. It blocks.
-    pub(super) fn taken_keys(&self, urls: &str) -> Result<TakenKeys, BoxError> {
-        let mut taken = TakenKeys::new(urls);
+    /// Adds the samples' keys to `taken`. It blocks.
+    pub(super) fn taken_keys(&self, mut taken: TakenKeys) -> Result<TakenKeys, BoxError> {
         for name in self.list(None)?.1 {
             for rows in index::read_file(&self.folder, &name)? {
                 taken.add(&filter_record_batch(&rows, &index::has_sample(&rows))?)?;

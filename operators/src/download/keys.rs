@@ -1,6 +1,5 @@
 //! Gives each row its key, before rows part ways and lose their order.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -9,9 +8,10 @@ use arrow_cast::display::array_value_to_string;
 use arrow_schema::ArrowError;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::secrets::without_secrets;
-use blobflow_runtime::{Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_lists::{ListError, ValueHash, ValueSet};
+use blobflow_runtime::{BoxError, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::export::index;
 use crate::export::key::{KeyColumn, numbered};
@@ -24,27 +24,39 @@ enum Stored {
 /// The keys of a folder's samples. A resumed job meets them again, but with the same URLs.
 pub(super) struct TakenKeys {
     url_column: String,
-    /// The hash of each key, and that of its URL.
-    urls: HashMap<u128, u64>,
+    /// Each key alone, and with the hash of its URL as the seed.
+    keys: ValueSet,
 }
 
 impl TakenKeys {
-    pub(super) fn new(url_column: &str) -> Self {
-        Self { url_column: url_column.to_owned(), urls: HashMap::new() }
+    pub(super) fn new(url_column: &str, keys: ValueSet) -> Self {
+        Self { url_column: url_column.to_owned(), keys }
     }
 
-    pub(super) fn add(&mut self, samples: &RecordBatch) -> Result<(), ArrowError> {
-        let hashes = self.keys_and_urls(samples)?.into_iter();
-        self.urls.extend(hashes.map(|(key, url)| (xxh3_128(key.as_bytes()), url)));
+    pub(super) fn add(&mut self, samples: &RecordBatch) -> Result<(), BoxError> {
+        for (key, url) in self.keys_and_urls(samples)? {
+            for seed in [0, url] {
+                self.keys
+                    .insert(ValueHash::of_key(key.as_bytes(), seed))
+                    .map_err(ListError::Spill)?;
+            }
+        }
         Ok(())
     }
 
     /// The first key of `rows` that a sample of another URL has.
-    fn clash<'a>(&self, rows: &'a RecordBatch) -> Result<Option<&'a str>, ArrowError> {
-        let is_anothers = |(key, url): &(&str, u64)| {
-            self.urls.get(&xxh3_128(key.as_bytes())).is_some_and(|stored| stored != url)
-        };
-        Ok(self.keys_and_urls(rows)?.into_iter().find(is_anothers).map(|it| it.0))
+    fn clash<'a>(&self, rows: &'a RecordBatch) -> Result<Option<&'a str>, TaskError> {
+        for (key, url) in self.keys_and_urls(rows)? {
+            let has = |seed| {
+                self.keys
+                    .contains(ValueHash::of_key(key.as_bytes(), seed))
+                    .map_err(ListError::Spill)
+            };
+            if has(0)? && !has(url)? {
+                return Ok(Some(key));
+            }
+        }
+        Ok(None)
     }
 
     /// Rows that lack a column give none: the download refuses them with a better message.
@@ -76,8 +88,8 @@ impl AddKeys {
     }
 
     /// Also refuses a repeated or `taken` key. It cannot resume, because it does not save the keys.
-    pub(super) fn checking(name: &str, taken: TakenKeys) -> Self {
-        let column = Some((name.to_owned(), KeyColumn::new(name).refusing_repeats()));
+    pub(super) fn checking(name: &str, seen: ValueSet, taken: TakenKeys) -> Self {
+        let column = Some((name.to_owned(), KeyColumn::new(name).refusing_repeats(seen)));
         Self { column, taken: Some(taken), ..Self::new(None, None) }
     }
 
@@ -86,8 +98,7 @@ impl AddKeys {
         self.rows += rows.num_rows() as u64;
         let keys: Vec<_> = match &mut self.column {
             Some((name, keys)) => {
-                let values = rows.column(column::find(rows.schema_ref(), name)?.0);
-                (0..values.len()).map(|row| keys.key(values, row)).collect::<Result<_, _>>()?
+                keys.keys(rows.column(column::find(rows.schema_ref(), name)?.0))?
             }
             None => (first..self.rows).map(|row| numbered(row * count + index)).collect(),
         };

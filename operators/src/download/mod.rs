@@ -29,14 +29,15 @@ use std::sync::Arc;
 
 use arrow_schema::SchemaRef;
 use blobflow_fetch::{ColumnTransform, Fetcher, Record, RuleError, SettingError, Transform};
-use blobflow_runtime::{BoxError, Job, JobError, JobHandle};
+use blobflow_lists::ValueSet;
+use blobflow_runtime::{BoxError, CancellationToken, Job, JobError, JobHandle};
 use blobflow_storage::Folder;
 use tokio::task::spawn_blocking;
 
 use self::existing::FolderValues;
 use self::failed::FailedRows;
 use self::fetching::FetchSamples;
-use self::keys::AddKeys;
+use self::keys::{AddKeys, TakenKeys};
 use self::plan::{Plan, Settings};
 use self::record::RecordFile;
 use self::recording::RecordRules;
@@ -219,13 +220,19 @@ impl Download {
         sink.needs_index = sink.retries_failed || sink.keys_may_repeat || files.skips_existing();
 
         if let Some((column, lists)) = key.as_ref().zip(files.reread()) {
-            let taken = spawn_blocking(move || folder.taken_keys(&sources[0])).await;
+            let (scratch, stop) = (job.spill_dir()?, CancellationToken::new());
+            let _stop_at_drop = stop.clone().drop_guard();
+            let memory = plan.fetched.fetcher.memory() / 4;
+            let set = || ValueSet::new(memory, scratch.path().into(), stop.clone());
+            let taken = TakenKeys::new(&sources[0], set());
+            let taken = spawn_blocking(move || folder.taken_keys(taken)).await;
             let taken = taken.map_err(|_| JobError::Ended)?.map_err(DownloadError::Index)?;
-            let mut keys = AddKeys::checking(column, taken);
+            let mut keys = AddKeys::checking(column, set(), taken);
             // A list's copy repeats no key, since the download skips it.
-            let log = tempfile::tempdir().map_err(ExportError::output(&std::env::temp_dir()))?;
-            let lists = lists.dataset(Folder::local(log.path())).skip_taken(true);
-            pass::read(lists, move |rows| keys.with_keys(rows).map(drop)).await?;
+            let log = scratch.path().join("log");
+            std::fs::create_dir(&log).map_err(ExportError::output(&log))?;
+            let lists = lists.dataset(Folder::local(log)).skip_taken(true);
+            pass::read_in(&scratch, lists, move |rows| keys.with_keys(rows).map(drop)).await?;
         }
         let failed = FailedRows::new(&sink, plan.clone(), files.reread());
         let recording = RecordRules::new(plan.clone(), RecordFile::of(&sink));

@@ -161,7 +161,7 @@ fn blobs_in(
     let mut contents = Vec::new();
     value.filter_map(|position, body| {
         let Body::Staged(staged) = body else { return None };
-        contents.push((position, Content::staged(staged, backlog)));
+        contents.push((position, Content::staged(staged, Some(backlog))));
         Some(())
     });
     let blob = |(position, content): (usize, Content)| {

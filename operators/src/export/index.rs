@@ -12,7 +12,7 @@ use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use arrow_json::WriterBuilder;
 use arrow_json::writer::LineDelimited;
-use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
+use arrow_schema::{ArrowError, DataType, Field, Schema};
 use blobflow_blob::{SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::ColumnError;
@@ -25,7 +25,7 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::basic::Compression;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
+use parquet::file::properties::WriterProperties;
 
 use super::ExportError;
 
@@ -35,7 +35,7 @@ pub(crate) const SHARD: &str = "__shard__";
 /// The field metadata that marks a column of file names. Its value is the URL column's name.
 pub(crate) const FILES_FROM: &str = "blobflow.files_from";
 /// A row group ends at this encoded size, which bounds the writer's memory.
-const ROW_GROUP_BYTES: usize = 8 << 20;
+pub(super) const ROW_GROUP_BYTES: usize = 8 << 20;
 /// In a file's footer, it precedes 8 hex digits: the CRC-32 of all the file's other bytes.
 const CRC_MARK: &str = "crc32 of this file: ";
 
@@ -241,15 +241,6 @@ impl<'a> ParquetFile<'a> {
     }
 
     pub(crate) fn write(&mut self, rows: &RecordBatch) -> Result<(), ExportError> {
-        self.write_with(rows, |properties| (rows.schema(), properties))
-    }
-
-    /// `adjust` gives the file's schema and settings. It is called once, at the first row.
-    pub(super) fn write_with(
-        &mut self,
-        rows: &RecordBatch,
-        adjust: impl FnOnce(WriterPropertiesBuilder) -> (SchemaRef, WriterPropertiesBuilder),
-    ) -> Result<(), ExportError> {
         if rows.num_rows() == 0 && !self.may_be_empty {
             return Ok(());
         }
@@ -258,12 +249,12 @@ impl<'a> ParquetFile<'a> {
             Some(writer) => writer,
             none => {
                 let zstd = Compression::ZSTD(Default::default());
-                let (schema, properties) =
-                    adjust(WriterProperties::builder().set_compression(zstd));
+                let properties = WriterProperties::builder().set_compression(zstd);
                 let file =
                     Summed { file: self.folder.create(self.name)?, crc: Hasher::new(), end: None };
                 none.insert(
-                    ArrowWriter::try_new(file, schema, Some(properties.build())).map_err(&fault)?,
+                    ArrowWriter::try_new(file, rows.schema(), Some(properties.build()))
+                        .map_err(&fault)?,
                 )
             }
         };

@@ -1,12 +1,13 @@
 //! Samples' keys: a column's values, made safe as file names.
 
-use std::collections::HashSet;
 use std::fmt::Write as _;
 
 use arrow_array::ArrayRef;
 use arrow_cast::display::array_value_to_string;
 use blobflow_columns::column::ColumnError;
 use blobflow_columns::secrets::without_secrets;
+use blobflow_lists::{ListError, ValueHash, ValueSet};
+use blobflow_runtime::TaskError;
 
 /// The limit in bytes on a key. It leaves room in a file name for a MAP's key and an extension.
 const LONGEST_KEY: usize = 150;
@@ -21,8 +22,8 @@ pub(crate) struct KeyColumn {
     name: String,
     /// Set only to resume an export that began when `12.0` still gave the key `12%2e0`.
     pub keeps_zero_fraction: bool,
-    /// Hashes of the keys so far, if repeats are to be refused.
-    seen: Option<HashSet<u128>>,
+    /// The keys so far, if repeats are to be refused.
+    seen: Option<ValueSet>,
 }
 
 impl KeyColumn {
@@ -30,31 +31,38 @@ impl KeyColumn {
         Self { name: name.to_owned(), keeps_zero_fraction: false, seen: None }
     }
 
-    /// Also refuses a key that came before, at the cost of a 16-byte hash for each.
-    pub(crate) fn refusing_repeats(self) -> Self {
-        Self { seen: Some(HashSet::new()), ..self }
+    /// Also refuses a key that came before. It then blocks, because `seen` may spill.
+    pub(crate) fn refusing_repeats(self, seen: ValueSet) -> Self {
+        Self { seen: Some(seen), ..self }
+    }
+
+    /// Returns the escaped key of each row.
+    pub(crate) fn keys(&mut self, values: &ArrayRef) -> Result<Vec<String>, TaskError> {
+        (0..values.len()).map(|row| self.key(values, row)).collect()
     }
 
     /// Returns the escaped key of one row.
-    pub(crate) fn key(&mut self, values: &ArrayRef, row: usize) -> Result<String, ColumnError> {
+    pub(crate) fn key(&mut self, values: &ArrayRef, row: usize) -> Result<String, TaskError> {
         let mut text = array_value_to_string(values, row).map_err(ColumnError::at(&self.name))?;
         if !self.keeps_zero_fraction {
             text = without_zero_fraction(text, values.data_type().is_floating());
         }
         let text = without_secrets(&text);
         let key = escape(&text, char::is_alphanumeric);
-        let hash = || xxhash_rust::xxh3::xxh3_128(key.as_bytes());
+        let is_new = |seen: &mut ValueSet| {
+            seen.add(ValueHash::of_key(key.as_bytes(), 0)).map_err(ListError::Spill)
+        };
         let problem = if key.is_empty() {
             "a value is NULL or empty".to_owned()
         } else if key.len() > LONGEST_KEY {
             format!("`{key:.40}...` is over {LONGEST_KEY} bytes as a key")
-        } else if self.seen.as_mut().is_some_and(|seen| !seen.insert(hash())) {
+        } else if !self.seen.as_mut().map_or(Ok(true), is_new)? {
             format!("it holds {text:?} twice")
         } else {
             return Ok(key);
         };
         let problem = format!("{problem}; choose another key, or none to number the rows");
-        Err(ColumnError::new(&self.name, problem))
+        Err(ColumnError::new(&self.name, problem).into())
     }
 }
 

@@ -27,6 +27,7 @@ pub(crate) mod layout;
 mod leftovers;
 mod metadata;
 pub(crate) mod naming;
+mod parquet_page;
 mod parquet_shard;
 mod publish;
 mod rows;
@@ -87,6 +88,7 @@ pub struct Export {
     samples: SampleSettings,
     limit: Option<u64>,
     keeps_skipped: bool,
+    memory: u64,
 }
 
 impl Export {
@@ -100,6 +102,7 @@ impl Export {
             samples: SampleSettings::default(),
             limit: None,
             keeps_skipped: false,
+            memory: 256 << 20,
         }
     }
 
@@ -144,6 +147,13 @@ impl Export {
     /// transform's columns are added to the output, in place of any of the same name.
     pub fn transform(mut self, column: impl Into<String>, transform: impl Transform) -> Self {
         self.transforms.push((column.into(), ColumnTransform::new(transform)));
+        self
+    }
+
+    /// The budget in bytes for transforms and for checking keys (256 MiB). A BLOB that needs more
+    /// than half of it plus 64 MiB to transform is left out as `too_large`.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.memory = bytes;
         self
     }
 

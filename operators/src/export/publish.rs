@@ -159,7 +159,13 @@ impl Publisher {
                 copied.map_err(ExportError::output(folder.root()))?;
                 file.finish().map_err(ExportError::from)?
             }
-            OutputFormat::Parquet => parquet_shard::write(draft, &self.takedowns, folder, &name)?,
+            OutputFormat::Parquet => parquet_shard::write(
+                draft,
+                &self.takedowns,
+                folder,
+                &name,
+                self.context.spill_dir(),
+            )?,
             OutputFormat::Files => self.unpack(draft, withdrawn, "", &name)?,
             OutputFormat::Folders => {
                 self.unpack(draft, withdrawn, &(self.layout.shard(number) + "/"), &name)?

@@ -1,11 +1,11 @@
 //! Turns a table's rows into samples.
 
-use arrow_array::{BooleanArray, RecordBatch};
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow_schema::Schema;
-use arrow_select::filter::filter_record_batch;
+use arrow_select::filter::{filter, filter_record_batch};
 use blobflow_blob::{Descriptor, SOURCE_OPTION, arrays};
 use blobflow_columns::column::{self, ColumnError};
-use blobflow_fetch::{ColumnReader, ColumnTransform};
+use blobflow_fetch::{ColumnReader, ColumnTransform, Transformer};
 use blobflow_runtime::TaskError;
 use blobflow_table::{ErasedRows, ResolveError, Resolver, Scan, descriptors};
 use serde_json::json;
@@ -31,6 +31,7 @@ pub(super) struct Shape {
     pub settings: String,
     pub keeps_skipped: bool,
     pub limit: Option<u64>,
+    pub memory: u64,
     filter: Option<RowFilter>,
     /// One for each of the maker's BLOB columns.
     transforms: Vec<Option<ColumnTransform>>,
@@ -112,6 +113,7 @@ impl Shape {
             transforms,
             keeps_skipped: export.keeps_skipped,
             limit: export.limit,
+            memory: export.memory,
             resolver: Resolver::open(&export.table).await?,
             maker: SampleMaker::new(media, caption, samples)?,
             plain,
@@ -124,15 +126,10 @@ impl Shape {
         self.key.map(|at| KeyColumn::new(self.scan.schema().field(at).name()))
     }
 
-    /// Passes the keys of those rows that give a sample through `keys`.
-    pub(super) fn check_keys(
-        &self,
-        rows: &RecordBatch,
-        keys: &mut KeyColumn,
-    ) -> Result<(), ColumnError> {
-        let Some(at) = self.key else { return Ok(()) };
-        let mut with_blob = (0..rows.num_rows()).filter(|row| self.has_blob(rows, *row));
-        with_blob.try_for_each(|row| keys.key(rows.column(at), row).map(drop))
+    /// The keys of those rows that give a sample.
+    pub(super) fn keys_of(&self, rows: &RecordBatch) -> Result<ArrayRef, TaskError> {
+        let with_blob: Vec<_> = (0..rows.num_rows()).map(|row| self.has_blob(rows, row)).collect();
+        Ok(filter(rows.column(self.key.unwrap_or_default()), &with_blob.into())?)
     }
 
     pub(super) fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray, TaskError> {
@@ -155,6 +152,7 @@ impl Shape {
         first_number: u64,
         mut most: u64,
         keys: &mut Option<KeyColumn>,
+        transformer: &Transformer,
     ) -> Result<(Vec<Sample>, usize), TaskError> {
         let (mut found, mut names, mut size) = (Vec::new(), Vec::new(), 0);
         let mut count = 0;
@@ -184,7 +182,7 @@ impl Shape {
         for (nth, (media, transform)) in self.maker.media.iter().zip(&self.transforms).enumerate() {
             let Some(transform) = transform else { continue };
             let values = blobs.iter_mut().map(|row| &mut row[nth]).collect();
-            transform_column(transform, media, &rows, values, &mut record).await?;
+            transform_column((transformer, transform), media, &rows, values, &mut record).await?;
         }
         Ok((self.maker.samples(&rows, record, names, blobs)?, count))
     }

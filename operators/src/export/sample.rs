@@ -7,17 +7,18 @@ use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow_array::RecordBatch;
-use blobflow_blob::Descriptor;
+use arrow_array::{RecordBatch, StringArray, new_null_array};
+use blobflow_blob::{Descriptor, SideColumn};
+use blobflow_columns::column;
 use blobflow_fetch::{Backlog, Content as Place, Reason, SPILL_HEADER, Staged};
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_table::Resolver;
 use bytes::Bytes;
 use futures::TryStreamExt;
 
-use super::ExportError;
 use super::key::escape;
 use super::naming::{HEAD_BYTES, kind_of};
+use super::{ExportError, index};
 
 /// The longest name that file systems take.
 const LONGEST_NAME: usize = 255;
@@ -60,6 +61,26 @@ impl Sample {
         self.members.is_empty() && self.row.is_some()
     }
 
+    /// Its row with no files and with this error, to list in its place. `None` if it has no row.
+    pub(super) fn skipped(&self, reason: Reason, detail: &str) -> Result<Option<Self>, TaskError> {
+        let Some((rows, row)) = &self.row else { return Ok(None) };
+        let (schema, mut columns, _) = rows.slice(*row, 1).into_parts();
+        for (at, field) in
+            schema.fields().iter().enumerate().filter(|it| index::holds_file_names(it.1))
+        {
+            columns[at] = new_null_array(field.data_type(), 1);
+            // An export may leave the error column out.
+            let error = SideColumn::Error.field(field.name());
+            if let Some(at) = column::position(&schema, error.name())
+                .filter(|at| schema.field(*at).data_type() == error.data_type())
+            {
+                columns[at] = Arc::new(StringArray::from(vec![format!("{reason}: {detail}")]));
+            }
+        }
+        let row = Some((Arc::new(RecordBatch::try_new(schema, columns)?), 0));
+        Ok(Some(Self { row, failures: vec![reason], ..Self::with_escaped_key(self.key.clone()) }))
+    }
+
     /// Adds a file. The extension may have dots, as in `left.jpg`, and no `/`.
     pub fn with(mut self, extension: impl Into<String>, bytes: impl Into<Bytes>) -> Self {
         self.members.push((extension.into(), Content::Bytes(bytes.into())));
@@ -94,12 +115,12 @@ impl Sample {
     }
 }
 
-/// A fetched body. It counts toward its queue's backlog until the last sample with it is dropped.
-pub(crate) struct Fetched(Staged, Arc<Backlog>);
+/// A fetched or transformed body. It counts toward its queue's backlog until the last sample with it is dropped.
+pub(crate) struct Fetched(Staged, Option<Arc<Backlog>>);
 
 impl Drop for Fetched {
     fn drop(&mut self) {
-        self.1.remove(self.0.len());
+        self.1.iter().for_each(|backlog| backlog.remove(self.0.len()));
     }
 }
 
@@ -110,8 +131,8 @@ impl fmt::Debug for Fetched {
 }
 
 impl Content {
-    pub(crate) fn staged(body: Staged, backlog: &Arc<Backlog>) -> Self {
-        Self::Fetched(Fetched(body, backlog.clone()).into())
+    pub(crate) fn staged(body: Staged, backlog: Option<&Arc<Backlog>>) -> Self {
+        Self::Fetched(Fetched(body, backlog.cloned()).into())
     }
 
     /// Its bytes, if they are all in memory.

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use arrow_array::{BooleanArray, RecordBatch};
 use arrow_select::filter::filter_record_batch;
 use blobflow_blob::takedown::Digest;
+use blobflow_fetch::Transformer;
+use blobflow_lists::ValueSet;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_table::{Bookmark, ErasedRows, SnapshotMark, Walk, place_of};
 use futures::stream::{self, BoxStream};
@@ -146,6 +148,7 @@ impl Source for Samples {
         keys.iter_mut().for_each(|it| it.keeps_zero_fraction = progress.course.keeps_zero_fraction);
         let reader = Reader {
             walk: Walk::open(&shape.scan, &mark, progress.bookmark.clone()).await?,
+            transformer: Transformer::new(shape.memory, context),
             shape,
             context: context.clone(),
             place: self.place.clone(),
@@ -184,6 +187,7 @@ impl Source for Samples {
 
 struct Reader {
     shape: Shape,
+    transformer: Transformer,
     context: TaskContext,
     place: String,
     mark: SnapshotMark,
@@ -239,8 +243,10 @@ impl Reader {
             return Ok(None);
         }
         let (chosen, names) = self.choose(&self.walk, &rows)?;
-        let (mut samples, count) =
-            self.shape.samples(&rows, &chosen, number, most, &mut self.keys).await?;
+        let (mut samples, count) = self
+            .shape
+            .samples(&rows, &chosen, number, most, &mut self.keys, &self.transformer)
+            .await?;
         if let Some(names) = names {
             let names = (0..count).filter(|row| chosen.value(*row)).map(|row| names[row]);
             withdrawal::name_rows(&mut samples, names, self.mark.id)?;
@@ -290,11 +296,13 @@ impl Reader {
     /// Refuses an empty, overlong or repeated key, before anything is written.
     async fn check_keys(&mut self) -> Result<(), TaskError> {
         let Some(keys) = self.shape.key_column() else { return Ok(()) };
-        let mut keys = keys.refusing_repeats();
+        let (folder, stop) = (self.context.spill_dir().into(), self.context.token().clone());
+        let mut keys = keys.refusing_repeats(ValueSet::new(self.shape.memory / 4, folder, stop));
         let mut walk = Walk::open(&self.shape.scan, &self.mark, Bookmark::Start).await?;
         while let Some(rows) = walk.peek().await? {
             let chosen = filter_record_batch(&rows, &self.choose(&walk, &rows)?.0)?;
-            self.shape.check_keys(&chosen, &mut keys)?;
+            let values = self.shape.keys_of(&chosen)?;
+            keys = self.context.blocking(move || keys.keys(&values).map(|_| keys)).await??;
             walk.advance(&rows)?;
         }
         Ok(())

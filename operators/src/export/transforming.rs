@@ -9,19 +9,18 @@ use arrow_array::{ArrayRef, RecordBatch, StringArray};
 use arrow_schema::Field;
 use blobflow_blob::SideColumn;
 use blobflow_columns::column;
-use blobflow_fetch::{
-    ColumnTransform, Element, Facts, Failure, FetchedColumn, LinkError, Reason, Values,
-};
+use blobflow_fetch::{ColumnTransform, Facts, FetchedColumn, Transformer};
 use blobflow_runtime::TaskError;
 use bytes::Bytes;
+use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::naming::{Blob, Media, kind_of};
+use super::naming::{Blob, Media};
 use super::sample::Content;
 
 /// Replaces the `blobs` of each of `rows`, and updates the columns in `record` that describe them.
 pub(super) async fn transform_column(
-    transform: &ColumnTransform,
+    (transformer, transform): (&Transformer, &ColumnTransform),
     media: &Media,
     rows: &RecordBatch,
     mut blobs: Vec<&mut Vec<Blob>>,
@@ -33,30 +32,31 @@ pub(super) async fn transform_column(
         let mut contents: HashMap<_, _> =
             blobs.drain(..).map(|it| (it.position, it.content)).collect();
         shapes.push(value.filter_map(|position, element| {
-            let verdict = apply(element, contents.remove(&position)?, transform.largest_input());
+            let content = contents.remove(&position)?;
+            let verdict = transformer.run(element, content.len(), chunks_of(content));
             tasks.push(async move { Ok::<_, TaskError>(((row, position), verdict.await?)) });
             Some(())
         }));
     }
     let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let mut verdicts: HashMap<_, _> =
-        stream::iter(tasks).buffer_unordered(cores).try_collect().await?;
+        stream::iter(tasks).buffer_unordered(2 * cores).try_collect().await?;
 
     let mut all = Vec::new();
     for (row, shape) in shapes.into_iter().enumerate() {
         let facts = all.push_mut(Facts::default());
         let values = shape.filter_map(|position, ()| {
             let verdict = verdicts.remove(&(row, position))?;
-            let (bytes, values) = verdict.map_err(|failure| facts.failures.push(failure)).ok()?;
-            *facts.size.get_or_insert(0) += bytes.len() as u64;
-            blobs[row].push(Blob {
-                position,
-                kind: kind_of(&bytes),
-                content: Content::Bytes(bytes),
-            });
+            let body = verdict.map_err(|failure| facts.failures.push(failure)).ok()?;
+            *facts.size.get_or_insert(0) += body.len();
+            let values = body.values().clone();
+            blobs[row].push(Blob { position, kind: None, content: Content::staged(body, None) });
             Some(values)
         });
         facts.transformed = Some(values.into());
+    }
+    for blob in blobs.into_iter().flatten().filter(|_| !media.has_fixed_extension()) {
+        blob.kind = blob.content.kind()?;
     }
     let mut described = column.describe(&all)?;
     // The transform's own columns come before a new error column.
@@ -75,20 +75,13 @@ pub(super) async fn transform_column(
     Ok(())
 }
 
-async fn apply(
-    element: Element,
-    content: Content,
-    largest: u64,
-) -> Result<Result<(Bytes, Values), Failure>, TaskError> {
-    let bytes = match content {
-        Content::Bytes(bytes) => bytes,
-        Content::Stored(blob, length) if length <= largest => blob.0.read(&blob.1).await?,
-        _ => {
-            let error = LinkError::new(Reason::TooLarge, format!("over {largest} bytes"));
-            return Ok(Err(element.failure(&error)));
-        }
+/// It reads nothing until it is polled.
+fn chunks_of(content: Content) -> BoxStream<'static, Result<Bytes, TaskError>> {
+    let Content::Stored(place, _) = content else {
+        return stream::iter(content.in_memory().unwrap_or_default().to_vec()).map(Ok).boxed();
     };
-    Ok(tokio::task::spawn_blocking(move || element.transform_stored(bytes)).await??)
+    let open = async move { place.0.stream(&place.1).await };
+    stream::once(open).try_flatten().err_into().boxed()
 }
 
 /// The lines of two error columns.

@@ -1,11 +1,9 @@
 //! Keeps a download's folder to one sample for each key, whatever its lists hold.
 
-use std::io;
 use std::sync::{Arc, Mutex};
 
+use arrow_array::RecordBatch;
 use arrow_array::cast::AsArray;
-use arrow_array::{RecordBatch, StringArray, new_null_array};
-use blobflow_blob::SideColumn;
 use blobflow_columns::column;
 use blobflow_fetch::Reason;
 use blobflow_lists::{ValueHash, ValueSet};
@@ -53,32 +51,10 @@ impl UsedKeys {
 
     /// Claims the sample's key. If it is taken, gives the skipped row to list in the sample's place.
     pub(super) fn repeat(&self, sample: &Sample) -> Result<Option<Sample>, TaskError> {
-        let Some((rows, row)) = sample.row.as_ref().filter(|_| !sample.is_skipped()) else {
-            return Ok(None);
-        };
-        if self.claim(hash(&sample.key))? {
+        if sample.row.is_none() || sample.is_skipped() || lock(&self.0).add(hash(&sample.key))? {
             return Ok(None);
         }
-        let (schema, mut columns, _) = rows.slice(*row, 1).into_parts();
-        for (at, field) in
-            schema.fields().iter().enumerate().filter(|it| index::holds_file_names(it.1))
-        {
-            columns[at] = new_null_array(field.data_type(), 1);
-            let error = column::find(&schema, SideColumn::Error.field(field.name()).name())?.0;
-            let text = format!("{}: another sample has this key", Reason::Filtered);
-            columns[error] = Arc::new(StringArray::from(vec![text]));
-        }
-        let row = Some((Arc::new(RecordBatch::try_new(schema, columns)?), 0));
-        Ok(Some(Sample {
-            row,
-            failures: vec![Reason::Filtered],
-            ..Sample::with_escaped_key(sample.key.clone())
-        }))
-    }
-
-    fn claim(&self, key: ValueHash) -> io::Result<bool> {
-        let mut keys = lock(&self.0);
-        if keys.contains(key)? { Ok(false) } else { keys.insert(key).map(|()| true) }
+        sample.skipped(Reason::Filtered, "another sample has this key")
     }
 }
 

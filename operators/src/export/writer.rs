@@ -18,14 +18,12 @@ use super::layout::{Layout, OutputFormat};
 use super::state::{Kind, Progress, Shard, ShardDraft, Totals};
 use super::tar_draft::TarDraft;
 use super::unique::UsedKeys;
-use super::{ExportError, Sample, index, withdrawal};
+use super::{ExportError, Sample, index, parquet_shard, withdrawal};
 
 /// Rows gather in memory up to about this size, so that they are encoded in large batches.
 const ROW_BUFFER: u64 = 1 << 20;
 /// A shard also ends when its rows reach this size, since a retry holds one index in memory.
 const MOST_ROW_BYTES: u64 = 256 << 20;
-/// A Parquet page holds under 2 GiB, and a row's BLOBs may share one with those before it.
-const LARGEST_PARQUET_ROW: u64 = 1 << 30;
 
 /// When a shard is full, and which keys it may not have.
 pub(super) struct Limits {
@@ -153,6 +151,9 @@ impl Shards {
         if self.context.token().is_cancelled() {
             return Err(TaskError::Cancelled);
         }
+        let is_parquet = self.layout.format == OutputFormat::Parquet;
+        let oversized = if is_parquet { parquet_shard::oversized(sample)? } else { None };
+        let sample = oversized.as_ref().unwrap_or(sample);
         let repeat =
             self.limits.used_keys.as_ref().map(|keys| keys.repeat(sample)).transpose()?.flatten();
         let sample = repeat.as_ref().unwrap_or(sample);
@@ -163,9 +164,6 @@ impl Shards {
         let refuse = |why| ExportError::Refused(format!("the sample `{}` {why}", sample.key));
         if !is_tar && sample.row.is_none() {
             return Err(refuse("comes from no row; write it with `TarSink` or `FileSink`").into());
-        }
-        if self.layout.format == OutputFormat::Parquet && size > LARGEST_PARQUET_ROW {
-            return Err(refuse("is over 1 GiB, too large for Parquet; use another format").into());
         }
         let new = || OpenShard::new(ShardDraft::default(), &self.folder, &self.outputs);
         let shard = self.open.get_or_insert_with(new);

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
-use blobflow_fetch::ColumnTransform;
 use bytes::Bytes;
 
-use super::ReportError;
 use super::columns::Label;
+use super::{ReportError, Settings};
 
 pub(super) struct Body {
     pub label: Label,
@@ -27,7 +26,7 @@ impl Body {
     pub(super) fn examine(
         bytes: Bytes,
         label: Label,
-        thumbnails: Option<&ColumnTransform>,
+        settings: &Settings,
     ) -> Result<Self, ReportError> {
         let unknown = if bytes.is_empty() { "empty" } else { "unknown" };
         let mut body = Self {
@@ -38,10 +37,10 @@ impl Body {
             thumbnail: None,
             label,
         };
-        let Some(thumbnails) = thumbnails else { return Ok(body) };
+        let Some(thumbnails) = &settings.thumbnails else { return Ok(body) };
         let call = thumbnails.calls(&RecordBatch::new_empty(Arc::new(Schema::empty())))?(0, 0);
         // The transform rejects a body that is no image, which then has no thumbnail.
-        if let Ok((thumbnail, values)) = call.run(bytes)? {
+        if let Ok((thumbnail, values)) = call.run(bytes, &settings.memory)? {
             let side = |name| values.iter().find(|it| it.0 == name)?.1.parse().ok();
             body.shape = body.shape.or(side("original_width").zip(side("original_height")));
             body.thumbnail = Some(thumbnail);

@@ -76,7 +76,7 @@ pub(super) fn survey(folder: &Folder, settings: &Settings) -> Result<Findings, R
         names.sort();
         read_shard(folder, &shard, &columns.blob, &names, &mut |name, bytes| {
             let label = labels.remove(name).unwrap_or_default();
-            bodies.push(Body::examine(bytes, label, settings.thumbnails.as_ref())?);
+            bodies.push(Body::examine(bytes, label, settings)?);
             Ok(())
         })?;
     }
@@ -211,7 +211,15 @@ fn read_parquet(
     found: &mut Found,
 ) -> Result<(), ReportError> {
     let reader = with_columns(ShardFile::open_parquet(folder, shard)?, |name| name == blob);
-    let mut batches = reader.with_batch_size(1).build().map_err(unreadable(folder, shard))?;
+    // A large row has a group of its own, which would be read whole.
+    let groups = reader.metadata().row_groups().iter().enumerate();
+    let groups = groups.filter(|it| it.1.total_byte_size() <= 2 * LARGEST_BODY as i64);
+    let groups = groups.map(|it| it.0).collect();
+    let mut batches = reader
+        .with_row_groups(groups)
+        .with_batch_size(1)
+        .build()
+        .map_err(unreadable(folder, shard))?;
     let mut missing = names.len();
     while missing > 0
         && let Some(rows) = batches.next().transpose().map_err(unreadable(folder, shard))?

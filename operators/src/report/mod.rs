@@ -14,10 +14,11 @@ mod shard_file;
 mod table;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use arrow_schema::ArrowError;
 use blobflow_columns::column::ColumnError;
-use blobflow_fetch::{ColumnTransform, LocalFault, Transform};
+use blobflow_fetch::{ColumnTransform, LocalFault, Transform, WorkingMemory};
 use blobflow_runtime::BoxError;
 use blobflow_storage::{Folder, Storage, StorageError};
 use blobflow_table::{ReadError, Table};
@@ -26,6 +27,8 @@ use blobflow_table::{ReadError, Table};
 const SAMPLE_BYTES: u64 = 512 << 20;
 /// A larger body is counted, but never read.
 const LARGEST_BODY: u64 = 32 << 20;
+/// The budget for thumbnails, which is the other commands' default.
+const MEMORY: u64 = 256 << 20;
 
 /// What `blobflow report` does. It reads a bounded sample, and is safe while jobs run.
 ///
@@ -55,6 +58,7 @@ struct Settings {
     max_rows: u64,
     max_bodies: usize,
     thumbnails: Option<ColumnTransform>,
+    memory: Arc<WorkingMemory>,
 }
 
 /// All that the page shows.
@@ -80,8 +84,15 @@ impl Report {
 
     fn of(subject: Subject) -> Self {
         let (max_rows, max_bodies) = (1_000_000, 2000);
-        let settings =
-            Settings { column: None, caption: None, max_rows, max_bodies, thumbnails: None };
+        let memory = WorkingMemory::within(MEMORY).into();
+        let settings = Settings {
+            column: None,
+            caption: None,
+            max_rows,
+            max_bodies,
+            thumbnails: None,
+            memory,
+        };
         Self { subject, settings }
     }
 

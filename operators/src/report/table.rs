@@ -103,9 +103,8 @@ async fn read_bodies(
     });
     let read = |(blob, label): (Descriptor, Label)| async move {
         let bytes = resolver.read(&blob).await.map_err(ReadError::from)?;
-        let thumbnails = settings.thumbnails.clone();
-        tokio::task::spawn_blocking(move || Body::examine(bytes, label, thumbnails.as_ref()))
-            .await?
+        let settings = settings.clone();
+        tokio::task::spawn_blocking(move || Body::examine(bytes, label, &settings)).await?
     };
     stream::iter(affordable.collect::<Vec<_>>())
         .map(read)

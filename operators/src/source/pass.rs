@@ -4,33 +4,50 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
-use blobflow_runtime::{Job, JobError, Operator, TaskError, async_trait, lock};
+use blobflow_runtime::{
+    Job, JobError, Operator, Saved, SpillDir, TaskContext, TaskError, async_trait, lock,
+};
 
 use super::Files;
 
-struct Visit<F>(Arc<Mutex<F>>);
+struct Visit<F>(Arc<Mutex<F>>, Option<TaskContext>);
 
 #[async_trait]
 impl<F: FnMut(RecordBatch) -> Result<(), TaskError> + Send + 'static> Operator for Visit<F> {
     type In = RecordBatch;
     type Out = ();
 
+    async fn open(&mut self, context: &TaskContext, _: &Saved) -> Result<(), TaskError> {
+        self.1 = Some(context.clone());
+        Ok(())
+    }
+
     async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<()>, TaskError> {
-        batches.into_iter().try_for_each(&mut *lock(&self.0)).map(|()| Vec::new())
+        let (visit, context) = (self.0.clone(), self.1.as_ref().ok_or(TaskError::Cancelled)?);
+        let visit = move || batches.into_iter().try_for_each(&mut *lock(&visit));
+        context.blocking(visit).await?.map(|()| Vec::new())
     }
 }
 
-/// Calls `visit` with all the rows of `lists`.
+/// Calls `visit` with all the rows of `lists`. It may block.
 pub(crate) async fn read(
     lists: Files,
     visit: impl FnMut(RecordBatch) -> Result<(), TaskError> + Send + 'static,
 ) -> Result<(), JobError> {
-    let no_folder = |error| JobError::Invalid(format!("cannot make a temporary folder: {error}"));
-    let (scratch, visit) = (tempfile::tempdir().map_err(no_folder)?, Arc::new(Mutex::new(visit)));
-    let job = Job::builder(scratch.path().join("state")).checkpoint_every(Duration::MAX).build();
+    read_in(&Job::builder("").build().spill_dir()?, lists, visit).await
+}
+
+/// Like [`read`], with its temporary files in `scratch`.
+pub(crate) async fn read_in(
+    scratch: &SpillDir,
+    lists: Files,
+    visit: impl FnMut(RecordBatch) -> Result<(), TaskError> + Send + 'static,
+) -> Result<(), JobError> {
+    let job = Job::builder(scratch.path().join("state")).checkpoint_every(Duration::MAX);
+    let (job, visit) = (job.spill_root(scratch.path()).build(), Arc::new(Mutex::new(visit)));
     // The job itself reports bad records, or sets them aside.
     let lists = lists.bad_records(scratch.path().join("bad"));
-    job.source("input", lists).apply("visit", move || Visit(visit.clone())).for_each(drop);
+    job.source("input", lists).apply("visit", move || Visit(visit.clone(), None)).for_each(drop);
     job.start().await?.wait().await.map(drop)
 }
 

@@ -21,7 +21,8 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
     // As in a browser, a first frame that does not fit enlarges the image.
     let size = Size::new(screen.width.max(left + part.width), screen.height.max(top + part.height));
     let is_opaque = part == size && frame.transparent.is_none();
-    Ok(Opened::new(size, 9, move || {
+    let color = if is_opaque { Color::Rgb } else { Color::Rgba };
+    Ok(Opened::new(size, color, 9 * size.area(), move || {
         let mut frame = Pixels::filled(part, Color::Rgba, 0);
         decoder.read_into_buffer(&mut frame.data)?;
         if is_opaque {

@@ -26,17 +26,22 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
     let has_uneven_inks =
         matches!(sampling[..], [a, b, c, d] if a != d || b != c || a[0] < b[0] || a[1] < b[1]);
     let blocks = sampling.iter().map(|[across, down]| across * down);
-    let samples = size.area() * blocks.clone().sum::<usize>() / blocks.max().unwrap_or(1).max(1);
+    let samples =
+        size.stored_area() * blocks.clone().sum::<usize>() / blocks.max().unwrap_or(1).max(1);
+    let is_plain = frame.precision == 8 && !frame.is_lossless;
+    // The planes and the pixels, or for other kinds those at 16 bits and then again at 8.
+    let copies = if is_plain { 2 } else { 6 };
     Ok(Opened {
         size,
+        color,
         profile: decoder.icc_profile()?,
         exif: decoder.exif_data().map(|exif| exif.to_vec().into()),
         memory: Memory {
             // A progressive image keeps all its 16-bit coefficients until the last scan.
             fixed: if frame.is_progressive { 2 * samples } else { 0 },
-            at_full_scale: 2 * size.area() * color.channels(),
+            at_full_scale: size.stored_area() * (copies * color.channels() + 1),
         },
-        can_shrink: frame.precision == 8 && !frame.is_lossless && !has_uneven_inks,
+        can_shrink: is_plain && !has_uneven_inks,
         decode: Box::new(move |shrink| {
             let mut pixels = if has_uneven_inks {
                 interleave_inks(decoder, &sampling)?

@@ -12,7 +12,7 @@ use std::error::Error;
 
 use crate::format::Format;
 use crate::layout::Size;
-use crate::pixels::Pixels;
+use crate::pixels::{Color, Pixels};
 
 /// What a codec says is wrong.
 pub(crate) type Problem = Box<dyn Error>;
@@ -23,6 +23,7 @@ const CUT_SHORT: &str = "the file is cut short";
 pub(crate) struct Opened<'a> {
     /// As stored, before any turn.
     pub size: Size,
+    pub color: Color,
     /// The ICC profile.
     pub profile: Option<Vec<u8>>,
     pub exif: Option<Cow<'a, [u8]>>,
@@ -33,7 +34,7 @@ pub(crate) struct Opened<'a> {
     pub decode: Box<dyn FnOnce(usize) -> Result<Pixels, Problem> + 'a>,
 }
 
-/// An estimate of the bytes that decoding and resizing need at their peak.
+/// An estimate of the bytes that decoding needs at its peak, with the pixels.
 pub(crate) struct Memory {
     pub fixed: usize,
     /// The part that falls with the square of the scale.
@@ -41,16 +42,16 @@ pub(crate) struct Memory {
 }
 
 impl<'a> Opened<'a> {
-    /// An image with no metadata, which can only be decoded at full scale.
+    /// An image with no metadata, which can only be decoded at full scale and then needs `bytes`.
     fn new(
         size: Size,
-        bytes_per_pixel: usize,
+        color: Color,
+        bytes: usize,
         decode: impl FnOnce() -> Result<Pixels, Problem> + 'a,
     ) -> Self {
-        let memory =
-            Memory { fixed: 0, at_full_scale: size.area().saturating_mul(bytes_per_pixel) };
+        let memory = Memory { fixed: bytes, at_full_scale: 0 };
         let decode = Box::new(|_| decode());
-        Self { size, profile: None, exif: None, memory, can_shrink: false, decode }
+        Self { size, color, profile: None, exif: None, memory, can_shrink: false, decode }
     }
 }
 

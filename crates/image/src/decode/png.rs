@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io::{self, Read, Write};
 
 use flate2::read::ZlibDecoder;
-use lodepng::{ColorType, Decoder, DecompressSettings};
+use lodepng::{ColorType, Decoder, DecompressSettings, Image};
 
 use super::{Opened, Problem, without_prefix};
 use crate::layout::Size;
@@ -32,25 +32,51 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
         true => (Color::Grey, ColorType::GREY),
         false => (Color::Rgb, ColorType::RGB),
     };
-    let stored_bytes = stored.bpp().div_ceil(8) as usize;
+    let row = (width * stored.bpp() as usize).div_ceil(8);
+    let is_interlaced = bytes.get(28) != Some(&0);
+    // Each row starts with a filter byte, and interlacing nearly doubles the rows.
+    let inflated = (row + if is_interlaced { 4 } else { 1 }).saturating_mul(height);
+    let is_converted = stored.colortype() != layout || stored.bitdepth() != 8;
+    let memory = [
+        // The compressed stream, and two rows for unfiltering.
+        bytes.len() + 2 * width * stored.bpp().div_ceil(8) as usize,
+        // lodepng grows its buffer for a stream that is not much smaller than the pixels.
+        inflated.saturating_mul(if bytes.len() * 3 / 2 > inflated { 3 } else { 1 }),
+        if is_interlaced || stored.bpp() < 8 { inflated } else { 0 },
+        if is_converted { size.area().saturating_mul(color.channels()) } else { 0 },
+    ];
     let decode = move || {
-        // Each row starts with a filter byte, and interlacing nearly doubles the rows.
-        MOST_INFLATED.set((size.area() * stored_bytes + 2 * height + 8) as u64);
+        MOST_INFLATED.set(inflated as u64 + if is_interlaced { 16 } else { 0 });
         decoder.info_raw_mut().colortype = layout;
-        Ok(Pixels { size, color, data: decoder.decode(bytes)?.bytes().to_vec() })
+        // Each of these keeps the allocation.
+        let data = match decoder.decode(bytes)? {
+            Image::RGBA(it) => {
+                Vec::from_iter(it.buffer.into_iter().map(<[u8; 4]>::from)).into_flattened()
+            }
+            Image::RGB(it) => {
+                Vec::from_iter(it.buffer.into_iter().map(<[u8; 3]>::from)).into_flattened()
+            }
+            Image::Grey(it) => it.buffer.into_iter().map(|grey| grey.value()).collect(),
+            other => other.bytes().to_vec(),
+        };
+        Ok(Pixels { size, color, data })
     };
     Ok(Opened {
         profile: chunk(bytes, b"iCCP").and_then(profile),
         exif: chunk(bytes, b"eXIf").map(|exif| without_prefix(exif).into()),
-        ..Opened::new(size, stored_bytes + 2 * color.channels(), decode)
+        ..Opened::new(size, color, memory.into_iter().fold(0, usize::saturating_add), decode)
     })
 }
 
 /// lodepng's own has no limit, so a file that claims few pixels could fill the memory.
 fn inflate(from: &[u8], to: &mut dyn Write, _: &DecompressSettings) -> Result<(), lodepng::Error> {
     const BROKEN_STREAM: u32 = 23;
-    let copied = io::copy(&mut ZlibDecoder::new(from).take(MOST_INFLATED.get()), to);
-    copied.map(drop).map_err(|_| lodepng::Error::new(BROKEN_STREAM))
+    let mut stream = ZlibDecoder::new(from);
+    let copied = io::copy(&mut stream.by_ref().take(MOST_INFLATED.get()), to);
+    match copied.and_then(|_| stream.read(&mut [0])) {
+        Ok(0) => Ok(()),
+        _ => Err(lodepng::Error::new(BROKEN_STREAM)),
+    }
 }
 
 pub(crate) struct Chunk<'a> {

@@ -16,6 +16,8 @@ const PREMULTIPLIED_ALPHA: u16 = 1;
 const STRAIGHT_ALPHA: u16 = 2;
 /// A value of the tag `FillOrder`. The decoder ignores it, and would give noise.
 const LOWEST_BIT_FIRST: u16 = 2;
+/// A value of the tag `Compression`.
+const JPEG: u16 = 7;
 
 pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
     let mut decoder = Decoder::new(Cursor::new(bytes))?;
@@ -42,6 +44,8 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
     }
     let stored_bytes = samples * bits.div_ceil(8);
     let profile = decoder.get_tag_u8_vec(Tag::IccProfile).ok();
+    let is_jpeg = decoder.find_tag_unsigned(Tag::Compression)? == Some(JPEG);
+    let strip = if is_jpeg { 3 * most_jpeg_samples(bytes) } else { 0 };
     let decode = move || {
         let mut limits = Limits::default();
         limits.decoding_buffer_size = limits.decoding_buffer_size.max(size.area() * stored_bytes);
@@ -54,8 +58,23 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
         }
         Ok(pixels)
     };
-    let opened = Opened::new(size, stored_bytes + 2 * color.channels(), decode);
+    let memory =
+        size.area().saturating_mul(stored_bytes + samples * (bits / 16) + color.channels());
+    let opened = Opened::new(size, color, memory.saturating_add(strip + bytes.len()), decode);
     Ok(Opened { profile, exif: Some(bytes.into()), ..opened })
+}
+
+/// The decoder holds each strip's JPEG whole, at the size in its own frame header.
+fn most_jpeg_samples(file: &[u8]) -> usize {
+    let samples =
+        memchr::memchr_iter(0xff, file).filter_map(|at| match *file[at + 1..].first_chunk()? {
+            [0xc0..=0xc2, 0, _, 8, a, b, c, d, count @ 1..=4] => {
+                let side = |bytes| usize::from(u16::from_be_bytes(bytes));
+                Some(side([a, b]) * side([c, d]) * usize::from(count))
+            }
+            _ => None,
+        });
+    samples.max().unwrap_or(0)
 }
 
 /// Fills `pixels` from samples that are interleaved, or that lie in a plane for each channel.
