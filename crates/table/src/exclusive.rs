@@ -25,7 +25,7 @@ use tempfile::TempPath;
 
 use super::catalog::Publisher;
 use super::fault::concise;
-use super::local_reader::LocalReader;
+use super::local_reader::{LocalReader, OnDisk, on_disk};
 use super::metadata_io::{CheckedReader, sealing};
 use blobflow_runtime::lock;
 use blobflow_storage::{Bucket, describe};
@@ -261,7 +261,8 @@ impl Service for Exclusive {
                 let entry = oio::Entry::new(&base, Metadata::new(EntryMode::FILE));
                 Ok(Box::new(OneEntry((attempt.base > 0).then_some(entry))))
             }
-            _ => self.inner.list(cx, path, op),
+            _ if self.bucket.is_some() => self.inner.list(cx, path, op),
+            _ => Ok(Box::new(OnDisk(self.inner.list(cx, path, op)?))),
         }
     }
 
@@ -282,7 +283,8 @@ impl Service for Exclusive {
     }
 
     async fn stat(&self, cx: &Context, path: &str, op: OpStat) -> Result<RpStat> {
-        let (found, (folder, name)) = (self.inner.stat(cx, path, op).await, last_parts(path));
+        let (stat, (folder, name)) = (self.inner.stat(cx, path, op), last_parts(path));
+        let found = if self.bucket.is_some() { stat.await } else { on_disk(stat).await };
         if let (Some(attempt), Err(error)) = (&self.attempt, &found)
             && error.kind() == ErrorKind::NotFound
             && folder.starts_with("bucket-")
@@ -293,7 +295,8 @@ impl Service for Exclusive {
     }
 
     fn delete(&self, cx: &Context) -> Result<Self::Deleter> {
-        self.inner.delete(cx)
+        let deleter = self.inner.delete(cx)?;
+        Ok(if self.bucket.is_some() { deleter } else { Box::new(OnDisk(deleter)) })
     }
 
     fn copy(
