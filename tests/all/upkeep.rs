@@ -1,5 +1,7 @@
 //! `--upkeep`, and what `status` says about a table's need for it.
 
+mod costs;
+
 use blobflow::inspect::Inspector;
 use blobflow::prelude::*;
 

@@ -40,7 +40,9 @@ impl Home {
         let open = || {
             let bucket = self.remote.as_ref().map(|(folder, _)| folder.bucket.clone());
             let operator = exclusive::operator(bucket, attempt, self.publisher.clone())?;
-            let builder = FileIOBuilder::new("file");
+            // These default to over 100 MiB together, and most files are read once.
+            let caches = ["file-format.metadata-cache.max-size", "cache.blob-index.max-size"];
+            let builder = FileIOBuilder::new("file").with_props(caches.map(|it| (it, "8mb")));
             match self.remote.clone() {
                 Some((folder, storage)) => {
                     let routes = Arc::new(Routes { bucket: folder.bucket, operator, storage });

@@ -18,11 +18,11 @@ use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
+use super::batch_size::width;
 use super::files::name_of;
 use super::stats::Bounds;
+use super::write::{DICTIONARY, row_group_bytes, with_defaults};
 
-/// A merge holds one row group of each of its inputs in memory.
-const ROW_GROUP_BYTES: usize = 4 << 20;
 /// The `file_source` of a file that a compaction wrote.
 pub(super) const FROM_COMPACTION: Option<i32> = Some(1);
 
@@ -53,7 +53,12 @@ impl KeyFile {
         let stored: Fields =
             build_target_arrow_schema(fields)?.fields().iter().map(stored).collect();
         let stored_schema = Arc::new(Schema::new(stored));
-        let properties = WriterProperties::builder().set_compression(compression(table)).build();
+        let table = &with_defaults(table, width(&stored_schema));
+        let dictionary = table.schema().options().get(DICTIONARY);
+        let properties = WriterProperties::builder()
+            .set_compression(compression(table))
+            .set_dictionary_enabled(dictionary.is_none_or(|it| !it.eq_ignore_ascii_case("false")))
+            .build();
         let options =
             ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
         let meta = DataFileMeta {
@@ -103,7 +108,7 @@ impl KeyFile {
         let columns = columns.map(|(column, field)| cast_strictly(column, field.data_type()));
         let columns = columns.collect::<Result<_, _>>()?;
         self.parquet.write(&RecordBatch::try_new(self.stored_schema.clone(), columns)?)?;
-        if self.parquet.in_progress_size() >= ROW_GROUP_BYTES {
+        if self.parquet.in_progress_size() >= row_group_bytes(width(&self.stored_schema)) {
             self.parquet.flush()?;
         }
         self.send().await

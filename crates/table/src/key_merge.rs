@@ -20,10 +20,11 @@ use tempfile::TempDir;
 
 use super::key_file::KeyFile;
 use super::pack_folder::PackFolder;
-use super::{ReadError, Scan, parts};
+use super::{ReadError, Scan, batch_size, parts};
 
-/// The most files of level 0 that one merge reads.
+/// The most files of level 0 that one merge reads, and the most columns of all those together.
 const FAN_IN: usize = 32;
+const MOST_DECODERS: usize = 2048;
 /// The number of columns that a version has in front of the table's.
 pub(super) const SYSTEM_COLUMNS: usize = 2;
 
@@ -79,9 +80,10 @@ pub(super) async fn with_few_runs(
     scan: &Scan,
     part: DataSplit,
 ) -> Result<(DataSplit, Option<TempDir>), ReadError> {
+    let fan_in = (MOST_DECODERS / batch_size::width(scan.schema()).max(1)).clamp(2, FAN_IN);
     if !scan.has_primary_key()
         || !newest_wins(scan)
-        || part.data_files().iter().filter(|file| file.level == 0).count() <= FAN_IN
+        || part.data_files().iter().filter(|file| file.level == 0).count() <= fan_in
         || parts::has_deletions(&part)
     {
         return Ok((part, None));
@@ -91,9 +93,9 @@ pub(super) async fn with_few_runs(
     let (mut runs, mut files): (Vec<_>, Vec<_>) =
         part.data_files().iter().cloned().partition(|file| file.level == 0);
     runs.sort_by_key(|file| Reverse(file.row_count));
-    while runs.len() > FAN_IN {
+    while runs.len() > fan_in {
         let path = format!("{}/{}.parquet", spill.path().display(), runs.len());
-        let smallest = runs.split_off((runs.len() - FAN_IN).max(FAN_IN - 1));
+        let smallest = runs.split_off((runs.len() - fan_in).max(fan_in - 1));
         let merged = merge_into(scan, &part, smallest, path).await;
         let merged = merged.map_err(|error| scan.explain("read", error))?;
         if merged.row_count > 0 {

@@ -35,6 +35,7 @@ mod error;
 mod exclusive;
 mod expire;
 mod export_holds;
+mod extents;
 mod fault;
 pub mod files;
 mod holders;

@@ -205,7 +205,7 @@ impl Resolver {
         Ok(file.metadata().await.map_err(classify(uri))?.size)
     }
 
-    fn permitted<'a>(&self, uri: &'a str) -> Result<&'a str, ResolveError> {
+    pub(super) fn permitted<'a>(&self, uri: &'a str) -> Result<&'a str, ResolveError> {
         let path = without_file_scheme(uri);
         let inside = self.folders.iter().any(|folder| path.starts_with(folder));
         let permitted = inside && !path.split('/').any(|part| part == "..");

@@ -400,8 +400,9 @@ impl Scan {
     }
 
     pub(super) fn with_options<const N: usize>(&self, options: [(&str, &str); N]) -> paimon::Table {
-        let owned = options.map(|(name, value)| (name.to_owned(), value.to_owned()));
-        self.table.copy_with_options(HashMap::from(owned))
+        // The crate would decode eight row groups at once.
+        let all = options.into_iter().chain([("read.parquet.row-group.parallelism", "1")]);
+        self.table.copy_with_options(all.map(|(name, value)| (name.into(), value.into())).collect())
     }
 
     /// Turns any error into "cannot ACTION the table", unless it explains itself already.

@@ -4,6 +4,37 @@ use std::collections::HashMap;
 
 use arrow_array::RecordBatch;
 use paimon::{CommitMessage, TableWrite};
+use tokio::sync::Semaphore;
+
+use super::batch_size::width;
+
+/// With more columns than this, dictionaries and zstd take too much memory: together about 200 KiB
+/// for each column, in every writer and reader.
+const WIDE: usize = 256;
+/// The columns that all calls of [`RowWriter::write`] encode at once. Narrow rows are not counted.
+const MOST_ENCODERS: usize = 1024;
+const NARROW: usize = 32;
+pub(super) const DICTIONARY: &str = "parquet.enable.dictionary";
+
+/// A writer holds one row group in memory, and so does a reader. The footer describes each column
+/// of each, so a wide file needs larger ones.
+pub(super) fn row_group_bytes(columns: usize) -> usize {
+    (columns * (8 << 10)).max(4 << 20)
+}
+
+/// `table` with the defaults for a file of this many columns.
+pub(super) fn with_defaults(table: &paimon::Table, columns: usize) -> paimon::Table {
+    // Statistics go into the manifests, and a plan holds those of every file.
+    let mut options = vec![("metadata.stats-keep-first-n-columns", "128".to_owned())];
+    if columns > WIDE {
+        options.extend([(DICTIONARY, "false".into()), ("file.compression", "snappy".into())]);
+    }
+    if table.schema().primary_keys().is_empty() {
+        options.push(("write.parquet-buffer-size", row_group_bytes(columns).to_string()));
+    }
+    options.retain(|(key, _)| !table.schema().options().contains_key(*key));
+    table.copy_with_options(options.into_iter().map(|(key, it)| (key.to_owned(), it)).collect())
+}
 
 /// Writes the rows of one partition, a batch at a time.
 pub struct RowWriter {
@@ -27,6 +58,11 @@ impl RowWriter {
 
     /// Gives the new files, which are not synced yet. In an append table `rows` may lack columns.
     pub async fn write(&mut self, rows: &RecordBatch) -> paimon::Result<Vec<CommitMessage>> {
+        static ENCODERS: Semaphore = Semaphore::const_new(MOST_ENCODERS);
+        let _turn = match width(rows.schema_ref()) {
+            ..=NARROW => None,
+            columns => ENCODERS.acquire_many(columns.min(MOST_ENCODERS) as u32).await.ok(),
+        };
         self.push(rows).await?;
         self.finish().await
     }
@@ -36,7 +72,8 @@ impl RowWriter {
         let mut writer = match self.open.take() {
             Some(writer) => writer,
             None => {
-                let mut writer = self.table.new_write_builder().new_write()?;
+                let table = with_defaults(&self.table, width(rows.schema_ref()));
+                let mut writer = table.new_write_builder().new_write()?;
                 if !self.has_key() {
                     let names = rows.schema_ref().fields().iter().map(|it| it.name().clone());
                     writer.with_write_type(names.collect())?;

@@ -12,15 +12,17 @@ use paimon::spec::DataFileMeta;
 
 use super::tiers::{self, Candidate};
 use super::{Policy, Task, large_blob_file};
-use crate::Scan;
 use crate::blob_cells::has_blob_files;
 use crate::files::is_blob_file;
 use crate::parts::{self, plain_files, row_ids, row_ids_of_part};
 use crate::rewrite::{BlobRun, size_of};
+use crate::{Scan, batch_size};
 
 /// A group grows to about this many rows. Readers cannot split one, and a retry rewrites the error
 /// column of a whole group for each commit.
 const FULL_ROWS: i64 = 1 << 18;
+/// A wide table's groups have fewer rows, since a footer grows with the columns of every row group.
+const FULL_CELLS: i64 = 1 << 25;
 /// Added to the weight of a `.blob` file, so that files of NULLs count too.
 const OPEN_COST: u64 = 1024;
 
@@ -90,8 +92,9 @@ fn rows_of(group: &DataSplit) -> i64 {
 /// stretch by itself.
 fn stretches<'a>(scan: &Scan, groups: &'a [&'a DataSplit]) -> Vec<&'a [&'a DataSplit]> {
     let full_bytes = scan.definition().core_options().target_file_size();
+    let full_rows = FULL_ROWS.min(FULL_CELLS / batch_size::width(scan.schema()) as i64);
     let bytes_of = |group| plain_files(group).map(|file| file.file_size).sum::<i64>();
-    let is_small = |group| rows_of(group) < FULL_ROWS / 2 && bytes_of(group) < full_bytes / 2;
+    let is_small = |group| rows_of(group) < full_rows / 2 && bytes_of(group) < full_bytes / 2;
     let (mut stretches, mut start, mut rows, mut bytes) = (Vec::new(), 0, 0, 0);
     for (at, &group) in groups.iter().enumerate() {
         (rows, bytes) = (rows + rows_of(group), bytes + bytes_of(group));
@@ -100,7 +103,7 @@ fn stretches<'a>(scan: &Scan, groups: &'a [&'a DataSplit]) -> Vec<&'a [&'a DataS
                 && is_small(group)
                 && is_small(next)
         });
-        if !goes_on || rows >= FULL_ROWS || bytes >= full_bytes {
+        if !goes_on || rows >= full_rows || bytes >= full_bytes {
             stretches.push(&groups[start..=at]);
             (start, rows, bytes) = (at + 1, 0, 0);
         }

@@ -11,12 +11,12 @@ use super::search::{Finding, Look, Work};
 use super::wanted::Hits;
 use super::{Columns, rows};
 use crate::files::is_blob_file;
-use crate::rewrite::{Slot, slots_of};
+use crate::rewrite::{Slot, Slots};
 use crate::{ReadError, Replacement, Rewriter, parts};
 
 /// The matching rows of one part.
 pub(super) struct Rows {
-    part: DataSplit,
+    pub part: DataSplit,
     first_id: i64,
     ids: BTreeSet<i64>,
     /// The BLOB files that have a record for any of them, whether a newer layer hides it or not.
@@ -50,11 +50,11 @@ pub(super) async fn search(look: &Look<'_>, part: DataSplit) -> Result<Finding, 
         if !is_blob_file(file) || ids.range(range.clone()).next().is_none() {
             continue;
         }
-        let slots = slots_of(scan.table().file_io(), part.bucket_path(), file).await;
+        let slots = Slots::of(scan.table().file_io(), part.bucket_path(), file).await;
         let (slots, mut has_record) = (slots.map_err(|error| scan.explain("read", error))?, false);
         for id in ids.range(range.clone()) {
-            if let Slot::Record((_, record)) = &slots[(id - range.start) as usize] {
-                finding.matches.bytes += super::payload_of(record).1;
+            if let Slot::Record((_, record)) = slots.get((id - range.start) as usize) {
+                finding.matches.bytes += super::payload_of(&record).1;
                 to_erase.insert(*id);
                 has_record = true;
             }

@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use arrow_array::{BooleanArray, RecordBatch};
 use arrow_select::filter::filter_record_batch;
 use blobflow_blob::takedown::Digest;
-use blobflow_blob::{BlobFileReader, BlobValue, Descriptor};
+use blobflow_blob::{BlobValue, Descriptor};
 use blobflow_runtime::BoxError;
 use futures::TryStreamExt;
 use paimon::DataSplit;
@@ -21,10 +21,9 @@ use super::columns::named;
 use super::search::{Finding, Look, Work};
 use super::wanted::Hits;
 use super::{Columns, rows};
-use crate::check::Blocking;
 use crate::files::{PACK, name_of};
 use crate::rewrite::packs_of;
-use crate::{ReadError, Replacement, Rewriter, Scan, descriptors, key_merge, parts};
+use crate::{ReadError, Replacement, Rewriter, Scan, descriptors, extents, key_merge, parts};
 
 /// A file, and the keys of its versions that match.
 type Rewrite = (DataFileMeta, HashSet<Digest>);
@@ -176,9 +175,8 @@ impl Packs {
 
 /// A pack has one record for each BLOB, also for those of a collection.
 async fn records_in(scan: &Scan, pack: &str) -> Result<Vec<Descriptor>, BoxError> {
-    let input = scan.table().file_io().new_input(pack)?;
-    let file = Blocking::new(input.reader().await?, input.metadata().await?.size);
-    let index = tokio::task::spawn_blocking(|| BlobFileReader::open(file)).await??;
+    let io = scan.table().file_io();
+    let index = extents::read_index(io, pack, io.new_input(pack)?.metadata().await?.size).await?;
     let mut records = Vec::new();
     for row in 0..index.rows() {
         if let BlobValue::Scalar(record) = index.record(row)? {
@@ -190,6 +188,10 @@ async fn records_in(scan: &Scan, pack: &str) -> Result<Vec<Descriptor>, BoxError
 }
 
 impl Files {
+    pub fn parts(&self) -> impl Iterator<Item = &DataSplit> {
+        self.buckets.iter().map(|(bucket, _)| bucket)
+    }
+
     /// The names of the data files and packs.
     pub fn names(&self) -> impl Iterator<Item = &String> {
         let files = self.buckets.iter().flat_map(|(_, files)| files);

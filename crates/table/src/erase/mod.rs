@@ -20,6 +20,7 @@ use arrow_array::ArrayRef;
 use blobflow_blob::takedown::{Takedown, TakedownFiles};
 use blobflow_blob::{RECORD_MAGIC, RECORD_TRAILER};
 use futures::future::try_join_all;
+use paimon::DataSplit;
 use paimon::spec::{self, CommitKind, SchemaChange, TableSchema};
 
 use self::columns::Columns;
@@ -28,12 +29,11 @@ use self::search::{Search, Work};
 pub use self::traces::Copies;
 use self::wanted::Wanted;
 use crate::holders::ExpiryWatch;
-use crate::{ReadError, Replacement, Rewriter, Scan, Table, snapshots};
+use crate::{ReadError, Replacement, Rewriter, Scan, Table, batch_size, snapshots};
 
 /// How often it searches before it gives up on a table whose matching rows keep changing.
 const ROUNDS: usize = 20;
-/// How many findings are rewritten at once, and how many go into one commit.
-const REWRITES_AT_ONCE: usize = 4;
+/// How many findings go into one commit.
 const COMMIT_SIZE: usize = 256;
 
 /// Takes the number of steps done, and their total.
@@ -203,7 +203,7 @@ async fn rewrite(
     let (columns, mut done) = (&Columns::of(rewriter.scan()), 0);
     for commit in work.chunks(COMMIT_SIZE) {
         let mut replacements = Vec::new();
-        for some in commit.chunks(REWRITES_AT_ONCE) {
+        for some in batch_size::handfuls(rewriter.scan().schema(), commit, Work::parts) {
             let rewrites: Vec<_> = some.iter().map(|it| it.rewrite(rewriter, columns)).collect();
             replacements.extend(try_join_all(rewrites).await?.into_iter().flatten());
             done += some.len() as u64;
@@ -216,6 +216,13 @@ async fn rewrite(
 }
 
 impl Work {
+    fn parts(&self) -> Vec<&DataSplit> {
+        match self {
+            Self::Appended(rows) => vec![&rows.part],
+            Self::Keyed(files) => files.parts().collect(),
+        }
+    }
+
     async fn rewrite(
         &self,
         rewriter: &Rewriter,

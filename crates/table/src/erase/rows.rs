@@ -3,14 +3,14 @@
 use arrow_array::RecordBatch;
 use blobflow_blob::takedown::Digest;
 use blobflow_blob::{Descriptor, RECORD_MAGIC, RECORD_TRAILER};
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
 use sha2::{Digest as _, Sha256};
 
 use super::columns::named;
-use crate::{ReadError, Resolver, Scan, parts};
+use crate::{ReadError, Resolver, Scan, extents, parts};
 
 const HASHED_AT_ONCE: usize = 8;
 
@@ -53,16 +53,20 @@ pub(super) async fn checksums_of(
     scan: &Scan,
     blobs: Vec<Descriptor>,
 ) -> Result<Vec<Option<u32>>, ReadError> {
-    let resolver = &Resolver::of(scan.table());
-    let checksum = |blob: Descriptor| async move {
-        let Some(length) = blob.length() else { return Ok::<_, ReadError>(None) };
-        let end = blob.offset().saturating_add(length);
-        let trailer = Descriptor::new(blob.uri(), end, Some(RECORD_TRAILER));
-        let mut trailer = resolver.read_range(&trailer, 0..RECORD_TRAILER).await?;
-        let is_own = trailer.get_u64_le() == RECORD_MAGIC.len() as u64 + length + RECORD_TRAILER;
-        Ok(is_own.then(|| trailer.get_u32_le()))
+    let (resolver, mut trailers) = (Resolver::of(scan.table()), Vec::new());
+    for blob in &blobs {
+        let Some(length) = blob.length() else { continue };
+        let end = blob.offset().saturating_add(length).min(u64::MAX - RECORD_TRAILER);
+        trailers.push((resolver.permitted(blob.uri())?.into(), end..end + RECORD_TRAILER));
+    }
+    let trailers = extents::read_all(scan.table().file_io(), &trailers).await;
+    let mut trailers = Bytes::from(trailers.map_err(|error| scan.explain("read", error))?);
+    let checksum = |blob: &Descriptor| {
+        let whole = RECORD_MAGIC.len() as u64 + blob.length()? + RECORD_TRAILER;
+        let (length, checksum) = (trailers.get_u64_le(), trailers.get_u32_le());
+        (length == whole).then_some(checksum)
     };
-    stream::iter(blobs).map(checksum).buffered(HASHED_AT_ONCE).boxed().try_collect().await
+    Ok(blobs.iter().map(checksum).collect())
 }
 
 /// The SHA-256 of each BLOB.

@@ -7,7 +7,8 @@ use arrow_array::RecordBatch;
 use blobflow_blob::Descriptor;
 use blobflow_blob::takedown::Digest;
 use blobflow_runtime::lock;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::TryStreamExt;
+use futures::future::try_join_all;
 use paimon::DataSplit;
 
 use super::columns::named;
@@ -15,9 +16,7 @@ use super::traces::{Match, Traces};
 use super::wanted::{Hits, Wanted};
 use super::{Columns, Matches, Progress, appended, keyed, rows};
 use crate::files::name_of;
-use crate::{ReadError, Scan, UPKEEP_TAG, descriptors, parts};
-
-const SEARCHES_AT_ONCE: usize = 8;
+use crate::{ReadError, Scan, UPKEEP_TAG, batch_size, descriptors, parts};
 
 pub(super) struct Search {
     pub wanted: Wanted,
@@ -184,24 +183,28 @@ impl Search {
         };
         units.retain(|unit| unit.iter().any(is_new));
         let (total, look) = (units.len() as u64, &self.look(scan, snapshot, is_latest));
-        let search = |mut unit: Vec<DataSplit>| async move {
-            match scan.has_primary_key() {
-                true => keyed::search(look, unit).await,
-                false => appended::search(look, unit.remove(0)).await,
+        let search = |unit: &Vec<DataSplit>| {
+            let mut unit = unit.clone();
+            async move {
+                match scan.has_primary_key() {
+                    true => keyed::search(look, unit).await,
+                    false => appended::search(look, unit.remove(0)).await,
+                }
             }
         };
         let (mut all, mut done) = (Finding::<Vec<_>>::new(look), 0);
-        let mut searches = stream::iter(units).map(search).buffered(SEARCHES_AT_ONCE).boxed();
-        while let Some(found) = searches.try_next().await? {
-            all.matches.add(&found.matches);
-            all.has_remains |= found.has_remains;
-            all.traces.join(found.traces);
-            all.work.extend(found.work);
-            all.settled.extend(found.settled);
-            done += 1;
+        for some in batch_size::handfuls(scan.schema(), &units, |unit| unit) {
+            let searches: Vec<_> = some.iter().map(search).collect();
+            for found in try_join_all(searches).await? {
+                all.matches.add(&found.matches);
+                all.has_remains |= found.has_remains;
+                all.traces.join(found.traces);
+                all.work.extend(found.work);
+                all.settled.extend(found.settled);
+            }
+            done += some.len() as u64;
             progress(done, total);
         }
-        drop(searches);
         self.settled.extend(all.settled.drain(..));
         for work in &all.work {
             if let Work::Keyed(files) = work {

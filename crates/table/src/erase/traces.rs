@@ -10,12 +10,11 @@ use paimon::DataSplit;
 
 use super::columns::named;
 use super::{Columns, rows};
-use crate::{ReadError, Scan, descriptors};
+use crate::{ReadError, Scan, batch_size, descriptors};
 
 /// A URL or body that more other rows than this have is a placeholder, such as a host's "image
 /// removed". It is not recorded, so that it does not take rows down that nobody named.
 const MOST_COPIES: u64 = 2;
-const PARTS_AT_ONCE: usize = 8;
 
 /// A row to erase.
 pub(super) struct Match {
@@ -122,8 +121,12 @@ impl Traces {
             let erased = &self.takedown.rows.iter().map(|(_, row)| *row).collect();
             let columns = &Columns::of(scan);
             let names = || columns.blobs.iter().flat_map(|it| it.sources().chain([&it.name]));
-            let reads: Vec<_> = parts.iter().map(|part| rows::read(scan, part, names())).collect();
-            let mut batches = stream::iter(reads).try_flatten_unordered(PARTS_AT_ONCE).boxed();
+            let mut reads = Vec::new();
+            for some in batch_size::handfuls(scan.schema(), parts, |part| [part]) {
+                let some = some.iter().map(|part| rows::read(scan, part, names()));
+                reads.push(stream::select_all(some.collect::<Result<Vec<_>, _>>()?));
+            }
+            let mut batches = stream::iter(reads).flatten().boxed();
             while let Some((rows, ids)) = batches.try_next().await? {
                 let shared = self.shared(scan, columns, (&rows, &ids), erased, &mut copies).await?;
                 copies.rows += shared.iter().map(|it| it.0).collect::<HashSet<_>>().len() as u64;

@@ -1,23 +1,19 @@
-//! Copies whole records from `.blob` files into new ones, CRCs included, without decoding them.
+//! Copies whole records from `.blob` files into new ones. Each keeps its CRC, which is checked.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use blobflow_blob::{BlobFileReader, BlobValue, NULL, PLACEHOLDER, file_ending};
+use blobflow_blob::{BlobFileReader, BlobValue, NULL, PLACEHOLDER, RecordCheck, file_ending};
 use blobflow_runtime::BoxError;
-use bytes::Bytes;
-use futures::future::try_join_all;
-use paimon::io::{FileIO, FileRead, FileWrite};
+use paimon::io::{FileIO, FileWrite};
 use paimon::spec::DataFileMeta;
 
 use super::new_files::NewFiles;
-use super::{READS_AT_ONCE, Rewriter, size_of};
-use crate::check::Blocking;
+use super::{Rewriter, size_of};
+use crate::extents::{self, Extent, LARGEST_READ, Tail};
 
-const LARGEST_READ: u64 = 4 << 20;
-
-/// A range of bytes in the file with this path.
-pub(crate) type Extent = (Arc<str>, Range<u64>);
+/// Records are copied about this many bytes at a time, and at most this many at a time.
+const WINDOW_BYTES: u64 = 6 << 20;
+const WINDOW_RECORDS: usize = 1 << 15;
 
 /// What a `.blob` file has for one row.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,32 +34,31 @@ impl Slot {
     }
 }
 
-/// Reads the index of a `.blob` file in `folder`.
-pub(crate) async fn slots_of(
-    io: &FileIO,
-    folder: &str,
-    file: &DataFileMeta,
-) -> Result<Vec<Slot>, BoxError> {
-    let path: Arc<str> = file.data_file_path(folder).into();
-    let input = Blocking::new(io.new_input(&path)?.reader().await?, size_of(file));
-    let index = tokio::task::spawn_blocking(|| BlobFileReader::open(input)).await?;
-    let index = index.map_err(|error| format!("{path}: {error}"))?;
-    if index.rows() as i64 != file.row_count {
-        return Err(format!(
-            "{path} has {} rows, and should have {}",
-            index.rows(),
-            file.row_count
-        )
-        .into());
+/// The index of a `.blob` file.
+pub(crate) struct Slots(Arc<str>, BlobFileReader<Tail>);
+
+impl Slots {
+    /// Reads that of a file in `folder`.
+    pub async fn of(io: &FileIO, folder: &str, file: &DataFileMeta) -> Result<Self, BoxError> {
+        let (path, listed) = (file.data_file_path(folder), file.row_count);
+        let index = extents::read_index(io, &path, size_of(file)).await?;
+        match index.rows() as i64 {
+            rows if rows == listed => Ok(Self(path.into(), index)),
+            rows => Err(format!("{path} has {rows} rows, and should have {listed}").into()),
+        }
     }
-    let slot = |row| {
-        Ok(match index.record(row)? {
-            BlobValue::Scalar(bytes) => Slot::Record((path.clone(), bytes)),
-            BlobValue::Placeholder => Slot::Placeholder,
+
+    pub fn get(&self, row: usize) -> Slot {
+        match self.1.record(row) {
+            Ok(BlobValue::Scalar(bytes)) => Slot::Record((self.0.clone(), bytes)),
+            Ok(BlobValue::Placeholder) => Slot::Placeholder,
             _ => Slot::Null,
-        })
-    };
-    (0..index.rows()).map(slot).collect()
+        }
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Slot> {
+        (0..self.1.rows()).map(|row| self.get(row))
+    }
 }
 
 /// Writes a series of `.blob` files, starting the next when one has reached the target size.
@@ -112,13 +107,7 @@ impl<'a> BlobFiles<'a> {
                 file.lengths.push(slot.length());
                 file.size += slot.length().max(0).cast_unsigned();
             }
-            for some in reads_for(&slots[first..places.len()]).chunks(READS_AT_ONCE) {
-                let reads: Vec<_> = some.iter().map(|extent| read(io, extent)).collect();
-                for bytes in try_join_all(reads).await? {
-                    self.rewriter.note_read(bytes.len() as u64);
-                    out.write(bytes).await?;
-                }
-            }
+            copy(self.rewriter, &slots[first..places.len()], &mut **out).await?;
             if file.size >= self.target_size {
                 self.close_file().await?;
             }
@@ -142,41 +131,50 @@ impl<'a> BlobFiles<'a> {
     }
 }
 
-/// The reads that fetch the records of `slots`. Neighbours share a read, and a large record takes
-/// several.
-fn reads_for(slots: &[Slot]) -> Vec<Extent> {
-    let mut joined = Vec::<Extent>::new();
-    for slot in slots {
-        let Slot::Record((path, bytes)) = slot else { continue };
-        match joined.last_mut() {
-            Some(last) if last.0 == *path && last.1.end == bytes.start => last.1.end = bytes.end,
-            _ => joined.push((path.clone(), bytes.clone())),
+/// Writes the records of `slots` to `out`, which must be discarded after an error.
+async fn copy(
+    rewriter: &Rewriter,
+    slots: &[Slot],
+    out: &mut dyn FileWrite,
+) -> Result<(), BoxError> {
+    let records = slots.iter().filter_map(|slot| match slot {
+        Slot::Record(record) => Some(record),
+        _ => None,
+    });
+    let mut pieces: Box<dyn Iterator<Item = (&Extent, u64)> + Send> =
+        Box::new(records.flat_map(|record| {
+            record.1.clone().step_by(LARGEST_READ as usize).map(move |start| (record, start))
+        }));
+    let mut check = RecordCheck::new(0);
+    loop {
+        let (mut window, mut wholes, mut size) = (Vec::new(), Vec::new(), 0);
+        while size < WINDOW_BYTES
+            && window.len() < WINDOW_RECORDS
+            && let Some(((path, record), start)) = pieces.next()
+        {
+            let end = record.end.min(start + LARGEST_READ);
+            window.push((path.clone(), start..end));
+            wholes.push(record);
+            size += end - start;
         }
-    }
-    let split = |(path, bytes): Extent| {
-        let (end, starts) = (bytes.end, bytes.step_by(LARGEST_READ as usize));
-        starts.map(move |start| (path.clone(), start..end.min(start + LARGEST_READ)))
-    };
-    joined.into_iter().flat_map(split).collect()
-}
-
-async fn read(io: &FileIO, (path, range): &Extent) -> Result<Bytes, BoxError> {
-    let bytes = io.new_input(path)?.reader().await?.read(range.clone()).await?;
-    if bytes.len() as u64 != range.end - range.start {
-        return Err(format!("{path} is cut short").into());
-    }
-    Ok(bytes)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn neighbours_share_a_read_and_no_read_is_large() {
-        let (a, b, end) = (Arc::<str>::from("a"), Arc::<str>::from("b"), 60 + LARGEST_READ);
-        let record = |path: &Arc<str>, bytes| Slot::Record((path.clone(), bytes));
-        let slots = [record(&a, 0..20), Slot::Null, record(&a, 20..50), record(&b, 50..end)];
-        assert_eq!(reads_for(&slots), [(a, 0..50), (b.clone(), 50..end - 10), (b, end - 10..end)]);
+        if window.is_empty() {
+            return Ok(());
+        }
+        let bytes = extents::read_all(rewriter.scan.table().file_io(), &window).await?;
+        let mut rest = bytes.as_slice();
+        for ((path, piece), record) in window.iter().zip(wholes) {
+            if piece.start == record.start {
+                check = RecordCheck::new(record.end - record.start);
+            }
+            let own;
+            (own, rest) = rest.split_at((piece.end - piece.start) as usize);
+            check.update(own);
+            if piece.end == record.end {
+                let checked = std::mem::replace(&mut check, RecordCheck::new(0)).finish();
+                checked.map_err(|error| format!("{path}, at byte {}: {error}", record.start))?;
+            }
+        }
+        rewriter.note_read(size);
+        out.write(bytes.into()).await?;
     }
 }

@@ -9,7 +9,7 @@ use blobflow_runtime::BoxError;
 use futures::future::try_join_all;
 use paimon::spec::DataFileMeta;
 
-use super::blob_files::{BlobFiles, Slot, slots_of};
+use super::blob_files::{BlobFiles, Slot, Slots};
 use super::{READS_AT_ONCE, Replacement, Rewriter, with_sequences_of};
 use crate::files::name_of;
 use crate::key_file::FROM_COMPACTION;
@@ -36,7 +36,8 @@ impl Rewriter {
     ) -> Result<bool, ReadError> {
         let rewrite = async {
             let rows = parts::row_ids(file).ok_or(NO_ROW_IDS)?;
-            let mut slots = slots_of(self.scan.table().file_io(), &into.files.folder, file).await?;
+            let io = self.scan.table().file_io();
+            let mut slots: Vec<_> = Slots::of(io, &into.files.folder, file).await?.iter().collect();
             let mut has_changed = false;
             for id in row_ids.range(rows.clone()) {
                 if let slot @ Slot::Record(_) = &mut slots[(id - rows.start) as usize] {
@@ -66,12 +67,12 @@ impl Rewriter {
         let mut values = vec![Slot::Placeholder; (run.rows.end - run.rows.start) as usize];
         let mut kept = Vec::new();
         for some in newest_first.chunks(READS_AT_ONCE) {
-            let reads: Vec<_> = some.iter().map(|file| slots_of(io, &folder, file)).collect();
+            let reads: Vec<_> = some.iter().map(|file| Slots::of(io, &folder, file)).collect();
             for (file, slots) in some.iter().zip(try_join_all(reads).await?) {
                 let start = (file.first_row_id.ok_or(NO_ROW_IDS)? - run.rows.start) as usize;
-                let rows = start..start + slots.len();
+                let rows = start..start + slots.iter().len();
                 let mut is_all_current = true;
-                for (value, slot) in values[rows.clone()].iter_mut().zip(slots) {
+                for (value, slot) in values[rows.clone()].iter_mut().zip(slots.iter()) {
                     is_all_current &= *value == Slot::Placeholder && slot != Slot::Placeholder;
                     if *value == Slot::Placeholder {
                         *value = slot;

@@ -23,7 +23,7 @@ use self::new_files::NewFiles;
 use super::live_files::{LiveFiles, READ_TRIES};
 use super::{ReadError, Scan, Table, options, parts};
 
-pub(super) use blob_files::{Slot, slots_of};
+pub(super) use blob_files::{Slot, Slots};
 pub(super) use blobs::BlobRun;
 pub(super) use keyed::{KeyMerge, packs_of};
 

@@ -6,11 +6,11 @@ use futures::future::try_join_all;
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 
-use super::{READS_AT_ONCE, Replacement, Rewriter, size_of, with_sequences_of};
+use super::{Replacement, Rewriter, size_of, with_sequences_of};
 use crate::blob_cells::has_blob_files;
 use crate::key_file::FROM_COMPACTION;
 use crate::parts::{self, plain_files};
-use crate::{Cursor, ReadError, RowWriter, Scan};
+use crate::{Cursor, ReadError, RowWriter, Scan, batch_size};
 
 impl Rewriter {
     /// Replaces the Parquet files of the replacement's rows with one file. `edit` gets the rows in
@@ -33,7 +33,7 @@ impl Rewriter {
         let names: Vec<_> = plain.map(|field| field.name().to_owned()).collect();
         let scan = self.scan.project(&names)?;
         let (mut writer, mut rows) = (RowWriter::new(scan.table(), &into.files.prefix), 0);
-        for some in into.parts.chunks(READS_AT_ONCE) {
+        for some in batch_size::handfuls(scan.schema(), &into.parts, |part| [part]) {
             let opening: Vec<_> = some.iter().map(|part| open(&scan, part)).collect();
             for (part, mut cursor) in some.iter().zip(try_join_all(opening).await?) {
                 while let Some((batch, _)) = cursor.peek().await? {
