@@ -292,6 +292,46 @@ def keys(binary: Path) -> str:
     return "10 million keys: " + download(binary, [""] * 10_000_000, "--key", "id")
 
 
+def rewrite(binary: Path, warehouse: Path, *arguments: str | Path) -> str:
+    cost = measure.run([binary, *arguments, "--warehouse", warehouse, "--table", "t"])
+    return f"{arguments[0]}: {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB"
+
+
+def erasure(binary: Path) -> str:
+    """Erases 1% of a million rows, before and after a compaction."""
+    workloads.make("small").warm()
+    figures, rows = [], 1_000_000
+    for kind, flags in (("append", ()), ("primary key", ("--primary-key", "id"))):
+        with scratch() as folder:
+            measure.run(ingest(binary, small_list(folder, rows), folder, *flags))
+            for first in (0, 1):
+                (folder / f"{first}.txt").write_text("\n".join(map(str, range(first, rows, 100))))
+            steps = (
+                rewrite(binary, folder, "erase", "--column=id", "--values", folder / "0.txt"),
+                rewrite(binary, folder, "compact", "--blobs"),
+                rewrite(binary, folder, "erase", "--column=id", "--values", folder / "1.txt"),
+            )
+        figures.append(f"{kind}, " + ", ".join(steps))
+    return "; ".join(figures)
+
+
+def wide_rows(binary: Path) -> str:
+    """1,000 rows of 4,000 columns."""
+    workloads.make("small")
+    with scratch() as folder:
+        columns = {f"c{n}": [f"v{row * n % 997}" for row in range(1000)] for n in range(3998)}
+        urls = [f"{SMALL}{row}.jpg" for row in range(1000)]
+        pq.write_table(pa.table({"id": range(1000), "url": urls, **columns}), folder / "a.parquet")
+        (folder / "ids.txt").write_text("7\n")
+        steps = (
+            rewrite(binary, folder, "ingest", folder / "a.parquet", "--parallelism=4"),
+            rewrite(binary, folder, "compact"),
+            rewrite(binary, folder, "erase", "--column=id", "--values", folder / "ids.txt"),
+            rewrite(binary, folder, "expire", "--retain=0s", "--keep=1"),
+        )
+    return "; ".join(steps)
+
+
 def main() -> None:
     every = (
         growth,
@@ -306,6 +346,8 @@ def main() -> None:
         pixels,
         parquet_bodies,
         keys,
+        erasure,
+        wide_rows,
     )
     cases = {it.__name__: it for it in every}
     parser = argparse.ArgumentParser(description=__doc__)

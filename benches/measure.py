@@ -95,8 +95,8 @@ def run(command: Command, drive: Callable[[Child], None] | None = None, code: in
 
 
 @contextmanager
-def scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=HOME) as folder:
+def scratch(parent: Path = HOME) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
         yield Path(folder)
 
 

@@ -136,9 +136,11 @@ class Process:
 class Soak:
     """One table, and a model of what it must hold."""
 
-    def __init__(self, kind: str, flags: argparse.Namespace, cleanup: ExitStack) -> None:
+    def __init__(
+        self, kind: str, flags: argparse.Namespace, cleanup: ExitStack, parent: Path = HOME
+    ) -> None:
         self.kind, self.flags, self.cleanup = kind, flags, cleanup
-        self.folder = cleanup.enter_context(measure.scratch())
+        self.folder = cleanup.enter_context(measure.scratch(parent))
         self.table = self.folder / "lake/default.db/t"
         self.origin = cleanup.enter_context(Origin())
         cleanup.callback(self.origin.shutdown)
