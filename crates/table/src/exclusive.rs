@@ -251,7 +251,8 @@ impl Service for Exclusive {
         let inner =
             if self.bucket.is_some() { reader } else { Box::new(LocalReader::new(path, reader)) };
         let storage = Operator::from_parts(cx.clone(), self.inner.clone());
-        Ok(Box::new(CheckedReader { path: path.to_owned(), inner, storage }))
+        let checked = CheckedReader { path: path.to_owned(), inner, storage };
+        Ok(if self.bucket.is_some() { Box::new(checked) } else { Box::new(OnDisk(checked)) })
     }
 
     fn list(&self, cx: &Context, path: &str, op: OpList) -> Result<Self::Lister> {

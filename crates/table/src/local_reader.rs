@@ -37,8 +37,18 @@ pub(super) async fn on_disk<T>(work: impl Future<Output = T>) -> T {
     .await
 }
 
-/// A local lister or deleter that works [`on_disk`].
+/// A local reader, lister or deleter that works [`on_disk`].
 pub(super) struct OnDisk<T>(pub T);
+
+impl<R: oio::Read> oio::Read for OnDisk<R> {
+    async fn open(&self, range: BytesRange) -> Result<(RpRead, Box<dyn oio::ReadStreamDyn>)> {
+        on_disk(self.0.open(range)).await
+    }
+
+    async fn read(&self, range: BytesRange) -> Result<(RpRead, Buffer)> {
+        on_disk(self.0.read(range)).await
+    }
+}
 
 impl oio::List for OnDisk<oio::Lister> {
     async fn next(&mut self) -> Result<Option<oio::Entry>> {
@@ -94,8 +104,11 @@ impl LocalReader {
                     false => Ok(Ok(bytes)),
                 }
             };
-            let read = on_disk(async { spawn_blocking(read).await }).await;
-            match read.map_err(new_task_join_error)?.map_err(new_std_io_error)? {
+            match spawn_blocking(read)
+                .await
+                .map_err(new_task_join_error)?
+                .map_err(new_std_io_error)?
+            {
                 Ok(bytes) => return Ok(bytes.into()),
                 Err(needed) => room = needed,
             }
