@@ -21,7 +21,7 @@ use sha2::{Digest, Sha256};
 use crate::s3::store::Folder;
 use crate::support::{Cell, Row, Scratch, eventually, files_in, finish, rows_of, until};
 
-const FORMATS: [OutputFormat; 4] =
+pub const FORMATS: [OutputFormat; 4] =
     [OutputFormat::WebDataset, OutputFormat::Parquet, OutputFormat::Files, OutputFormat::Folders];
 
 pub fn command(scratch: &Scratch, arguments: &str) -> Command {
@@ -101,7 +101,7 @@ pub fn files_of(shard: &Path) -> BTreeMap<String, Vec<u8>> {
 
 /// Checks that each row is listed once, that each but the `dead` ones has its body in one shard,
 /// and that nothing else is left. Returns the number of samples in each shard.
-fn assert_complete(out: &Path, objects: &[(Behaviour, u64)], dead: &[Behaviour]) -> Vec<usize> {
+pub fn assert_complete(out: &Path, objects: &[(Behaviour, u64)], dead: &[Behaviour]) -> Vec<usize> {
     let rows = index(out);
     let ids: Vec<usize> = rows.iter().map(|row| row["id"].text().parse().unwrap()).collect();
     assert_eq!(ids, Vec::from_iter(0..objects.len()));
@@ -477,6 +477,18 @@ async fn a_wrong_hash_is_a_dead_link() {
     );
     let done = summary(&scratch, "urls.csv --output out --verify-hash sum").await;
     assert_eq!(json!([done["samples"], done["nulls"]]), json!([1, { "hash_mismatch": 1 }]));
+}
+
+#[tokio::test]
+async fn a_row_that_a_retry_spared_stays_listed_when_the_next_run_has_other_guards() {
+    let scratch = Scratch::new();
+    let (url, gone) = (scratch.origin.url(Good, 10, "a"), scratch.origin.url(NotFound, 1, "b"));
+    let sum = format!("{:x}", Sha256::digest(""));
+    scratch.write("urls.csv", format!("id,url,sum\n0,{url},{sum}\n1,{gone},{sum}\n"));
+    for flags in ["--verify-hash sum", "--retry-failed --verify-hash=", ""] {
+        run(&scratch, &format!("urls.csv --output out {flags}"), 0).await;
+        assert_eq!(index(&scratch.path("out")).len(), 2, "{flags}");
+    }
 }
 
 #[tokio::test]

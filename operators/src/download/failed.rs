@@ -17,6 +17,7 @@ use blobflow_blob::ErrorLine;
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column;
 use blobflow_columns::secrets::{is_masked, map_texts};
+use blobflow_fetch::{FetchedColumn, Reason};
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_storage::Folder;
 use futures::FutureExt;
@@ -36,7 +37,11 @@ use crate::source::Files;
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
     V1(Round),
+    V2(Round, Spared),
 }
+
+/// For each BLOB column, the reasons that a run does not retry. They depend on its guards.
+type Spared = Vec<Vec<String>>;
 
 /// One pass over the index files that existed when it began.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -71,15 +76,24 @@ impl FailedRows {
     pub(super) fn new(sink: &ShardSink, plan: Arc<Plan>, lists: Option<Files>) -> Self {
         let (folder, layout, is_asked) = (sink.folder(), sink.layout.clone(), sink.retries_failed);
         let (secret_urls, last_failures) = Default::default();
-        let indexes = Indexes { folder, layout, plan, secret_urls, last_failures };
+        let spared = |column: &FetchedColumn| {
+            let codes = Reason::ALL.iter().map(|reason| reason.as_str().to_owned());
+            codes.filter(|code| !column.may_retry(Some(code))).collect()
+        };
+        let spared = plan.fetched.columns.iter().map(spared).collect();
+        let indexes = Indexes { folder, layout, plan, spared, secret_urls, last_failures };
         let (round, first_commit, start, reading, context) = Default::default();
         Self { indexes, lists, is_asked, round, first_commit, start, reading, context }
     }
 
-    /// Takes the failed rows out of `names`. It does not use the task's context, because the last
-    /// call comes after the task has ended.
-    async fn forget(&mut self, names: Vec<String>) -> Result<(), TaskError> {
-        let (indexes, context) = (self.indexes.clone(), self.context.clone());
+    /// Takes out of the index the rows that were emitted up to this position, and no others. It does
+    /// not use the task's context, because the last call comes after the task has ended.
+    async fn forget(&mut self, at: Position) -> Result<(), TaskError> {
+        let (names, spared) = match at {
+            Position::V1(round) => (round.emitted, self.indexes.spared.clone()),
+            Position::V2(round, spared) => (round.emitted, spared),
+        };
+        let (indexes, context) = (Indexes { spared, ..self.indexes.clone() }, self.context.clone());
         let remove = move || {
             for name in &names {
                 context.iter().try_for_each(|it| it.fail_point("download.rewrite_index"))?;
@@ -99,9 +113,11 @@ impl Source for FailedRows {
     type Position = Position;
 
     async fn open(&mut self, context: &TaskContext, at: Option<Position>) -> Result<(), TaskError> {
-        self.round = at.map(|Position::V1(round)| round).unwrap_or_default();
+        let at = at.unwrap_or(Position::V1(Round::default()));
+        let (Position::V1(round) | Position::V2(round, _)) = &at;
+        self.round = round.clone();
         (self.reading, self.context) = (None, Some(context.clone()));
-        self.forget(self.round.emitted.clone()).await?;
+        self.forget(at).await?;
         let (mut unread, indexes) = (self.round.unread.clone(), self.indexes.clone());
         let (is_new, (commit, committed)) =
             (self.is_asked && unread.is_empty(), oneshot::channel());
@@ -142,12 +158,12 @@ impl Source for FailedRows {
     }
 
     fn position(&self) -> Position {
-        Position::V1(self.round.clone())
+        Position::V2(self.round.clone(), self.indexes.spared.clone())
     }
 
-    async fn committed(&mut self, Position::V1(round): Position) -> Result<(), TaskError> {
+    async fn committed(&mut self, at: Position) -> Result<(), TaskError> {
         self.first_commit.take().map(|waiting| waiting.send(()));
-        self.forget(round.emitted).await
+        self.forget(at).await
     }
 }
 
@@ -157,6 +173,7 @@ struct Indexes {
     folder: Folder,
     layout: Layout,
     plan: Arc<Plan>,
+    spared: Spared,
     /// By their masked forms.
     secret_urls: Arc<HashMap<String, String>>,
     last_failures: Option<Arc<LastFailures>>,
@@ -206,12 +223,12 @@ impl Indexes {
     fn is_worth_retrying(&self, rows: &RecordBatch) -> Result<BooleanArray, column::ColumnError> {
         let named = |name: &str| column::find(rows.schema_ref(), name).map(|it| rows.column(it.0));
         let (shards, mut wanted) = (named(index::SHARD)?, vec![false; rows.num_rows()]);
-        for column in &self.plan.fetched.columns {
+        for (column, spared) in self.plan.fetched.columns.iter().zip(&self.spared) {
             let errors = named(column.error_field().name())?.as_string_opt::<i32>();
             for (row, error) in errors.into_iter().flatten().enumerate() {
                 let mut lines = ErrorLine::all_in(error.unwrap_or_default());
-                wanted[row] |=
-                    shards.is_null(row) && lines.any(|line| column.may_retry(Some(line.code)));
+                wanted[row] |= shards.is_null(row)
+                    && lines.any(|line| spared.iter().all(|it| it != line.code));
             }
         }
         Ok(wanted.into())

@@ -28,8 +28,8 @@ impl RecordRules {
         let folder = file.folder().to_owned();
         let change = move |options| {
             let mut record = Record { options, has_rows: plan.record.has_rows };
-            // Another process may have started at the same time.
-            if plan.record.options.is_empty() && !record.options.is_empty() {
+            // Another process may have started since.
+            if record.options != plan.record.options && !record.options.is_empty() {
                 record.has_rows = true;
                 record::check(&record, &plan.sample_options, &folder)?;
                 plan.fetched.columns.iter().try_for_each(|it| {
