@@ -40,6 +40,7 @@ mod retry;
 mod runtimes;
 mod s3;
 mod shard_memory;
+mod shard_model;
 mod shards;
 mod sink;
 mod state;

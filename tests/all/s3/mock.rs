@@ -133,6 +133,10 @@ impl Mock {
         self.state.lock().unwrap().objects.insert(path.into(), bytes.into());
     }
 
+    pub fn clear(&self) {
+        *self.state.lock().unwrap() = State::default();
+    }
+
     pub fn requests(&self, wanted: impl Fn(&Request) -> bool) -> Vec<Request> {
         self.state.lock().unwrap().requests.iter().filter(|it| wanted(it)).cloned().collect()
     }
@@ -264,7 +268,7 @@ impl State {
         match request.method.as_str() {
             "GET" if has("list-type") => done(&self.list(request)),
             "GET" | "HEAD" => match self.objects.get(&path) {
-                Some(bytes) => read(bytes, request.header("range")).header("etag", "\"1\""),
+                Some(bytes) => read(bytes, request.header("range")).header("etag", &etag(bytes)),
                 None => Response::error(404, "NoSuchKey", ""),
             },
             "POST" if has("uploads") => {
@@ -286,6 +290,9 @@ impl State {
                 None => Response::error(200, "NoSuchUpload", ""),
             },
             "PUT" if request.header("if-none-match") == "*" && self.objects.contains_key(&path) => {
+                Response::error(412, "PreconditionFailed", "")
+            }
+            "PUT" if has_changed(request.header("if-match"), self.objects.get(&path)) => {
                 Response::error(412, "PreconditionFailed", "")
             }
             "PUT" => {
@@ -319,6 +326,14 @@ impl State {
         let entries: String = entries.collect::<BTreeSet<_>>().into_iter().collect();
         format!("<ListBucketResult><IsTruncated>false</IsTruncated>{entries}</ListBucketResult>")
     }
+}
+
+fn etag(bytes: &[u8]) -> String {
+    format!("\"{:x}\"", xxhash_rust::xxh3::xxh3_64(bytes))
+}
+
+fn has_changed(expected: &str, object: Option<&Vec<u8>>) -> bool {
+    !expected.is_empty() && object.is_none_or(|bytes| etag(bytes) != expected)
 }
 
 fn read(bytes: &[u8], range: &str) -> Response {

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use super::origin::{Answer, body, url};
 use super::site::{Site, id_of};
 use crate::download::{files_of, listed_in, names_in};
-use crate::support::{Cell, Row};
+use crate::support::{Cell, Row, files_in, finish};
 
 const DOWNLOAD: &str = "download lists --output out --key id --caption id --verify-hash sha256 \
                         --shard-samples 4";
@@ -64,4 +64,27 @@ pub async fn resume(site: &Site) {
         assert_eq!(files[&format!("{id}.jpg")], body(id).as_bytes());
         assert_eq!(files[&format!("{id}.txt")], id.to_string().as_bytes());
     }
+}
+
+/// Its drafts have no checksums. Byte 7 is in a tar's header, and the top of the length of the rows' header.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_released_draft_with_a_damaged_header_is_named() {
+    let site = Site::temporary().await;
+    crate::released::unpack("0cc9945", "download", &site.folder);
+    let mut drafts = files_in(site.path("out"));
+    drafts.retain(|path| path.to_string_lossy().contains("draft-"));
+    assert_eq!(drafts.len(), 2);
+    for draft in drafts {
+        let mut bytes = std::fs::read(&draft).unwrap();
+        let why =
+            if bytes.starts_with(&[0xff; 4]) { "a length in it is wrong" } else { "checksum" };
+        bytes[7] ^= 0x55;
+        std::fs::write(&draft, &bytes).unwrap();
+        let log = finish(site.command(DOWNLOAD).spawn().unwrap(), 1).await.1;
+        let name = draft.file_name().unwrap().to_str().unwrap();
+        assert!(log.contains(name) && log.contains(why), "{log}");
+        bytes[7] ^= 0x55;
+        std::fs::write(&draft, &bytes).unwrap();
+    }
+    resume(&site).await;
 }

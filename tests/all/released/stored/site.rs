@@ -95,7 +95,7 @@ impl Site {
     }
 
     /// The command, on the table unless it is a download.
-    fn command(&self, arguments: &str) -> Command {
+    pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_blobflow"));
         command.args(arguments.split(' ')).arg("--json");
         if !arguments.starts_with("download") {
