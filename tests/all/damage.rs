@@ -17,7 +17,7 @@ use futures::TryStreamExt;
 
 use self::fixture::{COMMANDS, Fixture, block_ends, command, name_of};
 use crate::lookup_support::{Warehouse, ids};
-use crate::support::{Scratch, batch, text};
+use crate::support::{Cell, Scratch, batch, text};
 
 fn flip(file: &std::path::Path, content: &[u8]) {
     let mut bytes = fs::read(file).unwrap();
@@ -130,6 +130,54 @@ async fn readers_check_the_record_of_a_blob_in_each_layout() {
             blobflow_table::descriptors(rows[0].column_by_name(column).unwrap(), 2).unwrap();
         assert_eq!(resolver.read(other.elements().last().unwrap()).await.unwrap(), "a2;");
     }
+}
+
+#[tokio::test]
+async fn a_sink_that_fetches_descriptors_gives_no_damage_a_new_crc() {
+    let warehouse = Warehouse::new();
+    warehouse.write(0..3, "a").await;
+    let source = TableSource::new(warehouse.table.clone()).blob_as_descriptor(true);
+    let rows = warehouse.read(source).await.unwrap();
+    let copy = async |scratch: &Scratch| {
+        let fetcher = scratch.fetcher().allow_files(warehouse.dir.path()).build().unwrap();
+        let sink =
+            scratch.sink().fetcher(fetcher).fetch("image", "image").fetch("frames", "frames");
+        scratch.ingest(&rows, sink).await.map_err(|it| it.to_string())
+    };
+    let scratch = Scratch::new();
+    copy(&scratch).await.unwrap();
+    let body = Cell::Bytes("a1;".repeat(50_000).into());
+    assert_eq!(scratch.column("image").await[1], body);
+    assert_eq!(
+        scratch.column("frames").await[1],
+        Cell::List(vec![Cell::Bytes("first".into()), Cell::Null, body])
+    );
+
+    let value = blobflow_table::descriptors(rows[0].column_by_name("image").unwrap(), 1).unwrap();
+    let file = value.elements().next().unwrap().uri();
+    flip(file.as_ref(), b"a1;a1;");
+    let error = copy(&Scratch::new()).await.unwrap_err();
+    assert!(error.contains(name_of(file)) && error.contains("CRC"), "{error}");
+}
+
+#[tokio::test]
+async fn an_upsert_that_keeps_bytes_gives_no_damage_a_new_crc() {
+    let scratch = Scratch::new();
+    let body = scratch.write("bodies/a", "the kept bytes");
+    let upsert = ["--primary-key", "id", "--allow-files", "bodies", "--null-on-missing"];
+    for (name, note) in [("1.csv", "old"), ("2.csv", "new")] {
+        scratch.write(name, format!("id,url,note\n1,{},{note}\n", body.display()));
+    }
+    scratch.run(&[&["ingest", "1.csv"], &upsert[..]].concat(), 0).await;
+    fs::remove_file(body).unwrap();
+    let pack = scratch.files(".blob").remove(0);
+    flip(&pack, b"kept");
+    // It may copy the bytes or point to them. Either way the damage must still show.
+    let done = scratch.command(&[&["ingest", "2.csv"], &upsert[..]].concat()).output().unwrap();
+    assert!(
+        done.status.success() || String::from_utf8_lossy(&done.stderr).contains(name_of(&pack))
+    );
+    assert!(scratch.run(&["verify"], 1).await.0.contains("CRC"));
 }
 
 #[tokio::test]

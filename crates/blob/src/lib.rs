@@ -46,7 +46,7 @@ mod writer;
 
 pub use descriptor::Descriptor;
 pub use reader::BlobFileReader;
-pub use record_check::RecordCheck;
+pub use record_check::{RecordCheck, has_records};
 pub use side_column::{ErrorLine, HASH_OPTION, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION};
 pub use takedown::Takedowns;
 pub use value::{BlobValue, Layout};

@@ -1,7 +1,5 @@
 //! Checks a record's frame and CRC.
 
-use bytes::Buf;
-
 use super::BlobError::{self, Corrupt};
 use super::{RECORD_MAGIC, RECORD_TRAILER};
 
@@ -13,6 +11,11 @@ pub struct RecordCheck {
     crc: crc32fast::Hasher,
     /// The magic and the trailer.
     frame: Vec<u8>,
+}
+
+/// Whether `uri` is a table's `.blob` file or pack. Any other file may hold anything.
+pub fn has_records(uri: &str) -> bool {
+    uri.ends_with(".blob") && uri.rsplit('/').nth(1).is_some_and(|it| it.starts_with("bucket-"))
 }
 
 impl RecordCheck {
@@ -45,13 +48,19 @@ impl RecordCheck {
         self.seen == self.length
     }
 
+    /// Whether the bytes start and end as a record of this length does. If they do, and still fail,
+    /// the CRC is wrong.
+    pub fn is_framed(&self) -> bool {
+        let trailer = self.frame.strip_prefix(&RECORD_MAGIC).unwrap_or_default();
+        self.is_complete() && trailer.starts_with(&self.length.to_le_bytes())
+    }
+
     /// Fails unless it has had all of the record, as that was written.
     pub fn finish(self) -> Result<(), BlobError> {
-        let mut trailer = self.frame.strip_prefix(&RECORD_MAGIC).unwrap_or_default();
-        if !self.is_complete() || trailer.try_get_u64_le() != Ok(self.length) {
+        if !self.is_framed() {
             return Err(Corrupt("a record does not match the index"));
         }
-        if trailer.try_get_u32_le() != Ok(self.crc.finalize()) {
+        if !self.frame.ends_with(&self.crc.finalize().to_le_bytes()) {
             return Err(Corrupt("a record's CRC is wrong"));
         }
         Ok(())

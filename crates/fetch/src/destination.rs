@@ -6,6 +6,7 @@ use tokio::sync::mpsc::Sender;
 
 use super::digest::{Digests, Sha256Sum};
 use super::error::{Fault, LinkError, Reason, cut_short};
+use super::range::Frame;
 use super::stage::{Stage, Traits};
 
 /// Where accepted bytes go.
@@ -21,6 +22,8 @@ pub(super) struct Destination<'a, 'task> {
     max_size: u64,
     len: u64,
     declared: Option<u64>,
+    /// Set if the bytes come with the record around them.
+    pub frame: Option<Box<Frame>>,
     pub content_type: Option<Box<str>>,
     /// Whether a transform will judge the body, and may know a more exact reason than `objection`.
     pub is_transformed: bool,
@@ -33,7 +36,17 @@ impl<'a, 'task> Destination<'a, 'task> {
             digests.enable_sha256();
         }
         let (len, declared, content_type, is_transformed, objection) = Default::default();
-        Self { output, digests, max_size, len, declared, content_type, is_transformed, objection }
+        Self {
+            output,
+            digests,
+            max_size,
+            len,
+            declared,
+            frame: None,
+            content_type,
+            is_transformed,
+            objection,
+        }
     }
 
     pub fn len(&self) -> u64 {
@@ -46,11 +59,15 @@ impl<'a, 'task> Destination<'a, 'task> {
 
     /// Sets the length that the body must have.
     pub fn declare(&mut self, length: u64) -> Result<(), LinkError> {
+        let length = self.frame.as_ref().map_or(length, |frame| frame.length);
         self.declared = Some(length);
         check_size(length, self.max_size)
     }
 
-    pub async fn push(&mut self, chunk: Bytes) -> Result<(), Fault> {
+    pub async fn push(&mut self, mut chunk: Bytes) -> Result<(), Fault> {
+        if let Some(frame) = &mut self.frame {
+            chunk = frame.strip(chunk);
+        }
         if chunk.is_empty() {
             return Ok(());
         }
@@ -110,6 +127,7 @@ impl<'a, 'task> Destination<'a, 'task> {
     /// Checks a body that has ended.
     pub fn finish(&mut self) -> Result<Traits, LinkError> {
         self.check_length()?;
+        self.frame.take().map_or(Ok(()), |frame| frame.finish())?;
         self.digests.verify()?;
         Ok(Traits {
             content_type: self.content_type.take(),

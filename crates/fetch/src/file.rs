@@ -69,8 +69,8 @@ async fn copy(
         return Err(cut_short(length, available).into());
     }
     destination.declare(length)?;
-    while destination.len() < length {
-        let (file, done) = (file.clone(), destination.len());
+    for done in (0..length).step_by(READ_SIZE as usize) {
+        let file = file.clone();
         // Allocated here, since each of the many blocking threads would keep a heap of freed pieces.
         let mut piece = vec![0; (length - done).min(READ_SIZE) as usize];
         let read = Threads::Reading.run(&task.context, move || {

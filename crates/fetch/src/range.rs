@@ -1,6 +1,11 @@
 //! A part of an object.
 
-use blobflow_blob::Descriptor;
+use blobflow_blob::{Descriptor, RECORD_MAGIC, RECORD_TRAILER, RecordCheck, has_records};
+use bytes::Bytes;
+
+use super::error::{LinkError, Reason};
+
+const MAGIC: u64 = RECORD_MAGIC.len() as u64;
 
 /// The part of an object that a descriptor names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,5 +20,41 @@ pub struct ByteRange {
 impl ByteRange {
     pub(super) fn of(descriptor: &Descriptor) -> Self {
         Self { offset: descriptor.offset(), length: descriptor.length() }
+    }
+}
+
+/// The record around a BLOB that is copied from a table. Unchecked, damage would get a new CRC.
+pub(super) struct Frame {
+    check: RecordCheck,
+    /// The length of the BLOB.
+    pub length: u64,
+    seen: u64,
+}
+
+impl Frame {
+    /// Widens `range` to the record, if it may be one's payload.
+    pub fn around(uri: &str, range: &mut Option<ByteRange>) -> Option<Box<Self>> {
+        let inner = range.filter(|_| has_records(uri))?;
+        let (offset, length) = (inner.offset.checked_sub(MAGIC)?, inner.length?);
+        let whole = length.checked_add(MAGIC + RECORD_TRAILER)?;
+        *range = Some(ByteRange { offset, length: Some(whole) });
+        Some(Self { check: RecordCheck::new(whole), length, seen: 0 }.into())
+    }
+
+    /// Takes the next bytes of the record, and gives those of the BLOB.
+    pub fn strip(&mut self, chunk: Bytes) -> Bytes {
+        self.check.update(&chunk);
+        let at = |offset: u64| offset.saturating_sub(self.seen).min(chunk.len() as u64) as usize;
+        let own = chunk.slice(at(MAGIC)..at(MAGIC + self.length));
+        self.seen += chunk.len() as u64;
+        own
+    }
+
+    /// An element of an ARRAY or MAP that shares its record has no frame, and passes.
+    pub fn finish(self) -> Result<(), LinkError> {
+        if self.check.is_complete() && !self.check.is_framed() {
+            return Ok(());
+        }
+        self.check.finish().map_err(|damage| LinkError::new(Reason::Body, damage.to_string()))
     }
 }

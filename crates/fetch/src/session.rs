@@ -18,7 +18,7 @@ use super::hosts::Slot;
 use super::metrics::Metrics;
 use super::open_file::OpenSource;
 use super::outage::{Holding, Outage, Release};
-use super::range::ByteRange;
+use super::range::{ByteRange, Frame};
 use super::shared::Shared;
 use super::stage::{Stage, Staged, StagingArea, Traits};
 use super::target::{Location, Target, taken_down};
@@ -375,7 +375,7 @@ impl Admitted {
 
     /// Reads the target into `output`. Also returns how many bytes were written, even after a failure.
     async fn transfer(&mut self, output: Output<'_, '_>) -> (u64, Result<Traits, Fault>) {
-        let (task, range) = (&*self.task, self.range);
+        let (task, mut range) = (&*self.task, self.range);
         let settings = &task.shared.settings;
         let digests = Digests::new(self.wants_sha256, &self.expected);
         let largest = self.transform.as_ref().map_or(u64::MAX, |it| it.transform.largest_input());
@@ -388,10 +388,12 @@ impl Admitted {
                 task.cancellable(download).await
             }
             Target::File(path) => {
+                to.frame = range.and_then(|_| Frame::around(path.to_str()?, &mut range));
                 task.cancellable(Box::pin(file::read(task, path, range, to))).await
             }
             Target::Custom(url, uri) => {
                 let opener = &*settings.openers[url.scheme()];
+                to.frame = Frame::around(uri, &mut range);
                 Box::pin(stream::read(task, opener, uri, range, to)).await
             }
             Target::Inline(bytes) => Box::pin(to.push(bytes.clone())).await,

@@ -26,7 +26,7 @@ use tempfile::TempPath;
 use super::catalog::Publisher;
 use super::fault::concise;
 use super::local_reader::{LocalReader, OnDisk, on_disk};
-use super::metadata_io::{CheckedReader, sealing};
+use super::metadata_io::{CheckedReader, naming, sealing};
 use blobflow_runtime::lock;
 use blobflow_storage::{Bucket, describe};
 
@@ -292,7 +292,7 @@ impl Service for Exclusive {
         {
             attempt.missing_file.get_or_init(|| name.to_owned());
         }
-        found
+        found.map_err(naming(path))
     }
 
     fn delete(&self, cx: &Context) -> Result<Self::Deleter> {

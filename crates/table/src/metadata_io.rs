@@ -1,8 +1,10 @@
 //! Checks a table's metadata as it is read, so that the `paimon` crate never sees a damaged file or
 //! a wrong hint, and every error names its file.
 
-use opendal::raw::RpRead;
+use std::io;
+
 use opendal::raw::oio::{self, ReadStream};
+use opendal::raw::{RpRead, new_std_io_error};
 use opendal::{Buffer, BytesRange, Error, ErrorKind, Metadata, Operator, Result};
 use paimon::spec::Snapshot;
 
@@ -18,6 +20,20 @@ fn short(path: &str) -> &str {
     path.rmatch_indices('/').nth(1).map_or(path, |(at, _)| &path[at + 1..])
 }
 
+/// Has an error name the file at `path`, if that is gone or too short.
+pub(super) fn naming(path: &str) -> impl Fn(Error) -> Error {
+    move |error| {
+        let cause = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<io::Error>());
+        match (error.kind(), cause.map(io::Error::kind)) {
+            (kind @ ErrorKind::NotFound, _) => Error::new(kind, format!("{} is gone", short(path))),
+            (_, Some(kind @ io::ErrorKind::UnexpectedEof)) => {
+                new_std_io_error(io::Error::new(kind, format!("{} is cut short", short(path))))
+            }
+            _ => error,
+        }
+    }
+}
+
 pub(super) struct CheckedReader {
     pub path: String,
     pub inner: oio::Reader,
@@ -26,15 +42,6 @@ pub(super) struct CheckedReader {
 }
 
 impl CheckedReader {
-    fn named(&self, error: Error) -> Error {
-        match error.kind() {
-            kind @ ErrorKind::NotFound => {
-                Error::new(kind, format!("{} is gone", short(&self.path)))
-            }
-            _ => error,
-        }
-    }
-
     async fn check(&self, folder: &str, name: &str, bytes: &[u8]) -> Result<()> {
         let id = name.strip_prefix("snapshot-").and_then(|id| id.parse().ok());
         let snapshot = || serde_json::from_slice::<Snapshot>(bytes).ok();
@@ -102,10 +109,10 @@ impl CheckedReader {
 
 impl oio::Read for CheckedReader {
     async fn open(&self, range: BytesRange) -> Result<(RpRead, Box<dyn oio::ReadStreamDyn>)> {
-        let (reply, mut stream) = self.inner.open(range).await.map_err(|it| self.named(it))?;
+        let (reply, mut stream) = self.inner.open(range).await.map_err(naming(&self.path))?;
         match short(&self.path).split_once('/') {
             Some((folder @ ("manifest" | "snapshot" | "tag"), name)) if range.is_full() => {
-                let bytes = stream.read_all().await.map_err(|it| self.named(it))?.to_bytes();
+                let bytes = stream.read_all().await.map_err(naming(&self.path))?.to_bytes();
                 self.check(folder, name, &bytes).await?;
                 Ok((reply, Box::new(bytes)))
             }
@@ -114,7 +121,7 @@ impl oio::Read for CheckedReader {
     }
 
     async fn read(&self, range: BytesRange) -> Result<(RpRead, Buffer)> {
-        self.inner.read(range).await.map_err(|error| self.named(error))
+        self.inner.read(range).await.map_err(naming(&self.path))
     }
 }
 

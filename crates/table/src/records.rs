@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use blobflow_blob::{
-    BlobError, BlobFileReader, BlobValue, RECORD_MAGIC, RECORD_TRAILER, RecordCheck,
+    BlobError, BlobFileReader, BlobValue, RECORD_MAGIC, RECORD_TRAILER, RecordCheck, has_records,
 };
 use blobflow_runtime::lock;
 
@@ -33,10 +33,6 @@ fn remember<T>(recent: &Mutex<VecDeque<T>>, value: T) {
     let mut recent = lock(recent);
     recent.truncate(REMEMBERED - 1);
     recent.push_front(value);
-}
-
-pub(super) fn has_records(uri: &str) -> bool {
-    uri.ends_with(".blob")
 }
 
 /// Where the record is if `extent` is all of its payload, or `extent` in another kind of file.

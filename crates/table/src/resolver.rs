@@ -10,9 +10,9 @@ use futures::{StreamExt, TryStreamExt};
 use paimon::io::{FileIO, FileRead};
 
 use super::read_error::{ReadError, ResolveError};
-use super::records::{Recent, framed, has_records};
+use super::records::{Recent, framed};
 use crate::Table;
-use blobflow_blob::{Descriptor, RecordCheck};
+use blobflow_blob::{Descriptor, RecordCheck, has_records};
 
 /// Ranges at most this far apart are read as one.
 const MERGE_GAP: u64 = 16 << 10;
@@ -24,7 +24,7 @@ pub(super) const STREAM_CHUNK: u64 = 1 << 20;
 /// Reads the bytes that descriptors point to. It needs no job, and clones are cheap.
 ///
 /// A descriptor is data, so it is followed only into the table's warehouse and the folders given
-/// to [`Resolver::allow`]. Bytes from a `.blob` file are checked against their record's CRC.
+/// to [`Resolver::allow`]. Bytes from a table's `.blob` file are checked against their record's CRC.
 ///
 /// ```no_run
 /// use blobflow_blob::Descriptor;

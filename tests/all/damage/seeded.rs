@@ -97,11 +97,12 @@ async fn case(sound: &Sound, seed: u64) -> Result<(), String> {
     let is_unchecked = how == "flipped"
         && (file.ends_with(".parquet") || file.starts_with("manifest/") && !is_sealed);
 
-    // Those that delete always run. Time allows for three of the others.
-    let others =
-        COMMANDS.into_iter().filter(|it| !it.starts_with("clean") && !it.starts_with("expire"));
-    let (skipped, mut ran) = (random.choose_multiple(others, 5), Vec::new());
-    for line in COMMANDS.into_iter().filter(|it| !skipped.contains(it)) {
+    // Up to seed 200 there is time for three commands, of which one is there to delete files.
+    let (deleting, others): (Vec<_>, Vec<_>) =
+        COMMANDS.into_iter().partition(|it| it.starts_with("clean") || it.starts_with("expire"));
+    let chosen = [random.choose_multiple(deleting, 1), random.choose_multiple(others, 2)].concat();
+    let mut ran = Vec::new();
+    for line in COMMANDS.into_iter().filter(|it| seed >= 200 || chosen.contains(it)) {
         let result = table.run(line).await;
         let is_right = match (&result, line.split(' ').next().unwrap()) {
             _ if is_unchecked => true,
