@@ -8,6 +8,7 @@ mod types;
 
 use std::io;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use arrow_array::RecordBatch;
 use arrow_cast::display::array_value_to_string;
@@ -26,6 +27,11 @@ use super::stretch::Columns;
 
 /// How many INT96 values of the first row group decide the unit of their column.
 const INT96_SAMPLE: usize = 10_000;
+
+/// The `parquet` crate panics on some damaged files. A list is not read again after an error.
+fn decoding<T>(decode: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(invalid("it is damaged")))
+}
 
 pub(super) struct ParquetList {
     /// How many of this shard's rows have been read.
@@ -51,7 +57,7 @@ impl ParquetList {
         settings: &Settings,
         stop: &CancellationToken,
     ) -> io::Result<Self> {
-        let (metadata, footer) = footer::read(file)?;
+        let (metadata, footer) = decoding(|| footer::read(file))?;
         let mut edges = vec![0_u64];
         for group in metadata.metadata().row_groups() {
             edges.push(edges[edges.len() - 1].saturating_add(group.num_rows().max(0) as u64));
@@ -78,7 +84,7 @@ impl ParquetList {
     }
 
     pub fn fields(&self) -> io::Result<Vec<Field>> {
-        let schema = self.schema_of_group(0, INT96_SAMPLE)?;
+        let schema = decoding(|| self.schema_of_group(0, INT96_SAMPLE))?;
         Ok(schema.fields().iter().map(|field| Field::clone(field)).collect())
     }
 
@@ -131,15 +137,15 @@ impl ParquetList {
         if row >= self.share.end {
             return Ok(None);
         }
-        let found = self.group.as_mut().map(|group| group.read(most)).transpose();
-        let (batch, skipped_last) = match found.map_err(invalid)?.flatten() {
-            Some(found) => found,
-            None => {
-                let group = self.open_group(row)?;
-                let first = self.group.insert(group).read(most).map_err(invalid)?;
-                first.ok_or_else(|| invalid("it has fewer rows than its footer says"))?
+        let (batch, skipped_last) = decoding(|| {
+            let found = self.group.as_mut().map(|group| group.read(most)).transpose();
+            if let Some(found) = found.map_err(invalid)?.flatten() {
+                return Ok(found);
             }
-        };
+            let group = self.open_group(row)?;
+            let first = self.group.insert(group).read(most).map_err(invalid)?;
+            first.ok_or_else(|| invalid("it has fewer rows than its footer says"))
+        })?;
         let (_, arrays, rows) = batch.into_parts();
         self.batch_start = row;
         self.records += rows as u64 + u64::from(skipped_last);

@@ -336,3 +336,15 @@ async fn random_damage_gives_rows_or_an_error_that_names_the_file() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_parquet_list_with_any_byte_changed_gives_rows_or_an_error_that_names_it() {
+    let (folder, sound) = (Folder::new(), parquet(4, 4));
+    for (at, mask) in (0..sound.len()).flat_map(|at| [(at, 0x02), (at, 0x10)]) {
+        let mut content = sound.clone();
+        content[at] ^= mask;
+        if let Err(message) = read(folder.list("a.parquet", content)).await {
+            assert!(message.contains("a.parquet"), "byte {at}: {message}");
+        }
+    }
+}
