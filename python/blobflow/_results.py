@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Outcome = Literal["finished", "stopped", "cancelled", "failed"]
@@ -18,6 +18,8 @@ class Progress:
     """Rows in data files, committed or not."""
     expected_rows: int | None = None
     """An estimate of `written_rows` at the end of the call, if there is one."""
+    earlier_rows: int | None = None
+    """`ingest`: the rows that the job had committed before this call."""
     bytes: int = 0
     """The bytes of the committed BLOBs."""
     nulls: Mapping[str, int] = field(default_factory=dict)
@@ -37,7 +39,8 @@ class Summary(Progress):
     failing_hosts: Mapping[str, int] = field(default_factory=dict)
     """Failures at each shard's five worst hosts."""
     restarts: int = 0
-    """How often a lost shard was resumed. Each time may put the counts off by one commit."""
+    """How often a lost shard was resumed. Each time may put counts off by one commit, though not
+    the `rows` of `ingest`."""
     samples: int = 0
     """`download` and `export`: the rows that became samples."""
     shards: int = 0
@@ -69,12 +72,36 @@ def add_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
 
 
 def add_progress(parts: list[Progress]) -> Progress:
+    earlier = [part.earlier_rows for part in parts if part.earlier_rows is not None]
+    # A shard with no estimate yet is taken to be like the others.
+    expected = [part.expected_rows for part in parts if part.expected_rows is not None]
+    written = sum(part.written_rows for part in parts)
     return Progress(
         rows=sum(part.rows for part in parts),
-        written_rows=sum(part.written_rows for part in parts),
-        expected_rows=sum(part.expected_rows or 0 for part in parts) or None,
+        written_rows=written,
+        expected_rows=max(written, sum(expected) * len(parts) // len(expected)) if expected else None,
+        earlier_rows=sum(earlier) if earlier else None,
         bytes=sum(part.bytes for part in parts),
         nulls=add_counts(part.nulls for part in parts),
         bad_records=sum(part.bad_records for part in parts),
         snapshot=max((part.snapshot for part in parts if part.snapshot), default=None),
+    )
+
+
+def join_attempts(attempts: list[Progress]) -> Progress:
+    """One shard's progress, from that of its attempts in order. A lost one's may be out of date."""
+    total, last = add_progress(attempts), attempts[-1]
+    rows, earlier = total.rows, None
+    known = [(it.earlier_rows, it.rows) for it in attempts if it.earlier_rows is not None]
+    if known:
+        earlier = known[0][0]
+        rows = max(map(sum, known)) - earlier
+    # What a lost attempt wrote and did not commit is written again.
+    before = rows - last.rows
+    return replace(
+        total,
+        rows=rows,
+        earlier_rows=earlier,
+        written_rows=before + last.written_rows,
+        expected_rows=None if last.expected_rows is None else before + last.expected_rows,
     )

@@ -108,13 +108,14 @@ def _run_when_unlocked(
 
 
 def _relay(child: Child, attempt: Attempt, board: Any) -> None:
-    order, posted_rows, posted_at = Order.RUN, 0, time.monotonic()
+    order, posted, posted_at = Order.RUN, Progress(), time.monotonic()
     while not child.step(order):
         progress = child.progress
         # A commit is posted at once, because what is not posted is not counted after a loss.
-        if progress.rows != posted_rows or time.monotonic() - posted_at > _POST_SECONDS:
+        has_news = (progress.rows, progress.earlier_rows) != (posted.rows, posted.earlier_rows)
+        if has_news or time.monotonic() - posted_at > _POST_SECONDS:
             order = max(order, _post(board, attempt, progress))
-            posted_rows, posted_at = progress.rows, time.monotonic()
+            posted, posted_at = progress, time.monotonic()
 
 
 def _post(board: Any, attempt: Attempt, progress: Progress) -> Order:

@@ -28,6 +28,7 @@ from ._results import (
     Summary,
     add_counts,
     add_progress,
+    join_attempts,
 )
 from ._rows import Inputs, Rows, open_inputs
 from ._shard import Attempt, Board, End, ShippedRows, Site, run_shard
@@ -39,6 +40,7 @@ __all__ = ["download", "ingest"]
 
 _log = logging.getLogger("blobflow")
 _STEP_SECONDS = 0.2
+_LONGEST_DELAY_SECONDS = 60
 _LOSSES = (
     exceptions.LocalRayletDiedError,
     exceptions.NodeDiedError,
@@ -75,7 +77,8 @@ def ingest(
 ) -> Summary:
     """Does what `blobflow.ingest` does, as `shards` Ray tasks that commit to one table.
 
-    A shard whose worker or node is lost resumes from its checkpoint, up to `max_restarts` times.
+    A shard whose worker or node is lost resumes from its checkpoint, up to `max_restarts` times in
+    a row with no commit between them. The first time is at once, and the delay then grows to 1 min.
     If a shard fails, the others commit what is done, and `IngestError` is raised. The same call,
     with the same `shards`, resumes, also when the same lists now lie at another path. To write
     their rows again, pass another `job`.
@@ -196,7 +199,9 @@ class _Shards:
         self._board = board.options(
             num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here
         ).remote()
-        self._waiting: list[Attempt] = [(index, 0) for index in reversed(range(count))]
+        # With each attempt, the time at which it may start.
+        self._waiting: dict[Attempt, float] = {(index, 0): 0.0 for index in range(count)}
+        self._losses_in_a_row = [0] * count
         self._running: dict[Any, Attempt] = {}
         self._posted: dict[Attempt, Progress] = {}
         self._ends: dict[Attempt, End] = {}
@@ -204,21 +209,31 @@ class _Shards:
 
     @property
     def progress(self) -> Progress:
-        ended = {attempt: end.summary for attempt, end in self._ends.items()}
-        return add_progress(list({**self._posted, **ended}.values()))
+        return add_progress([self._progress_of(index) for index in range(self._count)])
+
+    def _progress_of(self, index: int) -> Progress:
+        attempts: list[Progress] = []
+        while (attempt := (index, len(attempts))) in self._ends:
+            attempts.append(self._ends[attempt].summary)
+        if attempt in self._posted or not attempts:
+            attempts.append(self._posted.get(attempt, Progress()))
+        return join_attempts(attempts)
 
     def step(self, order: Order) -> bool:
         if self._error is not None:
             order = max(order, Order.STOP)
         self._posted |= ray.get(self._board.direct.remote(order))
         if order is Order.RUN:
-            while self._waiting:
-                self._launch(self._waiting[-1])
-                self._waiting.pop()
+            for attempt, due in list(self._waiting.items()):
+                if due <= time.monotonic():
+                    self._launch(attempt)
+                    del self._waiting[attempt]
         else:
             self._waiting.clear()
             self._drop_unstarted()
         tasks = list(self._running)
+        if self._waiting and not tasks:
+            time.sleep(_STEP_SECONDS)
         done, _ = ray.wait(tasks, num_returns=len(tasks) or 1, timeout=_STEP_SECONDS)
         for task in done:
             self._collect(task)
@@ -272,9 +287,12 @@ class _Shards:
             end = End(Summary(**counts, outcome="failed"), f"shard {index}: {cause}", lost)
         self._ends[attempt] = end
         del self._running[task]
-        if end.lost and losses < self._max_restarts:
-            _log.warning("%s; resuming it", end.error)
-            self._waiting.append((index, losses + 1))
+        in_a_row = 0 if end.summary.rows else self._losses_in_a_row[index]
+        if end.lost and in_a_row < self._max_restarts:
+            delay = min(2**in_a_row - 1, _LONGEST_DELAY_SECONDS)
+            _log.warning("%s; resuming it in %d s", end.error, delay)
+            self._waiting[index, losses + 1] = time.monotonic() + delay
+            self._losses_in_a_row[index] = in_a_row + 1
         elif end.error is not None and self._error is None:
             limit = f", after max_restarts={self._max_restarts}" if end.lost else ""
             self._error = end.error + limit

@@ -145,6 +145,8 @@ def test_images_are_resized_by_every_call_and_rows_are_chosen(scratch):
     assert sorted(samples_in("out").values()) == sorted([picture(1), picture(2)])
 
 
-def test_a_catalog_takes_the_place_of_a_warehouse():
+@pytest.mark.parametrize("name", ["status", "verify", "retry", "compact", "expire", "erase"])
+def test_a_catalog_takes_the_place_of_a_warehouse(name):
+    more = {"column": "id", "values": [1]} if name == "erase" else {}
     with pytest.raises(blobflow.IngestError, match="cannot use the catalog"):
-        blobflow.status(catalog="no URL", table="t")
+        getattr(blobflow, name)(catalog="no URL", table="t", **more)

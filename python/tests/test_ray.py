@@ -105,6 +105,24 @@ def test_a_killed_worker_and_a_killed_command_resume(scratch):
     job = scratch.job(free=20, held=20)
     summary = blobflow.ray.ingest(**job, shards=2, on_progress=when_committed(20, kill))
     assert (summary.outcome, summary.restarts) == ("finished", 2)
+    assert (summary.rows, summary.written_rows, summary.expected_rows) == (40, 40, 40)
+    scratch.assert_each_row_once()
+
+
+def test_progress_refills_the_restarts_and_unreported_commits_are_counted(scratch):
+    kills = []
+
+    def kill_after_a_commit(progress):
+        if len(kills) < 3 and progress.rows > max(kills, default=0) + 1:
+            for pid in commands_in(scratch.folder):
+                kills.append(progress.rows)
+                os.kill(pid, signal.SIGKILL)
+        if len(kills) == 3:
+            scratch.origin.release()
+
+    job = scratch.job(free=150, held=1) | {"rate": 15, "checkpoint_interval": "10ms"}
+    summary = blobflow.ray.ingest(**job, shards=1, max_restarts=2, on_progress=kill_after_a_commit)
+    assert (summary.restarts, summary.rows, summary.expected_rows) == (3, 151, 151)
     scratch.assert_each_row_once()
 
 

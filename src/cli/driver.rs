@@ -70,14 +70,21 @@ pub(super) struct Reporter {
 
 impl Reporter {
     pub(super) fn tick(&mut self, metrics: &Metrics, terminal: &Terminal) {
-        let summary = Summary::of(metrics);
-        if matches!(&self.last, Some((at, last)) if *last == summary && at.elapsed() < REPORT_INTERVAL)
-        {
-            return;
+        let is_fresh = |(at, last): &(Instant, Summary)| {
+            at.elapsed() < REPORT_INTERVAL && *last == Summary::of(metrics)
+        };
+        if !self.last.as_ref().is_some_and(is_fresh) {
+            self.report(metrics, terminal);
         }
+    }
+
+    pub(super) fn report(&mut self, metrics: &Metrics, terminal: &Terminal) {
+        let (summary, counters) = (Summary::of(metrics), metrics.counters());
         let mut line = json!(summary);
         line["event"] = "progress".into();
-        line["written_rows"] = metrics.counters().remove("sink.written.rows").unwrap_or(0).into();
+        line["written_rows"] = json!(counters.get("sink.written.rows").unwrap_or(&0));
+        line["earlier_rows"] = json!(counters.get("sink.earlier.rows"));
+        line["expected_rows"] = json!(super::progress::expected_rows(metrics));
         // The write fails only if the driver has died, which `watch_parent` handles.
         let _ = terminal.result(line);
         self.last = Some((Instant::now(), summary));

@@ -85,6 +85,10 @@ impl Reading {
     }
 }
 
+pub(super) fn expected_rows(metrics: &Metrics) -> Option<u64> {
+    Reading::of(metrics).expected_rows()
+}
+
 pub(super) struct Progress {
     metrics: Metrics,
     bar: Option<ProgressBar>,

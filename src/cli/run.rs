@@ -93,7 +93,10 @@ impl RunFlags {
         let (mut progress, mut signal) = (Progress::new(metrics.clone(), terminal), None);
         loop {
             tokio::select! {
-                () = job.ended() => break,
+                () = job.ended() => {
+                    reporter.iter_mut().for_each(|it| it.report(&metrics, terminal));
+                    break;
+                }
                 () = progress.tick() => if let Some(reporter) = &mut reporter {
                     reporter.tick(&metrics, terminal);
                 },

@@ -58,9 +58,7 @@ impl Coordination {
         }
         let mut committer = Committer::recover(&settings.table, table.as_ref(), recovery).await?;
         let context = recovery.context().clone();
-        context
-            .counter("earlier.rows")
-            .set(committer.rows().saturating_sub(context.counter("committed.rows").get()));
+        count_earlier_rows(&committer, &context);
         let lifecycle = settings.retention.as_ref().map(|it| Lifecycle::resume(lifecycle, it));
         let lifecycle = lifecycle.transpose()?;
         if let Some(input) = &settings.input {
@@ -145,6 +143,7 @@ impl Coordination {
             self.context.fail_point("table.after_commit")?;
             self.committer.repair().await?;
             sealed.iter().for_each(|files| files.count(&self.context));
+            count_earlier_rows(&self.committer, &self.context);
         }
         self.destination.committed.send_replace(epoch);
         if self.destination.settings.upkeep {
@@ -163,4 +162,11 @@ impl Coordination {
         }
         Ok(())
     }
+}
+
+/// Keeps `earlier.rows` and `committed.rows` adding up to the job's rows, also when a run repeats a
+/// commit that had happened.
+fn count_earlier_rows(committer: &Committer, context: &TaskContext) {
+    let committed = context.counter("committed.rows").get();
+    context.counter("earlier.rows").set(committer.rows().saturating_sub(committed));
 }
