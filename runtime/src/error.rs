@@ -94,7 +94,9 @@ pub enum JobError {
 #[non_exhaustive]
 pub enum StateError {
     /// Another run of this job is alive.
-    #[error("another run of this job holds {0}; wait for it to end, or use another job name")]
+    #[error(
+        "another run of this job holds {0}; wait for it to end, or give this job a state folder and a name (`JobBuilder::name`) of its own"
+    )]
     Busy(PathBuf),
     /// A later run of this job has taken over its shared state.
     #[error("a later run of this job has taken over {0}, so this one ends; let that one go on")]

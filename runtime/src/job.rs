@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use crate::engine::graph::Graph;
+use crate::engine::source_input::Positions;
 use crate::engine::supervisor;
-use crate::engine::task::Positions;
 use crate::settings::{RestartPolicy, Settings};
 use crate::spill::{IoManager, SpillDir};
 use crate::{Clock, JobError, JobHandle, Source, StateDir, Stream};
@@ -66,6 +66,8 @@ pub struct JobBuilder(pub(crate) Settings);
 impl JobBuilder {
     /// Names the job in its commits, so that a sink can notice that the job's state was lost
     /// instead of writing everything again. The rules for node names apply.
+    ///
+    /// The default comes from the state folder's path, so a job whose state may move needs a name.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.0.name = Some(name.into());
         self

@@ -1,7 +1,7 @@
 //! Counters and latency histograms that can be read while a job runs.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -44,27 +44,49 @@ impl Metrics {
 
 /// A number that tasks update and anyone reads.
 #[derive(Clone, Debug, Default)]
-pub struct Counter(Arc<AtomicU64>);
+pub struct Counter(Arc<Value>);
+
+#[derive(Debug, Default)]
+struct Value {
+    number: AtomicU64,
+    is_gauge: AtomicBool,
+}
 
 impl Counter {
     /// Adds to the value.
     pub fn add(&self, amount: u64) {
-        self.0.fetch_add(amount, Ordering::Relaxed);
+        self.0.number.fetch_add(amount, Ordering::Relaxed);
     }
 
     /// Subtracts from the value, for a gauge such as "rows waiting".
     pub fn subtract(&self, amount: u64) {
-        self.0.fetch_sub(amount, Ordering::Relaxed);
+        self.0.is_gauge.store(true, Ordering::Relaxed);
+        self.0.number.fetch_sub(amount, Ordering::Relaxed);
     }
 
     /// Replaces the value, for a gauge such as "the last snapshot".
     pub fn set(&self, value: u64) {
-        self.0.store(value, Ordering::Relaxed);
+        self.0.is_gauge.store(true, Ordering::Relaxed);
+        self.0.number.store(value, Ordering::Relaxed);
+    }
+
+    /// Declares that the value can fall, as its first `set` or `subtract` does too.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn gauge(self) -> Self {
+        self.subtract(0);
+        self
+    }
+
+    /// Whether the value can fall.
+    #[doc(hidden)]
+    pub fn is_gauge(&self) -> bool {
+        self.0.is_gauge.load(Ordering::Relaxed)
     }
 
     /// The current value.
     pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
+        self.0.number.load(Ordering::Relaxed)
     }
 }
 

@@ -41,7 +41,10 @@ pub struct RestartPolicy {
 }
 
 impl RestartPolicy {
-    /// Allows this many restarts in one run, after delays from 1 s up to 1 min.
+    /// Allows this many restarts in a row, after delays from 1 s up to 1 min.
+    ///
+    /// The count and the delay start again once the job has stored a checkpoint with new records,
+    /// or any checkpoint 10 minutes after a restart.
     pub fn up_to(restarts: u32) -> Self {
         let (first_delay, longest_delay) = (Duration::from_secs(1), Duration::from_secs(60));
         Self { restarts, first_delay, longest_delay }

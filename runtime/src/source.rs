@@ -1,6 +1,10 @@
 //! The trait for nodes that start a stream.
 
+use std::any::TypeId;
+use std::cell::Cell;
+
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 
 use crate::{State, TaskContext, TaskError};
 
@@ -26,8 +30,9 @@ pub trait Source: Send + 'static {
 
     /// The next batch of records, or `None` at the end of input.
     ///
-    /// It must be cancel-safe: the future is dropped whenever the task has other work, and must
-    /// lose no record then.
+    /// It may sleep or wait for any time: checkpoints go on meanwhile, with the position from before
+    /// the call. It must be cancel-safe, because a call is dropped to make way for
+    /// [`Source::committed`], at most once for each batch.
     async fn next(&mut self) -> Result<Option<Vec<Self::Item>>, TaskError>;
 
     /// The position that covers exactly the records that [`Source::next`] has returned.
@@ -37,7 +42,35 @@ pub trait Source: Send + 'static {
     /// acknowledge them to where they came from. No restore goes back before that position.
     ///
     /// A crash can skip a call. The final call comes after the source's task has ended.
-    async fn committed(&mut self, _position: Self::Position) -> Result<(), TaskError> {
-        Ok(())
+    fn committed<'life0, 'async_trait>(
+        &'life0 mut self,
+        _position: Self::Position,
+    ) -> BoxFuture<'async_trait, Result<(), TaskError>>
+    where
+        'life0: 'async_trait,
+    {
+        // No `async fn`, so that this line runs before the first poll.
+        DEFAULT_COMMITTED.set(Some(TypeId::of::<Self>()));
+        Box::pin(async { Ok(()) })
     }
+
+    /// Whether a dropped [`Source::next`] loses no time either, since its wait goes on in `self`.
+    ///
+    /// The task then drops the call at each checkpoint, and asks for the position only there, not
+    /// before each batch. That suits a position that is costly to make.
+    fn resumes_when_dropped(&self) -> bool {
+        false
+    }
+}
+
+thread_local! {
+    /// The last source on which the trait's own [`Source::committed`] was called.
+    static DEFAULT_COMMITTED: Cell<Option<TypeId>> = const { Cell::new(None) };
+}
+
+/// Whether the source implements [`Source::committed`]. None of that method's body runs.
+pub(crate) fn acknowledges<S: Source>(source: &mut S) -> bool {
+    DEFAULT_COMMITTED.set(None);
+    drop(source.committed(source.position()));
+    DEFAULT_COMMITTED.get() != Some(TypeId::of::<S>())
 }

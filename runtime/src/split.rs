@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::path::PathBuf;
 
-use crate::engine::task::Positions;
+use crate::engine::source_input::Positions;
 use crate::{Job, Source, State, Stream, TaskContext, TaskError, task_for_key};
 
 /// Names a part of a source's input that one task reads in order, such as a partition or a file.

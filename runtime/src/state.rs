@@ -63,7 +63,7 @@ impl Values {
 }
 
 fn encode(value: &impl Serialize) -> Result<ByteBuf, String> {
-    let shape = shape::of(value).map_err(explain)?.to_le_bytes().to_vec();
+    let shape = shape::of(value).map_err(explain)?.digest().to_le_bytes().to_vec();
     Ok(postcard::to_extend(value, shape).map_err(explain)?.into())
 }
 
@@ -74,10 +74,15 @@ fn decode<T: State>(bytes: &[u8], has_shape: bool) -> Result<T, String> {
     };
     let misfit = |how| format!("{how} `{}`", type_name::<T>());
     let problem = match postcard::take_from_bytes(bytes) {
-        Ok((value, [])) if saved_shape.is_none() || saved_shape == shape::of(&value).ok() => {
+        Ok((value, []))
+            if saved_shape.is_none_or(|it| shape::of(&value).is_ok_and(|new| new.fits(it))) =>
+        {
             return Ok(value);
         }
-        Ok((_, [])) => misfit("the saved value has other kinds of number than"),
+        Ok((_, [])) => {
+            misfit("the saved value has other names, another order or other kinds of number than")
+                + "; undo the change to the type, or make it in a `Versioned` one"
+        }
         Ok(_) => misfit("the saved value is longer than"),
         Err(cause) => explain(cause),
     };

@@ -27,8 +27,8 @@ use crate::StateError;
 use crate::state::Values;
 
 const MAGIC: &[u8; 8] = b"BLOBFLOW";
-/// Version 2 puts each value's shape in front of it.
-const VERSION: u32 = 2;
+/// Version 2 puts each value's shape in front of it, and in version 3 that covers names too.
+const VERSION: u32 = 3;
 const CHECKPOINT: &str = "checkpoint-";
 const COMMITTED: &str = "committed-";
 
@@ -265,8 +265,8 @@ mod tests {
 
     #[test]
     fn a_later_version_and_a_huge_count_are_refused() {
-        let later = Checkpoint::decode(&with_crc(3, &[]), Path::new("c"));
-        assert!(matches!(later, Err(StateError::TooNew { version: 3, .. })));
+        let later = Checkpoint::decode(&with_crc(4, &[]), Path::new("c"));
+        assert!(matches!(later, Err(StateError::TooNew { version: 4, .. })));
         let huge = [0, 7, 1, 1, b'n', 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
         let huge = Checkpoint::decode(&with_crc(1, &huge), Path::new("c"));
         assert!(matches!(huge, Err(StateError::Corrupt { .. })));

@@ -7,7 +7,7 @@ use crate::builtin::stateless::{ForEach, PerBatch, Tee};
 use crate::engine::chain::{OperatorStep, Step};
 use crate::engine::exchange::Exchange;
 use crate::engine::graph::{Graph, Head, Outlet, SourceNode, TaskWiring};
-use crate::engine::task::Positions;
+use crate::engine::source_input::Positions;
 use crate::{JobError, Keys, Operator, Route, Source, State, TaskContext, TaskError};
 
 /// A stream of `T`, produced by one or more parallel tasks.

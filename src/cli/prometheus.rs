@@ -12,7 +12,6 @@ use super::Exit;
 
 /// The time limit for one scrape, since they are served one at a time.
 const PATIENCE: Duration = Duration::from_secs(2);
-const GAUGES: [&str; 5] = [".held", ".earlier.rows", ".snapshot", ".bytes_total", ".bytes_skipped"];
 
 pub(super) async fn listen(address: SocketAddr) -> Result<TcpListener, Exit> {
     let refuse =
@@ -50,7 +49,7 @@ fn render(metrics: &Metrics) -> String {
         let label =
             by_reason.map(|(_, reason)| format!("{{reason=\"{reason}\"}}")).unwrap_or_default();
         let family = plain(by_reason.map_or(&name, |(family, _)| family));
-        let (family, kind) = match GAUGES.iter().any(|gauge| name.ends_with(gauge)) {
+        let (family, kind) = match metrics.counter(&name).is_gauge() {
             true => (family, "gauge"),
             false => (format!("{}_total", family.trim_end_matches("_total")), "counter"),
         };

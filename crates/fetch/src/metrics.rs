@@ -32,8 +32,8 @@ impl Metrics {
             retries: context.counter("fetch.retries"),
             resumes: context.counter("fetch.resumes"),
             latency: context.latency("fetch.latency"),
-            waiting: context.counter("fetch.waiting"),
-            waiting_until: context.counter("fetch.waiting_until"),
+            waiting: context.counter("fetch.waiting").gauge(),
+            waiting_until: context.counter("fetch.waiting_until").gauge(),
         }
     }
 

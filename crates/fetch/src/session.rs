@@ -79,7 +79,9 @@ impl Session {
         made_room: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Holding> {
         let Task { shared, context, holding, .. } = &*self.0;
-        let new = || Holding::new(&shared.outage, context.counter("fetch.held"), made_room).into();
+        let new = || {
+            Holding::new(&shared.outage, context.counter("fetch.held").gauge(), made_room).into()
+        };
         holding.get_or_init(new).clone()
     }
 

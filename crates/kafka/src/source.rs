@@ -168,6 +168,10 @@ impl<T: Send + 'static> Source for KafkaSource<T> {
         Ok(None)
     }
 
+    fn resumes_when_dropped(&self) -> bool {
+        true
+    }
+
     fn position(&self) -> Positions {
         self.positions.clone()
     }

@@ -504,6 +504,10 @@ impl Source for Files {
         }
     }
 
+    fn resumes_when_dropped(&self) -> bool {
+        true
+    }
+
     fn position(&self) -> FilesPosition {
         self.progress.clone().unwrap_or_else(|| ReadProgress::new(&self.settings)).position()
     }

@@ -180,9 +180,9 @@ impl Reader {
             is_first_round: true,
             left_out: HashSet::new(),
             bytes_behind: 0,
-            bytes_read: context.counter("bytes_read"),
-            bytes_total: context.counter("bytes_total"),
-            bytes_skipped: context.counter("bytes_skipped"),
+            bytes_read: context.counter("bytes_read").gauge(),
+            bytes_total: context.counter("bytes_total").gauge(),
+            bytes_skipped: context.counter("bytes_skipped").gauge(),
         };
         reader.enqueue(files, true)?;
         let finished = reader.progress.files();

@@ -64,7 +64,7 @@ impl Committer {
             committed_epoch: 0,
             last: None,
             has_rivals: AtomicBool::new(false),
-            snapshot: recovery.context().counter("snapshot"),
+            snapshot: recovery.context().counter("snapshot").gauge(),
             conflicts: recovery.context().counter("commit.conflicts"),
         };
         let Some(table) = table else { return Ok(this) };

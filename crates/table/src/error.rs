@@ -84,8 +84,9 @@ pub enum TableError {
     /// The table holds commits of this job that the job's state does not know.
     #[error(
         "snapshot {snapshot} of the table at {table} is from a run of this job that the job's \
-         state does not record, so resuming would repeat rows; restore the state, or choose \
-         another job name to write the rows again"
+         state does not record, so resuming would repeat rows; restore the state, or write \
+         the rows again as a new job, with another name (`JobBuilder::name`) and an empty state \
+         folder"
     )]
     #[non_exhaustive]
     AheadOfState {

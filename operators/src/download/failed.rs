@@ -157,6 +157,10 @@ impl Source for FailedRows {
         Ok(Some(rows))
     }
 
+    fn resumes_when_dropped(&self) -> bool {
+        true
+    }
+
     fn position(&self) -> Position {
         Position::V2(self.round.clone(), self.indexes.spared.clone())
     }

@@ -86,7 +86,7 @@ impl Operator for FetchSamples {
         for Stored::V1(rows) in saved.share()? {
             let batches = rows.decode()?;
             let count = batches.iter().map(|batch| batch.num_rows() as u64).sum();
-            context.counter("restored.rows").add(count);
+            context.counter("restored.rows").gauge().add(count);
             // The run that saved them may have come before the folder had a record.
             self.plan.fetched.judge_hosts(&batches, context).await?;
             self.process(batches).await?;

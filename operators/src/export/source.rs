@@ -172,6 +172,10 @@ impl Source for Samples {
         Ok(Some(samples))
     }
 
+    fn resumes_when_dropped(&self) -> bool {
+        true
+    }
+
     fn position(&self) -> Position {
         Position::V3 { start: self.start.clone(), progress: self.progress.clone() }
     }

@@ -124,6 +124,10 @@ impl Source for Groups {
         Ok(Some(if cells.is_empty() { Vec::new() } else { vec![(group, cells)] }))
     }
 
+    fn resumes_when_dropped(&self) -> bool {
+        true
+    }
+
     fn position(&self) -> Position {
         let open = self.sent.iter().find(|(_, group)| group.strong_count() > 0);
         Position::V1(open.map(|it| it.0).or(self.ahead.front().copied()).unwrap_or(0))

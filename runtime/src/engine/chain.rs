@@ -20,6 +20,8 @@ pub(crate) struct NodeAck {
     pub index: usize,
     pub state: Values,
     pub sealed: Values,
+    /// Whether it is a source that has given records in this attempt.
+    pub has_new_records: bool,
 }
 
 /// One task's instance of a named node.
@@ -48,7 +50,7 @@ impl Node {
     pub(crate) fn ack(&self, snapshot: Snapshot, sealed: Values) -> Result<NodeAck, TaskError> {
         self.types.check(&snapshot.values)?;
         let (node, index) = (self.context.node().to_owned(), self.context.index());
-        Ok(NodeAck { node, index, state: snapshot.values, sealed })
+        Ok(NodeAck { node, index, state: snapshot.values, sealed, has_new_records: false })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Recovers, then takes one checkpoint at a time and commits it.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::{mpsc, oneshot};
 
@@ -12,6 +12,9 @@ use super::scope::{Attempt, TaskScope, joined};
 use crate::state::Values;
 use crate::store::{Checkpoint, Store};
 use crate::{Outcome, Recovery, StateError};
+
+/// An attempt that lasts this long has made progress even if no record came.
+const HEALTHY_RUN: Duration = Duration::from_secs(600);
 
 /// Requests from the job's handle. They outlive an attempt, so a restart loses none.
 pub(crate) struct Control {
@@ -45,6 +48,9 @@ pub(crate) struct Coordinator {
     pub drained: usize,
     pub job_id: String,
     pub epoch: u64,
+    pub started_at: SystemTime,
+    /// Whether it has stored a checkpoint with new records, or one after a [`HEALTHY_RUN`].
+    pub has_progressed: bool,
 }
 
 impl Coordinator {
@@ -99,7 +105,8 @@ impl Coordinator {
     async fn checkpoint(&mut self, last: bool) -> Option<()> {
         let started = Instant::now();
         self.epoch += 1;
-        let checkpoint = self.collect(Barrier { epoch: self.epoch, last }).await?;
+        let (checkpoint, has_new_records) =
+            self.collect(Barrier { epoch: self.epoch, last }).await?;
         let checkpoint = self
             .with_store(move |store, attempt| {
                 attempt.fail_point("checkpoint.before_save").map_err(store.fault())?;
@@ -108,6 +115,8 @@ impl Coordinator {
                 Ok(checkpoint)
             })
             .await?;
+        let age = self.attempt.clock.now().duration_since(self.started_at).unwrap_or_default();
+        self.has_progressed |= has_new_records || age >= HEALTHY_RUN;
         self.commit(&checkpoint).await?;
         self.sources.iter().for_each(|source| drop(source.send(Notice::Committed)));
         self.attempt.metrics.counter("job.checkpoints").add(1);
@@ -116,7 +125,7 @@ impl Coordinator {
         Some(())
     }
 
-    async fn collect(&mut self, barrier: Barrier) -> Option<Checkpoint> {
+    async fn collect(&mut self, barrier: Barrier) -> Option<(Checkpoint, bool)> {
         let (job_id, epoch) = (self.job_id.clone(), barrier.epoch);
         let mut checkpoint = Checkpoint { job_id, epoch, ..Checkpoint::default() };
         for CommitTask { committer, scope } in &self.sinks {
@@ -149,12 +158,13 @@ impl Coordinator {
             }
         }
         acks.sort_by_key(|ack| ack.index);
+        let has_new_records = acks.iter().any(|ack| ack.has_new_records);
         for ack in acks {
             let node = checkpoint.nodes.entry(ack.node).or_default();
             Arc::make_mut(&mut node.tasks).push(ack.state);
             node.sealed.extend(ack.sealed);
         }
-        Some(checkpoint)
+        Some((checkpoint, has_new_records))
     }
 
     async fn commit(&mut self, checkpoint: &Checkpoint) -> Option<()> {

@@ -10,7 +10,8 @@ use super::chain::{Node, Step};
 use super::committer::Committer;
 use super::messages::{Event, Notice};
 use super::scope::{Attempt, TaskScope};
-use super::task::{self, Input, Positions, SourceInput, SourceSlot};
+use super::source_input::{Positions, SourceInput, SourceSlot};
+use super::task::{self, Input};
 use crate::spill::IoManager;
 use crate::store::{Checkpoint, Restored};
 use crate::{JobError, Keys, Saved, Source, StateError, TaskContext, TaskError, lock};
@@ -183,7 +184,7 @@ impl TaskWiring<'_> {
 pub(crate) struct SourceNode<S: Source> {
     name: String,
     /// One for each task.
-    slots: Vec<Arc<tokio::sync::Mutex<SourceSlot<S>>>>,
+    slots: Vec<Arc<SourceSlot<S>>>,
     outlet: Arc<Outlet<S::Item>>,
 }
 
@@ -195,8 +196,7 @@ impl<S: Source> SourceNode<S> {
         outlet: Arc<Outlet<S::Item>>,
     ) -> Arc<Self> {
         let positions = Arc::new(positions);
-        let slot = |source| SourceSlot { source, positions: positions.clone(), saved: None };
-        let slots = sources.into_iter().map(|source| Arc::new(slot(source).into())).collect();
+        let slots = sources.into_iter().map(|it| SourceSlot::new(it, positions.clone())).collect();
         Arc::new(Self { name: name.to_owned(), slots, outlet })
     }
 }
@@ -207,7 +207,7 @@ impl<S: Source> Head for SourceNode<S> {
             let (trigger, notices) = mpsc::unbounded_channel();
             let mut task = wiring.task(index, self.slots.len());
             task.scope.keys.get_or_init(|| Keys::None);
-            let input = SourceInput::new(task.node(&self.name)?, slot, notices);
+            let input = SourceInput::new(task.node(&self.name)?, slot.clone(), notices);
             let chain = self.outlet.build(&mut task)?;
             wiring.sources.push(trigger);
             wiring.add_task(task.scope, input, chain);
@@ -216,7 +216,7 @@ impl<S: Source> Head for SourceNode<S> {
     }
 
     fn committed(&self) -> BoxFuture<'_, Result<(), TaskError>> {
-        let calls = self.slots.iter().map(|slot| async { slot.lock().await.committed().await });
+        let calls = self.slots.iter().map(|slot| slot.committed());
         Box::pin(async { try_join_all(calls).await.map(drop) })
     }
 }

@@ -12,5 +12,6 @@ pub(crate) mod graph;
 pub(crate) mod messages;
 pub(crate) mod scope;
 mod sink_node;
+pub(crate) mod source_input;
 pub(crate) mod supervisor;
 pub(crate) mod task;

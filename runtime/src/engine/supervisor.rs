@@ -75,7 +75,7 @@ impl Supervisor {
     ) -> Result<Outcome, JobError> {
         let mut restarts = 0;
         loop {
-            let error = match self.attempt(prepared, control).await {
+            let error = match self.attempt(prepared, control, &mut restarts).await {
                 Ok(outcome) => return Ok(outcome),
                 Err(error) => error,
             };
@@ -97,16 +97,21 @@ impl Supervisor {
         }
     }
 
+    /// Progress sets `restarts` back to 0.
     async fn attempt(
         &self,
         prepared: Prepared,
         control: &mut Control,
+        restarts: &mut u32,
     ) -> Result<Outcome, JobError> {
         let Prepared { mut coordinator, recoveries, uncommitted, tasks } = prepared;
         let (mut outcome, mut running) = (None, Vec::new());
         if coordinator.recover(recoveries, uncommitted).await.is_some() {
             running.extend(tasks.into_iter().map(tokio::spawn));
             outcome = coordinator.run(self.settings.checkpoint_interval, control).await;
+        }
+        if coordinator.has_progressed {
+            *restarts = 0;
         }
         for task in running {
             joined(task).await.unwrap_or_else(|error| coordinator.attempt.fail(error));
@@ -123,7 +128,8 @@ impl Supervisor {
     /// Loads the last checkpoint and wires the tasks for one attempt. It blocks.
     fn prepare(&self) -> Result<Prepared, JobError> {
         let restored = self.store.load()?.unwrap_or_else(|| {
-            let name = self.settings.name.as_deref().unwrap_or_default();
+            let name =
+                self.settings.name.clone().unwrap_or_else(|| self.settings.state_dir.job_name());
             let job_id = format!("{name}.{}", uuid::Uuid::new_v4().simple());
             Restored { checkpoint: Checkpoint { job_id, ..Checkpoint::default() }, committed: true }
         });
@@ -161,6 +167,8 @@ impl Supervisor {
             drained: 0,
             job_id: checkpoint.job_id.clone(),
             epoch: checkpoint.epoch,
+            started_at: self.settings.clock.now(),
+            has_progressed: false,
         };
         let uncommitted = (!committed).then_some(checkpoint);
         Ok(Prepared { coordinator, recoveries, uncommitted, tasks })
@@ -175,7 +183,9 @@ impl Supervisor {
     ) -> Result<Recovery, JobError> {
         let context = TaskContext::new(sink, scope, &self.io)?;
         scope.label("commit");
-        let lineage = self.settings.name.as_ref().map(|job| format!("blobflow.{sink}.{job}."));
+        let first_name = checkpoint.job_id.split('.').next().filter(|name| !name.is_empty());
+        let name = self.settings.name.as_deref().or(first_name);
+        let lineage = name.map(|job| format!("blobflow.{sink}.{job}."));
         let state = checkpoint.nodes.get(sink).map(|node| node.committer.clone());
         Ok(Recovery {
             context,

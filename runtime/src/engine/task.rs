@@ -4,14 +4,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Poll;
 
-use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
+use tokio::sync::mpsc;
 
-use super::chain::{Ack, Barrier, Node, Step};
-use super::messages::{Event, Notice};
+use super::chain::{Ack, Barrier, Step};
+use super::messages::Event;
 use super::scope::TaskScope;
+use crate::TaskError;
 use crate::error::panic_cause;
-use crate::state::Values;
-use crate::{Cancelled, Snapshot, Source, TaskContext, TaskError};
 
 pub(crate) enum Element<T> {
     Records(Vec<T>),
@@ -122,95 +121,4 @@ async fn requeue() {
         Poll::Pending
     })
     .await;
-}
-
-/// How a source's positions are shared among its tasks.
-pub(crate) struct Positions<P> {
-    /// Makes a task's position from those that all tasks saved, of which there is at least one.
-    pub restore: fn(Vec<P>, &TaskContext) -> Result<P, TaskError>,
-    /// Fails if the task must not save this position.
-    pub check: fn(&P, &TaskContext) -> Result<(), TaskError>,
-}
-
-impl<P> Positions<P> {
-    pub(crate) const OF_ONE_TASK: Self = Self {
-        restore: |saved, _| match <[P; 1]>::try_from(saved) {
-            Ok([position]) => Ok(position),
-            Err(_) => Err(TaskError::failed(
-                "the source last ran as several tasks; add it with `Job::parallel_source`",
-            )),
-        },
-        check: |_, _| Ok(()),
-    };
-}
-
-/// One task's source, which outlives the attempts that run it.
-pub(crate) struct SourceSlot<S: Source> {
-    pub source: S,
-    pub positions: Arc<Positions<S::Position>>,
-    /// Its position in the checkpoint that is being committed.
-    pub saved: Option<S::Position>,
-}
-
-impl<S: Source> SourceSlot<S> {
-    pub(crate) async fn committed(&mut self) -> Result<(), TaskError> {
-        let Some(position) = self.saved.take() else { return Ok(()) };
-        self.source.committed(position).await
-    }
-}
-
-pub(crate) struct SourceInput<S: Source> {
-    node: Node,
-    slot: OwnedMutexGuard<SourceSlot<S>>,
-    notices: mpsc::UnboundedReceiver<Notice>,
-    ended: bool,
-}
-
-impl<S: Source> SourceInput<S> {
-    pub(crate) fn new(
-        node: Node,
-        slot: &Arc<Mutex<SourceSlot<S>>>,
-        notices: mpsc::UnboundedReceiver<Notice>,
-    ) -> Self {
-        let slot = slot.clone().try_lock_owned().expect("the last attempt's tasks have ended");
-        Self { node, slot, notices, ended: false }
-    }
-}
-
-impl<S: Source> Input<S::Item> for SourceInput<S> {
-    async fn open(&mut self) -> Result<(), TaskError> {
-        let saved = Some(self.node.take_saved().all()?).filter(|saved| !saved.is_empty());
-        let restore = self.slot.positions.restore;
-        let position = saved.map(|saved| restore(saved, &self.node.context)).transpose()?;
-        self.slot.source.open(&self.node.context, position).await
-    }
-
-    async fn next(&mut self, has_room: bool) -> Result<Element<S::Item>, TaskError> {
-        tokio::select! {
-            biased;
-            notice = self.notices.recv() => Ok(match notice.ok_or(Cancelled)? {
-                Notice::Barrier(barrier) => Element::Barrier(barrier),
-                Notice::Committed => Element::Committed,
-            }),
-            records = self.slot.source.next(), if has_room && !self.ended => {
-                let records = records?;
-                self.ended = records.is_none();
-                self.node.records.add(records.as_ref().map_or(0, Vec::len) as u64);
-                Ok(records.map_or(Element::End, Element::Records))
-            }
-        }
-    }
-
-    async fn committed(&mut self) -> Result<(), TaskError> {
-        self.slot.committed().await
-    }
-
-    fn save(&mut self, epoch: u64, ack: &mut Ack) -> Result<(), TaskError> {
-        let mut snapshot = Snapshot::new(epoch);
-        let position = self.slot.source.position();
-        (self.slot.positions.check)(&position, &self.node.context)?;
-        snapshot.put(self.slot.saved.insert(position))?;
-        ack.push(self.node.ack(snapshot, Values::default())?);
-        Ok(())
-    }
 }

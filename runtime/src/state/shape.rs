@@ -1,22 +1,41 @@
-//! A value's "shape": a hash of which kinds of number it holds (unsigned, signed, float, bool).
+//! A value's "shape": hashes of its kinds of number (unsigned, signed, float, bool) and its names.
 //!
-//! postcard stores no types, so the bytes of `101_u64` are also those of `-51_i64`. A checkpoint
-//! keeps this digest beside each value, and a restore that decodes another one is refused.
+//! postcard stores no types, so the bytes of `101_u64` are also those of `-51_i64`, and two fields
+//! or variants that change places get each other's values. A checkpoint keeps a digest beside each
+//! value, and a restore that decodes another one is refused.
 //!
-//! The digest ignores changes that postcard reads back correctly: an integer's width, names, and a
-//! map that became a list of pairs. It also ignores the order of elements, since a hash map's order
-//! varies.
+//! The digest ignores changes that postcard reads back correctly: an integer's width, a type's name,
+//! and a map that became a list of pairs. It also ignores the order of elements, since a hash map's
+//! order varies.
 
 use serde::{Serialize, Serializer, ser};
 
-pub(super) fn of(value: &impl Serialize) -> postcard::Result<u64> {
-    let mut digest = 0;
-    value.serialize(Walker { digest: &mut digest, field: 0 })?;
-    Ok(digest)
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Shape {
+    numbers: u64,
+    /// Of the fields and variants, each with its position.
+    names: u64,
+}
+
+impl Shape {
+    pub(super) fn digest(self) -> u64 {
+        self.numbers.wrapping_add(self.names)
+    }
+
+    /// A tuple has no names, and checkpoints of version 2 left them out.
+    pub(super) fn fits(self, saved_digest: u64) -> bool {
+        saved_digest == self.digest() || saved_digest == self.numbers
+    }
+}
+
+pub(super) fn of(value: &impl Serialize) -> postcard::Result<Shape> {
+    let mut shape = Shape::default();
+    value.serialize(Walker { shape: &mut shape, field: 0 })?;
+    Ok(shape)
 }
 
 struct Walker<'a> {
-    digest: &'a mut u64,
+    shape: &'a mut Shape,
     /// The value's position in its struct or tuple, so that swapping two fields changes the digest.
     field: u64,
 }
@@ -24,12 +43,17 @@ struct Walker<'a> {
 impl Walker<'_> {
     fn count(self, kind: u64) -> postcard::Result<()> {
         let mixed = (self.field << 8 | kind).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        *self.digest = self.digest.wrapping_add(mixed ^ mixed >> 29);
+        self.shape.numbers = self.shape.numbers.wrapping_add(mixed ^ mixed >> 29);
         Ok(())
     }
 
+    fn name(&mut self, position: impl Into<u64>, name: Name) {
+        let hash = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), position.into());
+        self.shape.names = self.shape.names.wrapping_add(hash);
+    }
+
     fn visit(&mut self, field: u64, value: &(impl Serialize + ?Sized)) -> postcard::Result<()> {
-        value.serialize(Walker { digest: self.digest, field })
+        value.serialize(Walker { shape: self.shape, field })
     }
 
     fn next_field(&mut self, value: &(impl Serialize + ?Sized)) -> postcard::Result<()> {
@@ -66,6 +90,17 @@ macro_rules! compound {
     };
 }
 
+macro_rules! variants {
+    ($($method:ident -> $associated:ident,)*) => {
+        $(type $associated = Self;
+
+        fn $method(mut self, _: Name, index: u32, name: Name, _: usize) -> postcard::Result<Self> {
+            self.name(index, name);
+            Ok(Self { field: 0, ..self })
+        })*
+    };
+}
+
 impl Serializer for Walker<'_> {
     type Ok = ();
     type Error = postcard::Error;
@@ -94,7 +129,6 @@ impl Serializer for Walker<'_> {
         serialize_none(),
         serialize_unit(),
         serialize_unit_struct(Name),
-        serialize_unit_variant(Name, u32, Name),
     }
 
     compound! {
@@ -102,9 +136,17 @@ impl Serializer for Walker<'_> {
         serialize_map(Option<usize>) -> SerializeMap,
         serialize_tuple(usize) -> SerializeTuple,
         serialize_tuple_struct(Name, usize) -> SerializeTupleStruct,
-        serialize_tuple_variant(Name, u32, Name, usize) -> SerializeTupleVariant,
         serialize_struct(Name, usize) -> SerializeStruct,
-        serialize_struct_variant(Name, u32, Name, usize) -> SerializeStructVariant,
+    }
+
+    variants! {
+        serialize_tuple_variant -> SerializeTupleVariant,
+        serialize_struct_variant -> SerializeStructVariant,
+    }
+
+    fn serialize_unit_variant(mut self, _: Name, index: u32, name: Name) -> postcard::Result<()> {
+        self.name(index, name);
+        Ok(())
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> postcard::Result<()> {
@@ -122,10 +164,11 @@ impl Serializer for Walker<'_> {
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
         mut self,
         _: Name,
-        _: u32,
-        _: Name,
+        index: u32,
+        name: Name,
         value: &T,
     ) -> postcard::Result<()> {
+        self.name(index, name);
         self.visit(0, value)
     }
 
@@ -135,12 +178,13 @@ impl Serializer for Walker<'_> {
 }
 
 macro_rules! fields {
-    ($($trait:ident::$method:ident($($name:ty)?),)*) => {
+    ($($trait:ident::$method:ident($($name:ident)?),)*) => {
         $(impl ser::$trait for Walker<'_> {
             type Ok = ();
             type Error = postcard::Error;
 
-            fn $method<T: Serialize + ?Sized>(&mut self, $(_: $name,)? value: &T) -> postcard::Result<()> {
+            fn $method<T: Serialize + ?Sized>(&mut self, $($name: Name,)? value: &T) -> postcard::Result<()> {
+                $(self.name(self.field, $name);)?
                 self.next_field(value)
             }
 
@@ -155,8 +199,8 @@ fields! {
     SerializeTuple::serialize_element(),
     SerializeTupleStruct::serialize_field(),
     SerializeTupleVariant::serialize_field(),
-    SerializeStruct::serialize_field(Name),
-    SerializeStructVariant::serialize_field(Name),
+    SerializeStruct::serialize_field(name),
+    SerializeStructVariant::serialize_field(name),
 }
 
 impl ser::SerializeSeq for Walker<'_> {
@@ -199,9 +243,10 @@ mod tests {
     #[test]
     fn the_digest_is_stable_and_tells_kinds_but_not_widths_apart() {
         assert_eq!(
-            of(&(7_u32, -1_i64, "text", Some(0.5_f64))).unwrap(),
+            of(&(7_u32, -1_i64, "text", Some(0.5_f64))).unwrap().digest(),
             14_961_718_584_143_962_137
         );
+        assert_eq!(of(&(1_u8..2)).unwrap().digest(), 5_918_614_250_765_144_611);
         assert_eq!(of(&7_u32), of(&7_u64));
         assert_eq!(of(&BTreeMap::from([(1_u64, 2_i32)])), of(&vec![(1_u64, 2_i32)]));
         assert_ne!(of(&101_u64), of(&-51_i64));

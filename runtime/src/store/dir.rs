@@ -38,6 +38,13 @@ impl StateDir {
         &self.path
     }
 
+    /// The name of a job that was given none. The same place always gives the same name.
+    pub(crate) fn job_name(&self) -> String {
+        let absolute = std::path::absolute(&self.path).ok().filter(|_| self.shared.is_none());
+        let place: PathBuf = absolute.as_ref().unwrap_or(&self.path).components().collect();
+        format!("job-{:016x}", xxhash_rust::xxh3::xxh3_64(place.as_os_str().as_encoded_bytes()))
+    }
+
     /// Whether a job has been started here.
     pub async fn exists(&self) -> Result<bool, StateError> {
         let found = match &self.shared {

@@ -44,7 +44,8 @@ async fn a_sound_sink_passes_and_each_flaw_is_found() {
 #[derive(Clone, Copy, PartialEq)]
 enum Bug {
     None,
-    MovesBeforeItWaits,
+    /// Moves its position before this one of its waits.
+    MovesBeforeWait(u32),
     ResumesOneBack,
     KeepsItsPlaceOnRestart,
     Hangs,
@@ -77,8 +78,8 @@ impl Source for Count {
         if n >= 8 {
             return if self.bug == Bug::Hangs { std::future::pending().await } else { Ok(None) };
         }
-        self.next += u64::from(self.bug == Bug::MovesBeforeItWaits);
-        for _ in 0..3 {
+        for wait in 1..=20 {
+            self.next += u64::from(self.bug == Bug::MovesBeforeWait(wait));
             tokio::task::yield_now().await;
         }
         self.context.as_ref().unwrap().fail_point("read")?;
@@ -103,7 +104,10 @@ async fn check_count(suite: Conformance, from: u64, bug: Bug) -> Result<(), Viol
 async fn a_sound_source_passes_and_each_bug_is_found() {
     check_count(Conformance::new().fail_point("read"), 0, Bug::None).await.unwrap();
     for (bug, trial, problem) in [
-        (Bug::MovesBeforeItWaits, "no fault", "lost"),
+        (Bug::MovesBeforeWait(1), "no fault", "lost"),
+        (Bug::MovesBeforeWait(2), "no fault", "lost"),
+        (Bug::MovesBeforeWait(8), "no fault", "lost"),
+        (Bug::MovesBeforeWait(17), "no fault", "lost"),
         (Bug::ResumesOneBack, "no fault", "when run again once done, records are repeated"),
         (Bug::KeepsItsPlaceOnRestart, "a restart in place", "lost"),
     ] {

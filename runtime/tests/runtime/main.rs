@@ -11,6 +11,7 @@ mod failures;
 mod graphs;
 mod harness;
 mod observation;
+mod polling;
 mod recovery;
 mod restarts;
 mod seeded;

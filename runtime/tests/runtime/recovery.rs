@@ -185,3 +185,15 @@ async fn any_mix_of_checkpoints_stops_faults_and_rescaling_gives_the_same_output
         pipeline.assert_complete(&format!("seed {seed}"));
     }
 }
+
+#[tokio::test]
+async fn a_job_with_no_name_notices_lost_state_and_another_folder_is_another_job() {
+    let rig = Rig::new();
+    let table = rig.table();
+    rig.finish(rig.copy(rig.builder(), 10, &table)).await;
+    std::fs::remove_dir_all(rig.path("state")).unwrap();
+    let ending = rig.run(rig.copy(rig.builder(), 10, &table)).await;
+    assert_eq!(task_failure(ending).1, "the state was lost");
+    rig.finish(rig.copy(blobflow_runtime::Job::builder(rig.path("other")), 10, &table)).await;
+    assert_eq!(table.sorted().len(), 20);
+}

@@ -1,6 +1,8 @@
 //! The restart policy.
 
-use blobflow_runtime::{JobHandle, Outcome, RestartPolicy};
+use std::time::UNIX_EPOCH;
+
+use blobflow_runtime::{Clock, JobHandle, Outcome, RestartPolicy};
 
 use crate::support::*;
 
@@ -12,6 +14,31 @@ async fn the_failure_is_reported_once_the_restarts_are_spent() {
     let restarts = handle.metrics().counter("job.restarts");
     assert_eq!(task_failure(rig.end(handle).await).1, "panic: broken writer.write");
     assert_eq!(restarts.get(), 2);
+}
+
+#[tokio::test]
+async fn new_records_or_a_long_run_refill_the_restarts_and_idle_checkpoints_do_not() {
+    let (rig, clock) = (Rig::new(), Clock::manual(UNIX_EPOCH));
+    rig.allow(0);
+    let (table, builder) = (rig.table(), rig.builder().restart(restarts(1)).clock(clock.clone()));
+    let handle = start(rig.copy(builder, 100, &table)).await;
+    for round in 1..=4 {
+        rig.faults.fail_nth("checkpoint.before_save", 1);
+        checkpoint(&handle).await;
+        assert_eq!(handle.metrics().counter("job.restarts").get(), round);
+        match round {
+            1 | 3 => {
+                rig.allow(round);
+                until_count(&handle, "numbers.records", round).await;
+            }
+            2 => clock.advance(NEVER),
+            _ => {}
+        }
+        checkpoint(&handle).await;
+    }
+    rig.faults.fail_nth("checkpoint.before_save", 1);
+    within(handle.checkpoint()).await.unwrap_err();
+    rig.end(handle).await.unwrap_err();
 }
 
 #[tokio::test]

@@ -78,6 +78,42 @@ async fn a_number_of_another_kind_is_refused_and_a_wider_one_is_not() {
     run::<u64>(&rig, 101_u64).await.unwrap();
 }
 
+#[tokio::test]
+async fn fields_or_variants_that_change_places_are_refused() {
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Old {
+        read: u64,
+        failed: u64,
+    }
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Renamed {
+        #[serde(rename = "read")]
+        done: u64,
+        failed: u64,
+    }
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Swapped {
+        failed: u64,
+        read: u64,
+    }
+    #[derive(Clone, Serialize, Deserialize)]
+    enum Flipped {
+        Err(u64),
+        Ok(u64),
+    }
+
+    let rig = Rig::new();
+    run::<Vec<Old>>(&rig, vec![Old { read: 9, failed: 1 }]).await.unwrap();
+    let swapped = vec![Swapped { failed: 0, read: 0 }];
+    let (_, cause) = task_failure(run::<Vec<Swapped>>(&rig, swapped).await);
+    assert!(cause.contains("another order") && cause.contains("`Versioned`"), "{cause}");
+    run::<Vec<Renamed>>(&rig, vec![Renamed { done: 9, failed: 1 }]).await.unwrap();
+
+    let rig = Rig::new();
+    run::<Result<u64, u64>>(&rig, Ok::<u64, u64>(1)).await.unwrap();
+    task_failure(run::<Flipped>(&rig, Flipped::Ok(1)).await);
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 struct Sparse {
     #[serde(skip_serializing_if = "Option::is_none")]

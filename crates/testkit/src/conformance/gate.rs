@@ -8,9 +8,6 @@ use tokio::sync::watch;
 pub(super) const BETWEEN_CHECKPOINTS: &str = "between checkpoints";
 pub(super) const AT_BARRIER: &str = "the barrier";
 
-/// How often the source's `next` is dropped while it waits for one batch.
-const INTERRUPTIONS: u32 = 2;
-
 /// How many batches have passed the gates of a trial, and how many may.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Flow {
@@ -23,14 +20,12 @@ pub(super) struct Gate<T> {
     context: Option<TaskContext>,
     /// A copy that changes only within the operator's methods, as [`Operator::load`] demands.
     is_open: bool,
-    interruptions: u32,
     records: PhantomData<fn(T)>,
 }
 
 impl<T> Gate<T> {
     pub(super) fn new(flow: watch::Sender<Flow>) -> Self {
-        let interruptions = INTERRUPTIONS;
-        Self { flow, context: None, is_open: false, interruptions, records: PhantomData }
+        Self { flow, context: None, is_open: false, records: PhantomData }
     }
 
     fn reach(&self, point: &str) -> std::io::Result<()> {
@@ -57,7 +52,7 @@ impl<T: Send + 'static> Operator for Gate<T> {
     async fn process(&mut self, records: Vec<T>) -> Result<Vec<T>, TaskError> {
         let reached = self.reach(BETWEEN_CHECKPOINTS);
         self.flow.send_modify(|flow| flow.passed += 1);
-        (self.is_open, self.interruptions) = (self.flow.borrow().is_open(), INTERRUPTIONS);
+        self.is_open = self.flow.borrow().is_open();
         Ok(reached.map(|()| records)?)
     }
 
@@ -70,16 +65,9 @@ impl<T: Send + 'static> Operator for Gate<T> {
     }
 
     async fn ready(&mut self) {
-        if self.is_open && self.interruptions > 0 {
-            // Let the task poll the source once. Returning then drops that call, which shows whether
-            // it is cancel-safe.
-            tokio::task::yield_now().await;
-            self.interruptions -= 1;
-        } else {
-            let was_open = self.is_open;
-            // The wait cannot fail, because this gate holds a sender.
-            drop(self.flow.subscribe().wait_for(|flow| flow.is_open() != was_open).await);
-            self.is_open = !was_open;
-        }
+        let was_open = self.is_open;
+        // The wait cannot fail, because this gate holds a sender.
+        drop(self.flow.subscribe().wait_for(|flow| flow.is_open() != was_open).await);
+        self.is_open = !was_open;
     }
 }

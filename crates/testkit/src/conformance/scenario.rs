@@ -103,6 +103,7 @@ pub(super) struct Runs {
 impl Runs {
     fn new(number: usize, fault: Fault) -> io::Result<Self> {
         let (fail_points, strikes) = (FailPoints::default(), Arc::<Mutex<Strikes>>::default());
+        fail_points.on("source.drop_next", || Err(io::ErrorKind::Interrupted.into()));
         if let Fault::Error { point, .. } = &fault {
             let strikes = strikes.clone();
             fail_points.on(point, move || {

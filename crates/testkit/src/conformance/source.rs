@@ -19,7 +19,7 @@ impl Conformance {
     ///
     /// `source` is called for each run. It adds the source to the job, and may map its records to
     /// values that can be compared. The source must end, after at least five batches. Its `next` is
-    /// also dropped while it waits, to see that it is cancel-safe.
+    /// also dropped at each wait in turn, to see that it is cancel-safe.
     pub async fn check_source<R: State + Clone + Ord + Debug>(
         &self,
         expected: impl IntoIterator<Item = R>,

@@ -176,6 +176,10 @@ impl Source for TableSource {
         Ok(())
     }
 
+    fn resumes_when_dropped(&self) -> bool {
+        true
+    }
+
     fn position(&self) -> TablePosition {
         TablePosition(Versioned::V1(self.position.clone()))
     }

@@ -73,7 +73,7 @@ impl Reader {
         let custom = settings.resolver.as_ref();
         let resolver = scan.resolver(settings.as_descriptor, "blob-as-descriptor", custom)?;
         let (snapshot, skipped) =
-            (context.counter("snapshot"), context.counter("skipped_rewrites"));
+            (context.counter("snapshot").gauge(), context.counter("skipped_rewrites"));
         let cursor = Cursor::new(&scan, Vec::new(), (0, 0));
         let mut reader = Self { settings, scan, resolver, position, cursor, snapshot, skipped };
         match reader.position.clone() {
