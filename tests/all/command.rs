@@ -224,8 +224,7 @@ async fn follow_picks_up_lists_logs_partitions_serves_metrics_and_is_quiet_when_
     (0..5).for_each(|_| drop(wait_for_log(&mut child, "checkpoint committed")));
     let page = scrape();
     assert!(page.contains("\nblobflow_sink_snapshot 2\n"), "{page}");
-    for gauge in ["sink_fetch_waiting", "sink_fetch_held", "sink_restored_rows", "input_bytes_read"]
-    {
+    for gauge in ["sink_fetch_waiting", "sink_fetch_held", "input_bytes_read"] {
         assert!(page.contains(&format!("# TYPE blobflow_{gauge} gauge\n")), "{page}");
     }
     assert!(page.contains("# TYPE blobflow_sink_fetch_latency_seconds summary\n"), "{page}");

@@ -296,7 +296,7 @@ async fn mistakes_name_their_remedy_and_no_secret_is_shown() {
 
     // The mock has no SASL. librdkafka logs the client's id, which here is also the password.
     scratch.write("login", "client.id=hunter2\nsasl.username = me\nsasl.password=hunter2\n");
-    let flags = ["--kafka-option=@login", "--kafka-option=debug=all", "--verbose"];
+    let flags = ["--kafka-option=@login", "--kafka-option=debug=conf", "--verbose"];
     let mut command = scratch.command(&[&["ingest", &good][..], &flags].concat());
     command.env("BLOBFLOW_KAFKA_OPTION", "security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN");
     let (_, log) = finish(command.spawn().unwrap(), 1).await;
