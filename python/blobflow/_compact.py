@@ -28,7 +28,9 @@ class Compaction:
 
 
 @with_keywords(CompactOptions)
-def compact(*, warehouse: Path | None = None, table: str, **options: Unpack[CompactOptions]) -> Compaction:
+def compact(
+    *, warehouse: Path | None = None, table: str, **options: Unpack[CompactOptions]
+) -> Compaction:
     """Merges the small files of `table`. It changes no value, and is safe while jobs run."""
     command = Command.of("compact", [], {"warehouse": warehouse, "table": table, **options})
     return _record(Compaction, _ask(command))

@@ -73,7 +73,9 @@ class Erasure:
 
 
 @with_keywords(ExpireOptions)
-def expire(*, warehouse: Path | None = None, table: str, **options: Unpack[ExpireOptions]) -> Expiry:
+def expire(
+    *, warehouse: Path | None = None, table: str, **options: Unpack[ExpireOptions]
+) -> Expiry:
     """Removes the old snapshots of `table`, and the files that only they need."""
     found = _ask(Command.of("expire", [], {"warehouse": warehouse, "table": table, **options}))
     found["held_by"] = [_record(Hold, hold) for hold in found["held_by"]]

@@ -79,7 +79,9 @@ def add_progress(parts: list[Progress]) -> Progress:
     return Progress(
         rows=sum(part.rows for part in parts),
         written_rows=written,
-        expected_rows=max(written, sum(expected) * len(parts) // len(expected)) if expected else None,
+        expected_rows=max(written, sum(expected) * len(parts) // len(expected))
+        if expected
+        else None,
         earlier_rows=sum(earlier) if earlier else None,
         bytes=sum(part.bytes for part in parts),
         nulls=add_counts(part.nulls for part in parts),
