@@ -127,10 +127,7 @@ impl Table {
 
     /// Writes or replaces a file in that folder.
     pub(super) async fn write_own(&self, name: &str, bytes: Vec<u8>) -> Result<(), TableError> {
-        let (io, path) = (self.file_io(None)?, format!("{}/blobflow/{name}", self.location()));
-        async { io.new_output(&path)?.write(bytes.into()).await }
-            .await
-            .map_err(self.fault("write to"))
+        self.write_whole(&format!("{}/blobflow/{name}", self.location()), bytes).await
     }
 
     /// Writes or replaces a file, so that no reader and no kill sees half of it.
