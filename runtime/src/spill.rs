@@ -57,6 +57,12 @@ pub struct SpillDir {
 }
 
 impl SpillDir {
+    /// Sweeps `root` and makes a directory there, for work that belongs to no task.
+    pub fn new_in(root: PathBuf) -> io::Result<Self> {
+        IoManager::new(vec![root.clone()]).sweep();
+        Self::create(&root)
+    }
+
     fn create(root: &Path) -> io::Result<Self> {
         fs::create_dir_all(root)?;
         loop {
