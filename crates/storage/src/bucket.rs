@@ -121,6 +121,7 @@ impl Object {
     }
 }
 
-pub(super) fn rejects_the_condition(error: &opendal::Error) -> bool {
+/// Whether a conditional write failed because the store lacks that condition.
+pub fn rejects_the_condition(error: &opendal::Error) -> bool {
     error.kind() == ErrorKind::Unsupported || error.message().contains("NotImplemented")
 }

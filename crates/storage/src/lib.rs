@@ -52,7 +52,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use blobflow_runtime::StateDir;
-pub use bucket::{Bucket, Object};
+pub use bucket::{Bucket, Object, rejects_the_condition};
 pub use config::SCHEMES;
 pub use credentials::{KeyIssuer, Keys};
 pub use draft::{Draft, DraftReader, DraftWriter};

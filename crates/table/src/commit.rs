@@ -1,7 +1,8 @@
 //! Commits that are exclusive among processes and happen once per epoch.
 //!
 //! A commit reads every snapshot since its last one, to see that its epoch is not among them, and
-//! then tries to publish exactly the next. So two runs of a job can never both commit an epoch.
+//! then tries to publish exactly the next. So two runs of a job can never both commit an epoch. All
+//! else that a commit rests on is confirmed between those two steps.
 
 use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
@@ -16,9 +17,10 @@ use paimon::spec::Snapshot;
 use paimon::{CommitMessage, TableCommit};
 
 use super::exclusive::Attempt;
+use super::key_writer::KeyWriter;
 use super::last_commit::{ExpiredCommit, LastCommit, is_listed};
 use super::snapshots::{check_latest, earliest, hint, read, span};
-use super::{Table, TableError, manifests};
+use super::{Permit, Table, TableError, manifests};
 
 /// Snapshots that are read at once.
 const READ_AHEAD: usize = 16;
@@ -43,6 +45,7 @@ pub struct Committer {
     last: Option<(paimon::Table, LastCommit)>,
     /// Whether a snapshot of another engine has been seen.
     has_rivals: AtomicBool,
+    key_writer: Option<KeyWriter>,
     snapshot: Counter,
     conflicts: Counter,
 }
@@ -64,6 +67,7 @@ impl Committer {
             committed_epoch: 0,
             last: None,
             has_rivals: AtomicBool::new(false),
+            key_writer: None,
             snapshot: recovery.context().counter("snapshot").gauge(),
             conflicts: recovery.context().counter("commit.conflicts"),
         };
@@ -107,6 +111,17 @@ impl Committer {
         Ok(this)
     }
 
+    /// Makes the job the one writer of a primary-key table.
+    pub async fn claim_keys(&mut self) -> Result<(), TableError> {
+        self.key_writer = Some(KeyWriter::claim(&self.address, &self.user).await?);
+        Ok(())
+    }
+
+    /// The id of the job's last snapshot, or 0.
+    pub fn last_snapshot(&self) -> i64 {
+        self.snapshot.get().cast_signed()
+    }
+
     /// Whether this job has ever committed to the table.
     pub fn has_committed(&self) -> bool {
         self.committed_epoch > 0 || self.last.is_some()
@@ -132,11 +147,37 @@ impl Committer {
         let is_recovered = epoch <= self.recovered_epoch;
         let is_unknown = is_recovered && self.committed_epoch < epoch.cast_signed();
         if !(is_unknown && is_listed(table, &messages).await.map_err(address.fault("read"))?) {
-            self.publish(table, epoch, &messages, is_recovered).await?;
+            self.publish(table, epoch, &messages, is_recovered, None).await?;
         }
-        let (snapshot, rows) = (self.snapshot.get().cast_signed(), self.rows() + rows);
-        let record = LastCommit::new(&self.user, epoch, snapshot, rows, &messages);
-        self.remember(table, record.map_err(address.fault("commit to"))?).await?;
+        self.conclude(table, epoch, &messages, rows).await
+    }
+
+    /// Commits changes to existing rows, directly after the snapshot `base` that they were checked
+    /// against. Returns false if that is not the latest. The caller holds the [`Turn`].
+    pub async fn commit_after(
+        &mut self,
+        table: &paimon::Table,
+        epoch: u64,
+        messages: &[CommitMessage],
+        (base, permit): (i64, &Permit),
+    ) -> Result<bool, TableError> {
+        let went_in = self.publish(table, epoch, messages, false, Some((base, permit))).await?;
+        if went_in {
+            self.conclude(table, epoch, messages, 0).await?;
+        }
+        Ok(went_in)
+    }
+
+    async fn conclude(
+        &mut self,
+        table: &paimon::Table,
+        epoch: u64,
+        messages: &[CommitMessage],
+        rows: u64,
+    ) -> Result<(), TableError> {
+        let (snapshot, rows) = (self.last_snapshot(), self.rows() + rows);
+        let record = LastCommit::new(&self.user, epoch, snapshot, rows, messages);
+        self.remember(table, record.map_err(self.address.fault("commit to"))?).await?;
         if self.has_rivals.load(Relaxed) {
             tokio::time::sleep(RENAME_GRACE).await;
         }
@@ -175,29 +216,28 @@ impl Committer {
                 "another writer replaced this job's snapshot; committing again"
             );
             self.committed_epoch = 0;
-            match self.publish(&table, last.epoch, &messages, true).await {
+            match self.publish(&table, last.epoch, &messages, true, None).await {
                 Err(TableError::FilesGone { .. }) => tracing::warn!(
                     "its files are gone, as after a rollback; start a new job to write its rows again"
                 ),
-                published => {
-                    last.snapshot = published.map(|()| self.snapshot.get().cast_signed())?
-                }
+                published => last.snapshot = published.map(|_| self.last_snapshot())?,
             }
         }
         self.remember(&table, last).await
     }
 
     /// Publishes the next snapshot. Conflicts are retried without limit, since each means that
-    /// another commit succeeded.
+    /// another commit succeeded. Returns false if it is to come `after` one that is not the latest.
     async fn publish(
         &mut self,
         table: &paimon::Table,
         epoch: u64,
         messages: &[CommitMessage],
         is_recovered: bool,
-    ) -> Result<(), TableError> {
+        after: Option<(i64, &Permit)>,
+    ) -> Result<bool, TableError> {
         let address = self.address.clone();
-        let _turn = Turn::take(&address).await.map_err(address.fault("lock"))?;
+        let _turn = if after.is_none() { Turn::take(&address).await? } else { None };
         let known_epoch = self.committed_epoch;
         self.skip_ahead(table).await?;
         if self.has_rivals.load(Relaxed) {
@@ -209,8 +249,17 @@ impl Committer {
             self.catch_up(table).await.map_err(address.fault("read"))?;
             match self.committed_epoch.cmp(&(epoch as i64)) {
                 std::cmp::Ordering::Less if self.committed_epoch == known_epoch => {}
-                std::cmp::Ordering::Equal if is_recovered || tries > 0 => return Ok(()),
+                std::cmp::Ordering::Equal if is_recovered || tries > 0 => return Ok(true),
                 _ => return Err(TableError::Superseded(address.location().to_owned())),
+            }
+            if let Some(key_writer) = &self.key_writer {
+                key_writer.confirm().await?;
+            }
+            if let Some((base, permit)) = after {
+                permit.confirm(&address).await?;
+                if base != self.seen {
+                    return Ok(false);
+                }
             }
             let (started, attempt) = (Instant::now(), Attempt::after(self.seen));
             let commit = TableCommit::new(address.for_attempt(table, &attempt)?, self.user.clone());
@@ -227,11 +276,11 @@ impl Committer {
                 if let Err(error) = Box::pin(manifests::merge_if_due(table, self.seen)).await {
                     tracing::warn!(%error, "cannot merge the table's manifests");
                 }
-                return Ok(());
+                return Ok(true);
             };
             if let Some(file) = attempt.missing_file().filter(|_| is_recovered) {
                 let earliest = earliest(table).await.map_err(address.fault("read"))?;
-                let maybe_committed = earliest > self.snapshot.get().cast_signed() + 1;
+                let maybe_committed = earliest > self.last_snapshot() + 1;
                 return Err(TableError::FilesGone { epoch, file, maybe_committed });
             }
             let took = started.elapsed();
@@ -352,18 +401,23 @@ async fn last_among(
 
 /// A local table's commit lock. Commits are safe without it, but concurrent ones would conflict and
 /// waste work.
-pub(super) struct Turn(File);
+pub struct Turn(File);
 
 impl Turn {
-    pub(super) async fn take(table: &Table) -> io::Result<Option<Self>> {
-        if table.object().is_some() {
-            return Ok(None);
+    /// Waits for the lock. A bucket has none.
+    pub async fn take(table: &Table) -> Result<Option<Self>, TableError> {
+        match table.object() {
+            Some(_) => Ok(None),
+            None => Self::lock(table).await.map(Some).map_err(table.fault("lock")),
         }
+    }
+
+    async fn lock(table: &Table) -> io::Result<Self> {
         fs::create_dir_all(table.own_folder())?;
         let lock = File::create(table.own_folder().join(".commit-lock"))?;
         loop {
             match lock.try_lock() {
-                Ok(()) => return Ok(Some(Self(lock))),
+                Ok(()) => return Ok(Self(lock)),
                 Err(TryLockError::Error(error)) => return Err(error),
                 // A blocking lock could not be cancelled.
                 Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(2)).await,

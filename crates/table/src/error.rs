@@ -117,6 +117,12 @@ pub enum TableError {
          older row win; run this one again when the other has ended"
     )]
     SecondWriter(String),
+    /// A purge, a cleaning or another run has taken the files that this run had yet to commit.
+    #[error(
+        "another command has discarded what this run had yet to commit to the table at {0}; run it \
+         again"
+    )]
+    Revoked(String),
     /// The job's state belongs to a table that was dropped.
     #[error(
         "the job's state belongs to another table than the one at {0}, so resuming would skip \

@@ -7,14 +7,14 @@
 //! For a table in a catalog, publishing a snapshot is a request to the catalog.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use opendal::raw::{
-    OpCopier, OpCopy, OpCreateDir, OpList, OpPresign, OpRead, OpRename, OpStat, OpWrite,
+    OpCopier, OpCopy, OpCreateDir, OpDelete, OpList, OpPresign, OpRead, OpRename, OpStat, OpWrite,
     RpCreateDir, RpPresign, RpRename, RpStat, Service, ServiceInfo, Servicer, new_std_io_error,
     new_task_join_error, oio,
 };
@@ -27,10 +27,11 @@ use super::catalog::Publisher;
 use super::fault::concise;
 use super::local_reader::{LocalReader, OnDisk, on_disk};
 use super::metadata_io::{CheckedReader, naming, sealing};
-use blobflow_runtime::lock;
+use blobflow_runtime::{SpillDir, lock};
 use blobflow_storage::{Bucket, describe};
 
-/// The name prefix of a temporary file that will be published under its final name.
+/// The name prefix of a file that stays in memory until it is renamed. It must be in a folder of the
+/// table, such as `schema/`.
 pub(super) const DRAFT: &str = ".draft-";
 /// The name prefix of the file that holds a job's number of shards.
 pub(super) const SHARDS: &str = ".shards-";
@@ -89,7 +90,6 @@ struct Exclusive {
     bucket: Option<Bucket>,
     attempt: Option<Arc<Attempt>>,
     publisher: Option<Arc<Publisher>>,
-    /// A bucket or a catalog has no rename, so its drafts stay in memory.
     drafts: Drafts,
     /// Why the last snapshot or schema was not published.
     failure: Mutex<Option<String>>,
@@ -107,14 +107,14 @@ impl Exclusive {
     }
 
     async fn publish(&self, from: &str, to: &str) -> Result<()> {
-        let (draft, target) = (Path::new("/").join(from), Path::new("/").join(to));
+        let (draft, target) = (self.take_draft(from)?, Path::new("/").join(to));
         let Some(publisher) = self.publisher_of(to) else {
             return match &self.bucket {
-                Some(bucket) => bucket.object(to).create(self.take_draft(from)?).await,
+                Some(bucket) => bucket.object(to).create(draft).await,
                 None => blocking(move || publish(&draft, &target)).await,
             };
         };
-        let snapshot = self.take_draft(from)?.to_vec();
+        let snapshot = draft.to_vec();
         if self.bucket.is_none() {
             blocking(move || sync_manifests(&target)).await?;
         }
@@ -145,6 +145,22 @@ impl oio::Write for DraftWriter {
 
     async fn abort(&mut self) -> Result<()> {
         Ok(())
+    }
+}
+
+/// opendal looks whether a local file exists, and fails if another process then deletes it first.
+struct IdempotentDeleter(oio::Deleter);
+
+impl oio::Delete for IdempotentDeleter {
+    async fn delete(&mut self, path: &str, op: OpDelete) -> Result<()> {
+        match self.0.delete(path, op).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            deleted => deleted,
+        }
+    }
+
+    async fn close(&mut self) -> Result<()> {
+        self.0.close().await
     }
 }
 
@@ -186,14 +202,28 @@ fn sync_manifests(snapshot: &Path) -> io::Result<()> {
     sync(table)
 }
 
-fn publish(draft: &Path, target: &Path) -> io::Result<()> {
+/// Writes a durable file that is ready to be renamed to `target`. `neighbour` is any file in a folder
+/// of the table.
+fn stage(bytes: &Buffer, neighbour: &Path, target: &Path) -> io::Result<(SpillDir, TempPath)> {
+    let table = neighbour.ancestors().nth(2).ok_or(io::ErrorKind::InvalidInput)?;
+    let folder = SpillDir::new_in(table.join("blobflow/.drafts"))?;
+    let path = TempPath::try_from_path(folder.path().join("draft"))?;
+    let mut file = File::create(&path)?;
+    file.write_all(&bytes.to_bytes())?;
+    file.sync_all()?;
+    target.parent().map(fs::create_dir_all).transpose()?;
+    Ok((folder, path))
+}
+
+fn publish(draft: &Buffer, target: &Path) -> io::Result<()> {
+    let (_folder, draft) = stage(draft, target, target)?;
     // The metadata folder, the table, the database and the warehouse.
     let folders: Vec<_> = target.ancestors().skip(1).take(4).collect();
     let is_snapshot = folders[0].ends_with("snapshot");
     if is_snapshot {
         sync_manifests(target)?;
     }
-    TempPath::try_from_path(draft)?.persist_noclobber(target)?;
+    draft.persist_noclobber(target)?;
     folders.into_iter().take(if is_snapshot { 1 } else { 4 }).try_for_each(sync)
 }
 
@@ -207,8 +237,16 @@ impl Service for Exclusive {
     type Copier = oio::Copier;
 
     async fn rename(&self, cx: &Context, from: &str, to: &str, op: OpRename) -> Result<RpRename> {
-        if !is_published_name(to) {
+        if !is_draft_name(from) {
             return self.inner.rename(cx, from, to, op).await;
+        } else if !is_published_name(to) {
+            let (draft, [from, to]) =
+                (self.take_draft(from)?, [from, to].map(|path| Path::new("/").join(path)));
+            let replace = move || {
+                let (_folder, draft) = stage(&draft, &from, &to)?;
+                Ok(draft.persist(&to)?)
+            };
+            return blocking(replace).await.map(|()| RpRename::default());
         }
         let mut published = self.publish(from, to).await;
         if published.is_ok() && self.publisher.is_none() {
@@ -237,7 +275,7 @@ impl Service for Exclusive {
             (Some(attempt), ("snapshot", _)) => attempt.published.store(true, Ordering::Relaxed),
             _ => {}
         }
-        if (self.bucket.is_some() || self.publisher_of(path).is_some()) && is_draft_name(path) {
+        if is_draft_name(path) {
             return Ok(Box::new(DraftWriter(self.drafts.clone(), path.to_owned(), Vec::new())));
         }
         Ok(sealing(path, self.inner.write(cx, path, op)?))
@@ -296,7 +334,7 @@ impl Service for Exclusive {
     }
 
     fn delete(&self, cx: &Context) -> Result<Self::Deleter> {
-        let deleter = self.inner.delete(cx)?;
+        let deleter: oio::Deleter = Box::new(IdempotentDeleter(self.inner.delete(cx)?));
         Ok(if self.bucket.is_some() { deleter } else { Box::new(OnDisk(deleter)) })
     }
 
@@ -326,10 +364,10 @@ mod tests {
         std::fs::create_dir(table.path().join("manifest")).unwrap();
         let path = |name: &str| format!("{}/snapshot/{name}", table.path().display());
         let storage = operator(None, None, None).unwrap();
-        storage.write(&path("ours"), "ours").await.unwrap();
-        storage.write(&path("theirs"), "theirs").await.unwrap();
-        storage.rename(&path("ours"), &path("snapshot-1")).await.unwrap();
-        assert!(storage.rename(&path("theirs"), &path("snapshot-1")).await.is_err());
+        storage.write(&path(".draft-ours"), "ours").await.unwrap();
+        storage.write(&path(".draft-theirs"), "theirs").await.unwrap();
+        storage.rename(&path(".draft-ours"), &path("snapshot-1")).await.unwrap();
+        assert!(storage.rename(&path(".draft-theirs"), &path("snapshot-1")).await.is_err());
         assert!(storage.write(&path("snapshot-1"), "theirs").await.is_err());
         assert_eq!(std::fs::read_to_string(path("snapshot-1")).unwrap(), "ours");
     }

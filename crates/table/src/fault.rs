@@ -16,6 +16,7 @@ struct StorageFault {
     message: String,
     /// Whether the file itself is missing or unreadable, so that any reader would fail.
     is_damage: bool,
+    is_full: bool,
 }
 
 impl StorageFault {
@@ -26,7 +27,10 @@ impl StorageFault {
                 it.kind() == io::ErrorKind::UnexpectedEof
                     || Errno::from_io_error(it) == Some(Errno::IO)
             });
-        Self { message: local.map_or_else(|| describe(error), ToString::to_string), is_damage }
+        let is_full =
+            matches!(local.and_then(Errno::from_io_error), Some(Errno::NOSPC | Errno::DQUOT));
+        let message = local.map_or_else(|| describe(error), ToString::to_string);
+        Self { message, is_damage, is_full }
     }
 }
 
@@ -74,6 +78,12 @@ pub fn is_local(error: &(dyn Error + 'static)) -> bool {
         Some(error) => !StorageFault::of(error).is_damage,
         None => cause.downcast_ref::<StorageFault>().is_some_and(|it| !it.is_damage),
     })
+}
+
+/// Whether a write failed because the disk or the quota is full.
+pub(super) fn is_full(error: &BoxError) -> bool {
+    let Some(crate::TableError::Storage { cause, .. }) = error.downcast_ref() else { return false };
+    cause.downcast_ref::<StorageFault>().is_some_and(|fault| fault.is_full)
 }
 
 #[cfg(test)]

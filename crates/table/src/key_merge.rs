@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 
 use arrow_array::RecordBatch;
-use blobflow_runtime::BoxError;
+use blobflow_runtime::{BoxError, SpillDir};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
@@ -16,7 +16,6 @@ use paimon::spec::{
     SEQUENCE_NUMBER_FIELD_NAME, TinyIntType, VALUE_KIND_FIELD_ID, VALUE_KIND_FIELD_NAME,
 };
 use paimon::table::AuditLogRead;
-use tempfile::TempDir;
 
 use super::key_file::KeyFile;
 use super::pack_folder::PackFolder;
@@ -79,7 +78,7 @@ pub(super) fn newest_wins(scan: &Scan) -> bool {
 pub(super) async fn with_few_runs(
     scan: &Scan,
     part: DataSplit,
-) -> Result<(DataSplit, Option<TempDir>), ReadError> {
+) -> Result<(DataSplit, Option<SpillDir>), ReadError> {
     let fan_in = (MOST_DECODERS / batch_size::width(scan.schema()).max(1)).clamp(2, FAN_IN);
     if !scan.has_primary_key()
         || !newest_wins(scan)
@@ -88,7 +87,7 @@ pub(super) async fn with_few_runs(
     {
         return Ok((part, None));
     }
-    let spill = tempfile::Builder::new().prefix("blobflow-merge-").tempdir();
+    let spill = SpillDir::new_in(std::env::temp_dir());
     let spill = spill.map_err(scan.address().fault("make a temporary folder for reading"))?;
     let (mut runs, mut files): (Vec<_>, Vec<_>) =
         part.data_files().iter().cloned().partition(|file| file.level == 0);

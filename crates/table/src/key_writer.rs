@@ -15,7 +15,7 @@ const NAME: &str = ".key-writer";
 
 /// A job's right to write. In a folder a second job is refused. A bucket has no locks, so there the
 /// second takes over, and the first is refused at its next commit.
-pub struct KeyWriter {
+pub(super) struct KeyWriter {
     table: Table,
     user: String,
     /// Set by the claim, with the lock if the table is local.
@@ -35,8 +35,12 @@ impl KeyWriter {
 
     async fn take(&self) -> Result<Option<File>, TableError> {
         let table = &self.table;
-        if table.object().is_some() {
-            table.write_own(NAME, self.user.as_bytes().to_vec()).await?;
+        if let Some(folder) = table.object() {
+            if folder.join("blobflow").join(NAME).create(self.user.clone().into()).await.is_err() {
+                // The last writer may have been confirmed already, and be about to commit.
+                table.write_own(NAME, self.user.as_bytes().to_vec()).await?;
+                table.fence().await?;
+            }
             return Ok(None);
         }
         let open = fs::create_dir_all(table.own_folder())
@@ -49,7 +53,8 @@ impl KeyWriter {
         }
     }
 
-    /// Fails if another job has taken the table over since the claim.
+    /// Fails if another job has taken the table over since the claim. Call it after reading the
+    /// snapshot that the commit builds on.
     pub async fn confirm(&self) -> Result<(), TableError> {
         if self.lock.get_or_try_init(|| self.take()).await?.is_some() {
             return Ok(());

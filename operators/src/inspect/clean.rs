@@ -3,18 +3,20 @@
 //! No lock is needed, because of the order of three steps: list the files, read the jobs' states,
 //! then read the commits. If a listed file's run is dead with no commit pending, the file is either
 //! committed by then or never will be. In a bucket a run only seems dead, so it is fenced first.
+//! A retry or a rewrite can do its work again, so its right to commit is revoked instead.
 
 use std::collections::{HashMap, HashSet};
 
 use blobflow_runtime::JobState;
 use blobflow_storage::OpenUpload;
-use blobflow_table::UPKEEP_TAG;
 use blobflow_table::files::{self, AT_ONCE, attempt_in, file_tag, name_of, tag_in};
+use blobflow_table::{Revocable, UPKEEP_TAG};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::states::job_name;
 use super::{InspectError, Inspector, Phase};
+use crate::retry::STATE_FOLDER;
 
 /// Stands for `compact` and `erase`. No job has this name, because job names have no dot.
 const UPKEEP_JOB: &str = ".upkeep";
@@ -34,6 +36,9 @@ pub struct Leftover {
     /// Whether the live attempt of a job wrote it.
     #[serde(skip)]
     pub(crate) is_being_written: bool,
+    /// The writers that might commit it unless they are revoked.
+    #[serde(skip)]
+    to_revoke: Option<Revocable>,
     #[serde(skip)]
     upload: Option<OpenUpload>,
 }
@@ -48,12 +53,27 @@ impl Leftover {
 impl Inspector {
     /// Finds the uncommitted files and open uploads, and changes nothing.
     pub async fn leftovers(&self) -> Result<Vec<Leftover>, InspectError> {
-        self.find_leftovers(false).await
+        self.sweep(false, false).await
     }
 
     /// Deletes the [`Inspector::leftovers`] that are garbage. Returns them all, deleted or kept.
     pub async fn clean(&self) -> Result<Vec<Leftover>, InspectError> {
-        let (leftovers, table) = (self.find_leftovers(true).await?, &self.table.open().await?);
+        self.sweep(true, false).await
+    }
+
+    /// With `preempts`, the files of a running retry, compaction or erasure are garbage too.
+    pub(crate) async fn sweep(
+        &self,
+        deletes: bool,
+        preempts: bool,
+    ) -> Result<Vec<Leftover>, InspectError> {
+        let table = &self.table.open().await?;
+        let mut leftovers = self.list_own_files(table).await?;
+        self.keep_uncommitted(&mut leftovers, table, &HashSet::new(), preempts).await?;
+        if !deletes {
+            return Ok(leftovers);
+        }
+        self.fence(&mut leftovers, table, preempts).await?;
         let garbage: Vec<_> = leftovers.iter().filter(|file| file.is_garbage()).cloned().collect();
         if !garbage.is_empty() {
             files::check_none_is_gone(table).await.map_err(self.table.fault("clean"))?;
@@ -68,19 +88,32 @@ impl Inspector {
         Ok(leftovers)
     }
 
-    async fn find_leftovers(&self, fence: bool) -> Result<Vec<Leftover>, InspectError> {
-        let table = self.table.open().await?;
-        let mut found = self.list_own_files(&table).await?;
-        self.keep_uncommitted(&mut found, &table, &HashSet::new()).await?;
-        let garbage = found.iter().filter(|file| file.is_garbage());
-        let jobs: HashSet<_> = garbage.filter_map(|file| file.job.clone()).collect();
-        if fence && !jobs.is_empty() && self.has_shared_states() {
-            self.keep_uncommitted(&mut found, &table, &jobs).await?;
-            // Any other job has come to seem dead only now, and has no fence.
-            let is_fenced = |file: &Leftover| file.job.as_ref().is_some_and(|it| jobs.contains(it));
-            found.retain(|file| !file.is_garbage() || is_fenced(file));
+    /// Makes sure that the writers of the garbage are dead, and judges the files again.
+    async fn fence(
+        &self,
+        found: &mut Vec<Leftover>,
+        table: &paimon::Table,
+        preempts: bool,
+    ) -> Result<(), InspectError> {
+        let garbage = || found.iter().filter(|file| file.is_garbage());
+        let jobs: HashSet<_> = garbage().filter_map(|file| file.job.clone()).collect();
+        let revoked: HashSet<_> = garbage().filter_map(|file| file.to_revoke).collect();
+        if jobs.is_empty() || revoked.is_empty() && !self.has_shared_states() {
+            return Ok(());
         }
-        Ok(found)
+        for writers in &revoked {
+            self.table.revoke(*writers).await?;
+        }
+        self.keep_uncommitted(found, table, &jobs, preempts).await?;
+        // Any other writer has come to seem dead only now, and has no fence.
+        let is_fenced = |file: &Leftover| {
+            file.job.as_ref().is_some_and(|job| jobs.contains(job))
+                && file.to_revoke.is_none_or(|writers| revoked.contains(&writers))
+        };
+        for file in found.iter_mut().filter(|file| file.is_garbage() && !is_fenced(file)) {
+            file.phase = Phase::Running;
+        }
+        Ok(())
     }
 
     /// Gives each file its job and phase, and drops those that are committed.
@@ -89,15 +122,28 @@ impl Inspector {
         found: &mut Vec<Leftover>,
         table: &paimon::Table,
         jobs_to_fence: &HashSet<String>,
+        preempts: bool,
     ) -> Result<(), InspectError> {
         self.assign_owners(found, jobs_to_fence).await?;
         let phase = match self.table.is_being_rewritten().await? {
             true => Phase::Running,
             false => Phase::Interrupted,
         };
-        for file in found.iter_mut().filter(|file| tag_in(name_of(&file.path)) == Some(UPKEEP_TAG))
-        {
-            (file.job, file.phase) = (Some(UPKEEP_JOB.to_owned()), phase);
+        for file in found.iter_mut() {
+            let (writers, may_be_alive) = if tag_in(name_of(&file.path)) == Some(UPKEEP_TAG) {
+                (file.job, file.phase) = (Some(UPKEEP_JOB.to_owned()), phase);
+                (Revocable::Rewrites, self.table.object().is_some())
+            } else if file.job.as_deref() == Some(STATE_FOLDER) {
+                // The next retry drops a pending commit.
+                (Revocable::Retries, file.phase == Phase::CommitPending && self.has_shared_states())
+            } else {
+                continue;
+            };
+            let is_running = file.phase == Phase::Running;
+            file.to_revoke = (is_running || may_be_alive).then_some(writers);
+            if file.phase == Phase::CommitPending || is_running && preempts {
+                file.phase = Phase::Interrupted;
+            }
         }
         let needed = files::needed(table).await.map_err(self.table.fault("read"))?;
         found.retain(|file| file.upload.is_some() || !needed.contains(name_of(&file.path)));
@@ -111,6 +157,7 @@ impl Inspector {
             job: None,
             phase: Phase::Unknown,
             is_being_written: false,
+            to_revoke: None,
             upload,
         };
         let files = files::written_by_blobflow(table).await.map_err(self.table.fault("read"))?;

@@ -4,15 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
-use blobflow_table::files::{self, attempt_tag, file_tag};
-use blobflow_table::{Change, Committer, KeyWriter, MESSAGE_VERSION, SnapshotMark, widen_patches};
+use blobflow_table::files::{self, attempt_tag, name_of};
+use blobflow_table::{
+    Change, Committer, MESSAGE_VERSION, Permit, Revocable, SnapshotMark, TableError, Turn,
+    widen_patches,
+};
 use paimon::CommitMessage;
 
-use super::RetryError;
 use super::columns::Plan;
 use super::sealed::Sealed;
 use super::writer::RetryWriter;
-use crate::sink::follow_takedowns;
+use super::{RetryError, keyed};
+use crate::sink::{TakedownWatch, follow_takedowns};
 
 pub(super) struct RetrySink {
     plan: Arc<Plan>,
@@ -22,15 +25,15 @@ pub(super) struct RetrySink {
 struct Attempt {
     context: TaskContext,
     committer: Committer,
-    /// Set for a primary-key table.
-    key_writer: Option<KeyWriter>,
+    permit: Permit,
+    takedowns: TakedownWatch,
     user: String,
     file_tag: String,
     recovered_epoch: u64,
     /// Up to this snapshot, no other writer has changed existing rows.
     checked: SnapshotMark,
-    /// How many compactions have been seen. They leave the values, but not the groups, as they were.
-    compactions: u64,
+    /// A compaction leaves the values, but not the groups, as they were.
+    has_seen_compaction: bool,
     has_committed: bool,
 }
 
@@ -63,7 +66,7 @@ impl Attempt {
                 if !is_harmless(plan, change) {
                     return Err(RetryError::Conflict(snapshot.id()).into());
                 }
-                self.compactions += u64::from(matches!(change, Change::Reorganised { .. }));
+                self.has_seen_compaction |= matches!(change, Change::Reorganised { .. });
             }
             self.checked = SnapshotMark::from(&snapshot);
         }
@@ -76,39 +79,70 @@ impl Attempt {
         epoch: u64,
         mut patches: Vec<CommitMessage>,
     ) -> Result<(), TaskError> {
-        let mut unused = Vec::new();
-        self.check_others(plan).await?;
-        loop {
-            let compactions = self.compactions;
-            if let Some(key_writer) = &self.key_writer {
-                key_writer.confirm().await?;
-            } else {
-                if compactions > 0 {
-                    let rewritten = &plan.scan.schema().fields()[..plan.rewritten];
-                    let columns = plan.scan.project(rewritten.iter().map(|it| it.name()))?;
-                    let (id, tag) = (self.checked.id, file_tag(&self.user));
-                    let widened = widen_patches(&columns, id, &tag, patches).await?;
-                    patches = widened.messages;
-                    unused.extend(widened.unused);
-                }
-                // The commit itself checks any snapshot that appears after `checked`.
-                patches.iter_mut().for_each(|it| it.check_from_snapshot = Some(self.checked.id));
+        let (mut unused, mut turn) = (Vec::new(), None);
+        for tries in 0.. {
+            match self.fit(plan, &mut patches).await {
+                Ok(replaced) => unused.extend(replaced),
+                Err(error) => return Err(self.give_up(plan, error).await),
             }
-            self.context.fail_point("table.before_commit")?;
-            let Err(error) = self.committer.commit(&plan.table, epoch, patches.clone(), 0).await
-            else {
-                break;
-            };
-            // A compaction may have come between the check and the commit.
-            if self.check_others(plan).await.is_err() || self.compactions == compactions {
-                return Err(error.into());
+            // The first check is the long one. Later ones hold the lock, so as not to be overtaken.
+            if tries == 0 {
+                self.context.fail_point("table.before_commit")?;
+                turn = Turn::take(plan.scan.address()).await?;
+            }
+            let after = (self.checked.id, &self.permit);
+            match self.committer.commit_after(&plan.table, epoch, &patches, after).await {
+                Ok(true) => break,
+                Ok(false) => {}
+                Err(
+                    unknown @ TableError::Storage { .. } | unknown @ TableError::Catalog { .. },
+                ) => {
+                    return Err(unknown.into());
+                }
+                Err(refusal) => return Err(self.give_up(plan, refusal.into()).await),
             }
         }
+        drop(turn);
         for path in unused {
             // If this fails, nothing refers to the file, and `blobflow clean` removes it later.
             let _ = files::delete(&plan.table, &path).await;
         }
         Ok(())
+    }
+
+    /// Makes the patches fit the latest snapshot, and gives the files that they need no more.
+    async fn fit(
+        &mut self,
+        plan: &Plan,
+        patches: &mut Vec<CommitMessage>,
+    ) -> Result<Vec<String>, TaskError> {
+        self.check_others(plan).await?;
+        if plan.scan.has_primary_key() {
+            return Ok(Vec::new());
+        }
+        let mut unused = Vec::new();
+        if self.has_seen_compaction {
+            let rewritten = &plan.scan.schema().fields()[..plan.rewritten];
+            let columns = plan.scan.project(rewritten.iter().map(|it| it.name()))?;
+            let widened =
+                widen_patches(&columns, self.checked.id, &self.file_tag, patches.clone()).await?;
+            (*patches, unused) = (widened.messages, widened.unused);
+        }
+        // This has the commit check that they cover existing files exactly.
+        patches.iter_mut().for_each(|it| it.check_from_snapshot = Some(self.checked.id));
+        Ok(unused)
+    }
+
+    /// Deletes the patches that will never be committed, since they may hold erased bytes.
+    async fn give_up(&self, plan: &Plan, cause: TaskError) -> TaskError {
+        let written = files::written_by_blobflow(&plan.table).await.unwrap_or_default();
+        let Ok(needed) = files::needed(&plan.table).await else { return cause };
+        for path in written.keys() {
+            if path.contains(&self.file_tag) && !needed.contains(name_of(path)) {
+                let _ = files::delete(&plan.table, path).await;
+            }
+        }
+        self.permit.confirm(plan.scan.address()).await.err().map_or(cause, Into::into)
     }
 }
 
@@ -139,53 +173,71 @@ impl Sink for RetrySink {
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
         let Plan { scan, table, snapshot, .. } = &*self.plan;
-        let committer = Committer::recover(scan.address(), Some(table), recovery).await?;
+        let mut committer = Committer::recover(scan.address(), Some(table), recovery).await?;
         // Release the last attempt's lock before taking it again.
         self.attempt = None;
-        let mut key_writer = None;
         if scan.has_primary_key() {
-            key_writer = Some(KeyWriter::claim(scan.address(), recovery.commit_user()).await?);
+            committer.claim_keys().await?;
+            // A job may have come between the first look and the claim.
+            keyed::check_other_jobs(scan.address()).await?;
         }
+        let permit = Permit::take(scan.address(), Revocable::Retries).await?;
         let checked = scan.latest().await?;
+        // An erasure up to that snapshot is in the record, and a later one is a conflict.
+        follow_takedowns(scan.address(), &self.plan.fetched.guards).await?;
         snapshot.store(checked.id, Ordering::Release);
         self.attempt = Some(Attempt {
             context: recovery.context().clone(),
             committer,
-            key_writer,
+            permit,
+            takedowns: TakedownWatch::new(recovery),
             user: recovery.commit_user().to_owned(),
             file_tag: attempt_tag(recovery),
             recovered_epoch: recovery.epoch(),
             checked,
-            compactions: 0,
+            has_seen_compaction: false,
             has_committed: false,
         });
         Ok(())
     }
 
     async fn writer(&mut self, context: &TaskContext, _: &Saved) -> Result<RetryWriter, TaskError> {
-        let file_tag = self.attempt.as_ref().map_or("", |attempt| &attempt.file_tag);
-        RetryWriter::new(self.plan.clone(), file_tag, context)
+        let attempt = self.attempt.as_ref().ok_or(TaskError::Cancelled)?;
+        RetryWriter::new(self.plan.clone(), &attempt.file_tag, attempt.permit.clone(), context)
     }
 
     async fn commit(&mut self, epoch: u64, sealed: Vec<Sealed>) -> Result<(), TaskError> {
-        // A dead run's patches may no longer fit the table. Dropping them costs only their fetches.
-        let attempt = self.attempt.as_mut().filter(|attempt| epoch > attempt.recovered_epoch);
-        let Some(attempt) = attempt else { return Ok(()) };
+        let (Some(attempt), address) = (&mut self.attempt, self.plan.scan.address()) else {
+            return Ok(());
+        };
         let mut all = Vec::new();
         for bytes in sealed.iter().flat_map(|Sealed::V1 { messages, .. }| messages) {
             all.push(CommitMessage::deserialize(MESSAGE_VERSION, bytes)?);
         }
+        let has_patches = !all.is_empty();
+        if epoch <= attempt.recovered_epoch {
+            // An earlier run's patches may not fit the table any more. Dropping them costs only
+            // their fetches, but that run may be paused and not dead.
+            if has_patches {
+                address.revoke(Revocable::Retries).await?;
+                attempt.permit = Permit::take(address, Revocable::Retries).await?;
+            }
+            let snapshot =
+                Some(attempt.committer.last_snapshot()).filter(|id| has_patches && *id > 0);
+            return Ok(attempt.takedowns.follow(address, None, epoch, snapshot).await?);
+        }
         attempt.check_own().await?;
-        if all.is_empty() {
-            // Keep up, or the snapshots could expire unchecked. A conflict shows at the next commit.
-            let _ = attempt.check_others(&self.plan).await;
-        } else {
+        if has_patches {
             attempt.commit_patches(&self.plan, epoch, all).await?;
             attempt.has_committed = true;
             attempt.context.fail_point("table.after_commit")?;
             attempt.check_own().await?;
+        } else {
+            // Keep up, or the snapshots could expire unchecked. A conflict shows at the next commit.
+            let _ = attempt.check_others(&self.plan).await;
         }
-        follow_takedowns(self.plan.scan.address(), &self.plan.fetched.guards).await?;
+        let snapshot = has_patches.then(|| attempt.committer.last_snapshot());
+        attempt.takedowns.follow(address, Some(&self.plan.fetched.guards), epoch, snapshot).await?;
         for (name, amount) in sealed.iter().flat_map(|Sealed::V1 { totals, .. }| &totals.0) {
             attempt.context.counter(name).add(*amount);
         }

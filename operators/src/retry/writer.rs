@@ -9,6 +9,7 @@ use std::sync::Arc;
 use blobflow_blob::BlobValue;
 use blobflow_fetch::{Event, FetchedRow, Row, RowQueue};
 use blobflow_runtime::{Load, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_table::Permit;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
@@ -31,6 +32,7 @@ struct Ticket {
 pub(super) struct RetryWriter {
     plan: Arc<Plan>,
     patcher: Arc<Patcher>,
+    permit: Permit,
     context: TaskContext,
     queue: RowQueue<Ticket>,
     events: mpsc::UnboundedReceiver<Event<Ticket>>,
@@ -47,6 +49,7 @@ impl RetryWriter {
     pub(super) fn new(
         plan: Arc<Plan>,
         file_tag: &str,
+        permit: Permit,
         context: &TaskContext,
     ) -> Result<Self, TaskError> {
         let (report, events) = mpsc::unbounded_channel();
@@ -58,6 +61,7 @@ impl RetryWriter {
             queue: RowQueue::new(session, settings, move |event| drop(report.send(event)))?,
             context: context.clone(),
             plan,
+            permit,
             events,
             received: Vec::new(),
             open: BTreeMap::new(),
@@ -103,9 +107,12 @@ impl RetryWriter {
         };
         let due = self.open.values_mut().filter(is_due);
         let work: Vec<_> = due.map(|open| open.patch(&self.plan, &self.patcher)).collect();
-        let patches: Vec<_> =
-            stream::iter(work).buffer_unordered(PATCHES_AT_ONCE).try_collect().await?;
-        self.patches.extend(patches.into_iter().filter(|patch| !patch.is_empty()));
+        let patches =
+            stream::iter(work).buffer_unordered(PATCHES_AT_ONCE).try_collect::<Vec<_>>().await;
+        if matches!(patches, Err(TaskError::Failed(_))) {
+            self.permit.confirm(self.plan.scan.address()).await?;
+        }
+        self.patches.extend(patches?.into_iter().filter(|patch| !patch.is_empty()));
         self.open.retain(|_, open| open.unanswered > 0);
         self.start_fetches();
         Ok(())

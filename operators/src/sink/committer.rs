@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use blobflow_runtime::{Recovery, Snapshot, TaskContext, TaskError};
-use blobflow_table::{Committer, KeyWriter, TableError};
+use blobflow_table::{Committer, TableError};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -12,6 +12,7 @@ use super::definition;
 use super::destination::Destination;
 use super::earlier_rows::EarlierRows;
 use super::routing::lifecycle::Lifecycle;
+use super::takedowns::TakedownWatch;
 use super::write::sealed::SealedFiles;
 use crate::upkeep::tidy_in_background;
 
@@ -27,7 +28,7 @@ pub(super) struct Coordination {
     context: TaskContext,
     committer: Committer,
     lifecycle: Option<Lifecycle>,
-    key_writer: Option<KeyWriter>,
+    takedowns: TakedownWatch,
     /// Held so that the writers' index of the table ends with the attempt.
     _earlier_rows: Arc<EarlierRows>,
     /// Whether the table has been seen to fit the plan still, just before a commit.
@@ -69,9 +70,8 @@ impl Coordination {
                 |schema: &_| Ok::<_, TaskError>(definition::given_options(settings, schema)?);
             settings.table.alter(table, missing).await?;
         }
-        let mut key_writer = None;
         if !settings.primary_key.is_empty() {
-            key_writer = Some(KeyWriter::claim(&settings.table, recovery.commit_user()).await?);
+            committer.claim_keys().await?;
         }
         committer.repair().await?;
         // Clear the overlay: a writer of the last attempt may have added entries after the last
@@ -86,7 +86,7 @@ impl Coordination {
             context,
             committer,
             lifecycle,
-            key_writer,
+            takedowns: TakedownWatch::new(recovery),
             _earlier_rows: earlier_rows,
             is_confirmed: false,
             upkeep: None,
@@ -123,10 +123,8 @@ impl Coordination {
             messages.extend(files.messages().map_err(address.fault("recover a commit to"))?);
         }
         self.committer.repair().await?;
-        if !messages.is_empty() {
-            if let Some(key_writer) = &self.key_writer {
-                key_writer.confirm().await?;
-            }
+        let has_rows = !messages.is_empty();
+        if has_rows {
             let table = match self.destination.plan.get() {
                 Some(plan) => {
                     if !std::mem::replace(&mut self.is_confirmed, true) {
@@ -152,9 +150,9 @@ impl Coordination {
             let added = u64::from(!sealed.is_empty());
             self.upkeep.get_or_insert_with(start).send_modify(|commits| *commits += added);
         }
-        if let Some(plan) = self.destination.plan.get() {
-            definition::follow_takedowns(address, &plan.fetched.guards).await?;
-        }
+        let guards = self.destination.plan.get().map(|plan| &*plan.fetched.guards);
+        let snapshot = has_rows.then(|| self.committer.last_snapshot());
+        self.takedowns.follow(address, guards, epoch, snapshot).await?;
         if let Some(lifecycle) = &mut self.lifecycle {
             lifecycle.retire(sealed.iter().flat_map(SealedFiles::acknowledgements));
             self.publish_routes();

@@ -4,9 +4,9 @@ use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use blobflow_blob::SOURCE_OPTION;
 use blobflow_columns::column::{self, ColumnError};
-use blobflow_fetch::{FetchedColumns, Guards, Record};
+use blobflow_fetch::{FetchedColumns, Record};
 use blobflow_runtime::{BoxError, TaskError};
-use blobflow_table::{ReadError, Scan, Table, TableError, holds_blobs};
+use blobflow_table::{Scan, Table, TableError, holds_blobs};
 use futures::TryStreamExt;
 use paimon::spec::{SchemaChange, TableSchema};
 
@@ -17,14 +17,6 @@ use super::{SinkError, schema};
 /// What the table remembers.
 pub(crate) fn record_of(schema: &TableSchema, has_rows: bool) -> Record {
     Record { options: schema.options().clone().into_iter().collect(), has_rows }
-}
-
-/// Has `guards` obey the table's takedowns as they are now.
-pub(crate) async fn follow_takedowns(address: &Table, guards: &Guards) -> Result<(), ReadError> {
-    if let Some(takedowns) = address.newer_takedowns(&guards.known_takedowns()).await? {
-        guards.obey(takedowns);
-    }
-    Ok(())
 }
 
 /// Has the table's first rows decide whether its lists are public, if that is not recorded.

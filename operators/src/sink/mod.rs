@@ -18,15 +18,17 @@ mod plan;
 mod routing;
 mod schema;
 mod settings;
+mod takedowns;
 mod write;
 
 pub use blobflow_fetch::Detail;
 pub use builder::BlobSink;
-pub(crate) use definition::{follow_takedowns, judge_by_table, record_of};
+pub(crate) use definition::{judge_by_table, record_of};
 pub use error::SinkError;
 pub use overlay::{Overlay, OverlayError};
 pub use routing::retention::{Retention, TimeUnit};
 pub use settings::Staging;
+pub(crate) use takedowns::{TakedownWatch, follow_takedowns};
 pub(crate) use write::copy::Piece;
 pub(crate) use write::patch::{Patch, Patcher};
 pub use write::sealed::SealedFiles;

@@ -8,6 +8,7 @@ pub(crate) mod columns;
 mod history;
 pub(crate) mod inferred;
 mod keyed;
+mod late;
 mod refusals;
 pub(crate) mod rows;
 mod search;
@@ -177,7 +178,10 @@ impl Eraser {
         } else {
             CommitKind::COMPACT
         };
-        let rewritten = rewrite(&mut rewriter, &found.work, kind, progress).await;
+        let rewritten = match rewrite(&mut rewriter, &found.work, kind, progress).await {
+            Err(_) if rewriter.is_revoked().await => Ok(()),
+            rewritten => rewritten,
+        };
         rewriter.close().await;
         rewritten.map(|()| false)
     }

@@ -65,6 +65,11 @@ impl Wanted {
         Ok(Self { column, hashed: hashed.cloned(), values: all, recorded, known })
     }
 
+    /// Adds values of the record, which keeps no text.
+    pub fn add(&mut self, values: Vec<Digest>) {
+        self.values.extend(values.into_iter().map(|value| (value, Default::default())));
+    }
+
     /// Takes in what a file of the record says of the values.
     pub fn learn(&mut self, takedown: &Takedown) {
         if takedown.column.name != self.column.name || takedown.is_inferred {

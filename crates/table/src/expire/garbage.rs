@@ -1,6 +1,7 @@
 //! Finds and deletes the files that only expired snapshots need.
 
 use std::collections::{HashMap, HashSet};
+use std::mem::take;
 
 use blobflow_runtime::BoxError;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -75,15 +76,29 @@ impl Garbage {
     }
 
     pub async fn delete(
-        self,
+        mut self,
         address: &Table,
         table: &paimon::Table,
         progress: Progress<'_>,
     ) -> Result<(), BoxError> {
-        let (io, total, mut done) = (table.file_io(), self.amount().0, 0);
-        for snapshot in self.newly_held {
+        let (held, journals) = (take(&mut self.newly_held), take(&mut self.journals));
+        self.delete_files(table, progress).await?;
+        for snapshot in held {
             journal::write(address, &journal::held_name(&snapshot), &[snapshot]).await?;
         }
+        for path in journals {
+            table.file_io().delete_file(&path).await?;
+        }
+        Ok(())
+    }
+
+    /// Needs no room on the disk, and leaves the journals.
+    pub async fn delete_files(
+        self,
+        table: &paimon::Table,
+        progress: Progress<'_>,
+    ) -> Result<(), BoxError> {
+        let (io, total, mut done) = (table.file_io(), self.amount().0, 0);
         for files in self.stages {
             let delete = |(path, _): (String, u64)| async move { io.delete_file(&path).await };
             let mut deletions = stream::iter(files).map(delete).buffer_unordered(AT_ONCE);
@@ -91,9 +106,6 @@ impl Garbage {
                 done += 1;
                 progress(done, total);
             }
-        }
-        for path in self.journals {
-            io.delete_file(&path).await?;
         }
         Ok(())
     }

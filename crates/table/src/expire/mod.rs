@@ -6,6 +6,9 @@
 //! 2. Move `EARLIEST` past them, and delete them.
 //! 3. Delete the files that the journals lead to and that nothing else needs.
 //! 4. Delete the journals.
+//!
+//! If a full disk refuses the first writes, the files go first, and the snapshots themselves serve
+//! as the journal.
 
 mod garbage;
 mod journal;
@@ -23,7 +26,7 @@ use super::files::AT_ONCE;
 use super::holders::{ExpiryWatch, Hold};
 use super::last_commit::ExpiredCommit;
 use super::needed::Roots;
-use super::{Table, TableError, consumer, snapshots};
+use super::{Table, TableError, consumer, fault, snapshots};
 
 /// What an expiry removed, or in a dry run would remove.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -85,16 +88,18 @@ async fn expire(
     if !dry_run && !due.is_empty() {
         // The older snapshots may be all that is left of a damaged table.
         snapshots::check_latest(table, true).await?;
-        let record = |commit: ExpiredCommit| async move { commit.write(address).await };
-        stream::iter(commits).map(record).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-        journal::add_expired(address, &due).await?;
-        address.raise_earliest(table, end).await?;
+        match retire(address, table, (&due, &commits), end).await {
+            Err(error) if fault::is_full(&error) => {
+                let garbage = Garbage::find(address, table, end, &due).await?;
+                (expiry.files, expiry.bytes) = garbage.amount();
+                garbage.delete_files(table, progress).await?;
+                retire(address, table, (&due, &commits), end).await?;
+            }
+            retired => retired?,
+        }
     }
     if end == 0 || due.is_empty() && journal::names(address).await?.is_empty() {
         return Ok(expiry);
-    }
-    if !dry_run {
-        delete_snapshots(table).await?;
     }
     let mut watch = ExpiryWatch::start(table).await;
     let garbage = loop {
@@ -103,11 +108,27 @@ async fn expire(
             found => break found?,
         }
     };
-    (expiry.files, expiry.bytes) = garbage.amount();
+    let (files, bytes) = garbage.amount();
+    (expiry.files, expiry.bytes) = (expiry.files + files, expiry.bytes + bytes);
     if !dry_run {
+        // Only now, since another expiry may have moved `EARLIEST` further during the search.
+        delete_snapshots(table).await?;
         garbage.delete(address, table, progress).await?;
     }
     Ok(expiry)
+}
+
+/// Records the snapshots and their jobs' last commits, and moves `EARLIEST` past them.
+async fn retire(
+    address: &Table,
+    table: &paimon::Table,
+    (snapshots, commits): (&[Roots], &[ExpiredCommit]),
+    end: i64,
+) -> Result<(), BoxError> {
+    let records: Vec<_> = commits.iter().map(|commit| commit.write(address)).collect();
+    stream::iter(records).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+    journal::add_expired(address, snapshots).await?;
+    address.raise_earliest(table, end).await
 }
 
 async fn count_old(table: &paimon::Table) -> paimon::Result<u64> {

@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use blobflow_runtime::BoxError;
 use paimon::DataSplit;
-use paimon::spec::{CommitKind, FileKind, ManifestEntry, ManifestFileMeta};
+use paimon::spec::{CommitKind, FileKind, ManifestEntry};
 
 use super::{PACK_MOVER, Replacement, Rewriter};
 use crate::commit::Turn;
 use crate::manifests::{self, Delta, FULL};
 use crate::parts::row_ids_of_part;
 use crate::write::sync_folder;
-use crate::{ReadError, snapshots};
+use crate::{Permit, ReadError, Revocable};
 
 const COMMIT_USER: &str = "blobflow-upkeep";
 const ENTRY_VERSION: i32 = 2;
@@ -20,7 +20,8 @@ const MERGE_TRIES: usize = 3;
 
 impl Rewriter {
     /// Commits replacements of different files in one snapshot, and tells for each whether it went
-    /// in. One stays out if another writer has changed the files that it was made from.
+    /// in. One stays out if another writer has changed the files that it was made from, and all do
+    /// after a [revocation](crate::Table::revoke). So pass every one that has been begun.
     ///
     /// `kind` must be `OVERWRITE` if a value changes, because readers of changes skip `COMPACT`.
     pub async fn commit(
@@ -47,6 +48,10 @@ impl Rewriter {
         // Slow work happens before the commit lock is taken, so that checkpoints do not wait.
         self.live.catch_up(&table).await?;
         loop {
+            if self.permit.is_revoked(self.scan.address()).await? {
+                self.permit = Permit::take(self.scan.address(), Revocable::Rewrites).await?;
+                return Ok(vec![false; all.len()]);
+            }
             let fits: Vec<_> = all.iter().map(|it| self.is_current(&it.parts)).collect();
             let chosen = all.iter_mut().zip(&fits).filter(|it| *it.1);
             let mut chosen: Vec<_> = chosen.map(|it| it.0).collect();
@@ -105,42 +110,40 @@ impl Rewriter {
     }
 
     /// Publishes `delta`. Lost races are retried without limit, since each means that another
-    /// commit succeeded. Returns false once one of the replacements no longer fits.
+    /// commit succeeded. Returns false once one of the replacements no longer fits, or may not go in.
     async fn publish(
         &mut self,
         all: &mut [&mut Replacement],
         delta: &Delta<'_>,
     ) -> Result<bool, BoxError> {
-        let table = self.scan.table().clone();
+        let (table, mut is_unknown) = (self.scan.table().clone(), false);
         loop {
             let (turn, started) = (Turn::take(self.scan.address()).await?, Instant::now());
             let latest = self.live.catch_up(&table).await?;
-            // The last try may have succeeded unnoticed, if its snapshot has expired already.
-            if self.has_gone_in(all, delta.manifests) {
+            // The last try may have succeeded unnoticed, if its snapshot has expired already. Even
+            // once its files are replaced in turn, a later snapshot may need them or their packs.
+            if is_unknown && !all.iter().any(|it| self.is_current(&it.parts)) {
                 return Ok(true);
             }
             all.iter_mut().for_each(|it| it.files.is_kept = false);
             let fits = all.iter().all(|it| self.is_current(&it.parts));
             let Some(latest) = latest.filter(|_| fits) else { return Ok(false) };
-            self.lease.confirm()?;
+            if self.permit.is_revoked(self.scan.address()).await? {
+                return Ok(false);
+            }
             // After an error or a cancellation the outcome is unknown, so nothing may be deleted.
             all.iter_mut().for_each(|it| it.files.is_kept = true);
             match manifests::publish(&table, &latest, self.live.manifests(), delta).await {
                 Ok(true) => return Ok(true),
                 // It is only a lost race if the snapshot that this try built on has expired.
-                Err(error) if snapshots::read(&table, latest.id()).await?.is_some() => {
+                Err(error) if !self.scan.has_expired(latest.id()).await => {
                     return Err(error.into());
                 }
-                _ => {}
+                lost => is_unknown = lost.is_err(),
             }
             drop(turn);
             tokio::time::sleep(started.elapsed().mul_f64(fastrand::f64())).await;
         }
-    }
-
-    fn has_gone_in(&self, all: &[&mut Replacement], delta: &[ManifestFileMeta]) -> bool {
-        delta.iter().any(|manifest| self.live.manifests().contains(manifest))
-            || all.iter().flat_map(|it| &it.added).any(|file| self.live.entry(file).is_some())
     }
 
     /// Whether the files of `parts` are all live, and no other file has been laid over their rows.
@@ -153,9 +156,17 @@ impl Rewriter {
         })
     }
 
-    /// Whether another writer has changed the files that `replacement` is made from.
+    /// Whether another writer has changed the files that `replacement` is made from, or may have
+    /// removed its new ones.
     pub(crate) async fn is_outdated(&mut self, replacement: &Replacement) -> bool {
-        self.live.catch_up(self.scan.table()).await.is_ok() && !self.is_current(&replacement.parts)
+        self.is_revoked().await
+            || self.live.catch_up(self.scan.table()).await.is_ok()
+                && !self.is_current(&replacement.parts)
+    }
+
+    /// Whether another command may have removed the uncommitted files, which explains a failure.
+    pub(crate) async fn is_revoked(&self) -> bool {
+        self.permit.is_revoked(self.scan.address()).await.unwrap_or(false)
     }
 
     /// The id of the latest snapshot, if the table has one.

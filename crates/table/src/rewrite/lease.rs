@@ -1,14 +1,13 @@
 //! Shows that a rewrite is under way, so that its uncommitted files are not taken for garbage.
 //!
 //! In a folder each rewriter holds a shared lock. A bucket has no locks, so there each keeps
-//! renewing an object that holds the time, and stops committing long before others think it dead.
+//! renewing an object that holds the time. One that only seems dead is stopped by its
+//! [`Permit`](crate::Permit).
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
-use blobflow_runtime::{BoxError, lock};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -19,16 +18,12 @@ use crate::{Table, TableError};
 const LOCK_FILE: &str = ".upkeep-lock";
 const LEASES: &str = ".upkeep";
 
-const RENEW_EVERY: Duration = Duration::from_secs(20);
-/// A holder whose lease is this old gives up.
-const LAPSES_AFTER: Duration = Duration::from_secs(120);
-/// Others ignore a lease that is this old. The margin covers slow commits and unequal clocks.
-const DEAD_AFTER: Duration = Duration::from_secs(300);
+const RENEW_EVERY: Duration = Duration::from_secs(15);
+const DEAD_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) enum Lease {
     Lock(SharedLock),
     Object {
-        renewed: Arc<Mutex<Duration>>,
         /// Dropping it makes the task delete the object and end.
         stop: oneshot::Sender<()>,
         task: JoinHandle<()>,
@@ -49,47 +44,27 @@ fn now() -> Duration {
     UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-fn has_lapsed(renewed: &Mutex<Duration>) -> bool {
-    now().saturating_sub(*lock(renewed)) > LAPSES_AFTER
-}
-
 impl Lease {
     pub async fn take(table: &Table) -> Result<Self, TableError> {
         if table.object().is_none() {
             return lock_shared(table).await.map(Self::Lock).map_err(table.fault("lock"));
         }
         let name = format!("{LEASES}/{}", uuid::Uuid::new_v4());
-        let renewed = Arc::new(Mutex::new(renew(table, &name).await?));
-        let ((stop, mut stopped), table, last) =
-            (oneshot::channel(), table.clone(), renewed.clone());
+        renew(table, &name).await?;
+        let ((stop, mut stopped), table) = (oneshot::channel(), table.clone());
         let task = tokio::spawn(async move {
             while tokio::time::timeout(RENEW_EVERY, &mut stopped).await.is_err() {
-                // A lapse is final, because the files may have been deleted during it.
-                if let Ok(time) = renew(&table, &name).await
-                    && !has_lapsed(&last)
-                {
-                    *lock(&last) = time;
-                }
+                let _ = renew(&table, &name).await;
             }
             remove(&table, &name).await;
         });
-        Ok(Self::Object { renewed, stop, task })
-    }
-
-    /// Fails if others may have taken this rewriter for dead.
-    pub fn confirm(&self) -> Result<(), BoxError> {
-        match self {
-            Self::Object { renewed, .. } if has_lapsed(renewed) => {
-                Err("this run was paused or cut off from the store for too long".into())
-            }
-            _ => Ok(()),
-        }
+        Ok(Self::Object { stop, task })
     }
 
     pub async fn release(self) {
         match self {
             Self::Lock(lock) => drop(lock),
-            Self::Object { stop, task, .. } => {
+            Self::Object { stop, task } => {
                 drop(stop);
                 let _ = task.await;
             }
@@ -114,9 +89,8 @@ async fn lock_shared(table: &Table) -> io::Result<SharedLock> {
     }
 }
 
-async fn renew(table: &Table, name: &str) -> Result<Duration, TableError> {
-    let time = now();
-    table.write_own(name, time.as_secs().to_string().into_bytes()).await.map(|()| time)
+async fn renew(table: &Table, name: &str) -> Result<(), TableError> {
+    table.write_own(name, now().as_secs().to_string().into_bytes()).await
 }
 
 /// A lease that cannot be deleted runs out by itself.
@@ -127,7 +101,7 @@ async fn remove(table: &Table, name: &str) {
 }
 
 impl Table {
-    /// Whether a compaction or an erasure may be running. If not, the files with
+    /// Whether a compaction or an erasure seems to be running. If none is in a folder, the files with
     /// [`UPKEEP_TAG`](crate::UPKEEP_TAG) that were listed before this call and are not committed
     /// after it never will be.
     #[doc(hidden)]

@@ -21,7 +21,7 @@ use paimon::spec::DataFileMeta;
 use self::lease::Lease;
 use self::new_files::NewFiles;
 use super::live_files::{LiveFiles, READ_TRIES};
-use super::{ReadError, Scan, Table, options, parts};
+use super::{Permit, ReadError, Revocable, Scan, Table, options, parts};
 
 pub(super) use blob_files::{Slot, Slots};
 pub(super) use blobs::BlobRun;
@@ -38,6 +38,7 @@ const READS_AT_ONCE: usize = 8;
 pub struct Rewriter {
     scan: Scan,
     lease: Lease,
+    permit: Permit,
     live: LiveFiles,
     bytes_read: Arc<AtomicU64>,
 }
@@ -60,7 +61,8 @@ impl Rewriter {
         check_rewritable(&scan)?;
         table.check_exclusive().await?;
         let lease = Lease::take(table).await?;
-        Ok(Self { scan, lease, live: LiveFiles::default(), bytes_read: Arc::default() })
+        let permit = Permit::take(table, Revocable::Rewrites).await?;
+        Ok(Self { scan, lease, permit, live: LiveFiles::default(), bytes_read: Arc::default() })
     }
 
     /// All columns of the table.

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::{Erase, EraseError};
 use crate::inspect::{Leftover, Phase};
 
-/// How long it waits for a running writer to commit or delete a file that may hold the bytes.
+/// How long it waits for a job that is starting to commit the files of its earlier run.
 const PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 
@@ -50,10 +50,7 @@ impl Erase {
     async fn remove_leftovers(&self, purge: &mut Purge) -> Result<BTreeSet<Hold>, EraseError> {
         let (started, mut pause, mut suspects) = (Instant::now(), FIRST_PAUSE, None);
         loop {
-            let found = match self.dry_run {
-                true => self.inspector.leftovers().await?,
-                false => self.inspector.clean().await?,
-            };
+            let found = self.inspector.sweep(!self.dry_run, true).await?;
             let (garbage, mut kept): (Vec<_>, Vec<_>) =
                 found.into_iter().partition(Leftover::is_garbage);
             purge.files += garbage.len() as u64;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use arrow_array::{ArrayRef, RecordBatch};
 use blobflow_columns::column;
 use blobflow_lists::{Files, Format, ListError};
-use blobflow_runtime::{BoxError, Job, JobError};
+use blobflow_runtime::{BoxError, Job, JobError, SpillDir};
 use blobflow_storage::Storage;
 
 pub(super) async fn read(
@@ -21,7 +21,8 @@ pub(super) async fn read(
         false => files.format(Format::Txt).columns([name]),
     };
     // The readers run as a source, which needs a job. Nothing resumes it.
-    let (state, (send, batches)) = (tempfile::tempdir()?, mpsc::channel::<RecordBatch>());
+    let state = SpillDir::new_in(std::env::temp_dir())?;
+    let (send, batches) = mpsc::channel::<RecordBatch>();
     let job = Job::builder(state.path()).checkpoint_every(Duration::MAX).build();
     job.source("values", files).for_each(move |batch| drop(send.send(batch)));
     async { job.start().await?.wait().await }.await.map_err(explain)?;
