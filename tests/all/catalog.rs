@@ -13,6 +13,7 @@ use blobflow::testing::Behaviour::{DownOnce, Ok as Good};
 use serde_json::{Value, json};
 
 use self::server::{Act, Request, Server, TOKEN, WAREHOUSE};
+use crate::pauses::Pause;
 use crate::s3::mock::{self, Mock, Once, Response};
 use crate::support::{Cell, Feed, Scratch, checkpoint_until, eventually, finish, python};
 
@@ -104,6 +105,27 @@ async fn every_command_works_through_the_catalog() {
         assert!(output.contains(expected), "{output}");
     }
     assert_eq!(server.snapshots().len(), 2);
+    assert_no_commit_bypassed(&scratch, &server);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_purge_fences_a_paused_retry_through_the_catalog() {
+    let ((scratch, server), pause) = (start(|_| Act::Serve), Pause::after(0));
+    scratch.url_list(&[(DownOnce, 300)]);
+    let flags = ["--null-on-fetch-failure", "--retries", "0", "--primary-key", "id"];
+    run(&scratch, &server, &[&INGEST[..], &flags].concat(), 0).await;
+    let retry =
+        blobflow::retry::Retry::new(table(&server).await, scratch.fetcher().build().unwrap());
+    pause.at(&scratch.faults, "table.before_commit");
+    let job = Job::builder(retry.state_dir()).fail_points(scratch.faults.clone()).build();
+    let erase = async {
+        scratch.write("ids.txt", "0");
+        run(&scratch, &server, &["erase", "--column", "id", "--values", "ids.txt", "--purge"], 0)
+            .await;
+        assert!(!crate::erase::is_stored(&scratch, 0));
+    };
+    pause.around(retry.start(job).await.unwrap().wait(), erase).await.unwrap_err();
+    assert_eq!(scratch.column("blob").await, [Cell::Null]);
     assert_no_commit_bypassed(&scratch, &server);
 }
 

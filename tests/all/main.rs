@@ -29,6 +29,7 @@ mod lookup_support;
 mod lookup_table_source;
 mod new_columns;
 mod partitions;
+mod pauses;
 mod pipelines;
 mod plain_tables;
 mod pypaimon;

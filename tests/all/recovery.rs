@@ -1,15 +1,16 @@
 //! Every row exactly once, through faults at each step, stops, cancels and lost state.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use blobflow::prelude::*;
 use blobflow::runtime::RestartPolicy;
 use blobflow::testing::Behaviour::{self, CutAlways, CutOnce, CutStrongEtag, NotFound, Ok as Good};
-use blobflow::testing::{Expected, FailPoints, Origin};
+use blobflow::testing::{Expected, Origin};
 use fastrand::Rng;
 use futures::StreamExt;
 
+use crate::pauses::{Lake, Pause};
 use crate::support::{Cell, Feed, Scratch, checkpoint_until, in_time, until};
 
 /// From sealing files to after the commit. `table.after_commit` is applied but reported as failed.
@@ -28,9 +29,11 @@ pub const STEPS: [&str; 12] = [
     "commit.after_record",
 ];
 
-/// `BLOBFLOW_SEEDS` asks for more than a quick run's.
+/// `BLOBFLOW_SEEDS` asks for more than a quick run's, as a number or as `FIRST..END`.
 pub fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("BLOBFLOW_SEEDS").map_or(24, |count| count.parse().unwrap())
+    let text = std::env::var("BLOBFLOW_SEEDS").unwrap_or_else(|_| "24".into());
+    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -119,54 +122,77 @@ async fn a_finished_job_commits_nothing_again_after_its_snapshots_expired() {
 }
 
 /// Makes up to a few runs that each end by a fault, a stop or a cancel, and then one that finishes.
-/// `feed_more` gives false once it has nothing left.
+/// Some pause, and another run starts meanwhile. `feed_more` gives false once it has nothing left.
 pub async fn run_disturbed(
     scratch: &mut Scratch,
     random: &mut Rng,
     points: &[&str],
     sink: impl Fn(&Scratch) -> BlobSink,
-    mut feed_more: impl FnMut(&Feed, &mut Rng) -> bool,
+    feed_more: impl FnMut(&Feed, &mut Rng) -> bool,
 ) {
-    let feed = Feed::default();
-    for _ in 0..random.usize(1..5) {
-        scratch.faults = FailPoints::default();
-        if random.bool() {
-            scratch.faults.fail_nth(random.choice(points).unwrap(), random.u64(1..4));
-        }
-        let job = scratch.start(&feed, sink(scratch), random.usize(1..4)).await;
-        for _ in 0..random.usize(1..5) {
-            feed_more(&feed, random);
-            for _ in 0..random.usize(..3) {
-                // It fails once the injected fault has ended the job.
-                let _ = in_time(job.checkpoint()).await;
+    let (feed, feed_more) = (Feed::default(), Mutex::new(feed_more));
+    let run = async |process: &Scratch, mut random: Rng, overlaps: bool| {
+        let job = process.job().build();
+        job.source("rows", feed.source())
+            .route("spread", Router::spread_rows(), random.usize(1..4))
+            .sink("sink", sink(process));
+        let ending = async {
+            let job = job.start().await?;
+            for _ in 0..random.usize(1..5) {
+                feed_more.lock().unwrap()(&feed, &mut random);
+                for _ in 0..random.usize(..3) {
+                    // It fails once the injected fault has ended the job.
+                    let _ = job.checkpoint().await;
+                }
             }
+            if random.bool() {
+                job.stop()
+            } else {
+                job.cancel()
+            }
+            job.wait().await
+        };
+        if let Err(error) = in_time(ending).await.map_err(|error| error.to_string()) {
+            let is_refusal = overlaps && error.contains("run of this job");
+            assert!(is_refusal || error.contains("injected fault"), "{error}");
         }
-        if random.bool() {
-            job.stop()
+    };
+    for _ in 0..random.usize(1..5) {
+        let (point, at_request) = (random.choice(points).unwrap(), random.bool());
+        if random.u8(..3) < if scratch.remote.is_some() { 2 } else { 1 } {
+            let at_request = at_request && scratch.remote.is_some();
+            let most = if at_request { 1 << random.u8(3..8) } else { 3 };
+            let pause = Pause::after(random.u32(..most));
+            let process = scratch.paused(1, &pause, if at_request { |_| true } else { |_| false });
+            (!at_request).then(|| pause.at(&process.faults, point));
+            let rival = scratch.process();
+            let rival = run(&rival, random.fork(), true);
+            pause.around(run(&process, random.fork(), true), rival).await;
         } else {
-            job.cancel()
+            let process = scratch.process();
+            random.bool().then(|| process.faults.fail_nth(point, random.u64(1..4)));
+            run(&process, random.fork(), false).await;
         }
-        if let Err(error) = scratch.wait(job).await {
-            assert!(error.to_string().contains("injected fault"), "{error}");
-        }
+        scratch.assert_no_spill();
     }
-    while feed_more(&feed, random) {}
+    while feed_more.lock().unwrap()(&feed, random) {}
     feed.end();
-    scratch.faults = FailPoints::default();
     let job = scratch.start(&feed, sink(scratch), random.usize(1..4)).await;
     in_time(async { while job.checkpoint().await.is_ok() {} }).await;
     assert_eq!(scratch.wait(job).await.unwrap(), Outcome::Finished);
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn seeded_faults_stops_and_crashes_lose_and_repeat_nothing() {
-    let origin = Arc::new(Origin::start().unwrap());
-    let points =
-        [&STEPS[..], &["stage.write", "stage.read", "stage.delete", "output.write"]].concat();
+async fn seeded_faults_pauses_stops_and_crashes_lose_and_repeat_nothing() {
+    let (origin, lake) = (Arc::new(Origin::start().unwrap()), Lake::start());
+    let more = ["stage.create", "stage.write", "stage.read", "stage.close", "stage.delete"];
+    let points = [&STEPS[..], &more, &["source.close", "output.create", "output.write"]].concat();
     let kinds = [Good, Good, Good, CutOnce, CutStrongEtag, CutAlways, NotFound, Behaviour::Gzipped];
     let one_seed = async |seed| {
         let (mut scratch, mut random) =
             (Scratch::with_origin(origin.clone()), Rng::with_seed(seed));
+        // With its state in a bucket, a second run takes the job over.
+        scratch.remote = lake.folder(seed.is_multiple_of(16)).filter(|_| seed.is_multiple_of(4));
         let objects: Vec<_> =
             (0..40).map(|_| (random.choice(kinds).unwrap(), random.u64(1000..9000))).collect();
         let (rows, mut fed) = (scratch.urls(&objects), 0);

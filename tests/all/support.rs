@@ -18,6 +18,8 @@ use futures::TryStreamExt;
 use paimon::Catalog;
 use tokio::sync::watch;
 
+use crate::pauses::Remote;
+
 /// Only a bug makes a test wait this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
@@ -133,10 +135,13 @@ pub async fn rows_in(warehouse: &Path) -> Vec<Row> {
 }
 
 /// A folder with a warehouse, whose table is `t`.
+#[derive(Clone)]
 pub struct Scratch {
-    folder: tempfile::TempDir,
+    folder: Arc<tempfile::TempDir>,
     pub origin: Arc<Origin>,
     pub faults: FailPoints,
+    /// Set if the jobs' state, and perhaps the table, is in a bucket.
+    pub remote: Option<Remote>,
 }
 
 impl Scratch {
@@ -145,7 +150,8 @@ impl Scratch {
     }
 
     pub fn with_origin(origin: Arc<Origin>) -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), origin, faults: FailPoints::default() }
+        let folder = Arc::new(tempfile::tempdir().unwrap());
+        Self { folder, origin, faults: FailPoints::default(), remote: None }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -160,7 +166,8 @@ impl Scratch {
     }
 
     pub fn table(&self) -> Table {
-        Table::new(self.path("warehouse"), "t").unwrap()
+        let remote = self.remote.as_ref().and_then(Remote::table);
+        remote.unwrap_or_else(|| Table::new(self.path("warehouse"), "t").unwrap())
     }
 
     /// `id,url` rows. Row N's object is named N.
@@ -179,7 +186,7 @@ impl Scratch {
 
     /// A job that takes checkpoints only when asked.
     pub fn job(&self) -> JobBuilder {
-        Job::builder(self.path("state"))
+        Job::builder(self.remote.as_ref().map_or(self.path("state").into(), Remote::state))
             .name("test")
             .checkpoint_every(Duration::MAX)
             .spill_root(self.path("spill"))
@@ -238,7 +245,10 @@ impl Scratch {
 
     /// The committed rows.
     pub async fn rows(&self) -> Vec<Row> {
-        rows_in(&self.path("warehouse")).await
+        match self.remote.as_ref().filter(|remote| remote.table().is_some()) {
+            Some(remote) => remote.rows(self).await,
+            None => rows_in(&self.path("warehouse")).await,
+        }
     }
 
     /// The committed rows in the order of their `id`, which must be unique.

@@ -1,28 +1,41 @@
-//! Random mixes of ingest, retry, compact, expire, erase, clean and kills, checked against a model.
+//! Random mixes of ingest, retry, compact, expire, erase, clean, kills, pauses and takeovers,
+//! checked against a model.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Poll;
 use std::time::Duration;
 
 use blobflow::inspect::Inspector;
 use blobflow::prelude::*;
-use blobflow::retry::Retry;
 use blobflow::testing::Behaviour::{DownOnce, Ok as Good};
-use blobflow::testing::{FailPoints, Origin};
+use blobflow::testing::Origin;
 use blobflow::upkeep::{Compact, Erase, Erasure, Expire};
 use fastrand::Rng;
+use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::erase::is_stored;
+use crate::pauses::{self, DEPTH, Lake, Pause, Remote};
 use crate::recovery::{STEPS, seeds};
+use crate::s3::mock::Request;
 use crate::support::{Cell, Feed, Scratch, batch, in_time, python, text};
 
 const SIZE: u64 = 40;
 const KEYS: usize = 5;
+/// One seed in this many has its table in a bucket, which is slower.
+const BUCKET_EVERY: u64 = 16;
+/// What may end a job that overlaps with a paused process.
+const REFUSALS: [&str; 6] = [
+    "run of this job",
+    "another job writes",
+    "is running or has a commit pending",
+    "another command has discarded",
+    "changed old rows",
+    "has expired",
+];
 
 /// What a row's BLOB may be. It only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -50,16 +63,43 @@ enum Upkeep {
     Clean,
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Command {
+    Ingest,
+    Retry,
+    Upkeep,
+}
+
 struct World {
     seed: u64,
     scratch: Scratch,
-    random: Rng,
     feed: Feed,
     has_key: bool,
     is_partitioned: bool,
+    model: Mutex<Model>,
+}
+
+struct Model {
+    random: Rng,
     versions: Vec<Version>,
     /// For each id, the newest version that the table must have reached.
     reached: BTreeMap<usize, usize>,
+}
+
+/// Who runs a command.
+struct Process {
+    scratch: Scratch,
+    pause: Option<Pause>,
+    /// Whether any process may be paused meanwhile.
+    overlaps: bool,
+}
+
+impl Process {
+    fn expect_only_faults(&self, ending: Result<Outcome, String>) -> Option<Outcome> {
+        let is_refusal =
+            |error: &str| self.overlaps && REFUSALS.iter().any(|it| error.contains(it));
+        ending.inspect_err(|it| assert!(it.contains("injected") || is_refusal(it), "{it}")).ok()
+    }
 }
 
 /// Polls `work` at most this many times, and then drops it.
@@ -74,19 +114,30 @@ async fn killed_after<T>(polls: usize, work: impl Future<Output = T>) -> Option<
 }
 
 impl World {
-    fn new(seed: u64, origin: Arc<Origin>) -> Self {
-        let (scratch, mut random) = (Scratch::with_origin(origin), Rng::with_seed(seed));
+    fn new(seed: u64, origin: Arc<Origin>, lake: &Arc<Lake>) -> Self {
+        let (mut scratch, mut random) = (Scratch::with_origin(origin), Rng::with_seed(seed));
+        scratch.remote = lake.folder(true).filter(|_| seed % BUCKET_EVERY == 1);
         let (has_key, is_partitioned) = (random.u8(..3) == 0, random.u8(..3) == 0);
         let (feed, versions, reached) = Default::default();
-        Self { seed, scratch, random, feed, has_key, is_partitioned, versions, reached }
+        let model = Mutex::new(Model { random, versions, reached });
+        Self { seed, scratch, feed, has_key, is_partitioned, model }
     }
 
-    fn feed_rows(&mut self) {
-        let first = self.versions.len();
-        for number in first..first + self.random.usize(1..4) {
-            let (name, fails) = (format!("{}-{number}", self.seed), self.random.u8(..4) == 0);
-            self.versions.push(Version {
-                id: if self.has_key { self.random.usize(..KEYS) } else { number },
+    fn model(&self) -> MutexGuard<'_, Model> {
+        self.model.lock().unwrap()
+    }
+
+    fn random(&self) -> Rng {
+        self.model().random.fork()
+    }
+
+    fn feed_rows(&self) {
+        let Model { random, versions, .. } = &mut *self.model();
+        let first = versions.len();
+        for number in first..first + random.usize(1..4) {
+            let (name, fails) = (format!("{}-{number}", self.seed), random.u8(..3) == 0);
+            versions.push(Version {
+                id: if self.has_key { random.usize(..KEYS) } else { number },
                 url: self.scratch.origin.url(if fails { DownOnce } else { Good }, SIZE, &name),
                 name,
                 least: if fails { Blob::Failed } else { Blob::Whole },
@@ -94,7 +145,7 @@ impl World {
                 is_seen: false,
             });
         }
-        let new = self.versions[first..].iter();
+        let new = versions[first..].iter();
         self.feed.push(batch([
             ("id", text(new.clone().map(|it| it.id))),
             ("day", text(new.clone().map(|it| it.id % 2))),
@@ -106,8 +157,8 @@ impl World {
         self.scratch.fetcher().retries(0).max_failure_ratio(1.0).build().unwrap()
     }
 
-    async fn start_ingest(&self) -> JobHandle {
-        let sink = BlobSink::new(self.scratch.table()).fetcher(self.fetcher()).fetch("url", "blob");
+    async fn start_ingest(&self, scratch: &Scratch) -> Result<JobHandle, String> {
+        let sink = BlobSink::new(scratch.table()).fetcher(self.fetcher()).fetch("url", "blob");
         let sink = sink.null_on_fetch_failure(true).table_option("compaction.min.file-num", "2");
         let sink = sink.partition_by(self.is_partitioned.then_some("day"));
         let sink = match self.has_key {
@@ -116,87 +167,80 @@ impl World {
                 .table_option("bucket", "2"),
             false => sink,
         };
-        let job = self.scratch.job().build();
+        let job = Job::builder(scratch.table().state_dir("test")).name("test");
+        let job = job.checkpoint_every(Duration::MAX).spill_root(scratch.path("spill"));
+        let job = job.fail_points(scratch.faults.clone()).build();
         job.source("rows", self.feed.source()).sink("sink", sink);
-        job.start().await.unwrap()
-    }
-
-    /// Arms a fault half of the time.
-    fn maybe_fail(&mut self) {
-        self.scratch.faults = FailPoints::default();
-        if self.random.bool() {
-            let step = self.random.choice(STEPS).unwrap();
-            self.scratch.faults.fail_nth(step, self.random.u64(1..3));
-        }
-    }
-
-    fn expect_only_faults(ending: Result<Outcome, blobflow::runtime::JobError>) -> Option<Outcome> {
-        ending.inspect_err(|error| assert!(error.to_string().contains("injected"), "{error}")).ok()
+        job.start().await.map_err(|error| error.to_string())
     }
 
     /// Runs the job for a few checkpoints with upkeep beside them, and then stops or kills it.
-    async fn ingest(&mut self) {
-        self.maybe_fail();
-        let job = self.start_ingest().await;
-        for _ in 0..self.random.usize(1..3) {
-            self.feed_rows();
+    async fn ingest(&self, process: &Process) -> Result<Outcome, String> {
+        let (job, mut random) = (self.start_ingest(&process.scratch).await?, self.random());
+        for _ in 0..random.usize(1..3) {
             let written = job.metrics().counter("sink.written.rows");
-            let (before, upkeep) = (written.get(), self.choose_upkeep());
+            let before = written.get();
+            self.feed_rows();
             let commit = async {
                 // Checkpoints are what notices a failure, so keep asking for them.
-                while job.checkpoint().await.is_ok() && written.get() == before {}
+                while job.checkpoint().await.is_ok() && written.get() == before {
+                    futures::future::join_all(process.pause.iter().map(Pause::pass)).await;
+                }
             };
-            match self.reached.is_empty() || self.random.bool() {
+            let is_alone = process.overlaps || self.model().reached.is_empty() || random.bool();
+            match is_alone {
                 true => commit.await,
-                false => drop(tokio::join!(commit, self.keep_up(upkeep))),
+                false => drop(tokio::join!(commit, self.keep_up(process))),
             }
         }
-        if self.random.bool() {
+        if random.bool() {
             job.stop()
         } else {
             job.cancel()
         }
-        Self::expect_only_faults(job.wait().await);
+        job.wait().await.map_err(|error| error.to_string())
     }
 
-    async fn retry(&mut self) {
-        self.maybe_fail();
-        let retry = Retry::new(self.scratch.table(), self.fetcher());
-        let job = Job::builder(retry.state_dir()).fail_points(self.scratch.faults.clone());
-        if Self::expect_only_faults(retry.start(job.build()).await.unwrap().wait().await).is_some()
-        {
-            for version in self.reached.values() {
-                let version = &mut self.versions[*version];
-                version.least =
-                    if version.least < Blob::Whole { Blob::Whole } else { version.least };
+    async fn retry(&self, process: &Process) {
+        let ending = pauses::retry(&process.scratch, self.fetcher()).await;
+        // It does not start beside a pending commit.
+        let is_busy = ending.as_ref().is_err_and(|it| it.contains("has a commit pending"));
+        if !is_busy && process.expect_only_faults(ending).is_some() {
+            let Model { reached, versions, .. } = &mut *self.model();
+            for number in reached.values() {
+                let least = &mut versions[*number].least;
+                *least = if *least < Blob::Whole { Blob::Whole } else { *least };
             }
         }
     }
 
-    fn choose_upkeep(&mut self) -> Upkeep {
-        let seen = (0..self.versions.len()).filter(|number| self.versions[*number].is_seen);
-        match self.random.u8(..7) {
-            0 | 1 => Upkeep::Compact { blobs: self.random.bool() },
-            2 | 3 => Upkeep::Expire { keep: self.random.u32(1..3) },
+    fn choose_upkeep(&self) -> Upkeep {
+        let Model { random, versions, .. } = &mut *self.model();
+        let seen = (0..versions.len()).filter(|number| versions[*number].is_seen);
+        match random.u8(..7) {
+            0 | 1 => Upkeep::Compact { blobs: random.bool() },
+            2 | 3 => Upkeep::Expire { keep: random.u32(1..3) },
             4 => Upkeep::Clean,
-            _ => Upkeep::Erase {
-                versions: self.random.choose_multiple(seen, 2),
-                purge: self.random.bool(),
-            },
+            _ => Upkeep::Erase { versions: random.choose_multiple(seen, 2), purge: random.bool() },
         }
     }
 
     /// A third of the time it is killed.
-    async fn keep_up(&mut self, upkeep: Upkeep) {
-        let most = 1 << self.random.u8(4..10);
-        let polls = if self.random.u8(..3) == 0 { self.random.usize(..most) } else { usize::MAX };
+    async fn keep_up(&self, process: &Process) {
+        let (upkeep, mut random) = (self.choose_upkeep(), self.random());
+        let most = 1 << random.u8(4..10);
+        let polls = if random.u8(..3) == 0 { random.usize(..most) } else { usize::MAX };
         println!("seed {}: {upkeep:?}, for {polls} polls", self.seed);
-        killed_after(polls, self.perform(upkeep)).await;
+        let work = killed_after(polls, self.perform(process, upkeep));
+        match process.pause.as_ref().filter(|_| self.scratch.remote.is_none()) {
+            Some(pause) => pause.polling(&self.scratch, work).await,
+            None => work.await,
+        };
     }
 
     /// Returns false if something holds back a purge.
-    async fn perform(&mut self, upkeep: Upkeep) -> bool {
-        let (table, state) = (self.scratch.table(), self.scratch.path("state"));
+    async fn perform(&self, process: &Process, upkeep: Upkeep) -> bool {
+        let table = process.scratch.table();
         match upkeep {
             Upkeep::Compact { blobs } => {
                 Compact::new(table).blobs(blobs).run(|_, _| {}).await.unwrap();
@@ -204,41 +248,105 @@ impl World {
             Upkeep::Expire { keep } => {
                 Expire::new(table).retain(Duration::ZERO).keep(keep).run(|_, _| {}).await.unwrap();
             }
-            Upkeep::Clean => drop(Inspector::new(table).state_dir(state).clean().await.unwrap()),
+            Upkeep::Clean => drop(Inspector::new(table).clean().await.unwrap()),
             Upkeep::Erase { versions, purge } => {
-                versions.iter().for_each(|number| self.versions[*number].may_be_erased = true);
-                let values: BTreeSet<_> =
-                    versions.iter().map(|it| self.versions[*it].url.clone()).collect();
-                let erase = Erase::new(table, "url").values(&values).state_dir(state).purge(purge);
+                let choose = |number: &usize| {
+                    let version = &mut self.model().versions[*number];
+                    version.may_be_erased = true;
+                    version.url.clone()
+                };
+                let values: BTreeSet<_> = versions.iter().map(choose).collect();
+                let erase = Erase::new(table.clone(), "url").values(&values).purge(purge);
                 let is_purged =
                     |it: &Erasure| it.purge.as_ref().is_some_and(|it| it.held_by.is_empty());
                 let mut done = erase.run(|_, _| {}).await.unwrap();
                 // With no match it leaves the history to an expiry.
                 if purge && !is_purged(&done) && done.unmatched == values.len() as u64 {
-                    let expire = Expire::new(self.scratch.table()).retain(Duration::ZERO).keep(1);
+                    let expire = Expire::new(table).retain(Duration::ZERO).keep(1);
                     expire.run(|_, _| {}).await.unwrap();
                     done = erase.run(|_, _| {}).await.unwrap();
                 }
-                let is_purged = is_purged(&done);
+                // A process that wakes may write what it had in memory, before it is refused.
+                let is_gone = is_purged(&done) && !process.overlaps;
+                self.scratch
+                    .remote
+                    .iter()
+                    .filter(|_| is_gone)
+                    .for_each(|it| it.download(&self.scratch));
                 for number in versions {
-                    let Version { least, name, .. } = &mut self.versions[number];
+                    let Version { least, name, .. } = &mut self.model().versions[number];
                     *least = Blob::Erased;
-                    assert!(!(is_purged && is_stored(&self.scratch, &name)), "{name} is stored");
+                    assert!(!(is_gone && is_stored(&self.scratch, &name)), "{name} is stored");
                 }
-                return is_purged;
+                return is_purged(&done);
             }
         }
         true
     }
 
+    async fn command(&self, command: Command, process: &Process) {
+        match command {
+            Command::Ingest => drop(process.expect_only_faults(self.ingest(process).await)),
+            Command::Retry => self.retry(process).await,
+            Command::Upkeep => self.keep_up(process).await,
+        }
+    }
+
+    /// Runs a command that may fail, or pause while others run. `paused` are waiting already.
+    fn step<'a>(&'a self, paused: &'a [Command]) -> BoxFuture<'a, ()> {
+        let (mut random, remote) = (self.random(), self.scratch.remote.as_ref());
+        let command = match (random.u8(..8), paused.last()) {
+            _ if self.model().reached.is_empty() => Command::Ingest,
+            (0 | 1, Some(taken_over)) => *taken_over,
+            (0..3, _) => Command::Ingest,
+            (3, _) | (4, None) => Command::Retry,
+            _ => Command::Upkeep,
+        };
+        let point =
+            random.choice([&STEPS[..], &["output.create", "output.write"]].concat()).unwrap();
+        let odds = if remote.is_some() { 2 } else { 4 } * (1 + paused.len());
+        if paused.len() == DEPTH || random.usize(..odds) > 0 {
+            let (scratch, overlaps) = (self.scratch.process(), !paused.is_empty());
+            random.bool().then(|| scratch.faults.fail_nth(point, random.u64(1..3)));
+            println!("seed {}: {command:?} beside {paused:?}, {:?}", self.seed, scratch.faults);
+            let process = Process { scratch, pause: None, overlaps };
+            return async move { self.command(command, &process).await }.boxed();
+        }
+        let is_job = !matches!(command, Command::Upkeep);
+        // Most requests are reads, and a late write does the most harm.
+        let (most, is_step): (u32, fn(&_) -> _) = match random.u8(..3) {
+            kind if is_job && (remote.is_none() || kind == 0) => (0, |_| false),
+            1 if remote.is_some() => (24, |it: &Request| !["GET", "HEAD"].contains(&&*it.method)),
+            _ => (1 << random.u8(4..9), |_| true),
+        };
+        let steps = random.u32(..most.max(2));
+        let pause = Pause::after(steps);
+        let scratch = self.scratch.paused(paused.len() + 1, &pause, is_step);
+        (most == 0).then(|| pause.at(&scratch.faults, point));
+        println!(
+            "seed {}: {command:?} pauses at {steps} of {most}, {:?}",
+            self.seed, scratch.faults
+        );
+        let process = Process { scratch, pause: Some(pause.clone()), overlaps: true };
+        let meanwhile = async move {
+            for _ in 0..random.usize(1..4) {
+                remote.filter(|_| random.bool()).into_iter().for_each(Remote::silence);
+                self.step(&[paused, &[command]].concat()).await;
+            }
+            println!("seed {}: {command:?} wakes", self.seed);
+        };
+        async move { pause.briefly(self.command(command, &process), meanwhile).await }.boxed()
+    }
+
     /// Compares the table with the model, which then knows what the table has reached.
-    async fn check(&mut self) -> Vec<Value> {
+    async fn check(&self) -> Vec<Value> {
         let (mut rows, mut ids) = (Vec::new(), BTreeSet::new());
         let stored = self.scratch.rows_by_id().await;
         let takedowns = self.scratch.table().takedowns().await.unwrap();
+        let Model { versions, reached, .. } = &mut *self.model();
         for row in stored {
-            let number = self.versions.iter().position(|it| it.url == row["url"].text()).unwrap();
-            let version = &mut self.versions[number];
+            let number = versions.iter().position(|it| it.url == row["url"].text()).unwrap();
+            let version = &mut versions[number];
             let (found, digest) = match (&row["blob"], &row["blob_error"]) {
                 (Cell::Bytes(bytes), Cell::Null) if *bytes == Origin::body(&version.name, SIZE) => {
                     (Blob::Whole, Some(format!("{:x}", Sha256::digest(bytes))))
@@ -256,42 +364,30 @@ impl World {
             assert!(found < Blob::Erased || is_recorded, "{} is not recorded", version.name);
             (version.least, version.is_seen) = (found, true);
             assert_eq!(row["id"].text(), version.id.to_string());
-            assert!(self.reached.insert(version.id, number) <= Some(number), "an old row has won");
+            assert!(reached.insert(version.id, number) <= Some(number), "an old row has won");
             ids.insert(version.id);
             rows.push(json!([version.url, digest, found == Blob::Erased]));
         }
-        assert_eq!(ids.len(), self.reached.len(), "a row is lost");
+        assert_eq!(ids.len(), reached.len(), "a row is lost");
         rows
     }
 
     /// Returns the rows that the table ends with.
-    async fn run(&mut self) -> Vec<Value> {
-        for _ in 0..self.random.usize(3..7) {
-            match self.random.u8(..8) {
-                _ if self.reached.is_empty() => self.ingest().await,
-                0..3 => self.ingest().await,
-                3 => self.retry().await,
-                _ => {
-                    let upkeep = self.choose_upkeep();
-                    self.keep_up(upkeep).await;
-                }
-            }
+    async fn run(&self) -> Vec<Value> {
+        for _ in 0..self.random().usize(3..7) {
+            self.step(&[]).await;
             self.check().await;
         }
-        self.scratch.faults = FailPoints::default();
         self.feed.end();
-        self.start_ingest().await.wait().await.unwrap();
-        self.reached.extend(self.versions.iter().enumerate().map(|(number, it)| (it.id, number)));
-        let versions = (0..self.versions.len()).filter(|it| self.versions[*it].may_be_erased);
-        let versions: Vec<_> = versions.collect();
+        self.start_ingest(&self.scratch).await.unwrap().wait().await.unwrap();
+        let versions: Vec<_> = {
+            let Model { versions, reached, .. } = &mut *self.model();
+            reached.extend(versions.iter().enumerate().map(|(number, it)| (it.id, number)));
+            (0..versions.len()).filter(|it| versions[*it].may_be_erased).collect()
+        };
         if !versions.is_empty() {
-            // A retry's pending commit would hold back the purge until the next retry.
-            if fs::exists(self.scratch.table().state_dir(".retry").path()).unwrap() {
-                let retry = Retry::new(self.scratch.table(), self.fetcher());
-                let job = Job::builder(retry.state_dir()).build();
-                retry.start(job).await.unwrap().wait().await.unwrap();
-            }
-            assert!(self.perform(Upkeep::Erase { versions, purge: true }).await);
+            let process = Process { scratch: self.scratch.process(), pause: None, overlaps: false };
+            assert!(self.perform(&process, Upkeep::Erase { versions, purge: true }).await);
         }
         self.check().await
     }
@@ -299,9 +395,9 @@ impl World {
 
 /// Runs a few seeds at once, and gives each one's warehouse and rows.
 fn worlds() -> impl futures::Stream<Item = (World, Vec<Value>)> {
-    let origin = Arc::new(Origin::start().unwrap());
+    let (origin, lake) = (Arc::new(Origin::start().unwrap()), Lake::start());
     let run = move |seed| {
-        let mut world = World::new(seed, origin.clone());
+        let world = World::new(seed, origin.clone(), &lake);
         let run = async move {
             let rows = in_time(Box::pin(world.run())).await;
             (world, rows)
@@ -312,14 +408,16 @@ fn worlds() -> impl futures::Stream<Item = (World, Vec<Value>)> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn upkeep_and_kills_leave_the_rows_of_the_model() {
+async fn upkeep_kills_and_pauses_leave_the_rows_of_the_model() {
     assert_eq!(worlds().count().await, seeds().count());
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs pypaimon"]
 async fn pypaimon_reads_the_rows_of_the_model() {
-    let mut batches = Box::pin(worlds().chunks(200));
+    let mut batches = Box::pin(
+        worlds().filter(|it| std::future::ready(it.0.scratch.remote.is_none())).chunks(200),
+    );
     while let Some(worlds) = batches.next().await {
         let read = python("read_tables.py", worlds.iter().map(|it| it.0.scratch.path("warehouse")));
         assert_eq!(read.lines().count(), worlds.len());

@@ -137,6 +137,13 @@ impl Mock {
         *self.state.lock().unwrap() = State::default();
     }
 
+    /// Shows the objects to `edit`, and forgets the requests so far.
+    pub fn objects<T>(&self, edit: impl FnOnce(&mut BTreeMap<String, Vec<u8>>) -> T) -> T {
+        let mut state = self.state.lock().unwrap();
+        state.requests.clear();
+        edit(&mut state.objects)
+    }
+
     pub fn requests(&self, wanted: impl Fn(&Request) -> bool) -> Vec<Request> {
         self.state.lock().unwrap().requests.iter().filter(|it| wanted(it)).cloned().collect()
     }
@@ -211,7 +218,7 @@ fn read_head(from: &mut impl BufRead) -> Option<Request> {
     Some(Request {
         method: method.into(),
         target: target.into(),
-        path: path.into(),
+        path: path.replace("%3D", "="),
         parameters: parameters(query),
         headers: lines.filter_map(header).collect(),
     })
@@ -267,6 +274,7 @@ impl State {
         let done = |text: &str| Response::new(200, text).header("etag", "\"1\"");
         match request.method.as_str() {
             "GET" if has("list-type") => done(&self.list(request)),
+            "GET" if has("uploads") => done("<ListMultipartUploadsResult/>"),
             "GET" | "HEAD" => match self.objects.get(&path) {
                 Some(bytes) => read(bytes, request.header("range")).header("etag", &etag(bytes)),
                 None => Response::error(404, "NoSuchKey", ""),
