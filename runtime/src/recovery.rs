@@ -3,7 +3,7 @@
 use crate::{Saved, TaskContext};
 
 /// What a [`Sink`](crate::Sink) needs to know about its earlier runs.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Recovery {
     pub(crate) context: TaskContext,
     pub(crate) commit_user: String,
@@ -31,6 +31,12 @@ impl Recovery {
     pub fn is_namesake(&self, commit_user: &str) -> bool {
         let related = self.lineage.as_ref().is_some_and(|start| commit_user.starts_with(start));
         related && commit_user != self.commit_user
+    }
+
+    /// For a sink whose work is safe to repeat, so that lost state does no harm.
+    #[doc(hidden)]
+    pub fn without_namesakes(&self) -> Self {
+        Self { lineage: None, ..self.clone() }
     }
 
     /// A random id that changes with every run and restart.

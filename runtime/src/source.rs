@@ -57,7 +57,8 @@ pub trait Source: Send + 'static {
     /// Whether a dropped [`Source::next`] loses no time either, since its wait goes on in `self`.
     ///
     /// The task then drops the call at each checkpoint, and asks for the position only there, not
-    /// before each batch. That suits a position that is costly to make.
+    /// before each batch. That suits a position that is costly to make, and a call that holds a
+    /// lock or a connection which another node needs at a checkpoint.
     fn resumes_when_dropped(&self) -> bool {
         false
     }

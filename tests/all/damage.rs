@@ -98,7 +98,11 @@ async fn no_command_hands_on_or_copies_a_blob_whose_crc_is_wrong() {
             |it: &std::path::PathBuf| fs::read(it).unwrap().windows(6).any(|it| it == b"body 6");
         let file = table.scratch.files(".blob").into_iter().find(holds).unwrap();
         flip(&file, b"body 6");
-        assert_refused(&table, &["export", "report"], name_of(&file)).await;
+        assert_refused(&table, &["export", "report", "erase"], name_of(&file)).await;
+        table.scratch.write("six.txt", "6\n");
+        for line in ["erase --column id --values six.txt", command("erase"), "verify"] {
+            table.run(line).await.unwrap();
+        }
     }
 }
 
@@ -155,9 +159,20 @@ async fn a_sink_that_fetches_descriptors_gives_no_damage_a_new_crc() {
 
     let value = blobflow_table::descriptors(rows[0].column_by_name("image").unwrap(), 1).unwrap();
     let file = value.elements().next().unwrap().uri();
+    let whole = fs::read(file).unwrap();
     flip(file.as_ref(), b"a1;a1;");
     let error = copy(&Scratch::new()).await.unwrap_err();
     assert!(error.contains(name_of(file)) && error.contains("CRC"), "{error}");
+
+    // A lost sector takes the record's frame with it.
+    let start = value.elements().next().unwrap().offset() as usize;
+    for sector in [start - 4, start + 149_500] {
+        let mut bytes = whole.clone();
+        bytes[sector..sector + 512].fill(0);
+        fs::write(file, bytes).unwrap();
+        let error = copy(&Scratch::new()).await.unwrap_err();
+        assert!(error.contains(name_of(file)), "{error}");
+    }
 }
 
 #[tokio::test]

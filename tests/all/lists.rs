@@ -136,8 +136,7 @@ async fn a_time_column_takes_microsecond_times_only_if_they_are_whole_millisecon
     let scratch = Scratch::new();
     let write = async |id: usize, at: ArrayRef| {
         let rows = batch([("id", text([id])), ("url", text([url(&scratch, id)])), ("at", at)]);
-        let _ = std::fs::remove_dir_all(scratch.path("state"));
-        let job = Job::builder(scratch.path("state")).build();
+        let job = Job::builder(scratch.path(&format!("state-{id}"))).build();
         job.source("rows", Iter::new([rows])).sink("sink", scratch.sink().fetch("url", "blob"));
         job.start().await.unwrap().wait().await
     };

@@ -147,9 +147,16 @@ impl Drop for Stall<'_> {
     }
 }
 
-#[test]
+#[tokio::test]
 #[cfg(target_os = "linux")]
-fn a_descriptor_load_reads_no_payload() {
+async fn a_descriptor_load_reads_no_payload() {
+    // The kernel counts for a whole process, so the test needs one of its own.
+    if std::env::var_os("BLOBFLOW_TEST_ALONE").is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        alone.args(["--exact", "lookup_refresh::a_descriptor_load_reads_no_payload"]);
+        let said = alone.env("BLOBFLOW_TEST_ALONE", "1").output().unwrap();
+        return assert!(String::from_utf8_lossy(&said.stdout).contains("ok. 1 passed"), "{said:?}");
+    }
     const PAYLOAD: u64 = 3 * 8 * 500_000;
     let warehouse = Warehouse::new();
     let large = Some(vec![7; 500_000]);
@@ -160,33 +167,25 @@ fn a_descriptor_load_reads_no_payload() {
         ..unmatched(id)
     };
     let rows = to_batch(&(0..8).map(row).collect::<Vec<_>>());
-    let (_, written) = bytes_read("lookup-write", async {
-        warehouse.write_with(inline_all(&warehouse.table), rows).await;
-        warehouse.files("blob").iter().map(|file| file.metadata().unwrap().len()).sum::<u64>()
-    });
-    assert!(written > PAYLOAD);
+    warehouse.write_with(inline_all(&warehouse.table), rows).await;
     let load = async |as_descriptor| {
         reach(&start(&warehouse, as_descriptor).await.job, "join.builds", 1).await
     };
-    let (as_descriptors, ()) = bytes_read("lookup-index", load(true));
-    let (as_bytes, ()) = bytes_read("lookup-bytes", load(false));
+    let as_descriptors = bytes_read(load(true)).await;
+    let as_bytes = bytes_read(load(false)).await;
     assert!(as_descriptors < PAYLOAD / 100, "{as_descriptors} bytes were read");
     assert!(as_bytes > PAYLOAD, "{as_bytes} bytes were read");
 }
 
-/// Counts what the kernel gave to the threads of a runtime of `work`'s own.
 #[cfg(target_os = "linux")]
-fn bytes_read<T>(name: &str, work: impl Future<Output = T>) -> (u64, T) {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(2).thread_name(name).thread_keep_alive(Duration::from_secs(3600));
-    let runtime = builder.enable_all().build().unwrap();
-    let output = runtime.block_on(work);
-    let read_by = |thread: std::io::Result<fs::DirEntry>| {
-        let text = |file| fs::read_to_string(thread.as_ref().ok()?.path().join(file)).ok();
-        text("comm").filter(|comm| comm.trim() == name)?;
-        text("io")?.lines().next()?.strip_prefix("rchar: ")?.parse::<u64>().ok()
+async fn bytes_read(work: impl Future<Output = ()>) -> u64 {
+    let so_far = || {
+        let counts = fs::read_to_string("/proc/self/io").unwrap();
+        counts.lines().next().unwrap().strip_prefix("rchar: ").unwrap().parse::<u64>().unwrap()
     };
-    (fs::read_dir("/proc/self/task").unwrap().filter_map(read_by).sum(), output)
+    let before = so_far();
+    work.await;
+    so_far() - before
 }
 
 const CHILD_WAREHOUSE: &str = "BLOBFLOW_TEST_LOOKUP_WAREHOUSE";

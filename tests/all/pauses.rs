@@ -132,6 +132,18 @@ async fn a_job_that_commits_after_an_erasure_erases_its_own_rows() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_job_that_learns_of_a_takedown_searches_only_its_new_files() {
+    let scratch = Scratch::new();
+    write_rows(&scratch, true, 0..2).await;
+    let (old, (process, pause)) = (scratch.files(".parquet"), at_commit(&scratch, true));
+    let meanwhile = async {
+        erase(&scratch, "0", false).await;
+        old.iter().for_each(|file| fs::write(file, "damaged").unwrap());
+    };
+    pause.around(write(&process, true, "late", (2, Good, "2")), meanwhile).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_retry_that_was_taken_over_never_commits_the_files_that_clean_took() {
     let scratch = in_bucket();
     write(&scratch, false, "first", (0, DownOnce, "late")).await.unwrap();
@@ -272,10 +284,13 @@ async fn what_a_killed_merge_or_commit_left_goes_with_the_next() {
     child.kill().unwrap();
     child.wait().unwrap();
     let drafts = "warehouse/default.db/t/blobflow/.drafts";
-    scratch.write(&format!("{drafts}/blobflow-spill-0/draft"), "{");
+    scratch.write(&format!("{drafts}/dead"), "{");
+    let live = scratch.write(&format!("{drafts}/live"), "{");
+    let owner = fs::File::open(&live).unwrap();
+    owner.lock().unwrap();
     scratch.run(&["compact"], 0).await;
     Expire::new(scratch.table()).retain(Duration::ZERO).keep(1).run(|_, _| {}).await.unwrap();
-    assert!(is_empty(scratch.path("spill")) && files_in(scratch.path(drafts)).is_empty());
+    assert!(is_empty(scratch.path("spill")) && files_in(scratch.path(drafts)) == [live]);
     scratch.assert_whole(&objects).await;
 }
 

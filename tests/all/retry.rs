@@ -273,3 +273,18 @@ async fn it_says_what_it_cannot_do() {
     std::fs::write(schema, json.to_string()).unwrap();
     assert!(scratch.run(&["retry"], 1).await.1.contains("merge-engine"));
 }
+
+#[tokio::test]
+async fn it_does_without_the_state_of_earlier_retries() {
+    let scratch = Scratch::new();
+    let [a, b] = ["a", "b"].map(|name| scratch.path(name).display().to_string());
+    scratch.write("urls.csv", format!("id,url\n0,{a}\n1,{b}\n"));
+    ingest(&scratch, &["urls.csv", "--allow-files", "."]).await;
+    for name in ["a", "b"] {
+        scratch.write(name, name);
+        scratch.run(&["retry", "--reason", "not_found", "--allow-files", "."], 0).await;
+        std::fs::remove_dir_all(scratch.in_table("blobflow/.retry")).unwrap();
+    }
+    let blobs = scratch.column("blob").await;
+    assert!(["a", "b"].iter().all(|it| blobs.contains(&Cell::Bytes(it.as_bytes().into()))));
+}

@@ -98,19 +98,18 @@ mod pixels {
     }
 
     #[tokio::test]
-    async fn an_export_and_a_report_leave_out_an_image_that_cannot_fit() {
+    async fn an_export_waits_for_more_memory_and_a_report_does_without_the_image() {
         let scratch = Scratch::new();
         write_list(&scratch, &[(8, 8), (1_500_000, 1), (12_000_000, 1)]);
         scratch.run(&["ingest", "urls.csv", "--allow-files", "."], 0).await;
-        for (memory, skipped) in [(8, 2), (256, 1)] {
-            let export =
-                format!("export {memory} --resize 9 --resize-mode pad --memory {memory}MiB");
-            let [peak, _] = watch(scratch.command(&Vec::from_iter(export.split(' ')))).await;
-            assert!(peak <= memory + 128, "{peak} MiB");
-            let rows = listed_in(&scratch.path(&format!("{memory}/__skipped__")));
-            let codes: Vec<_> = rows.iter().map(|row| &row["blob_error"].text()[..9]).collect();
-            assert_eq!(codes, vec!["too_large"; skipped]);
-        }
+        let export = "export out --resize 9 --resize-mode pad --max-pixels 2000000";
+        let export = Vec::from_iter(export.split(' '));
+        let log = scratch.run(&[&export[..], &["--memory=8MiB"]].concat(), 1).await.1;
+        assert!(log.contains("Raise --memory"), "{log}");
+        let [peak, _] = watch(scratch.command(&export)).await;
+        assert!(peak <= 256 + 128, "{peak} MiB");
+        let rows = listed_in(&scratch.path("out/__skipped__"));
+        assert!(rows.len() == 1 && rows[0]["blob_error"].text().starts_with("too_many_pixels"));
         let [peak, _] = watch(scratch.command(&["report"])).await;
         assert!(peak <= 256 + 128, "{peak} MiB");
     }

@@ -48,9 +48,14 @@ impl RecordCheck {
         self.seen == self.length
     }
 
-    /// Whether the bytes start and end as a record of this length does. If they do, and still fail,
-    /// the CRC is wrong.
-    pub fn is_framed(&self) -> bool {
+    /// Whether either end of all the bytes is a record's. A small length may be there by chance.
+    pub fn resembles_record(&self) -> bool {
+        let trailer = self.frame.get(RECORD_MAGIC.len()..).unwrap_or_default();
+        self.frame.starts_with(&RECORD_MAGIC)
+            || self.length > 4096 && trailer.starts_with(&self.length.to_le_bytes())
+    }
+
+    fn is_framed(&self) -> bool {
         let trailer = self.frame.strip_prefix(&RECORD_MAGIC).unwrap_or_default();
         self.is_complete() && trailer.starts_with(&self.length.to_le_bytes())
     }

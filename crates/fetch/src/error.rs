@@ -296,6 +296,12 @@ pub(super) const FOLDER_NOT_ALLOWED: &str = "the path is not under a folder that
 pub(super) const OVER_BUDGET: &str = "that the memory budget allows";
 pub(super) const BUCKET_NOT_ALLOWED: &str = "the object is not in a bucket that lists may name";
 
+impl LinkError {
+    pub(super) fn is_over_budget(&self) -> bool {
+        self.reason == Reason::TooLarge && self.detail.ends_with(OVER_BUDGET)
+    }
+}
+
 /// Details are stored in tables and name no setting, so a job's error adds those that would help.
 fn remedies(error: &LinkError) -> String {
     let fetch = match (error.reason, error.detail.as_str()) {
@@ -304,9 +310,7 @@ fn remedies(error: &LinkError) -> String {
         (Reason::Refused, detail) if detail.ends_with(NOT_PUBLIC) => {
             "If you trust the list, set `FetcherBuilder::public_only` to false. "
         }
-        (Reason::TooLarge, detail) if detail.ends_with(OVER_BUDGET) => {
-            "To process it, raise `FetcherBuilder::memory`. "
-        }
+        _ if error.is_over_budget() => "To process it, raise `FetcherBuilder::memory`. ",
         (Reason::TooLarge, _) => "To fetch it, raise `FetcherBuilder::max_size`. ",
         _ => "",
     };

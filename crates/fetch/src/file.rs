@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use blobflow_runtime::TaskContext;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
@@ -16,7 +18,6 @@ use super::loops::Threads;
 use super::range::ByteRange;
 use super::spill::open_patiently;
 use super::task::Task;
-use super::watch::Watch;
 
 const READ_SIZE: u64 = 256 << 10;
 
@@ -45,7 +46,6 @@ async fn copy(
     destination: &mut Destination<'_, '_>,
 ) -> Result<(), Fault> {
     let settings = &task.shared.settings;
-    let mut watch = Watch::start(settings.timeout);
     let (shared, context) = (task.shared.clone(), task.context.clone());
     let (source, path) = (task.open_source.clone(), path.to_owned());
     let open = move || -> Result<_, Fault> {
@@ -57,8 +57,7 @@ async fn copy(
         }
         Ok((file, metadata.len()))
     };
-    let (file, size) =
-        watch.limit(settings.timeout, Threads::Reading.run(&task.context, open)).await???;
+    let (file, size) = in_time(&task.context, settings.timeout, open).await??;
 
     let ByteRange { offset, length } = range.unwrap_or_default();
     let Some(available) = size.checked_sub(offset) else {
@@ -73,13 +72,38 @@ async fn copy(
         let file = file.clone();
         // Allocated here, since each of the many blocking threads would keep a heap of freed pieces.
         let mut piece = vec![0; (length - done).min(READ_SIZE) as usize];
-        let read = Threads::Reading.run(&task.context, move || {
+        let read = in_time(&task.context, settings.timeout, move || {
             file.read_exact_at(&mut piece, offset + done).map(|()| piece)
         });
-        let piece = watch.limit(settings.timeout, read).await??.map_err(unreadable)?;
+        let piece = read.await?.map_err(unreadable)?;
         destination.push(piece.into()).await?;
     }
     Ok(())
+}
+
+/// Fails if `work` itself takes `timeout`. A wait for a thread says nothing about the file, since
+/// other files may hang on all of them.
+async fn in_time<R: Send + 'static>(
+    context: &TaskContext,
+    timeout: Duration,
+    work: impl FnOnce() -> R + Send + 'static,
+) -> Result<R, Fault> {
+    let began = Arc::new(OnceLock::new());
+    let noted = began.clone();
+    let mut work = pin!(Threads::Reading.run(context, move || {
+        noted.get_or_init(Instant::now);
+        work()
+    }));
+    loop {
+        let left = timeout.saturating_sub(began.get().map_or(Duration::ZERO, Instant::elapsed));
+        if let Ok(done) = tokio::time::timeout(left, &mut work).await {
+            return Ok(done?);
+        }
+        if began.get().is_some_and(|began| began.elapsed() >= timeout) {
+            let detail = format!("nothing arrived for {}", humantime::format_duration(timeout));
+            return Err(Fault::link(Reason::Timeout, detail));
+        }
+    }
 }
 
 fn open_allowed(context: &TaskContext, path: &Path, dirs: &[PathBuf]) -> Result<Arc<File>, Fault> {
@@ -126,6 +150,29 @@ fn unreadable(error: io::Error) -> LinkError {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::loops::MOST_FILE_READS;
+
+    #[tokio::test]
+    async fn a_file_does_not_time_out_while_others_hang_on_all_threads() {
+        let folder = tempfile::tempdir().unwrap();
+        let context = TaskContext::for_test(folder.path(), Default::default());
+        let (mount, hung) = crossbeam_channel::bounded::<()>(0);
+        let timeout = Duration::from_millis(200);
+        let hang = |_| {
+            let hung = hung.clone();
+            in_time(&context, timeout, move || hung.recv())
+        };
+        let reads = futures::future::join_all((0..MOST_FILE_READS).map(hang)).await;
+        assert!(reads.iter().all(|read| matches!(read, Err(Fault::Link(_)))));
+        tokio::time::pause();
+        let mut healthy = pin!(in_time(&context, timeout, || 7));
+        for _ in 0..3 {
+            assert!(futures::poll!(&mut healthy).is_pending());
+            tokio::time::advance(2 * timeout).await;
+        }
+        drop(mount);
+        assert!(matches!(healthy.await, Ok(7)));
+    }
 
     #[test]
     fn a_folder_that_has_become_a_symlink_is_not_followed() {

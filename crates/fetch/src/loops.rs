@@ -18,7 +18,7 @@ use super::limits::MOST_SPILL_WRITES;
 use super::target::{Location, authority};
 
 /// The default number of slots for a host, which local files count as.
-const MOST_FILE_READS: usize = 64;
+pub(super) const MOST_FILE_READS: usize = 64;
 
 /// The two event loops, which the first call starts.
 pub(super) fn shared() -> Result<[Handle; 2], LocalFault> {

@@ -29,6 +29,8 @@ pub(super) struct Frame {
     /// The length of the BLOB.
     pub length: u64,
     seen: u64,
+    /// Only in a primary-key table's packs is each element a record.
+    may_be_element: bool,
 }
 
 impl Frame {
@@ -38,7 +40,8 @@ impl Frame {
         let (offset, length) = (inner.offset.checked_sub(MAGIC)?, inner.length?);
         let whole = length.checked_add(MAGIC + RECORD_TRAILER)?;
         *range = Some(ByteRange { offset, length: Some(whole) });
-        Some(Self { check: RecordCheck::new(whole), length, seen: 0 }.into())
+        let may_be_element = !uri.ends_with(".managed.blob");
+        Some(Self { check: RecordCheck::new(whole), length, seen: 0, may_be_element }.into())
     }
 
     /// Takes the next bytes of the record, and gives those of the BLOB.
@@ -52,7 +55,7 @@ impl Frame {
 
     /// An element of an ARRAY or MAP that shares its record has no frame, and passes.
     pub fn finish(self) -> Result<(), LinkError> {
-        if self.check.is_complete() && !self.check.is_framed() {
+        if self.may_be_element && self.check.is_complete() && !self.check.resembles_record() {
             return Ok(());
         }
         self.check.finish().map_err(|damage| LinkError::new(Reason::Body, damage.to_string()))

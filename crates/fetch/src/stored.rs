@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use super::budget::Budget;
 use super::destination::check_size;
 use super::element::{Element, Failure};
-use super::error::Fault;
+use super::error::{Fault, LocalFault};
 use super::limits::MOST_SPILL_WRITES;
 use super::stage::{Stage, Staged, StagingArea, Traits};
 use super::transform_pool::TransformPool;
@@ -54,6 +54,11 @@ impl Transformer {
         };
         match transformed.await {
             Ok(body) => Ok(Ok(body)),
+            // Nothing would come back for a row that was skipped.
+            Err(Fault::Link(error)) if error.is_over_budget() => {
+                let remedy = "Raise `Export::memory`, and run it again";
+                Err(LocalFault::new("transform a BLOB", error, remedy).into())
+            }
             Err(Fault::Link(error)) => Ok(Err(element.failure(&error))),
             Err(Fault::Local(fault)) => Err(fault.into()),
             Err(Fault::Cancelled) => Err(unread.unwrap_or(TaskError::Cancelled)),

@@ -17,6 +17,9 @@ use crate::{blur, color, encode, exif_json, phash};
 
 /// Decoding at a reduced scale is coarser than resizing, so it leaves at least this factor to that.
 const LEFT_TO_RESIZE: f64 = 1.5;
+/// An image that would take more than this to decode gives that factor up. It is no share of the
+/// budget, so that the result does not depend on the budget.
+const LARGE_DECODING: usize = 128 << 20;
 
 /// What to store. The sizes are as a viewer shows the image.
 pub(crate) struct Processed {
@@ -59,7 +62,12 @@ pub(crate) fn run(
     let for_output = output.map(|_| layout.reduction(size));
     let for_hash = recipe.phash.then(|| size.shorter() as f64 / (2 * phash::SIDE) as f64);
     let reduction = for_output.into_iter().chain(for_hash).fold(f64::INFINITY, f64::min);
-    let fits = |shrink: &usize| can_shrink && *shrink as f64 * LEFT_TO_RESIZE <= reduction;
+    let decoding_at =
+        |shrink: usize| memory.fixed.saturating_add(memory.at_full_scale / shrink.pow(2));
+    let fits = |&shrink: &usize| {
+        let left = if decoding_at(shrink / 2) > LARGE_DECODING { 1.0 } else { LEFT_TO_RESIZE };
+        can_shrink && shrink as f64 * left <= reduction
+    };
     let shrink = [8, 4, 2].into_iter().find(fits).unwrap_or(1);
     let reduced = Size::new(size.width.div_ceil(shrink), size.height.div_ceil(shrink));
     let resizing = |layout: Layout| resize::memory(reduced, color, layout.kept, layout.scaled);
@@ -69,7 +77,7 @@ pub(crate) fn run(
     };
     // Each step frees what the one before it needed.
     let steps = [
-        Some(memory.fixed.saturating_add(memory.at_full_scale / shrink.pow(2))),
+        Some(decoding_at(shrink)),
         recipe.phash.then(|| resizing(Layout::whole(Size::square(phash::SIDE)))),
         output.filter(|_| !layout.keeps_scale(size)).map(|_| resizing(layout)),
         output.map(|output| layout.padded.stored_area() * per_output_pixel(output)),

@@ -350,6 +350,20 @@ fn filters_and_memory_are_decided_before_any_pixel_is_decoded() {
 }
 
 #[test]
+fn a_large_jpeg_that_is_halved_is_decoded_at_a_reduced_scale() {
+    let mut jpeg = file(&ramps(16, 16), Format::Jpeg);
+    let frame = jpeg.windows(2).position(|it| it == [0xff, 0xc0]).unwrap();
+    jpeg[frame + 5..frame + 9].copy_from_slice(&[5464_u16, 8192].map(u16::to_be_bytes).concat());
+    let mut reserved = 0;
+    let reserve = |bytes| {
+        reserved = bytes;
+        Err(blobflow_fetch::Rejection::failed("only the reservation counts"))
+    };
+    assert!(pipeline::run(&resizing(3000, ResizeMode::Pad), &jpeg, &[], reserve).is_err());
+    assert!((1..128 << 20).contains(&reserved), "{reserved}");
+}
+
+#[test]
 fn boxes_are_blurred_even_where_the_bytes_would_be_kept() {
     let checks = drawn(Size::square(200), Color::Grey, |x, y| [((x + y) % 2 * 255) as u8]);
     let (png, recipe) = (file(&checks, Format::Png), encoding(Encode::Same));

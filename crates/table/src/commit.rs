@@ -415,7 +415,13 @@ impl Turn {
     async fn lock(table: &Table) -> io::Result<Self> {
         fs::create_dir_all(table.own_folder())?;
         let lock = File::create(table.own_folder().join(".commit-lock"))?;
+        let mut warning = Some(Instant::now() + Duration::from_secs(10));
         loop {
+            if warning.take_if(|due| *due <= Instant::now()).is_some() {
+                tracing::warn!(
+                    "waiting for another process's commit; resume or kill a stopped one"
+                );
+            }
             match lock.try_lock() {
                 Ok(()) => return Ok(Self(lock)),
                 Err(TryLockError::Error(error)) => return Err(error),

@@ -21,13 +21,13 @@ use opendal::raw::{
 use opendal::{
     Buffer, Capability, EntryMode, Error, ErrorKind, Metadata, OperationContext, Operator, Result,
 };
-use tempfile::TempPath;
+use tempfile::{Builder, NamedTempFile};
 
 use super::catalog::Publisher;
 use super::fault::concise;
 use super::local_reader::{LocalReader, OnDisk, on_disk};
 use super::metadata_io::{CheckedReader, naming, sealing};
-use blobflow_runtime::{SpillDir, lock};
+use blobflow_runtime::lock;
 use blobflow_storage::{Bucket, describe};
 
 /// The name prefix of a file that stays in memory until it is renamed. It must be in a folder of the
@@ -204,19 +204,34 @@ fn sync_manifests(snapshot: &Path) -> io::Result<()> {
 
 /// Writes a durable file that is ready to be renamed to `target`. `neighbour` is any file in a folder
 /// of the table.
-fn stage(bytes: &Buffer, neighbour: &Path, target: &Path) -> io::Result<(SpillDir, TempPath)> {
+fn stage(bytes: &Buffer, neighbour: &Path, target: &Path) -> io::Result<NamedTempFile> {
     let table = neighbour.ancestors().nth(2).ok_or(io::ErrorKind::InvalidInput)?;
-    let folder = SpillDir::new_in(table.join("blobflow/.drafts"))?;
-    let path = TempPath::try_from_path(folder.path().join("draft"))?;
-    let mut file = File::create(&path)?;
-    file.write_all(&bytes.to_bytes())?;
-    file.sync_all()?;
+    let folder = table.join("blobflow/.drafts");
+    fs::create_dir_all(&folder)?;
+    // A live process locks its draft. On NFS, other machines would not see a lock on a folder.
+    for path in fs::read_dir(&folder)?.flatten().map(|entry| entry.path()) {
+        if let Ok(left) = File::options().write(true).open(&path)
+            && left.try_lock().is_ok()
+        {
+            let _ = fs::remove_file(path);
+        }
+    }
+    let mut draft = loop {
+        let draft = Builder::new().make_in(&folder, |path| File::create_new(path))?;
+        draft.as_file().lock()?;
+        // Another process may have taken it for a leftover first.
+        if draft.path().try_exists()? {
+            break draft;
+        }
+    };
+    draft.write_all(&bytes.to_bytes())?;
+    draft.as_file().sync_all()?;
     target.parent().map(fs::create_dir_all).transpose()?;
-    Ok((folder, path))
+    Ok(draft)
 }
 
 fn publish(draft: &Buffer, target: &Path) -> io::Result<()> {
-    let (_folder, draft) = stage(draft, target, target)?;
+    let draft = stage(draft, target, target)?;
     // The metadata folder, the table, the database and the warehouse.
     let folders: Vec<_> = target.ancestors().skip(1).take(4).collect();
     let is_snapshot = folders[0].ends_with("snapshot");
@@ -242,10 +257,7 @@ impl Service for Exclusive {
         } else if !is_published_name(to) {
             let (draft, [from, to]) =
                 (self.take_draft(from)?, [from, to].map(|path| Path::new("/").join(path)));
-            let replace = move || {
-                let (_folder, draft) = stage(&draft, &from, &to)?;
-                Ok(draft.persist(&to)?)
-            };
+            let replace = move || Ok(stage(&draft, &from, &to)?.persist(&to).map(drop)?);
             return blocking(replace).await.map(|()| RpRename::default());
         }
         let mut published = self.publish(from, to).await;

@@ -11,7 +11,7 @@ use paimon::spec::{CommitKind, Snapshot};
 use super::manifests::{self, Delta};
 use super::{Table, TableError, snapshots};
 
-const COMMIT_USER: &str = "blobflow-fence";
+pub(super) const COMMIT_USER: &str = "blobflow-fence";
 
 /// The writers whose uncommitted files may be taken from them, because they can write them again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -19,6 +19,9 @@ pub enum ReadError {
     /// A descriptor gave no bytes.
     #[error(transparent)]
     Resolve(#[from] ResolveError),
+    /// An erasure found more to do each time that it looked.
+    #[error("other writers keep adding or moving rows that match; stop them, and erase again")]
+    Overtaken,
     /// The settings make no sense for this table or stream.
     #[error("{0}")]
     Invalid(String),

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use paimon::spec::{Schema, SchemaChange, TableSchema};
+use paimon::spec::{Schema, SchemaChange, Snapshot, TableSchema};
 use paimon::table::{SchemaManager, SnapshotManager};
 
 use super::files::written_by_blobflow;
 use super::home::Home;
-use super::{Table, TableError};
+use super::{Table, TableError, permit};
 
 impl Table {
     /// Opens the table with its latest schema, if it exists.
@@ -67,11 +67,15 @@ impl Table {
         table.schema_manager().schema(0).await.map_err(self.fault("read the first schema of"))
     }
 
-    /// Whether it has a snapshot, or data files that a job may be about to commit.
+    /// Whether it has a commit, or data files that a job may be about to commit.
     #[doc(hidden)]
     pub async fn has_rows(&self, table: &paimon::Table) -> Result<bool, TableError> {
-        let latest = table.snapshot_manager().get_latest_snapshot_id().await;
-        Ok(latest.map_err(self.fault("read"))?.is_some()
+        let latest = table.snapshot_manager().get_latest_snapshot().await;
+        let is_bare_fence = |snapshot: &Snapshot| {
+            snapshot.commit_user() == permit::COMMIT_USER
+                && snapshot.total_record_count() == Some(0)
+        };
+        Ok(latest.map_err(self.fault("read"))?.is_some_and(|it| !is_bare_fence(&it))
             || !written_by_blobflow(table).await.map_err(self.fault("list"))?.is_empty())
     }
 

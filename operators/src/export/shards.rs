@@ -232,10 +232,11 @@ impl ShardSink {
         let (mut gone, indexes);
         (self.leftovers.names, self.used_keys, gone, indexes) = task.blocking(look).await??;
         if !gone.is_empty() {
-            // A shard whose rows were all erased is never written.
             self.update_takedowns().await?;
-            gone.retain(|_| self.takedowns.files().is_empty());
         }
+        // A shard whose rows were all erased is never written.
+        let may_be_erased = !gone.is_empty() && !self.takedowns.files().is_empty();
+        let unless = if may_be_erased { ", unless all its rows were erased" } else { "" };
         let mut indexes = indexes.iter().map(|stem| self.layout.index(stem));
         if self.needs_index
             && let Some(name) = indexes.next()
@@ -248,7 +249,7 @@ impl ShardSink {
         if let Some(first) = gone.first() {
             let (path, others) = (self.folder.root().join(first), gone.len() - 1);
             let others = if others > 0 { format!(", like {others} more,") } else { String::new() };
-            tracing::warn!("{}{others} is gone, and is not written again", path.display());
+            tracing::warn!("{}{others} is gone{unless}, and is not written again", path.display());
         }
         Ok(())
     }

@@ -79,30 +79,33 @@ impl Attempt {
         epoch: u64,
         mut patches: Vec<CommitMessage>,
     ) -> Result<(), TaskError> {
-        let (mut unused, mut turn) = (Vec::new(), None);
-        for tries in 0.. {
+        let (mut unused, mut turn, mut is_first) = (Vec::new(), None, true);
+        let refusal = loop {
             match self.fit(plan, &mut patches).await {
                 Ok(replaced) => unused.extend(replaced),
-                Err(error) => return Err(self.give_up(plan, error).await),
+                Err(error) => break Some(error),
             }
             // The first check is the long one. Later ones hold the lock, so as not to be overtaken.
-            if tries == 0 {
+            if std::mem::take(&mut is_first) {
                 self.context.fail_point("table.before_commit")?;
                 turn = Turn::take(plan.scan.address()).await?;
             }
             let after = (self.checked.id, &self.permit);
             match self.committer.commit_after(&plan.table, epoch, &patches, after).await {
-                Ok(true) => break,
+                Ok(true) => break None,
                 Ok(false) => {}
                 Err(
                     unknown @ TableError::Storage { .. } | unknown @ TableError::Catalog { .. },
                 ) => {
                     return Err(unknown.into());
                 }
-                Err(refusal) => return Err(self.give_up(plan, refusal.into()).await),
+                Err(refusal) => break Some(refusal.into()),
             }
-        }
+        };
         drop(turn);
+        if let Some(refusal) = refusal {
+            return Err(self.give_up(plan, refusal).await);
+        }
         for path in unused {
             // If this fails, nothing refers to the file, and `blobflow clean` removes it later.
             let _ = files::delete(&plan.table, &path).await;
@@ -173,6 +176,7 @@ impl Sink for RetrySink {
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
         let Plan { scan, table, snapshot, .. } = &*self.plan;
+        let recovery = &recovery.without_namesakes();
         let mut committer = Committer::recover(scan.address(), Some(table), recovery).await?;
         // Release the last attempt's lock before taking it again.
         self.attempt = None;

@@ -163,7 +163,8 @@ impl<'a> Wiring<'a> {
         input: impl Input<T>,
         chain: Box<dyn Step<T>>,
     ) {
-        self.tasks.push(Box::pin(task::run(scope, input, chain, self.events.clone())));
+        let (reader, events) = (self.attempt.readers.token(), self.events.clone());
+        self.tasks.push(Box::pin(task::run(scope, reader, input, chain, events)));
     }
 }
 

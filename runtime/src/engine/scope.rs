@@ -25,6 +25,8 @@ pub(crate) struct Attempt {
     pub stopping: CancellationToken,
     /// Notified when a node asks for a checkpoint.
     pub checkpoint_wanted: Notify,
+    /// The tasks that may still read their input.
+    pub readers: TaskTracker,
     pub metrics: Metrics,
     pub clock: Clock,
     fail_points: Option<FailPoints>,
@@ -43,6 +45,7 @@ impl Attempt {
             token,
             stopping,
             checkpoint_wanted: Notify::new(),
+            readers: TaskTracker::new(),
             metrics,
             clock: settings.clock.clone(),
             fail_points: settings.fail_points.clone(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use tokio::sync::mpsc;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::chain::{Ack, Barrier, Step};
 use super::messages::Event;
@@ -44,6 +45,7 @@ pub(crate) trait Input<T>: Send + 'static {
 
 pub(crate) async fn run<T: Send + 'static>(
     scope: Arc<TaskScope>,
+    reader: TaskTrackerToken,
     mut input: impl Input<T>,
     mut chain: Box<dyn Step<T>>,
     events: mpsc::UnboundedSender<Event>,
@@ -56,6 +58,13 @@ pub(crate) async fn run<T: Send + 'static>(
     scope.token.cancel();
     if let Err(panic) = catch_unwind(AssertUnwindSafe(|| drop((input, chain)))) {
         scope.fail(panic_cause(panic));
+    }
+    drop(reader);
+    if last_ack.is_some() {
+        // Records that are still in a channel may name this task's spill files.
+        let attempt = &scope.attempt;
+        attempt.readers.close();
+        attempt.token.run_until_cancelled(attempt.readers.wait()).await;
     }
     scope.clean_up().await;
     // Acknowledge the last barrier only after the clean-up, so that a failed clean-up prevents the

@@ -83,6 +83,37 @@ async fn blocking_work_is_joined_before_its_directory_goes() {
 }
 
 #[tokio::test]
+async fn a_stop_keeps_a_directory_until_later_tasks_have_read_their_input() {
+    let rig = Rig::new();
+    rig.allow(BATCH);
+    let (job, (tell, told)) = (rig.job(), tokio::sync::watch::channel(None));
+    let write = move |context: TaskContext| {
+        tell.send_replace(Some(context.clone()));
+        async move { Ok(fs::write(context.spill_dir().join("body"), "bytes")?) }
+    };
+    let read = move |context: TaskContext| {
+        let writer = told.borrow().clone().unwrap();
+        async move {
+            context.counter("started").add(1);
+            writer.token().cancelled().await;
+            for _ in 0..200 {
+                let body = writer.spill_dir().join("body");
+                context.blocking(|| fs::read(body)).await??;
+            }
+            Ok(())
+        }
+    };
+    job.source("numbers", rig.numbers(0..2 * BATCH))
+        .apply("write", Probe::calling(write))
+        .route("deal", Deal::default(), 2)
+        .apply("read", Probe::calling(read))
+        .for_each(drop);
+    let handle = start(job).await;
+    until_count(&handle, "read.started", 1).await;
+    rig.stop(handle).await;
+}
+
+#[tokio::test]
 async fn a_directory_that_cannot_be_removed_fails_the_job_and_the_others_still_go() {
     let rig = Rig::new();
     let (job, table) = (rig.job(), rig.table());

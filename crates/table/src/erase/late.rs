@@ -48,7 +48,7 @@ impl Eraser {
         // If that snapshot has expired, every file is searched.
         let before = Scan::open(address).await?.plan_whole((snapshot - 1).max(0)).await;
         let files = before.iter().flatten().flat_map(|part| part.data_files());
-        eraser.search.settled.extend(files.map(|file| file.file_name.clone()));
+        files.for_each(|file| eraser.search.pass_over(&file.file_name));
         eraser.run(&|_, _| {}).await.map(drop)
     }
 }

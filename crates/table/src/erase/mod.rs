@@ -102,10 +102,7 @@ impl Eraser {
                 _ => {}
             }
         }
-        Err(ReadError::Invalid(
-            "other writers keep adding or moving rows that match; stop them, and erase again"
-                .into(),
-        ))
+        Err(ReadError::Overtaken)
     }
 
     /// Takes the values out of the record, with their URLs and bodies. Returns how many were in it.

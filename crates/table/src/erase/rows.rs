@@ -10,7 +10,7 @@ use paimon::DataSplit;
 use sha2::{Digest as _, Sha256};
 
 use super::columns::named;
-use crate::{ReadError, Resolver, Scan, extents, parts};
+use crate::{ReadError, ResolveError, Resolver, Scan, extents, parts};
 
 const HASHED_AT_ONCE: usize = 8;
 
@@ -74,13 +74,29 @@ pub(super) async fn hashes_of(
     scan: &Scan,
     blobs: Vec<Descriptor>,
 ) -> Result<Vec<[u8; 32]>, ReadError> {
-    let resolver = &Resolver::of(scan.table());
-    let hash = |blob: Descriptor| async move {
+    hash_each(scan, blobs).try_collect().await
+}
+
+/// Like [`hashes_of`], with `None` for a damaged BLOB, which must not keep its row from going.
+pub(super) async fn hashes_of_whole(
+    scan: &Scan,
+    blobs: Vec<Descriptor>,
+) -> Result<Vec<Option<[u8; 32]>>, ReadError> {
+    let tolerate = |hash| match hash {
+        Err(ReadError::Resolve(ResolveError::Damaged { .. })) => Ok(None),
+        other => other.map(Some),
+    };
+    hash_each(scan, blobs).map(tolerate).try_collect().await
+}
+
+fn hash_each(scan: &Scan, blobs: Vec<Descriptor>) -> BoxStream<'_, Result<[u8; 32], ReadError>> {
+    let hash = |(blob, resolver): (Descriptor, Resolver)| async move {
         let (mut chunks, mut hash) = (resolver.stream(&blob).await?, Sha256::new());
         while let Some(chunk) = chunks.try_next().await? {
             hash.update(chunk);
         }
         Ok::<[u8; 32], ReadError>(hash.finalize().into())
     };
-    stream::iter(blobs).map(hash).buffered(HASHED_AT_ONCE).boxed().try_collect().await
+    let resolvers = stream::repeat(Resolver::of(scan.table()));
+    stream::iter(blobs).zip(resolvers).map(hash).buffered(HASHED_AT_ONCE).boxed()
 }

@@ -169,6 +169,12 @@ impl Search {
         Look { search: self, scan, columns: Columns::of(scan), snapshot, is_latest }
     }
 
+    /// Takes it that no row in this file has one of the values.
+    pub fn pass_over(&mut self, file: &str) {
+        self.settled.insert(file.to_owned());
+        lock(&self.sightings).insert(vec![file.to_owned()], Arc::default());
+    }
+
     /// Searches the `parts` of a snapshot.
     pub async fn among(
         &mut self,

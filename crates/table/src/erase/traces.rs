@@ -86,8 +86,10 @@ impl Traces {
             {
                 self.checksums.entry(body.length()).or_default().insert(checksum);
             }
-            for (found, hash) in owners.into_iter().zip(rows::hashes_of(scan, bodies).await?) {
-                note(&mut self.takedown.bodies, found, Digest::of_body(&hash));
+            let hashes = rows::hashes_of_whole(scan, bodies).await?;
+            for (found, hash) in owners.into_iter().zip(hashes) {
+                hash.iter()
+                    .for_each(|it| note(&mut self.takedown.bodies, found, Digest::of_body(it)));
             }
         }
         for (found, id) in
@@ -179,8 +181,9 @@ impl Traces {
             };
             let candidates = owners.into_iter().zip(bodies).zip(checksums).filter(may_be_copy);
             let (owners, bodies): (Vec<_>, Vec<_>) = candidates.map(|it| it.0).unzip();
-            let stored = rows::hashes_of(scan, bodies).await?;
-            hashes.extend(owners.into_iter().zip(stored.iter().map(hex::encode)));
+            let stored = rows::hashes_of_whole(scan, bodies).await?;
+            let stored = owners.into_iter().zip(stored);
+            hashes.extend(stored.filter_map(|(row, hash)| Some((row, hex::encode(hash?)))));
             for (row, hash) in hashes.into_iter().filter(|it| is_trace(&Digest::of_hex(&it.1))) {
                 shared.insert((row, Digest::of_hex(&hash)));
                 copies.hashes.insert(hash);
