@@ -53,6 +53,7 @@ struct Version {
     least: Blob,
     may_be_erased: bool,
     is_seen: bool,
+    was_seen_whole: bool,
 }
 
 #[derive(Debug)]
@@ -143,6 +144,7 @@ impl World {
                 least: if fails { Blob::Failed } else { Blob::Whole },
                 may_be_erased: false,
                 is_seen: false,
+                was_seen_whole: false,
             });
         }
         let new = versions[first..].iter();
@@ -360,9 +362,10 @@ impl World {
             assert!(is_allowed, "{} is {found:?} after {:?}", version.name, version.least);
             let body = Sha256::digest(Origin::body(&version.name, SIZE)).into();
             let is_recorded = takedowns.has_url(&version.url)
-                && (version.least != Blob::Whole || takedowns.has_body(&body));
+                && (!version.was_seen_whole || takedowns.has_body(&body));
             assert!(found < Blob::Erased || is_recorded, "{} is not recorded", version.name);
             (version.least, version.is_seen) = (found, true);
+            version.was_seen_whole |= found == Blob::Whole;
             assert_eq!(row["id"].text(), version.id.to_string());
             assert!(reached.insert(version.id, number) <= Some(number), "an old row has won");
             ids.insert(version.id);

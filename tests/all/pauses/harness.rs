@@ -13,7 +13,7 @@ use blobflow::runtime::StateDir;
 use blobflow::testing::FailPoints;
 use blobflow_table::Scan;
 use futures::{FutureExt, TryStreamExt};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::s3::mock::{Act, Mock, Request};
 use crate::support::{Cell, Row, Scratch, rows_of};
@@ -58,12 +58,13 @@ impl Pause {
         tokio::task::block_in_place(|| futures::executor::block_on(self.pass()));
     }
 
-    /// Counts each visit of `point` as a step.
+    /// Counts each visit of `point` as a step. Only two wait at once, since the other processes of a
+    /// test need the same few threads.
     pub fn at(&self, faults: &FailPoints, point: &str) {
-        let this = self.clone();
+        let (this, room) = (self.clone(), Semaphore::new(2));
         faults.on(point, move || {
             this.is_due().then(|| this.begin());
-            this.block();
+            let _ = room.try_acquire().map(|_place| this.block());
             Ok(())
         });
     }
