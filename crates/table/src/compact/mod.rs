@@ -15,6 +15,7 @@ use serde::Serialize;
 use super::parts::plain_files;
 use super::rewrite::{self, BlobRun, KeyMerge, size_of};
 use super::{ReadError, Replacement, Rewriter, Scan, Table, key_merge};
+use crate::holders::ExpiryWatch;
 
 /// Finished work is committed this often, so that a kill wastes little.
 const COMMIT_EVERY: Duration = Duration::from_secs(10);
@@ -156,13 +157,22 @@ impl Compact {
 
     async fn count(&self) -> Result<Compaction, ReadError> {
         let scan = Scan::open(&self.table).await?;
-        let (snapshot, parts) = (scan.latest().await?.id, rewrite::plan_latest(&scan).await?);
-        let sizes: Vec<_> =
-            plan(&scan, &parts, self.policy).await?.iter().flat_map(Task::inputs).collect();
+        let snapshot = scan.latest().await?.id;
+        let sizes: Vec<_> = self.tasks(&scan).await?.iter().flat_map(Task::inputs).collect();
         let mut counted =
             Compaction { snapshot: Some(snapshot).filter(|id| *id > 0), ..Compaction::default() };
         counted.add(&sizes, &[]);
         Ok(counted)
+    }
+
+    async fn tasks(&self, scan: &Scan) -> Result<Vec<Task>, ReadError> {
+        let mut watch = ExpiryWatch::start(scan.table()).await;
+        loop {
+            match plan(scan, &rewrite::plan_latest(scan).await?, self.policy).await {
+                Err(_) if watch.should_retry().await => {}
+                planned => return planned,
+            }
+        }
     }
 
     async fn pass(
@@ -171,8 +181,7 @@ impl Compact {
         done: &mut Compaction,
         progress: &(impl Fn(u64, u64) + Send + Sync),
     ) -> Result<(), ReadError> {
-        let parts = rewrite::plan_latest(rewriter.scan()).await?;
-        let tasks = plan(rewriter.scan(), &parts, self.policy).await?;
+        let tasks = self.tasks(rewriter.scan()).await?;
         let (total, read) = (tasks.iter().flat_map(Task::inputs).sum(), rewriter.bytes_read());
         let mut work = std::pin::pin!(run_tasks(rewriter, &tasks, done));
         loop {
