@@ -95,7 +95,7 @@ pub enum JobError {
 pub enum StateError {
     /// Another run of this job is alive.
     #[error(
-        "another run of this job holds {0}; wait for it to end, or give this job a state folder and a name (`JobBuilder::name`) of its own"
+        "another run of this job holds {0}; wait for it to end, and resume or kill it if it is stopped"
     )]
     Busy(PathBuf),
     /// A later run of this job has taken over its shared state.

@@ -154,6 +154,7 @@ pub(super) async fn verify(flags: Flags, terminal: &Terminal) -> Result<(), Exit
     text += &format!("\nfiles     {} intact ({})", found.files, ByteSize(found.bytes));
     for problem in &found.problems {
         text += &format!("\nproblem   {}: {}", problem.path, problem.reason);
+        text.extend(problem.rows.iter().map(|row| format!("\n  row     {}", row.escape_debug())));
     }
     flags.report(json!(found), text, terminal)?;
     match found.problems.len() {

@@ -99,10 +99,23 @@ async fn no_command_hands_on_or_copies_a_blob_whose_crc_is_wrong() {
         let file = table.scratch.files(".blob").into_iter().find(holds).unwrap();
         flip(&file, b"body 6");
         assert_refused(&table, &["export", "report", "erase"], name_of(&file)).await;
+        let said = table.run("verify").await.unwrap_err();
+        assert_eq!(
+            Vec::from_iter(said.lines().filter(|it| it.starts_with("  row"))),
+            ["  row     id=6"]
+        );
         table.scratch.write("six.txt", "6\n");
-        for line in ["erase --column id --values six.txt", command("erase"), "verify"] {
+        for line in [
+            "erase --column id --values six.txt",
+            "erase --column id --values six.txt --lift",
+            "retry --reason erased --allow-files BODIES",
+            command("erase"),
+            "verify",
+        ] {
             table.run(line).await.unwrap();
         }
+        table.run(command("export")).await.unwrap();
+        assert!(table.exported()[std::path::Path::new("6.bin")].starts_with(b"body 6;"));
     }
 }
 
@@ -209,6 +222,16 @@ async fn export_checks_a_blob_that_it_streams() {
     fs::write(&file, bytes).unwrap();
     assert!(scratch.run(&["export", "out", "--key", "id"], 1).await.1.contains(name_of(&file)));
     assert!(!scratch.path("out/1.bin").exists());
+}
+
+#[tokio::test]
+async fn verify_reads_the_takedowns() {
+    let table = Fixture::new(false).await;
+    let file = table.files().into_iter().find(|it| it.contains(".takedowns/")).unwrap();
+    let mut bytes = fs::read(table.scratch.in_table(&file)).unwrap();
+    bytes[20] ^= 1;
+    fs::write(table.scratch.in_table(&file), bytes).unwrap();
+    assert_refused(&table, &["verify"], name_of(&file)).await;
 }
 
 #[tokio::test]

@@ -106,6 +106,8 @@ mod pixels {
         let export = Vec::from_iter(export.split(' '));
         let log = scratch.run(&[&export[..], &["--memory=8MiB"]].concat(), 1).await.1;
         assert!(log.contains("Raise --memory"), "{log}");
+        let enough = log.split_once("budget of ").unwrap().1.split_once('.').unwrap().0;
+        let export = [&export[..], &["--memory", enough]].concat();
         let [peak, _] = watch(scratch.command(&export)).await;
         assert!(peak <= 256 + 128, "{peak} MiB");
         let rows = listed_in(&scratch.path("out/__skipped__"));

@@ -70,7 +70,9 @@ pub const PLACEHOLDER: i64 = -2;
 #[non_exhaustive]
 pub enum BlobError {
     /// The bytes are not what the format allows.
-    #[error("damaged BLOB data: {0}; restore the file, or fetch its rows again")]
+    #[error(
+        "damaged BLOB data: {0}; restore the file, or erase the rows that `blobflow verify` lists"
+    )]
     Corrupt(&'static str),
     /// The bytes are not a descriptor.
     #[error("not a Paimon BLOB descriptor: {0}")]

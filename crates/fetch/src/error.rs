@@ -293,12 +293,12 @@ pub enum FetchError {
 
 pub(super) const NOT_PUBLIC: &str = "has no public address";
 pub(super) const FOLDER_NOT_ALLOWED: &str = "the path is not under a folder that lists may name";
-pub(super) const OVER_BUDGET: &str = "that the memory budget allows";
+pub(super) const OVER_BUDGET: &str = "which takes a memory budget of";
 pub(super) const BUCKET_NOT_ALLOWED: &str = "the object is not in a bucket that lists may name";
 
 impl LinkError {
     pub(super) fn is_over_budget(&self) -> bool {
-        self.reason == Reason::TooLarge && self.detail.ends_with(OVER_BUDGET)
+        self.reason == Reason::TooLarge && self.detail.contains(OVER_BUDGET)
     }
 }
 

@@ -29,14 +29,13 @@ impl WorkingMemory {
 
     /// Refuses an element that would not fit even alone.
     pub(super) fn check(&self, bytes: u64) -> Result<(), LinkError> {
-        let most = self.share() + LEEWAY;
-        if bytes <= most {
+        if bytes <= self.share() + LEEWAY {
             return Ok(());
         }
-        let (bytes, most) = (ByteSize(bytes), ByteSize(most));
+        let (budget, bytes) = (2 * (bytes - LEEWAY).div_ceil(1 << 20), ByteSize(bytes));
         Err(LinkError::new(
             Reason::TooLarge,
-            format!("it needs {bytes}, over the {most} {OVER_BUDGET}"),
+            format!("it needs {bytes}, {OVER_BUDGET} {budget}MiB"),
         ))
     }
 }

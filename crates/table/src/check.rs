@@ -12,6 +12,7 @@ use paimon::io::FileRead;
 use paimon::spec::DataFileMeta;
 use tokio::runtime::Handle;
 
+use super::files::is_blob_file;
 use super::{ReadError, Scan, TableError, is_local};
 use blobflow_blob::{BlobError, BlobFileReader, Layout};
 
@@ -74,7 +75,8 @@ pub(super) fn blaming<T: Send + 'static>(
 
 async fn blame(scan: &Scan, part: &DataSplit, cause: BoxError) -> BoxError {
     for file in part.data_files() {
-        match check_file(scan.table(), &part.data_file_path(file), Some(file), None).await {
+        let layout = is_blob_file(file).then_some(Layout::Scalar);
+        match check_file(scan.table(), &part.data_file_path(file), Some(file), layout).await {
             Err(fault) if is_local(&*fault) => return fault,
             Err(fault) => return format!("{}: {fault}", file.file_name).into(),
             Ok(_) => {}

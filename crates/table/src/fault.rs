@@ -27,8 +27,9 @@ impl StorageFault {
                 it.kind() == io::ErrorKind::UnexpectedEof
                     || Errno::from_io_error(it) == Some(Errno::IO)
             });
-        let is_full =
-            matches!(local.and_then(Errno::from_io_error), Some(Errno::NOSPC | Errno::DQUOT));
+        let is_full = local.is_some_and(|it| {
+            matches!(it.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        });
         let message = local.map_or_else(|| describe(error), ToString::to_string);
         Self { message, is_damage, is_full }
     }
@@ -56,8 +57,14 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 }
 
 pub(super) fn concise(cause: BoxError) -> BoxError {
+    let cause = match cause.downcast::<crate::TableError>().map(|error| *error) {
+        Ok(crate::TableError::Storage { cause, .. }) => return cause,
+        Ok(other) => other.into(),
+        Err(cause) => cause,
+    };
     if let Some(paimon::Error::SnapshotNotExist { snapshot_id }) = cause.downcast_ref() {
-        let remedy = "restore it, or delete snapshot/LATEST if that names it by mistake";
+        let remedy = "restore it. Or delete snapshot/LATEST, which gives up that commit's rows \
+                      until a job with a new name writes them again";
         return format!("snapshot/snapshot-{snapshot_id} is gone; {remedy}").into();
     }
     let fault = causes(&*cause).find_map(|it| it.downcast_ref()).map(StorageFault::of);

@@ -111,7 +111,7 @@ impl Source for Samples {
             // settings.
             Some((start, progress)) if progress.rows > 0 => {
                 if start.settings != shape.settings {
-                    let reason = "this export began with another table or other columns; \
+                    let reason = "this export began with another table, other columns or other image settings; \
                                   repeat those, or export into a new folder";
                     return Err(ExportError::Refused(reason.into()).into());
                 }

@@ -1,6 +1,7 @@
 //! Looks at a table and its jobs: what it holds, whether it is intact, and what can go.
 
 mod clean;
+mod damaged_rows;
 pub(crate) mod failing_hosts;
 mod jobs;
 mod states;

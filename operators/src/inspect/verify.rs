@@ -12,7 +12,7 @@ use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 use serde::Serialize;
 
-use super::{AT_ONCE, InspectError, Inspector};
+use super::{AT_ONCE, InspectError, Inspector, damaged_rows};
 
 /// What [`Inspector::verify`] read, and what was wrong.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -38,6 +38,8 @@ pub struct Problem {
     pub path: String,
     /// What is wrong with it.
     pub reason: String,
+    /// Up to 1,000 rows whose BLOB in it has a wrong CRC, each as `COLUMN=VALUE`.
+    pub rows: Vec<String>,
 }
 
 impl Verification {
@@ -47,7 +49,9 @@ impl Verification {
         match size {
             Ok(size) => (self.files, self.bytes) = (self.files + 1, self.bytes + size),
             Err(error) if is_local(&*error) => return Err(error),
-            Err(error) => self.problems.push(Problem { path, reason: error.to_string() }),
+            Err(error) => {
+                self.problems.push(Problem { path, reason: error.to_string(), rows: Vec::new() })
+            }
         }
         Ok(())
     }
@@ -83,6 +87,8 @@ impl Inspector {
         let intact = Intact::default();
         loop {
             let scan = Scan::open(&self.table).await?;
+            // Every job reads them first.
+            self.table.takedowns().await?;
             let snapshot = scan.latest().await?.id;
             let found = self.verify_snapshot(&scan, snapshot, &intact, &progress).await;
             if found.as_ref().is_ok_and(|it| it.problems.is_empty())
@@ -114,7 +120,7 @@ impl Inspector {
             let (size, scan) = (size(&part), scan.clone());
             async move { (size, check_part(scan, part, intact).await) }
         };
-        let mut checks = stream::iter(parts).map(check).buffer_unordered(AT_ONCE);
+        let mut checks = stream::iter(parts.clone()).map(check).buffer_unordered(AT_ONCE);
         while let Some((size, checked)) = checks.next().await {
             let (found, more_packs) = checked.map_err(self.table.fault("verify"))?;
             (all.rows, all.files) = (all.rows + found.rows, all.files + found.files);
@@ -133,6 +139,12 @@ impl Inspector {
             all.note(path, size).map_err(self.table.fault("verify"))?;
         }
         all.problems.sort();
+        if all.problems.iter().any(|it| it.path.ends_with(".blob")) {
+            for part in &parts {
+                // A part that cannot be read is among the problems already.
+                let _ = damaged_rows::name_rows(scan, part, &mut all.problems).await;
+            }
+        }
         Ok(all)
     }
 }
