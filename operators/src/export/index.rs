@@ -165,10 +165,13 @@ fn read_stream(draft: &mut DraftReader) -> io::Result<Vec<u8>> {
         let start = read(draft, &mut stream, length.into())?;
         let message = arrow_ipc::root_as_message(&stream[start..]).map_err(|it| draft.fault(it))?;
         let batch = message.header_as_dictionary_batch().and_then(|it| it.data());
-        if batch.or(message.header_as_record_batch()).is_some_and(|it| it.compression().is_some()) {
+        let (rows, body) = (message.header_as_record_batch(), message.bodyLength().cast_unsigned());
+        // Each row has a key, which takes room.
+        if batch.or(rows).is_some_and(|it| it.compression().is_some())
+            || rows.is_some_and(|it| it.length().cast_unsigned() > body)
+        {
             return Err(draft.fault("a header in it is wrong"));
         }
-        let body = message.bodyLength().cast_unsigned();
         read(draft, &mut stream, body)?;
     }
 }
@@ -286,5 +289,28 @@ impl<'a> ParquetFile<'a> {
     fn fault(&self) -> impl Fn(ParquetError) -> ExportError + use<> {
         let path = self.folder.root().join(self.name);
         move |error| ExportError::output(&path)(io::Error::other(error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow_array::RecordBatchOptions;
+    use arrow_schema::Schema;
+    use blobflow_storage::{Draft, Folder};
+
+    use super::*;
+
+    #[test]
+    fn a_draft_with_more_rows_than_bytes_is_damaged() {
+        let count = RecordBatchOptions::new().with_row_count(Some(1 << 32));
+        let rows =
+            RecordBatch::try_new_with_options(Schema::empty().into(), vec![], &count).unwrap();
+        let mut writer = arrow_ipc::writer::StreamWriter::try_new(vec![], &rows.schema()).unwrap();
+        writer.write(&rows).unwrap();
+        let (bytes, folder) = (writer.into_inner().unwrap(), tempfile::tempdir().unwrap());
+        std::fs::write(folder.path().join("rows"), &bytes).unwrap();
+        let draft = Draft::of(vec![("rows".into(), bytes.len() as u64)]);
+        let error = for_each_batch(draft.reader(&Folder::local(folder.path())), |_| Ok(()));
+        assert!(error.unwrap_err().to_string().contains("a header in it is wrong"));
     }
 }
