@@ -141,9 +141,21 @@ pub(super) fn for_each_batch(
         let stream = read_stream(&mut draft)?;
         let batches =
             decode(|| Ok(StreamReader::try_new(&*stream, None)?.collect::<Result<_, _>>()?));
-        batches.map_err(|why| draft.fault(why))?.into_iter().try_for_each(&mut visit)?;
+        for rows in batches.map_err(|why| draft.fault(why))? {
+            if !rows.schema_ref().fields().iter().all(|field| has_its_type(field)) {
+                return Err(draft.fault("a column's type in it is wrong").into());
+            }
+            visit(rows)?;
+        }
     }
     Ok(())
+}
+
+fn has_its_type(field: &Field) -> bool {
+    match field.data_type() {
+        DataType::List(name) if name.data_type() == &DataType::Utf8 => true,
+        kind => kind == &DataType::Utf8 || !holds_file_names(field),
+    }
 }
 
 /// The next IPC stream. Arrow's reader would allocate whatever a damaged length asks for.
@@ -300,17 +312,23 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_draft_with_more_rows_than_bytes_is_damaged() {
-        let count = RecordBatchOptions::new().with_row_count(Some(1 << 32));
-        let rows =
-            RecordBatch::try_new_with_options(Schema::empty().into(), vec![], &count).unwrap();
-        let mut writer = arrow_ipc::writer::StreamWriter::try_new(vec![], &rows.schema()).unwrap();
-        writer.write(&rows).unwrap();
-        let (bytes, folder) = (writer.into_inner().unwrap(), tempfile::tempdir().unwrap());
+    fn fault_in(rows: RecordBatch) -> String {
+        let (bytes, folder) = (encode(&rows).unwrap(), tempfile::tempdir().unwrap());
         std::fs::write(folder.path().join("rows"), &bytes).unwrap();
         let draft = Draft::of(vec![("rows".into(), bytes.len() as u64)]);
         let error = for_each_batch(draft.reader(&Folder::local(folder.path())), |_| Ok(()));
-        assert!(error.unwrap_err().to_string().contains("a header in it is wrong"));
+        format!("{:?}", error.unwrap_err())
+    }
+
+    #[test]
+    fn a_draft_with_more_rows_than_bytes_or_names_that_are_no_text_is_damaged() {
+        let count = RecordBatchOptions::new().with_row_count(Some(1 << 32));
+        let rows = RecordBatch::try_new_with_options(Schema::empty().into(), vec![], &count);
+        assert!(fault_in(rows.unwrap()).contains("a header in it is wrong"));
+
+        let mark = [(FILES_FROM.to_owned(), String::new())];
+        let field = Field::new("blob", DataType::Boolean, true).with_metadata(mark.into());
+        let rows = batch_of([(field, Arc::new(BooleanArray::from(vec![true])) as _)]);
+        assert!(fault_in(rows.unwrap()).contains("a column's type in it is wrong"));
     }
 }

@@ -50,7 +50,9 @@ fn judge(rows: &mut RecordBatch, takedowns: &Takedowns) -> Result<Vec<bool>, Arr
     let Some(snapshot) = snapshot_of(rows) else { return takedowns.erased_nameless_rows(rows) };
     let mut erased = takedowns.erased_rows(rows)?;
     let names = rows.remove_column(rows.num_columns() - 1);
-    for (erased, name) in erased.iter_mut().zip(names.as_primitive::<Decimal128Type>().values()) {
+    let damaged = || ArrowError::SchemaError("a draft's row names have the wrong type".into());
+    let names = names.as_primitive_opt::<Decimal128Type>().ok_or_else(damaged)?;
+    for (erased, name) in erased.iter_mut().zip(names.values()) {
         *erased |= takedowns.has_row(Digest(name.cast_unsigned()), snapshot);
     }
     Ok(erased)
