@@ -74,13 +74,16 @@ impl Model {
         let fates = [Fate::Kill, Fate::Stop, Fate::Pause { is_whole }, Fate::Pause { is_whole }];
         let fate = fates[self.random.usize(..4)].clone();
         let (is_paused, old) = (matches!(fate, Fate::Pause { .. }), self.script(fate));
-        let run = self.world.spawn(task, &old);
+        let (run, rows) = (self.world.spawn(task, &old), self.rows);
         let is_taken_over = is_paused
             && old.is_struck_before_its_end().await
             && old.wake_after(self.take_over(&old)).await;
         old.wake();
         let ending = run.await.unwrap();
-        assert!(ending.is_ok() || is_taken_over || old.was_killed(), "{old:?}: {ending:?}");
+        let lost_its_list =
+            rows < self.rows && ending.as_ref().is_err_and(|it| it.contains("has changed since"));
+        let may_fail = is_taken_over || lost_its_list || old.was_killed();
+        assert!(ending.is_ok() || may_fail, "{old:?}: {ending:?}");
         self.note(task, &ending);
     }
 

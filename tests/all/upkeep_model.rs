@@ -97,8 +97,11 @@ struct Process {
 
 impl Process {
     fn expect_only_faults(&self, ending: Result<Outcome, String>) -> Option<Outcome> {
-        let is_refusal =
-            |error: &str| self.overlaps && REFUSALS.iter().any(|it| error.contains(it));
+        // A primary-key writer numbers its rows from a snapshot, which may expire under it.
+        let is_outdated = |error: &str| error.contains("write rows") && error.contains("is gone");
+        let is_refusal = |error: &str| {
+            self.overlaps && (REFUSALS.iter().any(|it| error.contains(it)) || is_outdated(error))
+        };
         ending.inspect_err(|it| assert!(it.contains("injected") || is_refusal(it), "{it}")).ok()
     }
 }
