@@ -64,7 +64,8 @@ pub enum ReadError {
     /// A snapshot that must be read is not there.
     #[error(
         "snapshot {snapshot} of the table at {table} has expired or never existed; start a new \
-         job from a snapshot that the table has, and keep snapshots for longer"
+         job from a snapshot that the table has, and keep snapshots for longer. A retry only \
+         needs to be run again"
     )]
     #[non_exhaustive]
     Expired {

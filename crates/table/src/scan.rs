@@ -204,11 +204,25 @@ impl Scan {
         snapshots::earliest(&self.table).await.is_ok_and(|earliest| id < earliest)
     }
 
+    /// Reads the metadata of snapshot `id`. What goes with its expiry meanwhile is no damage.
+    async fn of_snapshot<T>(
+        &self,
+        id: i64,
+        read: impl Future<Output = paimon::Result<T>>,
+    ) -> Result<T, ReadError> {
+        match read.await {
+            Err(_) if self.has_expired(id).await => {
+                Err(self.fault()(paimon::Error::SnapshotNotExist { snapshot_id: id }))
+            }
+            read => read.map_err(self.fault()),
+        }
+    }
+
     /// The snapshot after `mark`, and what it did.
     pub async fn step(&self, mark: &SnapshotMark) -> Result<(SnapshotMark, Change), ReadError> {
         let snapshot = self.snapshot(mark.id + 1).await?;
         let next = SnapshotMark::from(&snapshot);
-        let (files, removes) = self.touched_files(&snapshot).await.map_err(self.fault())?;
+        let (files, removes) = self.of_snapshot(next.id, self.touched_files(&snapshot)).await?;
         let change = match snapshot.commit_kind() {
             _ if files.is_empty() && next.index_manifest == mark.index_manifest => Change::Nothing,
             CommitKind::OVERWRITE => Change::Rewritten("an overwrite"),
@@ -240,20 +254,20 @@ impl Scan {
         if id == 0 {
             return Ok(Vec::new());
         }
-        snapshots::check(&self.table, &self.snapshot(id).await?).await.map_err(self.fault())?;
+        self.of_snapshot(id, snapshots::check(&self.table, &self.snapshot(id).await?)).await?;
         let table = self.with_options([ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
-        let plan = table.new_read_builder().new_scan().plan().await.map_err(self.fault())?;
+        let plan = self.of_snapshot(id, table.new_read_builder().new_scan().plan()).await?;
         Ok(self.in_order(plan.into_splits()))
     }
 
     /// The parts that a snapshot added, with the changes to each key in order.
     pub async fn plan_added(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
         // The crate would take a manifest that is cut for a shorter one.
-        self.touched_files(&self.snapshot(id).await?).await.map_err(self.fault())?;
+        self.of_snapshot(id, self.touched_files(&self.snapshot(id).await?)).await?;
         let table = self.with_options([ONE_GROUP_A_SPLIT]);
         let builder = table.new_read_builder();
         let scan = builder.new_incremental_scan(IncrementalScanMode::Delta, id - 1, id);
-        let splits = scan.plan_combined_delta().await.map_err(self.fault())?.into_splits();
+        let splits = self.of_snapshot(id, scan.plan_combined_delta()).await?.into_splits();
         if !self.has_primary_key() {
             return Ok(self.in_order(splits));
         }
