@@ -65,9 +65,13 @@ pub(super) fn blaming<T: Send + 'static>(
                 Ok(Err(other)) => other.into(),
                 Err(_) => "it cannot be decoded".into(),
             };
-            let cause =
-                if is_local(&*cause) { cause } else { blame(&source.0, &source.1, cause).await };
-            Err(source.0.address().fault("read")(cause).into())
+            let ((scan, part), is_local) = (&*source, is_local(&*cause));
+            if !is_local && scan.has_expired(part.snapshot_id()).await {
+                let table = scan.address().location().to_owned();
+                return Err(ReadError::Expired { table, snapshot: part.snapshot_id() });
+            }
+            let cause = if is_local { cause } else { blame(scan, part, cause).await };
+            Err(scan.address().fault("read")(cause).into())
         }
     };
     AssertUnwindSafe(rows).catch_unwind().then(explain).boxed()

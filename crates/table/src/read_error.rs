@@ -63,9 +63,8 @@ pub enum ReadError {
     },
     /// A snapshot that must be read is not there.
     #[error(
-        "snapshot {snapshot} of the table at {table} has expired or never existed; start a new \
-         job from a snapshot that the table has, and keep snapshots for longer. A retry only \
-         needs to be run again"
+        "snapshot {snapshot} of the table at {table} has expired or never existed; run the job \
+         again, or start a new one if it needs that snapshot, and keep snapshots for longer"
     )]
     #[non_exhaustive]
     Expired {
