@@ -227,7 +227,11 @@ async fn export_checks_a_blob_that_it_streams() {
 #[tokio::test]
 async fn verify_reads_the_takedowns() {
     let table = Fixture::new(false).await;
-    let file = table.files().into_iter().find(|it| it.contains(".takedowns/")).unwrap();
+    let file = table
+        .files()
+        .into_iter()
+        .find(|it| it.contains(".takedowns/") && it.ends_with(".json"))
+        .unwrap();
     let mut bytes = fs::read(table.scratch.in_table(&file)).unwrap();
     bytes[20] ^= 1;
     fs::write(table.scratch.in_table(&file), bytes).unwrap();
