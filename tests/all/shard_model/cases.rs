@@ -113,7 +113,10 @@ async fn a_paused_process_undoes_no_rule_of_a_sibling() {
         let (script, faults) =
             (Script::new("", nth, Fate::Pause { is_whole: true }), FailPoints::default());
         let pause = script.clone();
-        faults.on("download.record", move || Ok(assert!(pause.meet(""))));
+        faults.on("download.record", move || {
+            assert!(pause.meet(""));
+            Ok(())
+        });
         let first = start(0, scratch.fetcher(), faults).await;
         assert!(script.is_struck_before_its_end().await);
         start(1, scratch.fetcher().max_size(777), FailPoints::default())

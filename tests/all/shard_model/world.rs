@@ -287,8 +287,9 @@ impl World {
             .iter()
             .filter(|it| it.0 == "metadata.jsonl")
             .flat_map(|it| it.1.split_inclusive(|it| *it == b'\n'));
-        let lines =
-            lines.map(|it| serde_json::from_slice::<serde_json::Value>(it).unwrap()).count();
+        let lines = lines
+            .inspect(|it| drop(serde_json::from_slice::<serde_json::Value>(it).unwrap()))
+            .count();
         let has_lines = matches!(self.format, OutputFormat::Files | OutputFormat::Folders);
         assert_eq!(lines, if has_lines { alive.len() } else { 0 });
         files.retain(|(name, _)| name.ends_with(".bin"));
