@@ -84,7 +84,11 @@ impl Model {
             rows < self.rows && ending.as_ref().is_err_and(|it| it.contains("has changed since"));
         let may_fail = is_taken_over || lost_its_list || old.was_killed();
         assert!(ending.is_ok() || may_fail, "{old:?}: {ending:?}");
+        println!("{old:?}, {task:?}: {ending:?}");
+        // A run that was taken over may finish, and that ends no retry of a newer one.
+        let newer_is_retrying = is_taken_over && self.may_be_retrying;
         self.note(task, &ending);
+        self.may_be_retrying |= newer_is_retrying;
     }
 
     /// Whatever the `old` run does when it wakes, the newer ones must not notice.
@@ -94,6 +98,7 @@ impl Model {
             let fate = if self.random.bool() { Fate::Stop } else { Fate::Wake(old.clone()) };
             let (task, new) = (self.task(), self.script(fate));
             let ending = self.world.spawn(task, &new).await.unwrap();
+            println!("beside {old:?}: {new:?}, {task:?}: {ending:?}");
             match self.world.place {
                 Place::Folder => {
                     assert!(ending.clone().unwrap_err().contains("another run of this job"))
