@@ -273,7 +273,11 @@ async fn a_folders_rules_are_read_whole_while_another_process_replaces_them() {
     scratch.url_list(&[(Good, 300)]);
     let (file, other, reads) = (scratch.path("rules"), folder.clone(), AtomicUsize::new(0));
     let endpoint = folder.relay(move |head| {
-        if head.starts_with("GET") && head.contains("/.blobflow-rules.json ") {
+        // It ends, or the download could never replace the file itself.
+        if head.starts_with("GET")
+            && head.contains("/.blobflow-rules.json ")
+            && reads.load(Ordering::SeqCst) < 4
+        {
             let indent = " ".repeat(1000 * reads.fetch_add(1, Ordering::SeqCst));
             std::fs::write(&file, format!("{indent}{{}}")).unwrap();
             other.put("out/.blobflow-rules.json", &file);
