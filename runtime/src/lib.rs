@@ -54,6 +54,7 @@ mod operator;
 mod outcome;
 mod recovery;
 mod route;
+mod setting;
 mod settings;
 mod sink;
 mod source;
@@ -81,6 +82,8 @@ pub use operator::{Load, Operator};
 pub use outcome::Outcome;
 pub use recovery::Recovery;
 pub use route::{Keys, Route, task_for_key};
+#[doc(hidden)]
+pub use setting::{Setting, Spelling, job as job_setting};
 pub use settings::RestartPolicy;
 pub use sink::{Sink, SinkWriter};
 pub use source::Source;
