@@ -18,18 +18,39 @@
 //! # Ok(()) }
 //! ```
 
-mod ingest;
+#[cfg(any(feature = "shards", feature = "table"))]
+mod jobs;
 
+#[cfg(feature = "fetch")]
+pub use blobflow_columns::column::ColumnError;
 #[cfg(feature = "image")]
 pub use blobflow_image as image;
 #[cfg(feature = "kafka")]
 pub use blobflow_kafka as kafka;
-pub use blobflow_operators::*;
+#[cfg(feature = "table")]
+pub use blobflow_operators::lookup;
+pub use blobflow_operators::router;
+#[cfg(feature = "fetch")]
+pub use blobflow_operators::rows;
 pub use blobflow_runtime as runtime;
 pub use blobflow_timers as timers;
-pub use ingest::{Ingest, IngestError, Summary};
+#[cfg(feature = "shards")]
+pub use jobs::download;
+#[cfg(all(feature = "shards", feature = "table"))]
+pub use jobs::report;
+#[cfg(feature = "table")]
+pub use jobs::{
+    ingest::{Ingest, IngestError},
+    inspect, retry,
+};
+#[cfg(any(feature = "shards", feature = "table"))]
+pub use jobs::{
+    progress::Progress,
+    summary::{RetryCounts, SampleCounts, Summary, by_count},
+};
 
 /// The Arrow crates whose batches carry table rows.
+#[cfg(feature = "fetch")]
 pub mod arrow {
     pub use arrow_array as array;
     pub use arrow_schema as schema;
@@ -43,22 +64,112 @@ pub mod arrow {
     }
 }
 
+/// Paimon's `.blob` files and BLOB descriptors.
+#[cfg(feature = "fetch")]
+pub mod blob {
+    pub use blobflow_blob::{
+        BlobError, BlobFileReader, BlobFileWriter, BlobValue, Descriptor, Layout,
+    };
+}
+
+/// Samples as WebDataset shards, Parquet or plain files. Start at [`ShardSink`](export::ShardSink).
+#[cfg(feature = "shards")]
+pub mod export {
+    pub use blobflow_shards::{ExportError, FileSink, OutputFormat, Sample, ShardSink, TarSink};
+
+    #[cfg(feature = "table")]
+    pub use crate::jobs::export::Export;
+}
+
+/// Fetching and transforming the bytes behind URLs. Start at [`Fetcher`](fetch::Fetcher).
+#[cfg(feature = "fetch")]
+pub mod fetch {
+    pub use blobflow_fetch::{
+        ByteRange, ByteStream, Fetch, FetchError, Fetcher, FetcherBuilder, LinkError, LocalFault,
+        NullPolicy, Opener, Reason, Rejection, SettingError, StreamError, Transform,
+        TransformInput, Transformed,
+    };
+}
+
+/// Writing rows, and the bytes that they point to, into a table. Start at [`BlobSink`](sink::BlobSink).
+#[cfg(feature = "fetch")]
+pub mod sink {
+    pub use blobflow_fetch::Detail;
+    #[cfg(feature = "table")]
+    pub use blobflow_operators::sink::{
+        BlobSink, Overlay, OverlayError, Retention, SinkError, Staging, TimeUnit,
+    };
+}
+
+/// Where a job's records come from: lists, a table, or anything iterable. Each source resumes from
+/// a checkpoint.
+pub mod source {
+    #[cfg(feature = "fetch")]
+    pub use blobflow_lists::{
+        ExistingValues, Files, FilterError, Format, ListError, RowFilter, ValueBatches,
+    };
+    pub use blobflow_operators::source::*;
+}
+
+/// The settings of object stores.
+#[cfg(feature = "fetch")]
+pub mod storage {
+    pub use blobflow_storage::{Storage, StorageError};
+}
+
+/// Where a Paimon table is.
+#[cfg(feature = "table")]
+pub mod table {
+    pub use blobflow_table::{RestCatalog, Table, TableError};
+}
+
+/// Tests of nodes and pipelines.
+///
+/// A [`Harness`](testing::Harness) runs an operator alone, [`Conformance`](testing::Conformance)
+/// checks a source or a sink, and an [`Origin`](testing::Origin) is a loopback server that
+/// misbehaves. The fetcher's [fail points](testing::FailPoints) are `stage.create`, `stage.write`,
+/// `stage.read`, `stage.close`, `stage.delete` and `source.close`.
+#[cfg(feature = "testing")]
+pub mod testing {
+    #[cfg(feature = "fetch")]
+    pub use blobflow_fetch::testing::*;
+    pub use blobflow_testkit::*;
+}
+
+/// Keeps a table small and quick to read, and takes rows down.
+#[cfg(feature = "table")]
+pub mod upkeep {
+    pub use blobflow_operators::upkeep::{Expire, tidy};
+    pub use blobflow_table::{Compact, Compaction, Expiry, Hold};
+
+    pub use crate::jobs::erase::{Erase, EraseError, Erasure, Purge};
+}
+
 /// What most pipelines need.
 pub mod prelude {
-    pub use crate::arrow::array::RecordBatch;
-    pub use crate::fetch::{Fetch, Fetcher, NullPolicy};
+    #[cfg(any(feature = "shards", feature = "table"))]
+    pub use crate::Summary;
     pub use crate::router::Router;
-    pub use crate::rows::{Batches as _, Structs as _};
     pub use crate::runtime::{
         Job, JobHandle, Load, Operator, Outcome, Recovery, Saved, Sink, SinkWriter, Snapshot,
         Source, Stream, TaskContext, TaskError, async_trait,
     };
-    pub use crate::sink::{BlobSink, Retention};
-    pub use crate::source::{Files, Iter};
-    pub use crate::storage::Storage;
-    pub use crate::table::Table;
+    pub use crate::source::Iter;
     pub use crate::timers::KeyedTimers as _;
-    pub use crate::{Ingest, Summary};
+    #[cfg(feature = "table")]
+    pub use crate::{
+        Ingest,
+        sink::{BlobSink, Retention},
+        table::Table,
+    };
+    #[cfg(feature = "fetch")]
+    pub use crate::{
+        arrow::array::RecordBatch,
+        fetch::{Fetch, Fetcher, NullPolicy},
+        rows::{Batches as _, Structs as _},
+        source::Files,
+        storage::Storage,
+    };
 }
 
 /// Compiles the examples in the manual.

@@ -1,8 +1,8 @@
 //! How tasks and jobs fail.
 
 use std::any::Any;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -23,7 +23,6 @@ pub struct Cancelled;
 /// assert!(matches!(TaskError::from(Cancelled), TaskError::Cancelled));
 /// assert!(matches!(TaskError::from(std::fmt::Error), TaskError::Failed(_)));
 /// ```
-#[derive(Debug)]
 #[non_exhaustive]
 pub enum TaskError {
     /// The task was interrupted. The job ends as cancelled and is never restarted.
@@ -44,6 +43,30 @@ impl TaskError {
     }
 }
 
+impl fmt::Display for TaskError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cancelled => Cancelled.fmt(out),
+            Self::Failed(cause) => cause.fmt(out),
+        }
+    }
+}
+
+/// Makes `Debug` show an error's sentence, since that is what a `main` which returns it prints.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! debug_as_display {
+    ($($error:ty),*) => {$(
+        impl std::fmt::Debug for $error {
+            fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                std::fmt::Display::fmt(self, out)
+            }
+        }
+    )*};
+}
+
+debug_as_display!(JobError, TaskError);
+
 pub(crate) fn panic_cause(payload: Box<dyn Any + Send>) -> BoxError {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     let text = text.or(payload.downcast_ref::<&str>().copied());
@@ -57,7 +80,7 @@ impl<E: Into<BoxError>> From<E> for TaskError {
 }
 
 /// Why a job did not start or did not end well.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum JobError {
     /// The graph or a setting is wrong. Fix the program.

@@ -85,7 +85,7 @@ pub use route::{Keys, Route, task_for_key};
 #[doc(hidden)]
 pub use setting::{Setting, Spelling, job as job_setting};
 pub use settings::RestartPolicy;
-pub use sink::{Sink, SinkWriter};
+pub use sink::{IntoSink, Sink, SinkWriter};
 pub use source::Source;
 #[doc(hidden)]
 pub use spill::SpillDir;

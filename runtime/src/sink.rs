@@ -4,6 +4,16 @@ use async_trait::async_trait;
 
 use crate::{Load, Recovery, Saved, Snapshot, State, Stream, TaskContext, TaskError};
 
+/// What a stream of `T` can end in: any [`Sink`], or a sink that is made of several nodes.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is no sink for a stream of `{T}`",
+    note = "convert the records first; `into_batches` turns a stream of structs into the Arrow batches that a table takes"
+)]
+pub trait IntoSink<T> {
+    /// Adds its nodes to `stream`. Their names start with `name`.
+    fn connect(self, name: &str, stream: Stream<T>);
+}
+
 /// Publishes records exactly once.
 ///
 /// Each task writes through its own [`SinkWriter`], which makes its output durable but invisible at
@@ -12,15 +22,6 @@ use crate::{Load, Recovery, Saved, Snapshot, State, Stream, TaskContext, TaskErr
 pub trait Sink: Send + 'static {
     /// One task's writer.
     type Writer: SinkWriter;
-
-    /// Ends `stream` in this sink, as [`Stream::sink`] asks. A sink that needs nodes of its own in
-    /// front of it adds them here, and then calls [`Stream::sink_directly`].
-    fn connect(self, name: &str, stream: Stream<<Self::Writer as SinkWriter>::In>)
-    where
-        Self: Sized,
-    {
-        stream.sink_directly(name, self);
-    }
 
     /// Connects to the destination. It runs before a restored checkpoint is committed again, and
     /// before any writer opens.

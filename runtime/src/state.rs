@@ -21,8 +21,13 @@ use crate::{StateError, lock};
 ///
 /// A checkpoint reads each value back before it is stored, so a type that postcard cannot restore,
 /// such as `serde_json::Value`, fails the job then and leaves the last checkpoint in place.
+#[diagnostic::on_unimplemented(
+    message = "a checkpoint cannot save `{Self}`",
+    note = "derive serde's `Serialize` and `Deserialize` for your own type; on a stream of Arrow batches, call `chunks` first"
+)]
 pub trait State: Serialize + DeserializeOwned + Send + 'static {}
 
+#[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned + Send + 'static> State for T {}
 
 /// The encoded values of one task, in the order in which it saved them. Each is its [`shape`] as a

@@ -1,14 +1,15 @@
 //! The typed edges of a graph, and the methods that add nodes to it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::builtin::asynchronous::{AsyncMap, Order};
 use crate::builtin::stateless::{ForEach, PerBatch, Tee};
 use crate::engine::chain::{OperatorStep, Step};
 use crate::engine::exchange::Exchange;
-use crate::engine::graph::{Graph, Head, Outlet, SourceNode, TaskWiring};
+use crate::engine::graph::{Graph, Outlet, SourceNode, TaskWiring};
 use crate::engine::source_input::Positions;
-use crate::{JobError, Keys, Operator, Route, Source, State, TaskContext, TaskError};
+use crate::{IntoSink, JobError, Keys, Operator, Route, Source, State, TaskContext, TaskError};
 
 /// A stream of `T`, produced by one or more parallel tasks.
 ///
@@ -20,11 +21,8 @@ pub struct Stream<T> {
     pub(crate) graph: Arc<Graph>,
     pub(crate) outlet: Arc<Outlet<T>>,
     parallelism: usize,
-    /// Whether an upstream route has spread records over several tasks without using a key.
-    is_spread: bool,
-    /// If the last node is a route that uses no key: its exchange and its input, so that
-    /// [`Stream::before_spread`] can undo it.
-    spread_from: Option<(Arc<dyn Head>, Box<Self>)>,
+    /// The switches of the upstream routes that use no key. See [`Stream::keep_order`].
+    spreads: Vec<Arc<AtomicBool>>,
 }
 
 impl<T: Send + 'static> Stream<T> {
@@ -32,7 +30,7 @@ impl<T: Send + 'static> Stream<T> {
         if parallelism == 0 {
             graph.refuse("a parallelism must be at least 1".to_owned());
         }
-        Self { graph, outlet: Arc::default(), parallelism, is_spread: false, spread_from: None }
+        Self { graph, outlet: Arc::default(), parallelism, spreads: Vec::new() }
     }
 
     pub(crate) fn from_sources<S: Source<Item = T>>(
@@ -184,25 +182,19 @@ impl<T: Send + 'static> Stream<T> {
         })
     }
 
-    /// For use in [`Sink::connect`](crate::Sink::connect). If the last node is a route that uses no
-    /// key, removes it and returns its input, so that the sink can route the records itself.
-    /// Otherwise returns this stream unchanged as the error.
-    pub fn before_spread(mut self) -> Result<Self, Self> {
-        let Some((exchange, input)) = self.spread_from.take() else { return Err(self) };
-        self.graph.remove_head(&exchange);
-        Ok(*input)
+    /// Keeps records with the same key in order up to here, for a node that depends on it.
+    ///
+    /// A route that [uses no key](Keys::None) would let such records overtake each other. Each
+    /// earlier one is therefore offered only one target for each sender, and the nodes behind it
+    /// lose their parallelism. Routes by key are not changed.
+    pub fn keep_order(self) -> Self {
+        self.spreads.iter().for_each(|is_narrow| is_narrow.store(true, Ordering::Relaxed));
+        self
     }
 
-    /// Whether records with the same key stay in one task, and so in order. It is false once a
-    /// route that uses no key has spread the records over several tasks.
-    pub fn keeps_keys_together(&self) -> bool {
-        !self.is_spread
-    }
-
-    /// For use in [`Sink::connect`](crate::Sink::connect). Makes the job fail to start with
-    /// [`JobError::Invalid`].
-    pub fn refuse(self, mistake: String) {
-        self.graph.refuse(mistake);
+    /// Ends the stream in a [`Sink`](crate::Sink), which gets one writer for each task.
+    pub fn sink(self, name: &str, sink: impl IntoSink<T>) {
+        sink.connect(name, self);
     }
 
     /// Ends the stream by calling `f` on each record. After a restore, `f` sees the records since
@@ -214,7 +206,7 @@ impl<T: Send + 'static> Stream<T> {
 
     pub(crate) fn exchange(
         name: Option<&str>,
-        mut inputs: Vec<Self>,
+        inputs: Vec<Self>,
         router: impl Route<T>,
         parallelism: usize,
     ) -> Self {
@@ -226,13 +218,8 @@ impl<T: Send + 'static> Stream<T> {
             let (exchange, router) = (exchange.clone(), router.clone());
             input.outlet.connect(move |wiring| exchange.output(router.clone(), wiring));
         }
-        let is_spreading = router.keys() == Keys::None;
-        output.is_spread =
-            inputs.iter().any(|it| it.is_spread) || (is_spreading && parallelism > 1);
-        output.spread_from = inputs
-            .pop()
-            .filter(|_| is_spreading)
-            .map(|input| (exchange.clone() as _, input.into()));
+        output.spreads = inputs.into_iter().flat_map(|input| input.spreads).collect();
+        output.spreads.extend((router.keys() == Keys::None).then(|| exchange.is_narrow.clone()));
         output.graph.add_head(exchange);
         output
     }
@@ -252,7 +239,10 @@ impl<T: Send + 'static> Stream<T> {
 
     /// A new stream in the same tasks as this one.
     fn follower<U: Send + 'static>(&self) -> Stream<U> {
-        Stream { is_spread: self.is_spread, ..Stream::new(self.graph.clone(), self.parallelism) }
+        Stream {
+            spreads: self.spreads.clone(),
+            ..Stream::new(self.graph.clone(), self.parallelism)
+        }
     }
 
     fn chain<U: Send + 'static>(

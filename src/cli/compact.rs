@@ -1,14 +1,12 @@
 //! `blobflow compact`
 
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
-
 use blobflow::upkeep::{Compact, Compaction};
 use bytesize::ByteSize;
-use indicatif::ProgressStyle;
 use serde_json::json;
 
 use super::Exit;
+use super::meter::Meter;
+use super::report::count;
 use super::table_flags::TableFlags;
 use super::terminal::Terminal;
 
@@ -20,8 +18,6 @@ Examples:
 It is safe while jobs run, and changes no value. The old files stay until `blobflow expire`.";
 
 /// How often progress is logged where there is no terminal.
-const LOG_EVERY: Duration = Duration::from_secs(10);
-
 #[derive(clap::Args)]
 pub(super) struct Flags {
     #[command(flatten)]
@@ -40,22 +36,8 @@ pub(super) struct Flags {
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let table = flags.table.table()?;
     let compact = Compact::new(table.clone()).blobs(flags.blobs).dry_run(flags.dry_run);
-    let (bar, logged) = (terminal.show_bar(), Mutex::new(Instant::now()));
-    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, ETA {eta}");
-    bar.iter().zip(style).for_each(|(bar, style)| bar.set_style(style));
-    let progress = |done, total| match (&bar, logged.lock()) {
-        (Some(bar), _) => {
-            bar.set_length(total);
-            bar.set_position(done);
-        }
-        (None, Ok(mut logged)) if logged.elapsed() >= LOG_EVERY => {
-            *logged = Instant::now();
-            tracing::info!("compacted {} of {}", ByteSize(done), ByteSize(total));
-        }
-        _ => {}
-    };
-    let done = compact.run(progress).await;
-    bar.iter().for_each(|bar| bar.finish_and_clear());
+    let meter = Meter::new(terminal);
+    let done = compact.run(move |done, total| meter.bytes(done, total, "compacted")).await;
     let done = done.map_err(Exit::failed)?;
     if !flags.json {
         return terminal.result(format!("{}: {}", table.name(), text(&done, flags.dry_run)));
@@ -66,7 +48,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
 }
 
 fn text(done: &Compaction, dry_run: bool) -> String {
-    let files = |count: u64| format!("{count} file{}", if count == 1 { "" } else { "s" });
+    let files = |number| count(number, "file");
     let merged = format!("{} ({})", files(done.files_merged), ByteSize(done.bytes_merged));
     let (written, size) = (done.files_written, ByteSize(done.bytes_written));
     let mut text = match (done.files_merged + written, dry_run) {

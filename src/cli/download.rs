@@ -4,24 +4,21 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use blobflow::Summary;
 use blobflow::download::{Download, DownloadError};
 use blobflow::export::OutputFormat;
-use blobflow::fetch::Fetcher;
-use blobflow::runtime::{JobError, Outcome, StateError};
+use blobflow::runtime::{JobError, StateError};
 use blobflow::source::ListError;
-use bytesize::ByteSize;
 
 use super::fetch_flags::FetchFlags;
 use super::image_flags::ImageFlags;
 use super::ingest::parse_parallelism;
 use super::input_flags::{InputFlags, resolved};
-use super::report::by_count;
-use super::run::{Ended, RunFlags};
+use super::report::Report;
+use super::run::RunFlags;
 use super::sample_flags::{FormatFlag, SampleFlags, exit_of};
 use super::table_flags::{DetailFlag, STORAGE, fetch_pairs, storage_with, with_blob_column};
 use super::terminal::Terminal;
-use super::{Exit, driver};
+use super::{Exit, Given, driver};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -112,7 +109,7 @@ impl Flags {
         })
     }
 
-    async fn configure(&self, mut download: Download) -> Result<Download, Exit> {
+    async fn configure(&self, mut download: Download) -> Result<(Download, OutputFormat), Exit> {
         for (source, target) in fetch_pairs(&self.fetch)? {
             download = download.fetch(source, target);
         }
@@ -120,16 +117,17 @@ impl Flags {
             download = download.verify_hash(target, hashes);
         }
         download =
-            self.details.iter().filter_map(|it| it.of_blob()).fold(download, Download::detail);
+            download.given(self.details.iter().filter_map(|it| it.of_blob()), Download::detail);
         let (index, count) = self.input.shard.unwrap_or((0, 1));
         download = match self.input.shard_by_host {
             true => download.shard_by_host(index, count),
             false => download.shard(index, count),
         };
-        download = self.samples.key.iter().fold(download, Download::key);
-        download = self.samples.caption.iter().fold(download, Download::caption);
-        download = self.samples.extension.iter().fold(download, Download::extension);
-        download = self.parallelism.into_iter().fold(download, Download::parallelism);
+        download = download
+            .given(&self.samples.key, Download::key)
+            .given(&self.samples.caption, Download::caption)
+            .given(&self.samples.extension, Download::extension)
+            .given(self.parallelism, Download::parallelism);
         let (blobs, format) = download.inherit().await.map_err(exit_of_download)?;
         let blobs: Vec<_> = blobs.iter().map(String::as_str).collect();
         for (blob, transform) in self.images.transforms(&blobs, &self.details)? {
@@ -141,7 +139,7 @@ impl Flags {
         #[cfg(feature = "image")]
         let download =
             download.rebuild_transforms(|it| blobflow::image::Images::from_recipe(it).ok());
-        Ok(download.retry_failed(self.retry_failed))
+        Ok((download.retry_failed(self.retry_failed), format))
     }
 }
 
@@ -180,7 +178,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     }
     let lists = flags.input.files();
     let lists = lists.memory(value_memory).storage(storage);
-    let download = flags.configure(Download::new(lists, fetcher.clone(), sink)).await?;
+    let (download, format) = flags.configure(Download::new(lists, fetcher.clone(), sink)).await?;
     let verb = if is_resumed { "resuming" } else { "starting" };
     tracing::info!("{verb} the download into {}", flags.output.display());
 
@@ -195,48 +193,10 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     };
     let start = async { download.start(job).await.map_err(exit) };
     let ended = flags.run.supervise(start, terminal).await?;
-    terminal.result(report(&flags, &ended, &fetcher, started))?;
+    let report = Report::new(&ended, "output", flags.output.display().to_string(), started);
+    let mut report = report.format(format).hosts_of(&fetcher);
+    report.json["job"] = name.into();
+    report.go_on = "Run the same command to go on. It keeps the shard that is not full yet.";
+    report.print(flags.run.json, terminal)?;
     ended.into_exit()
-}
-
-fn report(flags: &Flags, ended: &Ended, fetcher: &Fetcher, started: Instant) -> String {
-    let (summary, hosts) = (Summary::of(&ended.metrics), fetcher.top_failing_hosts(5));
-    let [samples, skipped, shards] = ["samples", "skipped", "shards"]
-        .map(|name| ended.metrics.counter(&format!("sink.committed.{name}")).get());
-    let (output, seconds) = (flags.output.display(), started.elapsed().as_millis() as f64 / 1e3);
-    if flags.run.json {
-        let mut report = serde_json::json!(summary);
-        report["samples"] = samples.into();
-        report["skipped"] = skipped.into();
-        report["shards"] = shards.into();
-        report["outcome"] = ended.word().into();
-        report["error"] = ended.error().into();
-        report["output"] = output.to_string().into();
-        report["job"] = flags.job_name().into();
-        report["seconds"] = seconds.into();
-        report["failing_hosts"] = hosts.into_iter().collect::<serde_json::Value>();
-        return report.to_string();
-    }
-    let mut text = format!("{output}: {} after {seconds:.1} s", ended.word());
-    text += &format!("\nsamples   {samples} ({})", ByteSize(summary.bytes));
-    if shards > 0 {
-        text += &format!("\nshards    {shards}");
-    }
-    text += &format!("\nskipped   {skipped}{}", by_count("NULLs", &summary.nulls));
-    if !summary.left_out.is_empty() {
-        text += &by_count("left out", &summary.left_out);
-    }
-    if summary.skipped_lists > 0 {
-        text += &format!("\nlists     {} skipped as already taken", summary.skipped_lists);
-    }
-    if summary.bad_records > 0 {
-        text += &format!("\nset aside {} bad records", summary.bad_records);
-    }
-    for (nth, (host, failures)) in hosts.iter().enumerate() {
-        text += &format!("\n{:10}{failures} at {host}", if nth == 0 { "failures" } else { "" });
-    }
-    if matches!(ended.result, Ok(Outcome::Stopped | Outcome::Cancelled)) {
-        text += "\nRun the same command to go on. It keeps the shard that is not full yet.";
-    }
-    text
 }

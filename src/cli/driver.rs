@@ -9,8 +9,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use blobflow::Summary;
 use blobflow::runtime::Metrics;
+use blobflow::{Progress, Summary};
 use rustix::process::{Pid, getppid};
 use serde_json::json;
 use tokio::sync::Notify;
@@ -26,8 +26,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// each ended by a NUL. Other users cannot read them there.
 pub(super) fn arguments() -> io::Result<Vec<OsString>> {
     let mut all: Vec<_> = std::env::args_os().collect();
-    let last = all.last().and_then(|it| it.to_str()?.strip_prefix("--piped-arguments="));
-    let Some(count) = last.and_then(|count| count.parse::<usize>().ok()) else { return Ok(all) };
+    let Some(count) = piped_count() else { return Ok(all) };
     all.pop();
     for _ in 0..count {
         let mut argument = Vec::new();
@@ -38,6 +37,11 @@ pub(super) fn arguments() -> io::Result<Vec<OsString>> {
         all.push(OsString::from_vec(argument));
     }
     Ok(all)
+}
+
+/// Only Python pipes arguments.
+pub(super) fn piped_count() -> Option<usize> {
+    std::env::args_os().last()?.to_str()?.strip_prefix("--piped-arguments=")?.parse().ok()
 }
 
 /// Notifies once the process `parent` has died, and exits this process `ORPHAN_GRACE` later.
@@ -79,12 +83,13 @@ impl Reporter {
     }
 
     pub(super) fn report(&mut self, metrics: &Metrics, terminal: &Terminal) {
-        let (summary, counters) = (Summary::of(metrics), metrics.counters());
+        let Progress { committed: summary, written_rows, earlier_rows, expected_rows, .. } =
+            Progress::of(metrics);
         let mut line = json!(summary);
         line["event"] = "progress".into();
-        line["written_rows"] = json!(counters.get("sink.written.rows").unwrap_or(&0));
-        line["earlier_rows"] = json!(counters.get("sink.earlier.rows"));
-        line["expected_rows"] = json!(super::progress::expected_rows(metrics));
+        line["written_rows"] = written_rows.into();
+        line["earlier_rows"] = earlier_rows.into();
+        line["expected_rows"] = expected_rows.into();
         // The write fails only if the driver has died, which `watch_parent` handles.
         let _ = terminal.result(line);
         self.last = Some((Instant::now(), summary));

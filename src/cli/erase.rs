@@ -6,10 +6,11 @@ use blobflow::upkeep::{Erase, Erasure, Hold};
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::expire::{count, removal};
+use super::expire::removal;
 use super::meter::Meter;
+use super::report::count;
 use super::terminal::Terminal;
-use super::{Exit, inspect};
+use super::{Exit, Given, inspect};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -59,10 +60,9 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let ErasureFlags { column, values, purge, lift, state_dir, dry_run } = flags.erasure;
     let erase = Erase::new(flags.common.table.table()?, column).purge(purge).dry_run(dry_run);
     let erase = values.into_iter().fold(erase.lift(lift), Erase::values_in);
-    let erase = state_dir.into_iter().fold(erase, Erase::state_dir);
-    let meter = Meter::new(terminal, "steps");
-    let erasure = erase.run(|done, total| meter.show(done, total)).await;
-    drop(meter);
+    let erase = erase.given(state_dir, Erase::state_dir);
+    let meter = Meter::new(terminal);
+    let erasure = erase.run(move |done, total| meter.count(done, total, "steps")).await;
     let erasure = erasure.map_err(Exit::failed)?;
     let mut json = json!(erasure);
     json["dry_run"] = dry_run.into();

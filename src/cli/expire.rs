@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use serde_json::json;
 
 use super::meter::Meter;
+use super::report::count;
 use super::terminal::Terminal;
 use super::{Exit, inspect};
 
@@ -45,9 +46,8 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let expire = Expire::new(flags.common.table.table()?).dry_run(dry_run);
     let expire =
         keep.into_iter().fold(retain.into_iter().fold(expire, Expire::retain), Expire::keep);
-    let meter = Meter::new(terminal, "files removed");
-    let expiry = expire.run(|done, total| meter.show(done, total)).await;
-    drop(meter);
+    let meter = Meter::new(terminal);
+    let expiry = expire.run(move |done, total| meter.count(done, total, "files removed")).await;
     let expiry = expiry.map_err(Exit::failed)?;
     let verb = if dry_run { "would remove" } else { "removed" };
     let mut text = format!("{verb} {}", removal(expiry.snapshots, expiry.files, expiry.bytes));
@@ -65,8 +65,4 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
 
 pub(super) fn removal(snapshots: u64, files: u64, bytes: u64) -> String {
     format!("{} and {} ({})", count(snapshots, "snapshot"), count(files, "file"), ByteSize(bytes))
-}
-
-pub(super) fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -3,20 +3,19 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use blobflow::Summary;
 use blobflow::export::{Export, FileSink, OutputFormat};
 use blobflow::runtime::Outcome;
 use blobflow::source::RowFilter;
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::Exit;
 use super::image_flags::ImageFlags;
-use super::report::json_of;
+use super::report::Report;
 use super::run::RunFlags;
 use super::sample_flags::{FormatFlag, SampleFlags, exit_of};
 use super::table_flags::{DetailFlag, TableFlags};
 use super::terminal::Terminal;
+use super::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -85,17 +84,17 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     if !is_resumed {
         sink.expect_empty().await.map_err(exit_of)?;
     }
-    let mut export = flags.columns.iter().fold(Export::new(table.clone()), Export::columns);
-    export = flags
-        .limit
-        .into_iter()
-        .fold(export, Export::limit)
+    let mut export = flags
+        .columns
+        .iter()
+        .fold(Export::new(table.clone()), Export::columns)
+        .given(flags.limit, Export::limit)
         .keep_skipped(!is_old)
-        .memory(flags.memory.0);
-    export = flags.samples.key.iter().fold(export, Export::key);
-    export = flags.samples.caption.iter().fold(export, Export::caption);
-    export = flags.samples.extension.iter().fold(export, Export::extension);
-    export = flags.filter.iter().cloned().fold(export, Export::filter);
+        .memory(flags.memory.0)
+        .given(&flags.samples.key, Export::key)
+        .given(&flags.samples.caption, Export::caption)
+        .given(&flags.samples.extension, Export::extension)
+        .given(flags.filter.iter().cloned(), Export::filter);
     if flags.images.are_given(&flags.details) {
         let blobs = export.blob_columns().await.map_err(exit_of)?;
         let blobs: Vec<_> = blobs.iter().map(String::as_str).collect();
@@ -118,37 +117,18 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     };
     let ended = flags.run.supervise(start, terminal).await?;
 
-    let Summary { rows, bytes, .. } = Summary::of(&ended.metrics);
-    let [skipped, shards, snapshot, latest] =
-        ["input.skipped", "sink.committed.shards", "input.snapshot", "input.latest_snapshot"]
-            .map(|name| ended.metrics.counter(name).get());
-    // The sink skips a row that its format cannot hold.
-    let skipped = skipped.max(ended.metrics.counter("sink.committed.skipped").get());
-    let text = if flags.run.json {
-        let fields = serde_json::json!({
-            "samples": rows, "bytes": bytes, "skipped": skipped, "shards": shards,
-            "snapshot": (snapshot > 0).then_some(snapshot),
-            "latest_snapshot": (latest > 0).then_some(latest),
-        });
-        json_of(fields, &ended, &table, started)
-    } else {
-        let seconds = started.elapsed().as_secs_f64();
-        let mut text = format!("{}: {} after {seconds:.1} s", table.name(), ended.word());
-        text += &format!("\nsamples   {rows} ({})", ByteSize(bytes));
-        if format != OutputFormat::Files {
-            text += &format!("\nshards    {shards}");
-        }
-        let list = if skipped > 0 && !is_old { ", listed in __skipped__/" } else { "" };
-        text += &format!("\nskipped   {skipped}{list}\nsnapshot  {snapshot}");
-        text += match ended.result {
-            Ok(Outcome::Finished) if is_resumed && rows == 0 => {
-                "\nThe folder holds this snapshot already."
-            }
-            Ok(Outcome::Stopped | Outcome::Cancelled) => "\nRun the same command to go on.",
-            _ => "",
-        };
-        text
-    };
-    terminal.result(text)?;
+    let mut report = Report::new(&ended, "table", table.name(), started).format(format);
+    let [snapshot, latest] =
+        ["input.snapshot", "input.latest_snapshot"].map(|name| ended.metrics.counter(name).get());
+    report.json["snapshot"] = (snapshot > 0).then_some(snapshot).into();
+    report.json["latest_snapshot"] = (latest > 0).then_some(latest).into();
+    report.text += &format!("\nsnapshot  {snapshot}");
+    if !is_old && report.summary.samples.as_ref().is_some_and(|it| it.skipped > 0) {
+        report.text += "\nThe skipped rows are listed in __skipped__/.";
+    }
+    if matches!(ended.result, Ok(Outcome::Finished)) && is_resumed && report.summary.rows == 0 {
+        report.text += "\nThe folder holds this snapshot already.";
+    }
+    report.print(flags.run.json, terminal)?;
     ended.into_exit()
 }

@@ -11,7 +11,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use humantime::parse_duration;
 
 use super::table_flags::{STORAGE, TableFlags, storage_with};
-use super::{Exit, secrets};
+use super::{Exit, Given, secrets};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Fetching")]
@@ -127,24 +127,21 @@ impl FetchFlags {
             .spill_threshold(self.spill_threshold.0)
             .insecure(self.insecure);
         // These have no default here, so that a job can take them from its dataset.
-        fetcher = self.max_size.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::max_size);
-        fetcher = self.public_only.into_iter().fold(fetcher, FetcherBuilder::public_only);
-        fetcher = self.robots_txt.into_iter().fold(fetcher, FetcherBuilder::robots_txt);
-        fetcher = self
-            .robots_tags
-            .iter()
-            .map(|it| it.split(','))
-            .fold(fetcher, FetcherBuilder::robots_tags);
-        fetcher = self.keep_encoding.into_iter().fold(fetcher, FetcherBuilder::keep_encoding);
-        fetcher = self.host_rate.into_iter().fold(fetcher, FetcherBuilder::host_rate);
-        fetcher = self.rate.into_iter().fold(fetcher, FetcherBuilder::rate);
-        fetcher = self.bandwidth.iter().map(|size| size.0).fold(fetcher, FetcherBuilder::bandwidth);
-        fetcher = self.allow_files.iter().fold(fetcher, FetcherBuilder::allow_files);
-        fetcher = self.allow_bucket.iter().fold(fetcher, FetcherBuilder::allow_bucket);
-        fetcher = self.deny_hosts.iter().fold(fetcher, FetcherBuilder::deny_hosts);
-        fetcher = self.dns_server.iter().copied().fold(fetcher, FetcherBuilder::dns_server);
-        fetcher = self.user_agent.iter().fold(fetcher, FetcherBuilder::user_agent);
-        fetcher = self.ca_cert.iter().fold(fetcher, FetcherBuilder::ca_cert);
+        fetcher = fetcher
+            .given(self.max_size.iter().map(|size| size.0), FetcherBuilder::max_size)
+            .given(self.public_only, FetcherBuilder::public_only)
+            .given(self.robots_txt, FetcherBuilder::robots_txt)
+            .given(self.robots_tags.iter().map(|it| it.split(',')), FetcherBuilder::robots_tags)
+            .given(self.keep_encoding, FetcherBuilder::keep_encoding)
+            .given(self.host_rate, FetcherBuilder::host_rate)
+            .given(self.rate, FetcherBuilder::rate)
+            .given(self.bandwidth.iter().map(|size| size.0), FetcherBuilder::bandwidth)
+            .given(&self.allow_files, FetcherBuilder::allow_files)
+            .given(&self.allow_bucket, FetcherBuilder::allow_bucket)
+            .given(&self.deny_hosts, FetcherBuilder::deny_hosts)
+            .given(self.dns_server.iter().copied(), FetcherBuilder::dns_server)
+            .given(&self.user_agent, FetcherBuilder::user_agent)
+            .given(&self.ca_cert, FetcherBuilder::ca_cert);
         let form = "HOST=NAME:VALUE, as in 'example.com=Name: value', with * for all hosts";
         let headers = secrets::parsed("header", &self.header, form, |host, rest| {
             // With no value, the shell has split it off, and it would be taken for an input.

@@ -6,8 +6,8 @@ use blobflow::export::OutputFormat;
 use blobflow::fetch::Transform;
 use clap::ValueEnum;
 
-use super::Exit;
 use super::table_flags::DetailFlag;
+use super::{Exit, Given};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum ModeFlag {
@@ -134,13 +134,16 @@ impl ImageFlags {
             .upscale(self.upscale)
             .exif(details.contains(&DetailFlag::Exif))
             .phash(details.contains(&DetailFlag::Phash));
-        images = self.resize.into_iter().fold(images, |images, size| images.resize(size, mode));
-        images = encode.into_iter().fold(images, ImagesBuilder::encode);
-        images = self.quality.into_iter().fold(images, ImagesBuilder::quality);
-        images = self.min_side.into_iter().fold(images, ImagesBuilder::min_side);
-        images = self.max_aspect_ratio.into_iter().fold(images, ImagesBuilder::max_aspect_ratio);
-        images = self.max_pixels.into_iter().fold(images, ImagesBuilder::max_pixels);
-        images = self.blur_boxes.iter().map(|it| it.trim()).fold(images, ImagesBuilder::blur_boxes);
+        images = self
+            .resize
+            .into_iter()
+            .fold(images, |images, size| images.resize(size, mode))
+            .given(encode, ImagesBuilder::encode)
+            .given(self.quality, ImagesBuilder::quality)
+            .given(self.min_side, ImagesBuilder::min_side)
+            .given(self.max_aspect_ratio, ImagesBuilder::max_aspect_ratio)
+            .given(self.max_pixels, ImagesBuilder::max_pixels)
+            .given(self.blur_boxes.iter().map(|it| it.trim()), ImagesBuilder::blur_boxes);
         Ok(Arc::new(images.build().map_err(Exit::usage)?))
     }
 

@@ -5,24 +5,22 @@ mod topic;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::time::Instant;
 
-use blobflow::fetch::Fetcher;
 use blobflow::runtime::{JobError, Outcome, StateError};
 use blobflow::sink::BlobSink;
 use blobflow::source::{Files, ListError};
-use blobflow::table::Table;
-use blobflow::{Ingest, IngestError, Summary, upkeep};
+use blobflow::{Ingest, IngestError, upkeep};
 
 use self::job_name::Relay;
 use super::fetch_flags::FetchFlags;
 use super::image_flags::ImageFlags;
 use super::input_flags::InputFlags;
 use super::kafka_flags::KafkaFlags;
-use super::run::{Ended, RunFlags, until_signal};
+use super::report::Report;
+use super::run::{RunFlags, until_signal};
 use super::table_flags::{SinkFlags, TableFlags};
 use super::terminal::Terminal;
-use super::{Exit, driver};
+use super::{Exit, Given, driver};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -97,7 +95,7 @@ async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Resul
         Some(url) => topic::job(flags, url, &table, sink).await?,
         None => flags.ingest_lists(relay, sink, value_memory)?,
     };
-    let mut ingest = flags.parallelism.into_iter().fold(ingest, Ingest::parallelism);
+    let mut ingest = ingest.given(flags.parallelism, Ingest::parallelism);
     if flags.state_dir.is_none() && !table.has_folder() {
         ingest = ingest.create_table().await.map_err(exit_of)?;
     }
@@ -131,8 +129,12 @@ async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Resul
     {
         tracing::warn!(%error, "all rows are committed, but the last upkeep failed");
     }
-    let report = Report { table, job: name, fetcher, started };
-    terminal.result(report.render(&ended, flags.run.json))?;
+    let mut report = Report::new(&ended, "table", table.name(), started).hosts_of(&fetcher);
+    report.json["job"] = name.into();
+    if report.summary.skipped_lists > 0 && report.summary.rows == 0 {
+        report.text += "\nTo add such lists again, pass a new --job.";
+    }
+    report.print(flags.run.json, terminal)?;
     ended.into_exit().map(|()| false)
 }
 
@@ -158,7 +160,7 @@ impl Flags {
         self.kafka.expect_none()?;
         let urls: Vec<_> = sink.required_columns().map(str::to_owned).collect();
         let files = self.input.files().memory(value_memory).storage(self.table.storage()?);
-        let mut files = urls.iter().fold(files, Files::require);
+        let mut files = files.given(&urls, Files::require);
         let (shard, shards) = self.input.shard.unwrap_or((0, 1));
         if self.input.shard_by_host && shards > 1 {
             let no_urls = || Exit::usage("--shard-by-host needs a column of URLs; give --fetch");
@@ -177,40 +179,5 @@ impl Flags {
             name = format!("{name}-shard-{shard}");
         }
         Ok((Ingest::new(files, sink), name))
-    }
-}
-
-struct Report {
-    table: Table,
-    job: String,
-    fetcher: Fetcher,
-    started: Instant,
-}
-
-impl Report {
-    fn render(&self, ended: &Ended, json: bool) -> String {
-        let (summary, hosts) = (Summary::of(&ended.metrics), self.fetcher.top_failing_hosts(5));
-        let (table, seconds) = (self.table.name(), self.started.elapsed().as_secs_f64());
-        if json {
-            let mut report = serde_json::json!(summary);
-            report["outcome"] = ended.word().into();
-            report["error"] = ended.error().into();
-            report["table"] = table.into();
-            report["job"] = self.job.as_str().into();
-            report["seconds"] = ((seconds * 1e3).round() / 1e3).into();
-            report["failing_hosts"] = hosts.into_iter().collect::<serde_json::Value>();
-            return report.to_string();
-        }
-        let mut text = format!("{table}: {} after {seconds:.1} s\n{summary}", ended.word());
-        for (nth, (host, failures)) in hosts.iter().enumerate() {
-            text += &format!("\n{:10}{failures} at {host}", if nth == 0 { "failures" } else { "" });
-        }
-        if summary.skipped_lists > 0 && summary.rows == 0 {
-            text += "\nTo add such lists again, pass a new --job.";
-        }
-        if matches!(ended.result, Ok(Outcome::Stopped | Outcome::Cancelled)) {
-            text += "\nRun the same command to go on.";
-        }
-        text
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use blobflow::source::{Files, Format, RowFilter};
 
-use super::Exit;
+use super::{Exit, Given};
 
 const CHOOSING: &str = "Choosing rows and columns";
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
@@ -70,14 +70,15 @@ impl InputFlags {
         if !self.columns.is_empty() {
             files = files.columns(self.columns.iter().map(|name| name.trim()));
         }
-        files = files.select(self.select.iter().filter(|it| !it.trim().is_empty()));
-        files = self.filter.iter().cloned().fold(files, Files::filter);
-        files = self.distinct.iter().fold(files, Files::distinct);
-        files = self.skip_existing.iter().fold(files, Files::skip_existing);
-        files = self.limit.into_iter().fold(files, Files::limit);
-        files = self.format.into_iter().fold(files, Files::format);
-        files = self.escape.into_iter().fold(files, Files::escape);
-        files = self.bad_records.iter().fold(files, Files::bad_records);
+        files = files
+            .select(self.select.iter().filter(|it| !it.trim().is_empty()))
+            .given(self.filter.iter().cloned(), Files::filter)
+            .given(&self.distinct, Files::distinct)
+            .given(&self.skip_existing, Files::skip_existing)
+            .given(self.limit, Files::limit)
+            .given(self.format, Files::format)
+            .given(self.escape, Files::escape)
+            .given(&self.bad_records, Files::bad_records);
         files = self.follow.then_some(FOLLOW_INTERVAL).into_iter().fold(files, Files::follow);
         self.shard.into_iter().fold(files, |files, (index, count)| files.shard(index, count))
     }
@@ -112,8 +113,8 @@ impl InputFlags {
             all.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect()
         };
         let rows = KafkaRows::new(kafka).columns(names(&self.columns)).select(names(&self.select));
-        let rows = self.filter.iter().cloned().fold(rows, KafkaRows::filter);
-        self.bad_records.iter().fold(rows, KafkaRows::bad_records)
+        let rows = rows.given(self.filter.iter().cloned(), KafkaRows::filter);
+        rows.given(&self.bad_records, KafkaRows::bad_records)
     }
 
     /// Splits `--memory` into the part for [`Files::memory`] and the part for fetched bodies.

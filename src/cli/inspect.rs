@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use blobflow::by_count;
 use blobflow::inspect::{Inspector, JobStatus, Leftover, Phase};
 use bytesize::ByteSize;
-use indicatif::ProgressStyle;
 use serde_json::json;
 
-use super::Exit;
-use super::report::by_count;
+use super::meter::Meter;
+use super::report::{count, failing_hosts};
 use super::table_flags::TableFlags;
 use super::terminal::Terminal;
+use super::{Exit, Given};
 
 pub(super) const STATUS_EXAMPLES: &str = "\
 Examples:
@@ -62,7 +63,7 @@ pub(super) struct CleanFlags {
 impl JobFlags {
     fn inspector(&self) -> Result<Inspector, Exit> {
         let inspector = Inspector::new(self.common.table.table()?);
-        Ok(self.state_dir.iter().fold(inspector, Inspector::state_dir))
+        Ok(inspector.given(&self.state_dir, Inspector::state_dir))
     }
 }
 
@@ -92,11 +93,7 @@ pub(super) async fn status(flags: JobFlags, terminal: &Terminal) -> Result<(), E
         text += &format!("\n\ncolumn    {name}\nobjects   {} ({size})", column.objects);
         text += &by_count("NULLs", &column.nulls);
     }
-    let mut hosts: Vec<_> = status.failing_hosts.iter().collect();
-    hosts.sort_by_key(|(_, failures)| std::cmp::Reverse(**failures));
-    for (nth, (host, failures)) in hosts.into_iter().enumerate() {
-        text += &format!("\n{:10}{failures} at {host}", if nth == 0 { "failures" } else { "" });
-    }
+    text += &failing_hosts(&status.failing_hosts);
     if status.upkeep.needs_compact {
         let files = status.upkeep.small_files;
         text += &format!("\n\nupkeep    {files} small files; run `blobflow compact --blobs`");
@@ -119,7 +116,7 @@ fn job_text(job: &JobStatus) -> String {
         _ => "its state is not here; --state-dir would show more",
     };
     let mut progress = Vec::new();
-    let rows = super::expire::count(job.rows, "row");
+    let rows = count(job.rows, "row");
     progress.extend((job.rows > 0).then(|| format!("{rows} committed and not compacted since")));
     progress.extend(job.rows_waiting.filter(|it| *it > 0).map(|it| format!("{it} waiting")));
     progress.extend(job.lists_done.map(|count| format!("lists read to the end: {count}")));
@@ -136,17 +133,8 @@ fn job_text(job: &JobStatus) -> String {
 }
 
 pub(super) async fn verify(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
-    let (inspector, bar) = (Inspector::new(flags.table.table()?), terminal.show_bar());
-    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, ETA {eta}");
-    bar.iter().zip(style).for_each(|(bar, style)| bar.set_style(style));
-    let progress = |done, total| {
-        bar.iter().for_each(|bar| {
-            bar.set_length(total);
-            bar.set_position(done);
-        });
-    };
-    let found = inspector.verify(progress).await;
-    bar.iter().for_each(|bar| bar.finish_and_clear());
+    let (inspector, meter) = (Inspector::new(flags.table.table()?), Meter::new(terminal));
+    let found = inspector.verify(move |done, total| meter.bytes(done, total, "checked")).await;
     let found = found.map_err(Exit::failed)?;
     let verdict = if found.problems.is_empty() { "intact" } else { "damaged" };
     let mut text = format!("{}, {verdict}", snapshot_text(found.snapshot));
@@ -170,7 +158,7 @@ pub(super) async fn clean(flags: CleanFlags, terminal: &Terminal) -> Result<(), 
         found.map_err(Exit::failed)?.into_iter().partition(Leftover::is_garbage);
     let amount = |files: &[&Leftover]| {
         let size = ByteSize(files.iter().map(|file| file.bytes).sum());
-        format!("{} file{} ({size})", files.len(), if files.len() == 1 { "" } else { "s" })
+        format!("{} ({size})", count(files.len() as u64, "file"))
     };
     let verb = if dry_run { "would remove" } else { "removed" };
     let mut text = format!("{verb} {}", amount(&garbage.iter().collect::<Vec<_>>()));

@@ -1,47 +1,71 @@
-//! Shows the progress of work that is no job: as a bar, or else as a log line now and then.
+//! Shows how far any work has got: as a bar on a terminal, or else as a log line now and then.
 
+use std::fmt::Display;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use blobflow::runtime::lock;
+use bytesize::ByteSize;
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use super::terminal::Terminal;
+use super::terminal::{NoControlEcho, Terminal};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Dropping it clears the bar.
 pub(super) struct Meter {
-    bar: Option<ProgressBar>,
-    what: &'static str,
+    bar: Option<(ProgressBar, Option<NoControlEcho>)>,
+    started: Instant,
     logged_at: Mutex<Instant>,
 }
 
 impl Meter {
-    /// `what` names the things that are counted, such as `files removed`.
-    pub(super) fn new(terminal: &Terminal, what: &'static str) -> Self {
-        let template = format!("{{wide_bar}} {{pos}}/{{len}} {what}, ETA {{eta}}");
-        let bar = terminal.show_bar();
-        bar.iter()
-            .zip(ProgressStyle::with_template(&template))
-            .for_each(|(bar, it)| bar.set_style(it));
-        Self { bar, what, logged_at: Mutex::new(Instant::now()) }
+    pub(super) fn new(terminal: &Terminal) -> Self {
+        let (bar, now) = (terminal.show_bar(), Instant::now());
+        let bar = bar.map(|bar| (bar, NoControlEcho::start()));
+        Self { bar, started: now, logged_at: Mutex::new(now) }
     }
 
-    pub(super) fn show(&self, done: u64, total: u64) {
-        if let Some(bar) = &self.bar {
-            bar.set_length(total);
+    /// `what` names the things that are counted, such as `files removed`.
+    pub(super) fn count(&self, done: u64, total: u64, what: &str) {
+        self.show_amount((done, total), format_args!("{done} of {total} {what}"));
+    }
+
+    pub(super) fn bytes(&self, done: u64, total: u64, what: &str) {
+        let amount = format_args!("{} of {} {what}", ByteSize(done), ByteSize(total));
+        self.show_amount((done, total), amount);
+    }
+
+    fn show_amount(&self, (done, total): (u64, u64), amount: impl Display) {
+        let left = total.saturating_sub(done) as f64 / done as f64;
+        let left = Duration::try_from_secs_f64(self.started.elapsed().as_secs_f64() * left);
+        let eta = left.map(|left| format!("; ETA {}", HumanDuration(left))).unwrap_or_default();
+        self.show(Some((done, total)), &format!("{amount}{eta}"));
+    }
+
+    /// `share` is what is done and the total, if that is known. `text` may have several lines.
+    pub(super) fn show(&self, share: Option<(u64, u64)>, text: &str) {
+        if let Some((bar, _)) = &self.bar {
+            let shape =
+                if share.is_some() { "{wide_bar} {percent:>3}%" } else { "{spinner} {elapsed}" };
+            if let Ok(style) = ProgressStyle::with_template(&format!("{shape}\n{{msg}}")) {
+                bar.set_style(style);
+            }
+            let (done, total) = share.unwrap_or_default();
+            bar.set_length(total.max(1));
             bar.set_position(done);
-        } else if let Ok(mut logged_at) = self.logged_at.lock()
+            bar.set_message(text.to_owned());
+        } else if let mut logged_at = lock(&self.logged_at)
             && logged_at.elapsed() >= LOG_INTERVAL
         {
             *logged_at = Instant::now();
-            tracing::info!("{done} of {total} {}", self.what);
+            tracing::info!("{}", text.replace('\n', "; "));
         }
     }
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        self.bar.iter().for_each(|(bar, _)| bar.finish_and_clear());
     }
 }

@@ -7,6 +7,7 @@ mod erase;
 mod expire;
 mod export;
 mod fetch_flags;
+mod help;
 mod image_flags;
 mod ingest;
 mod input_flags;
@@ -21,13 +22,13 @@ mod retry;
 mod run;
 mod sample_flags;
 mod secrets;
-mod setting_names;
 mod table_flags;
 mod terminal;
 
 use std::fmt::Display;
 use std::process::ExitCode;
 
+use blobflow::runtime::Spelling;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -80,6 +81,9 @@ enum Command {
     /// Write a table's BLOBs as plain files, WebDataset shards or Parquet
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Flags>),
+    /// Print the reference of all flags, as Markdown
+    #[command(hide = true)]
+    Reference,
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(blobflow completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -102,9 +106,27 @@ impl Exit {
     }
 }
 
+/// Sets what the user gave, and leaves the rest at the library's default.
+trait Given: Sized {
+    /// Calls the builder method `set` with each of a flag's values: none, one or several.
+    fn given<T>(
+        self,
+        values: impl IntoIterator<Item = T>,
+        set: impl FnMut(Self, T) -> Self,
+    ) -> Self {
+        values.into_iter().fold(self, set)
+    }
+}
+
+impl<Builder> Given for Builder {}
+
+fn command() -> clap::Command {
+    help::shortened(secrets::with_help(Arguments::command()))
+}
+
 /// Exits if the arguments are wrong, or ask for help.
 fn arguments() -> Arguments {
-    let mut command = secrets::with_help(Arguments::command());
+    let mut command = command();
     let words =
         driver::arguments().unwrap_or_else(|cause| command.error(ErrorKind::Io, cause).exit());
     let parsed =
@@ -113,6 +135,7 @@ fn arguments() -> Arguments {
 }
 
 pub(crate) fn main() -> ExitCode {
+    if driver::piped_count().is_some() { Spelling::Keyword } else { Spelling::Flag }.adopt();
     let arguments = arguments();
     let terminal = terminal::Terminal::start(arguments.verbose, arguments.quiet);
     raise_descriptor_limit();
@@ -149,6 +172,7 @@ impl Command {
             Self::Expire(flags) => expire::run(flags, terminal).await,
             Self::Erase(flags) => erase::run(flags, terminal).await,
             Self::Export(flags) => export::run(*flags, terminal).await,
+            Self::Reference => terminal.result(help::reference(command())),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "blobflow", &mut script);

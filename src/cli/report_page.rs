@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use blobflow::report::{Report, ReportError};
 
-use super::Exit;
 use super::table_flags::{STORAGE, find_table, storage_with};
 use super::terminal::Terminal;
+use super::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -62,10 +62,11 @@ impl Flags {
             }
             _ => return Err(Exit::usage("name a download's folder, or --warehouse and --table")),
         };
-        report = self.column.iter().fold(report, Report::column);
-        report = self.caption.iter().fold(report, Report::caption);
-        report = self.max_rows.iter().map(|rows| rows.get()).fold(report, Report::max_rows);
-        Ok(self.max_bodies.into_iter().fold(report, Report::max_bodies))
+        report = report
+            .given(&self.column, Report::column)
+            .given(&self.caption, Report::caption)
+            .given(self.max_rows.iter().map(|rows| rows.get()), Report::max_rows);
+        Ok(report.given(self.max_bodies, Report::max_bodies))
     }
 }
 

@@ -1,21 +1,18 @@
 //! `blobflow retry`
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
-use blobflow::Summary;
 use blobflow::fetch::Reason;
 use blobflow::retry::{Retry, RetryError};
-use blobflow::runtime::{JobError, Outcome, StateError};
-use bytesize::ByteSize;
+use blobflow::runtime::{JobError, StateError};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::Exit;
 use super::fetch_flags::FetchFlags;
-use super::report::{by_count, json_of};
+use super::report::Report;
 use super::run::RunFlags;
 use super::table_flags::{TableFlags, fetch_pairs, with_blob_column};
 use super::terminal::Terminal;
+use super::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -60,7 +57,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     #[cfg(feature = "image")]
     let retry =
         retry.rebuild_transforms(|recipe| blobflow::image::Images::from_recipe(recipe).ok());
-    let mut retry = flags.reason.iter().copied().fold(retry, Retry::reason);
+    let mut retry = retry.given(flags.reason.iter().copied(), Retry::reason);
     for (source, target) in fetch_pairs(&flags.fetch)? {
         retry = retry.fetch(source, target);
     }
@@ -79,33 +76,10 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     };
     let ended = flags.run.supervise(start, terminal).await?;
 
-    let Summary { bytes, nulls, snapshot, .. } = Summary::of(&ended.metrics);
-    let counters = ended.metrics.counters();
-    let filled = counters.get("sink.committed.filled").copied().unwrap_or(0);
-    let skipped =
-        counters.iter().filter_map(|(name, n)| Some((name.strip_prefix("input.skipped.")?, *n)));
-    let skipped: BTreeMap<_, _> = skipped.map(|(code, count)| (code.to_owned(), count)).collect();
-    let hosts: BTreeMap<_, _> = fetcher.top_failing_hosts(5).into_iter().collect();
-    let text = if flags.run.json {
-        let fields = serde_json::json!({
-            "filled": filled, "bytes": bytes, "nulls": nulls, "skipped": skipped,
-            "snapshot": snapshot, "failing_hosts": hosts,
-        });
-        json_of(fields, &ended, &table, started)
-    } else {
-        let seconds = started.elapsed().as_secs_f64();
-        let mut text = format!("{}: {} after {seconds:.1} s", table.name(), ended.word());
-        text += &format!("\nfilled    {filled} ({})", ByteSize(bytes));
-        text += &by_count("NULLs", &nulls);
-        if !skipped.is_empty() {
-            text += &by_count("skipped", &skipped);
-            text += "\nName a reason with --reason to retry what was skipped.";
-        }
-        if matches!(ended.result, Ok(Outcome::Stopped | Outcome::Cancelled)) {
-            text += "\nRun the same command to go on.";
-        }
-        text
-    };
-    terminal.result(text)?;
+    let mut report = Report::new(&ended, "table", table.name(), started).hosts_of(&fetcher);
+    if report.summary.retry.as_ref().is_some_and(|it| !it.skipped.is_empty()) {
+        report.text += "\nName a reason with --reason to retry what was skipped.";
+    }
+    report.print(flags.run.json, terminal)?;
     ended.into_exit()
 }

@@ -7,10 +7,9 @@ use std::time::Duration;
 use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, Metrics, Outcome, StateDir};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::progress::Progress;
-use super::setting_names::with_flags;
+use super::progress::JobMeter;
 use super::terminal::Terminal;
-use super::{Exit, driver, prometheus};
+use super::{Exit, Given, driver, prometheus};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Job")]
@@ -40,19 +39,6 @@ pub(super) struct Ended {
 }
 
 impl Ended {
-    pub(super) fn word(&self) -> &'static str {
-        match self.result {
-            Ok(Outcome::Finished) => "finished",
-            Ok(Outcome::Stopped) => "stopped",
-            Ok(_) => "cancelled",
-            Err(_) => "failed",
-        }
-    }
-
-    pub(super) fn error(&self) -> Option<String> {
-        self.result.as_ref().err().map(|error| with_flags(&error.to_string()))
-    }
-
     pub(super) fn into_exit(self) -> Result<(), Exit> {
         match (self.result, self.signal) {
             (Ok(Outcome::Finished), _) => Ok(()),
@@ -68,7 +54,7 @@ impl Ended {
 impl RunFlags {
     pub(super) fn job(&self, state_dir: StateDir) -> JobBuilder {
         let job = Job::builder(state_dir).checkpoint_every(self.checkpoint_interval);
-        self.spill_dir.iter().fold(job, JobBuilder::spill_root)
+        job.given(&self.spill_dir, JobBuilder::spill_root)
     }
 
     /// The first signal stops the job, and the second cancels it.
@@ -90,7 +76,7 @@ impl RunFlags {
         };
         let metrics = job.metrics().clone();
         let server = listener.map(|it| tokio::spawn(prometheus::serve(it, metrics.clone())));
-        let (mut progress, mut signal) = (Progress::new(metrics.clone(), terminal), None);
+        let (mut progress, mut signal) = (JobMeter::new(metrics.clone(), terminal), None);
         loop {
             tokio::select! {
                 () = job.ended() => {

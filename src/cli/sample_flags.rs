@@ -8,7 +8,7 @@ use blobflow::storage::Storage;
 use bytesize::ByteSize;
 use clap::ValueEnum;
 
-use super::Exit;
+use super::{Exit, Given};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum FormatFlag {
@@ -61,8 +61,8 @@ impl SampleFlags {
         if let Some(format) = format {
             sink = sink.format(format);
         }
-        sink = self.shard_samples.iter().map(|it| it.get()).fold(sink, ShardSink::shard_samples);
-        Ok(self.shard_size.iter().map(|size| size.0).fold(sink, ShardSink::shard_size))
+        sink = sink.given(self.shard_samples.iter().map(|it| it.get()), ShardSink::shard_samples);
+        Ok(sink.given(self.shard_size.iter().map(|size| size.0), ShardSink::shard_size))
     }
 }
 

@@ -11,7 +11,7 @@ use blobflow::storage::Storage;
 use blobflow::table::{RestCatalog, Table, TableError};
 use clap::ValueEnum;
 
-use super::{Exit, secrets};
+use super::{Exit, Given, secrets};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table")]
@@ -189,13 +189,19 @@ impl SinkFlags {
         for (source, target) in fetch_pairs(&self.fetch)? {
             sink = sink.fetch(source, target);
         }
-        sink = self.null_on_missing.into_iter().fold(sink, BlobSink::null_on_missing);
-        sink = self.null_on_fetch_failure.into_iter().fold(sink, BlobSink::null_on_fetch_failure);
-        sink =
-            self.table_option.iter().fold(sink, |sink, (key, value)| sink.table_option(key, value));
-        sink = self.row_kind.iter().fold(sink, BlobSink::row_kind);
-        sink = self.retention().into_iter().fold(sink, BlobSink::retention);
-        sink = self.details.iter().filter_map(|it| it.of_blob()).fold(sink, BlobSink::detail);
+        sink = sink
+            .given(self.null_on_missing, BlobSink::null_on_missing)
+            .given(self.null_on_fetch_failure, BlobSink::null_on_fetch_failure);
+        sink = self
+            .table_option
+            .iter()
+            .fold(sink, |sink, (key, value)| sink.table_option(key, value))
+            .given(&self.row_kind, BlobSink::row_kind);
+        sink = self
+            .retention()
+            .into_iter()
+            .fold(sink, BlobSink::retention)
+            .given(self.details.iter().filter_map(|it| it.of_blob()), BlobSink::detail);
         for (hashes, target) in self.verify_hash.iter().map(|text| with_blob_column(text)) {
             sink = sink.verify_hash(target, hashes);
         }
@@ -225,8 +231,8 @@ impl SinkFlags {
                 Some(UnitFlag::Quarter) => TimeUnit::Quarter,
                 Some(UnitFlag::Year) => TimeUnit::Year,
             });
-        let retention = self.time_zone.iter().fold(retention, Retention::time_zone);
-        Some(self.partition_time.iter().fold(retention, Retention::column))
+        let retention = retention.given(&self.time_zone, Retention::time_zone);
+        Some(retention.given(&self.partition_time, Retention::column))
     }
 }
 

@@ -10,7 +10,6 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::Exit;
-use super::setting_names::with_flags;
 
 #[derive(Clone)]
 pub(super) struct Terminal {
@@ -49,7 +48,7 @@ impl Terminal {
 
     pub(super) fn note(&self, text: impl Display) {
         // There is nowhere left to report that standard error is closed.
-        let _ = self.bar.suspend(|| writeln!(io::stderr(), "{}", with_flags(&text.to_string())));
+        let _ = self.bar.suspend(|| writeln!(io::stderr(), "{text}"));
     }
 
     pub(super) fn result(&self, text: impl Display) -> Result<(), Exit> {
@@ -64,8 +63,7 @@ impl Terminal {
 
 impl Write for Terminal {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let line = with_flags(&String::from_utf8_lossy(bytes));
-        let _ = self.bar.suspend(|| io::stderr().write_all(line.as_bytes()));
+        let _ = self.bar.suspend(|| io::stderr().write_all(bytes));
         Ok(bytes.len())
     }
 

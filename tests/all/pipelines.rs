@@ -1,9 +1,14 @@
 //! Pipelines as the README builds them.
 
+use std::collections::HashSet;
+use std::error::Error;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use blobflow::prelude::*;
-use blobflow::runtime::JobError;
+use blobflow::runtime::{Keys, Route};
 use blobflow::testing::Behaviour::{NotFound, Ok as Good};
 
 use crate::support::{Cell, Scratch, batch, text};
@@ -32,14 +37,62 @@ async fn sink_keeps_each_key_in_order_behind_a_spread_or_a_hash() {
     }
 }
 
-#[tokio::test]
-async fn upserts_whose_order_an_earlier_route_has_lost_are_refused() {
+#[tokio::test(flavor = "multi_thread")]
+async fn upserts_keep_their_order_through_the_nodes_behind_a_spread() {
     let scratch = Scratch::new();
     let job = scratch.job().build();
-    let spread = job.source("rows", changes()).route("deal", Router::spread_rows(), 3);
-    spread.map(|rows| rows).sink("notes", upserts(&scratch));
-    let Err(JobError::Invalid(reason)) = job.start().await else { panic!("it started") };
-    assert!(reason.contains("hash_columns"), "{reason}");
+    let spread = job.source("rows", changes()).route("deal", Router::round_robin(), 3);
+    let (late, others) = spread.split(|rows| rows.column(2) == &text([98, 98]));
+    late.for_each(drop);
+    others.sink("notes", upserts(&scratch));
+    scratch.wait(job.start().await.unwrap()).await.unwrap();
+    assert_eq!(scratch.column("note").await, vec![Cell::Bytes(b"99".into()); 2]);
+}
+
+/// Deals with no key, all to the last task, and counts the batches.
+#[derive(Clone, Default)]
+struct ToLast(Arc<AtomicUsize>);
+
+impl Route<RecordBatch> for ToLast {
+    fn route(
+        &mut self,
+        _: usize,
+        all: Vec<RecordBatch>,
+        to: &mut [Vec<RecordBatch>],
+    ) -> Result<(), TaskError> {
+        self.0.fetch_add(all.len(), SeqCst);
+        to[to.len() - 1] = all;
+        Ok(())
+    }
+
+    fn keys(&self) -> Keys {
+        Keys::None
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_users_router_runs_and_decides_which_task_writes() {
+    let (scratch, router) = (Scratch::new(), ToLast::default());
+    let (job, files) = (scratch.job().build(), Arc::new(Mutex::new(HashSet::new())));
+    let seen = files.clone();
+    let sink = scratch.sink().inline("note", "note").on_written(move |_, blob| {
+        seen.lock().unwrap().insert(blob.uri().to_owned());
+        Ok(())
+    });
+    job.source("rows", changes()).route("deal", router.clone(), 3).sink("notes", sink);
+    scratch.wait(job.start().await.unwrap()).await.unwrap();
+    assert_eq!((router.0.load(SeqCst), files.lock().unwrap().len()), (100, 1));
+    assert_eq!(scratch.column("note").await.len(), 200);
+}
+
+#[tokio::test]
+async fn an_error_that_main_returns_prints_its_sentence() {
+    let scratch = Scratch::new();
+    let job = scratch.job().build();
+    job.source("urls", Files::new(scratch.path("none/*.csv"))).for_each(drop);
+    let error: Box<dyn Error> = scratch.wait(job.start().await.unwrap()).await.unwrap_err().into();
+    assert_eq!(format!("{error:?}"), error.to_string());
+    assert_eq!(TaskError::failed("the disk is full").to_string(), "the disk is full");
 }
 
 #[tokio::test]
@@ -54,7 +107,7 @@ async fn a_summary_counts_a_sink_of_any_name_and_an_error_names_the_setting() {
         scratch.wait(job).await.map(|_| Summary::of(&metrics))
     };
     let error = run(scratch.sink().fetch("url", "image")).await.unwrap_err().to_string();
-    assert!(error.contains("`BlobSink::null_on_missing`") && !error.contains("--"), "{error}");
+    assert!(error.contains("`null_on_missing`") && !error.contains("--"), "{error}");
     let summary = run(scratch.sink().fetch("url", "image").null_on_missing(true)).await.unwrap();
     assert_eq!((summary.rows, summary.bytes, summary.snapshot), (2, 10, Some(1)));
     assert_eq!(summary.nulls["not_found"], 1);

@@ -1,6 +1,5 @@
 //! What a release has stored or named keeps working.
 
-mod api;
 mod command;
 mod stored;
 

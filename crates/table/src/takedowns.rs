@@ -153,3 +153,13 @@ impl ErasedRows {
             .collect())
     }
 }
+
+#[async_trait::async_trait]
+impl blobflow_blob::takedown::TakedownRecord for Table {
+    async fn newer_than(
+        &self,
+        known: &Takedowns,
+    ) -> Result<Option<Takedowns>, blobflow_runtime::BoxError> {
+        Ok(self.newer_takedowns(known).await?)
+    }
+}

@@ -4,10 +4,10 @@
 //! the objects. A [`Resolver`] then reads the bytes of just the rows that need them.
 //!
 //! ```no_run
-//! use blobflow_operators::lookup::{LookupJoin, Resolver};
-//! use blobflow_operators::source::Files;
-//! use blobflow_operators::table::Table;
-//! use blobflow_runtime::Job;
+//! use blobflow::lookup::{LookupJoin, Resolver};
+//! use blobflow::source::Files;
+//! use blobflow::table::Table;
+//! use blobflow::runtime::Job;
 //!
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let images = Table::new("/data/warehouse", "images")?;

@@ -1,8 +1,8 @@
 //! Ways to spread a stream over parallel tasks.
 //!
 //! ```
-//! use blobflow_operators::router::Router;
-//! use blobflow_runtime::Route;
+//! use blobflow::router::Router;
+//! use blobflow::runtime::Route;
 //!
 //! let mut router = Router::by(|n: &usize| n % 2);
 //! let mut targets = [Vec::new(), Vec::new()];
@@ -10,15 +10,15 @@
 //! assert_eq!(targets, [vec![2], vec![1, 3]]);
 //! ```
 
+#[cfg(feature = "arrow")]
 mod rows;
-#[cfg(test)]
+#[cfg(all(test, feature = "arrow"))]
 mod tests;
 
 use std::fmt;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use arrow_schema::ArrowError;
 use blobflow_runtime::{Keys, Route, TaskError, task_for_key};
 
 /// Why records could not be routed.
@@ -47,8 +47,9 @@ pub enum RouteError {
     #[error("cannot route by no columns; name at least one")]
     NoColumns,
     /// Arrow could not encode a key or split a batch.
+    #[cfg(feature = "arrow")]
     #[error("cannot split a batch by key: {0}")]
-    Arrow(#[from] ArrowError),
+    Arrow(#[from] arrow_schema::ArrowError),
 }
 
 /// What one sending task remembers between calls.

@@ -5,8 +5,8 @@
 //!
 //! ```
 //! use arrow_array::RecordBatch;
-//! use blobflow_operators::rows::Batches;
-//! use blobflow_runtime::Stream;
+//! use blobflow::rows::Batches;
+//! use blobflow::runtime::Stream;
 //! # fn classify(rows: &RecordBatch) -> RecordBatch { rows.clone() }
 //!
 //! fn classified(rows: Stream<RecordBatch>) -> Stream<RecordBatch> {
@@ -62,8 +62,8 @@ impl Batches for Stream<RecordBatch> {
 ///
 /// ```
 /// use arrow_array::RecordBatch;
-/// use blobflow_operators::rows::{Batches, StructError, Structs};
-/// use blobflow_runtime::Stream;
+/// use blobflow::rows::{Batches, StructError, Structs};
+/// use blobflow::runtime::Stream;
 ///
 /// #[derive(serde::Serialize, serde::Deserialize)]
 /// struct Link {

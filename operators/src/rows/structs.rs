@@ -43,8 +43,8 @@ pub enum StructError {
 /// struct Link {
 ///     url: String,
 /// }
-/// assert_eq!(blobflow_operators::rows::schema_of::<Link>()?.field(0).name(), "url");
-/// # Ok::<(), blobflow_operators::rows::StructError>(())
+/// assert_eq!(blobflow::rows::schema_of::<Link>()?.field(0).name(), "url");
+/// # Ok::<(), blobflow::rows::StructError>(())
 /// ```
 pub fn schema_of<T: DeserializeOwned>() -> Result<SchemaRef, StructError> {
     let options = TracingOptions::new()

@@ -1,6 +1,5 @@
 //! `BlobSink`: its builder methods, and how it joins a job.
 
-mod dataset;
 mod existing;
 mod inherit;
 
@@ -11,7 +10,8 @@ use arrow_schema::SchemaRef;
 use blobflow_blob::Descriptor;
 use blobflow_fetch::{ColumnTransform, Detail, FetchSettings, Fetcher, Transform};
 use blobflow_runtime::{
-    BoxError, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError, async_trait,
+    BoxError, IntoSink, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError,
+    async_trait,
 };
 use blobflow_table::Table;
 
@@ -23,7 +23,6 @@ use super::routing::dispatch::RoutedBatch;
 use super::routing::operator::RouteOperator;
 use super::routing::retention::Retention;
 use super::settings::{Settings, Staging};
-use super::write::routed::RoutedWriter;
 use super::write::sealed::SealedFiles;
 use super::write::writer::BlobWriter;
 use crate::router::Router;
@@ -35,12 +34,16 @@ use crate::router::Router;
 /// name and text is parsed into the table's types. With no [`fetch`](Self::fetch) or
 /// [`inline`](Self::inline), a new table is a plain one, which has no BLOB column.
 ///
+/// Each task writes the rows that it is sent. In a table with partitions or a primary key, the sink
+/// first passes each row on to the task of its partition or key. An upsert
+/// [keeps the order](Stream::keep_order) of its stream.
+///
 /// The table records its fetched columns, their hashes and details, the NULL policies and the
 /// fetcher's guards. A later sink follows that record wherever it sets nothing itself.
 ///
 /// ```no_run
-/// use blobflow_operators::{router::Router, sink::BlobSink, source::Files, table::Table};
-/// use blobflow_runtime::Job;
+/// use blobflow::{router::Router, sink::BlobSink, source::Files, table::Table};
+/// use blobflow::runtime::Job;
 ///
 /// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
 /// let table = Table::new("warehouse", "images")?;
@@ -58,8 +61,7 @@ use crate::router::Router;
 #[must_use]
 pub struct BlobSink {
     settings: Settings,
-    destination: Option<Arc<Destination>>,
-    coordination: Option<Coordination>,
+    parallelism: Option<usize>,
 }
 
 impl BlobSink {
@@ -85,7 +87,7 @@ impl BlobSink {
             shards: None,
             shard_split: None,
         };
-        Self { settings, destination: None, coordination: None }
+        Self { settings, parallelism: None }
     }
 
     /// Declares this job one of `count` shards that share the name `job`. An unsharded job passes
@@ -253,80 +255,51 @@ impl BlobSink {
         Overlay(self.settings.overlay.get_or_insert_default().subscribe())
     }
 
-    /// Ends `stream` in this sink, behind a router that deals the rows to `parallelism` tasks as the
-    /// table needs: by partition, by primary key, or else evenly.
-    ///
-    /// It adds the nodes `NAME`, `NAME-router` and `NAME-exchange`.
-    #[deprecated = "use `stream.route(\"spread\", Router::spread_rows(), parallelism).sink(name, sink)`"]
-    pub fn attach(self, name: &str, stream: Stream<RecordBatch>, parallelism: usize) {
-        self.behind_router(name, stream, parallelism);
-    }
-
-    fn behind_router(mut self, name: &str, stream: Stream<RecordBatch>, parallelism: usize) {
-        let destination = self.destination().clone();
-        stream
-            .apply(&format!("{name}-router"), move || RouteOperator::new(&destination, parallelism))
-            .route(&format!("{name}-exchange"), Router::by(RoutedBatch::task), parallelism)
-            .sink(name, Routed(self));
-    }
-
-    fn destination(&mut self) -> &Arc<Destination> {
-        self.destination.get_or_insert_with(|| Destination::new(self.settings.clone()))
+    /// Writes in this many tasks. The default is the parallelism of its stream.
+    pub fn parallelism(mut self, tasks: usize) -> Self {
+        self.parallelism = Some(tasks);
+        self
     }
 }
 
-/// Ends the error that a user's own sink gets if it wraps this one and so bypasses `connect`.
-const NEEDS_ROUTER: &str = "needs the sink's router; give the `BlobSink` itself to `Stream::sink`";
-
-impl BlobSink {
-    async fn start(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        // Release the last attempt's lock before taking it again.
-        self.coordination = None;
-        self.coordination =
-            Some(Coordination::recover(self.destination().clone(), recovery).await?);
-        Ok(())
+impl IntoSink<RecordBatch> for BlobSink {
+    /// Adds the nodes `NAME-router`, `NAME-exchange` and `NAME`.
+    fn connect(self, name: &str, rows: Stream<RecordBatch>) {
+        let tasks = self.parallelism.unwrap_or(rows.parallelism());
+        let rows = if self.settings.primary_key.is_empty() { rows } else { rows.keep_order() };
+        let destination = Destination::new(self.settings);
+        let sink = TableSink { destination: destination.clone(), coordination: None };
+        rows.apply(&format!("{name}-router"), move || RouteOperator::new(&destination, tasks))
+            .route(&format!("{name}-exchange"), Router::by(RoutedBatch::task), tasks)
+            .sink(name, sink);
     }
+}
 
+/// The last of a [`BlobSink`]'s nodes.
+struct TableSink {
+    destination: Arc<Destination>,
+    coordination: Option<Coordination>,
+}
+
+impl TableSink {
     fn coordination(&mut self) -> Result<&mut Coordination, SinkError> {
         self.coordination.as_mut().ok_or_else(|| SinkError::refused("the sink was never opened"))
     }
 }
 
 #[async_trait]
-impl Sink for BlobSink {
+impl Sink for TableSink {
     type Writer = BlobWriter;
 
-    /// Adds the sink's own router where needed. It replaces a preceding route that only spreads
-    /// rows, and a primary key or a retention always needs it.
-    fn connect(self, name: &str, stream: Stream<RecordBatch>) {
-        let (parallelism, has_key) = (stream.parallelism(), !self.settings.primary_key.is_empty());
-        match stream.before_spread() {
-            Ok(input) => self.behind_router(name, input, parallelism),
-            Err(input) if has_key && parallelism > 1 && !input.keeps_keys_together() => input.refuse(format!(
-                "`{name}` upserts by key, and an earlier route spreads each key's rows over several \
-                 tasks, which loses their order; route with `Router::hash_columns` on the key"
-            )),
-            Err(input) if has_key || self.settings.retention.is_some() => self.behind_router(name, input, parallelism),
-            Err(input) => input.sink_directly(name, self),
-        }
-    }
-
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        if self.settings.retention.is_some() {
-            return Err(SinkError::refused(format!("a retention {NEEDS_ROUTER}")).into());
-        }
-        self.start(recovery).await
+        // Release the last attempt's lock before taking it again.
+        self.coordination = None;
+        self.coordination = Some(Coordination::recover(self.destination.clone(), recovery).await?);
+        Ok(())
     }
 
-    async fn writer(
-        &mut self,
-        context: &TaskContext,
-        saved: &Saved,
-    ) -> Result<BlobWriter, TaskError> {
-        if !self.destination().settings.primary_key.is_empty() && context.parallelism() > 1 {
-            return Err(SinkError::refused(format!("a parallel upsert {NEEDS_ROUTER}")).into());
-        }
-        BlobWriter::open(self.destination().clone(), context, saved, false).await
+    async fn writer(&mut self, task: &TaskContext, saved: &Saved) -> Result<BlobWriter, TaskError> {
+        BlobWriter::open(self.destination.clone(), task, saved).await
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
@@ -335,35 +308,5 @@ impl Sink for BlobSink {
 
     async fn commit(&mut self, epoch: u64, sealed: Vec<SealedFiles>) -> Result<(), TaskError> {
         self.coordination()?.commit(epoch, sealed).await
-    }
-}
-
-/// The sink behind its own router.
-struct Routed(BlobSink);
-
-#[async_trait]
-impl Sink for Routed {
-    type Writer = RoutedWriter;
-
-    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        self.0.start(recovery).await
-    }
-
-    async fn writer(
-        &mut self,
-        context: &TaskContext,
-        saved: &Saved,
-    ) -> Result<RoutedWriter, TaskError> {
-        BlobWriter::open(self.0.destination().clone(), context, saved, true)
-            .await
-            .map(RoutedWriter::new)
-    }
-
-    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        self.0.save(snapshot)
-    }
-
-    async fn commit(&mut self, epoch: u64, sealed: Vec<SealedFiles>) -> Result<(), TaskError> {
-        self.0.commit(epoch, sealed).await
     }
 }

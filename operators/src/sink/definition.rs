@@ -15,12 +15,12 @@ use super::settings::Settings;
 use super::{SinkError, schema};
 
 /// What the table remembers.
-pub(crate) fn record_of(schema: &TableSchema, has_rows: bool) -> Record {
+pub fn record_of(schema: &TableSchema, has_rows: bool) -> Record {
     Record { options: schema.options().clone().into_iter().collect(), has_rows }
 }
 
 /// Has the table's first rows decide whether its lists are public, if that is not recorded.
-pub(crate) fn judge_by_table(fetched: &mut FetchedColumns, address: &Table) {
+pub fn judge_by_table(fetched: &mut FetchedColumns, address: &Table) {
     async fn first_rows(table: Table, mut urls: Vec<String>) -> Result<Vec<RecordBatch>, BoxError> {
         let scan = Scan::open(&table).await?;
         let is_plain = |at| !scan.blob_columns().contains(&at);

@@ -2,18 +2,23 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_table::TableError;
 use tokio::sync::{OnceCell, watch};
+use tokio::time::timeout;
 
 use super::definition;
 use super::earlier_rows::EarlierRows;
 use super::plan::Plan;
 use super::routing::lifecycle::RouteTable;
 use super::settings::Settings;
+
+/// How long the shares of one batch may take to reach their tasks. Some tasks may get none.
+const OTHER_SHARES: Duration = Duration::from_millis(250);
 
 /// Shared state, through which notices such as a new route table bypass the data channels, which
 /// may be full.
@@ -31,11 +36,13 @@ pub(super) struct Destination {
     pub earlier_rows: watch::Sender<Weak<EarlierRows>>,
     /// When the table was created, which tells it from an earlier one in the same place.
     pub birth: OnceLock<i64>,
+    /// The first batches of each router task that has had any.
+    first_shares: watch::Sender<Vec<Vec<RecordBatch>>>,
 }
 
 impl Destination {
     pub(super) fn new(settings: Settings) -> Arc<Self> {
-        let (routes, committed, file_tag, blocked_routers, plan, earlier_rows, birth) =
+        let (routes, committed, file_tag, blocked_routers, plan, earlier_rows, birth, first_shares) =
             Default::default();
         Arc::new(Self {
             settings,
@@ -46,6 +53,7 @@ impl Destination {
             plan,
             earlier_rows,
             birth,
+            first_shares,
         })
     }
 
@@ -63,8 +71,26 @@ impl Destination {
         self.plan.get_or_try_init(make).await
     }
 
+    /// Judges the hosts by the first batches of all router tasks. A route may have cut a short list
+    /// into shares of one stray row, and such a share must not decide that the list is private.
+    pub(super) async fn judge_first_shares(
+        &self,
+        own: &[RecordBatch],
+        context: &TaskContext,
+    ) -> Result<(), TaskError> {
+        let tasks = context.parallelism();
+        self.first_shares.send_modify(|all| all.push(own.to_vec()));
+        if tasks > 1 && self.settings.table.has_public_hosts().await?.is_none() {
+            let mut shares = self.first_shares.subscribe();
+            let _ = timeout(OTHER_SHARES, shares.wait_for(|all| all.len() >= tasks)).await;
+        }
+        let first_rows = self.first_shares.borrow().concat();
+        self.judge_hosts(&first_rows, context).await?;
+        self.first_shares.send_modify(|all| all.iter_mut().for_each(Vec::clear));
+        Ok(())
+    }
+
     /// Decides whether the table's lists are public, if it does not know yet, and records that.
-    /// Call it before rows are dealt to tasks, since one task's share may be only a stray row.
     pub(super) async fn judge_hosts(
         &self,
         batches: &[RecordBatch],

@@ -21,16 +21,19 @@ mod settings;
 mod takedowns;
 mod write;
 
-pub use blobflow_fetch::Detail;
 pub use builder::BlobSink;
-pub(crate) use definition::{judge_by_table, record_of};
 pub use error::SinkError;
 pub use overlay::{Overlay, OverlayError};
 pub use routing::retention::{Retention, TimeUnit};
 pub use settings::Staging;
-pub(crate) use takedowns::{TakedownWatch, follow_takedowns};
-pub(crate) use write::copy::Piece;
-pub(crate) use write::patch::{Patch, Patcher};
-pub use write::sealed::SealedFiles;
-pub(crate) use write::segment::Written;
-pub use write::writer::BlobWriter;
+
+// What the jobs that change or inspect a table's rows share with the sink.
+#[doc(hidden)]
+pub use self::{
+    definition::{judge_by_table, record_of},
+    takedowns::{TakedownWatch, follow_takedowns},
+    write::copy::Piece,
+    write::patch::{Patch, Patcher},
+    write::segment::Written,
+    write::writer::saved_rows,
+};

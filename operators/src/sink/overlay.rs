@@ -66,7 +66,7 @@ impl Overlay {
     ///
     /// ```
     /// # use arrow_array::RecordBatch;
-    /// # use blobflow_operators::sink::{Overlay, OverlayError};
+    /// # use blobflow::sink::{Overlay, OverlayError};
     /// async fn count_known(overlay: &Overlay, keys: &RecordBatch) -> Result<usize, OverlayError> {
     ///     Ok(overlay.lookup(keys).await?.iter().flatten().count())
     /// }

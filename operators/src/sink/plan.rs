@@ -22,6 +22,9 @@ use paimon::spec::RowKind;
 use super::schema::expect_partition_type;
 use super::settings::Settings;
 use super::{SinkError, Staging};
+use crate::setting::{
+    ADD_COLUMNS, FETCH, NULL_ON_FETCH_FAILURE, PARTITION_BY, PRIMARY_KEY, ROW_KIND, STAGING,
+};
 
 /// The table option that names the input's column of row kinds.
 pub(super) const ROW_KIND_OPTION: &str = "blobflow.row-kind";
@@ -142,7 +145,7 @@ impl Plan {
                         continue;
                     }
                     None if wanted == column.error_field() => continue,
-                    None => "the table lacks it; add it with `BlobSink::add_columns`".to_owned(),
+                    None => format!("the table lacks it; add it with {ADD_COLUMNS}"),
                     Some(at) => {
                         let found = stored.field(at).data_type();
                         format!("it is {found} in the table, and must be {}", wanted.data_type())
@@ -261,9 +264,10 @@ impl Plan {
                 None if self.is_in_table(field) && values.null_count() == values.len() => continue,
                 None if self.is_in_table(field) => "the sink fills it, so drop it from the input",
                 None if field.metadata().contains_key(column::OPTIONAL) => continue,
-                None => {
-                    "the table lacks it; drop it, add it with `BlobSink::add_columns`, or name it in `BlobSink::row_kind` if it holds row kinds"
-                }
+                None => &format!(
+                    "the table lacks it; drop it, add it with {ADD_COLUMNS}, or name it in \
+                     {ROW_KIND} if it holds row kinds"
+                ),
             };
             return Err(ColumnError::new(field.name(), problem).into());
         }
@@ -324,14 +328,16 @@ pub(super) fn is_after(stored: &Schema, detail: &Field, blob: usize) -> bool {
 fn check_staging(settings: &Settings, fetched: &FetchedColumns) -> Result<(), SinkError> {
     Err(SinkError::refused(match settings.staging {
         Staging::Direct if !settings.fetch.details.is_empty() => {
-            "direct staging cannot fill detail columns; drop either"
+            "direct staging cannot fill detail columns; drop either".into()
         }
         Staging::Direct if fetched.columns.iter().any(|column| column.transform.is_some()) => {
-            "a transform needs whole bodies; drop it or direct staging"
+            "a transform needs whole bodies; drop it or direct staging".into()
         }
         Staging::Direct if fetched.policy.covers_fetch_failures() => {
-            "direct staging cannot take back a body that fails half way; set \
-             `BlobSink::null_on_fetch_failure` to false, or leave `BlobSink::staging` staged"
+            format!(
+                "direct staging cannot take back a body that fails half way; set \
+             {NULL_ON_FETCH_FAILURE} to false, or leave {STAGING} staged"
+            )
         }
         _ => return Ok(()),
     }))
@@ -341,8 +347,8 @@ fn check_staging(settings: &Settings, fetched: &FetchedColumns) -> Result<(), Si
 fn check_fills_a_blob(fetched: &FetchedColumns, table: &paimon::Table) -> Result<(), SinkError> {
     match table.schema().fields().iter().find(|field| holds_blobs(field.data_type())) {
         Some(blob) if fetched.columns.is_empty() => Err(SinkError::refused(format!(
-            "the table has the BLOB column `{}`, and the sink fills none; call `BlobSink::fetch` \
-             or `BlobSink::inline`",
+            "the table has the BLOB column `{}`, and the sink fills none; name its source \
+             in {FETCH}",
             blob.name()
         ))),
         _ => Ok(()),
@@ -361,19 +367,17 @@ fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkErro
         _ if !settings.partition_by.is_empty()
             && set(&[&settings.partition_by]) != set(&[partitions]) =>
         {
-            format!(
-                "the table is partitioned by {partitions:?}; drop `BlobSink::partition_by`, or match it"
-            )
+            format!("the table is partitioned by {partitions:?}; drop {PARTITION_BY}, or match it")
         }
         _ if settings.retention.is_some() && partitions.is_empty() => {
-            "a retention needs a partitioned table; add `BlobSink::partition_by`".to_owned()
+            format!("a retention needs a partitioned table; add {PARTITION_BY}")
         }
         (true, false) => {
-            "the table is append-only; drop `BlobSink::primary_key`, or use a new table".to_owned()
+            format!("the table is append-only; drop {PRIMARY_KEY}, or use a new table")
         }
         (false, true) => format!(
             "the table has a primary key, so rows would replace others and not be appended; \
-             set `BlobSink::primary_key` to {} to upsert",
+             set {PRIMARY_KEY} to {} to upsert",
             key.join(",")
         ),
         (false, false) if schema.core_options().bucket() < 1 => {

@@ -16,6 +16,7 @@ use paimon::spec::{self, ArrayType, BlobType, MapType};
 use super::SinkError;
 use super::plan::row_kind_option;
 use super::settings::Settings;
+use crate::setting::{FETCH, PARTITION_BY, PRIMARY_KEY, TABLE_OPTION};
 
 /// The Parquet writer takes about 30 KB of memory for each column.
 const MOST_COLUMNS: usize = 4096;
@@ -66,7 +67,7 @@ pub(super) fn columns_of(
     }
     for (name, data_type) in added {
         if columns.iter().any(|(taken, _)| *taken == name) {
-            let problem = "the name is taken; give the BLOB column another in `BlobSink::fetch`";
+            let problem = format!("the name is taken; give the BLOB column another in {FETCH}");
             return Err(ColumnError::new(&name, problem).into());
         }
         columns.push((name, data_type));
@@ -101,8 +102,8 @@ pub(super) fn for_new_table(
         if !has_partitions {
             return Err(SinkError::refused(format!(
                 "a key is unique only within its partition, so an upsert or a delete with another \
-                 `{}` would miss its row; set `BlobSink::primary_key` to {} if that never changes, \
-                 and otherwise drop `BlobSink::partition_by`",
+                 `{}` would miss its row; set {PRIMARY_KEY} to {} if that never changes, \
+                 and otherwise drop {PARTITION_BY}",
                 partitions.join(","),
                 whole.join(",")
             ))
@@ -130,9 +131,9 @@ pub(super) fn for_new_table(
     })?;
     blobflow_table::options::check_new(&schema).map_err(|problem| match defaults.is_empty() {
         true => SinkError::refused(problem),
-        false => SinkError::refused(
-            problem + ", or override the catalog's default with `BlobSink::table_option`",
-        ),
+        false => SinkError::refused(format!(
+            "{problem}, or override the catalog's default with {TABLE_OPTION}"
+        )),
     })?;
     Ok(schema)
 }

@@ -11,20 +11,22 @@ use blobflow_runtime::Recovery;
 use blobflow_table::{Eraser, ReadError, Table};
 
 /// Has `guards` obey the table's takedowns as they are now.
-pub(crate) async fn follow_takedowns(address: &Table, guards: &Guards) -> Result<(), ReadError> {
+pub async fn follow_takedowns(address: &Table, guards: &Guards) -> Result<(), ReadError> {
     if let Some(takedowns) = address.newer_takedowns(&guards.known_takedowns()).await? {
         guards.obey(takedowns);
     }
     Ok(())
 }
 
-pub(crate) struct TakedownWatch {
+/// Erases what a commit added of rows that were taken down while they were on their way.
+pub struct TakedownWatch {
     recovered_epoch: u64,
     /// The record's files at the last barrier, which all rows of the next commit have obeyed.
     obeyed: Option<BTreeSet<String>>,
 }
 
 impl TakedownWatch {
+    /// Starts from the checkpoint that the sink recovers.
     pub fn new(recovery: &Recovery) -> Self {
         Self { recovered_epoch: recovery.epoch(), obeyed: None }
     }

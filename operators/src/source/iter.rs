@@ -1,6 +1,6 @@
 //! A source over anything iterable.
 
-use async_trait::async_trait;
+use blobflow_runtime::async_trait;
 use blobflow_runtime::{Source, TaskContext, TaskError};
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ const BATCH: usize = 4096;
 /// items every time. It runs on an async thread and must not block.
 ///
 /// ```
-/// let numbers = blobflow_operators::source::Iter::new(0..1_000_000_u64);
+/// let numbers = blobflow::source::Iter::new(0..1_000_000_u64);
 /// ```
 pub struct Iter<I: IntoIterator> {
     iterable: I,

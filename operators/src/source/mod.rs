@@ -1,14 +1,9 @@
-//! Where a job's records come from.
-//!
-//! [`Files`] streams lists, [`TableSource`] a Paimon table, and [`Iter`] anything iterable. Each
-//! resumes from a checkpoint.
+//! Sources of anything iterable, and of a table's rows.
 
 mod iter;
-pub(crate) mod pass;
+#[cfg(feature = "table")]
 mod table;
 
-pub use blobflow_lists::{
-    ExistingValues, Files, FilesPosition, FilterError, Format, ListError, RowFilter, ValueBatches,
-};
-pub use iter::{Iter, IterPosition};
-pub use table::{TablePosition, TableSource};
+pub use iter::Iter;
+#[cfg(feature = "table")]
+pub use table::TableSource;

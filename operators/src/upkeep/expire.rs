@@ -13,7 +13,7 @@ use blobflow_table::{Expiry, SnapshotRetention, Table, TableError};
 /// ```no_run
 /// use std::time::Duration;
 ///
-/// use blobflow_operators::{table::Table, upkeep::Expire};
+/// use blobflow::{table::Table, upkeep::Expire};
 ///
 /// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
 /// let expire = Expire::new(Table::new("warehouse", "images")?).retain(Duration::from_secs(600));

@@ -21,8 +21,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 ///
 /// ```no_run
 /// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-/// let table = blobflow_operators::table::Table::new("warehouse", "images")?;
-/// blobflow_operators::upkeep::tidy(&table).await?;
+/// let table = blobflow::table::Table::new("warehouse", "images")?;
+/// blobflow::upkeep::tidy(&table).await?;
 /// # Ok(()) }
 /// ```
 pub async fn tidy(table: &Table) -> Result<(), ReadError> {

@@ -6,7 +6,8 @@
 //! without credit reports that it is full. That spreads upstream to the source, which stops
 //! reading.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
@@ -55,6 +56,8 @@ pub(crate) struct Exchange<T> {
     senders: usize,
     receivers: usize,
     keys: Keys,
+    /// Whether each sender is offered only one receiver.
+    pub is_narrow: Arc<AtomicBool>,
     outlet: Arc<Outlet<T>>,
     /// The sending ends of the channels. They are created when the receiving tasks are wired, and
     /// wait here until the sending tasks are.
@@ -69,8 +72,8 @@ impl<T: Send + 'static> Exchange<T> {
         keys: Keys,
         outlet: Arc<Outlet<T>>,
     ) -> Arc<Self> {
-        let name = name.map(str::to_owned);
-        Arc::new(Self { name, senders, receivers, keys, outlet, fans: Mutex::default() })
+        let (name, (is_narrow, fans)) = (name.map(str::to_owned), Default::default());
+        Arc::new(Self { name, senders, receivers, keys, is_narrow, outlet, fans })
     }
 
     pub(crate) fn output(
@@ -84,7 +87,10 @@ impl<T: Send + 'static> Exchange<T> {
             wiring.scope.label(name);
         }
         let targets = fan.senders.iter().map(|_| Vec::new()).collect();
-        Ok(Box::new(Output { router, index: wiring.scope.index, fan, targets, ended: false }))
+        let (index, own) = (wiring.scope.index, wiring.scope.index % self.receivers);
+        let offered =
+            if self.is_narrow.load(Ordering::Relaxed) { own..own + 1 } else { 0..self.receivers };
+        Ok(Box::new(Output { router, index, fan, targets, offered, ended: false }))
     }
 }
 
@@ -120,13 +126,14 @@ struct Output<T, R> {
     index: usize,
     fan: Fan<T>,
     targets: Vec<Vec<T>>,
+    offered: Range<usize>,
     ended: bool,
 }
 
 #[async_trait]
 impl<T: Send + 'static, R: Route<T>> Step<T> for Output<T, R> {
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError> {
-        self.router.route(self.index, records, &mut self.targets)?;
+        self.router.route(self.index, records, &mut self.targets[self.offered.clone()])?;
         for (records, sender) in self.targets.iter_mut().zip(&self.fan.senders) {
             if !records.is_empty() {
                 sender.credit.batches_out.fetch_add(1, Ordering::AcqRel);

@@ -62,10 +62,6 @@ impl Graph {
         lock(&self.0).heads.push(head);
     }
 
-    pub(crate) fn remove_head(&self, head: &Arc<dyn Head>) {
-        lock(&self.0).heads.retain(|other| !Arc::ptr_eq(other, head));
-    }
-
     pub(crate) fn add_committer(&self, committer: Arc<dyn Committer>) {
         lock(&self.0).committers.push(committer);
     }

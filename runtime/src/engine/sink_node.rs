@@ -8,22 +8,16 @@ use tokio::sync::{Mutex, watch};
 use super::chain::{Ack, Barrier, Node, Step};
 use super::committer::Committer;
 use super::graph::TaskWiring;
-use crate::Stream;
 use crate::state::{RestoredTypes, Values};
-use crate::{JobError, Load, Recovery, Sink, SinkWriter, Snapshot, TaskError};
+use crate::{IntoSink, JobError, Load, Recovery, Sink, SinkWriter, Snapshot, Stream, TaskError};
 
-impl<T: Send + 'static> Stream<T> {
-    /// Ends the stream in a sink, with one writer for each task.
-    pub fn sink<S: Sink<Writer: SinkWriter<In = T>>>(self, name: &str, sink: S) {
-        sink.connect(name, self);
-    }
-
-    /// For use in [`Sink::connect`]. Connects the stream straight to the sink's writers.
-    pub fn sink_directly<S: Sink<Writer: SinkWriter<In = T>>>(self, name: &str, sink: S) {
-        self.graph.add_name(name);
-        let node = SinkNode::new(name, sink);
-        self.graph.add_committer(node.clone());
-        self.outlet.connect(move |wiring| node.step(wiring));
+#[diagnostic::do_not_recommend]
+impl<S: Sink> IntoSink<In<S>> for S {
+    fn connect(self, name: &str, stream: Stream<In<S>>) {
+        stream.graph.add_name(name);
+        let node = SinkNode::new(name, self);
+        stream.graph.add_committer(node.clone());
+        stream.outlet.connect(move |wiring| node.step(wiring));
     }
 }
 

@@ -109,3 +109,21 @@ async fn the_fetch_operator_judges_its_own_rows() {
     scratch.wait(job.start().await.unwrap()).await.unwrap();
     assert_eq!((proxy.saw(".example/"), proxy.saw("/stray")), (20, 0));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_task_that_gets_only_the_stray_judges_by_all_rows() {
+    let (proxy, inside) = (Site::start(), Site::start());
+    for place in 0..4 {
+        let scratch = Scratch::new();
+        let mut urls: Vec<_> = public_urls().take(3).collect();
+        urls.insert(place, inside.url("stray"));
+        let fetcher = scratch.fetcher().proxy(proxy.url("")).build().unwrap();
+        let sink = scratch.sink().fetch("url", "page").fetcher(fetcher).null_on_fetch_failure(true);
+        let job = scratch.job().build();
+        job.source("rows", Iter::new([batch([("url", text(urls))])]))
+            .route("spread", Router::spread_rows(), 4)
+            .sink("pages", sink);
+        scratch.wait(job.start().await.unwrap()).await.unwrap();
+    }
+    assert_eq!((proxy.saw(".example/"), proxy.saw("stray") + inside.saw("")), (12, 0));
+}

@@ -127,6 +127,16 @@ fn rows_with<'a>(
     Ok(found)
 }
 
+/// A dataset that records its takedowns, such as a table.
+#[async_trait::async_trait]
+pub trait TakedownRecord: Send + Sync + 'static {
+    /// Its takedowns, if there are any besides those that are `known`.
+    async fn newer_than(
+        &self,
+        known: &Takedowns,
+    ) -> Result<Option<Takedowns>, Box<dyn std::error::Error + Send + Sync>>;
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;

@@ -18,7 +18,7 @@ impl BlobSink {
     /// The table's rows that have a BLOB in at least one of the columns that this sink fills, or a
     /// dead link that a retry may fill.
     ///
-    /// Give them to [`Files::existing`](crate::source::Files::existing). Call this after
+    /// Give them to [`Files::existing`](blobflow_lists::Files::existing). Call this after
     /// [`fetch`](Self::fetch) and [`inline`](Self::inline).
     pub fn existing_values(&self) -> impl ExistingValues + use<> {
         let Settings { table, fetch, row_kind, recorded_row_kind, input, .. } = &self.settings;

@@ -1,18 +1,17 @@
 //! What the sink learns from its table before the job starts.
 
+use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use blobflow_columns::column;
 use blobflow_fetch::{Record, Transform};
 use blobflow_runtime::{BoxError, Cancelled, TaskError};
-use blobflow_table::{TableError, holds_blobs};
+use blobflow_table::{Table, TableError, holds_blobs};
 use paimon::arrow::build_target_arrow_schema;
 
 use super::BlobSink;
 use crate::sink::definition::record_of;
 use crate::sink::destination::Destination;
 use crate::sink::plan::{PASSING_ROW_KIND, ROW_KIND_OPTION, is_after};
-use crate::source::Files;
-use crate::source::pass::first_rows;
 
 impl BlobSink {
     /// Takes the table's primary key, unless it has one, and settles which columns it fetches. If
@@ -37,14 +36,17 @@ impl BlobSink {
         Ok(self)
     }
 
-    /// For one of several shards: judges whether a new table's lists are public by the first rows
-    /// of them all, since its own share may be only a stray row.
+    /// Judges whether a new table's lists are public by these rows, besides its own first ones.
     #[doc(hidden)]
-    pub async fn judge_by(mut self, lists: Files) -> Result<Self, BoxError> {
-        if self.settings.table.has_public_hosts().await?.is_none() {
-            self.settings.fetch.first_rows = first_rows(lists).await?;
-        }
-        Ok(self)
+    pub fn judge_by(mut self, first_rows: Vec<RecordBatch>) -> Self {
+        self.settings.fetch.first_rows = first_rows;
+        self
+    }
+
+    /// Its table, and whether it adds the columns that the table lacks.
+    #[doc(hidden)]
+    pub fn target(&self) -> (&Table, bool) {
+        (&self.settings.table, self.settings.add_columns)
     }
 
     /// The names of the BLOB columns that it fills.
@@ -112,7 +114,7 @@ impl BlobSink {
 
     /// The table's columns other than BLOBs, or `None` if it does not exist yet.
     ///
-    /// Give them to [`Files::fit_to`](crate::source::Files::fit_to), so that a value which the
+    /// Give them to [`Files::fit_to`](blobflow_lists::Files::fit_to), so that a value which the
     /// sink would refuse becomes a bad record.
     pub async fn table_columns(&self) -> Result<Option<SchemaRef>, TableError> {
         let address = &self.settings.table;

@@ -43,6 +43,8 @@ pub(crate) struct PartitionSlice {
 pub(crate) struct Dispatcher {
     plan: Arc<Plan>,
     tasks: usize,
+    /// The task that gets the rows which any task may take. Without one they are spread evenly.
+    own_task: Option<usize>,
     routes: Arc<RouteTable>,
     namer: Namer,
     /// Keyed by the encoded partition columns, so that routing a row is one lookup.
@@ -66,6 +68,7 @@ impl Dispatcher {
         destination: &Destination,
         plan: Arc<Plan>,
         tasks: usize,
+        own_task: Option<usize>,
     ) -> Result<Self, TaskError> {
         let routes = destination.routes.borrow().clone();
         let namer =
@@ -73,6 +76,7 @@ impl Dispatcher {
         Ok(Self {
             plan,
             tasks,
+            own_task,
             routes,
             namer,
             cache: HashMap::new(),
@@ -135,7 +139,8 @@ impl Dispatcher {
 
     fn spread(&mut self, rows: RecordBatch) -> Result<Vec<RoutedBatch>, TaskError> {
         let mut shares = vec![Vec::new(); self.tasks];
-        self.spread.route(0, vec![rows], &mut shares)?;
+        let offered = self.own_task.map_or(0..self.tasks, |task| task..task + 1);
+        self.spread.route(0, vec![rows], &mut shares[offered])?;
         let shares =
             shares.into_iter().enumerate().filter_map(|(task, mut it)| Some((task, it.pop()?)));
         let ship = |(task, rows): (usize, RecordBatch)| {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::partition::Partition;
 use super::retention::{Retention, zone_named};
+use crate::setting::TIME_ZONE;
 use crate::sink::SinkError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +89,7 @@ impl Lifecycle {
         {
             return Err(SinkError::refused(format!(
                 "this job's partitions are in the time zone {saved_zone}, not {zone}; drop \
-                 `Retention::time_zone`, or start a new job"
+                 {TIME_ZONE}, or start a new job"
             )));
         }
         zone_named(saved_zone).map(|_| lifecycle)

@@ -86,13 +86,17 @@ impl Operator for RouteOperator {
 
     async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RoutedBatch>, TaskError> {
         let context = self.context.as_ref().ok_or(TaskError::Cancelled)?;
+        if self.dispatcher.is_none() && !batches.is_empty() {
+            self.destination.judge_first_shares(&batches, context).await?;
+        }
         self.destination.judge_hosts(&batches, context).await?;
         let dispatcher = match (&mut self.dispatcher, self.held.first().or(batches.first())) {
             (Some(dispatcher), _) => dispatcher,
             (None, None) => return Ok(Vec::new()),
             (empty, Some(first)) => {
                 let plan = self.destination.plan(first.schema_ref()).await?.clone();
-                empty.insert(Dispatcher::new(&self.destination, plan, self.tasks)?)
+                let own_task = (context.parallelism() == self.tasks).then(|| context.index());
+                empty.insert(Dispatcher::new(&self.destination, plan, self.tasks, own_task)?)
             }
         };
         // The coordinator publishes a freeze before its barrier starts, so no row after the barrier

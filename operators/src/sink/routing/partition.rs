@@ -14,6 +14,7 @@ use jiff::tz::TimeZone;
 use paimon::spec::is_java_whitespace_only;
 
 use super::retention::{Retention, TimeUnit, zone_named};
+use crate::setting::TIME_UNIT;
 use crate::sink::plan::Plan;
 
 /// The longest name that file systems take.
@@ -89,7 +90,7 @@ impl Namer {
                 tracing::warn!(
                     value,
                     ?unit,
-                    "a partition that is no time never retires; check `Retention::unit`"
+                    "a partition that is no time never retires; check {TIME_UNIT}"
                 );
             }
         }

@@ -60,7 +60,7 @@ impl TimeUnit {
 ///
 /// ```
 /// use std::time::Duration;
-/// use blobflow_operators::sink::{Retention, TimeUnit};
+/// use blobflow::sink::{Retention, TimeUnit};
 ///
 /// let week = Duration::from_secs(7 * 24 * 3600);
 /// let retention = Retention::new(week).unit(TimeUnit::Hour).time_zone("Europe/Berlin");

@@ -21,7 +21,7 @@ use super::segment::FileRules;
 use crate::sink::destination::Destination;
 use crate::sink::overlay;
 use crate::sink::plan::Plan;
-use crate::sink::routing::dispatch::{Dispatcher, RoutedBatch};
+use crate::sink::routing::dispatch::RoutedBatch;
 use crate::sink::routing::lifecycle::{Acknowledgement, Phase, Target};
 use crate::sink::routing::partition::Partition;
 
@@ -36,7 +36,6 @@ pub(super) struct ActiveWriter {
     pub plan: Arc<Plan>,
     rules: Arc<FileRules>,
     /// Splits rows by partition when the sink runs without its router.
-    pub dispatcher: Dispatcher,
     pub pending: PendingRows,
     queues: Vec<WriteQueue>,
     /// A report that `ready` has taken from a queue.
@@ -68,7 +67,6 @@ impl ActiveWriter {
             ..FileRules::new(&settings.table, &plan.table, &destination.file_tag.borrow(), context)
         });
         Ok(Self {
-            dispatcher: Dispatcher::new(destination, plan.clone(), 1)?,
             finisher: Finisher::new(destination, plan, &rules)?,
             destination: destination.clone(),
             plan: plan.clone(),

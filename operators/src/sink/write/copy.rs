@@ -13,7 +13,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::segment::{ClosedFile, ColumnFiles, FileRules, Written};
 
 /// An element of a value that replaces a row's old one.
-pub(crate) enum Piece {
+pub enum Piece {
+    /// New bytes.
     Fetched(Body),
     /// Bytes that the table holds already.
     Kept(Descriptor),

@@ -11,7 +11,6 @@ mod keep;
 mod managed_blobs;
 pub(super) mod patch;
 mod queue;
-pub(super) mod routed;
 mod rows;
 pub(super) mod sealed;
 pub(super) mod segment;

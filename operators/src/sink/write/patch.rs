@@ -25,14 +25,15 @@ use super::segment::{ColumnFiles, FileRules, Written};
 use crate::sink::SinkError;
 
 /// Starts patches for one table.
-pub(crate) struct Patcher {
+pub struct Patcher {
     address: Table,
     table: paimon::Table,
     rules: Arc<FileRules>,
 }
 
 impl Patcher {
-    pub(crate) fn new(
+    /// Its files have `file_tag` in their names.
+    pub fn new(
         address: &Table,
         table: &paimon::Table,
         file_tag: &str,
@@ -47,7 +48,7 @@ impl Patcher {
     }
 
     /// Starts a patch over the rows of `base`, a plain file of `part`.
-    pub(crate) fn over(self: &Arc<Self>, part: &DataSplit, base: &DataFileMeta) -> Patch {
+    pub fn over(self: &Arc<Self>, part: &DataSplit, base: &DataFileMeta) -> Patch {
         let template = DataFileMeta {
             // The commit replaces 0 by its snapshot's id.
             min_sequence_number: 0,
@@ -71,7 +72,7 @@ impl Patcher {
 }
 
 /// The new files over one range of rows. Dropping it without `keep` deletes them.
-pub(crate) struct Patch {
+pub struct Patch {
     patcher: Arc<Patcher>,
     folder: PathBuf,
     template: DataFileMeta,
@@ -85,7 +86,7 @@ impl Patch {
     /// over nothing.
     ///
     /// In a primary-key table only the values are written, for [`Patch::upsert`] to refer to.
-    pub(crate) async fn put_blobs(
+    pub async fn put_blobs(
         &mut self,
         column: &str,
         mut values: BTreeMap<usize, BlobValue<Piece>>,
@@ -117,7 +118,7 @@ impl Patch {
     }
 
     /// Replaces plain columns in every row. `rows` holds the partition columns too.
-    pub(crate) async fn put_columns(&mut self, rows: &RecordBatch) -> Result<(), TaskError> {
+    pub async fn put_columns(&mut self, rows: &RecordBatch) -> Result<(), TaskError> {
         let Patcher { address, table, rules } = &*self.patcher;
         let messages = RowWriter::new(table, &rules.prefix).write(rows).await;
         let messages = messages.map_err(address.fault("write rows to"))?;
@@ -138,7 +139,7 @@ impl Patch {
 
     /// Replaces whole rows of a primary-key table, whose BLOBs are descriptors. Pass the same
     /// `writer` whenever a key may be replaced again, so that its sequence numbers keep rising.
-    pub(crate) async fn upsert(
+    pub async fn upsert(
         &mut self,
         rows: &RecordBatch,
         writer: &mut Option<RowWriter>,
@@ -180,15 +181,18 @@ impl Patch {
         Ok(())
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    /// Whether it has written no file.
+    pub fn is_empty(&self) -> bool {
         self.files.is_empty()
     }
 
-    pub(crate) async fn sync(&mut self) -> Result<(), SinkError> {
+    /// Makes its files durable.
+    pub async fn sync(&mut self) -> Result<(), SinkError> {
         Ok(self.patcher.rules.outputs.make_durable(&mut self.files).await?)
     }
 
-    pub(crate) fn keep(self) -> CommitMessage {
+    /// Hands its files over to a checkpoint, so that they are no longer deleted on drop.
+    pub fn keep(self) -> CommitMessage {
         self.files.into_iter().for_each(Unsealed::keep);
         self.message
     }

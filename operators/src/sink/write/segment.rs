@@ -15,7 +15,8 @@ use crate::sink::SinkError;
 
 /// What is known about one value once it is written.
 #[derive(Default)]
-pub(crate) struct Written {
+pub struct Written {
+    /// What the columns beside the BLOB say of it.
     pub facts: Facts,
     /// Where each element was written. Only a primary-key table and `on_written` need this.
     pub descriptors: Option<Box<BlobValue<Descriptor>>>,

@@ -13,42 +13,47 @@ use super::sealed::SealedFiles;
 use crate::sink::destination::Destination;
 use crate::sink::overlay_refresh;
 use crate::sink::routing::dispatch::{Dispatcher, RoutedBatch};
+use crate::sink::routing::sequence::Sequences;
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
     V1(SavedRows),
 }
 
-/// One task of a [`BlobSink`](crate::sink::BlobSink). Only the runtime uses it.
-pub struct BlobWriter {
+/// How many unfinished rows a node of the sink has saved, or `None` if it is another node's state.
+pub fn saved_rows(saved: &Saved) -> Option<usize> {
+    let count = |Stored::V1(rows)| -> Option<usize> {
+        Some(rows.decode().ok()?.iter().map(RecordBatch::num_rows).sum())
+    };
+    saved.all().ok()?.into_iter().map(count).sum()
+}
+
+pub(in crate::sink) struct BlobWriter {
     destination: Arc<Destination>,
     context: TaskContext,
     /// Made when the first rows arrive, because the table may be created from their schema.
     active: Option<ActiveWriter>,
     last_sealed_epoch: u64,
+    sequences: Sequences,
 }
 
 impl BlobWriter {
-    /// How many unfinished rows a checkpoint holds, or `None` if `saved` is another node's state.
-    pub(crate) fn saved_rows(saved: &Saved) -> Option<usize> {
-        let count = |Stored::V1(rows)| -> Option<usize> {
-            Some(rows.decode().ok()?.iter().map(RecordBatch::num_rows).sum())
-        };
-        saved.all().ok()?.into_iter().map(count).sum()
-    }
-
     pub(in crate::sink) async fn open(
         destination: Arc<Destination>,
         context: &TaskContext,
         saved: &Saved,
-        routed: bool,
     ) -> Result<Self, TaskError> {
         if context.index() == 0 && destination.settings.overlay.is_some() {
             context.spawn(overlay_refresh::follow(destination.clone(), context.clone()));
         }
         let last_sealed_epoch = *destination.committed.borrow();
-        let mut writer =
-            Self { destination, context: context.clone(), active: None, last_sealed_epoch };
+        let mut writer = Self {
+            destination,
+            context: context.clone(),
+            active: None,
+            last_sealed_epoch,
+            sequences: Sequences::default(),
+        };
         let decode = |all: Vec<Stored>| -> Result<Vec<_>, TaskError> {
             let batches: Result<Vec<_>, _> =
                 all.iter().map(|Stored::V1(rows)| rows.decode()).collect();
@@ -60,24 +65,16 @@ impl BlobWriter {
         context.counter("restored.rows").set(rows);
         writer.destination.judge_hosts(&all, context).await?;
         let active = writer.running(first.schema_ref()).await?;
-        if !routed || active.dispatcher.is_free() {
-            writer.write(decode(saved.share()?)?).await?;
-            return Ok(writer);
-        }
         // Route the saved rows afresh, because the route table or the parallelism may have changed.
-        let mut router =
-            Dispatcher::new(&active.destination, active.plan.clone(), context.parallelism())?;
-        for batch in &all {
-            let routed_batches = router.dispatch(batch, None)?.into_iter();
+        let (plan, tasks) = (active.plan.clone(), context.parallelism());
+        let mut router = Dispatcher::new(&active.destination, plan, tasks, Some(context.index()))?;
+        for batch in if router.is_free() { decode(saved.share()?)? } else { all } {
+            let routed_batches = router.dispatch(&batch, None)?.into_iter();
             routed_batches
                 .filter(|it| it.task() == context.index())
                 .try_for_each(|it| active.accept(it))?;
         }
         Ok(writer)
-    }
-
-    pub(super) async fn accept(&mut self, routed: RoutedBatch) -> Result<(), TaskError> {
-        self.running(routed.rows.schema_ref()).await?.accept(routed)
     }
 
     async fn running(&mut self, input: &Schema) -> Result<&mut ActiveWriter, TaskError> {
@@ -93,24 +90,23 @@ impl BlobWriter {
 
 #[async_trait]
 impl SinkWriter for BlobWriter {
-    type In = RecordBatch;
+    type In = RoutedBatch;
     type Sealed = SealedFiles;
 
-    async fn write(&mut self, batches: Vec<RecordBatch>) -> Result<(), TaskError> {
-        self.destination.judge_hosts(&batches, &self.context).await?;
-        for batch in batches {
-            let active = self.running(batch.schema_ref()).await?;
-            active
-                .dispatcher
-                .dispatch(&batch, None)?
-                .into_iter()
-                .try_for_each(|it| active.accept(it))?;
+    async fn write(&mut self, routed_batches: Vec<RoutedBatch>) -> Result<(), TaskError> {
+        for mut routed in routed_batches {
+            for slice in std::mem::take(&mut routed.slices) {
+                if self.sequences.accept(routed.sender, &slice)? {
+                    routed.slices.push(slice);
+                }
+            }
+            self.running(routed.rows.schema_ref()).await?.accept(routed)?;
         }
         Ok(())
     }
 
     async fn seal(&mut self, unfinished: &mut Snapshot) -> Result<Vec<SealedFiles>, TaskError> {
-        self.last_sealed_epoch = unfinished.epoch();
+        (self.last_sealed_epoch, self.sequences) = (unfinished.epoch(), Sequences::default());
         let Some(active) = &mut self.active else { return Ok(Vec::new()) };
         let sealed = active.seal(unfinished.epoch()).await?;
         unfinished.put(&Stored::V1(active.pending.save()?))?;

@@ -19,9 +19,9 @@ use reader::{Position, Reader};
 ///
 /// ```no_run
 /// use std::time::Duration;
-/// use blobflow_operators::source::TableSource;
-/// use blobflow_operators::table::Table;
-/// use blobflow_runtime::Job;
+/// use blobflow::source::TableSource;
+/// use blobflow::table::Table;
+/// use blobflow::runtime::Job;
 ///
 /// let images = TableSource::new(Table::new("/data/warehouse", "images")?)
 ///     .columns(["id", "image"])

@@ -50,7 +50,7 @@ async fn start(
     let mut sink =
         sink.partition_by(["day"]).primary_key(["day", "id"]).row_kind("op").retention(retention);
     let (job, overlay) = (site.job(site.path("state")).name("upserts").build(), sink.overlay());
-    sink.attach("sink", job.source("changes", feed.source()), tasks);
+    job.source("changes", feed.source()).sink("sink", sink.parallelism(tasks));
     (job.start().await.unwrap(), overlay)
 }
 

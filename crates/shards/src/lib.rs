@@ -1,0 +1,43 @@
+//! Writes samples exactly once, as WebDataset shards, Parquet files or plain files.
+//!
+//! A [`ShardSink`] writes [`Sample`]s in any of these formats. [`TarSink`] and [`FileSink`] end any
+//! stream of samples in a local folder.
+//!
+//! ```
+//! use blobflow::export::{Sample, TarSink};
+//! use blobflow::source::Iter;
+//! use blobflow::runtime::Job;
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! # let (state, shards) = (folder.path().join("state"), folder.path().join("shards"));
+//! let job = Job::builder(state).build();
+//! job.source("numbers", Iter::new(0..25))
+//!     .map(|n| Sample::new(&format!("{n:04}")).with("txt", format!("number {n}")))
+//!     .sink("shards", TarSink::new(&shards).shard_samples(10));
+//! job.start().await?.wait().await?;
+//! assert!(shards.join("shard-000002.tar").exists());
+//! # Ok(()) }
+//! ```
+//!
+//! Each module uses only those before it: `error`, `index`, `sample`, `format`, `sink`.
+//!
+//! This is a part of `blobflow`. Only what that crate re-exports is stable.
+
+#[doc(hidden)]
+pub mod error;
+#[doc(hidden)]
+pub mod format;
+#[doc(hidden)]
+pub mod index;
+#[doc(hidden)]
+pub mod sample;
+#[doc(hidden)]
+pub mod setting;
+mod sink;
+
+pub use error::ExportError;
+pub use format::layout::OutputFormat;
+pub use sample::Sample;
+pub use sink::files::FileSink;
+pub use sink::{ShardSink, TarSink};

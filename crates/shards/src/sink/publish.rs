@@ -1,0 +1,273 @@
+//! Turns a sealed draft into the files of the output format.
+//!
+//! A commit may be repeated after a crash, or run beside that of a run which was taken over. So each
+//! step is skipped if its file exists, no such file is replaced, and the draft is removed last.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use arrow_array::BooleanArray;
+use arrow_select::filter::filter_record_batch;
+use blobflow_blob::Takedowns;
+use blobflow_runtime::{TaskContext, TaskError};
+use blobflow_storage::{Draft, Folder};
+use crc32fast::Hasher;
+
+use crate::error::ExportError;
+use crate::error::until_settled;
+use crate::format::draft::ShardDraft;
+use crate::format::layout::{Layout, OutputFormat};
+use crate::format::metadata;
+use crate::format::parquet_shard;
+use crate::format::withdrawal::{self, Withdrawn};
+use crate::index::{self, ParquetFile};
+
+/// Small files are written in groups of about this size. A larger file is streamed.
+const GROUP_BYTES: u64 = 8 << 20;
+
+/// What a draft becomes.
+pub(crate) enum Slot {
+    /// The shard with this number, and its index.
+    Shard(u64),
+    /// Only an index, because every row was skipped. It has this stem.
+    IndexOnly(String),
+}
+
+pub(crate) fn taken(folder: &Folder, name: &str) -> ExportError {
+    let path = folder.root().join(name);
+    ExportError::Refused(format!("{} is not from this job; use an empty folder", path.display()))
+}
+
+/// All methods block.
+#[derive(Clone)]
+pub(crate) struct Publisher {
+    pub folder: Folder,
+    pub layout: Layout,
+    pub takedowns: Arc<Takedowns>,
+    pub context: TaskContext,
+    /// Whether the drafts are an earlier run's.
+    pub is_recovery: bool,
+}
+
+impl Publisher {
+    pub(crate) fn publish(&self, slot: Slot, draft: &ShardDraft) -> Result<(), TaskError> {
+        self.context.fail_point("export.rename")?;
+        let (mut is_new, mut gone) = (false, self.gone(draft)?);
+        // A draft that is withdrawn whole leaves no file to show that it has been dealt with.
+        while self.takedowns.files().is_empty() || !matches!(gone, [None | Some(true), Some(true)])
+        {
+            match until_settled(|| self.write(&slot, draft, &mut is_new)) {
+                Ok(withdrawn) => {
+                    if is_new {
+                        self.count(draft, &withdrawn);
+                    }
+                    break;
+                }
+                // The earlier run may have woken, published the draft and removed it.
+                Err(error) => match self.gone(draft) {
+                    Ok(now) if now != gone => gone = now,
+                    _ => return Err(error),
+                },
+            }
+        }
+        self.remove(draft)
+    }
+
+    /// Whether an earlier run has begun to remove the tar and the rows, where the draft has them.
+    fn gone(&self, draft: &ShardDraft) -> Result<[Option<bool>; 2], ExportError> {
+        let is_gone = |files: &Draft| {
+            let first = files.names().next().filter(|_| self.is_recovery);
+            first.map(|name| self.folder.has(name).map(|has| !has)).transpose()
+        };
+        Ok([is_gone(&draft.tar)?, is_gone(&draft.rows)?])
+    }
+
+    /// Writes the files that are missing. `is_new` is set if the shard is among them.
+    fn write(
+        &self,
+        slot: &Slot,
+        draft: &ShardDraft,
+        is_new: &mut bool,
+    ) -> Result<Withdrawn, TaskError> {
+        let withdrawn = Withdrawn::among(draft.rows.reader(&self.folder), &self.takedowns)?;
+        match slot {
+            &Slot::Shard(number) => {
+                if !self.has_samples(number, draft, &withdrawn)? {
+                    *is_new = true;
+                    self.publish_samples(number, draft, &withdrawn)?;
+                }
+                self.context.fail_point("export.index")?;
+                if let Some(name) = self.missing_index(&self.layout.stem(number), draft)? {
+                    self.publish_index(&name, &self.layout.shard(number), draft)?;
+                }
+            }
+            Slot::IndexOnly(stem) => {
+                if let Some(name) = self.missing_index(stem, draft)? {
+                    *is_new = true;
+                    self.publish_index(&name, "", draft)?;
+                }
+            }
+        }
+        Ok(withdrawn)
+    }
+
+    fn remove(&self, draft: &ShardDraft) -> Result<(), TaskError> {
+        for files in [&draft.tar, &draft.rows] {
+            self.context.fail_point("export.remove_draft")?;
+            files.remove(&self.folder).map_err(ExportError::from)?;
+        }
+        Ok(())
+    }
+
+    /// Whether an earlier commit has published them.
+    fn has_samples(
+        &self,
+        number: u64,
+        draft: &ShardDraft,
+        withdrawn: &Withdrawn,
+    ) -> Result<bool, ExportError> {
+        let (folder, name) = (&self.folder, self.layout.last_file(number));
+        let is_there = folder.has(&name)?;
+        // A draft that is renamed and its final name never exist together.
+        if is_there
+            && self.layout.format == OutputFormat::WebDataset
+            && draft.tar.is_renamed(folder)
+            && withdrawn.keys.is_empty()
+            && draft.tar.names().next().map_or(Ok(false), |draft| folder.has(draft))?
+        {
+            return Err(taken(folder, &name));
+        }
+        Ok(is_there)
+    }
+
+    fn publish_samples(
+        &self,
+        number: u64,
+        draft: &ShardDraft,
+        withdrawn: &Withdrawn,
+    ) -> Result<(), TaskError> {
+        let (folder, name) = (&self.folder.if_absent(), self.layout.last_file(number));
+        let is_withdrawn = withdrawn.keys.len() as u64 == draft.totals.samples;
+        if self.is_recovery && !is_withdrawn {
+            draft.verify(folder)?;
+        }
+        match self.layout.format() {
+            OutputFormat::WebDataset if withdrawn.keys.is_empty() => {
+                draft.tar.publish(folder, &name).map_err(ExportError::from)?
+            }
+            OutputFormat::WebDataset if is_withdrawn => {}
+            OutputFormat::WebDataset => {
+                let mut file = folder.create(&name).map_err(ExportError::from)?;
+                let copied = withdrawn.copy_others(draft.tar.reader(folder), &mut file);
+                copied.map_err(ExportError::output(folder.root()))?;
+                file.finish().map_err(ExportError::from)?
+            }
+            OutputFormat::Parquet => parquet_shard::write(
+                draft,
+                &self.takedowns,
+                folder,
+                &name,
+                self.context.spill_dir(),
+            )?,
+            OutputFormat::Files => self.unpack(draft, withdrawn, "", &name)?,
+            OutputFormat::Folders => {
+                self.unpack(draft, withdrawn, &(self.layout.shard(number) + "/"), &name)?
+            }
+        }
+        Ok(())
+    }
+
+    /// The name of the index, unless there is nothing to list or an earlier commit has listed it.
+    fn missing_index(&self, stem: &str, draft: &ShardDraft) -> Result<Option<String>, ExportError> {
+        let (name, has_rows) =
+            (self.layout.index(stem), self.layout.lists_every_row || draft.totals.skipped > 0);
+        Ok((has_rows && !self.folder.has(&name)?).then_some(name))
+    }
+
+    fn publish_index(&self, name: &str, shard: &str, draft: &ShardDraft) -> Result<(), TaskError> {
+        let (folder, lists_every_row) = (self.folder.if_absent(), self.layout.lists_every_row);
+        let mut file = ParquetFile::new(&folder, name);
+        withdrawal::for_each_batch(
+            draft.rows.reader(&self.folder),
+            &self.takedowns,
+            |mut rows| {
+                if !lists_every_row {
+                    let skipped = BooleanArray::from(!index::has_sample(&rows).values());
+                    rows = filter_record_batch(&rows, &skipped)?;
+                }
+                Ok(file.write(&index::with_shard(&rows, shard)?)?)
+            },
+        )?;
+        Ok(file.finish().map(drop)?)
+    }
+
+    /// Writes each member of the tar as a file whose name starts with `prefix`, and then `last`.
+    fn unpack(
+        &self,
+        draft: &ShardDraft,
+        withdrawn: &Withdrawn,
+        prefix: &str,
+        last: &str,
+    ) -> Result<(), TaskError> {
+        let (folder, fault) = (&self.folder, ExportError::output(self.folder.root()));
+        let (mut archive, mut group, mut size) =
+            (tar::Archive::new(draft.tar.reader(folder)), Vec::new(), 0);
+        for member in archive.entries().map_err(&fault)? {
+            let mut member = member.map_err(&fault)?;
+            let name = format!("{prefix}{}", String::from_utf8_lossy(&member.path_bytes()));
+            if withdrawn.has_file(&name[prefix.len()..]) {
+                // A commit that was cut short may have written it.
+                folder.remove(&name).map_err(ExportError::from)?;
+                continue;
+            }
+            if member.size() > GROUP_BYTES {
+                let mut file = folder.create(&name).map_err(ExportError::from)?;
+                io::copy(&mut member, &mut file).map_err(&fault)?;
+                file.finish().map_err(ExportError::from)?;
+                continue;
+            }
+            let mut bytes = Vec::with_capacity(member.size() as usize);
+            size += member.read_to_end(&mut bytes).map_err(&fault)? as u64 + 512;
+            group.push((name, bytes.into()));
+            if size >= GROUP_BYTES {
+                if self.context.token().is_cancelled() {
+                    return Err(TaskError::Cancelled);
+                }
+                folder.write_all(std::mem::take(&mut group)).map_err(ExportError::from)?;
+                size = 0;
+            }
+        }
+        // The last checksum is at the end.
+        io::copy(&mut archive.into_inner(), &mut io::sink())?;
+        folder.write_all(group).and_then(|()| folder.sync_files()).map_err(ExportError::from)?;
+
+        let mut file = folder.if_absent().create(last).map_err(ExportError::from)?;
+        let (mut crc, is_piece) = (Hasher::new(), self.layout.format() == OutputFormat::Files);
+        let checksum =
+            |crc: &_| if is_piece { metadata::checksum_line(crc) } else { String::new() };
+        let mut put = |crc: &mut Hasher, lines: &[u8]| {
+            crc.update(lines);
+            file.write_all(lines).map_err(&fault)
+        };
+        put(&mut crc, checksum(&Hasher::new()).as_bytes())?;
+        withdrawal::for_each_batch(draft.rows.reader(folder), &self.takedowns, |rows| {
+            let rows = filter_record_batch(&rows, &index::has_sample(&rows))?;
+            Ok(put(&mut crc, &metadata::lines(&rows)?)?)
+        })?;
+        file.write_all(checksum(&crc).as_bytes()).map_err(&fault)?;
+        Ok(file.finish().map_err(ExportError::from)?)
+    }
+
+    fn count(&self, ShardDraft { tar, totals, .. }: &ShardDraft, withdrawn: &Withdrawn) {
+        let add = |name: &str, count| self.context.counter(&format!("committed.{name}")).add(count);
+        let is_tar = self.layout.format == OutputFormat::WebDataset;
+        let samples = totals.samples.saturating_sub(withdrawn.keys.len() as u64);
+        let skipped = totals.skipped.saturating_sub(withdrawn.skipped);
+        add("rows", samples + if self.layout.lists_every_row { skipped } else { 0 });
+        add("samples", samples);
+        add("skipped", skipped);
+        add("bytes", if is_tar { tar.size() } else { totals.bytes });
+        add("shards", u64::from(samples > 0 && self.layout.format() != OutputFormat::Files));
+        totals.nulls.iter().for_each(|(reason, count)| add(&format!("null.{reason}"), *count));
+    }
+}

@@ -1,0 +1,79 @@
+//! Looks at a table and its jobs: what it holds, whether it is intact, and what can go.
+
+mod clean;
+mod damaged_rows;
+pub(crate) mod failing_hosts;
+mod jobs;
+mod states;
+mod status;
+mod verify;
+
+use std::path::PathBuf;
+
+use blobflow_table::{ReadError, Table, TableError};
+
+pub use clean::Leftover;
+pub use jobs::{JobStatus, Phase};
+pub use status::{ColumnStatus, Status, UpkeepStatus};
+pub use verify::{Problem, Verification};
+
+/// How many parts (Paimon's splits) of a table are read at once.
+const AT_ONCE: usize = 8;
+
+/// What `blobflow status`, `verify` and `clean` do. All of it is safe while jobs run.
+///
+/// ```no_run
+/// use blobflow::{inspect::Inspector, table::Table};
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let images = Inspector::new(Table::new("warehouse", "images")?);
+/// println!("{} rows", images.status().await?.rows);
+/// assert!(images.verify(|_done, _total| {}).await?.problems.is_empty());
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Inspector {
+    table: Table,
+    state_dirs: Vec<PathBuf>,
+}
+
+impl Inspector {
+    /// Looks at `table`, and at the jobs that keep their state in its folder.
+    pub fn new(table: Table) -> Self {
+        Self { table, state_dirs: Vec::new() }
+    }
+
+    /// Also looks at the job whose state is in this folder or at this URL, or at those in its
+    /// subfolders.
+    pub fn state_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.state_dirs.push(folder.into());
+        self
+    }
+}
+
+/// Why a table cannot be inspected.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum InspectError {
+    /// The table cannot be opened or read.
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    /// A folder of jobs' states cannot be listed.
+    #[error("cannot look for jobs in {path}: {cause}; give the folder of their state")]
+    #[non_exhaustive]
+    StateDir {
+        /// The folder.
+        path: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+}
+
+blobflow_runtime::debug_as_display!(InspectError);
+
+impl From<TableError> for InspectError {
+    fn from(error: TableError) -> Self {
+        Self::Read(error.into())
+    }
+}

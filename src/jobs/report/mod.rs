@@ -1,0 +1,190 @@
+//! One self-contained HTML page about a table or a download.
+//!
+//! `table` and `download` read their source into `Findings`: `counts` of its rows, and a sample of
+//! its `bodies`. `page` turns those into HTML.
+
+mod bodies;
+mod columns;
+mod counts;
+mod download;
+mod histogram;
+mod html;
+mod page;
+mod shard_file;
+mod table;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow_schema::ArrowError;
+use blobflow_columns::column::ColumnError;
+use blobflow_fetch::{ColumnTransform, LocalFault, Transform, WorkingMemory};
+use blobflow_runtime::BoxError;
+use blobflow_storage::{Folder, Storage, StorageError};
+use blobflow_table::{ReadError, Table};
+
+/// The most bytes of bodies that one report reads.
+const SAMPLE_BYTES: u64 = 512 << 20;
+/// A larger body is counted, but never read.
+const LARGEST_BODY: u64 = 32 << 20;
+/// The budget for thumbnails, which is the other commands' default.
+const MEMORY: u64 = 256 << 20;
+
+/// What `blobflow report` does. It reads a bounded sample, and is safe while jobs run.
+///
+/// ```no_run
+/// use blobflow::{report::Report, table::Table};
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let page = Report::of_table(Table::new("warehouse", "images")?).caption("alt").html().await?;
+/// std::fs::write("report.html", page)?;
+/// # Ok(()) }
+/// ```
+#[must_use]
+pub struct Report {
+    subject: Subject,
+    settings: Settings,
+}
+
+enum Subject {
+    Table(Table),
+    Download(Folder),
+}
+
+#[derive(Clone)]
+struct Settings {
+    column: Option<String>,
+    caption: Option<String>,
+    max_rows: u64,
+    max_bodies: usize,
+    thumbnails: Option<ColumnTransform>,
+    memory: Arc<WorkingMemory>,
+}
+
+/// All that the page shows.
+struct Findings {
+    title: String,
+    subtitle: String,
+    /// The rows of the whole source. For a download that was not read whole, it is an estimate.
+    total_rows: u64,
+    counts: counts::Counts,
+    bodies: Vec<bodies::Body>,
+}
+
+impl Report {
+    /// A report on the latest snapshot of `table`.
+    pub fn of_table(table: Table) -> Self {
+        Self::of(Subject::Table(table))
+    }
+
+    /// A report on the output of a download, in a folder or at a URL that `storage` opens.
+    pub fn of_download(output: impl AsRef<Path>, storage: &Storage) -> Result<Self, StorageError> {
+        Ok(Self::of(Subject::Download(storage.folder(output)?)))
+    }
+
+    fn of(subject: Subject) -> Self {
+        let (max_rows, max_bodies) = (1_000_000, 2000);
+        let memory = WorkingMemory::within(MEMORY).into();
+        let settings = Settings {
+            column: None,
+            caption: None,
+            max_rows,
+            max_bodies,
+            thumbnails: None,
+            memory,
+        };
+        Self { subject, settings }
+    }
+
+    /// The BLOB column to report on. The default is the first.
+    pub fn column(mut self, name: impl Into<String>) -> Self {
+        self.settings.column = Some(name.into());
+        self
+    }
+
+    /// The column to show under each thumbnail. The default is one with a name such as `caption`.
+    pub fn caption(mut self, column: impl Into<String>) -> Self {
+        self.settings.caption = Some(column.into());
+        self
+    }
+
+    /// The most rows to count. The default is a million.
+    pub fn max_rows(mut self, rows: u64) -> Self {
+        self.settings.max_rows = rows.max(1);
+        self
+    }
+
+    /// The most bodies to read, within 512 MiB. The default is 2,000.
+    pub fn max_bodies(mut self, bodies: usize) -> Self {
+        self.settings.max_bodies = bodies;
+        self
+    }
+
+    /// Makes thumbnails with `transform`, which must turn an image into a small JPEG and give its
+    /// `original_width` and `original_height`. Without one the page has no pictures.
+    pub fn thumbnails(mut self, transform: impl Transform) -> Self {
+        self.settings.thumbnails = Some(ColumnTransform::new(transform));
+        self
+    }
+
+    /// Reads the sample, and returns the page.
+    pub async fn html(self) -> Result<String, ReportError> {
+        let Self { subject, settings } = self;
+        let findings = match subject {
+            Subject::Table(table) => table::survey(&table, &settings).await?,
+            Subject::Download(folder) => {
+                tokio::task::spawn_blocking(move || download::survey(&folder, &settings)).await??
+            }
+        };
+        Ok(page::render(findings))
+    }
+}
+
+/// Why there is no report.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum ReportError {
+    /// The table cannot be opened or read.
+    #[error(transparent)]
+    Table(#[from] ReadError),
+    /// A named column is missing or unsuitable.
+    #[error(transparent)]
+    Column(#[from] ColumnError),
+    /// The folder holds no finished shard of a download.
+    #[error("found no download in {0}; name the output folder of one that has written a shard")]
+    NoDownload(String),
+    /// A file of the download cannot be read.
+    #[error("cannot read {path}: {cause}; check that file, and run the report again")]
+    #[non_exhaustive]
+    Unreadable {
+        /// The file.
+        path: String,
+        /// What went wrong.
+        cause: BoxError,
+    },
+    /// This machine cannot make a thumbnail.
+    #[error(transparent)]
+    Thumbnail(#[from] LocalFault),
+    /// A reader panicked, as Parquet's can on a damaged file.
+    #[error("cannot read the sample: {0}; a file may be damaged")]
+    Panicked(#[from] tokio::task::JoinError),
+}
+
+blobflow_runtime::debug_as_display!(ReportError);
+
+impl From<ArrowError> for ReportError {
+    fn from(error: ArrowError) -> Self {
+        Self::Table(error.into())
+    }
+}
+
+/// A fixed pseudo-random rank, so that the same data always gives the same sample.
+fn rank(number: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes())
+}
+
+fn shuffled<T>(items: Vec<T>) -> Vec<T> {
+    let mut numbered: Vec<_> = (0..).map(rank).zip(items).collect();
+    numbered.sort_by_key(|(rank, _)| *rank);
+    numbered.into_iter().map(|(_, item)| item).collect()
+}
