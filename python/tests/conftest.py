@@ -50,7 +50,7 @@ def bucket():
 
 @pytest.fixture
 def gallery(scratch):
-    """The table of docs/reading.md: 20 pictures, of which a retry filled 5, and a dead link."""
+    """The table of docs/guides/reading.md: 20 pictures, 5 filled by a retry, and a dead link."""
     scratch.origin.body = picture
     job = scratch.job(free=15, flaky=5, missing=1) | {"table": "images"}
     rows = [f"{n},{url},picture {n}\n" for n, url in enumerate(scratch.columns()["url"])]

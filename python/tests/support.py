@@ -81,8 +81,9 @@ def samples_in(output):
 
 
 def run_recipe(title):
-    """Runs the opening code of docs/reading.md and one section's, and gives their variables."""
-    opening, *sections = Path(os.environ["BLOBFLOW_DOCS"], "reading.md").read_text().split("\n## ")
+    """Gives the variables of docs/guides/reading.md's opening code and of one section's."""
+    page = Path(os.environ["BLOBFLOW_DOCS"], "guides", "reading.md")
+    opening, *sections = page.read_text().split("\n## ")
     (section,) = (text for text in sections if text.startswith(title + "\n"))
     variables = {}
     exec("".join(re.findall(r"```python\n(.*?)```", opening + section, re.S)), variables)

@@ -1,4 +1,4 @@
-"""Runs the recipes of docs/reading.md. That for Ray Data is in `test_ray.py`."""
+"""Runs the recipes of docs/guides/reading.md. That for Ray Data is in `test_ray.py`."""
 
 from pathlib import Path
 

@@ -124,7 +124,7 @@ async fn the_largest_settings_mean_no_limit() {
 
 #[test]
 fn the_manual_lists_every_reason() {
-    let manual = include_str!("../../../../docs/failures.md");
+    let manual = include_str!("../../../../docs/reference/reasons.md");
     for reason in Reason::ALL {
         assert!(manual.contains(&format!("| `{reason}` |")), "{reason}");
     }
