@@ -20,6 +20,8 @@
 
 #[cfg(any(feature = "shards", feature = "table"))]
 mod jobs;
+#[cfg(doctest)]
+mod manual;
 
 #[cfg(feature = "fetch")]
 pub use blobflow_columns::column::ColumnError;
@@ -171,23 +173,3 @@ pub mod prelude {
         storage::Storage,
     };
 }
-
-/// Compiles the examples in the manual.
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/catalog.md")]
-#[doc = include_str!("../docs/batches.md")]
-#[doc = include_str!("../docs/changing-a-job.md")]
-#[doc = include_str!("../docs/choosing.md")]
-#[doc = include_str!("../docs/download.md")]
-#[doc = include_str!("../docs/fetch-operator.md")]
-#[cfg_attr(feature = "image", doc = include_str!("../docs/images.md"))]
-#[cfg_attr(feature = "kafka", doc = include_str!("../docs/kafka.md"))]
-#[doc = include_str!("../docs/parallel-sources.md")]
-#[doc = include_str!("../docs/partitions.md")]
-#[doc = include_str!("../docs/side-outputs.md")]
-#[doc = include_str!("../docs/testing.md")]
-#[doc = include_str!("../docs/timers.md")]
-#[doc = include_str!("../docs/transforms.md")]
-#[doc = include_str!("../docs/writing-operators.md")]
-struct Manual;

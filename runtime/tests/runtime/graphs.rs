@@ -3,7 +3,7 @@
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
-use blobflow_runtime::{Job, JobError};
+use blobflow_runtime::{Job, JobError, Keys, Route, TaskError};
 
 use crate::support::*;
 
@@ -124,4 +124,36 @@ async fn a_mistake_in_the_graph_is_refused_with_its_cause() {
     one.source("a", rig.numbers(0..1)).union(other.source("b", rig.numbers(0..1))).for_each(drop);
     assert_invalid(&rig, one, "two jobs").await;
     assert_invalid(&rig, other, "another job").await;
+}
+
+/// Deals in turn, whatever the record.
+#[derive(Clone, Default)]
+struct InTurn(usize);
+
+impl Route<u64> for InTurn {
+    fn route(&mut self, _: usize, records: Vec<u64>, to: &mut [Vec<u64>]) -> Result<(), TaskError> {
+        for record in records {
+            self.0 += 1;
+            to[self.0 % to.len()].push(record);
+        }
+        Ok(())
+    }
+
+    fn keys(&self) -> Keys {
+        Keys::None
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn keeping_the_order_narrows_every_earlier_route_that_uses_no_key() {
+    let rig = Rig::new();
+    let (job, table) = (rig.job(), rig.table());
+    job.source("numbers", rig.numbers(0..300))
+        .route("first", InTurn::default(), 3)
+        .map(|n| n)
+        .route("second", InTurn::default(), 2)
+        .keep_order()
+        .sink("rows", table.clone());
+    rig.finish(job).await;
+    assert_eq!(table.contents().rows, Vec::from_iter(0..300));
 }

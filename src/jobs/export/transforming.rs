@@ -13,7 +13,7 @@ use blobflow_fetch::{ColumnTransform, Facts, FetchedColumn, Transformer};
 use blobflow_runtime::TaskError;
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use blobflow_shards::sample::Content;
 use blobflow_shards::sample::naming::{Blob, Media};
