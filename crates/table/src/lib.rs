@@ -3,102 +3,55 @@
 //! A [`Table`] is a place in a warehouse. A [`Scan`] reads its snapshots, with BLOBs as descriptors
 //! that a [`Resolver`] turns into bytes, and a [`Committer`] adds each checkpoint's files exactly once.
 //!
-//! ```no_run
-//! use blobflow_table::{Cursor, Scan, Table};
-//!
-//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-//! let scan = Scan::open(&Table::new("warehouse", "images")?).await?;
-//! let parts = scan.plan_whole(scan.latest().await?.id).await?;
-//! let mut cursor = Cursor::new(&scan, parts, (0, 0));
-//! while let Some((rows, _)) = cursor.peek().await? {
-//!     println!("{} rows", rows.num_rows());
-//!     cursor.advance(rows.num_rows());
-//! }
-//! # Ok(()) }
-//! ```
+//! Each folder uses only those before it: `base`, `metadata`, `store`, `catalog`, `write`, `read`,
+//! `commit`, `upkeep`. Reading comes after writing because a merge of many files spills to new ones.
 //!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
-mod address;
-mod batch_size;
-mod blob_cells;
+mod base;
 mod catalog;
-mod cells;
-mod check;
 mod commit;
-mod compact;
-mod consumer;
-mod cursor;
-mod earliest;
-mod erase;
-mod error;
-mod exclusive;
-mod expire;
-mod export_holds;
-mod extents;
-mod fault;
-pub mod files;
-mod holders;
-mod home;
-mod hosts;
-mod key_file;
-mod key_merge;
-mod key_writer;
-mod last_commit;
-mod live_files;
-mod local_reader;
-mod manifests;
-mod metadata_io;
-mod needed;
-mod old_changes;
-pub mod options;
-mod pack_folder;
-mod parts;
-mod permit;
-mod read_error;
-mod records;
-mod resolve;
-mod resolver;
-mod rewrite;
-mod routes;
-mod scan;
-mod schemas;
-mod seal;
-mod shards;
-pub mod sidecar;
-mod snapshots;
-mod state_place;
-mod stats;
-mod takedowns;
-mod walk;
-mod widen;
+mod metadata;
+mod read;
+mod store;
+mod upkeep;
 mod write;
 
-pub use address::Table;
-pub use catalog::RestCatalog;
-pub use error::TableError;
-pub use read_error::{ReadError, ResolveError};
-pub use resolver::Resolver;
+pub use base::blob_cells::{descriptors, holds_blobs};
+pub use base::error::TableError;
+pub use base::fault::is_local;
+pub use base::names::UPKEEP_TAG;
+pub use base::parts::part_with_rows;
+pub use base::read_error::{ReadError, ResolveError, find_column};
+pub use base::{options, sidecar};
+pub use catalog::rest::RestCatalog;
+pub use catalog::state_place::{StatePlace, place_of};
+pub use catalog::table::Table;
+pub use commit::committer::Committer;
+pub use commit::last_commit::MESSAGE_VERSION;
+pub use commit::permit::{Permit, Revocable};
+pub use commit::turn::Turn;
+pub use commit::widen::{Widened, widen_patches};
+pub use metadata::holders::Hold;
+pub use read::check::check_file;
+pub use read::cursor::Cursor;
+pub use read::resolver::{BATCH_BYTES, Resolver};
+pub use read::scan::{Change, Chunk, Scan, SnapshotMark};
+pub use read::walk::{Bookmark, Walk};
+pub use upkeep::compact::{Compact, Compaction, mergeable_files};
+pub use upkeep::erase::{
+    Copies, DERIVED_OPTION, ErasedRows, Eraser, Matches, Remains, derived_columns,
+};
+pub use upkeep::expire::{Expiry, SnapshotRetention};
+pub use upkeep::rewrite::{Replacement, Rewriter};
+pub use write::row_writer::RowWriter;
 
-pub use blob_cells::{descriptors, holds_blobs};
-pub use cells::BATCH_BYTES;
-pub use check::check_file;
-pub use commit::{Committer, Turn};
-pub use compact::{Compact, Compaction, mergeable_files};
-pub use cursor::Cursor;
-pub use erase::columns::{DERIVED_OPTION, derived_columns};
-pub use erase::{Copies, Eraser, Matches, Remains};
-pub use expire::{Expiry, SnapshotRetention};
-pub use fault::is_local;
-pub use holders::Hold;
-pub use last_commit::MESSAGE_VERSION;
-pub use parts::part_with_rows;
-pub use permit::{Permit, Revocable};
-pub use read_error::find_column;
-pub use rewrite::{Replacement, Rewriter, UPKEEP_TAG};
-pub use scan::{Change, Chunk, Scan, SnapshotMark};
-pub use state_place::{StatePlace, place_of};
-pub use takedowns::ErasedRows;
-pub use walk::{Bookmark, Walk};
-pub use widen::{Widened, widen_patches};
-pub use write::RowWriter;
+/// A table's data files: which job wrote each, and which of them a snapshot refers to.
+pub mod files {
+    pub use crate::base::io::AT_ONCE;
+    pub use crate::base::names::{
+        PACK, SIDECAR, attempt_in, attempt_tag, file_tag, is_blob_file, name_of, tag_in,
+    };
+    pub use crate::metadata::data_folders::{delete, written_by_blobflow};
+    pub use crate::metadata::needed::{check_none_is_gone, needed};
+}

@@ -1,0 +1,76 @@
+//! Takes a scan's parts (Paimon's splits) apart and puts them together.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use paimon::spec::DataFileMeta;
+use paimon::{DataSplit, DataSplitBuilder, RowRange};
+
+use super::names::is_blob_file;
+
+/// Begins a part with other `files` of the same bucket, which a read merges.
+pub(crate) fn beside(part: &DataSplit, files: Vec<DataFileMeta>) -> DataSplitBuilder {
+    DataSplit::builder()
+        .with_snapshot(part.snapshot_id())
+        .with_partition(part.partition().clone())
+        .with_bucket(part.bucket())
+        .with_bucket_path(part.bucket_path().to_owned())
+        .with_total_buckets(part.total_buckets())
+        .with_raw_convertible(false)
+        .with_data_files(files)
+}
+
+/// The parts of each bucket, in the order that they had.
+pub(crate) fn by_bucket(parts: &[DataSplit]) -> impl Iterator<Item = Vec<&DataSplit>> {
+    let mut buckets = BTreeMap::<_, Vec<_>>::new();
+    for part in parts {
+        buckets.entry(part.bucket_path()).or_default().push(part);
+    }
+    buckets.into_values()
+}
+
+/// One part for each bucket of a primary-key table.
+pub(crate) fn whole_buckets(parts: &[DataSplit]) -> paimon::Result<Vec<DataSplit>> {
+    let join = |parts: Vec<&DataSplit>| {
+        let files = parts.iter().flat_map(|part| part.data_files()).cloned().collect();
+        beside(parts[0], files).build()
+    };
+    by_bucket(parts).map(join).collect()
+}
+
+/// Whether deletion vectors hide rows of `part`. A part that [`beside`] begins would show them.
+pub(crate) fn has_deletions(part: &DataSplit) -> bool {
+    part.data_deletion_files().is_some_and(|all| all.iter().any(Option::is_some))
+}
+
+/// The files that hold a part's columns other than BLOBs.
+pub(crate) fn plain_files(part: &DataSplit) -> impl Iterator<Item = &DataFileMeta> {
+    part.data_files().iter().filter(|file| !is_blob_file(file))
+}
+
+/// A file's row ids, if the table has them.
+pub(crate) fn row_ids(file: &DataFileMeta) -> Option<Range<i64>> {
+    file.first_row_id.map(|first| first..first + file.row_count)
+}
+
+/// The row ids of a part of an append table.
+pub(crate) fn row_ids_of_part(part: &DataSplit) -> Option<Range<i64>> {
+    plain_files(part).next().and_then(row_ids)
+}
+
+/// The part that holds all of these rows. `parts` are in the order of their row ids.
+pub(crate) fn holder<'a>(parts: &'a [DataSplit], rows: &Range<i64>) -> Option<&'a DataSplit> {
+    let is_before = |part: &DataSplit| row_ids_of_part(part).is_none_or(|it| it.end < rows.end);
+    let part = parts.get(parts.partition_point(is_before))?;
+    (row_ids_of_part(part)?.start <= rows.start).then_some(part)
+}
+
+/// A part that reads only the rows that `file` held, from the one of `parts` that holds them now.
+/// `parts` are a whole snapshot's, in the order of their plan. Gives `None` if deletion vectors
+/// may hide some of the rows.
+pub fn part_with_rows(parts: &[DataSplit], file: &DataFileMeta) -> Option<DataSplit> {
+    let rows = row_ids(file)?;
+    let part = holder(parts, &rows).filter(|part| !has_deletions(part))?;
+    let only = vec![RowRange::new(rows.start, rows.end - 1)];
+    beside(part, part.data_files().to_vec()).with_row_ranges(only).build().ok()
+}

@@ -1,0 +1,187 @@
+//! Reads each row of a snapshot once, and goes on in the latest if that one expires.
+//!
+//! It reads in an order that no compaction or erasure changes: by row id, or by bucket and key.
+
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, RecordBatch};
+use blobflow_blob::takedown::Digest;
+use blobflow_columns::batch::{SavedRows, row_keys};
+use paimon::DataSplit;
+use serde::{Deserialize, Serialize};
+
+use crate::base::parts;
+use crate::base::read_error::named;
+use crate::{Cursor, ReadError, Scan, SnapshotMark};
+
+/// Where a [`Walk`] goes on. It is stored in checkpoints.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub enum Bookmark {
+    /// At the first row.
+    #[default]
+    Start,
+    /// At a [`Cursor`]'s place, which means nothing in another snapshot.
+    Place(usize, usize),
+    /// At this row id.
+    RowId(i64),
+    /// After a key.
+    Key {
+        /// Its partition and bucket.
+        bucket: (Vec<u8>, i32),
+        /// How many buckets that partition has.
+        buckets: i32,
+        /// Its columns.
+        key: Arc<SavedRows>,
+    },
+}
+
+/// A pass over a table's rows.
+pub struct Walk {
+    scan: Scan,
+    /// The snapshot that is being read.
+    pub snapshot: i64,
+    /// About how many rows it has.
+    pub total_rows: u64,
+    parts: Vec<DataSplit>,
+    cursor: Cursor,
+    /// Whether the rows come in the lasting order.
+    is_ordered: bool,
+    /// The first row id that the walk's first snapshot did not have.
+    end: i64,
+    /// The key up to which the first bucket's rows are still to be passed over.
+    skips: Option<Vec<ArrayRef>>,
+    bookmark: Bookmark,
+}
+
+fn bucket_of(part: &DataSplit) -> (Vec<u8>, i32) {
+    (part.partition().to_serialized_bytes(), part.bucket())
+}
+
+impl Walk {
+    /// Opens the snapshot `first`, or the latest if that has expired. `scan` must have the primary
+    /// key's columns.
+    pub async fn open(
+        scan: &Scan,
+        first: &SnapshotMark,
+        bookmark: Bookmark,
+    ) -> Result<Self, ReadError> {
+        let mut snapshot = first.id;
+        let planned = loop {
+            match scan.plan_whole(snapshot).await {
+                Err(_) if scan.has_expired(snapshot).await => snapshot = scan.latest().await?.id,
+                planned => break planned?,
+            }
+        };
+        let rows = planned.iter().map(|part| part.merged_row_count().unwrap_or(part.row_count()));
+        let total_rows = rows.sum::<i64>().cast_unsigned();
+        let has_order = |part: &DataSplit| {
+            !parts::has_deletions(part)
+                && (scan.has_primary_key() || parts::row_ids_of_part(part).is_some())
+        };
+        let is_ordered = planned.iter().all(has_order)
+            && !(scan.has_primary_key() && matches!(bookmark, Bookmark::Place(..)));
+        let end = if snapshot == first.id { i64::MAX } else { first.next_row_id() };
+        let (mut parts, mut skips) = (planned, None);
+        if is_ordered && scan.has_primary_key() {
+            parts = parts::whole_buckets(&parts).map_err(scan.fault())?;
+            parts.sort_by_cached_key(bucket_of);
+        }
+        let table = scan.address().location().to_owned();
+        let expired = Err(ReadError::Expired { table, snapshot: first.id });
+        let place = match &bookmark {
+            Bookmark::Start => (0, 0),
+            Bookmark::Place(part, rows) if snapshot == first.id => (*part, *rows),
+            Bookmark::RowId(id) if is_ordered => {
+                parts.retain(|part| parts::row_ids_of_part(part).is_some_and(|it| it.end > *id));
+                let first = parts.first().and_then(parts::row_ids_of_part);
+                (0, first.map_or(0, |ids| (id - ids.start).max(0) as usize))
+            }
+            Bookmark::Key { bucket, buckets, key } if is_ordered => {
+                let is_rescaled =
+                    |it: &DataSplit| bucket_of(it).0 == bucket.0 && it.total_buckets() != *buckets;
+                if parts.iter().any(is_rescaled) {
+                    return expired;
+                }
+                parts.retain(|part| bucket_of(part) >= *bucket);
+                if parts.first().is_some_and(|part| bucket_of(part) == *bucket) {
+                    skips = key.decode()?.pop().map(|key| key.columns().to_vec());
+                }
+                (0, 0)
+            }
+            _ => return expired,
+        };
+        let (cursor, scan) = (Cursor::new(scan, parts.clone(), place), scan.clone());
+        Ok(Self { scan, snapshot, total_rows, parts, cursor, is_ordered, end, skips, bookmark })
+    }
+
+    /// Where it is now.
+    pub fn bookmark(&self) -> &Bookmark {
+        &self.bookmark
+    }
+
+    /// The next rows, or `None` at the end. They are the same until [`Walk::advance`] is called.
+    pub async fn peek(&mut self) -> Result<Option<RecordBatch>, ReadError> {
+        while let Some((rows, _)) = self.cursor.peek().await? {
+            if let Some(last) = self.skips.as_ref().filter(|_| self.cursor.place().0 == 0) {
+                let (keys, last) = (row_keys(self.key_of(&rows)?.columns())?, row_keys(last)?);
+                let passed = keys.iter().take_while(|key| key.data() <= last.row(0).data()).count();
+                if passed > 0 {
+                    self.cursor.advance(passed);
+                    continue;
+                }
+            }
+            self.skips = None;
+            let left = self.next_id().map_or(i64::MAX, |id| self.end - id);
+            return Ok((left > 0).then(|| rows.slice(0, rows.num_rows().min(left as usize))));
+        }
+        Ok(None)
+    }
+
+    /// What a record of takedowns calls the `rows` that [`Walk::peek`] gave, if they have a name.
+    pub fn identify(&self, rows: &RecordBatch) -> Result<Option<Vec<Digest>>, ReadError> {
+        let first = self.next_id().or(self.scan.has_primary_key().then_some(0));
+        first.map(|first| identify(&self.scan, rows, first)).transpose()
+    }
+
+    /// Moves past `rows`, which are the first of those that [`Walk::peek`] gave.
+    pub fn advance(&mut self, rows: &RecordBatch) -> Result<(), ReadError> {
+        let Some(last) = rows.num_rows().checked_sub(1) else { return Ok(()) };
+        self.cursor.advance(rows.num_rows());
+        let (part, rows_in_part) = self.cursor.place();
+        self.bookmark = match self.next_id() {
+            Some(id) => Bookmark::RowId(id),
+            None if self.is_ordered => Bookmark::Key {
+                bucket: bucket_of(&self.parts[part]),
+                buckets: self.parts[part].total_buckets(),
+                key: SavedRows::encode([&self.key_of(&rows.slice(last, 1))?])?.into(),
+            },
+            None => Bookmark::Place(part, rows_in_part),
+        };
+        Ok(())
+    }
+
+    fn next_id(&self) -> Option<i64> {
+        let (part, rows) = self.cursor.place();
+        let part = self.parts.get(part).filter(|_| self.is_ordered && !self.scan.has_primary_key());
+        Some(parts::row_ids_of_part(part?)?.start + rows as i64)
+    }
+
+    fn key_of(&self, rows: &RecordBatch) -> Result<RecordBatch, ReadError> {
+        let names = self.scan.definition().trimmed_primary_keys();
+        let key = names.iter().map(|name| rows.schema_ref().index_of(name));
+        Ok(rows.project(&key.collect::<Result<Vec<_>, _>>()?)?)
+    }
+}
+
+/// The digests of rows' primary keys, or else of their ids, which start at `first_id`.
+pub(crate) fn identify(
+    scan: &Scan,
+    rows: &RecordBatch,
+    first_id: i64,
+) -> Result<Vec<Digest>, ReadError> {
+    if !scan.has_primary_key() {
+        return Ok((first_id as u128..).take(rows.num_rows()).map(Digest).collect());
+    }
+    let key = scan.definition().primary_keys().iter().map(|name| named(rows, name).cloned());
+    Ok(Digest::of_keys(&key.collect::<Result<Vec<_>, _>>()?)?)
+}

@@ -1,0 +1,47 @@
+//! Snapshots whose files are still to be collected, as JSON files in `blobflow/.expiry/`.
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `expired-RANDOM` | The snapshots that one expiry removed |
+//! | `held-HASH` | A snapshot that only a tag or branch keeps. It is collected once that is gone |
+
+use blobflow_runtime::BoxError;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::Table;
+use crate::base::fault::damaged;
+use crate::base::names::name_of;
+use crate::metadata::needed::Roots;
+
+const FOLDER: &str = ".expiry";
+const EXPIRED: &str = "expired-";
+pub(super) const HELD: &str = "held-";
+
+pub(super) fn path(table: &Table, name: &str) -> String {
+    format!("{}/blobflow/{FOLDER}/{name}", table.location())
+}
+
+pub(super) fn held_name(snapshot: &Roots) -> String {
+    format!("{HELD}{:032x}", xxh3_128(snapshot.delta.as_bytes()))
+}
+
+pub(super) async fn names(table: &Table) -> Result<Vec<String>, BoxError> {
+    let files = table.file_io(None)?.list_status(&path(table, "")).await?;
+    let names = files.iter().map(|file| name_of(&file.path).to_owned());
+    Ok(names.filter(|name| name.starts_with(EXPIRED) || name.starts_with(HELD)).collect())
+}
+
+/// Gives nothing if another expiry has finished with the file.
+pub(super) async fn read(table: &Table, name: &str) -> Result<Vec<Roots>, BoxError> {
+    let json = table.read_own(&format!("{FOLDER}/{name}")).await?;
+    let parsed = json.map(|json| serde_json::from_slice(&json)).transpose();
+    Ok(parsed.map_err(|_| damaged(&path(table, name)))?.unwrap_or_default())
+}
+
+pub(super) async fn add_expired(table: &Table, snapshots: &[Roots]) -> Result<(), BoxError> {
+    write(table, &format!("{EXPIRED}{}", uuid::Uuid::new_v4()), snapshots).await
+}
+
+pub(super) async fn write(table: &Table, name: &str, snapshots: &[Roots]) -> Result<(), BoxError> {
+    Ok(table.write_whole(&path(table, name), serde_json::to_vec(snapshots)?).await?)
+}

@@ -1,0 +1,11 @@
+//! Compacts, erases and expires, beside running jobs. The first two build on [`rewrite`].
+
+pub mod compact;
+mod consumer;
+pub mod erase;
+pub mod expire;
+mod export_holds;
+pub mod rewrite;
+
+/// Takes the amount of work done so far, and its total.
+type OnProgress<'a> = &'a (dyn Fn(u64, u64) + Send + Sync);

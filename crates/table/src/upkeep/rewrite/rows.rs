@@ -1,0 +1,80 @@
+//! Rewrites the Parquet files of an append table.
+
+use arrow_array::RecordBatch;
+use blobflow_runtime::BoxError;
+use futures::future::try_join_all;
+use paimon::DataSplit;
+use paimon::spec::DataFileMeta;
+
+use super::{Replacement, Rewriter, size_of, with_sequences_of};
+use crate::base::batch_size;
+use crate::base::blob_cells::has_blob_files;
+use crate::base::parts::{self, plain_files};
+use crate::write::key_file::FROM_COMPACTION;
+use crate::{Cursor, ReadError, RowWriter, Scan};
+
+impl Rewriter {
+    /// Replaces the Parquet files of the replacement's rows with one file. `edit` gets the rows in
+    /// order, with every column that is not in `.blob` files. It must keep their number and schema.
+    pub async fn rewrite_rows(
+        &self,
+        into: &mut Replacement,
+        edit: impl FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send,
+    ) -> Result<(), ReadError> {
+        self.write_rows(into, edit).await.map_err(|error| self.failed(error))
+    }
+
+    async fn write_rows(
+        &self,
+        into: &mut Replacement,
+        mut edit: impl FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send,
+    ) -> Result<(), BoxError> {
+        let table = self.scan.definition();
+        let plain = table.fields().iter().filter(|field| !has_blob_files(table, field));
+        let names: Vec<_> = plain.map(|field| field.name().to_owned()).collect();
+        let scan = self.scan.project(&names)?;
+        let (mut writer, mut rows) = (RowWriter::new(scan.table(), &into.files.prefix), 0);
+        for some in batch_size::handfuls(scan.schema(), &into.parts, |part| [part]) {
+            let opening: Vec<_> = some.iter().map(|part| open(&scan, part)).collect();
+            for (part, mut cursor) in some.iter().zip(try_join_all(opening).await?) {
+                while let Some((batch, _)) = cursor.peek().await? {
+                    cursor.advance(batch.num_rows());
+                    writer.push(&edit(batch)?).await?;
+                    // Decoding seldom awaits, so yield to the other tasks of this thread.
+                    tokio::task::yield_now().await;
+                }
+                rows += plain_files(part).next().map_or(0, |file| file.row_count);
+                self.note_read(plain_files(part).map(size_of).sum());
+            }
+        }
+        let written: Vec<_> =
+            writer.finish().await?.into_iter().flat_map(|it| it.new_files).collect();
+        for file in &written {
+            into.files.paths.extend(file.collect_files(&into.files.folder));
+        }
+        let file = match <[_; 1]>::try_from(written) {
+            Ok([file]) if file.row_count == rows => file,
+            _ => {
+                return Err(
+                    format!("rewriting {rows} rows did not give one file of that many").into()
+                );
+            }
+        };
+        // Another engine may spell a partition's folder differently than the writer has.
+        scan.table().file_io().get_status(&file.data_file_path(&into.files.folder)).await?;
+        let old: Vec<_> = into.parts.iter().flat_map(plain_files).cloned().collect();
+        let first_row_id = old.first().and_then(|file| file.first_row_id);
+        let file = DataFileMeta { first_row_id, file_source: FROM_COMPACTION, ..file };
+        into.added.push(with_sequences_of(file, &old));
+        into.removed.extend(old);
+        Ok(())
+    }
+}
+
+/// Reads the first batch, which is all of a small part.
+async fn open(scan: &Scan, part: &DataSplit) -> Result<Cursor, BoxError> {
+    let plain = parts::beside(part, plain_files(part).cloned().collect()).build()?;
+    let mut cursor = Cursor::new(scan, vec![plain], (0, 0));
+    cursor.peek().await?;
+    Ok(cursor)
+}
