@@ -4,17 +4,15 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use blobflow_columns::backlog::Backlog;
-use blobflow_runtime::{
-    Load, Operator, Saved, Snapshot, Stream, TaskContext, TaskError, async_trait,
-};
+use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use crate::{ReadError, Resolver, find_column};
 
 impl Resolver {
-    /// Makes one task's operator, for [`Stream::apply`]. It replaces the descriptors in `columns` by
-    /// their bytes.
+    /// Makes one task's operator, for [`Stream::apply`](blobflow_runtime::Stream::apply). It
+    /// replaces the descriptors in `columns` by their bytes.
     ///
     /// Rows keep their order, in batches of about 8 MiB. A checkpoint saves the rows that wait, as
     /// descriptors, and does not wait for a read.
@@ -27,19 +25,6 @@ impl Resolver {
         columns.dedup();
         let plan = Arc::new((self.clone(), columns));
         Resolve { plan, backlog: Backlog::default(), reading: None, read: None }
-    }
-
-    /// Adds that operator to `rows` under `name`.
-    #[deprecated = "use `rows.apply(name, move || resolver.operator(columns))`"]
-    pub fn resolve(
-        &self,
-        name: &str,
-        rows: Stream<RecordBatch>,
-        columns: impl IntoIterator<Item = impl Into<String>>,
-    ) -> Stream<RecordBatch> {
-        let (resolver, columns) =
-            (self.clone(), columns.into_iter().map(Into::into).collect::<Vec<String>>());
-        rows.apply(name, move || resolver.operator(columns.clone()))
     }
 }
 
