@@ -23,6 +23,8 @@
 mod buckets;
 mod files;
 mod requests;
+#[doc(hidden)]
+pub mod setting;
 
 pub use buckets::bucket::{Bucket, Object, rejects_the_condition};
 pub use buckets::config::SCHEMES;

@@ -13,6 +13,8 @@ mod catalog;
 mod commit;
 mod metadata;
 mod read;
+#[doc(hidden)]
+pub mod setting;
 mod store;
 mod upkeep;
 mod write;

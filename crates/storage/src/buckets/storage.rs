@@ -9,6 +9,7 @@ use std::{fmt, io};
 use blobflow_runtime::StateDir;
 
 use super::config;
+use crate::setting::SINGLE_WRITER;
 use crate::{Bucket, KeyIssuer, Object};
 
 /// How to reach object stores. The default takes everything from the usual `AWS_` variables.
@@ -146,7 +147,7 @@ pub enum StorageError {
     /// The store cannot create an object only if it is absent, which concurrent writers rely on.
     #[error(
         "{0} does not honour create-if-absent, so two writers could overwrite each other's \
-         commits; if only one process at a time writes to the table, set `Storage::single_writer`"
+         commits; if only one process at a time writes to the table, set {SINGLE_WRITER}"
     )]
     NotExclusive(String),
     /// A request failed, or its client cannot be set up.

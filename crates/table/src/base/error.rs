@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use blobflow_runtime::BoxError;
+use blobflow_runtime::job_setting::JOB_NAME;
 use blobflow_storage::StorageError;
 
 const AFTER_EXPIRY: &str = ". Snapshots have expired since, so first see whether the table has \
@@ -84,8 +85,7 @@ pub enum TableError {
     #[error(
         "snapshot {snapshot} of the table at {table} is from a run of this job that the job's \
          state does not record, so resuming would repeat rows; restore the state, or write \
-         the rows again as a new job, with another name (`JobBuilder::name`) and an empty state \
-         folder"
+         the rows again as a new job, with another name ({JOB_NAME}) and an empty state folder"
     )]
     #[non_exhaustive]
     AheadOfState {

@@ -7,6 +7,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::{ArrowError, DataType, Schema};
 use blobflow_blob::BlobError;
 use blobflow_runtime::BoxError;
+use blobflow_runtime::job_setting::SPILL_ROOT;
 
 use crate::TableError;
 
@@ -81,7 +82,9 @@ pub enum ReadError {
     )]
     Replaced(String),
     /// The cache's files cannot be written or read.
-    #[error("cannot use the lookup cache in {dir}: {cause}; check that disk, or change spill_root")]
+    #[error(
+        "cannot use the lookup cache in {dir}: {cause}; check that disk, or change {SPILL_ROOT}"
+    )]
     #[non_exhaustive]
     Cache {
         /// The task's directory.

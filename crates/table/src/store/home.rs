@@ -76,8 +76,8 @@ pub(crate) struct NoFolder;
 impl NoFolder {
     fn error() -> io::Error {
         io::Error::other(
-            "the table has no folder until the catalog creates it; call `Ingest::create_table` or \
-             `BlobSink::create_table` first, or keep the job's state elsewhere",
+            "the table has no folder until the catalog creates it; call `create_table` first, or \
+             keep the job's state elsewhere",
         )
     }
 }

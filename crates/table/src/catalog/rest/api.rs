@@ -13,6 +13,7 @@ use url::Url;
 
 use super::{RestCatalog, TOKEN_VARIABLE};
 use crate::TableError;
+use crate::setting::CATALOG_WAREHOUSE;
 
 /// Paimon options, such as `prefix` or `s3.endpoint`.
 pub(super) type Options = HashMap<String, String>;
@@ -55,7 +56,7 @@ impl ApiError {
                 "check the server, and run the job again".into()
             }
             _ if self.has_status(StatusCode::BAD_REQUEST) => "change what it names".into(),
-            _ => "check its URL and `RestCatalog::warehouse`".into(),
+            _ => format!("check its URL and {CATALOG_WAREHOUSE}"),
         }
     }
 }
