@@ -37,4 +37,4 @@ pub use files::output::{OutputError, OutputFile, Outputs, Unsealed, write_all_ve
 pub use files::writeback;
 pub use requests::credentials::{KeyIssuer, Keys};
 pub use requests::error::{describe, io_error};
-pub use requests::runtime::{runtime, wait};
+pub use requests::runtime::wait;

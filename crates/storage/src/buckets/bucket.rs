@@ -12,37 +12,20 @@ use crate::{StorageError, io_error};
 
 /// A connection to one bucket. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Bucket(Arc<Inner>);
+pub struct Bucket(pub(super) Arc<OpenBucket>);
 
 #[derive(Debug)]
-struct Inner {
+pub(super) struct OpenBucket {
     /// `SCHEME://NAME`
-    root: String,
-    operator: Operator,
-    single_writer: bool,
-    part_sizes: PartSizes,
-    found_exclusive: OnceCell<()>,
-    lacks_conditions: [AtomicBool; 2],
+    pub root: String,
+    pub operator: Operator,
+    pub single_writer: bool,
+    pub part_sizes: PartSizes,
+    pub found_exclusive: OnceCell<()>,
+    pub lacks_conditions: [AtomicBool; 2],
 }
 
 impl Bucket {
-    pub(crate) fn new(
-        root: &str,
-        operator: Operator,
-        single_writer: bool,
-        part_sizes: PartSizes,
-    ) -> Self {
-        let (root, (found_exclusive, lacks_conditions)) = (root.to_owned(), Default::default());
-        Self(Arc::new(Inner {
-            root,
-            operator,
-            single_writer,
-            part_sizes,
-            found_exclusive,
-            lacks_conditions,
-        }))
-    }
-
     /// Whether the store has been found to lack this kind of condition.
     pub(crate) fn lacks(&self, condition: &Condition) -> &AtomicBool {
         &self.0.lacks_conditions[usize::from(*condition == Condition::Absent)]

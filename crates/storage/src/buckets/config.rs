@@ -1,18 +1,20 @@
 //! Turns options and the environment into an open bucket.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use opendal::{Configurator, HttpTransporter, OperationContext, Operator};
 use url::Url;
 
+use super::bucket::{Bucket, OpenBucket};
 use super::parts::PartSizes;
 use crate::requests::credentials::{Credentials, Role, Sources, Sts};
 use crate::requests::environment::variable;
 use crate::requests::region::DEFAULT_REGION;
 use crate::requests::signer::Signer;
 use crate::requests::transport::Transport;
-use crate::{Bucket, Storage, StorageError};
+use crate::{Storage, StorageError};
 
 const RETRY_FOR: Duration = Duration::from_secs(120);
 
@@ -96,8 +98,14 @@ pub(crate) fn open(storage: &Storage, scheme: &str, name: &str) -> Result<Bucket
         }
     }?;
     let context = OperationContext::new().with_http_transport(HttpTransporter::new(transport));
-    let (root, operator) = (format!("{scheme}://{name}"), operator.with_context(context));
-    Ok(Bucket::new(&root, operator, storage.single_writer, part_sizes.unwrap_or_default()))
+    Ok(Bucket(Arc::new(OpenBucket {
+        root: format!("{scheme}://{name}"),
+        operator: operator.with_context(context),
+        single_writer: storage.single_writer,
+        part_sizes: part_sizes.unwrap_or_default(),
+        found_exclusive: Default::default(),
+        lacks_conditions: Default::default(),
+    })))
 }
 
 /// Resolves an S3 bucket's `endpoint` and `region` from the options, the environment and the

@@ -15,7 +15,8 @@ use tempfile::TempPath;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::buckets::condition::Condition;
-use crate::{Object, OutputError, Outputs, Storage, StorageError, as_url, io_error, runtime, wait};
+use crate::requests::runtime::runtime;
+use crate::{Object, OutputError, Outputs, Storage, StorageError, as_url, io_error, wait};
 
 /// The size of one ranged request while an object is read.
 const READ_SIZE: u64 = 8 << 20;

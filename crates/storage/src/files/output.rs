@@ -50,12 +50,8 @@ impl Outputs {
         context: &TaskContext,
     ) -> Arc<Self> {
         let uploader = bucket.map(|bucket| Uploader::new(bucket, context));
-        Arc::new(Self {
-            root: root.into(),
-            context: context.clone(),
-            uploader,
-            early_sync: EarlySync::default(),
-        })
+        let (context, early_sync) = (context.clone(), EarlySync::default());
+        Arc::new(Self { root: root.into(), context, uploader, early_sync })
     }
 
     /// The folder that holds all the files.
@@ -78,7 +74,9 @@ impl Outputs {
     pub async fn make_durable(&self, files: &mut [Unsealed]) -> Result<(), OutputError> {
         if self.uploader.is_some() {
             for file in files {
-                file.uploaded().await.map_err(OutputError::at(file.path()))?;
+                if let Some(mut receipt) = file.receipt.take() {
+                    receipt.wait().await.map_err(OutputError::at(file.path()))?;
+                }
             }
             return Ok(());
         }
@@ -137,14 +135,6 @@ impl Unsealed {
         };
         object.operator().write(&object.key, bytes).await.map_err(io_error)?;
         Ok(self)
-    }
-
-    /// Waits until a closed file is in its bucket.
-    async fn uploaded(&mut self) -> io::Result<()> {
-        match self.receipt.take() {
-            Some(mut receipt) => receipt.wait().await,
-            None => Ok(()),
-        }
     }
 
     /// Keeps the file, because a checkpoint is about to name it.

@@ -12,7 +12,8 @@ use tempfile::TempPath;
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
-use crate::{Bucket, Object, io_error, runtime, wait};
+use crate::requests::runtime::runtime;
+use crate::{Bucket, Object, io_error, wait};
 
 /// The writer blocks when this many parts are queued, so that a checkpoint never waits for a long
 /// backlog.

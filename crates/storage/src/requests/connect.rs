@@ -62,8 +62,10 @@ impl Service<Uri> for Connector {
         if server.scheme() == Some(&Scheme::HTTP) {
             return via(Peer::ForwardingProxy).call(proxy.uri().clone());
         }
-        let tunnel = Tunnel::new(proxy.uri().clone(), via(Peer::TunnellingProxy));
-        let mut tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
+        let mut tunnel = Tunnel::new(proxy.uri().clone(), via(Peer::TunnellingProxy));
+        if let Some(credentials) = proxy.basic_auth() {
+            tunnel = tunnel.with_auth(credentials.clone());
+        }
         Box::pin(async move { Ok(tunnel.call(server).await?) })
     }
 }

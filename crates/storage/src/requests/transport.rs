@@ -19,9 +19,9 @@ use super::client::{Body, Client, Failure};
 use super::error::local_fault;
 use super::pace::Pace;
 use super::patience::{AFTERMATH, Patience};
+use super::runtime::runtime;
 use super::signer::{Signed, Signer};
 use super::verdict::Verdict;
-use crate::runtime;
 
 /// A warning is logged when a server is silent, or a credential process runs, for this long.
 pub(crate) const WARN_AFTER: Duration = Duration::from_secs(3);

@@ -23,36 +23,53 @@ const TAIL: u64 = 16 << 10;
 /// A range of bytes in the file with this path.
 pub(crate) type Extent = (Arc<str>, Range<u64>);
 
+/// One read that serves several ranges, each given with the caller's number for it.
+pub(crate) struct Merged<'a> {
+    pub uri: &'a str,
+    pub span: Range<u64>,
+    pub members: Vec<(usize, Range<u64>)>,
+}
+
+/// Joins the ranges of a file that are at most `gap` apart, into reads of up to `size` bytes.
+pub(crate) fn merge(
+    mut extents: Vec<(&str, Range<u64>, usize)>,
+    gap: u64,
+    size: u64,
+) -> Vec<Merged<'_>> {
+    extents.sort_unstable_by_key(|(uri, extent, _)| (*uri, extent.start));
+    let mut reads: Vec<Merged> = Vec::new();
+    for (uri, extent, number) in extents {
+        match reads.last_mut() {
+            Some(last)
+                if last.uri == uri
+                    && extent.start.saturating_sub(last.span.end) <= gap
+                    && extent.end <= last.span.end.max(last.span.start + size) =>
+            {
+                last.span.end = last.span.end.max(extent.end);
+                last.members.push((number, extent));
+            }
+            _ => reads.push(Merged { uri, span: extent.clone(), members: vec![(number, extent)] }),
+        }
+    }
+    reads
+}
+
 /// The bytes of `extents`, one after the other. Neighbours in a file share a read, in whatever order
 /// they are given.
 pub(crate) async fn read_all(io: &FileIO, extents: &[Extent]) -> Result<Vec<u8>, BoxError> {
-    let (mut sorted, mut size) = (Vec::with_capacity(extents.len()), 0);
+    let (mut placed, mut size) = (Vec::with_capacity(extents.len()), 0);
     for (path, range) in extents {
-        sorted.push((&**path, range.start, range.end, size));
+        placed.push((&**path, range.clone(), size));
         size += (range.end - range.start) as usize;
     }
-    sorted.sort_unstable();
-    let mut joined = Vec::<(&str, Range<u64>, Range<usize>)>::new();
-    for (nth, &(path, start, end, _)) in sorted.iter().enumerate() {
-        match joined.last_mut() {
-            Some((last, span, members))
-                if *last == path
-                    && start.saturating_sub(span.end) <= LARGEST_GAP
-                    && end - span.start <= LARGEST_READ =>
-            {
-                (span.end, members.end) = (span.end.max(end), nth + 1);
-            }
-            _ => joined.push((path, start..end, nth..nth + 1)),
-        }
-    }
-    let reads = joined.into_iter().map(|(path, span, members)| async move {
-        Ok::<_, BoxError>((span.start, read(io, path, span).await?, members))
+    let reads = merge(placed, LARGEST_GAP, LARGEST_READ).into_iter().map(|it| async move {
+        Ok::<_, BoxError>((it.span.start, read(io, it.uri, it.span).await?, it.members))
     });
     let mut reads = stream::iter(reads.collect::<Vec<_>>()).buffer_unordered(READS_AT_ONCE);
     let mut all = vec![0; size];
     while let Some((first, bytes, members)) = reads.try_next().await? {
-        for &(_, start, end, at) in &sorted[members] {
-            let own = &bytes[(start - first) as usize..(end - first) as usize];
+        for (at, range) in members {
+            let own = &bytes[(range.start - first) as usize..(range.end - first) as usize];
             all[at..at + own.len()].copy_from_slice(own);
         }
     }
@@ -104,5 +121,28 @@ impl Seek for Tail {
             *at = at.checked_sub(self.start).ok_or(io::ErrorKind::InvalidInput)?;
         }
         Ok(self.start + self.bytes.seek(to)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_near_ranges_of_one_file_are_merged() {
+        let far = 100 + LARGEST_GAP + 1;
+        let extents = [
+            ("a", 60..100),
+            ("b", 100..120),
+            ("a", far..far + 1),
+            ("a", 4..44),
+            ("a", 4..44),
+            ("b", 120..100 + LARGEST_READ + 1),
+        ];
+        let extents = extents.into_iter().enumerate().map(|(at, (uri, range))| (uri, range, at));
+        let reads = merge(extents.collect(), LARGEST_GAP, LARGEST_READ);
+        let reads: Vec<_> =
+            reads.iter().map(|it| (it.uri, it.span.start, it.members.len())).collect();
+        assert_eq!(reads, [("a", 4, 3), ("a", far, 1), ("b", 100, 1), ("b", 120, 1)]);
     }
 }

@@ -8,6 +8,8 @@ use blobflow_runtime::BoxError;
 use blobflow_storage::describe;
 use rustix::io::Errno;
 
+use crate::TableError;
+
 /// A failure to reach a file, in one line.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -55,9 +57,14 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
     })
 }
 
+/// The error "cannot ACTION the table at LOCATION".
+pub(crate) fn of_table(action: &'static str, location: &str, cause: BoxError) -> TableError {
+    TableError::Storage { action, table: location.to_owned(), cause: concise(cause) }
+}
+
 pub(crate) fn concise(cause: BoxError) -> BoxError {
-    let cause = match cause.downcast::<crate::TableError>().map(|error| *error) {
-        Ok(crate::TableError::Storage { cause, .. }) => return cause,
+    let cause = match cause.downcast::<TableError>().map(|error| *error) {
+        Ok(TableError::Storage { cause, .. }) => return cause,
         Ok(other) => other.into(),
         Err(cause) => cause,
     };
@@ -88,7 +95,7 @@ pub fn is_local(error: &(dyn Error + 'static)) -> bool {
 
 /// Whether a write failed because the disk or the quota is full.
 pub(crate) fn is_full(error: &BoxError) -> bool {
-    let Some(crate::TableError::Storage { cause, .. }) = error.downcast_ref() else { return false };
+    let Some(TableError::Storage { cause, .. }) = error.downcast_ref() else { return false };
     cause.downcast_ref::<StorageFault>().is_some_and(|fault| fault.is_full)
 }
 

@@ -8,6 +8,7 @@ use paimon::table::{SchemaManager, SnapshotManager};
 
 use crate::base::names::FENCE_USER;
 use crate::metadata::data_folders::written_by_blobflow;
+use crate::metadata::snapshots;
 use crate::store::home::Home;
 use crate::{Table, TableError};
 
@@ -71,7 +72,7 @@ impl Table {
     /// Whether it has a commit, or data files that a job may be about to commit.
     #[doc(hidden)]
     pub async fn has_rows(&self, table: &paimon::Table) -> Result<bool, TableError> {
-        let latest = table.snapshot_manager().get_latest_snapshot().await;
+        let latest = snapshots::latest(table).await;
         let is_bare_fence = |snapshot: &Snapshot| {
             snapshot.commit_user() == FENCE_USER && snapshot.total_record_count() == Some(0)
         };

@@ -10,11 +10,8 @@ impl Table {
     /// The jobs that have recorded their number of shards, as every job of the command does.
     #[doc(hidden)]
     pub async fn declared_jobs(&self) -> Result<HashSet<String>, TableError> {
-        let (io, folder) = (self.file_io(None)?, format!("{}/blobflow/", self.location()));
-        let entries = io.list_status(&folder).await.map_err(self.fault("list the jobs of"))?;
-        let names =
-            entries.iter().filter_map(|it| it.path.rsplit('/').next()?.strip_prefix(SHARDS));
-        Ok(names.map(str::to_owned).collect())
+        let names = self.list_own("").await?;
+        Ok(names.iter().filter_map(|name| name.strip_prefix(SHARDS)).map(str::to_owned).collect())
     }
 
     /// Records `count` for `job`, or refuses it if another was recorded first. The file

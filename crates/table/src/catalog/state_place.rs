@@ -7,7 +7,7 @@ use blobflow_runtime::{JobState, Recovery, StateDir};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::base::io::AT_ONCE;
-use crate::base::names::{file_tag, name_of};
+use crate::base::names::file_tag;
 use crate::{Table, TableError};
 
 const FOLDER: &str = ".places";
@@ -39,25 +39,22 @@ impl Table {
             return Ok(());
         }
         let (tag, state) = (file_tag(recovery.commit_user()), recovery.context().state_dir());
-        let path = format!("{}/blobflow/{FOLDER}/{tag}", self.location());
+        let name = format!("{FOLDER}/{tag}");
         if state.path().parent() == Some(&self.own_folder()) {
-            return self.file_io(None)?.delete_file(&path).await.map_err(self.fault("write to"));
+            return self.remove_own(&name).await;
         }
-        self.write_whole(&path, format!("{} {}", recovery.attempt(), place_of(state)).into()).await
+        self.write_own(&name, format!("{} {}", recovery.attempt(), place_of(state)).into()).await
     }
 
     /// For each job that was last resumed from outside the table, by the [`file_tag`] of its files.
     #[doc(hidden)]
     pub async fn state_places(&self) -> Result<HashMap<String, StatePlace>, TableError> {
-        let folder = format!("{}/blobflow/{FOLDER}", self.location());
-        let files = self.file_io(None)?.list_status(&folder).await.map_err(self.fault("read"))?;
         let read = |tag: String| async move {
             let text = self.read_own(&format!("{FOLDER}/{tag}")).await?.unwrap_or_default();
             let text = String::from_utf8_lossy(&text);
             let (attempt, place) = text.split_once(' ').unwrap_or_default();
             Ok((tag, StatePlace { attempt: attempt.parse().unwrap_or(0), place: place.to_owned() }))
         };
-        let tags = files.iter().filter(|it| !it.is_dir).map(|it| name_of(&it.path).to_owned());
-        stream::iter(tags.collect::<Vec<_>>()).map(read).buffered(AT_ONCE).try_collect().await
+        stream::iter(self.list_own(FOLDER).await?).map(read).buffered(AT_ONCE).try_collect().await
     }
 }

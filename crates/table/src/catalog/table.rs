@@ -13,8 +13,7 @@ use tokio::sync::OnceCell;
 use super::rest::CatalogEntry;
 use crate::TableError;
 use crate::base::fault;
-use crate::base::io::read_if_present;
-use crate::store::exclusive::{self, DRAFT};
+use crate::store::exclusive;
 use crate::store::home::{Home, NoFolder};
 
 /// A table's place in a warehouse, or in a [`RestCatalog`](crate::RestCatalog). The table need not
@@ -111,78 +110,16 @@ impl Table {
         })
     }
 
-    /// The folder for what blobflow adds to a table. Paimon's readers ignore it.
-    #[doc(hidden)]
-    pub fn own_folder(&self) -> PathBuf {
-        Path::new(self.location()).join("blobflow")
-    }
-
-    /// Reads a file in that folder, if it exists.
-    pub(crate) async fn read_own(&self, name: &str) -> Result<Option<bytes::Bytes>, TableError> {
-        if !self.has_folder() {
-            return Ok(None);
-        }
-        let path = format!("{}/blobflow/{name}", self.location());
-        read_if_present(&self.file_io(None)?, &path).await.map_err(self.fault("read"))
-    }
-
-    /// Writes or replaces a file in that folder.
-    pub(crate) async fn write_own(&self, name: &str, bytes: Vec<u8>) -> Result<(), TableError> {
-        self.write_whole(&format!("{}/blobflow/{name}", self.location()), bytes).await
-    }
-
-    /// Writes or replaces a file, so that no reader and no kill sees half of it.
-    pub(crate) async fn write_whole(&self, path: &str, bytes: Vec<u8>) -> Result<(), TableError> {
-        let io = self.file_io(None)?;
-        let write = async {
-            if self.object().is_some() {
-                return io.new_output(path)?.write(bytes.into()).await;
-            }
-            let draft = format!("{}/blobflow/{DRAFT}{}", self.location(), uuid::Uuid::new_v4());
-            io.new_output(&draft)?.write(bytes.into()).await?;
-            io.rename(&draft, path).await
-        };
-        write.await.map_err(self.fault("write to"))
-    }
-
     /// The settings that reach the table's bucket.
     #[doc(hidden)]
     pub fn storage(&self) -> Storage {
         self.home.get().and_then(|home| Some(home.remote.as_ref()?.1.clone())).unwrap_or_default()
     }
 
-    /// Creates a file atomically, unless it exists.
-    pub(crate) async fn publish(
-        &self,
-        folder: &str,
-        name: &str,
-        bytes: Vec<u8>,
-    ) -> Result<(), TableError> {
-        self.check_exclusive().await?;
-        let io = self.file_io(None)?;
-        let draft = format!("{}/{folder}/{DRAFT}{}", self.location(), uuid::Uuid::new_v4());
-        let target = format!("{}/{folder}/{name}", self.location());
-        let publish = async {
-            if io.exists(&target).await? {
-                return Ok(());
-            }
-            io.new_output(&draft)?.write(bytes.into()).await?;
-            match io.rename(&draft, &target).await {
-                Err(_) if io.exists(&target).await? => io.delete_file(&draft).await,
-                published => published,
-            }
-        };
-        publish.await.map_err(self.fault("create"))
-    }
-
     /// Turns a cause into the error "cannot ACTION table NAME".
     #[doc(hidden)]
     pub fn fault<E: Into<BoxError>>(&self, action: &'static str) -> impl Fn(E) -> TableError {
-        move |cause| TableError::Storage {
-            action,
-            table: self.location().to_owned(),
-            cause: fault::concise(cause.into()),
-        }
+        move |cause| fault::of_table(action, self.location(), cause.into())
     }
 
     pub(crate) fn file_io(

@@ -18,7 +18,7 @@ use paimon::{CommitMessage, TableCommit};
 use super::key_writer::KeyWriter;
 use super::last_commit::{ExpiredCommit, LastCommit, is_listed};
 use crate::metadata::manifests;
-use crate::metadata::snapshots::{check_latest, earliest, hint, read, span};
+use crate::metadata::snapshots::{check_latest, earliest, hint, latest_id, read, span};
 use crate::store::exclusive::Attempt;
 use crate::{Permit, Table, TableError, Turn};
 
@@ -73,8 +73,7 @@ impl Committer {
         };
         let Some(table) = table else { return Ok(this) };
         check_latest(table, false).await.map_err(address.fault("read"))?;
-        let latest = table.snapshot_manager().get_latest_snapshot_id().await;
-        this.seen = latest.map_err(address.fault("read"))?.unwrap_or(0);
+        this.seen = latest_id(table).await.map_err(address.fault("read"))?;
         let is_ahead = |user: &str, epoch: u64| match user == recovery.commit_user() {
             true => epoch > recovery.epoch(),
             false => recovery.is_namesake(user),

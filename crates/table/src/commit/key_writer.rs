@@ -3,10 +3,11 @@
 //! A writer numbers its rows from the last snapshot. Two at once would give out the same numbers,
 //! and a key's older row could win.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::File;
 
 use tokio::sync::OnceCell;
 
+use crate::base::io::LockFile;
 use crate::{Table, TableError};
 
 /// A file in `blobflow/`. On a local disk it is locked. In a bucket it names the latest writer's
@@ -19,7 +20,7 @@ pub(crate) struct KeyWriter {
     table: Table,
     user: String,
     /// Set by the claim, with the lock if the table is local.
-    lock: OnceCell<Option<File>>,
+    lock: OnceCell<Option<LockFile>>,
 }
 
 impl KeyWriter {
@@ -33,7 +34,7 @@ impl KeyWriter {
         Ok(this)
     }
 
-    async fn take(&self) -> Result<Option<File>, TableError> {
+    async fn take(&self) -> Result<Option<LockFile>, TableError> {
         let table = &self.table;
         if let Some(folder) = table.object() {
             if folder.join("blobflow").join(NAME).create(self.user.clone().into()).await.is_err() {
@@ -43,14 +44,9 @@ impl KeyWriter {
             }
             return Ok(None);
         }
-        let open = fs::create_dir_all(table.own_folder())
-            .and_then(|()| File::create(table.own_folder().join(NAME)));
-        let lock = open.map_err(table.fault("lock"))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Some(lock)),
-            Err(TryLockError::WouldBlock) => Err(self.refusal()),
-            Err(TryLockError::Error(error)) => Err(table.fault("lock")(error)),
-        }
+        let lock = LockFile::open(&table.own_folder(), NAME).map_err(table.fault("lock"))?;
+        let is_ours = lock.take(File::try_lock).map_err(table.fault("lock"))?;
+        if is_ours { Ok(Some(lock)) } else { Err(self.refusal()) }
     }
 
     /// Fails if another job has taken the table over since the claim. Call it after reading the
@@ -67,13 +63,5 @@ impl KeyWriter {
 
     fn refusal(&self) -> TableError {
         TableError::SecondWriter(self.table.location().to_owned())
-    }
-}
-
-impl Drop for KeyWriter {
-    fn drop(&mut self) {
-        // Unlock explicitly: a child process that is being spawned may share the descriptor, and
-        // closing would then keep the lock.
-        self.lock.get().into_iter().flatten().for_each(|lock| drop(lock.unlock()));
     }
 }

@@ -12,7 +12,6 @@ use paimon::spec::Snapshot;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::base::names::name_of;
 use crate::metadata::snapshots;
 use crate::{Table, TableError};
 
@@ -34,12 +33,6 @@ pub(crate) struct LastCommit {
 fn place(user: &str) -> (String, &str) {
     let (job, run) = user.rsplit_once('.').unwrap_or(("", user));
     (format!(".commits/{:016x}", xxh3_64(job.as_bytes())), run)
-}
-
-async fn names_in(table: &Table, folder: &str) -> Result<Vec<String>, TableError> {
-    let (io, folder) = (table.file_io(None)?, format!("{}/blobflow/{folder}", table.location()));
-    let files = io.list_status(&folder).await.map_err(table.fault("read"))?;
-    Ok(files.iter().map(|file| name_of(&file.path).to_owned()).collect())
 }
 
 /// A job's last commit among the snapshots that have expired.
@@ -73,17 +66,15 @@ impl ExpiredCommit {
             }
             _ => None,
         };
-        Ok(names_in(table, &place(user).0).await?.iter().filter_map(parse).collect())
+        Ok(table.list_own(&place(user).0).await?.iter().filter_map(parse).collect())
     }
 
     /// Each record has a name of its own, so that a slow expiry cannot overwrite a later one's.
     pub async fn write(&self, table: &Table) -> Result<(), TableError> {
         table.write_own(&self.path(), Vec::new()).await?;
-        let io = table.file_io(None)?;
         for old in Self::of_job(table, &self.user).await? {
             if old.user == self.user && old.snapshot < self.snapshot {
-                let path = format!("{}/blobflow/{}", table.location(), old.path());
-                io.delete_file(&path).await.map_err(table.fault("write to"))?;
+                table.remove_own(&old.path()).await?;
             }
         }
         Ok(())
@@ -111,7 +102,7 @@ impl LastCommit {
     /// The records of `user` and of the other runs of its job.
     pub async fn of_job(table: &Table, user: &str) -> Result<Vec<Self>, TableError> {
         let (folder, mut all) = (place(user).0, Vec::new());
-        for name in names_in(table, &folder).await?.into_iter().filter(|it| !it.contains('.')) {
+        for name in table.list_own(&folder).await?.into_iter().filter(|it| !it.contains('.')) {
             let json = table.read_own(&format!("{folder}/{name}")).await?;
             // Skip a record that a crash truncated. Its snapshot holds the same information.
             all.extend(json.and_then(|json| serde_json::from_slice::<Self>(&json).ok()));
@@ -136,11 +127,11 @@ pub(crate) async fn is_listed(
 ) -> paimon::Result<bool> {
     let names: HashSet<_> =
         messages.iter().flat_map(|it| &it.new_files).map(|it| &it.file_name).collect();
-    let (snapshots, mut read) = (table.snapshot_manager(), HashSet::new());
+    let mut read = HashSet::new();
     let mut holders: Vec<_> =
         table.tag_manager().list_all().await?.into_iter().map(|it| it.1).collect();
-    holders.extend(snapshots.get_latest_snapshot().await?);
-    if let Some(earliest) = snapshots.earliest_snapshot_id().await? {
+    holders.extend(snapshots::latest(table).await?);
+    if let earliest @ 1.. = snapshots::earliest(table).await? {
         holders.extend(snapshots::read(table, earliest).await?);
     }
     for snapshot in holders.iter().rev() {

@@ -63,8 +63,7 @@ impl Table {
     /// Once it returns, no file that these `writers` had begun before the call is committed any more.
     #[doc(hidden)]
     pub async fn revoke(&self, writers: Revocable) -> Result<(), TableError> {
-        let path = format!("{}/blobflow/{}", self.location(), writers.name());
-        self.write_whole(&path, uuid::Uuid::new_v4().to_string().into()).await?;
+        self.write_own(writers.name(), uuid::Uuid::new_v4().to_string().into()).await?;
         self.fence().await
     }
 

@@ -1,14 +1,17 @@
 //! The lock that has a local table's commits take turns.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
+use crate::base::io::LockFile;
 use crate::{Table, TableError};
 
 /// A local table's commit lock. Commits are safe without it, but concurrent ones would conflict and
 /// waste work.
-pub struct Turn(File);
+pub struct Turn {
+    _lock: LockFile,
+}
 
 impl Turn {
     /// Waits for the lock. A bucket has none.
@@ -20,29 +23,17 @@ impl Turn {
     }
 
     async fn lock(table: &Table) -> io::Result<Self> {
-        fs::create_dir_all(table.own_folder())?;
-        let lock = File::create(table.own_folder().join(".commit-lock"))?;
+        let lock = LockFile::open(&table.own_folder(), ".commit-lock")?;
         let mut warning = Some(Instant::now() + Duration::from_secs(10));
-        loop {
+        // A blocking lock could not be cancelled.
+        while !lock.take(File::try_lock)? {
             if warning.take_if(|due| *due <= Instant::now()).is_some() {
                 tracing::warn!(
                     "waiting for another process's commit; resume or kill a stopped one"
                 );
             }
-            match lock.try_lock() {
-                Ok(()) => return Ok(Self(lock)),
-                Err(TryLockError::Error(error)) => return Err(error),
-                // A blocking lock could not be cancelled.
-                Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(2)).await,
-            }
+            tokio::time::sleep(Duration::from_millis(2)).await;
         }
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        // Unlock explicitly: a child process that is being spawned may share the descriptor, and
-        // closing would then keep the lock.
-        let _ = self.0.unlock();
+        Ok(Self { _lock: lock })
     }
 }

@@ -29,19 +29,11 @@ pub(crate) struct DataFolders(HashMap<String, Vec<(String, u64)>>);
 
 impl DataFolders {
     pub async fn list(table: &paimon::Table) -> Result<Self, BoxError> {
-        const METADATA: [&str; 8] = [
-            "blobflow",
-            "branch",
-            "changelog",
-            "consumer",
-            "manifest",
-            "schema",
-            "snapshot",
-            "tag",
-        ];
+        const METADATA: &str = "blobflow branch changelog consumer manifest schema snapshot tag";
         let (io, mut folders) = (table.file_io(), Vec::new());
         for entry in io.list_status(table.location()).await? {
-            if entry.is_dir && !METADATA.contains(&name_of(entry.path.trim_end_matches('/'))) {
+            let name = name_of(entry.path.trim_end_matches('/'));
+            if entry.is_dir && METADATA.split(' ').all(|it| it != name) {
                 folders.push(entry.path);
             }
         }
@@ -50,10 +42,8 @@ impl DataFolders {
         let mut files = HashMap::<_, Vec<_>>::new();
         while let Some(listing) = listings.try_next().await? {
             for file in listing.into_iter().filter(|file| !file.is_dir) {
-                files
-                    .entry(name_of(&file.path).to_owned())
-                    .or_default()
-                    .push((file.path, file.size));
+                let name = name_of(&file.path).to_owned();
+                files.entry(name).or_default().push((file.path, file.size));
             }
         }
         Ok(Self(files))

@@ -9,9 +9,6 @@ use super::snapshots;
 use crate::base::io::{AT_ONCE, read_if_present};
 use crate::base::names::name_of;
 
-/// How often a read starts again because an expiry took its files away.
-const TRIES: usize = 20;
-
 /// Something that keeps old snapshots or files from being removed.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(tag = "kind", content = "name", rename_all = "snake_case")]
@@ -114,25 +111,4 @@ async fn read_folder(
     };
     let all: Vec<_> = stream::iter(names).map(read).buffered(AT_ONCE).try_collect().await?;
     Ok(all.into_iter().flatten().collect())
-}
-
-/// Tells whether a read that failed is worth another try, because snapshots expired while it ran.
-pub(crate) struct ExpiryWatch<'a> {
-    table: &'a paimon::Table,
-    earliest: Option<i64>,
-    tries: usize,
-}
-
-impl<'a> ExpiryWatch<'a> {
-    /// Call it before the read starts.
-    pub async fn start(table: &'a paimon::Table) -> Self {
-        Self { table, earliest: snapshots::earliest(table).await.ok(), tries: 0 }
-    }
-
-    /// Call it after each failure.
-    pub async fn should_retry(&mut self) -> bool {
-        let now = snapshots::earliest(self.table).await.ok();
-        self.tries += 1;
-        std::mem::replace(&mut self.earliest, now) < now && self.tries < TRIES
-    }
 }

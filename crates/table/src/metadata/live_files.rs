@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use blobflow_runtime::BoxError;
 use futures::TryStreamExt;
-use paimon::spec::{DataFileMeta, FileKind, ManifestEntry, ManifestFileMeta, Snapshot};
+use paimon::spec::{DataFileMeta, ManifestEntry, ManifestFileMeta, Snapshot};
 
 use super::manifests::FULL;
-use super::snapshots::{entries_in, manifests_of};
+use super::snapshots::{entries_in, is_addition, latest, manifests_of};
 
 /// How often a read starts again, because expiry may remove a snapshot as soon as it is not the
 /// latest.
@@ -49,8 +49,7 @@ impl LiveFiles {
     }
 
     async fn read_latest(&mut self, table: &paimon::Table) -> Result<Option<Snapshot>, BoxError> {
-        let snapshots = table.snapshot_manager();
-        let Some(latest) = snapshots.get_latest_snapshot().await? else {
+        let Some(latest) = latest(table).await? else {
             *self = Self::default();
             return Ok(None);
         };
@@ -72,9 +71,7 @@ impl LiveFiles {
         entries: Vec<ManifestEntry>,
     ) -> Result<(), String> {
         for (nth, entry) in entries.into_iter().enumerate() {
-            // The `paimon` crate keeps an entry's kind private.
-            let is_removal = manifest.num_deleted_files() > 0
-                && entry.clone().with_kind(FileKind::Delete) == entry;
+            let is_removal = manifest.num_deleted_files() > 0 && !is_addition(&entry);
             let identity = identity(entry.file());
             if let Some(Listed { entry: old, .. }) = self.files.remove(&identity) {
                 if old.partition() != entry.partition() {

@@ -4,16 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use blobflow_runtime::BoxError;
 use futures::{StreamExt, TryStreamExt, stream};
-use paimon::spec::{
-    FileKind, IndexManifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot,
-};
+use paimon::spec::{IndexManifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use super::data_folders::DataFolders;
-use super::holders::{self, ExpiryWatch, History};
-use super::snapshots;
+use super::holders::{self, History};
+use super::snapshots::{self, despite_expiry, is_addition};
 use crate::base::fault::damaged;
-use crate::base::io::{AT_ONCE, read_if_present};
+use crate::base::io::{AT_ONCE, is_gone, read_if_present};
 use crate::base::names::{SIDECAR, name_of};
 use crate::base::sidecar;
 
@@ -97,11 +95,6 @@ fn names_in(entry: &ManifestEntry) -> Vec<(String, Option<String>)> {
     extras.chain([(file.file_name.clone(), file.external_path.clone())]).collect()
 }
 
-pub(crate) fn is_addition(entry: &ManifestEntry) -> bool {
-    // The crate does not export an entry's kind.
-    entry.clone().with_kind(FileKind::Add) == *entry
-}
-
 /// Reads the files in `manifest/`, many at once.
 #[derive(Clone, Copy)]
 pub(crate) struct ManifestReader<'a> {
@@ -126,11 +119,7 @@ impl ManifestReader<'_> {
         read: paimon::Result<T>,
     ) -> Result<T, BoxError> {
         match read {
-            Err(paimon::Error::IoUnexpected { source, .. })
-                if source.kind() == opendal::ErrorKind::NotFound =>
-            {
-                self.missing(path)
-            }
+            Err(error) if is_gone(&error) => self.missing(path),
             read => Ok(read?),
         }
     }
@@ -288,35 +277,25 @@ async fn add_live(
 
 /// The name of every data file and pack that a snapshot, tag or branch needs.
 pub async fn needed(table: &paimon::Table) -> Result<HashSet<String>, BoxError> {
-    find_needed(table, false).await
+    despite_expiry(table, || find_needed(table, false)).await
 }
 
 /// Fails if one of the [`needed`] files is gone. A flipped bit in its name would make the real file
 /// seem unused, and other engines' manifests have no checksum.
 pub async fn check_none_is_gone(table: &paimon::Table) -> Result<(), BoxError> {
-    find_needed(table, true).await.map(drop)
+    despite_expiry(table, || find_needed(table, true)).await.map(drop)
 }
 
 async fn find_needed(table: &paimon::Table, must_exist: bool) -> Result<HashSet<String>, BoxError> {
-    let mut watch = ExpiryWatch::start(table).await;
-    loop {
-        match Box::pin(try_needed(table, must_exist)).await {
-            Err(_) if watch.should_retry().await => {}
-            found => return found,
-        }
-    }
-}
-
-async fn try_needed(table: &paimon::Table, must_exist: bool) -> Result<HashSet<String>, BoxError> {
     let mut files = data_files(table, &holders::all(table).await?).await?;
     if must_exist || files.0.keys().any(|name| name.ends_with(SIDECAR)) {
         let folders = DataFolders::list(table).await?;
         files.add_packs(ManifestReader { table, must_exist: true }, &folders).await?;
         // Other engines remove changelogs even under a tag.
-        let is_gone = |(name, external): &(&String, &Option<String>)| {
+        let is_lost = |(name, external): &(&String, &Option<String>)| {
             external.is_none() && folders.named(name).is_empty() && !name.starts_with("changelog-")
         };
-        if let Some((name, _)) = files.0.iter().find(is_gone).filter(|_| must_exist) {
+        if let Some((name, _)) = files.0.iter().find(is_lost).filter(|_| must_exist) {
             return Err(format!("{name} is gone, or the manifest that names it is damaged").into());
         }
     }

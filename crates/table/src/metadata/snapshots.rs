@@ -4,10 +4,8 @@
 //! [`seal`]. Any other is checked against what the file above it says.
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use paimon::spec::{Manifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot};
+use paimon::spec::{FileKind, Manifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot};
 
-use super::holders::ExpiryWatch;
-use super::needed::is_addition;
 use crate::base::fault::damaged;
 use crate::base::io::{AT_ONCE, read_if_present};
 use crate::base::names::MERGER;
@@ -15,6 +13,8 @@ use crate::base::seal;
 
 /// A full block of a manifest list, of 16,000 bytes or more, has at least this many manifests.
 const FULL_BLOCK: usize = 8;
+/// How often a read starts again because an expiry took its files away.
+const EXPIRY_TRIES: usize = 20;
 
 /// `None` if it has expired, or does not exist yet.
 pub(crate) async fn read(table: &paimon::Table, id: i64) -> paimon::Result<Option<Snapshot>> {
@@ -43,18 +43,27 @@ pub(crate) fn parse_hint(bytes: &[u8]) -> Option<i64> {
 
 /// The ids of the earliest and the latest snapshot, or zeros.
 pub(crate) async fn span(table: &paimon::Table) -> paimon::Result<(i64, i64)> {
-    let manager = table.snapshot_manager();
-    let mut latest = manager.get_latest_snapshot_id().await?.unwrap_or(0);
+    let mut latest = latest_id(table).await?;
     let earliest = earliest(table).await?;
     if latest < earliest {
         // That snapshot has expired since, or the hint was out of date.
-        latest = manager.list_all_ids().await?.pop().unwrap_or(0).max(earliest);
+        latest = table.snapshot_manager().list_all_ids().await?.pop().unwrap_or(0).max(earliest);
     }
     Ok((earliest, latest))
 }
 
 pub(crate) async fn earliest(table: &paimon::Table) -> paimon::Result<i64> {
     Ok(table.snapshot_manager().earliest_snapshot_id().await?.unwrap_or(0))
+}
+
+/// `None` if the table has no snapshot.
+pub(crate) async fn latest(table: &paimon::Table) -> paimon::Result<Option<Snapshot>> {
+    table.snapshot_manager().get_latest_snapshot().await
+}
+
+/// Its id, or 0.
+pub(crate) async fn latest_id(table: &paimon::Table) -> paimon::Result<i64> {
+    Ok(table.snapshot_manager().get_latest_snapshot_id().await?.unwrap_or(0))
 }
 
 /// All manifests of a snapshot.
@@ -111,8 +120,7 @@ async fn list_of(
         // A rewrite changes files, and may leave the number of rows as it was.
         None if is_delta && list.is_empty() && is_rewrite(snapshot) => false,
         None => {
-            let signed =
-                |it: &ManifestEntry| it.file().row_count * if is_addition(it) { 1 } else { -1 };
+            let signed = |it: &ManifestEntry| it.file().row_count * sign(it);
             let add = |sum: i64, some: Vec<_>| {
                 std::future::ready(Ok(sum + some.iter().map(signed).sum::<i64>()))
             };
@@ -140,6 +148,16 @@ pub(crate) async fn entries_of(
     if (entries.len() as i64) < listed { Err(damage(name)) } else { Ok(entries) }
 }
 
+pub(crate) fn is_addition(entry: &ManifestEntry) -> bool {
+    // The crate does not export an entry's kind.
+    entry.clone().with_kind(FileKind::Add) == *entry
+}
+
+/// 1 for an added file, and -1 for a removed one.
+pub(crate) fn sign(entry: &ManifestEntry) -> i64 {
+    if is_addition(entry) { 1 } else { -1 }
+}
+
 /// The entries of each manifest, in order.
 pub(crate) fn entries_in(
     table: &paimon::Table,
@@ -158,20 +176,14 @@ pub(crate) async fn check(table: &paimon::Table, snapshot: &Snapshot) -> paimon:
 
 /// Checks the latest snapshot's lists, and with `manifests` those too, before something builds on it.
 pub(crate) async fn check_latest(table: &paimon::Table, manifests: bool) -> paimon::Result<()> {
-    let mut watch = ExpiryWatch::start(table).await;
-    loop {
-        let checked = async {
-            match table.snapshot_manager().get_latest_snapshot().await? {
-                Some(latest) if manifests => check(table, &latest).await,
-                Some(latest) => manifests_of(table, &latest).await.map(drop),
-                None => Ok(()),
-            }
-        };
-        match Box::pin(checked).await {
-            Err(_) if watch.should_retry().await => {}
-            checked => return checked,
+    let check = || async move {
+        match latest(table).await? {
+            Some(latest) if manifests => check(table, &latest).await,
+            Some(latest) => manifests_of(table, &latest).await.map(drop),
+            None => Ok(()),
         }
-    }
+    };
+    despite_expiry(table, check).await
 }
 
 fn damage(name: &str) -> paimon::Error {
@@ -186,5 +198,40 @@ pub(crate) fn naming(name: &str) -> impl Fn(paimon::Error) -> paimon::Error {
     move |error| match error {
         paimon::Error::IoUnexpected { .. } | paimon::Error::ConfigInvalid { .. } => error,
         _ => damage(name),
+    }
+}
+
+/// Tells whether a read that failed is worth another try, because snapshots expired while it ran.
+pub(crate) struct ExpiryWatch<'a> {
+    table: &'a paimon::Table,
+    earliest: Option<i64>,
+    tries: usize,
+}
+
+impl<'a> ExpiryWatch<'a> {
+    /// Call it before the read starts.
+    pub async fn start(table: &'a paimon::Table) -> Self {
+        Self { table, earliest: earliest(table).await.ok(), tries: 0 }
+    }
+
+    /// Call it after each failure.
+    pub async fn should_retry(&mut self) -> bool {
+        let now = earliest(self.table).await.ok();
+        self.tries += 1;
+        std::mem::replace(&mut self.earliest, now) < now && self.tries < EXPIRY_TRIES
+    }
+}
+
+/// Runs `read` again for as long as it fails while snapshots expire.
+pub(crate) async fn despite_expiry<T, E, F: Future<Output = Result<T, E>>>(
+    table: &paimon::Table,
+    read: impl Fn() -> F,
+) -> Result<T, E> {
+    let mut watch = ExpiryWatch::start(table).await;
+    loop {
+        match Box::pin(read()).await {
+            Err(_) if watch.should_retry().await => {}
+            read => return read,
+        }
     }
 }

@@ -32,7 +32,7 @@ pub async fn check_file(
         return Err(format!("it has {size} bytes, and should have {}", listed.file_size).into());
     }
     let Some(layout) = layout else { return Ok(size) };
-    let file = Blocking::new(input.reader().await?, size);
+    let file = Blocking::new(Box::new(input.reader().await?), size);
     let rows = tokio::task::spawn_blocking(move || {
         let mut reader = BlobFileReader::open(file)?;
         reader.verify(layout).map(|()| reader.rows() as i64)
@@ -67,8 +67,7 @@ pub(crate) fn blaming<T: Send + 'static>(
             };
             let ((scan, part), is_local) = (&*source, is_local(&*cause));
             if !is_local && scan.has_expired(part.snapshot_id()).await {
-                let table = scan.address().location().to_owned();
-                return Err(ReadError::Expired { table, snapshot: part.snapshot_id() });
+                return Err(scan.expired(part.snapshot_id()));
             }
             let cause = if is_local { cause } else { blame(scan, part, cause).await };
             Err(scan.address().fault("read")(cause).into())
@@ -99,11 +98,7 @@ pub(crate) struct Blocking {
 }
 
 impl Blocking {
-    pub(crate) fn new(file: impl FileRead + 'static, size: u64) -> Self {
-        Self::boxed(Box::new(file), size)
-    }
-
-    pub(crate) fn boxed(file: Box<dyn FileRead>, size: u64) -> Self {
+    pub(crate) fn new(file: Box<dyn FileRead>, size: u64) -> Self {
         Self { file, size, at: 0, runtime: Handle::current() }
     }
 }

@@ -51,7 +51,7 @@ pub(crate) async fn newest_versions(
     scan: &Scan,
     part: &DataSplit,
 ) -> Result<BoxStream<'static, Result<RecordBatch, ReadError>>, ReadError> {
-    let table = scan.with_options([
+    let table = scan.with_options(&[
         ("table-read.sequence-number.enabled", "true"),
         ("blob-as-descriptor", "true"),
         ("read.batch-size", &scan.batch_rows(part).await?.to_string()),

@@ -31,14 +31,8 @@ pub struct SnapshotMark {
     pub id: i64,
     /// Unique, so it tells this snapshot from one with the same id after a rollback.
     manifest_list: String,
-    next_row_id: i64,
+    pub(super) next_row_id: i64,
     index_manifest: Option<String>,
-}
-
-impl SnapshotMark {
-    pub(crate) fn next_row_id(&self) -> i64 {
-        self.next_row_id
-    }
 }
 
 impl From<&Snapshot> for SnapshotMark {
@@ -172,7 +166,7 @@ impl Scan {
     /// The newest snapshot.
     pub async fn latest(&self) -> Result<SnapshotMark, ReadError> {
         loop {
-            match self.table.snapshot_manager().get_latest_snapshot().await {
+            match snapshots::latest(&self.table).await {
                 Err(paimon::Error::SnapshotNotExist { snapshot_id })
                     if self.has_expired(snapshot_id).await => {}
                 latest => {
@@ -191,8 +185,7 @@ impl Scan {
     /// Fails with `Replaced` if `mark` is no part of the table's history, and else gives the
     /// latest snapshot's id.
     pub async fn check_history(&self, mark: &SnapshotMark) -> Result<i64, ReadError> {
-        let latest = self.table.snapshot_manager().get_latest_snapshot_id().await;
-        let latest = latest.map_err(self.fault())?.unwrap_or(0);
+        let latest = snapshots::latest_id(&self.table).await.map_err(self.fault())?;
         match self.mark(mark.id).await {
             Ok(found) if found == *mark => Ok(latest),
             Err(ReadError::Expired { .. }) if latest >= mark.id => Ok(latest),
@@ -213,9 +206,7 @@ impl Scan {
         read: impl Future<Output = paimon::Result<T>>,
     ) -> Result<T, ReadError> {
         match read.await {
-            Err(_) if self.has_expired(id).await => {
-                Err(self.fault()(paimon::Error::SnapshotNotExist { snapshot_id: id }))
-            }
+            Err(_) if self.has_expired(id).await => Err(self.expired(id)),
             read => read.map_err(self.fault()),
         }
     }
@@ -257,7 +248,7 @@ impl Scan {
             return Ok(Vec::new());
         }
         self.of_snapshot(id, snapshots::check(&self.table, &self.snapshot(id).await?)).await?;
-        let table = self.with_options([ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
+        let table = self.with_options(&[ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
         let plan = self.of_snapshot(id, table.new_read_builder().new_scan().plan()).await?;
         Ok(self.in_order(plan.into_splits()))
     }
@@ -266,7 +257,7 @@ impl Scan {
     pub async fn plan_added(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
         // The crate would take a manifest that is cut for a shorter one.
         self.of_snapshot(id, self.touched_files(&self.snapshot(id).await?)).await?;
-        let table = self.with_options([ONE_GROUP_A_SPLIT]);
+        let table = self.with_options(&[ONE_GROUP_A_SPLIT]);
         let builder = table.new_read_builder();
         let scan = builder.new_incremental_scan(IncrementalScanMode::Delta, id - 1, id);
         let splits = self.of_snapshot(id, scan.plan_combined_delta()).await?.into_splits();
@@ -323,8 +314,10 @@ impl Scan {
     ) -> Result<BoxStream<'static, Result<Chunk, ReadError>>, ReadError> {
         // Always read descriptors. Resolving them later lets a batch be limited by bytes and not by
         // rows.
-        let table = self
-            .with_options([("blob-as-descriptor", "true"), ("read.batch-size", &rows.to_string())]);
+        let table = self.with_options(&[
+            ("blob-as-descriptor", "true"),
+            ("read.batch-size", &rows.to_string()),
+        ]);
         let packs = PackFolder::of(&self.table, &self.fields, part);
         let mut builder = table.new_read_builder();
         let read = builder.with_read_type(self.fields.clone()).new_read().map_err(self.fault())?;
@@ -345,17 +338,18 @@ impl Scan {
 
     /// Whether the table still has the schema that was opened. One that was made anew may not.
     pub async fn is_same_definition(&self) -> Result<bool, ReadError> {
-        let shape = |it: &TableSchema| {
-            (
-                it.id(),
-                it.fields().to_vec(),
-                it.primary_keys().to_vec(),
-                it.partition_keys().to_vec(),
-            )
+        let own = self.definition();
+        let is_same = |it: &TableSchema| {
+            (it.id(), it.fields(), it.primary_keys(), it.partition_keys())
+                == (own.id(), own.fields(), own.primary_keys(), own.partition_keys())
         };
         let Some(now) = self.address.load().await? else { return Ok(false) };
         let schemas = now.schema_manager().list_all().await.map_err(self.fault())?;
-        Ok(schemas.iter().any(|schema| shape(schema) == shape(self.definition())))
+        Ok(schemas.iter().any(|schema| is_same(schema)))
+    }
+
+    pub(super) fn expired(&self, snapshot: i64) -> ReadError {
+        ReadError::Expired { table: self.address.location().to_owned(), snapshot }
     }
 
     fn replaced(&self) -> ReadError {
@@ -377,12 +371,10 @@ impl Scan {
             Err(gone @ paimon::Error::SnapshotNotExist { .. }) => {
                 let (earliest, latest) =
                     snapshots::span(&self.table).await.map_err(self.fault())?;
-                let is_lost = (earliest.max(1)..=latest).contains(&id);
-                Err(if is_lost {
-                    self.address.fault("read")(gone).into()
-                } else {
-                    self.fault()(gone)
-                })
+                match (earliest.max(1)..=latest).contains(&id) {
+                    true => Err(self.address.fault("read")(gone).into()),
+                    false => Err(self.expired(id)),
+                }
             }
             found => found.map_err(self.fault()),
         }
@@ -415,9 +407,9 @@ impl Scan {
         parts
     }
 
-    pub(crate) fn with_options<const N: usize>(&self, options: [(&str, &str); N]) -> paimon::Table {
+    pub(crate) fn with_options(&self, options: &[(&str, &str)]) -> paimon::Table {
         // The crate would decode eight row groups at once.
-        let all = options.into_iter().chain([("read.parquet.row-group.parallelism", "1")]);
+        let all = options.iter().copied().chain([("read.parquet.row-group.parallelism", "1")]);
         self.table.copy_with_options(all.map(|(name, value)| (name.into(), value.into())).collect())
     }
 
@@ -428,9 +420,7 @@ impl Scan {
 
     pub(crate) fn fault(&self) -> impl Fn(paimon::Error) -> ReadError {
         |error| match error {
-            paimon::Error::SnapshotNotExist { snapshot_id: snapshot } => {
-                ReadError::Expired { table: self.address.location().to_owned(), snapshot }
-            }
+            paimon::Error::SnapshotNotExist { snapshot_id } => self.expired(snapshot_id),
             other => self.address.fault("read")(other).into(),
         }
     }

@@ -80,14 +80,13 @@ impl Walk {
         };
         let is_ordered = planned.iter().all(has_order)
             && !(scan.has_primary_key() && matches!(bookmark, Bookmark::Place(..)));
-        let end = if snapshot == first.id { i64::MAX } else { first.next_row_id() };
+        let end = if snapshot == first.id { i64::MAX } else { first.next_row_id };
         let (mut parts, mut skips) = (planned, None);
         if is_ordered && scan.has_primary_key() {
             parts = parts::whole_buckets(&parts).map_err(scan.fault())?;
             parts.sort_by_cached_key(bucket_of);
         }
-        let table = scan.address().location().to_owned();
-        let expired = Err(ReadError::Expired { table, snapshot: first.id });
+        let expired = Err(scan.expired(first.id));
         let place = match &bookmark {
             Bookmark::Start => (0, 0),
             Bookmark::Place(part, rows) if snapshot == first.id => (*part, *rows),

@@ -51,11 +51,8 @@ impl Home {
                 None => builder.with_fs_operator(operator).build(),
             }
         };
-        open().map_err(|cause: paimon::Error| TableError::Storage {
-            action: "reach",
-            table: self.location.clone(),
-            cause: fault::concise(cause.into()),
-        })
+        open()
+            .map_err(|cause: paimon::Error| fault::of_table("reach", &self.location, cause.into()))
     }
 
     pub fn table(

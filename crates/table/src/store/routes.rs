@@ -24,10 +24,8 @@ impl FileIOProvider for Routes {
             return Ok((self.operator.clone(), key.to_owned()));
         }
         if as_url(Path::new(path)).is_none() {
-            return Ok((
-                exclusive::operator(None, None, None)?,
-                path.trim_start_matches('/').to_owned(),
-            ));
+            let key = path.trim_start_matches('/').to_owned();
+            return Ok((exclusive::operator(None, None, None)?, key));
         }
         match self.storage.object(path) {
             Ok(object) => Ok((object.operator().clone(), object.key)),

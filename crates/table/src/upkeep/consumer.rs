@@ -2,11 +2,11 @@
 //! ones.
 
 use std::collections::HashSet;
-use std::time::SystemTime;
 
 use blobflow_runtime::BoxError;
 
 use crate::base::fault::damaged;
+use crate::base::io::age_of;
 use crate::base::names::name_of;
 use crate::base::options::parse_time;
 use crate::{Table, TableError};
@@ -24,8 +24,7 @@ pub(crate) async fn active(table: &paimon::Table) -> Result<Vec<(String, i64)>, 
     if let Some(limit) = limit.and_then(|text| parse_time(text)) {
         let mut idle = HashSet::new();
         for file in table.file_io().list_status(&format!("{}/consumer", table.location())).await? {
-            let age = file.last_modified.and_then(|time| SystemTime::from(time).elapsed().ok());
-            idle.extend((age > Some(limit)).then(|| name_of(&file.path).to_owned()));
+            idle.extend((age_of(&file) > Some(limit)).then(|| name_of(&file.path).to_owned()));
         }
         all.retain(|(id, _)| !idle.contains(&format!("consumer-{id}")));
     }

@@ -26,6 +26,21 @@ use crate::base::stats::Bounds;
 /// The `file_source` of a file that a compaction wrote.
 pub(crate) const FROM_COMPACTION: Option<i32> = Some(1);
 
+/// The entry of a new file at `path` that replaces others. What it does not set comes from `like`.
+pub(crate) fn rewritten(path: &str, like: &DataFileMeta) -> paimon::Result<DataFileMeta> {
+    Ok(DataFileMeta {
+        file_name: name_of(path).to_owned(),
+        value_stats: Bounds::new(Vec::new()).to_stats()?,
+        value_stats_cols: Some(Vec::new()),
+        creation_time: Some(SystemTime::now().into()),
+        file_source: FROM_COMPACTION,
+        extra_files: Vec::new(),
+        embedded_index: None,
+        external_path: None,
+        ..like.clone()
+    })
+}
+
 /// Takes batches of [versions](crate::read::key_merge), in the order of their keys.
 pub(crate) struct KeyFile {
     parquet: ArrowWriter<Vec<u8>>,
@@ -61,20 +76,8 @@ impl KeyFile {
             .build();
         let options =
             ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
-        let meta = DataFileMeta {
-            file_name: name_of(path).to_owned(),
-            row_count: 0,
-            delete_row_count: Some(0),
-            value_stats: Bounds::new(Vec::new()).to_stats()?,
-            value_stats_cols: Some(Vec::new()),
-            schema_id: table.schema().id(),
-            creation_time: Some(SystemTime::now().into()),
-            file_source: FROM_COMPACTION,
-            extra_files: Vec::new(),
-            embedded_index: None,
-            external_path: None,
-            ..like.clone()
-        };
+        let (schema_id, like) = (table.schema().id(), rewritten(path, like)?);
+        let meta = DataFileMeta { row_count: 0, delete_row_count: Some(0), schema_id, ..like };
         Ok(Self {
             parquet: ArrowWriter::try_new_with_options(Vec::new(), stored_schema.clone(), options)?,
             out: table.file_io().new_output(path)?.writer().await?,

@@ -132,10 +132,8 @@ impl Sources {
         if own_keys.is_some() {
             return Ok(own_keys);
         }
-        match (
-            self.ask(SSOCredentialProvider::new().with_profile(name), &origin).await?,
-            setting("credential_process"),
-        ) {
+        let signed_on = self.ask(SSOCredentialProvider::new().with_profile(name), &origin).await?;
+        match (signed_on, setting("credential_process")) {
             (None, Some(command)) => {
                 self.ask(ProcessCredentialProvider::new().with_command(command), &origin).await
             }

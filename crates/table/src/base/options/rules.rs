@@ -2,7 +2,7 @@
 
 use paimon::spec::{DataType, TableSchema};
 
-use crate::holds_blobs;
+use crate::base::blob_cells;
 
 /// Applies to each of its keys that a table sets.
 pub(super) struct Rule {
@@ -131,8 +131,7 @@ fn computes_changelog(table: &TableSchema) -> bool {
 
 /// False if every BLOB column holds only descriptors.
 pub(super) fn has_blob_files(table: &TableSchema) -> bool {
-    let descriptors = table.core_options().blob_descriptor_fields();
-    table.fields().iter().any(|it| holds_blobs(it.data_type()) && !descriptors.contains(it.name()))
+    table.fields().iter().any(|field| blob_cells::has_blob_files(table, field))
 }
 
 pub(super) fn column_type<'a>(table: &'a TableSchema, name: &str) -> Option<&'a DataType> {

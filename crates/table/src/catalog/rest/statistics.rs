@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 
 use arrow_array::temporal_conversions::date32_to_datetime;
 use paimon::spec::{
-    BinaryRow, Datum, FileKind, Manifest, ManifestEntry, ManifestList, PartitionStatistics,
-    Snapshot, TableSchema, is_java_whitespace_only,
+    BinaryRow, Datum, ManifestEntry, ManifestList, PartitionStatistics, Snapshot, TableSchema,
+    is_java_whitespace_only,
 };
+
+use crate::metadata::snapshots::{entries_of, sign};
 
 pub(super) async fn of_changes(
     table: &paimon::Table,
@@ -17,7 +19,7 @@ pub(super) async fn of_changes(
     let mut by_partition = BTreeMap::<Vec<u8>, Vec<ManifestEntry>>::new();
     let list = snapshots.manifest_path(snapshot.delta_manifest_list());
     for manifest in ManifestList::read(io, &list).await? {
-        for entry in Manifest::read(io, &snapshots.manifest_path(manifest.file_name())).await? {
+        for entry in entries_of(table, &manifest).await? {
             by_partition.entry(entry.partition().to_vec()).or_default().push(entry);
         }
     }
@@ -52,9 +54,4 @@ fn spec(schema: &TableSchema, partition: &[u8]) -> paimon::Result<HashMap<String
         spec.insert(field.name().to_owned(), text);
     }
     Ok(spec)
-}
-
-/// 1 for an added file, and -1 for a removed one. The `paimon` crate keeps an entry's kind private.
-fn sign(entry: &ManifestEntry) -> i64 {
-    if entry.clone().with_kind(FileKind::Add) == *entry { 1 } else { -1 }
 }

@@ -15,6 +15,8 @@ use futures::{StreamExt, TryStreamExt};
 use paimon::io::{FileIO, FileRead};
 
 use self::records::{Recent, framed};
+use crate::base::extents::{Merged, merge};
+use crate::base::io::is_gone;
 use crate::{ReadError, ResolveError, Table};
 
 pub use self::cells::BATCH_BYTES;
@@ -49,13 +51,6 @@ pub struct Resolver {
     folders: Arc<[String]>,
     pub(crate) null_on_missing: bool,
     pub(crate) recent: Arc<Recent>,
-}
-
-/// One read that serves several descriptors, each given with its position in the request.
-struct Merged<'a> {
-    uri: &'a str,
-    span: Range<u64>,
-    members: Vec<(usize, Range<u64>)>,
 }
 
 impl Resolver {
@@ -152,7 +147,7 @@ impl Resolver {
             let extent = unless_missing(self.extent(blob).await)?;
             extents.extend(extent.map(|extent| (blob.uri(), extent, position)));
         }
-        let reads = merge(extents).into_iter().map(|read| async move {
+        let reads = merge(extents, MERGE_GAP, MERGE_SPAN).into_iter().map(|read| async move {
             let found = unless_missing(self.fetch(&read).await)?;
             let Some((start, bytes)) = found else { return Ok::<_, ResolveError>(Vec::new()) };
             let at = |offset| (offset - start) as usize;
@@ -252,27 +247,6 @@ impl Streaming {
     }
 }
 
-fn merge(mut extents: Vec<(&str, Range<u64>, usize)>) -> Vec<Merged<'_>> {
-    extents.sort_unstable_by_key(|(uri, extent, _)| (*uri, extent.start));
-    let mut reads: Vec<Merged> = Vec::new();
-    for (uri, extent, position) in extents {
-        match reads.last_mut() {
-            Some(last)
-                if last.uri == uri
-                    && extent.start.saturating_sub(last.span.end) <= MERGE_GAP
-                    && extent.end <= last.span.end.max(last.span.start + MERGE_SPAN) =>
-            {
-                last.span.end = last.span.end.max(extent.end);
-                last.members.push((position, extent));
-            }
-            _ => {
-                reads.push(Merged { uri, span: extent.clone(), members: vec![(position, extent)] })
-            }
-        }
-    }
-    reads
-}
-
 pub(crate) async fn read_exactly(
     file: &dyn FileRead,
     uri: &str,
@@ -297,13 +271,9 @@ fn unless_missing<T>(result: Result<T, ResolveError>) -> Result<Option<T>, Resol
 }
 
 fn classify(uri: &str) -> impl Fn(paimon::Error) -> ResolveError {
-    move |error| match error {
-        paimon::Error::IoUnexpected { source, .. }
-            if source.kind() == opendal::ErrorKind::NotFound =>
-        {
-            ResolveError::Missing(shown(uri))
-        }
-        other => ResolveError::Unreadable { uri: shown(uri), cause: other.into() },
+    move |error| match is_gone(&error) {
+        true => ResolveError::Missing(shown(uri)),
+        false => ResolveError::Unreadable { uri: shown(uri), cause: error.into() },
     }
 }
 
@@ -327,28 +297,5 @@ pub(crate) fn shown(uri: &str) -> String {
             )
         }
         _ => uri.to_owned(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_near_ranges_of_one_file_are_merged() {
-        let far = 100 + MERGE_GAP + 1;
-        let extents = [
-            ("a", 60..100),
-            ("b", 100..120),
-            ("a", far..far + 1),
-            ("a", 4..44),
-            ("a", 4..44),
-            ("b", 120..100 + MERGE_SPAN + 1),
-        ];
-        let extents = extents.into_iter().enumerate().map(|(at, (uri, range))| (uri, range, at));
-        let reads = merge(extents.collect());
-        let reads: Vec<_> =
-            reads.iter().map(|it| (it.uri, it.span.start, it.members.len())).collect();
-        assert_eq!(reads, [("a", 4, 3), ("a", far, 1), ("b", 100, 1), ("b", 120, 1)]);
     }
 }

@@ -102,7 +102,7 @@ impl Resolver {
             return Ok(index.clone());
         }
         let (file, size) = self.open_file(uri, 0).await?;
-        let file = Blocking::boxed(file, size);
+        let file = Blocking::new(file, size);
         let read = tokio::task::spawn_blocking(|| {
             let reader = BlobFileReader::open(file)?;
             let place = |row| match reader.record(row) {

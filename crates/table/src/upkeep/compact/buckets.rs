@@ -57,8 +57,7 @@ pub(super) async fn plan(
         if chosen.len() > 1 || !packs.is_empty() {
             let (vacate, packs) = packs.into_iter().unzip();
             let key_merge = Some(KeyMerge { files, level, keeps_tombstones: start > 0, vacate });
-            let (parts, blob_runs) = (vec![bucket], Vec::new());
-            tasks.push(MergeTask { parts, merges_rows: false, blob_runs, key_merge, packs });
+            tasks.push(MergeTask { parts: vec![bucket], key_merge, packs, ..MergeTask::default() });
         }
     }
     Ok(tasks)

@@ -128,13 +128,11 @@ fn task(
             blob_runs.extend(runs(&stacks, large_blob_file(scan), merges_rows, policy));
         }
     }
-    (merges_rows || !blob_runs.is_empty()).then(|| MergeTask {
-        parts: groups.iter().copied().cloned().collect(),
-        merges_rows,
-        blob_runs,
-        key_merge: None,
-        packs: Vec::new(),
-    })
+    if !merges_rows && blob_runs.is_empty() {
+        return None;
+    }
+    let parts = groups.iter().copied().cloned().collect();
+    Some(MergeTask { parts, merges_rows, blob_runs, ..MergeTask::default() })
 }
 
 /// Cuts `rows` of one BLOB column into *stacks*: the shortest ranges that no file crosses. A stack

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::rewrite::{self, BlobRun, KeyMerge, size_of};
 use crate::base::parts::plain_files;
-use crate::metadata::holders::ExpiryWatch;
+use crate::metadata::snapshots::{despite_expiry, latest_id};
 use crate::read::key_merge;
 use crate::{ReadError, Replacement, Rewriter, Scan, Table};
 
@@ -72,6 +72,7 @@ pub struct Compaction {
 }
 
 /// The work for one [`Replacement`].
+#[derive(Default)]
 struct MergeTask {
     parts: Vec<DataSplit>,
     merges_rows: bool,
@@ -98,7 +99,7 @@ impl MergeTask {
             rewriter.merge_blobs(into, run, large_blob_file(rewriter.scan())).await?;
         }
         if let Some(merge) = &self.key_merge {
-            rewriter.merge_keyed(into, merge, Ok).await?;
+            rewriter.merge_keyed(into, merge, &mut Ok).await?;
         }
         Ok(())
     }
@@ -167,13 +168,8 @@ impl Compact {
     }
 
     async fn tasks(&self, scan: &Scan) -> Result<Vec<MergeTask>, ReadError> {
-        let mut watch = ExpiryWatch::start(scan.table()).await;
-        loop {
-            match plan(scan, &rewrite::plan_latest(scan).await?, self.policy).await {
-                Err(_) if watch.should_retry().await => {}
-                planned => return planned,
-            }
-        }
+        let plan = || async { plan(scan, &rewrite::plan_latest(scan).await?, self.policy).await };
+        despite_expiry(scan.table(), plan).await
     }
 
     async fn pass(
@@ -218,7 +214,8 @@ async fn run_tasks(
     }
     commit(rewriter, ready, done).await?;
     rewriter.merge_manifests().await?;
-    done.snapshot = rewriter.latest_id().await?;
+    let latest = latest_id(rewriter.scan().table()).await.map_err(rewriter.scan().fault())?;
+    done.snapshot = Some(latest).filter(|id| *id > 0);
     Ok(())
 }
 

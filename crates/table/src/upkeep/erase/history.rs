@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, HashMap};
 use paimon::spec::Snapshot;
 
 use super::Eraser;
-use crate::metadata::holders::{self, ExpiryWatch, History};
+use crate::metadata::holders::{self, History};
 use crate::metadata::needed::ManifestReader;
-use crate::metadata::snapshots;
+use crate::metadata::snapshots::{self, ExpiryWatch};
 use crate::read::scan::ONE_GROUP_A_SPLIT;
 use crate::upkeep::consumer;
 use crate::{Hold, ReadError, Scan};
@@ -48,7 +48,7 @@ impl Eraser {
         let mut main = holders::main(table).await.map_err(failed)?;
         // Rows that came after the last search are no part of this erasure.
         main.retain(|snapshot| snapshot.id() <= self.searched);
-        self.search.trust_new_packs(false);
+        self.search.trusts_new_packs = false;
         let others = holders::beside_main(table).await.map_err(failed)?;
         // While no value has matched, a pack's unused record is innocent if any snapshot uses it.
         for history in [&main].into_iter().chain(others.iter().map(|it| &it.1)) {

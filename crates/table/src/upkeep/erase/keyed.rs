@@ -25,7 +25,7 @@ use crate::base::read_error::named;
 use crate::base::{extents, parts};
 use crate::read::key_merge;
 use crate::read::walk::identify;
-use crate::upkeep::rewrite::packs_of;
+use crate::upkeep::rewrite::{KeyMerge, packs_of};
 use crate::{ReadError, Replacement, Rewriter, Scan, descriptors};
 
 /// A file, and the keys of its versions that match.
@@ -210,11 +210,14 @@ impl KeyedFiles {
         for (bucket, files) in &self.buckets {
             let mut replacement = rewriter.start(bucket)?;
             for (file, keys) in files {
-                let erase = |rows| {
+                let mut erase = |rows| {
                     let ids = identify(rewriter.scan(), &rows, 0)?;
                     columns.erase(rows, ids.iter().map(|key| keys.contains(key)).collect())
                 };
-                rewriter.rewrite_keyed(&mut replacement, file, &self.packs, erase).await?;
+                let (files, vacate) = (vec![file.clone()], self.packs.clone());
+                let merge = KeyMerge { files, level: file.level, keeps_tombstones: true, vacate };
+                let merged = rewriter.merge_keyed(&mut replacement, &merge, &mut erase).await;
+                merged.map_err(|error| rewriter.failed(error))?;
             }
             replacements.push(replacement);
         }

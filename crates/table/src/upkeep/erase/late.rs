@@ -44,7 +44,7 @@ impl Eraser {
     ) -> Result<(), ReadError> {
         let mut eraser = Self::open(address, column, &[], false).await?;
         eraser.search.wanted.add(values);
-        eraser.search.trust_new_packs(true);
+        eraser.search.trusts_new_packs = true;
         // If that snapshot has expired, every file is searched.
         let before = Scan::open(address).await?.plan_whole((snapshot - 1).max(0)).await;
         let files = before.iter().flatten().flat_map(|part| part.data_files());

@@ -30,8 +30,7 @@ use self::search::{Search, Work};
 use self::wanted::Wanted;
 use super::OnProgress;
 use crate::base::batch_size;
-use crate::metadata::holders::ExpiryWatch;
-use crate::metadata::snapshots;
+use crate::metadata::snapshots::{self, ExpiryWatch};
 use crate::{ReadError, Replacement, Rewriter, Scan, Table};
 
 pub use self::columns::{DERIVED_OPTION, derived_columns};
@@ -123,7 +122,7 @@ impl Eraser {
         }
         let lift = self.search.wanted.lift(&record, &found);
         if !self.dry_run && !lift.lifts.is_empty() {
-            self.address.record_takedown(&lift).await?;
+            self.address.save_takedown(lift.encode()).await?;
         }
         Ok((self.search.wanted.count() - self.unmatched().len()) as u64)
     }
@@ -154,7 +153,7 @@ impl Eraser {
                 found.work.clear();
             }
         }
-        self.search.trust_new_packs(true);
+        self.search.trusts_new_packs = true;
         if !found.work.is_empty() {
             refusals::check_indexes(&scan, latest).await?;
         }
@@ -192,7 +191,7 @@ impl Eraser {
         let pairs = takedown.urls.iter().chain(&takedown.bodies).chain(&takedown.rows);
         takedown.values = pairs.map(|it| it.0).chain(self.search.wanted.unrecorded()).collect();
         if !self.dry_run && !takedown.values.is_empty() {
-            self.address.record_takedown(&takedown).await?;
+            self.address.save_takedown(takedown.encode()).await?;
         }
         self.search.wanted.learn(&takedown);
         Ok(())

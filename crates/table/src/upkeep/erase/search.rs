@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow_array::RecordBatch;
 use blobflow_blob::Descriptor;
-use blobflow_blob::takedown::Digest;
+use blobflow_blob::takedown::{Digest, Takedown};
 use blobflow_runtime::lock;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
@@ -25,7 +25,9 @@ pub(super) struct Search {
     pub settled: HashSet<String>,
     /// The packs that have needed work.
     suspects: HashSet<String>,
-    trusts_new_packs: bool,
+    /// Whether an unused record in a job's new pack is taken for one of a new row. Otherwise a busy
+    /// job would give every search more to do.
+    pub trusts_new_packs: bool,
     /// The files that [`Search::survey`] has read, and the records that their rows point to.
     surveyed: HashSet<String>,
     owned: HashSet<Digest>,
@@ -60,13 +62,8 @@ pub(super) enum Work {
 impl<W: Default> Finding<W> {
     pub fn new(look: &Look) -> Self {
         let (matches, has_remains, work, settled) = Default::default();
-        Self {
-            matches,
-            has_remains,
-            traces: Traces::new(&look.search.wanted.column),
-            work,
-            settled,
-        }
+        let traces = Traces::of(Takedown::new(look.search.wanted.column.clone()));
+        Self { matches, has_remains, traces, work, settled }
     }
 }
 
@@ -238,24 +235,17 @@ impl Search {
                 }
                 let mut batches = rows::read(scan, &part, &blobs)?;
                 while let Some((rows, _)) = batches.try_next().await? {
-                    for (blob, row) in
-                        blobs.iter().flat_map(|it| (0..rows.num_rows()).map(move |row| (it, row)))
-                    {
-                        self.owned.extend(
-                            descriptors(named(&rows, blob)?, row)?.elements().map(place_of),
-                        );
+                    for blob in &blobs {
+                        let blob = named(&rows, blob)?;
+                        for row in 0..rows.num_rows() {
+                            self.owned.extend(descriptors(blob, row)?.elements().map(place_of));
+                        }
                     }
                 }
                 self.surveyed.insert(name.clone());
             }
         }
         Ok(false)
-    }
-
-    /// From now on, an unused record in a job's new pack is taken for one of a new row. Otherwise
-    /// a busy job would give every search more to do.
-    pub fn trust_new_packs(&mut self, trusts: bool) {
-        self.trusts_new_packs = trusts;
     }
 
     /// Whether an unused record in this pack may hold the bytes.

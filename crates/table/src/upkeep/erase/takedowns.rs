@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use arrow_array::RecordBatch;
-use blobflow_blob::takedown::{Takedown, TakedownFiles};
+use blobflow_blob::takedown::TakedownFiles;
 use blobflow_blob::{ErrorLine, Takedowns};
 use blobflow_columns::column;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -11,8 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::columns::{Columns, text_at};
 use super::inferred::infer;
 use crate::base::io::{AT_ONCE, sync_folder};
-use crate::base::names::name_of;
-use crate::metadata::holders::ExpiryWatch;
+use crate::metadata::snapshots::despite_expiry;
 use crate::{ReadError, Scan, Table, TableError};
 
 const FOLDER: &str = ".takedowns";
@@ -55,13 +54,7 @@ impl Table {
             let Columns { blobs, errors, .. } = Columns::of(&scan);
             let urls = blobs.into_iter().find_map(|blob| blob.urls).filter(|_| !errors.is_empty());
             let Some(urls) = urls else { return Ok(Default::default()) };
-            let mut watch = ExpiryWatch::start(scan.table()).await;
-            let inferred = loop {
-                match Box::pin(infer(&scan, urls.clone())).await {
-                    Err(_) if watch.should_retry().await => {}
-                    inferred => break inferred?,
-                }
-            };
+            let inferred = despite_expiry(scan.table(), || infer(&scan, urls.clone())).await?;
             // An erasure that began meanwhile has inferred the same.
             names = self.takedown_names().await?;
             if names.is_none() && inferred.values.is_empty() {
@@ -75,22 +68,12 @@ impl Table {
     }
 
     /// Adds a file to the record, durably.
-    #[doc(hidden)]
-    pub async fn record_takedown(&self, takedown: &Takedown) -> Result<(), TableError> {
-        self.save_takedown(takedown.encode()).await
-    }
-
     pub(crate) async fn save_takedown(&self, (name, json): NamedFile) -> Result<(), TableError> {
-        let folder = self.takedown_folder();
-        self.write_whole(&format!("{folder}/{name}"), json).await?;
-        for folder in [&folder, &format!("{}/blobflow", self.location()), self.location()] {
+        self.write_own(&format!("{FOLDER}/{name}"), json).await?;
+        for folder in [&self.own_path(FOLDER), &self.own_path(""), self.location()] {
             sync_folder(folder).await.map_err(self.fault("record a takedown in"))?;
         }
         Ok(())
-    }
-
-    fn takedown_folder(&self) -> String {
-        format!("{}/blobflow/{FOLDER}", self.location())
     }
 
     /// `None` if the table has no record.
@@ -98,9 +81,7 @@ impl Table {
         if !self.has_folder() {
             return Ok(None);
         }
-        let files = self.file_io(None)?.list_status(&self.takedown_folder()).await;
-        let files = files.map_err(self.fault("list the takedowns of"))?;
-        let names = files.iter().map(|file| name_of(&file.path).to_owned());
+        let names = self.list_own(FOLDER).await?.into_iter();
         let is_own =
             |name: &String| name == BEGUN || (name.ends_with(".json") && !name.starts_with('.'));
         let mut names: BTreeSet<_> = names.filter(is_own).collect();

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use arrow_array::RecordBatch;
 use blobflow_blob::Descriptor;
-use blobflow_blob::takedown::{Digest, Takedown, ValueColumn};
+use blobflow_blob::takedown::{Digest, Takedown};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 
@@ -45,11 +45,7 @@ pub struct Copies {
 }
 
 impl Traces {
-    pub fn new(column: &ValueColumn) -> Self {
-        Self::of(Takedown::new(column.clone()))
-    }
-
-    /// For rows that have lost their BLOBs already.
+    /// Starts from what `takedown` has, as for rows that have lost their BLOBs already.
     pub fn of(takedown: Takedown) -> Self {
         let traces = takedown.urls.iter().chain(&takedown.bodies);
         let tolerated = traces.map(|(_, trace)| (*trace, MOST_COPIES)).collect();
@@ -167,12 +163,9 @@ impl Traces {
                     hashes.push((row, served.to_owned()));
                     continue;
                 }
-                bodies.extend(
-                    stored
-                        .elements()
-                        .filter(|it| self.checksums.contains_key(&it.length()))
-                        .cloned(),
-                );
+                let fitting =
+                    stored.elements().filter(|it| self.checksums.contains_key(&it.length()));
+                bodies.extend(fitting.cloned());
                 owners.resize(bodies.len(), row);
             }
             let checksums = rows::checksums_of(scan, bodies.clone()).await?;

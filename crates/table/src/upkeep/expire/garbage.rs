@@ -13,8 +13,8 @@ use crate::base::io::AT_ONCE;
 use crate::base::names::{PACK, name_of};
 use crate::metadata::data_folders::DataFolders;
 use crate::metadata::holders::{self, History};
-use crate::metadata::needed::{self, DataFiles, ManifestReader, Roots, is_addition};
-use crate::metadata::snapshots;
+use crate::metadata::needed::{self, DataFiles, ManifestReader, Roots};
+use crate::metadata::snapshots::{self, is_addition};
 
 /// Paths with their sizes.
 type SizedPaths = Vec<(String, u64)>;

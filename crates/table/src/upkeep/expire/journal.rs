@@ -10,7 +10,6 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::Table;
 use crate::base::fault::damaged;
-use crate::base::names::name_of;
 use crate::metadata::needed::Roots;
 
 const FOLDER: &str = ".expiry";
@@ -18,7 +17,7 @@ const EXPIRED: &str = "expired-";
 pub(super) const HELD: &str = "held-";
 
 pub(super) fn path(table: &Table, name: &str) -> String {
-    format!("{}/blobflow/{FOLDER}/{name}", table.location())
+    table.own_path(&format!("{FOLDER}/{name}"))
 }
 
 pub(super) fn held_name(snapshot: &Roots) -> String {
@@ -26,8 +25,7 @@ pub(super) fn held_name(snapshot: &Roots) -> String {
 }
 
 pub(super) async fn names(table: &Table) -> Result<Vec<String>, BoxError> {
-    let files = table.file_io(None)?.list_status(&path(table, "")).await?;
-    let names = files.iter().map(|file| name_of(&file.path).to_owned());
+    let names = table.list_own(FOLDER).await?.into_iter();
     Ok(names.filter(|name| name.starts_with(EXPIRED) || name.starts_with(HELD)).collect())
 }
 

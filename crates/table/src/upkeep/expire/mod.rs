@@ -26,9 +26,8 @@ use super::{OnProgress, consumer};
 use crate::base::fault;
 use crate::base::io::AT_ONCE;
 use crate::commit::last_commit::ExpiredCommit;
-use crate::metadata::holders::ExpiryWatch;
 use crate::metadata::needed::Roots;
-use crate::metadata::snapshots;
+use crate::metadata::snapshots::{self, despite_expiry};
 use crate::{Hold, Table, TableError};
 
 pub use self::retention::SnapshotRetention;
@@ -103,13 +102,8 @@ async fn expire(
     if end == 0 || due.is_empty() && journal::names(address).await?.is_empty() {
         return Ok(expiry);
     }
-    let mut watch = ExpiryWatch::start(table).await;
-    let garbage = loop {
-        match Garbage::find(address, table, end, if dry_run { &due } else { &[] }).await {
-            Err(_) if watch.should_retry().await => {}
-            found => break found?,
-        }
-    };
+    let unrecorded = if dry_run { &due[..] } else { &[] };
+    let garbage = despite_expiry(table, || Garbage::find(address, table, end, unrecorded)).await?;
     let (files, bytes) = garbage.amount();
     (expiry.files, expiry.bytes) = (expiry.files + files, expiry.bytes + bytes);
     if !dry_run {

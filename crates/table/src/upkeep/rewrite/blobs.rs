@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::time::SystemTime;
 
 use blobflow_runtime::BoxError;
 use futures::future::try_join_all;
@@ -12,10 +11,8 @@ use paimon::spec::DataFileMeta;
 use super::blob_files::{BlobFiles, Slot, Slots};
 use super::{READS_AT_ONCE, Replacement, Rewriter, with_sequences_of};
 use crate::ReadError;
-use crate::base::names::name_of;
 use crate::base::parts;
-use crate::base::stats::Bounds;
-use crate::write::key_file::FROM_COMPACTION;
+use crate::write::key_file::rewritten;
 
 const NO_ROW_IDS: &str = "a BLOB file has no row ids";
 
@@ -28,13 +25,13 @@ pub(crate) struct BlobRun {
 
 impl Rewriter {
     /// Replaces one `.blob` file with a copy that has NULL in place of the records at `row_ids`.
-    /// Returns false, and writes nothing, if it has none there.
-    pub async fn null_blobs(
+    /// It writes nothing if it has none there.
+    pub(crate) async fn null_blobs(
         &self,
         into: &mut Replacement,
         file: &DataFileMeta,
         row_ids: &BTreeSet<i64>,
-    ) -> Result<bool, ReadError> {
+    ) -> Result<(), ReadError> {
         let rewrite = async {
             let rows = parts::row_ids(file).ok_or(NO_ROW_IDS)?;
             let io = self.scan.table().file_io();
@@ -49,7 +46,7 @@ impl Rewriter {
                 self.write_blobs(into, &slots, rows.start, file).await?;
                 into.removed.push(file.clone());
             }
-            Ok::<_, BoxError>(has_changed)
+            Ok::<_, BoxError>(())
         };
         rewrite.await.map_err(|error| self.failed(error))
     }
@@ -116,19 +113,11 @@ impl Rewriter {
         for file in files.close().await? {
             let row_count = file.lengths.len() as i64;
             into.added.push(DataFileMeta {
-                file_name: name_of(&file.path).to_owned(),
                 file_size: file.size.cast_signed(),
                 first_row_id: Some(first_row_id),
                 row_count,
-                value_stats: Bounds::new(Vec::new()).to_stats()?,
-                value_stats_cols: Some(Vec::new()),
-                creation_time: Some(SystemTime::now().into()),
-                file_source: FROM_COMPACTION,
-                extra_files: Vec::new(),
-                embedded_index: None,
-                external_path: None,
                 column_max_sequence_numbers: None,
-                ..like.clone()
+                ..rewritten(&file.path, like)?
             });
             first_row_id += row_count;
         }

@@ -11,9 +11,11 @@ use crate::base::io::sync_folder;
 use crate::base::names::{PACK_MOVER, UPKEEP_USER};
 use crate::base::parts::row_ids_of_part;
 use crate::metadata::manifests::{self, Delta, FULL};
+use crate::metadata::snapshots;
 use crate::{Permit, ReadError, Revocable, Turn};
 
-const ENTRY_VERSION: i32 = 2;
+/// That of a manifest entry.
+const VERSION: i32 = 2;
 /// How often a merge of manifests is tried, since other writers may merge or expire them meanwhile.
 const MERGE_TRIES: usize = 3;
 
@@ -88,18 +90,10 @@ impl Rewriter {
         for replacement in all {
             let part = &replacement.parts[0];
             let neighbour = self.live.entry(part.data_files().first()?)?;
+            let (partition, buckets) = (neighbour.partition(), neighbour.total_buckets());
             for file in replacement.added.iter().cloned() {
-                let (partition, buckets) =
-                    (neighbour.partition().to_vec(), neighbour.total_buckets());
-                let (kind, bucket) = (FileKind::Add, part.bucket());
-                added.push(ManifestEntry::new(
-                    kind,
-                    partition,
-                    bucket,
-                    buckets,
-                    file,
-                    ENTRY_VERSION,
-                ));
+                let (kind, partition, bucket) = (FileKind::Add, partition.to_vec(), part.bucket());
+                added.push(ManifestEntry::new(kind, partition, bucket, buckets, file, VERSION));
             }
             for file in &replacement.removed {
                 removed.push(self.live.entry(file)?.clone().with_kind(FileKind::Delete));
@@ -168,15 +162,9 @@ impl Rewriter {
         self.permit.is_revoked(self.scan.address()).await.unwrap_or(false)
     }
 
-    /// The id of the latest snapshot, if the table has one.
-    pub(crate) async fn latest_id(&self) -> Result<Option<i64>, ReadError> {
-        let snapshots = self.scan.table().snapshot_manager();
-        snapshots.get_latest_snapshot_id().await.map_err(self.scan.fault())
-    }
-
     /// Publishes a snapshot whose manifests no longer mention removed files, which every read
     /// would otherwise have to go through.
-    pub async fn merge_manifests(&mut self) -> Result<(), ReadError> {
+    pub(crate) async fn merge_manifests(&mut self) -> Result<(), ReadError> {
         let mut merged = Ok(false);
         for _ in 0..MERGE_TRIES {
             merged = self.try_merging_manifests().await;
@@ -200,7 +188,7 @@ impl Rewriter {
         }
         let merged = [kept, written.clone()].concat();
         let _turn = Turn::take(self.scan.address()).await?;
-        if let Some(latest) = table.snapshot_manager().get_latest_snapshot().await?
+        if let Some(latest) = snapshots::latest(&table).await?
             && manifests::replace(&table, latest, self.live.manifests(), &merged).await?
         {
             return Ok(true);

@@ -13,14 +13,14 @@ use paimon::spec::{DataField, DataFileMeta};
 
 use super::blob_files::{BlobFiles, Slot};
 use super::new_files::NewFiles;
-use super::{Replacement, Rewriter, size_of, with_sequences_of};
+use super::{Edit, Replacement, Rewriter, size_of, with_sequences_of};
 use crate::base::blob_cells::has_blob_files;
 use crate::base::names::{PACK, SIDECAR, name_of};
 use crate::base::{parts, sidecar};
 use crate::read::key_merge::{self, SYSTEM_COLUMNS};
 use crate::read::pack_folder::PackFolder;
 use crate::write::key_file::{KeyFile, are_values};
-use crate::{ReadError, Scan, descriptors};
+use crate::{Scan, descriptors};
 
 /// Files of one bucket that become one sorted run.
 pub(crate) struct KeyMerge {
@@ -33,26 +33,14 @@ pub(crate) struct KeyMerge {
 }
 
 impl Rewriter {
-    /// Replaces one data file, keeping its level and its rows' sequence numbers. `edit` gets its
-    /// rows, with tombstones and with BLOBs as descriptors, and must keep their keys and schema. Each
-    /// value that is then in a pack named in `vacate` is copied to a new pack.
-    pub async fn rewrite_keyed(
-        &self,
-        into: &mut Replacement,
-        file: &DataFileMeta,
-        vacate: &HashSet<String>,
-        edit: impl FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send,
-    ) -> Result<(), ReadError> {
-        let (files, vacate) = (vec![file.clone()], vacate.clone());
-        let merge = KeyMerge { files, level: file.level, keeps_tombstones: true, vacate };
-        self.merge_keyed(into, &merge, edit).await.map_err(|error| self.failed(error))
-    }
-
+    /// Replaces the files of `merge`, keeping their rows' sequence numbers. `edit` gets the rows, with
+    /// BLOBs as descriptors, and must keep their keys and schema. Each value that is then in a pack
+    /// to vacate is copied to a new one.
     pub(crate) async fn merge_keyed(
         &self,
         into: &mut Replacement,
         merge: &KeyMerge,
-        mut edit: impl FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send,
+        edit: Edit<'_>,
     ) -> Result<(), BoxError> {
         let part = parts::beside(&into.parts[0], merge.files.clone()).build()?;
         let (part, _spill) = key_merge::with_few_runs(&self.scan, part).await?;

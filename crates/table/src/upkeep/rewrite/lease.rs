@@ -4,14 +4,14 @@
 //! renewing an object that holds the time. One that only seems dead is stopped by its
 //! [`Permit`](crate::Permit).
 
-use std::fs::{self, File, TryLockError};
+use std::fs::File;
 use std::io;
 use std::time::{Duration, UNIX_EPOCH};
 
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::base::names::name_of;
+use crate::base::io::LockFile;
 use crate::{Table, TableError};
 
 /// Both are in `blobflow/`.
@@ -22,21 +22,12 @@ const RENEW_EVERY: Duration = Duration::from_secs(15);
 const DEAD_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) enum Lease {
-    Lock(SharedLock),
+    Lock(LockFile),
     Object {
         /// Dropping it makes the task delete the object and end.
         stop: oneshot::Sender<()>,
         task: JoinHandle<()>,
     },
-}
-
-pub(super) struct SharedLock(File);
-
-impl Drop for SharedLock {
-    fn drop(&mut self) {
-        // Unlock explicitly: a child process that is being spawned may share the descriptor.
-        let _ = self.0.unlock();
-    }
 }
 
 /// The wall clock, which unlike `Instant` goes on while a machine is suspended.
@@ -56,7 +47,8 @@ impl Lease {
             while tokio::time::timeout(RENEW_EVERY, &mut stopped).await.is_err() {
                 let _ = renew(&table, &name).await;
             }
-            remove(&table, &name).await;
+            // A lease that cannot be deleted runs out by itself.
+            let _ = table.remove_own(&name).await;
         });
         Ok(Self::Object { stop, task })
     }
@@ -72,32 +64,17 @@ impl Lease {
     }
 }
 
-async fn lock_shared(table: &Table) -> io::Result<SharedLock> {
-    fs::create_dir_all(table.own_folder())?;
-    let file = File::options()
-        .read(true)
-        .append(true)
-        .create(true)
-        .open(table.own_folder().join(LOCK_FILE))?;
-    loop {
-        match file.try_lock_shared() {
-            Ok(()) => return Ok(SharedLock(file)),
-            Err(TryLockError::Error(error)) => return Err(error),
-            // `is_being_rewritten` holds the lock for a moment.
-            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(2)).await,
-        }
+async fn lock_shared(table: &Table) -> io::Result<LockFile> {
+    let lock = LockFile::open(&table.own_folder(), LOCK_FILE)?;
+    // `is_being_rewritten` holds the lock for a moment.
+    while !lock.take(File::try_lock_shared)? {
+        tokio::time::sleep(Duration::from_millis(2)).await;
     }
+    Ok(lock)
 }
 
 async fn renew(table: &Table, name: &str) -> Result<(), TableError> {
     table.write_own(name, now().as_secs().to_string().into_bytes()).await
-}
-
-/// A lease that cannot be deleted runs out by itself.
-async fn remove(table: &Table, name: &str) {
-    if let Ok(io) = table.file_io(None) {
-        let _ = io.delete_file(&format!("{}/blobflow/{name}", table.location())).await;
-    }
 }
 
 impl Table {
@@ -109,10 +86,8 @@ impl Table {
         if self.object().is_none() {
             return self.is_locked().map_err(self.fault("read the locks of"));
         }
-        let folder = format!("{}/blobflow/{LEASES}", self.location());
-        for file in self.file_io(None)?.list_status(&folder).await.map_err(self.fault("read"))? {
-            let name = format!("{LEASES}/{}", name_of(&file.path));
-            let text = if file.is_dir { None } else { self.read_own(&name).await? };
+        for name in self.list_own(LEASES).await? {
+            let text = self.read_own(&format!("{LEASES}/{name}")).await?;
             let seconds = text.and_then(|it| str::from_utf8(&it).ok()?.parse().ok());
             if seconds.is_some_and(|it| now().saturating_sub(Duration::from_secs(it)) < DEAD_AFTER)
             {
@@ -123,14 +98,9 @@ impl Table {
     }
 
     fn is_locked(&self) -> io::Result<bool> {
-        let file = match File::options().write(true).open(self.own_folder().join(LOCK_FILE)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            opened => opened?,
-        };
-        match file.try_lock() {
-            Ok(()) => file.unlock().map(|()| false),
-            Err(TryLockError::WouldBlock) => Ok(true),
-            Err(TryLockError::Error(error)) => Err(error),
+        match File::options().write(true).open(self.own_folder().join(LOCK_FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            opened => Ok(!LockFile(opened?).take(File::try_lock)?),
         }
     }
 }

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arrow_array::RecordBatch;
 use blobflow_runtime::BoxError;
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
@@ -31,6 +32,9 @@ pub(super) use keyed::{KeyMerge, packs_of};
 
 /// How many files or ranges are read at once.
 const READS_AT_ONCE: usize = 8;
+
+/// Changes rows as they are rewritten.
+type Edit<'a> = &'a mut (dyn FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send);
 
 /// Writes and commits replacements for one table.
 pub struct Rewriter {

@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 
-use super::{Replacement, Rewriter, size_of, with_sequences_of};
+use super::{Edit, Replacement, Rewriter, size_of, with_sequences_of};
 use crate::base::batch_size;
 use crate::base::blob_cells::has_blob_files;
 use crate::base::parts::{self, plain_files};
@@ -19,16 +19,12 @@ impl Rewriter {
     pub async fn rewrite_rows(
         &self,
         into: &mut Replacement,
-        edit: impl FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send,
+        mut edit: impl FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send,
     ) -> Result<(), ReadError> {
-        self.write_rows(into, edit).await.map_err(|error| self.failed(error))
+        self.write_rows(into, &mut edit).await.map_err(|error| self.failed(error))
     }
 
-    async fn write_rows(
-        &self,
-        into: &mut Replacement,
-        mut edit: impl FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send,
-    ) -> Result<(), BoxError> {
+    async fn write_rows(&self, into: &mut Replacement, edit: Edit<'_>) -> Result<(), BoxError> {
         let table = self.scan.definition();
         let plain = table.fields().iter().filter(|field| !has_blob_files(table, field));
         let names: Vec<_> = plain.map(|field| field.name().to_owned()).collect();
@@ -52,14 +48,9 @@ impl Rewriter {
         for file in &written {
             into.files.paths.extend(file.collect_files(&into.files.folder));
         }
-        let file = match <[_; 1]>::try_from(written) {
-            Ok([file]) if file.row_count == rows => file,
-            _ => {
-                return Err(
-                    format!("rewriting {rows} rows did not give one file of that many").into()
-                );
-            }
-        };
+        let whole = <[_; 1]>::try_from(written).ok().filter(|[file]| file.row_count == rows);
+        let [file] =
+            whole.ok_or(format!("rewriting {rows} rows did not give one file of that many"))?;
         // Another engine may spell a partition's folder differently than the writer has.
         scan.table().file_io().get_status(&file.data_file_path(&into.files.folder)).await?;
         let old: Vec<_> = into.parts.iter().flat_map(plain_files).cloned().collect();
