@@ -6,6 +6,9 @@
 //! Each folder uses only those before it: `base`, `metadata`, `store`, `catalog`, `write`, `read`,
 //! `commit`, `upkeep`. Reading comes after writing because a merge of many files spills to new ones.
 //!
+//! Large operations return a `BoxFuture`. An `async fn` is compiled again wherever it is awaited, with
+//! all that it calls, and the `paimon` crate's futures are very large.
+//!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
 mod base;

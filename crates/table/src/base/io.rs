@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use paimon::io::{FileIO, FileStatus};
 
 /// How many small files are read or deleted at once.
@@ -17,11 +18,16 @@ pub(crate) fn is_gone(error: &paimon::Error) -> bool {
     matches!(error, paimon::Error::IoUnexpected { source, .. } if source.kind() == not_found)
 }
 
-pub(crate) async fn read_if_present(io: &FileIO, path: &str) -> paimon::Result<Option<Bytes>> {
-    match io.new_input(path)?.read().await {
-        Err(error) if is_gone(&error) => Ok(None),
-        read => read.map(Some),
-    }
+pub(crate) fn read_if_present<'a>(
+    io: &'a FileIO,
+    path: &'a str,
+) -> BoxFuture<'a, paimon::Result<Option<Bytes>>> {
+    Box::pin(async move {
+        match io.new_input(path)?.read().await {
+            Err(error) if is_gone(&error) => Ok(None),
+            read => read.map(Some),
+        }
+    })
 }
 
 /// The time since a file was written, if the store tells.

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 
 use crate::base::io::read_if_present;
 use crate::base::names::name_of;
@@ -49,40 +50,48 @@ impl Table {
     }
 
     /// Writes or replaces a file, so that no reader and no kill sees half of it.
-    pub(crate) async fn write_whole(&self, path: &str, bytes: Vec<u8>) -> Result<(), TableError> {
-        let io = self.file_io(None)?;
-        let write = async {
-            if self.object().is_some() {
-                return io.new_output(path)?.write(bytes.into()).await;
-            }
-            let draft = self.own_path(&format!("{DRAFT}{}", uuid::Uuid::new_v4()));
-            io.new_output(&draft)?.write(bytes.into()).await?;
-            io.rename(&draft, path).await
-        };
-        write.await.map_err(self.fault("write to"))
+    pub(crate) fn write_whole<'a>(
+        &'a self,
+        path: &'a str,
+        bytes: Vec<u8>,
+    ) -> BoxFuture<'a, Result<(), TableError>> {
+        Box::pin(async move {
+            let io = self.file_io(None)?;
+            let write = async {
+                if self.object().is_some() {
+                    return io.new_output(path)?.write(bytes.into()).await;
+                }
+                let draft = self.own_path(&format!("{DRAFT}{}", uuid::Uuid::new_v4()));
+                io.new_output(&draft)?.write(bytes.into()).await?;
+                io.rename(&draft, path).await
+            };
+            write.await.map_err(self.fault("write to"))
+        })
     }
 
     /// Creates a file atomically, unless it exists.
-    pub(crate) async fn publish(
-        &self,
-        folder: &str,
-        name: &str,
+    pub(crate) fn publish<'a>(
+        &'a self,
+        folder: &'a str,
+        name: &'a str,
         bytes: Vec<u8>,
-    ) -> Result<(), TableError> {
-        self.check_exclusive().await?;
-        let io = self.file_io(None)?;
-        let draft = format!("{}/{folder}/{DRAFT}{}", self.location(), uuid::Uuid::new_v4());
-        let target = format!("{}/{folder}/{name}", self.location());
-        let publish = async {
-            if io.exists(&target).await? {
-                return Ok(());
-            }
-            io.new_output(&draft)?.write(bytes.into()).await?;
-            match io.rename(&draft, &target).await {
-                Err(_) if io.exists(&target).await? => io.delete_file(&draft).await,
-                published => published,
-            }
-        };
-        publish.await.map_err(self.fault("create"))
+    ) -> BoxFuture<'a, Result<(), TableError>> {
+        Box::pin(async move {
+            self.check_exclusive().await?;
+            let io = self.file_io(None)?;
+            let draft = format!("{}/{folder}/{DRAFT}{}", self.location(), uuid::Uuid::new_v4());
+            let target = format!("{}/{folder}/{name}", self.location());
+            let publish = async {
+                if io.exists(&target).await? {
+                    return Ok(());
+                }
+                io.new_output(&draft)?.write(bytes.into()).await?;
+                match io.rename(&draft, &target).await {
+                    Err(_) if io.exists(&target).await? => io.delete_file(&draft).await,
+                    published => published,
+                }
+            };
+            publish.await.map_err(self.fault("create"))
+        })
     }
 }

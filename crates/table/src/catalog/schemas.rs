@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use paimon::spec::{Schema, SchemaChange, Snapshot, TableSchema};
 use paimon::table::{SchemaManager, SnapshotManager};
 
@@ -15,29 +16,31 @@ use crate::{Table, TableError};
 impl Table {
     /// Opens the table with its latest schema, if it exists.
     #[doc(hidden)]
-    pub async fn load(&self) -> Result<Option<paimon::Table>, TableError> {
-        let Some(catalog) = &self.catalog else {
-            let io = self.file_io(None)?;
-            let schemas = SchemaManager::new(io.clone(), self.location().to_owned());
-            let read = async {
-                let snapshots = SnapshotManager::new(io, self.location().to_owned());
-                match schemas.latest().await? {
-                    // Its schema is lost, unless it has only just been created.
-                    None if !snapshots.list_all_ids().await?.is_empty() => {
-                        schemas.schema(0).await.map(Some)
+    pub fn load(&self) -> BoxFuture<'_, Result<Option<paimon::Table>, TableError>> {
+        Box::pin(async move {
+            let Some(catalog) = &self.catalog else {
+                let io = self.file_io(None)?;
+                let schemas = SchemaManager::new(io.clone(), self.location().to_owned());
+                let read = async {
+                    let snapshots = SnapshotManager::new(io, self.location().to_owned());
+                    match schemas.latest().await? {
+                        // Its schema is lost, unless it has only just been created.
+                        None if !snapshots.list_all_ids().await?.is_empty() => {
+                            schemas.schema(0).await.map(Some)
+                        }
+                        found => Ok(found),
                     }
-                    found => Ok(found),
-                }
+                };
+                let schema = read.await.map_err(self.fault("read the schema of"))?;
+                return schema.map(|schema| self.with_schema((*schema).clone())).transpose();
             };
-            let schema = read.await.map_err(self.fault("read the schema of"))?;
-            return schema.map(|schema| self.with_schema((*schema).clone())).transpose();
-        };
-        let Some(found) = catalog.describe().await? else { return Ok(None) };
-        let home = self.home.get_or_try_init(|| catalog.home(&found)).await?;
-        if home.id.as_ref() != Some(&found.id) {
-            return Err(TableError::Dropped(catalog.label.clone()));
-        }
-        self.with_schema(found.schema()).map(Some)
+            let Some(found) = catalog.describe().await? else { return Ok(None) };
+            let home = self.home.get_or_try_init(|| catalog.home(&found)).await?;
+            if home.id.as_ref() != Some(&found.id) {
+                return Err(TableError::Dropped(catalog.label.clone()));
+            }
+            self.with_schema(found.schema()).map(Some)
+        })
     }
 
     /// Opens a table that must exist.

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use blobflow_runtime::{Counter, Recovery};
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::spec::Snapshot;
 use paimon::{CommitMessage, TableCommit};
@@ -53,61 +54,65 @@ pub struct Committer {
 impl Committer {
     /// Resumes after a restart. Fails if the table has commits of this job that the job's state
     /// does not know.
-    pub async fn recover(
-        address: &Table,
-        table: Option<&paimon::Table>,
-        recovery: &Recovery,
-    ) -> Result<Self, TableError> {
-        address.check_exclusive().await?;
-        let mut this = Self {
-            address: address.clone(),
-            user: recovery.commit_user().to_owned(),
-            recovered_epoch: recovery.epoch(),
-            seen: 0,
-            committed_epoch: 0,
-            last: None,
-            has_rivals: AtomicBool::new(false),
-            key_writer: None,
-            snapshot: recovery.context().counter("snapshot").gauge(),
-            conflicts: recovery.context().counter("commit.conflicts"),
-        };
-        let Some(table) = table else { return Ok(this) };
-        check_latest(table, false).await.map_err(address.fault("read"))?;
-        this.seen = latest_id(table).await.map_err(address.fault("read"))?;
-        let is_ahead = |user: &str, epoch: u64| match user == recovery.commit_user() {
-            true => epoch > recovery.epoch(),
-            false => recovery.is_namesake(user),
-        };
-        let ahead =
-            |snapshot| TableError::AheadOfState { table: address.location().to_owned(), snapshot };
-        let related = |user: &str| this.is_own(user) || recovery.is_namesake(user);
-        let first = earliest(table).await.map_err(address.fault("read"))?;
-        let last = last_among(table, first..this.seen + 1, related).await;
-        if let Some(last) = last.map_err(address.fault("read"))? {
-            if is_ahead(last.commit_user(), last.commit_identifier().cast_unsigned()) {
-                return Err(ahead(last.id()));
+    pub fn recover<'a>(
+        address: &'a Table,
+        table: Option<&'a paimon::Table>,
+        recovery: &'a Recovery,
+    ) -> BoxFuture<'a, Result<Self, TableError>> {
+        Box::pin(async move {
+            address.check_exclusive().await?;
+            let mut this = Self {
+                address: address.clone(),
+                user: recovery.commit_user().to_owned(),
+                recovered_epoch: recovery.epoch(),
+                seen: 0,
+                committed_epoch: 0,
+                last: None,
+                has_rivals: AtomicBool::new(false),
+                key_writer: None,
+                snapshot: recovery.context().counter("snapshot").gauge(),
+                conflicts: recovery.context().counter("commit.conflicts"),
+            };
+            let Some(table) = table else { return Ok(this) };
+            check_latest(table, false).await.map_err(address.fault("read"))?;
+            this.seen = latest_id(table).await.map_err(address.fault("read"))?;
+            let is_ahead = |user: &str, epoch: u64| match user == recovery.commit_user() {
+                true => epoch > recovery.epoch(),
+                false => recovery.is_namesake(user),
+            };
+            let ahead = |snapshot| TableError::AheadOfState {
+                table: address.location().to_owned(),
+                snapshot,
+            };
+            let related = |user: &str| this.is_own(user) || recovery.is_namesake(user);
+            let first = earliest(table).await.map_err(address.fault("read"))?;
+            let last = last_among(table, first..this.seen + 1, related).await;
+            if let Some(last) = last.map_err(address.fault("read"))? {
+                if is_ahead(last.commit_user(), last.commit_identifier().cast_unsigned()) {
+                    return Err(ahead(last.id()));
+                }
+                this.note(&last);
             }
-            this.note(&last);
-        }
-        let earliest = earliest(table).await.map_err(address.fault("read"))?;
-        for record in ExpiredCommit::of_job(address, &this.user).await? {
-            if is_ahead(&record.user, record.epoch) {
-                return Err(ahead(record.snapshot));
+            let earliest = earliest(table).await.map_err(address.fault("read"))?;
+            for record in ExpiredCommit::of_job(address, &this.user).await? {
+                if is_ahead(&record.user, record.epoch) {
+                    return Err(ahead(record.snapshot));
+                }
+                this.note_expired(&record);
             }
-            this.note_expired(&record);
-        }
-        for record in LastCommit::of_job(address, &this.user).await? {
-            // A snapshot that is gone without having expired was rolled back.
-            if record.snapshot < earliest && is_ahead(&record.user, record.epoch) {
-                return Err(ahead(record.snapshot));
+            for record in LastCommit::of_job(address, &this.user).await? {
+                // A snapshot that is gone without having expired was rolled back.
+                if record.snapshot < earliest && is_ahead(&record.user, record.epoch) {
+                    return Err(ahead(record.snapshot));
+                }
+                if record.user == this.user && record.epoch <= recovery.epoch() {
+                    this.snapshot.set(this.snapshot.get().max(record.snapshot.cast_unsigned()));
+                    this.last = Some((table.clone(), record));
+                }
             }
-            if record.user == this.user && record.epoch <= recovery.epoch() {
-                this.snapshot.set(this.snapshot.get().max(record.snapshot.cast_unsigned()));
-                this.last = Some((table.clone(), record));
-            }
-        }
-        address.note_state_place(recovery).await?;
-        Ok(this)
+            address.note_state_place(recovery).await?;
+            Ok(this)
+        })
     }
 
     /// Makes the job the one writer of a primary-key table.
@@ -132,39 +137,43 @@ impl Committer {
     }
 
     /// Commits `messages`, which hold this many rows, unless `epoch` is there already.
-    pub async fn commit(
-        &mut self,
-        table: &paimon::Table,
+    pub fn commit<'a>(
+        &'a mut self,
+        table: &'a paimon::Table,
         epoch: u64,
         messages: Vec<CommitMessage>,
         rows: u64,
-    ) -> Result<(), TableError> {
-        let (address, last) = (self.address.clone(), self.last.as_ref().map(|it| &it.1));
-        if last.is_some_and(|last| last.epoch == epoch) {
-            return Ok(());
-        }
-        let is_recovered = epoch <= self.recovered_epoch;
-        let is_unknown = is_recovered && self.committed_epoch < epoch.cast_signed();
-        if !(is_unknown && is_listed(table, &messages).await.map_err(address.fault("read"))?) {
-            self.publish(table, epoch, &messages, is_recovered, None).await?;
-        }
-        self.conclude(table, epoch, &messages, rows).await
+    ) -> BoxFuture<'a, Result<(), TableError>> {
+        Box::pin(async move {
+            let (address, last) = (self.address.clone(), self.last.as_ref().map(|it| &it.1));
+            if last.is_some_and(|last| last.epoch == epoch) {
+                return Ok(());
+            }
+            let is_recovered = epoch <= self.recovered_epoch;
+            let is_unknown = is_recovered && self.committed_epoch < epoch.cast_signed();
+            if !(is_unknown && is_listed(table, &messages).await.map_err(address.fault("read"))?) {
+                self.publish(table, epoch, &messages, is_recovered, None).await?;
+            }
+            self.conclude(table, epoch, &messages, rows).await
+        })
     }
 
     /// Commits changes to existing rows, directly after the snapshot `base` that they were checked
     /// against. Returns false if that is not the latest. The caller holds the [`Turn`].
-    pub async fn commit_after(
-        &mut self,
-        table: &paimon::Table,
+    pub fn commit_after<'a>(
+        &'a mut self,
+        table: &'a paimon::Table,
         epoch: u64,
-        messages: &[CommitMessage],
-        (base, permit): (i64, &Permit),
-    ) -> Result<bool, TableError> {
-        let went_in = self.publish(table, epoch, messages, false, Some((base, permit))).await?;
-        if went_in {
-            self.conclude(table, epoch, messages, 0).await?;
-        }
-        Ok(went_in)
+        messages: &'a [CommitMessage],
+        (base, permit): (i64, &'a Permit),
+    ) -> BoxFuture<'a, Result<bool, TableError>> {
+        Box::pin(async move {
+            let went_in = self.publish(table, epoch, messages, false, Some((base, permit))).await?;
+            if went_in {
+                self.conclude(table, epoch, messages, 0).await?;
+            }
+            Ok(went_in)
+        })
     }
 
     async fn conclude(
@@ -199,30 +208,32 @@ impl Committer {
     }
 
     /// Commits the last epoch again if it was lost with its snapshot.
-    pub async fn repair(&mut self) -> Result<(), TableError> {
-        let replaced = self.replaced_snapshot().await?;
-        let Some((snapshot, (table, mut last))) = replaced.zip(self.last.clone()) else {
-            return Ok(());
-        };
-        let address = self.address.clone();
-        let messages = last.messages().map_err(address.fault("recover a commit to"))?;
-        // No snapshot has id 0, so this commit is not reported as replaced again.
-        last.snapshot = 0;
-        // A later snapshot may have been built on ours before it was replaced.
-        if !is_listed(&table, &messages).await.map_err(address.fault("read"))? {
-            tracing::warn!(
-                snapshot,
-                "another writer replaced this job's snapshot; committing again"
-            );
-            self.committed_epoch = 0;
-            match self.publish(&table, last.epoch, &messages, true, None).await {
-                Err(TableError::FilesGone { .. }) => tracing::warn!(
-                    "its files are gone, as after a rollback; start a new job to write its rows again"
-                ),
-                published => last.snapshot = published.map(|_| self.last_snapshot())?,
+    pub fn repair(&mut self) -> BoxFuture<'_, Result<(), TableError>> {
+        Box::pin(async move {
+            let replaced = self.replaced_snapshot().await?;
+            let Some((snapshot, (table, mut last))) = replaced.zip(self.last.clone()) else {
+                return Ok(());
+            };
+            let address = self.address.clone();
+            let messages = last.messages().map_err(address.fault("recover a commit to"))?;
+            // No snapshot has id 0, so this commit is not reported as replaced again.
+            last.snapshot = 0;
+            // A later snapshot may have been built on ours before it was replaced.
+            if !is_listed(&table, &messages).await.map_err(address.fault("read"))? {
+                tracing::warn!(
+                    snapshot,
+                    "another writer replaced this job's snapshot; committing again"
+                );
+                self.committed_epoch = 0;
+                match self.publish(&table, last.epoch, &messages, true, None).await {
+                    Err(TableError::FilesGone { .. }) => tracing::warn!(
+                        "its files are gone, as after a rollback; start a new job to write its rows again"
+                    ),
+                    published => last.snapshot = published.map(|_| self.last_snapshot())?,
+                }
             }
-        }
-        self.remember(&table, last).await
+            self.remember(&table, last).await
+        })
     }
 
     /// Publishes the next snapshot. Conflicts are retried without limit, since each means that
@@ -272,7 +283,7 @@ impl Committer {
                 (self.seen, self.committed_epoch) = (self.seen + 1, epoch as i64);
                 self.snapshot.set(self.seen.cast_unsigned());
                 // The rows are committed, so only warn. A later commit retries the merge.
-                if let Err(error) = Box::pin(manifests::merge_if_due(table, self.seen)).await {
+                if let Err(error) = manifests::merge_if_due(table, self.seen).await {
                     tracing::warn!(%error, "cannot merge the table's manifests");
                 }
                 return Ok(true);

@@ -6,6 +6,7 @@
 
 use blobflow_runtime::BoxError;
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use paimon::spec::{CommitKind, Snapshot};
 
 use crate::base::names::FENCE_USER;
@@ -72,7 +73,7 @@ impl Table {
         let Some(table) = self.load().await? else { return Ok(()) };
         let latest = async || snapshots::span(&table).await.map_err(self.fault("read"));
         let id = latest().await?.1;
-        match Box::pin(publish_nothing(&table, id)).await {
+        match publish_nothing(&table, id).await {
             Err(error) if latest().await?.1 <= id => Err(self.fault("commit to")(error)),
             _ => Ok(()),
         }
@@ -80,14 +81,17 @@ impl Table {
 }
 
 /// Publishes an empty snapshot after `id`, unless another writer is first.
-async fn publish_nothing(table: &paimon::Table, id: i64) -> Result<bool, BoxError> {
-    let nothing = Delta { user: FENCE_USER, kind: CommitKind::COMPACT, manifests: &[], rows: 0 };
-    if id == 0 {
-        return Ok(manifests::publish(table, &before_the_first(), &[], &nothing).await?);
-    }
-    let latest = snapshots::expect(table, id).await?;
-    let base = snapshots::manifests_of(table, &latest).await?;
-    Ok(manifests::publish(table, &latest, &base, &nothing).await?)
+fn publish_nothing(table: &paimon::Table, id: i64) -> BoxFuture<'_, Result<bool, BoxError>> {
+    Box::pin(async move {
+        let nothing =
+            Delta { user: FENCE_USER, kind: CommitKind::COMPACT, manifests: &[], rows: 0 };
+        if id == 0 {
+            return Ok(manifests::publish(table, &before_the_first(), &[], &nothing).await?);
+        }
+        let latest = snapshots::expect(table, id).await?;
+        let base = snapshots::manifests_of(table, &latest).await?;
+        Ok(manifests::publish(table, &latest, &base, &nothing).await?)
+    })
 }
 
 fn before_the_first() -> Snapshot {

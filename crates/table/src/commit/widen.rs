@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use blobflow_runtime::BoxError;
 use futures::TryStreamExt;
+use futures::future::BoxFuture;
 use paimon::spec::DataFileMeta;
 use paimon::{CommitMessage, DataSplit};
 
@@ -56,37 +57,39 @@ pub async fn widen_patches(
 }
 
 /// Writes all rows of `part`, taking those that `patches` cover from there.
-async fn write_wide(
-    scan: &Scan,
-    part: &DataSplit,
-    patches: &[DataFileMeta],
-    prefix: &str,
-) -> Result<Vec<CommitMessage>, BoxError> {
-    const NO_IDS: &str = "a patched file has no row ids";
-    if parts::has_deletions(part) {
-        return Err("deletion vectors hide some of the patched rows".into());
-    }
-    let first = row_ids_of_part(part).ok_or(NO_IDS)?.start;
-    let mut writer = RowWriter::new(scan.table(), prefix);
-    let mut old = Cursor::new(scan, vec![part.clone()], (0, 0));
-    let mut next = first;
-    for patch in patches {
-        let rows = row_ids(patch).ok_or(NO_IDS)?;
-        pass(&mut old, (rows.start - next) as usize, Some(&mut writer)).await?;
-        pass(&mut old, patch.row_count as usize, None).await?;
-        let mut new = scan.read(&parts::beside(part, vec![patch.clone()]).build()?)?;
-        while let Some((batch, _)) = new.try_next().await? {
-            writer.push(&batch).await?;
+fn write_wide<'a>(
+    scan: &'a Scan,
+    part: &'a DataSplit,
+    patches: &'a [DataFileMeta],
+    prefix: &'a str,
+) -> BoxFuture<'a, Result<Vec<CommitMessage>, BoxError>> {
+    Box::pin(async move {
+        const NO_IDS: &str = "a patched file has no row ids";
+        if parts::has_deletions(part) {
+            return Err("deletion vectors hide some of the patched rows".into());
         }
-        next = rows.end;
-    }
-    pass(&mut old, usize::MAX, Some(&mut writer)).await?;
-    let mut messages = writer.finish().await?;
-    sync_folder(part.bucket_path()).await?;
-    for file in messages.iter_mut().flat_map(|message| &mut message.new_files) {
-        file.first_row_id = Some(first);
-    }
-    Ok(messages)
+        let first = row_ids_of_part(part).ok_or(NO_IDS)?.start;
+        let mut writer = RowWriter::new(scan.table(), prefix);
+        let mut old = Cursor::new(scan, vec![part.clone()], (0, 0));
+        let mut next = first;
+        for patch in patches {
+            let rows = row_ids(patch).ok_or(NO_IDS)?;
+            pass(&mut old, (rows.start - next) as usize, Some(&mut writer)).await?;
+            pass(&mut old, patch.row_count as usize, None).await?;
+            let mut new = scan.read(&parts::beside(part, vec![patch.clone()]).build()?)?;
+            while let Some((batch, _)) = new.try_next().await? {
+                writer.push(&batch).await?;
+            }
+            next = rows.end;
+        }
+        pass(&mut old, usize::MAX, Some(&mut writer)).await?;
+        let mut messages = writer.finish().await?;
+        sync_folder(part.bucket_path()).await?;
+        for file in messages.iter_mut().flat_map(|message| &mut message.new_files) {
+            file.first_row_id = Some(first);
+        }
+        Ok(messages)
+    })
 }
 
 /// Moves past `count` rows, or all that are left, and copies them to `writer` if there is one.

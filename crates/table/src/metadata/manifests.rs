@@ -3,6 +3,7 @@
 //! Each commit adds a manifest and rewrites the list of all of them. Unmerged, commits and reads
 //! would slow down for as long as a job runs.
 
+use futures::future::BoxFuture;
 use paimon::spec::{
     BinaryRow, CommitKind, Manifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot,
 };
@@ -20,36 +21,38 @@ pub(crate) const FULL: usize = 2048;
 const TRIES: usize = 8;
 
 /// Publishes a COMPACT snapshot that merges the manifests of snapshot `id`, if that is worth it.
-pub(crate) async fn merge_if_due(table: &paimon::Table, id: i64) -> paimon::Result<()> {
-    // Checking reads the whole manifest list, so only some commits do it.
-    if id % LOOK_EVERY != 0 {
-        return Ok(());
-    }
-    let latest = table.snapshot_manager().get_snapshot(id).await?;
-    let old = manifests_of(table, &latest).await?;
-    let mut list = old.clone();
-    let is_small = |it: &&ManifestFileMeta| {
-        it.num_added_files() < FULL as i64
-            && it.num_deleted_files() == 0
-            && it.extra_files().is_none()
-    };
-    let small = list.split_off(list.len() - list.iter().rev().take_while(is_small).count());
-    if small.len() < MERGE_AT {
-        return Ok(());
-    }
-
-    let (mut written, mut entries) = (Vec::new(), Vec::new());
-    for (nth, manifest) in small.iter().enumerate() {
-        entries.extend(entries_of(table, manifest).await?);
-        if entries.len() >= FULL || nth + 1 == small.len() {
-            written.push(write(table, &std::mem::take(&mut entries), &[]).await?);
+pub(crate) fn merge_if_due(table: &paimon::Table, id: i64) -> BoxFuture<'_, paimon::Result<()>> {
+    Box::pin(async move {
+        // Checking reads the whole manifest list, so only some commits do it.
+        if id % LOOK_EVERY != 0 {
+            return Ok(());
         }
-    }
-    list.extend(written.iter().cloned());
-    if !replace(table, latest, &old, &list).await? {
-        delete(table, &written).await?;
-    }
-    Ok(())
+        let latest = table.snapshot_manager().get_snapshot(id).await?;
+        let old = manifests_of(table, &latest).await?;
+        let mut list = old.clone();
+        let is_small = |it: &&ManifestFileMeta| {
+            it.num_added_files() < FULL as i64
+                && it.num_deleted_files() == 0
+                && it.extra_files().is_none()
+        };
+        let small = list.split_off(list.len() - list.iter().rev().take_while(is_small).count());
+        if small.len() < MERGE_AT {
+            return Ok(());
+        }
+
+        let (mut written, mut entries) = (Vec::new(), Vec::new());
+        for (nth, manifest) in small.iter().enumerate() {
+            entries.extend(entries_of(table, manifest).await?);
+            if entries.len() >= FULL || nth + 1 == small.len() {
+                written.push(write(table, &std::mem::take(&mut entries), &[]).await?);
+            }
+        }
+        list.extend(written.iter().cloned());
+        if !replace(table, latest, &old, &list).await? {
+            delete(table, &written).await?;
+        }
+        Ok(())
+    })
 }
 
 /// Writes one manifest. The entries in `removed` must be of the kind `Delete`.

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use blobflow_runtime::BoxError;
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::spec::{IndexManifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot};
 use serde::{Deserialize, Serialize};
@@ -286,18 +287,26 @@ pub async fn check_none_is_gone(table: &paimon::Table) -> Result<(), BoxError> {
     despite_expiry(table, || find_needed(table, true)).await.map(drop)
 }
 
-async fn find_needed(table: &paimon::Table, must_exist: bool) -> Result<HashSet<String>, BoxError> {
-    let mut files = data_files(table, &holders::all(table).await?).await?;
-    if must_exist || files.0.keys().any(|name| name.ends_with(SIDECAR)) {
-        let folders = DataFolders::list(table).await?;
-        files.add_packs(ManifestReader { table, must_exist: true }, &folders).await?;
-        // Other engines remove changelogs even under a tag.
-        let is_lost = |(name, external): &(&String, &Option<String>)| {
-            external.is_none() && folders.named(name).is_empty() && !name.starts_with("changelog-")
-        };
-        if let Some((name, _)) = files.0.iter().find(is_lost).filter(|_| must_exist) {
-            return Err(format!("{name} is gone, or the manifest that names it is damaged").into());
+fn find_needed(
+    table: &paimon::Table,
+    must_exist: bool,
+) -> BoxFuture<'_, Result<HashSet<String>, BoxError>> {
+    Box::pin(async move {
+        let mut files = data_files(table, &holders::all(table).await?).await?;
+        if must_exist || files.0.keys().any(|name| name.ends_with(SIDECAR)) {
+            let folders = DataFolders::list(table).await?;
+            files.add_packs(ManifestReader { table, must_exist: true }, &folders).await?;
+            // Other engines remove changelogs even under a tag.
+            let is_lost = |(name, external): &(&String, &Option<String>)| {
+                external.is_none()
+                    && folders.named(name).is_empty()
+                    && !name.starts_with("changelog-")
+            };
+            if let Some((name, _)) = files.0.iter().find(is_lost).filter(|_| must_exist) {
+                let problem = format!("{name} is gone, or the manifest that names it is damaged");
+                return Err(problem.into());
+            }
         }
-    }
-    Ok(files.0.into_keys().collect())
+        Ok(files.0.into_keys().collect())
+    })
 }

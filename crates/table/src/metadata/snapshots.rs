@@ -3,6 +3,7 @@
 //! An Avro file that is cut between two blocks is a valid, shorter one. Those that we write have a
 //! [`seal`]. Any other is checked against what the file above it says.
 
+use futures::future::BoxFuture;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use paimon::spec::{FileKind, Manifest, ManifestEntry, ManifestFileMeta, ManifestList, Snapshot};
 
@@ -52,18 +53,19 @@ pub(crate) async fn span(table: &paimon::Table) -> paimon::Result<(i64, i64)> {
     Ok((earliest, latest))
 }
 
-pub(crate) async fn earliest(table: &paimon::Table) -> paimon::Result<i64> {
-    Ok(table.snapshot_manager().earliest_snapshot_id().await?.unwrap_or(0))
+pub(crate) fn earliest(table: &paimon::Table) -> BoxFuture<'_, paimon::Result<i64>> {
+    Box::pin(async move { Ok(table.snapshot_manager().earliest_snapshot_id().await?.unwrap_or(0)) })
 }
 
 /// `None` if the table has no snapshot.
-pub(crate) async fn latest(table: &paimon::Table) -> paimon::Result<Option<Snapshot>> {
-    table.snapshot_manager().get_latest_snapshot().await
+pub(crate) fn latest(table: &paimon::Table) -> BoxFuture<'_, paimon::Result<Option<Snapshot>>> {
+    Box::pin(async move { table.snapshot_manager().get_latest_snapshot().await })
 }
 
 /// Its id, or 0.
-pub(crate) async fn latest_id(table: &paimon::Table) -> paimon::Result<i64> {
-    Ok(table.snapshot_manager().get_latest_snapshot_id().await?.unwrap_or(0))
+pub(crate) fn latest_id(table: &paimon::Table) -> BoxFuture<'_, paimon::Result<i64>> {
+    let snapshots = table.snapshot_manager();
+    Box::pin(async move { Ok(snapshots.get_latest_snapshot_id().await?.unwrap_or(0)) })
 }
 
 /// All manifests of a snapshot.
@@ -87,48 +89,50 @@ pub(crate) async fn delta_of(
     list_of(table, snapshot, true).await
 }
 
-async fn list_of(
-    table: &paimon::Table,
-    snapshot: &Snapshot,
+fn list_of<'a>(
+    table: &'a paimon::Table,
+    snapshot: &'a Snapshot,
     is_delta: bool,
-) -> paimon::Result<Vec<ManifestFileMeta>> {
-    let (total, delta) = (snapshot.total_record_count(), snapshot.delta_record_count());
-    let (name, size_key, rows) = match is_delta {
-        true => (snapshot.delta_manifest_list(), "deltaManifestListSize", delta),
-        false => {
-            let rows = total.zip(delta).map(|(total, delta)| total.saturating_sub(delta));
-            (snapshot.base_manifest_list(), "baseManifestListSize", rows)
+) -> BoxFuture<'a, paimon::Result<Vec<ManifestFileMeta>>> {
+    Box::pin(async move {
+        let (total, delta) = (snapshot.total_record_count(), snapshot.delta_record_count());
+        let (name, size_key, rows) = match is_delta {
+            true => (snapshot.delta_manifest_list(), "deltaManifestListSize", delta),
+            false => {
+                let rows = total.zip(delta).map(|(total, delta)| total.saturating_sub(delta));
+                (snapshot.base_manifest_list(), "baseManifestListSize", rows)
+            }
+        };
+        let (io, snapshots) = (table.file_io(), table.snapshot_manager());
+        let path = snapshots.manifest_path(name);
+        let list = ManifestList::read(io, &path).await.map_err(naming(name))?;
+        if (1..FULL_BLOCK).contains(&list.len()) {
+            return Ok(list);
         }
-    };
-    let (io, snapshots) = (table.file_io(), table.snapshot_manager());
-    let path = snapshots.manifest_path(name);
-    let list = ManifestList::read(io, &path).await.map_err(naming(name))?;
-    if (1..FULL_BLOCK).contains(&list.len()) {
-        return Ok(list);
-    }
-    let bytes = io.new_input(&path)?.read().await?;
-    if seal::is_sealed(&bytes) {
-        return Ok(list);
-    }
-    // Other engines record the list's size, which the crate drops.
-    let json = read_if_present(io, &snapshots.snapshot_path(snapshot.id())).await?;
-    let json: serde_json::Value =
-        serde_json::from_slice(&json.unwrap_or_default()).unwrap_or_default();
-    let is_same = json["deltaManifestList"] == snapshot.delta_manifest_list();
-    let is_whole = match json[size_key].as_u64().filter(|_| is_same) {
-        Some(size) => size <= bytes.len() as u64,
-        // A rewrite changes files, and may leave the number of rows as it was.
-        None if is_delta && list.is_empty() && is_rewrite(snapshot) => false,
-        None => {
-            let signed = |it: &ManifestEntry| it.file().row_count * sign(it);
-            let add = |sum: i64, some: Vec<_>| {
-                std::future::ready(Ok(sum + some.iter().map(signed).sum::<i64>()))
-            };
-            let found = entries_in(table, list.clone()).try_fold(0, add).await?;
-            rows.is_none_or(|rows| rows == found)
+        let bytes = io.new_input(&path)?.read().await?;
+        if seal::is_sealed(&bytes) {
+            return Ok(list);
         }
-    };
-    is_whole.then_some(list).ok_or_else(|| damage(name))
+        // Other engines record the list's size, which the crate drops.
+        let json = read_if_present(io, &snapshots.snapshot_path(snapshot.id())).await?;
+        let json: serde_json::Value =
+            serde_json::from_slice(&json.unwrap_or_default()).unwrap_or_default();
+        let is_same = json["deltaManifestList"] == snapshot.delta_manifest_list();
+        let is_whole = match json[size_key].as_u64().filter(|_| is_same) {
+            Some(size) => size <= bytes.len() as u64,
+            // A rewrite changes files, and may leave the number of rows as it was.
+            None if is_delta && list.is_empty() && is_rewrite(snapshot) => false,
+            None => {
+                let signed = |it: &ManifestEntry| it.file().row_count * sign(it);
+                let add = |sum: i64, some: Vec<_>| {
+                    std::future::ready(Ok(sum + some.iter().map(signed).sum::<i64>()))
+                };
+                let found = entries_in(table, list.clone()).try_fold(0, add).await?;
+                rows.is_none_or(|rows| rows == found)
+            }
+        };
+        is_whole.then_some(list).ok_or_else(|| damage(name))
+    })
 }
 
 fn is_rewrite(snapshot: &Snapshot) -> bool {
@@ -136,16 +140,18 @@ fn is_rewrite(snapshot: &Snapshot) -> bool {
 }
 
 /// The entries of a manifest.
-pub(crate) async fn entries_of(
-    table: &paimon::Table,
-    manifest: &ManifestFileMeta,
-) -> paimon::Result<Vec<ManifestEntry>> {
-    let name = manifest.file_name();
-    let entries =
-        Manifest::read(table.file_io(), &table.snapshot_manager().manifest_path(name)).await;
-    let entries = entries.map_err(naming(name))?;
-    let listed = manifest.num_added_files().saturating_add(manifest.num_deleted_files());
-    if (entries.len() as i64) < listed { Err(damage(name)) } else { Ok(entries) }
+pub(crate) fn entries_of<'a>(
+    table: &'a paimon::Table,
+    manifest: &'a ManifestFileMeta,
+) -> BoxFuture<'a, paimon::Result<Vec<ManifestEntry>>> {
+    Box::pin(async move {
+        let name = manifest.file_name();
+        let entries =
+            Manifest::read(table.file_io(), &table.snapshot_manager().manifest_path(name)).await;
+        let entries = entries.map_err(naming(name))?;
+        let listed = manifest.num_added_files().saturating_add(manifest.num_deleted_files());
+        if (entries.len() as i64) < listed { Err(damage(name)) } else { Ok(entries) }
+    })
 }
 
 pub(crate) fn is_addition(entry: &ManifestEntry) -> bool {

@@ -8,6 +8,7 @@ use std::cmp::Reverse;
 
 use arrow_array::RecordBatch;
 use blobflow_runtime::{BoxError, SpillDir};
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
@@ -107,16 +108,19 @@ pub(crate) async fn with_few_runs(
     Ok((parts::beside(&part, files).build().map_err(scan.fault())?, Some(spill)))
 }
 
-async fn merge_into(
-    scan: &Scan,
-    bucket: &DataSplit,
+fn merge_into<'a>(
+    scan: &'a Scan,
+    bucket: &'a DataSplit,
     files: Vec<DataFileMeta>,
     path: String,
-) -> Result<DataFileMeta, BoxError> {
-    let mut out = KeyFile::create(scan.table(), &path, &version_fields(scan), &files[0]).await?;
-    let mut versions = newest_versions(scan, &parts::beside(bucket, files).build()?).await?;
-    while let Some(batch) = versions.try_next().await? {
-        out.write(&batch).await?;
-    }
-    Ok(DataFileMeta { external_path: Some(path), ..out.close().await? })
+) -> BoxFuture<'a, Result<DataFileMeta, BoxError>> {
+    Box::pin(async move {
+        let mut out =
+            KeyFile::create(scan.table(), &path, &version_fields(scan), &files[0]).await?;
+        let mut versions = newest_versions(scan, &parts::beside(bucket, files).build()?).await?;
+        while let Some(batch) = versions.try_next().await? {
+            out.write(&batch).await?;
+        }
+        Ok(DataFileMeta { external_path: Some(path), ..out.close().await? })
+    })
 }

@@ -6,6 +6,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{RecordBatch, StringArray};
 use arrow_schema::{FieldRef, Fields, Schema, SchemaRef};
 use blobflow_runtime::BoxError;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::arrow::build_target_arrow_schema;
@@ -243,36 +244,41 @@ impl Scan {
     }
 
     /// The parts that hold all rows of a snapshot.
-    pub async fn plan_whole(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
-        if id == 0 {
-            return Ok(Vec::new());
-        }
-        self.of_snapshot(id, snapshots::check(&self.table, &self.snapshot(id).await?)).await?;
-        let table = self.with_options(&[ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
-        let plan = self.of_snapshot(id, table.new_read_builder().new_scan().plan()).await?;
-        Ok(self.in_order(plan.into_splits()))
+    pub fn plan_whole(&self, id: i64) -> BoxFuture<'_, Result<Vec<DataSplit>, ReadError>> {
+        Box::pin(async move {
+            if id == 0 {
+                return Ok(Vec::new());
+            }
+            self.of_snapshot(id, snapshots::check(&self.table, &self.snapshot(id).await?)).await?;
+            let table =
+                self.with_options(&[ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
+            let plan = self.of_snapshot(id, table.new_read_builder().new_scan().plan()).await?;
+            Ok(self.in_order(plan.into_splits()))
+        })
     }
 
     /// The parts that a snapshot added, with the changes to each key in order.
-    pub async fn plan_added(&self, id: i64) -> Result<Vec<DataSplit>, ReadError> {
-        // The crate would take a manifest that is cut for a shorter one.
-        self.of_snapshot(id, self.touched_files(&self.snapshot(id).await?)).await?;
-        let table = self.with_options(&[ONE_GROUP_A_SPLIT]);
-        let builder = table.new_read_builder();
-        let scan = builder.new_incremental_scan(IncrementalScanMode::Delta, id - 1, id);
-        let splits = self.of_snapshot(id, scan.plan_combined_delta()).await?.into_splits();
-        if !self.has_primary_key() {
-            return Ok(self.in_order(splits));
-        }
-        let files = splits.iter().flat_map(|split| {
-            split.data_files().iter().map(|file| {
-                parts::beside(split, vec![file.clone()])
-                    .with_raw_convertible(true)
-                    .with_streaming(true)
-                    .build()
-            })
-        });
-        Ok(self.in_order(files.collect::<Result<_, _>>().map_err(self.fault())?))
+    pub fn plan_added(&self, id: i64) -> BoxFuture<'_, Result<Vec<DataSplit>, ReadError>> {
+        Box::pin(async move {
+            // The crate would take a manifest that is cut for a shorter one.
+            self.of_snapshot(id, self.touched_files(&self.snapshot(id).await?)).await?;
+            let table = self.with_options(&[ONE_GROUP_A_SPLIT]);
+            let builder = table.new_read_builder();
+            let scan = builder.new_incremental_scan(IncrementalScanMode::Delta, id - 1, id);
+            let splits = self.of_snapshot(id, scan.plan_combined_delta()).await?.into_splits();
+            if !self.has_primary_key() {
+                return Ok(self.in_order(splits));
+            }
+            let files = splits.iter().flat_map(|split| {
+                split.data_files().iter().map(|file| {
+                    parts::beside(split, vec![file.clone()])
+                        .with_raw_convertible(true)
+                        .with_streaming(true)
+                        .build()
+                })
+            });
+            Ok(self.in_order(files.collect::<Result<_, _>>().map_err(self.fault())?))
+        })
     }
 
     /// Streams one part. The same part always gives the same rows in the same order.

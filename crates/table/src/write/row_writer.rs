@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use arrow_array::RecordBatch;
+use futures::future::BoxFuture;
 use paimon::{CommitMessage, TableWrite};
 use tokio::sync::Semaphore;
 
@@ -68,30 +69,37 @@ impl RowWriter {
     }
 
     /// Adds rows to the files that are open.
-    pub(crate) async fn push(&mut self, rows: &RecordBatch) -> paimon::Result<()> {
-        let mut writer = match self.open.take() {
-            Some(writer) => writer,
-            None => {
-                let table = with_defaults(&self.table, width(rows.schema_ref()));
-                let mut writer = table.new_write_builder().new_write()?;
-                if !self.has_key() {
-                    let names = rows.schema_ref().fields().iter().map(|it| it.name().clone());
-                    writer.with_write_type(names.collect())?;
+    pub(crate) fn push<'a>(
+        &'a mut self,
+        rows: &'a RecordBatch,
+    ) -> BoxFuture<'a, paimon::Result<()>> {
+        Box::pin(async move {
+            let mut writer = match self.open.take() {
+                Some(writer) => writer,
+                None => {
+                    let table = with_defaults(&self.table, width(rows.schema_ref()));
+                    let mut writer = table.new_write_builder().new_write()?;
+                    if !self.has_key() {
+                        let names = rows.schema_ref().fields().iter().map(|it| it.name().clone());
+                        writer.with_write_type(names.collect())?;
+                    }
+                    writer
                 }
-                writer
-            }
-        };
-        writer.write_arrow_batch(rows).await?;
-        self.open = Some(writer);
-        Ok(())
+            };
+            writer.write_arrow_batch(rows).await?;
+            self.open = Some(writer);
+            Ok(())
+        })
     }
 
     /// Closes the files that are open.
-    pub(crate) async fn finish(&mut self) -> paimon::Result<Vec<CommitMessage>> {
-        let Some(mut writer) = self.open.take() else { return Ok(Vec::new()) };
-        let messages = writer.prepare_commit().await?;
-        self.open = self.has_key().then_some(writer);
-        Ok(messages)
+    pub(crate) fn finish(&mut self) -> BoxFuture<'_, paimon::Result<Vec<CommitMessage>>> {
+        Box::pin(async move {
+            let Some(mut writer) = self.open.take() else { return Ok(Vec::new()) };
+            let messages = writer.prepare_commit().await?;
+            self.open = self.has_key().then_some(writer);
+            Ok(messages)
+        })
     }
 
     fn has_key(&self) -> bool {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use blobflow_storage::Service;
+use futures::future::BoxFuture;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode};
 use serde::Deserialize;
@@ -104,22 +105,30 @@ impl Api {
         self.send(Method::POST, route, body.to_string().into()).await
     }
 
-    async fn send(&self, method: Method, route: &str, body: Vec<u8>) -> Result<Vec<u8>, ApiError> {
-        let request = Request::builder().method(method).uri(format!("{}/{route}", self.root));
-        let mut request = request.body(body).map_err(std::io::Error::other)?;
-        *request.headers_mut() = self.headers.clone();
-        let (head, body) = self.service.send(request).await?.into_parts();
-        if head.status.is_success() {
-            return Ok(body);
-        }
-        let error: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let message = error["message"].as_str().unwrap_or("no reason");
-        // A server may quote the token that it refuses.
-        let token =
-            self.headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok()?.rsplit(' ').next());
-        let message = token.map_or(message.to_owned(), |token| message.replace(token, "[hidden]"));
-        let message = message.trim_end_matches('.').replace(char::is_control, " ");
-        Err(ApiError::Refused { status: head.status, message })
+    fn send<'a>(
+        &'a self,
+        method: Method,
+        route: &'a str,
+        body: Vec<u8>,
+    ) -> BoxFuture<'a, Result<Vec<u8>, ApiError>> {
+        Box::pin(async move {
+            let request = Request::builder().method(method).uri(format!("{}/{route}", self.root));
+            let mut request = request.body(body).map_err(std::io::Error::other)?;
+            *request.headers_mut() = self.headers.clone();
+            let (head, body) = self.service.send(request).await?.into_parts();
+            if head.status.is_success() {
+                return Ok(body);
+            }
+            let error: Value = serde_json::from_slice(&body).unwrap_or_default();
+            let message = error["message"].as_str().unwrap_or("no reason");
+            // A server may quote the token that it refuses.
+            let token =
+                self.headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok()?.rsplit(' ').next());
+            let message =
+                token.map_or(message.to_owned(), |token| message.replace(token, "[hidden]"));
+            let message = message.trim_end_matches('.').replace(char::is_control, " ");
+            Err(ApiError::Refused { status: head.status, message })
+        })
     }
 
     /// Turns a cause into the error "cannot ACTION in the catalog at URL".

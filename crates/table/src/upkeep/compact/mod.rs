@@ -8,10 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use blobflow_runtime::BoxError;
+use futures::future::BoxFuture;
 use paimon::DataSplit;
 use paimon::spec::CommitKind;
 use serde::Serialize;
 
+use super::OnProgress;
 use super::rewrite::{self, BlobRun, KeyMerge, size_of};
 use crate::base::parts::plain_files;
 use crate::metadata::snapshots::{despite_expiry, latest_id};
@@ -141,20 +143,29 @@ impl Compact {
         &self,
         progress: impl Fn(u64, u64) + Send + Sync,
     ) -> Result<Compaction, ReadError> {
-        if self.dry_run {
-            return self.count().await;
-        }
-        let mut done = Compaction::default();
-        for _ in 0..PASSES {
-            let mut rewriter = Rewriter::open(&self.table).await?;
-            let passed = self.pass(&mut rewriter, &mut done, &progress).await;
-            rewriter.close().await;
-            passed?;
-            if done.files_busy == 0 {
-                break;
+        self.compact(&progress).await
+    }
+
+    fn compact<'a>(
+        &'a self,
+        progress: OnProgress<'a>,
+    ) -> BoxFuture<'a, Result<Compaction, ReadError>> {
+        Box::pin(async move {
+            if self.dry_run {
+                return self.count().await;
             }
-        }
-        Ok(done)
+            let mut done = Compaction::default();
+            for _ in 0..PASSES {
+                let mut rewriter = Rewriter::open(&self.table).await?;
+                let passed = self.pass(&mut rewriter, &mut done, progress).await;
+                rewriter.close().await;
+                passed?;
+                if done.files_busy == 0 {
+                    break;
+                }
+            }
+            Ok(done)
+        })
     }
 
     async fn count(&self) -> Result<Compaction, ReadError> {
@@ -176,7 +187,7 @@ impl Compact {
         &self,
         rewriter: &mut Rewriter,
         done: &mut Compaction,
-        progress: &(impl Fn(u64, u64) + Send + Sync),
+        progress: OnProgress<'_>,
     ) -> Result<(), ReadError> {
         let tasks = self.tasks(rewriter.scan()).await?;
         let (total, read) = (tasks.iter().flat_map(MergeTask::inputs).sum(), rewriter.bytes_read());
@@ -250,27 +261,29 @@ impl Compaction {
 }
 
 /// Fails with `Invalid` if the table cannot be compacted.
-async fn plan(
-    scan: &Scan,
-    parts: &[DataSplit],
+fn plan<'a>(
+    scan: &'a Scan,
+    parts: &'a [DataSplit],
     policy: MergePolicy,
-) -> Result<Vec<MergeTask>, ReadError> {
-    rewrite::check_rewritable(scan)?;
-    let planned = if scan.has_primary_key() {
-        let options = scan.definition().core_options();
-        let producer = options.changelog_producer().to_ascii_lowercase();
-        if !key_merge::newest_wins(scan) {
-            return Err(rewrite::refusal("a merge-engine other than deduplicate"));
-        }
-        // Under these, it is the compaction that writes the changelog.
-        if matches!(&*producer, "lookup" | "full-compaction") {
-            return Err(rewrite::refusal(&format!("changelog-producer={producer}")));
-        }
-        buckets::plan(scan, parts, policy).await
-    } else {
-        groups::plan(scan, parts, policy).await
-    };
-    planned.map_err(|error| scan.explain("plan a compaction of", error))
+) -> BoxFuture<'a, Result<Vec<MergeTask>, ReadError>> {
+    Box::pin(async move {
+        rewrite::check_rewritable(scan)?;
+        let planned = if scan.has_primary_key() {
+            let options = scan.definition().core_options();
+            let producer = options.changelog_producer().to_ascii_lowercase();
+            if !key_merge::newest_wins(scan) {
+                return Err(rewrite::refusal("a merge-engine other than deduplicate"));
+            }
+            // Under these, it is the compaction that writes the changelog.
+            if matches!(&*producer, "lookup" | "full-compaction") {
+                return Err(rewrite::refusal(&format!("changelog-producer={producer}")));
+            }
+            buckets::plan(scan, parts, policy).await
+        } else {
+            groups::plan(scan, parts, policy).await
+        };
+        planned.map_err(|error| scan.explain("plan a compaction of", error))
+    })
 }
 
 /// How many files of a snapshot's `parts` a compaction would merge, or 0 if it would refuse the

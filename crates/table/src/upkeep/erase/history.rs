@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use futures::future::BoxFuture;
 use paimon::spec::Snapshot;
 
 use super::Eraser;
@@ -36,41 +37,45 @@ impl Eraser {
         let scan = Scan::open(&self.address).await?;
         let mut watch = ExpiryWatch::start(scan.table()).await;
         loop {
-            match Box::pin(self.search_history(&scan)).await {
+            match self.search_history(&scan).await {
                 Err(_) if watch.should_retry().await => {}
                 found => return found,
             }
         }
     }
 
-    async fn search_history(&mut self, scan: &Scan) -> Result<Remains, ReadError> {
-        let (table, failed) = (scan.table(), |error| scan.explain("read", error));
-        let mut main = holders::main(table).await.map_err(failed)?;
-        // Rows that came after the last search are no part of this erasure.
-        main.retain(|snapshot| snapshot.id() <= self.searched);
-        self.search.trusts_new_packs = false;
-        let others = holders::beside_main(table).await.map_err(failed)?;
-        // While no value has matched, a pack's unused record is innocent if any snapshot uses it.
-        for history in [&main].into_iter().chain(others.iter().map(|it| &it.1)) {
-            if scan.has_primary_key() && !self.search.wanted.has_matched() {
-                self.last_with(Sought::Values, scan, history).await?;
+    fn search_history<'a>(
+        &'a mut self,
+        scan: &'a Scan,
+    ) -> BoxFuture<'a, Result<Remains, ReadError>> {
+        Box::pin(async move {
+            let (table, failed) = (scan.table(), |error| scan.explain("read", error));
+            let mut main = holders::main(table).await.map_err(failed)?;
+            // Rows that came after the last search are no part of this erasure.
+            main.retain(|snapshot| snapshot.id() <= self.searched);
+            self.search.trusts_new_packs = false;
+            let others = holders::beside_main(table).await.map_err(failed)?;
+            // While no value has matched, a pack's unused record is innocent if any snapshot uses it.
+            for history in [&main].into_iter().chain(others.iter().map(|it| &it.1)) {
+                if scan.has_primary_key() && !self.search.wanted.has_matched() {
+                    self.last_with(Sought::Values, scan, history).await?;
+                }
             }
-        }
-        let mut last_snapshot = self.last_with(Sought::Bytes, scan, &main).await?.unwrap_or(0);
-        let mut held_by = BTreeSet::new();
-        for (id, position) in consumer::active(table).await.map_err(scan.address().fault("read"))? {
-            held_by.extend(
-                (last_snapshot > 0 && position <= last_snapshot).then_some(Hold::Consumer(id)),
-            );
-        }
-        for (hold, history) in others {
-            held_by.extend(self.last_with(Sought::Bytes, scan, &history).await?.map(|_| hold));
-        }
-        // A mistyped value must not cost the table its history.
-        if last_snapshot > 0 && !self.search.wanted.has_matched() {
-            held_by.insert(Hold::Snapshot(std::mem::take(&mut last_snapshot).to_string()));
-        }
-        Ok(Remains { last_snapshot, held_by })
+            let mut last_snapshot = self.last_with(Sought::Bytes, scan, &main).await?.unwrap_or(0);
+            let mut held_by = BTreeSet::new();
+            let consumers = consumer::active(table).await.map_err(scan.address().fault("read"))?;
+            let behind =
+                consumers.into_iter().filter(|it| last_snapshot > 0 && it.1 <= last_snapshot);
+            held_by.extend(behind.map(|(id, _)| Hold::Consumer(id)));
+            for (hold, history) in others {
+                held_by.extend(self.last_with(Sought::Bytes, scan, &history).await?.map(|_| hold));
+            }
+            // A mistyped value must not cost the table its history.
+            if last_snapshot > 0 && !self.search.wanted.has_matched() {
+                held_by.insert(Hold::Snapshot(std::mem::take(&mut last_snapshot).to_string()));
+            }
+            Ok(Remains { last_snapshot, held_by })
+        })
     }
 
     /// A snapshot has all the files of the one before unless it deletes some, so few are searched.

@@ -21,7 +21,7 @@ use std::ops::Range;
 use arrow_array::ArrayRef;
 use blobflow_blob::takedown::{Takedown, TakedownFiles};
 use blobflow_blob::{RECORD_MAGIC, RECORD_TRAILER};
-use futures::future::try_join_all;
+use futures::future::{BoxFuture, try_join_all};
 use paimon::DataSplit;
 use paimon::spec::{self, CommitKind, SchemaChange, TableSchema};
 
@@ -99,7 +99,7 @@ impl Eraser {
         self.read_record().await?.0.values().for_each(|file| self.search.wanted.learn(file));
         let (mut matches, mut watch) = (None, ExpiryWatch::start(scan.table()).await);
         for _ in 0..ROUNDS {
-            match Box::pin(self.round(&mut matches, progress)).await {
+            match self.round(&mut matches, progress).await {
                 Ok(true) => return Ok(matches.unwrap_or_default()),
                 Err(error) if !watch.should_retry().await => return Err(error),
                 _ => {}
@@ -136,54 +136,57 @@ impl Eraser {
     }
 
     /// Returns whether nothing is left to do.
-    async fn round(
-        &mut self,
-        matches: &mut Option<Matches>,
-        progress: OnProgress<'_>,
-    ) -> Result<bool, ReadError> {
-        let scan = Scan::open(&self.address).await?;
-        let latest = snapshots::span(scan.table()).await.map_err(scan.fault())?.1;
-        let parts = scan.plan_whole(latest).await?;
-        let mut found = self.search.among(&scan, (latest, true), &parts, progress).await?;
-        self.searched = latest;
-        // The only work is then in packs with unused records, which may be an old snapshot's rows.
-        if !found.work.is_empty() && !self.search.wanted.has_matched() {
-            let is_clean = self.remains().await?.held_by.is_empty();
-            if is_clean && !self.search.wanted.has_matched() {
-                found.work.clear();
+    fn round<'a>(
+        &'a mut self,
+        matches: &'a mut Option<Matches>,
+        progress: OnProgress<'a>,
+    ) -> BoxFuture<'a, Result<bool, ReadError>> {
+        Box::pin(async move {
+            let scan = Scan::open(&self.address).await?;
+            let latest = snapshots::span(scan.table()).await.map_err(scan.fault())?.1;
+            let parts = scan.plan_whole(latest).await?;
+            let mut found = self.search.among(&scan, (latest, true), &parts, progress).await?;
+            self.searched = latest;
+            // The only work is then in packs with unused records, which may be an old snapshot's rows.
+            if !found.work.is_empty() && !self.search.wanted.has_matched() {
+                let is_clean = self.remains().await?.held_by.is_empty();
+                if is_clean && !self.search.wanted.has_matched() {
+                    found.work.clear();
+                }
             }
-        }
-        self.search.trusts_new_packs = true;
-        if !found.work.is_empty() {
-            refusals::check_indexes(&scan, latest).await?;
-        }
-        let (takedown, copies) = found.traces.finish(&scan, &parts).await?;
-        matches.get_or_insert(Matches { copies, ..found.matches });
-        self.record(Takedown { snapshot: latest, ..takedown }).await?;
-        if found.work.is_empty() || self.dry_run {
-            return Ok(true);
-        }
-        // Without an error column, `retry` would take the NULLs for dead links.
-        let missing = Columns::of(&scan).missing;
-        let additions = |schema: &TableSchema| {
-            let is_absent = |name: &&String| schema.fields().iter().all(|it| it.name() != *name);
-            let text = || spec::DataType::VarChar(spec::VarCharType::string_type());
-            let add = |name: &String| SchemaChange::add_column(name.clone(), text());
-            Ok::<_, ReadError>(missing.iter().filter(is_absent).map(add).collect())
-        };
-        self.address.alter(scan.table().clone(), additions).await?;
-        let mut rewriter = Rewriter::open(&self.address).await?;
-        let kind = if self.search.wanted.has_matched() {
-            CommitKind::OVERWRITE
-        } else {
-            CommitKind::COMPACT
-        };
-        let rewritten = match rewrite(&mut rewriter, &found.work, kind, progress).await {
-            Err(_) if rewriter.is_revoked().await => Ok(()),
-            rewritten => rewritten,
-        };
-        rewriter.close().await;
-        rewritten.map(|()| false)
+            self.search.trusts_new_packs = true;
+            if !found.work.is_empty() {
+                refusals::check_indexes(&scan, latest).await?;
+            }
+            let (takedown, copies) = found.traces.finish(&scan, &parts).await?;
+            matches.get_or_insert(Matches { copies, ..found.matches });
+            self.record(Takedown { snapshot: latest, ..takedown }).await?;
+            if found.work.is_empty() || self.dry_run {
+                return Ok(true);
+            }
+            // Without an error column, `retry` would take the NULLs for dead links.
+            let missing = Columns::of(&scan).missing;
+            let additions = |schema: &TableSchema| {
+                let is_absent =
+                    |name: &&String| schema.fields().iter().all(|it| it.name() != *name);
+                let text = || spec::DataType::VarChar(spec::VarCharType::string_type());
+                let add = |name: &String| SchemaChange::add_column(name.clone(), text());
+                Ok::<_, ReadError>(missing.iter().filter(is_absent).map(add).collect())
+            };
+            self.address.alter(scan.table().clone(), additions).await?;
+            let mut rewriter = Rewriter::open(&self.address).await?;
+            let kind = if self.search.wanted.has_matched() {
+                CommitKind::OVERWRITE
+            } else {
+                CommitKind::COMPACT
+            };
+            let rewritten = match rewrite(&mut rewriter, &found.work, kind, progress).await {
+                Err(_) if rewriter.is_revoked().await => Ok(()),
+                rewritten => rewritten,
+            };
+            rewriter.close().await;
+            rewritten.map(|()| false)
+        })
     }
 
     /// A value that matches nothing is recorded too, since its row may be still to come.

@@ -8,7 +8,7 @@ use blobflow_blob::Descriptor;
 use blobflow_blob::takedown::{Digest, Takedown};
 use blobflow_runtime::lock;
 use futures::TryStreamExt;
-use futures::future::try_join_all;
+use futures::future::{BoxFuture, try_join_all};
 use paimon::DataSplit;
 
 use super::traces::{Match, Traces};
@@ -174,49 +174,51 @@ impl Search {
     }
 
     /// Searches the `parts` of a snapshot.
-    pub async fn among(
-        &mut self,
-        scan: &Scan,
+    pub fn among<'a>(
+        &'a mut self,
+        scan: &'a Scan,
         (snapshot, is_latest): (i64, bool),
-        parts: &[DataSplit],
-        progress: OnProgress<'_>,
-    ) -> Result<Finding<Vec<Work>>, ReadError> {
-        let mut units = units(scan, parts)?;
-        let is_new = |part: &DataSplit| {
-            part.data_files().iter().any(|file| !self.settled.contains(&file.file_name))
-        };
-        units.retain(|unit| unit.iter().any(is_new));
-        let (total, look) = (units.len() as u64, &self.look(scan, snapshot, is_latest));
-        let search = |unit: &Vec<DataSplit>| {
-            let mut unit = unit.clone();
-            async move {
-                match scan.has_primary_key() {
-                    true => keyed::search(look, unit).await,
-                    false => appended::search(look, unit.remove(0)).await,
+        parts: &'a [DataSplit],
+        progress: OnProgress<'a>,
+    ) -> BoxFuture<'a, Result<Finding<Vec<Work>>, ReadError>> {
+        Box::pin(async move {
+            let mut units = units(scan, parts)?;
+            let is_new = |part: &DataSplit| {
+                part.data_files().iter().any(|file| !self.settled.contains(&file.file_name))
+            };
+            units.retain(|unit| unit.iter().any(is_new));
+            let (total, look) = (units.len() as u64, &self.look(scan, snapshot, is_latest));
+            let search = |unit: &Vec<DataSplit>| {
+                let mut unit = unit.clone();
+                async move {
+                    match scan.has_primary_key() {
+                        true => keyed::search(look, unit).await,
+                        false => appended::search(look, unit.remove(0)).await,
+                    }
+                }
+            };
+            let (mut all, mut done) = (Finding::<Vec<_>>::new(look), 0);
+            for some in batch_size::handfuls(scan.schema(), &units, |unit| unit) {
+                let searches: Vec<_> = some.iter().map(search).collect();
+                for found in try_join_all(searches).await? {
+                    all.matches.add(&found.matches);
+                    all.has_remains |= found.has_remains;
+                    all.traces.join(found.traces);
+                    all.work.extend(found.work);
+                    all.settled.extend(found.settled);
+                }
+                done += some.len() as u64;
+                progress(done, total);
+            }
+            self.settled.extend(all.settled.drain(..));
+            for work in &all.work {
+                if let Work::Keyed(files) = work {
+                    self.suspects.extend(files.packs.iter().cloned());
+                    files.names().for_each(|name| _ = self.settled.remove(name));
                 }
             }
-        };
-        let (mut all, mut done) = (Finding::<Vec<_>>::new(look), 0);
-        for some in batch_size::handfuls(scan.schema(), &units, |unit| unit) {
-            let searches: Vec<_> = some.iter().map(search).collect();
-            for found in try_join_all(searches).await? {
-                all.matches.add(&found.matches);
-                all.has_remains |= found.has_remains;
-                all.traces.join(found.traces);
-                all.work.extend(found.work);
-                all.settled.extend(found.settled);
-            }
-            done += some.len() as u64;
-            progress(done, total);
-        }
-        self.settled.extend(all.settled.drain(..));
-        for work in &all.work {
-            if let Work::Keyed(files) = work {
-                self.suspects.extend(files.packs.iter().cloned());
-                files.names().for_each(|name| _ = self.settled.remove(name));
-            }
-        }
-        Ok(all)
+            Ok(all)
+        })
     }
 
     /// Whether a version in a primary-key table's `parts` has one of the values. Until one has, it

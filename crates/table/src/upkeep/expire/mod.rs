@@ -18,6 +18,7 @@ mod retention;
 use std::collections::HashMap;
 
 use blobflow_runtime::BoxError;
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
@@ -51,15 +52,17 @@ pub struct Expiry {
 impl Table {
     /// Expires the snapshots that `retention` lets go, and finishes any expiry that was cut short.
     #[doc(hidden)]
-    pub async fn expire(
-        &self,
-        retention: &SnapshotRetention,
+    pub fn expire<'a>(
+        &'a self,
+        retention: &'a SnapshotRetention,
         dry_run: bool,
-        progress: OnProgress<'_>,
-    ) -> Result<Expiry, TableError> {
-        let table = self.open().await?;
-        let work = Box::pin(expire(self, &table, retention, dry_run, progress));
-        work.await.map_err(self.fault("expire snapshots of"))
+        progress: OnProgress<'a>,
+    ) -> BoxFuture<'a, Result<Expiry, TableError>> {
+        Box::pin(async move {
+            let table = self.open().await?;
+            let expired = expire(self, &table, retention, dry_run, progress).await;
+            expired.map_err(self.fault("expire snapshots of"))
+        })
     }
 
     /// How many snapshots are older than the table's options keep, or 0 if an expiry would refuse
