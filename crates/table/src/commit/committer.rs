@@ -126,11 +126,6 @@ impl Committer {
         self.snapshot.get().cast_signed()
     }
 
-    /// Whether this job has ever committed to the table.
-    pub fn has_committed(&self) -> bool {
-        self.committed_epoch > 0 || self.last.is_some()
-    }
-
     /// The rows of the job's commits in all its runs, as far as the table remembers.
     pub fn rows(&self) -> u64 {
         self.last.as_ref().map_or(0, |(_, last)| last.rows)
