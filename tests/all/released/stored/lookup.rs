@@ -1,4 +1,4 @@
-//! Rows that wait in a lookup join and in `Resolver::resolve`.
+//! Rows that wait in a lookup join and in a resolver.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ async fn join(site: &Site, clicks: Stream<RecordBatch>) -> Stream<RecordBatch> {
 
 async fn resolve(site: &Site, descriptors: Stream<RecordBatch>) -> Stream<RecordBatch> {
     let resolver = Resolver::open(&site.table()).await.unwrap().allow(PACKAGE);
-    resolver.resolve("resolve", descriptors, ["blob"])
+    descriptors.apply("resolve", move || resolver.operator(["blob"]))
 }
 
 pub async fn write(site: &Site) {
