@@ -5,90 +5,53 @@
 //! ends with the whole object or with a [`LinkError`], which a [`NullPolicy`] may turn into NULL. A
 //! cancellation or a [`LocalFault`] never becomes NULL.
 //!
-//! ```
-//! use std::time::Duration;
-//! use arrow_array::RecordBatch;
-//! use blobflow_fetch::{Fetch, Fetcher, SettingError};
-//! use blobflow_runtime::Stream;
+//! Each folder uses only those above it:
 //!
-//! fn with_pages(rows: Stream<RecordBatch>) -> Result<Stream<RecordBatch>, SettingError> {
-//!     let fetcher = Fetcher::builder().timeout(Duration::from_secs(60)).build()?;
-//!     let fetch = Fetch::new(fetcher).column("url", "page");
-//!     Ok(rows.apply("fetch", move || fetch.operator()))
-//! }
-//! ```
+//! | Folder | Job |
+//! |---|---|
+//! | `base` | Errors, the configuration, the rules for addresses, limits and threads |
+//! | `hosts` | When a host may be asked, and whether it or the network is down |
+//! | `staging` | Holding a body in memory or on disk until it is whole |
+//! | `http` | From an HTTP URL to a whole body |
+//! | `transform` | Running a transform on a staged body |
+//! | `queue` | The fetcher, and the queue of rows that feeds it |
+//! | `fetched` | How a BLOB column is filled, and what a dataset records of that |
+//!
+//! `setting` and `backlog` use none of them. The [`Fetch`] operator stands on all.
 //!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
 mod backlog;
-mod budget;
-mod builder;
-mod deny_list;
-mod destination;
-mod digest;
-mod element;
-mod error;
-mod event;
+mod base;
 mod fetched;
-mod fetcher;
-mod file;
-mod guard;
-mod health;
 mod hosts;
 mod http;
-mod limits;
-mod loops;
-mod metrics;
-mod objects;
-mod open_file;
-mod opener;
 mod operator;
-mod outage;
-mod pace;
 mod queue;
-mod range;
-mod row;
-mod session;
-mod settings;
-mod shared;
-mod spill;
-mod stage;
-mod stored;
-mod stream;
-mod target;
-mod task;
+mod staging;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod transform;
-mod transform_pool;
-mod watch;
-mod workers;
-mod working_memory;
 
 #[cfg(test)]
 mod tests;
 
-pub use builder::FetcherBuilder;
-pub use error::{FetchError, LinkError, LocalFault, NullPolicy, Reason};
-pub use fetcher::Fetcher;
-pub use opener::{ByteStream, Opener, StreamError};
+pub use base::{
+    ByteRange, ByteStream, FetchError, LinkError, LocalFault, NullPolicy, Opener, Reason,
+    SettingError, StreamError,
+};
 pub use operator::Fetch;
-pub use range::ByteRange;
-pub use settings::SettingError;
+pub use queue::{Fetcher, FetcherBuilder};
 pub use transform::{Rejection, Transform, TransformInput, Transformed};
 
 pub use backlog::Backlog;
-pub use element::{Body, Element, Failure};
-pub use event::{Event, FetchedRow};
 pub use fetched::{
-    ColumnReader, Detail, Facts, FetchSettings, FetchedColumn, FetchedColumns, Guards, Record,
-    RuleError,
+    ColumnReader, Detail, Facts, FetchSettings, FetchedColumn, FetchedColumns, Record, RuleError,
+    Transformer,
 };
-pub use queue::{QueueSettings, Row, RowQueue};
-pub use session::Session;
-pub use spill::{OWN_FILE_SIZE, SPILL_HEADER};
-pub use stage::{Content, Staged};
-pub use stored::Transformer;
-pub use target::Location;
-pub use transform::{Call, ColumnTransform, Values, parse_column};
-pub use working_memory::WorkingMemory;
+pub use queue::{
+    Body, Element, Event, Failure, FetchedRow, Guards, Location, QueueSettings, Row, RowQueue,
+    Session,
+};
+pub use staging::{Content, OWN_FILE_SIZE, SPILL_HEADER, Staged, Values};
+pub use transform::{Call, ColumnTransform, WorkingMemory, parse_column};

@@ -9,12 +9,9 @@ use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, 
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use super::element::Body;
-use super::error::NullPolicy;
-use super::event::{Event, FetchedRow};
-use super::fetched::{Facts, FetchSettings, FetchedColumn, FetchedColumns, Record};
-use super::fetcher::Fetcher;
-use super::queue::{Row, RowQueue};
+use crate::base::NullPolicy;
+use crate::fetched::{Facts, FetchSettings, FetchedColumn, FetchedColumns, Record};
+use crate::queue::{Body, Event, FetchedRow, Fetcher, Row, RowQueue};
 use blobflow_blob::{BlobValue, arrays};
 use blobflow_columns::batch::SavedRows;
 use blobflow_columns::column::{self, ColumnError};

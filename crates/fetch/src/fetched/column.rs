@@ -10,10 +10,9 @@ use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::{self, ColumnError};
 
 use super::facts::{Detail, Facts};
-use super::guards::Guards;
 use super::reader::ColumnReader;
-use crate::element::Element;
-use crate::error::Reason;
+use crate::base::Reason;
+use crate::queue::{Element, Guards};
 use crate::transform::{ColumnTransform, parse_column};
 
 /// How one BLOB column is filled. It finds the columns that it reads by name.

@@ -12,22 +12,17 @@ use futures::future::BoxFuture;
 
 use super::column::FetchedColumn;
 use super::facts::Detail;
-use super::guards::{Guards, Hosts};
-use super::record::Record;
-use super::rules::{self, option, recorded};
-use crate::element::Element;
-use crate::error::NullPolicy;
-use crate::fetcher::Fetcher;
-use crate::queue::QueueSettings;
-use crate::session::Session;
-use crate::settings::{PUBLIC_ONLY, SettingError};
-use crate::target::Location;
+use super::record::{Record, option};
+use super::rules;
+use super::rules::recorded;
+use crate::base::{NullPolicy, PUBLIC_ONLY_RULE, SettingError};
+use crate::queue::{Element, Fetcher, Guards, ListKind, Location, QueueSettings, Session};
 use crate::transform::{ColumnTransform, Transform};
 
 /// How many of a job's first values say whether its lists are public.
 const JUDGED_VALUES: usize = 2048;
-const NULL_ON_MISSING: &str = "null-on-missing";
-const NULL_ON_FETCH_FAILURE: &str = "null-on-fetch-failure";
+const NULL_ON_MISSING_RULE: &str = "null-on-missing";
+const NULL_ON_FETCH_FAILURE_RULE: &str = "null-on-fetch-failure";
 
 /// Why a job's settings and its dataset's rules do not go together.
 #[derive(Debug, thiserror::Error)]
@@ -199,15 +194,19 @@ impl FetchedColumns {
     pub fn new(settings: &FetchSettings, record: &Record) -> Result<Self, RuleError> {
         let own = settings.fetcher.clone().map_or_else(|| Fetcher::builder().build(), Ok)?;
         let fetcher = rules::obeying(&own, record)?;
-        let given =
-            own.0.settings.rules.contains_key(PUBLIC_ONLY).then_some(own.0.settings.public_only);
-        let hosts = match (given, recorded(record, PUBLIC_ONLY)?) {
-            (Some(true), _) => Hosts::Public,
-            (Some(false), _) => Hosts::Internal,
-            (None, Some(true)) => Hosts::ExpectedPublic,
+        let given = own
+            .0
+            .settings
+            .rules
+            .contains_key(PUBLIC_ONLY_RULE)
+            .then_some(own.0.settings.public_only);
+        let hosts = match (given, recorded(record, PUBLIC_ONLY_RULE)?) {
+            (Some(true), _) => ListKind::Public,
+            (Some(false), _) => ListKind::Internal,
+            (None, Some(true)) => ListKind::ExpectedPublic,
             // Lists that gave no row do not show that the next will be internal too.
-            (None, Some(false)) if record.has_rows => Hosts::Internal,
-            (None, _) => Hosts::Unknown,
+            (None, Some(false)) if record.has_rows => ListKind::Internal,
+            (None, _) => ListKind::Unknown,
         };
         let (guards, mut columns) = (Arc::new(Guards::new(hosts)), settings.columns(record)?);
         for column in &mut columns {
@@ -220,10 +219,10 @@ impl FetchedColumns {
         };
         let FetchSettings { null_on_missing, null_on_fetch_failure, .. } = *settings;
         let policy = NullPolicy::new(
-            allows(null_on_missing, NULL_ON_MISSING, "blob-write-null-on-missing-file")?,
+            allows(null_on_missing, NULL_ON_MISSING_RULE, "blob-write-null-on-missing-file")?,
             allows(
                 null_on_fetch_failure,
-                NULL_ON_FETCH_FAILURE,
+                NULL_ON_FETCH_FAILURE_RULE,
                 "blob-write-null-on-fetch-failure",
             )?,
         );
@@ -258,8 +257,8 @@ impl FetchedColumns {
             }
         }
         for (rule, allows) in [
-            (NULL_ON_MISSING, settings.null_on_missing),
-            (NULL_ON_FETCH_FAILURE, settings.null_on_fetch_failure),
+            (NULL_ON_MISSING_RULE, settings.null_on_missing),
+            (NULL_ON_FETCH_FAILURE_RULE, settings.null_on_fetch_failure),
         ] {
             match allows {
                 Some(true) => options.insert(option(rule), true.to_string()),

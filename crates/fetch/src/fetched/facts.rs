@@ -2,8 +2,8 @@
 
 use blobflow_blob::{BlobValue, SideColumn};
 
-use crate::element::{Body, Failure};
-use crate::transform::Values;
+use crate::queue::{Body, Failure};
+use crate::staging::Values;
 
 /// A fact about a BLOB that gets a column of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

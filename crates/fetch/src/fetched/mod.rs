@@ -7,14 +7,14 @@
 mod column;
 mod columns;
 mod facts;
-mod guards;
 mod reader;
 mod record;
 mod rules;
+mod stored;
 
 pub use column::FetchedColumn;
 pub use columns::{FetchSettings, FetchedColumns, RuleError};
 pub use facts::{Detail, Facts};
-pub use guards::Guards;
 pub use reader::ColumnReader;
 pub use record::Record;
+pub use stored::Transformer;

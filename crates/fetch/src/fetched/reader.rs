@@ -9,8 +9,7 @@ use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, DataType, Field};
 use bytes::Bytes;
 
-use crate::element::Element;
-use crate::target::Location;
+use crate::queue::{Element, Location};
 use blobflow_blob::takedown::trim_invisible;
 use blobflow_blob::{BlobValue, Descriptor, Layout, arrays};
 use blobflow_columns::batch::cast_strictly;

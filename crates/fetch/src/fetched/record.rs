@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use blobflow_blob::{HASH_OPTION, SOURCE_OPTION, TRANSFORM_OPTION};
 use blobflow_columns::column;
 
-use super::rules::option;
-use crate::settings::PUBLIC_ONLY;
+use crate::base::PUBLIC_ONLY_RULE;
 
 /// The prefixes of the options that a BLOB column's name follows.
 const OF_A_COLUMN: [&str; 3] = [SOURCE_OPTION, HASH_OPTION, TRANSFORM_OPTION];
@@ -24,14 +23,14 @@ impl Record {
     /// Notes what the hosts of the dataset's first rows have shown, unless a job has said otherwise.
     pub fn with_verdict(mut self, is_public: Option<bool>) -> Self {
         if let Some(is_public) = is_public {
-            self.options.entry(option(PUBLIC_ONLY)).or_insert(is_public.to_string());
+            self.options.entry(option(PUBLIC_ONLY_RULE)).or_insert(is_public.to_string());
         }
         self
     }
 
     /// Notes that its lists are public or internal. Public outweighs what another job has found.
     pub fn add_verdict(&mut self, is_public: bool) {
-        let known = self.options.entry(option(PUBLIC_ONLY)).or_default();
+        let known = self.options.entry(option(PUBLIC_ONLY_RULE)).or_default();
         *known = (is_public || known == "true").to_string();
     }
 
@@ -52,7 +51,7 @@ impl Record {
 
     /// Whether it knows if its lists are public.
     pub fn has_verdict(&self) -> bool {
-        self.has_rows && self.options.contains_key(&option(PUBLIC_ONLY))
+        self.has_rows && self.options.contains_key(&option(PUBLIC_ONLY_RULE))
     }
 
     /// The columns from which `blob` is filled, as far as it knows: its URLs, and then its hashes.
@@ -73,4 +72,8 @@ impl Record {
         options.retain(|key, _| self.has_rows || !OF_A_COLUMN.iter().any(|it| key.starts_with(it)));
         options
     }
+}
+
+pub(super) fn option(rule: &str) -> String {
+    format!("blobflow.fetch.{rule}")
 }

@@ -8,20 +8,16 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::record::Record;
-use crate::builder::FetcherBuilder;
-use crate::fetcher::Fetcher;
-use crate::settings::{
-    KEEP_ENCODING, MAX_SIZE, PUBLIC_ONLY, ROBOTS_TAGS, ROBOTS_TXT, SettingError, Settings,
+use super::record::{Record, option};
+use crate::base::{
+    FetcherConfig, KEEP_ENCODING_RULE, MAX_SIZE_RULE, PUBLIC_ONLY_RULE, ROBOTS_TAGS_RULE,
+    ROBOTS_TXT_RULE, SettingError,
 };
+use crate::queue::{Fetcher, FetcherBuilder};
 
-const DENY_HOSTS: &str = "deny-hosts";
+const DENY_HOSTS_RULE: &str = "deny-hosts";
 /// Stands for the path of a deny list that cannot be read again.
 const PIPE: &str = "(a pipe)";
-
-pub(super) fn option(rule: &str) -> String {
-    format!("blobflow.fetch.{rule}")
-}
 
 pub(super) fn recorded<T: FromStr>(record: &Record, rule: &str) -> Result<Option<T>, SettingError> {
     let key = option(rule);
@@ -32,7 +28,7 @@ pub(super) fn recorded<T: FromStr>(record: &Record, rule: &str) -> Result<Option
 
 /// The recorded value of a rule that `settings` leave open.
 fn inherited<T: FromStr>(
-    settings: &Settings,
+    settings: &FetcherConfig,
     record: &Record,
     rule: &str,
 ) -> Result<Option<T>, SettingError> {
@@ -42,17 +38,17 @@ fn inherited<T: FromStr>(
 /// A fetcher that also follows `record`. It is `own` itself if that changes nothing.
 pub(super) fn obeying(own: &Fetcher, record: &Record) -> Result<Fetcher, SettingError> {
     let settings = &own.0.settings;
-    let mut builder = FetcherBuilder(settings.clone());
-    if let Some(bytes) = inherited(settings, record, MAX_SIZE)? {
+    let mut builder = FetcherBuilder(FetcherConfig::clone(settings));
+    if let Some(bytes) = inherited(settings, record, MAX_SIZE_RULE)? {
         builder = builder.max_size(bytes);
     }
-    if let Some(obey) = inherited(settings, record, ROBOTS_TXT)? {
+    if let Some(obey) = inherited(settings, record, ROBOTS_TXT_RULE)? {
         builder = builder.robots_txt(obey);
     }
-    if let Some(tags) = inherited::<String>(settings, record, ROBOTS_TAGS)? {
+    if let Some(tags) = inherited::<String>(settings, record, ROBOTS_TAGS_RULE)? {
         builder = builder.robots_tags(tags.split(','));
     }
-    if let Some(keep) = inherited(settings, record, KEEP_ENCODING)? {
+    if let Some(keep) = inherited(settings, record, KEEP_ENCODING_RULE)? {
         builder = builder.keep_encoding(keep);
     }
     let deny_files = other_deny_files(settings, record)?;
@@ -66,12 +62,15 @@ pub(super) fn obeying(own: &Fetcher, record: &Record) -> Result<Fetcher, Setting
         );
         SettingError::new("`FetcherBuilder::deny_hosts`", problem)
     })?;
-    Fetcher::new(builder.0, own.0.hosts.failures.clone())
+    Fetcher::new(builder.0, own.0.web.hosts.failures.clone())
 }
 
 /// The recorded deny lists that apply besides the job's own, which replace only those that are gone.
-fn other_deny_files(settings: &Settings, record: &Record) -> Result<Vec<PathBuf>, SettingError> {
-    let (own, all) = (own_deny_files(settings), recorded::<String>(record, DENY_HOSTS)?);
+fn other_deny_files(
+    settings: &FetcherConfig,
+    record: &Record,
+) -> Result<Vec<PathBuf>, SettingError> {
+    let (own, all) = (own_deny_files(settings), recorded::<String>(record, DENY_HOSTS_RULE)?);
     let applies = |path: &&str| match &own[..] {
         [] => settings.deny_files.is_empty(),
         own => !own.iter().any(|it| it == path) && Path::new(path).is_file(),
@@ -79,7 +78,7 @@ fn other_deny_files(settings: &Settings, record: &Record) -> Result<Vec<PathBuf>
     Ok(all.iter().flat_map(|all| all.lines()).filter(applies).map(PathBuf::from).collect())
 }
 
-fn own_deny_files(settings: &Settings) -> Vec<String> {
+fn own_deny_files(settings: &FetcherConfig) -> Vec<String> {
     let named = settings.deny_files.iter().filter(|path| !path.as_os_str().is_empty());
     let shown = |path: &PathBuf| match std::path::absolute(path) {
         // Such a path names another file in the next process.
@@ -102,11 +101,13 @@ pub(super) fn note(
     for (&rule, value) in &settings.rules {
         let earlier = recorded::<String>(record, rule)?.filter(|_| record.has_rows);
         let stricter = match (rule, earlier) {
-            (MAX_SIZE, Some(_)) => {
+            (MAX_SIZE_RULE, Some(_)) => {
                 recorded(record, rule)?.unwrap_or(u64::MAX).min(settings.max_size).to_string()
             }
-            (PUBLIC_ONLY | ROBOTS_TXT, Some(earlier)) if earlier == "true" => earlier,
-            (ROBOTS_TAGS, Some(earlier)) => union(earlier.split(',').chain(value.split(',')), ","),
+            (PUBLIC_ONLY_RULE | ROBOTS_TXT_RULE, Some(earlier)) if earlier == "true" => earlier,
+            (ROBOTS_TAGS_RULE, Some(earlier)) => {
+                union(earlier.split(',').chain(value.split(',')), ",")
+            }
             _ => value.clone(),
         };
         options.insert(option(rule), stricter);
@@ -115,7 +116,8 @@ pub(super) fn note(
     if !own.is_empty() {
         let others = other_deny_files(settings, record)?;
         let others = others.iter().filter_map(|path| path.to_str()).filter(|_| record.has_rows);
-        options.insert(option(DENY_HOSTS), union(others.chain(own.iter().map(|it| &**it)), "\n"));
+        options
+            .insert(option(DENY_HOSTS_RULE), union(others.chain(own.iter().map(|it| &**it)), "\n"));
     }
     Ok(())
 }

@@ -1,9 +1,9 @@
 //! The ways in which one HTTP request can fail.
 
-use crate::error::{BoxError, Fault, LinkError};
+use crate::base::{BoxError, Fault, LinkError};
 
 /// Why one request failed, grouped by what the caller should do next.
-pub(super) enum Setback {
+pub(crate) enum Setback {
     /// This machine is out of descriptors or ports, or its proxy is failing. It costs no try.
     Shortage(BoxError),
     /// No connection was made.

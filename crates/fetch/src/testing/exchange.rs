@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::ops::Range;
 
 use super::body;
-use super::record::Record;
+use super::record::Traffic;
 
 const PIECE: u64 = 128 << 10;
 
@@ -18,7 +18,7 @@ pub(crate) struct Exchange<'a> {
     /// Counts the requests for this path, from 1.
     pub attempt: u64,
     pub socket: &'a TcpStream,
-    record: &'a Record,
+    record: &'a Traffic,
 }
 
 /// Ends the connection, when a handler returns it.
@@ -30,7 +30,7 @@ impl<'a> Exchange<'a> {
     pub(super) fn read(
         input: &mut impl BufRead,
         socket: &'a TcpStream,
-        record: &'a Record,
+        record: &'a Traffic,
     ) -> Option<Self> {
         let mut lines = input.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let path = lines.next()?.split(' ').nth(1)?.to_owned();

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::behaviour::{self, Behaviour};
 use super::body;
 use super::exchange::Exchange;
-use super::record::Record;
+use super::record::Traffic;
 
 type Handler = dyn Fn(&mut Exchange<'_>) -> io::Result<()> + Send + Sync;
 
@@ -27,7 +27,7 @@ type Handler = dyn Fn(&mut Exchange<'_>) -> io::Result<()> + Send + Sync;
 /// ```
 pub struct Origin {
     address: SocketAddr,
-    record: Arc<Record>,
+    record: Arc<Traffic>,
 }
 
 impl Origin {
@@ -143,7 +143,7 @@ impl std::fmt::Debug for Origin {
     }
 }
 
-fn accept(listener: &TcpListener, record: &Arc<Record>, handler: Arc<Handler>) {
+fn accept(listener: &TcpListener, record: &Arc<Traffic>, handler: Arc<Handler>) {
     loop {
         let accepted = listener.accept();
         let mut state = record.state();

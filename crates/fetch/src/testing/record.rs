@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 /// What the origin has seen, and a way to wait for more.
 #[derive(Default)]
-pub(super) struct Record {
+pub(super) struct Traffic {
     state: Mutex<State>,
     wake_threads: Condvar,
     wake_tasks: Notify,
@@ -28,7 +28,7 @@ pub(super) struct State {
     pub stopped: bool,
 }
 
-impl Record {
+impl Traffic {
     pub fn count_request(&self, path: &str) -> u64 {
         self.change(|state| {
             state.requests += 1;

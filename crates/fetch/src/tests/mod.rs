@@ -30,8 +30,8 @@ use futures::FutureExt;
 use futures::future::join_all;
 use tempfile::TempDir;
 
-use super::session::{Admitted, Outcome, Session};
 use super::*;
+use crate::queue::{Admitted, Outcome};
 use crate::testing::{Behaviour, Exchange, Expected, FailPoints, Origin, hang_up};
 use blobflow_blob::Descriptor;
 

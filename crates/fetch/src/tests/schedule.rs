@@ -3,8 +3,7 @@
 use std::time::Instant;
 
 use super::*;
-use crate::health::Health;
-use crate::pace::{Limited, Pace};
+use crate::hosts::{Health, Limited, Pace};
 
 #[tokio::test]
 async fn a_crowded_host_holds_back_only_its_own_elements() {

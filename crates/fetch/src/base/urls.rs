@@ -1,0 +1,42 @@
+//! The parts of a URL, and the forms of it that are safe to show.
+
+use url::{Position, Url};
+
+pub(crate) fn is_http(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
+/// The host and port.
+pub(crate) fn authority(url: &Url) -> &str {
+    &url[Position::BeforeHost..Position::AfterPort]
+}
+
+pub(crate) fn redact(url: &Url) -> String {
+    shorten(&format!("{}://{}{}", url.scheme(), authority(url), url.path()))
+}
+
+/// Redacts text that is no valid URL. Everything before an `@` or after a `?` may be secret, and is dropped.
+pub(crate) fn redact_text(text: &str) -> String {
+    let before_query = text.split(['?', '#']).next().unwrap_or_default();
+    match text.rfind('@') {
+        None => shorten(before_query),
+        Some(at) if at < before_query.len() => shorten(&format!("…{}", &before_query[at..])),
+        Some(_) => "a value that may hold credentials".into(),
+    }
+}
+
+fn shorten(text: &str) -> String {
+    let printable = |c: char| if c.is_control() { '\u{fffd}' } else { c };
+    let mut shown: String = text.chars().take(300).map(printable).collect();
+    shown.extend(text.chars().nth(300).map(|_| '…'));
+    shown
+}
+
+/// Redacts each URL inside a message that someone else wrote.
+pub(crate) fn redact_message(message: &str) -> String {
+    let words = message.split_whitespace().map(|word| match word.contains("://") {
+        true => redact_text(word),
+        false => word.to_owned(),
+    });
+    shorten(&words.collect::<Vec<_>>().join(" "))
+}
