@@ -1,12 +1,10 @@
 //! The hosts that the user has forbidden, read from files with one host on each line.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::Read;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use encoding_rs_io::DecodeReaderBytes;
+use encoding_rs::UTF_8;
 use ipnet::IpNet;
 use url::{Host, Url};
 
@@ -30,11 +28,9 @@ impl DenyList {
     }
 
     fn add_file(&mut self, path: &Path) -> Result<(), String> {
-        let mut bytes = Vec::new();
-        let read =
-            File::open(path).and_then(|file| DecodeReaderBytes::new(file).read_to_end(&mut bytes));
-        read.map_err(|error| error.to_string())?;
-        let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
+        let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
+        // A byte order mark overrides the encoding.
+        let text = UTF_8.decode(&bytes).0.replace("\r\n", "\n");
         for (index, line) in text.split(['\n', '\r']).enumerate() {
             self.add_line(line).ok_or_else(|| {
                 let shown: String = line.chars().take(80).collect();

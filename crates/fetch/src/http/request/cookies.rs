@@ -2,8 +2,8 @@
 //! that needs it. They are forgotten with the chain, so no two objects share any.
 
 use std::borrow::Cow;
-use std::time::SystemTime;
 
+use cookie_store::{Cookie, CookieDomain};
 use http::header::{COOKIE, SET_COOKIE};
 use http::{HeaderMap, HeaderValue};
 use url::Url;
@@ -12,17 +12,15 @@ use url::Url;
 const MOST_COOKIES: usize = 50;
 const LARGEST_COOKIE: usize = 4096;
 
-#[derive(Default)]
-pub(crate) struct Cookies(Vec<Cookie>);
+/// Each byte beyond ASCII is parsed as a private-use character from here on, so that a value in any
+/// encoding goes back as it came. In Latin-1, some would be trimmed as white space.
+const RAW_BYTES: u32 = 0xe000;
 
-struct Cookie {
-    name: String,
-    value: String,
-    domain: String,
-    covers_subdomains: bool,
-    path: String,
-    needs_tls: bool,
-    has_expired: bool,
+#[derive(Default)]
+pub(crate) struct Cookies(Vec<Kept>);
+
+struct Kept {
+    cookie: Cookie<'static>,
     /// It was given for credentials, and may stand in for them.
     is_secret: bool,
 }
@@ -31,18 +29,13 @@ impl Cookies {
     /// Takes the cookies that a response from `url` sets or deletes. A host that has not received
     /// a secret cookie may not choose where it goes next.
     pub fn store(&mut self, url: &Url, response: &HeaderMap, had_credentials: bool) {
-        self.0.retain(|old| !old.is_secret || old.covers_host(url));
+        self.0.retain(|old| !old.is_secret || old.cookie.domain.matches(url));
         let is_secret = had_credentials || self.0.iter().any(|old| old.is_secret);
         let lines = response.get_all(SET_COOKIE).iter().filter(|line| line.len() <= LARGEST_COOKIE);
-        // One character for each byte, so that a value in any encoding goes back as it came.
-        let lines =
-            lines.map(|line| String::from_iter(line.as_bytes().iter().map(|&it| it as char)));
-        for new in lines.filter_map(|line| Cookie::parse(&line, url)) {
-            self.0.retain(|old| {
-                (&old.name, &old.domain, &old.path) != (&new.name, &new.domain, &new.path)
-            });
-            if !new.has_expired {
-                self.0.push(Cookie { is_secret, ..new });
+        for cookie in lines.filter_map(|line| parse(line, url)) {
+            self.0.retain(|old| identity(&old.cookie) != identity(&cookie));
+            if !cookie.is_expired() {
+                self.0.push(Kept { cookie, is_secret });
             }
             if self.0.len() > MOST_COOKIES {
                 self.0.remove(0);
@@ -52,9 +45,10 @@ impl Cookies {
 
     /// `headers`, and a `Cookie` header if any cookie belongs to `url`.
     pub fn added_to<'a>(&self, headers: &'a HeaderMap, url: &Url) -> Cow<'a, HeaderMap> {
-        let mut sent: Vec<_> = self.0.iter().filter(|cookie| cookie.belongs_to(url)).collect();
+        let mut sent: Vec<_> =
+            self.0.iter().map(|it| &it.cookie).filter(|it| belongs_to(it, url)).collect();
         sent.sort_by_key(|cookie| std::cmp::Reverse(cookie.path.len()));
-        let pairs: Vec<_> = sent.iter().map(|it| format!("{}={}", it.name, it.value)).collect();
+        let pairs: Vec<_> = sent.iter().map(|it| format!("{}={}", it.name(), it.value())).collect();
         let mut headers = Cow::Borrowed(headers);
         if !pairs.is_empty()
             && let bytes = Vec::from_iter(pairs.join("; ").chars().map(|it| it as u8))
@@ -66,59 +60,29 @@ impl Cookies {
     }
 }
 
-impl Cookie {
-    fn parse(line: &str, url: &Url) -> Option<Self> {
-        let mut parts = line.split(';');
-        let (name, value) = parts.next()?.split_once('=')?;
-        let folder =
-            url.path().rsplit_once('/').map(|(folder, _)| folder).filter(|it| !it.is_empty());
-        let mut cookie = Self {
-            name: name.trim_ascii().to_owned(),
-            value: value.trim_ascii().to_owned(),
-            domain: url.host_str()?.to_owned(),
-            covers_subdomains: false,
-            path: folder.unwrap_or("/").to_owned(),
-            needs_tls: false,
-            has_expired: false,
-            is_secret: false,
-        };
-        let mut max_age = None;
-        for (key, value) in parts.map(|part| part.split_once('=').unwrap_or((part, ""))) {
-            let value = value.trim();
-            match key.trim().to_ascii_lowercase().as_str() {
-                "domain" if !value.is_empty() => {
-                    cookie.domain = value.trim_start_matches('.').to_ascii_lowercase();
-                    cookie.covers_subdomains = cookie.domain.contains('.');
-                }
-                "path" if value.starts_with('/') => cookie.path = value.to_owned(),
-                "secure" => cookie.needs_tls = true,
-                "max-age" => max_age = value.parse::<i64>().ok(),
-                "expires" => {
-                    // Many servers write the day as 01-Jan-1970.
-                    let date = httpdate::parse_http_date(value)
-                        .or_else(|_| httpdate::parse_http_date(&value.replace('-', " ")));
-                    cookie.has_expired = date.is_ok_and(|date| date < SystemTime::now());
-                }
-                _ => {}
-            }
-        }
-        cookie.has_expired = max_age.map_or(cookie.has_expired, |seconds| seconds <= 0);
-        cookie.covers_host(url).then_some(cookie)
+fn parse(line: &HeaderValue, url: &Url) -> Option<Cookie<'static>> {
+    let character = |&byte: &u8| match byte.is_ascii() {
+        true => Some(char::from(byte)),
+        false => char::from_u32(RAW_BYTES + u32::from(byte)),
+    };
+    let text: String = line.as_bytes().iter().filter_map(character).collect();
+    let mut cookie = Cookie::parse(text, url).ok()?;
+    // No host speaks for a whole top-level domain.
+    if let CookieDomain::Suffix(name) = &cookie.domain
+        && !name.contains('.')
+    {
+        cookie.domain = CookieDomain::HostOnly(name.clone());
     }
+    cookie.domain.matches(url).then_some(cookie)
+}
 
-    fn covers_host(&self, url: &Url) -> bool {
-        let subdomain = url.domain().and_then(|name| name.strip_suffix(&self.domain));
-        url.host_str() == Some(&self.domain)
-            || (self.covers_subdomains && subdomain.is_some_and(|it| it.ends_with('.')))
-    }
+fn identity<'a>(cookie: &'a Cookie) -> (&'a str, Option<Cow<'a, str>>, &'a str) {
+    (cookie.name(), cookie.domain.as_cow(), &cookie.path)
+}
 
-    fn belongs_to(&self, url: &Url) -> bool {
-        let is_below =
-            |rest: &str| rest.is_empty() || rest.starts_with('/') || self.path.ends_with('/');
-        self.covers_host(url)
-            && url.path().strip_prefix(&self.path).is_some_and(is_below)
-            && (!self.needs_tls || url.scheme() == "https")
-    }
+/// The library would also send a `Secure` cookie to localhost without TLS.
+fn belongs_to(cookie: &Cookie, url: &Url) -> bool {
+    cookie.matches(url) && (cookie.secure() != Some(true) || url.scheme() == "https")
 }
 
 #[cfg(test)]

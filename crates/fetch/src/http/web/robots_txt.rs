@@ -1,4 +1,7 @@
 //! The rules in a `robots.txt` file (RFC 9309).
+//!
+//! No library serves. `robotstxt` can slice an overlong line inside a character, which panics, and
+//! `texting_robots` would add `regex`, `nom` and `bstr` to the build.
 
 /// The product name at the start of a user agent.
 pub(crate) fn product(user_agent: &str) -> &str {
