@@ -28,6 +28,8 @@ mod hosts;
 mod http;
 mod operator;
 mod queue;
+#[doc(hidden)]
+pub mod setting;
 mod staging;
 #[cfg(feature = "testing")]
 pub mod testing;

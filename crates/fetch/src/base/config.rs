@@ -15,13 +15,13 @@ use blobflow_storage::Storage;
 #[derive(Debug, thiserror::Error)]
 #[error("invalid {setting}: {problem}")]
 pub struct SettingError {
-    setting: &'static str,
+    setting: String,
     problem: String,
 }
 
 impl SettingError {
-    pub(crate) fn new(setting: &'static str, problem: impl Display) -> Self {
-        Self { setting, problem: problem.to_string() }
+    pub(crate) fn new(setting: impl Display, problem: impl Display) -> Self {
+        Self { setting: setting.to_string(), problem: problem.to_string() }
     }
 }
 

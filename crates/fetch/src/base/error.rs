@@ -6,6 +6,11 @@ use std::sync::Arc;
 
 use blobflow_runtime::Cancelled;
 
+use crate::setting::{
+    ALLOW_BUCKET, ALLOW_FILES, DNS_SERVER, FETCH, MAX_FAILURE_RATIO, MAX_SIZE, MEMORY,
+    NULL_ON_FETCH_FAILURE, NULL_ON_MISSING, PUBLIC_ONLY, STAGING,
+};
+
 pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
 
 macro_rules! reasons {
@@ -187,16 +192,16 @@ impl NullPolicy {
 pub struct LocalFault {
     action: String,
     cause: BoxError,
-    remedy: &'static str,
+    remedy: Box<str>,
 }
 
 impl LocalFault {
     pub(crate) fn new(
         action: impl Into<String>,
         cause: impl Into<BoxError>,
-        remedy: &'static str,
+        remedy: impl Into<Box<str>>,
     ) -> Self {
-        Self { action: action.into(), cause: cause.into(), remedy }
+        Self { action: action.into(), cause: cause.into(), remedy: remedy.into() }
     }
 }
 
@@ -205,18 +210,20 @@ impl LocalFault {
 #[non_exhaustive]
 pub enum FetchError {
     /// The policy does not let this failure become NULL.
-    #[error("cannot fetch {url} ({error}). {}", remedies(error))]
+    #[error("cannot fetch {url} ({error}). {}", remedies(error, *policy))]
     #[non_exhaustive]
     Link {
         /// What was being fetched.
         url: String,
         /// How it failed.
         error: LinkError,
+        /// Which failures would have become NULL.
+        policy: NullPolicy,
     },
     /// A body failed after part of it had gone to the output.
     #[error(
         "cannot fetch the rest of {url} ({error}), and direct staging cannot take back what it \
-         wrote. Run again, or leave `BlobSink::staging` staged and set `BlobSink::null_on_fetch_failure`"
+         wrote. Run again, or leave {STAGING} staged and set {NULL_ON_FETCH_FAILURE}"
     )]
     #[non_exhaustive]
     Partial {
@@ -236,9 +243,9 @@ pub enum FetchError {
     },
     /// So many fetches failed that the network is the likely cause.
     #[error(
-        "{failures} of the last 1,000 fetches failed, which is above `FetcherBuilder::max_failure_ratio` {ratio} \
+        "{failures} of the last 1,000 fetches failed, which is above {MAX_FAILURE_RATIO} {ratio} \
          and looks like an outage. The latest was {url} ({error}). Run the same command again \
-         once the cause is gone, or set `FetcherBuilder::max_failure_ratio` to 1 to store these failures as NULL"
+         once the cause is gone, or set {MAX_FAILURE_RATIO} to 1 to store these failures as NULL"
     )]
     #[non_exhaustive]
     Outage {
@@ -255,7 +262,7 @@ pub enum FetchError {
     #[error(
         "nearly all of the last 50 fetches failed and no host answers, which looks like an outage. The latest \
          was {url} ({error}). Run the same command again once the cause is gone, or set \
-         `FetcherBuilder::max_failure_ratio` to 1 to store these failures as NULL"
+         {MAX_FAILURE_RATIO} to 1 to store these failures as NULL"
     )]
     #[non_exhaustive]
     NothingReachable {
@@ -267,7 +274,7 @@ pub enum FetchError {
     /// Our own name server resolves no name.
     #[error(
         "the name server is down, so {url} cannot be fetched ({error}). Run the same command again once \
-         it answers, set `FetcherBuilder::dns_server`, or set `FetcherBuilder::max_failure_ratio` to 1 to \
+         it answers, set {DNS_SERVER}, or set {MAX_FAILURE_RATIO} to 1 to \
          store these failures as NULL"
     )]
     #[non_exhaustive]
@@ -279,8 +286,8 @@ pub enum FetchError {
     },
     /// Many values were read, and none was a URL.
     #[error(
-        "no value was a URL, the latest being \"{url}\" ({error}). Check that `BlobSink::fetch` names the \
-         column of URLs, or set `FetcherBuilder::max_failure_ratio` to 1 to store NULL for these rows"
+        "no value was a URL, the latest being \"{url}\" ({error}). Check that {FETCH} names the \
+         column of URLs, or set {MAX_FAILURE_RATIO} to 1 to store NULL for these rows"
     )]
     #[non_exhaustive]
     NoUrls {
@@ -303,19 +310,26 @@ impl LinkError {
 }
 
 /// Details are stored in tables and name no setting, so a job's error adds those that would help.
-fn remedies(error: &LinkError) -> String {
+fn remedies(error: &LinkError, policy: NullPolicy) -> String {
     let fetch = match (error.reason, error.detail.as_str()) {
-        (Reason::Refused, FOLDER_NOT_ALLOWED) => "To read it, set `FetcherBuilder::allow_files`. ",
-        (Reason::Refused, BUCKET_NOT_ALLOWED) => "To read it, set `FetcherBuilder::allow_bucket`. ",
+        (Reason::Refused, FOLDER_NOT_ALLOWED) => format!("To read it, set {ALLOW_FILES}. "),
+        (Reason::Refused, BUCKET_NOT_ALLOWED) => format!("To read it, set {ALLOW_BUCKET}. "),
         (Reason::Refused, detail) if detail.ends_with(NOT_PUBLIC) => {
-            "If you trust the list, set `FetcherBuilder::public_only` to false. "
+            format!("If you trust the list, set {PUBLIC_ONLY} to false. ")
         }
-        _ if error.is_over_budget() => "To process it, raise `FetcherBuilder::memory`. ",
-        (Reason::TooLarge, _) => "To fetch it, raise `FetcherBuilder::max_size`. ",
-        _ => "",
+        _ if error.is_over_budget() => format!("To process it, raise {MEMORY}. "),
+        (Reason::TooLarge, _) => format!("To fetch it, raise {MAX_SIZE}. "),
+        _ => String::new(),
     };
-    let policy = if error.is_missing() { "null_on_missing" } else { "null_on_fetch_failure" };
-    format!("{fetch}To store NULL and go on, set `BlobSink::{policy}`")
+    let nulls = match (policy.missing, policy.fetch_failure) {
+        // A list with one kind of dead link nearly always has the other too.
+        (false, false) => format!(
+            "{NULL_ON_MISSING} for missing objects and {NULL_ON_FETCH_FAILURE} for other failures"
+        ),
+        (false, true) => NULL_ON_MISSING.to_string(),
+        (true, _) => NULL_ON_FETCH_FAILURE.to_string(),
+    };
+    format!("{fetch}To store NULL and go on, set {nulls}")
 }
 
 /// Why a fetch gave no object: the link, this machine, or a cancellation. The code that meets an error decides which.

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::error::{BoxError, LocalFault};
+use crate::setting::CONCURRENCY;
 
 pub(crate) const MOST_SPILL_WRITES: usize = 16;
 
@@ -69,7 +70,7 @@ impl Shortage {
     pub fn pause(&mut self, cause: impl Into<BoxError>) -> Result<Duration, LocalFault> {
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
         if waited > Self::PATIENCE {
-            let remedy = "Raise `ulimit -n` or lower `FetcherBuilder::concurrency`";
+            let remedy = format!("Raise `ulimit -n` or lower {CONCURRENCY}");
             return Err(LocalFault::new("get a descriptor or port in two minutes", cause, remedy));
         }
         Ok((waited / 2).clamp(Duration::from_millis(10), Duration::from_secs(1)))

@@ -13,6 +13,7 @@ use super::facts::{Detail, Facts};
 use super::reader::ColumnReader;
 use crate::base::Reason;
 use crate::queue::{Element, Guards};
+use crate::setting::VERIFY_HASH;
 use crate::transform::{ColumnTransform, parse_column};
 
 /// How one BLOB column is filled. It finds the columns that it reads by name.
@@ -82,7 +83,7 @@ impl FetchedColumn {
         if let ([name, ..], []) = (&self.hashes[..], &found[..]) {
             let problem = format!(
                 "`{}` is checked against it, and the input has only {}; name another in \
-                 `BlobSink::verify_hash`, or '' for none",
+                 {VERIFY_HASH}, or '' for none",
                 self.name(),
                 column::names(input)
             );

@@ -17,6 +17,7 @@ use super::rules;
 use super::rules::recorded;
 use crate::base::{NullPolicy, PUBLIC_ONLY_RULE, SettingError};
 use crate::queue::{Element, Fetcher, Guards, ListKind, Location, QueueSettings, Session};
+use crate::setting::{ADD_COLUMNS, FETCH};
 use crate::transform::{ColumnTransform, Transform};
 
 /// How many of a job's first values say whether its lists are public.
@@ -348,7 +349,7 @@ impl FetchedColumn {
                 blob,
                 format!(
                     "it is filled from `{earlier}`, and `{source}` would mix two sources in one \
-                     column; go on with `BlobSink::fetch` {earlier}:{blob}, or use a new table or folder. To fill \
+                     column; go on with {FETCH} {earlier}:{blob}, or use a new table or folder. To fill \
                      only a table's NULLs from `{source}`, run a retry with that column"
                 ),
             )),
@@ -369,7 +370,7 @@ impl FetchedColumn {
             recipe.map_or("no transform".to_owned(), |it| format!("the transform `{it}`"))
         };
         let remedy = match extends {
-            true => "add its columns with `BlobSink::add_columns`",
+            true => &format!("add its columns with {ADD_COLUMNS}"),
             false => "use a new table or folder",
         };
         let (earlier, given) = (show(earlier), show(recipe.as_deref()));

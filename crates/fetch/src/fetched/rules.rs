@@ -14,6 +14,7 @@ use crate::base::{
     ROBOTS_TXT_RULE, SettingError,
 };
 use crate::queue::{Fetcher, FetcherBuilder};
+use crate::setting::DENY_HOSTS;
 
 const DENY_HOSTS_RULE: &str = "deny-hosts";
 /// Stands for the path of a deny list that cannot be read again.
@@ -60,7 +61,7 @@ pub(super) fn obeying(own: &Fetcher, record: &Record) -> Result<Fetcher, Setting
             "the dataset was fetched with the deny list {problem}; give that list or its successor, \
              or '' to do without"
         );
-        SettingError::new("`FetcherBuilder::deny_hosts`", problem)
+        SettingError::new(DENY_HOSTS, problem)
     })?;
     Fetcher::new(builder.0, own.0.web.hosts.failures.clone())
 }

@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 
 use crate::base::{Fault, LocalFault, MOST_SPILL_WRITES};
 use crate::queue::{Element, Failure};
+use crate::setting::JOB_MEMORY;
 use crate::staging::{Budget, Stage, Staged, StagingArea, Traits, check_size};
 use crate::transform::TransformPool;
 
@@ -53,7 +54,7 @@ impl Transformer {
             Ok(body) => Ok(Ok(body)),
             // Nothing would come back for a row that was skipped.
             Err(Fault::Link(error)) if error.is_over_budget() => {
-                let remedy = "Raise `Export::memory`, and run it again";
+                let remedy = format!("Raise {JOB_MEMORY}, and run it again");
                 Err(LocalFault::new("transform a BLOB", error, remedy).into())
             }
             Err(Fault::Link(error)) => Ok(Err(element.failure(&error))),

@@ -11,6 +11,7 @@ use url::Url;
 use super::element::Element;
 use super::fetcher::{Fetcher, Location, taken_down};
 use crate::base::{LinkError, NOT_PUBLIC, Network, Reason, SettingError, is_http};
+use crate::setting::PUBLIC_ONLY;
 
 /// Fewer URLs than this may be strays, as may one in this many.
 const MANY: usize = 10;
@@ -105,7 +106,7 @@ impl Guards {
         if is_public && own == Some(false) && urls.len() >= MANY {
             let problem = "the dataset's lists are public, and these rows have private hosts; check \
                            the name server, or set it to false to fetch them, or to true to refuse each";
-            return Err(SettingError::new("`FetcherBuilder::public_only`", problem).into());
+            return Err(SettingError::new(PUBLIC_ONLY, problem).into());
         }
         let verdict = if is_public { Some(true) } else { own };
         let strays = || urls.iter().filter(|url| looks_private(url)).count();

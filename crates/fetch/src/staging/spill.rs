@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use blobflow_runtime::job_setting::SPILL_ROOT;
 use blobflow_runtime::{Cancelled, TaskContext};
 use bytes::Bytes;
 use futures::FutureExt;
@@ -128,7 +129,7 @@ impl SpillFile {
         LocalFault::new(
             action,
             error,
-            "Check that disk, or choose another with `JobBuilder::spill_root`",
+            format!("Check that disk, or choose another with {SPILL_ROOT}"),
         )
     }
 }

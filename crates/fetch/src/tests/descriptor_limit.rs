@@ -19,7 +19,7 @@ async fn under_limit(descriptors: u64) -> Option<(String, FetcherBuilder)> {
     }
     let (origin, dns) = (Origin::start().unwrap(), NameServer::start().await);
     let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args(["`FetcherBuilder::exact`", std::thread::current().name().unwrap()]);
+    child.args(["--exact", std::thread::current().name().unwrap()]);
     child.env(SERVERS, format!("{} {}", origin.address().port(), dns.address));
     let output = tokio::task::spawn_blocking(move || child.output()).await.unwrap().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));

@@ -3,13 +3,13 @@
 use super::*;
 
 #[tokio::test]
-async fn each_policy_covers_its_own_class_and_the_message_names_the_flag() {
+async fn each_policy_covers_its_own_class_and_the_message_names_what_is_off() {
     let origin = Origin::start().unwrap();
     for (missing, failure) in [(false, false), (true, false), (false, true), (true, true)] {
         let rig = Rig::with_policy(quick(), NullPolicy::new(missing, failure));
         for (kind, covered, reason, flag) in [
-            (Behaviour::NotFound, missing, Reason::NotFound, "`BlobSink::null_on_missing`"),
-            (Behaviour::Forbidden, failure, Reason::Http4xx, "`BlobSink::null_on_fetch_failure`"),
+            (Behaviour::NotFound, missing, Reason::NotFound, "`null_on_missing`"),
+            (Behaviour::Forbidden, failure, Reason::Http4xx, "`null_on_fetch_failure`"),
         ] {
             let url = origin.url(kind, 9, "a");
             let fetched = rig.get(&url).await;
@@ -17,7 +17,10 @@ async fn each_policy_covers_its_own_class_and_the_message_names_the_flag() {
                 assert!(assert_null(fetched, reason).starts_with(&format!("{reason}: HTTP 40")));
             } else {
                 let message = assert_fatal(fetched).to_string();
-                assert!(message.contains(&url) && message.ends_with(flag), "{message}");
+                assert!(message.contains(&url) && message.contains(flag), "{message}");
+                let named =
+                    ["`null_on_missing`", "`null_on_fetch_failure`"].map(|it| message.contains(it));
+                assert_eq!(named, [!missing, !failure], "{message}");
             }
         }
     }

@@ -18,6 +18,7 @@ use crate::base::{
     refuse_link_local,
 };
 use crate::http::setback::Setback;
+use crate::setting::DNS_SERVER;
 use blobflow_runtime::lock;
 
 /// An answer is kept at least this long, whatever its time to live.
@@ -193,9 +194,7 @@ impl Names {
         // With no descriptor free, the hosts file would be cached as empty for the whole run.
         shortage()?;
         Resolver::of_system(&self.servers).map_err(|error| {
-            Setback::Final(
-                LocalFault::new("set up DNS", error, "Set `FetcherBuilder::dns_server`").into(),
-            )
+            Setback::Final(LocalFault::new("set up DNS", error, format!("Set {DNS_SERVER}")).into())
         })
     }
 }

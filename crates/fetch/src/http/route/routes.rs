@@ -17,6 +17,7 @@ use super::proxy::{Protocol, Proxy};
 use super::proxy_health::{ProxyHealth, proxy_fault};
 use super::trust::{Secret, Trust};
 use crate::base::{DenyList, Fault, FetcherConfig, LocalFault, ProxyChoice, SettingError};
+use crate::setting::{HEADER, USER_AGENT};
 
 const SOCKS_PORT: u16 = 1080;
 
@@ -58,9 +59,8 @@ impl Route {
 
 impl Routes {
     pub fn new(settings: &FetcherConfig) -> Result<Self, SettingError> {
-        HeaderValue::from_str(&settings.user_agent).map_err(|_| {
-            SettingError::new("`FetcherBuilder::user_agent`", "it holds a control character")
-        })?;
+        HeaderValue::from_str(&settings.user_agent)
+            .map_err(|_| SettingError::new(USER_AGENT, "it holds a control character"))?;
         let proxies = match &settings.proxy {
             ProxyChoice::Environment => Matcher::from_env(),
             ProxyChoice::None => Matcher::builder().build(),
@@ -119,7 +119,7 @@ impl Routes {
 fn scoped_header(
     [host, name, value]: &[String; 3],
 ) -> Result<(Option<Scope>, HeaderName, HeaderValue), SettingError> {
-    let invalid = |problem: &str| SettingError::new("`FetcherBuilder::header`", problem);
+    let invalid = |problem: &str| SettingError::new(HEADER, problem);
     let scope = Scope::parse(host);
     if scope.is_none() && host != "*" {
         return Err(invalid("the host must be NAME, NAME:PORT, *.DOMAIN or *"));

@@ -15,6 +15,7 @@ use rustls_platform_verifier::Verifier as SystemVerifier;
 use super::issuer_cache::IssuerCache;
 use super::verifier::{AnyCertificate, MissingIssuer, Verifier};
 use crate::base::{FetcherConfig, LinkError, LocalFault, Reason, SettingError};
+use crate::setting::CA_CERT;
 
 pub(crate) struct Tls {
     extra_roots: Vec<CertificateDer<'static>>,
@@ -29,10 +30,7 @@ impl Tls {
         let mut extra_roots = Vec::new();
         for path in &settings.ca_certs {
             let invalid = |problem: &dyn std::fmt::Display| {
-                SettingError::new(
-                    "`FetcherBuilder::ca_cert`",
-                    format!("{}: {problem}", path.display()),
-                )
+                SettingError::new(CA_CERT, format!("{}: {problem}", path.display()))
             };
             let roots = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
             let roots: Vec<CertificateDer> = roots.map_err(|error| invalid(&error))?;
@@ -53,7 +51,7 @@ impl Tls {
         if let Some(config) = cell.get() {
             return Ok(config.clone());
         }
-        let remedy = "Install the system's CA certificates, or set `FetcherBuilder::ca_cert`";
+        let remedy = format!("Install the system's CA certificates, or set {CA_CERT}");
         let config =
             self.build(speaks_tls).map_err(|e| LocalFault::new("set up TLS", e, remedy))?;
         Ok(cell.get_or_init(|| config.into()).clone())

@@ -362,7 +362,7 @@ impl Admitted {
             return Err(FetchError::Partial { url, error });
         }
         if !policy.covers(&error) {
-            return Err(FetchError::Link { url, error });
+            return Err(FetchError::Link { url, error, policy: *policy });
         }
         match outage {
             _ if error.is_missing() => metrics.null_missing.add(1),

@@ -12,6 +12,10 @@ use crate::base::{
     FetcherConfig, KEEP_ENCODING_RULE, MAX_SIZE_RULE, Opener, PUBLIC_ONLY_RULE, ProxyChoice,
     ROBOTS_TAGS_RULE, ROBOTS_TXT_RULE, SettingError,
 };
+use crate::setting::{
+    ALLOW_FILES, BANDWIDTH, CONCURRENCY, CONNECT_TIMEOUT, DENY_HOSTS, HOST_CONCURRENCY, HOST_RATE,
+    IDLE_TIMEOUT, MAX_FAILURE_RATIO, RATE, TIMEOUT,
+};
 use blobflow_storage::{SCHEMES, Storage};
 
 /// Stands for "no limit", and can still be added to an instant.
@@ -236,25 +240,22 @@ impl FetcherBuilder {
     pub fn build(self) -> Result<Fetcher, SettingError> {
         let mut settings = self.0;
         let denied = Arc::make_mut(&mut settings.denied).add_files(&settings.deny_files);
-        denied.map_err(|problem| SettingError::new("`FetcherBuilder::deny_hosts`", problem))?;
+        denied.map_err(|problem| SettingError::new(DENY_HOSTS, problem))?;
         let positive = [
-            ("`FetcherBuilder::concurrency`", settings.concurrency != Some(0)),
-            ("`FetcherBuilder::host_concurrency`", settings.host_concurrency > 0),
-            ("`FetcherBuilder::timeout`", !settings.timeout.is_zero()),
-            ("`FetcherBuilder::connect_timeout`", !settings.connect_timeout.is_zero()),
-            ("`FetcherBuilder::idle_timeout`", !settings.idle_timeout.is_zero()),
-            ("`FetcherBuilder::host_rate`", settings.host_rate.is_none_or(|rate| rate > 0.0)),
-            ("`FetcherBuilder::rate`", settings.rate.is_none_or(|rate| rate > 0.0)),
-            ("`FetcherBuilder::bandwidth`", settings.bandwidth != Some(0)),
+            (CONCURRENCY, settings.concurrency != Some(0)),
+            (HOST_CONCURRENCY, settings.host_concurrency > 0),
+            (TIMEOUT, !settings.timeout.is_zero()),
+            (CONNECT_TIMEOUT, !settings.connect_timeout.is_zero()),
+            (IDLE_TIMEOUT, !settings.idle_timeout.is_zero()),
+            (HOST_RATE, settings.host_rate.is_none_or(|rate| rate > 0.0)),
+            (RATE, settings.rate.is_none_or(|rate| rate > 0.0)),
+            (BANDWIDTH, settings.bandwidth != Some(0)),
         ];
         if let Some((setting, _)) = positive.into_iter().find(|(_, holds)| !holds) {
             return Err(SettingError::new(setting, "it must be more than zero"));
         }
         if !(0.0..=1.0).contains(&settings.max_failure_ratio) {
-            return Err(SettingError::new(
-                "`FetcherBuilder::max_failure_ratio`",
-                "it must be from 0 to 1",
-            ));
+            return Err(SettingError::new(MAX_FAILURE_RATIO, "it must be from 0 to 1"));
         }
         for name in settings.openers.keys() {
             let parsed = url::Url::parse(&format!("{name}://host/"));
@@ -270,10 +271,7 @@ impl FetcherBuilder {
         }
         for dir in &mut settings.allowed_dirs {
             *dir = dir.canonicalize().map_err(|error| {
-                SettingError::new(
-                    "`FetcherBuilder::allow_files`",
-                    format!("{}: {error}", dir.display()),
-                )
+                SettingError::new(ALLOW_FILES, format!("{}: {error}", dir.display()))
             })?;
         }
         Fetcher::new(settings, Default::default())

@@ -12,6 +12,7 @@ use opendal::{Buffer, BufferStream, ErrorKind};
 use crate::base::{
     BUCKET_NOT_ALLOWED, ByteRange, ByteStream, Opener, Reason, SettingError, StreamError,
 };
+use crate::setting::ALLOW_BUCKET;
 use blobflow_storage::{Object, Storage, io_error, split};
 
 const RETRY_FOR: Duration = Duration::from_secs(10);
@@ -42,10 +43,7 @@ impl Objects {
         };
         let allowed = allowed.iter().map(|url| folder(url).map(|object| object.join("")));
         let allowed = allowed.collect::<Result<_, _>>();
-        Ok(Self {
-            allowed: allowed
-                .map_err(|error| SettingError::new("`FetcherBuilder::allow_bucket`", error))?,
-        })
+        Ok(Self { allowed: allowed.map_err(|error| SettingError::new(ALLOW_BUCKET, error))? })
     }
 
     fn find(&self, uri: &str) -> Result<Object, StreamError> {
