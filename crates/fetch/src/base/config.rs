@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use blobflow_storage::Storage;
+
 use super::deny_list::DenyList;
 use super::opener::Opener;
-use blobflow_storage::Storage;
 
 /// A setting that a [`FetcherBuilder`](crate::FetcherBuilder) cannot use.
 #[derive(Debug, thiserror::Error)]

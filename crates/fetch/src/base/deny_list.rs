@@ -10,6 +10,7 @@ use url::{Host, Url};
 
 use super::addresses::unwrap_v4;
 use super::error::LinkError;
+use super::urls::{port, split_port};
 
 #[derive(Clone, Default)]
 pub(crate) struct DenyList {
@@ -76,11 +77,7 @@ impl DenyList {
             let authority =
                 if is_url { rest.split(['/', '?']).next()? } else { rest.trim_end_matches('/') };
             let authority = authority.trim_start_matches("*.").trim_start_matches('.');
-            let (host, port) =
-                match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
-                    Some((host, port)) => (host, format!(":{}", port.parse::<u16>().ok()?)),
-                    None => (authority, String::new()),
-                };
+            let (host, port) = split_port(authority)?;
             let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
             let host = match Host::parse(host).ok()? {
                 Host::Domain(name) => {
@@ -89,7 +86,7 @@ impl DenyList {
                 Host::Ipv4(address) => address_key(address.into()),
                 Host::Ipv6(address) => address_key(address.into()),
             };
-            host + &port
+            host + &port.map(|port| format!(":{port}")).unwrap_or_default()
         };
         self.hosts.insert(key.into());
         Some(())
@@ -97,7 +94,7 @@ impl DenyList {
 
     /// Checks what the URL spells out. Call it before the name is looked up.
     pub fn check(&self, url: &Url) -> Result<(), LinkError> {
-        let port = url.port_or_known_default().unwrap_or_default();
+        let port = port(url);
         let is_denied = match url.host() {
             Some(Host::Domain(name)) => {
                 let name = Some(name.trim_end_matches('.'));

@@ -31,5 +31,5 @@ pub use opener::{ByteRange, ByteStream, Opener, StreamError};
 #[cfg(test)]
 pub(crate) use threads::MOST_FILE_READS;
 pub(crate) use threads::{Threads, event_loops};
-pub(crate) use urls::{authority, is_http, redact, redact_message, redact_text};
+pub(crate) use urls::{authority, is_http, port, redact, redact_message, redact_text, split_port};
 pub(crate) use watch::{Watch, jittered};

@@ -11,6 +11,18 @@ pub(crate) fn authority(url: &Url) -> &str {
     &url[Position::BeforeHost..Position::AfterPort]
 }
 
+pub(crate) fn port(url: &Url) -> u16 {
+    url.port_or_known_default().unwrap_or_default()
+}
+
+/// Splits `HOST` or `HOST:PORT` as a user typed it. `None` if the port is no number.
+pub(crate) fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
+    match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+        Some((host, port)) => Some((host, Some(port.parse().ok()?))),
+        None => Some((text, None)),
+    }
+}
+
 pub(crate) fn redact(url: &Url) -> String {
     shorten(&format!("{}://{}{}", url.scheme(), authority(url), url.path()))
 }

@@ -7,12 +7,12 @@ use arrow_array::cast::AsArray;
 use arrow_buffer::Buffer;
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, DataType, Field};
+use blobflow_blob::takedown::trim_invisible;
+use blobflow_blob::{BlobValue, Descriptor, arrays};
+use blobflow_columns::batch::cast_strictly;
 use bytes::Bytes;
 
 use crate::queue::{Element, Location};
-use blobflow_blob::takedown::trim_invisible;
-use blobflow_blob::{BlobValue, Descriptor, Layout, arrays};
-use blobflow_columns::batch::cast_strictly;
 
 /// Reads one column's values.
 #[derive(Clone, Debug)]
@@ -104,11 +104,6 @@ impl ColumnReader {
             }
         };
         (0..keys.len()).map(label).collect()
-    }
-
-    /// Whether the values are scalars, arrays or maps.
-    pub fn layout(&self) -> Layout {
-        arrays::shape(&Field::new("", self.data_type.clone(), true)).0
     }
 }
 

@@ -15,11 +15,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use blobflow_runtime::Counter;
+use blobflow_runtime::{Counter, lock};
 use tokio::sync::Notify;
 
 use crate::base::{LinkError, Reason};
-use blobflow_runtime::lock;
 
 const WINDOW: usize = 1000;
 const RECENT: usize = 50;
@@ -228,10 +227,10 @@ impl Holding {
     }
 
     /// Counts an element as parked until the result is dropped.
-    pub(crate) fn park(&self) -> Parked<'_> {
+    pub(crate) fn park(&self) -> impl Drop {
         self.parked.fetch_add(1, SeqCst);
         (self.made_room)();
-        Parked(self)
+        scopeguard::guard(&self.parked, |parked| _ = parked.fetch_sub(1, SeqCst))
     }
 
     /// Says that the queue can get no more rows while it holds fewer than `held` elements.
@@ -245,7 +244,10 @@ impl Holding {
     pub(crate) async fn hold(&self, is_suspect: impl Fn() -> bool) -> Release {
         self.held.fetch_add(1, SeqCst);
         self.held_counter.add(1);
-        let _held = Held(self);
+        scopeguard::defer! {
+            self.held.fetch_sub(1, SeqCst);
+            self.held_counter.subtract(1);
+        }
         (self.made_room)();
         loop {
             let changed = self.guard.changed.notified();
@@ -260,23 +262,6 @@ impl Holding {
             }
             changed.await;
         }
-    }
-}
-
-pub(crate) struct Parked<'a>(&'a Holding);
-
-impl Drop for Parked<'_> {
-    fn drop(&mut self) {
-        self.0.parked.fetch_sub(1, SeqCst);
-    }
-}
-
-struct Held<'a>(&'a Holding);
-
-impl Drop for Held<'_> {
-    fn drop(&mut self) {
-        self.0.held.fetch_sub(1, SeqCst);
-        self.0.held_counter.subtract(1);
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use blobflow_runtime::Cancelled;
+use blobflow_runtime::{Cancelled, lock};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -18,7 +18,6 @@ use super::health::Health;
 use super::outage::Holding;
 use super::pace::{Allowance, Pace};
 use crate::base::{FetcherConfig, Limits, LinkError, Reason, authority};
-use blobflow_runtime::lock;
 
 /// How many idle hosts keep their state, such as their request rate.
 const REMEMBERED: usize = 8192;
@@ -62,21 +61,30 @@ impl<S> Host<S> {
         self.slow.cancel();
     }
 
-    /// Waits until the host counts as dead, and returns why.
-    pub async fn death(&self) -> LinkError {
+    /// Waits until `look` finds something, and looks again at each change.
+    async fn until<T>(&self, look: impl Fn() -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
-            if let Some(cause) = self.health().death(Instant::now()) {
-                return cause.clone();
+            if let Some(found) = look() {
+                return found;
             }
             changed.await;
         }
     }
 
+    /// Waits until the host counts as dead, and returns why.
+    pub async fn death(&self) -> LinkError {
+        self.until(|| self.health().death(Instant::now()).cloned()).await
+    }
+
     /// Counts a request as in flight, until the result is dropped.
-    pub fn in_flight(&self) -> InFlight<'_, S> {
+    pub fn in_flight(&self) -> impl Drop {
         self.unanswered.fetch_add(1, SeqCst);
-        InFlight(self)
+        scopeguard::guard(self, |host| {
+            if host.unanswered.fetch_sub(1, SeqCst) == 1 {
+                host.changed.notify_waiters();
+            }
+        })
     }
 
     /// Whether the host was closed for its answers, and more are still to come. Refusals arrive
@@ -88,13 +96,7 @@ impl<S> Host<S> {
     }
 
     pub async fn until_decided(&self) {
-        loop {
-            let changed = self.changed.notified();
-            if !self.may_reopen() {
-                return;
-            }
-            changed.await;
-        }
+        self.until(|| (!self.may_reopen()).then_some(())).await
     }
 
     /// Whether requests must start one at a time. A dead host's rows fail without waiting.
@@ -129,16 +131,6 @@ impl<S> Host<S> {
             biased;
             slot = self.slots.clone().acquire_owned() => slot.ok(),
             never = park => never,
-        }
-    }
-}
-
-pub(crate) struct InFlight<'a, S>(&'a Host<S>);
-
-impl<S> Drop for InFlight<'_, S> {
-    fn drop(&mut self) {
-        if self.0.unanswered.fetch_sub(1, SeqCst) == 1 {
-            self.0.changed.notify_waiters();
         }
     }
 }

@@ -15,4 +15,4 @@ mod wire;
 
 pub(crate) use download::download;
 pub(crate) use request::Requester;
-pub(crate) use web::{Site, Web, is_public_list, sample_hosts};
+pub(crate) use web::{Site, Web, is_public_list};

@@ -1,5 +1,6 @@
 //! One URL, descriptor or inline value of a row, before and after its fetch.
 
+use blobflow_blob::ErrorLine;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
@@ -7,7 +8,6 @@ use super::fetcher::{Location, taken_down};
 use crate::base::{LinkError, Reason};
 use crate::staging::{Staged, Values};
 use crate::transform::Call;
-use blobflow_blob::ErrorLine;
 
 /// Something to fetch.
 pub struct Element {

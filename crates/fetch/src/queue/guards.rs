@@ -98,10 +98,10 @@ impl Guards {
         if urls.is_empty() {
             return Ok(None);
         }
-        let are_public = |urls: &[String]| fetcher.are_hosts_public(urls.iter().map(|it| &**it));
-        let (own, is_recorded) = (are_public(&urls).await, *hosts == ListKind::ExpectedPublic);
-        let is_public =
-            is_recorded || own == Some(false) && are_public(&stored.await?).await == Some(true);
+        let (own, is_recorded) =
+            (fetcher.are_hosts_public(&urls).await, *hosts == ListKind::ExpectedPublic);
+        let is_public = is_recorded
+            || own == Some(false) && fetcher.are_hosts_public(&stored.await?).await == Some(true);
         // Every row would become NULL, for a fault of the set-up.
         if is_public && own == Some(false) && urls.len() >= MANY {
             let problem = "the dataset's lists are public, and these rows have private hosts; check \

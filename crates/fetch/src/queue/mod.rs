@@ -15,5 +15,5 @@ pub(crate) use fetcher::{Admitted, Outcome};
 pub use fetcher::{Fetcher, FetcherBuilder, Location, Session};
 pub use guards::Guards;
 pub(crate) use guards::ListKind;
-pub use row::{Event, FetchedRow};
-pub use row_queue::{QueueSettings, Row, RowQueue};
+pub use row::{Event, FetchedRow, QueueSettings};
+pub use row_queue::{Row, RowQueue};

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
+use blobflow_blob::BlobValue;
 use blobflow_runtime::TaskError;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{mpsc, oneshot};
@@ -14,7 +15,6 @@ use super::element::{Body, Element, Failure};
 use super::fetcher::{Admitted, Location, Outcome, Session};
 use super::guards::Guards;
 use crate::backlog::Backlog;
-use blobflow_blob::BlobValue;
 
 /// How many elements of one row are fetched at once. It exceeds the outage guard's window of 1,000, so
 /// that even one huge row can confirm an outage while its failed elements are held.
@@ -38,6 +38,38 @@ pub enum Event<T> {
     MadeRoom,
 }
 
+/// How a [`RowQueue`](crate::RowQueue) works.
+pub struct QueueSettings {
+    /// Rows that may be started and not finished. Set it far above the concurrency, so that rows
+    /// for idle hosts can overtake those that wait for a busy one.
+    pub most_started: usize,
+    /// The queue is full at this many rows, started or not.
+    pub most_rows: usize,
+    /// Pauses requests while the owner has many delivered bytes left to write. An owner that holds
+    /// rows until another arrives, as for ordering, would deadlock and must not set it.
+    pub backlog: Option<Arc<Backlog>>,
+    /// Computes each body's SHA-256.
+    pub wants_sha256: bool,
+    /// Fetches one row at a time, and delivers it before its bodies, which stream in afterwards.
+    pub is_direct: bool,
+    /// Looked at as each fetch starts.
+    pub guards: Arc<Guards>,
+}
+
+impl QueueSettings {
+    /// Staged fetching with no backlog, for up to `rows` rows.
+    pub fn with_room_for(rows: usize) -> Self {
+        Self {
+            most_started: rows,
+            most_rows: rows,
+            backlog: None,
+            wants_sha256: false,
+            is_direct: false,
+            guards: Arc::default(),
+        }
+    }
+}
+
 /// Keeps the rows of one key in order: a row is delivered after `after` fires, and then fires `done`.
 pub(crate) struct KeyTurn {
     pub after: Option<oneshot::Receiver<()>>,
@@ -53,9 +85,7 @@ pub(crate) struct StartedRow<T> {
 /// What the rows of one queue share.
 pub(crate) struct RowFetcher<T> {
     pub session: Session,
-    pub backlog: Option<Arc<Backlog>>,
-    pub wants_sha256: bool,
-    pub guards: Arc<Guards>,
+    pub settings: QueueSettings,
     pub deliver: Arc<dyn Fn(Event<T>) + Send + Sync>,
 }
 
@@ -77,7 +107,7 @@ impl<T> RowFetcher<T> {
             return Ok(());
         }
         let bytes = values.iter().flat_map(BlobValue::elements).map(Body::size).sum();
-        self.backlog.iter().for_each(|backlog| backlog.add(bytes));
+        self.settings.backlog.iter().for_each(|backlog| backlog.add(bytes));
         (self.deliver)(Event::Fetched(FetchedRow { ticket, values, bytes }));
         done.map(|done| done.send(()));
         Ok(())
@@ -146,15 +176,15 @@ impl<T> RowFetcher<T> {
 
     /// Waits for the element's slots, and then for room for its body.
     async fn admit(&self, element: Element) -> Result<Admitted, TaskError> {
-        if self.guards.is_public() {
+        let QueueSettings { guards, backlog, wants_sha256, .. } = &self.settings;
+        if guards.is_public() {
             self.session.refuse_private_addresses();
         }
-        if let Some(objection) = self.guards.objection(&element) {
+        if let Some(objection) = guards.objection(&element) {
             return Ok(self.session.admit(Location::Barred(objection.into())).await?);
         }
         let mut admitted = self.session.admit(element.location).await?;
-        if let Some(takedowns) = self.guards.takedowns().filter(|takedowns| takedowns.has_bodies())
-        {
+        if let Some(takedowns) = guards.takedowns().filter(|takedowns| takedowns.has_bodies()) {
             admitted = admitted.unless_taken_down(takedowns);
         }
         if let Some(digest) = element.digest {
@@ -163,10 +193,10 @@ impl<T> RowFetcher<T> {
         if let Some(call) = element.transform {
             admitted = Box::pin(admitted.with_transform(*call)).await;
         }
-        if let Some(backlog) = &self.backlog {
+        if let Some(backlog) = backlog {
             backlog.room().await;
         }
-        Ok(if self.wants_sha256 { admitted.with_sha256() } else { admitted })
+        Ok(if *wants_sha256 { admitted.with_sha256() } else { admitted })
     }
 }
 

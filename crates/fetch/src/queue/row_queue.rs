@@ -4,17 +4,15 @@ use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 use std::sync::Arc;
 
+use blobflow_blob::BlobValue;
 use blobflow_runtime::{Load, TaskError};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::element::Element;
 use super::fetcher::Session;
-use super::guards::Guards;
-use super::row::{Event, KeyTurn, RowFetcher, StartedRow};
+use super::row::{Event, KeyTurn, QueueSettings, RowFetcher, StartedRow};
 use super::workers::Workers;
-use crate::backlog::Backlog;
 use crate::hosts::Holding;
-use blobflow_blob::BlobValue;
 
 /// Rows that wait for slow hosts may add this many times the queue's size.
 const PARKING: usize = 4;
@@ -27,38 +25,6 @@ pub struct Row<T> {
     pub values: Vec<BlobValue<Element>>,
     /// Rows with the same key are fetched concurrently, but delivered in input order.
     pub key: Option<Box<[u8]>>,
-}
-
-/// How a [`RowQueue`] works.
-pub struct QueueSettings {
-    /// Rows that may be started and not finished. Set it far above the concurrency, so that rows
-    /// for idle hosts can overtake those that wait for a busy one.
-    pub most_started: usize,
-    /// The queue is full at this many rows, started or not.
-    pub most_rows: usize,
-    /// Pauses requests while the owner has many delivered bytes left to write. An owner that holds
-    /// rows until another arrives, as for ordering, would deadlock and must not set it.
-    pub backlog: Option<Arc<Backlog>>,
-    /// Computes each body's SHA-256.
-    pub wants_sha256: bool,
-    /// Fetches one row at a time, and delivers it before its bodies, which stream in afterwards.
-    pub is_direct: bool,
-    /// Looked at as each fetch starts.
-    pub guards: Arc<Guards>,
-}
-
-impl QueueSettings {
-    /// Staged fetching with no backlog, for up to `rows` rows.
-    pub fn with_room_for(rows: usize) -> Self {
-        Self {
-            most_started: rows,
-            most_rows: rows,
-            backlog: None,
-            wants_sha256: false,
-            is_direct: false,
-            guards: Arc::default(),
-        }
-    }
 }
 
 /// Takes rows, fetches their elements by host, holds failed ones back in an outage, and delivers
@@ -90,19 +56,12 @@ impl<T: Send + 'static, G: Clone + Eq + Hash> RowQueue<T, G> {
         settings: QueueSettings,
         deliver: impl Fn(Event<T>) + Send + Sync + 'static,
     ) -> Result<Self, TaskError> {
-        let QueueSettings { most_started, most_rows, backlog, wants_sha256, is_direct, guards } =
-            settings;
+        let QueueSettings { most_started, most_rows, is_direct, .. } = settings;
         let deliver = Arc::new(deliver);
         let notify = deliver.clone();
         Ok(Self {
             holding: session.hold_in_outages(move || notify(Event::MadeRoom)),
-            workers: Workers::start(RowFetcher {
-                session,
-                backlog,
-                wants_sha256,
-                guards,
-                deliver,
-            })?,
+            workers: Workers::start(RowFetcher { session, settings, deliver })?,
             most_started: if is_direct { 1 } else { most_started },
             most_rows,
             is_direct,

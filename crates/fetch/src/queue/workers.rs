@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use blobflow_blob::BlobValue;
 use blobflow_runtime::TaskError;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -15,7 +16,6 @@ use super::element::Element;
 use super::fetcher::Location;
 use super::row::{RowFetcher, StartedRow, in_turn};
 use crate::base::{authority, event_loops};
-use blobflow_blob::BlobValue;
 
 pub(crate) struct Workers<T> {
     fetcher: Arc<RowFetcher<T>>,

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use blobflow_blob::RECORD_MAGIC;
 use blobflow_runtime::job_setting::SPILL_ROOT;
 use blobflow_runtime::{Cancelled, TaskContext};
 use bytes::Bytes;
@@ -13,7 +14,6 @@ use futures::FutureExt;
 use tokio::runtime::Handle;
 
 use crate::base::{Fault, LocalFault, Shortage, is_out_of_descriptors};
-use blobflow_blob::RECORD_MAGIC;
 
 /// The bytes ahead of the payload. They begin a BLOB record, so the file can become a BLOB file.
 pub const SPILL_HEADER: u64 = RECORD_MAGIC.len() as u64;

@@ -140,7 +140,7 @@ async fn socks5_carries_http_and_https_and_resolves_the_name() {
             rig("socks5://a:b@").get(&url.replace("127.0.0.1", "other.test")).await,
             Reason::Connect,
         );
-        for login in ["socks5://a:wrong@", "socks5://"] {
+        for login in ["socks5://a:wrong@", "socks5://a@", "socks5://"] {
             assert_local(rig(login).get(url).await, "user name or password");
         }
     }

@@ -137,7 +137,7 @@ fn rows(groups: &[(&str, usize)]) -> Vec<String> {
 }
 
 async fn is_public(rig: &Rig, groups: &[(&str, usize)]) -> Option<bool> {
-    rig.fetcher.are_hosts_public(rows(groups).iter().map(String::as_str)).await
+    rig.fetcher.are_hosts_public(&rows(groups)).await
 }
 
 #[tokio::test]

@@ -7,15 +7,15 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::{ArrowError, DataType, Field};
+use blobflow_blob::{BlobValue, arrays, side_column};
+use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column::{self, ColumnError};
 use blobflow_runtime::BoxError;
 use bytes::Bytes;
 
 use super::working_memory::{Reservation, WorkingMemory};
 use crate::base::{Fault, LinkError, LocalFault, Reason};
 use crate::staging::Values;
-use blobflow_blob::{BlobValue, arrays, side_column};
-use blobflow_columns::batch::cast_strictly;
-use blobflow_columns::column::{self, ColumnError};
 
 /// Changes or checks each body of a BLOB column, and fills columns beside it.
 ///

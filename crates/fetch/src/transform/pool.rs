@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use blobflow_runtime::lock;
 use crossbeam_channel::Sender;
 use tokio::sync::oneshot;
 
@@ -10,7 +11,6 @@ use super::working_memory::WorkingMemory;
 use crate::backlog::Backlog;
 use crate::base::{Fault, LocalFault};
 use crate::staging::{Budget, Charge, Staged};
-use blobflow_runtime::lock;
 
 type Job = (Call, Staged, oneshot::Sender<Result<Staged, Fault>>);
 

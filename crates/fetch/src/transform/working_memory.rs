@@ -2,10 +2,10 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
+use blobflow_runtime::lock;
 use bytesize::ByteSize;
 
 use crate::base::{LinkError, OVER_BUDGET, Reason};
-use blobflow_runtime::lock;
 
 /// What one element that runs alone may take beyond the transforms' share.
 const LEEWAY: u64 = 64 << 20;

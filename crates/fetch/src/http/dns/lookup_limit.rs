@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use blobflow_runtime::lock;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 /// This many failures among the last 32 names mean overload.
@@ -33,26 +33,21 @@ struct LimitState {
     answered_at: Option<Instant>,
 }
 
-pub(crate) struct LookupTurn<'a>(&'a LookupLimit, Option<SemaphorePermit<'a>>);
-
-impl Drop for LookupTurn<'_> {
-    fn drop(&mut self) {
-        let mut state = lock(&self.0.state);
-        if let Some(permit) = self.1.take_if(|_| state.excess > 0) {
-            state.excess -= 1;
-            permit.forget();
-        }
-    }
-}
-
 impl LookupLimit {
     pub fn new(most: usize, patience: Duration) -> Self {
         let state = LimitState { limit: most, ..LimitState::default() }.into();
         Self { turns: Semaphore::new(most), most, patience, state }
     }
 
-    pub async fn turn(&self) -> LookupTurn<'_> {
-        LookupTurn(self, self.turns.acquire().await.ok())
+    /// Counts a look-up as running, until the result is dropped.
+    pub async fn turn(&self) -> impl Drop {
+        scopeguard::guard(self.turns.acquire().await.ok(), |mut permit| {
+            let mut state = lock(&self.state);
+            if let Some(permit) = permit.take_if(|_| state.excess > 0) {
+                state.excess -= 1;
+                permit.forget();
+            }
+        })
     }
 
     /// The server answered, with addresses or with "no such name".

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use blobflow_runtime::lock;
 use hickory_resolver::net::{DnsError, NetError};
 use hickory_resolver::proto::rr::Name;
 use tokio::sync::OnceCell;
@@ -19,7 +20,6 @@ use crate::base::{
 };
 use crate::http::setback::Setback;
 use crate::setting::DNS_SERVER;
-use blobflow_runtime::lock;
 
 /// An answer is kept at least this long, whatever its time to live.
 const KEEP: Duration = Duration::from_secs(30);

@@ -127,6 +127,15 @@ mod tests {
     }
 
     #[test]
+    fn localhost_may_name_itself_and_needs_tls_for_a_secure_cookie() {
+        let url = Url::parse("http://localhost/").unwrap();
+        for (line, goes) in [("a=1; Domain=localhost", true), ("a=1; Secure", false)] {
+            let cookie = parse(&HeaderValue::from_static(line), &url).unwrap();
+            assert_eq!(belongs_to(&cookie, &url), goes, "{line}");
+        }
+    }
+
+    #[test]
     fn a_value_goes_back_byte_for_byte() {
         let (url, none) = (Url::parse("http://a.test/").unwrap(), HeaderMap::new());
         for line in [&b"a=caf\xe9"[..], "a=voilà".as_bytes()] {

@@ -22,23 +22,6 @@ const PATIENCE: u32 = 120;
 /// probe may restart it.
 const LONGEST_PAUSE: u32 = 8;
 
-/// Keeps other requests from the host while it lives.
-struct Probing<'a>(&'a Host<Site>);
-
-impl<'a> Probing<'a> {
-    fn start(host: &'a Host<Site>) -> Self {
-        host.health().is_probed = true;
-        Self(host)
-    }
-}
-
-impl Drop for Probing<'_> {
-    fn drop(&mut self) {
-        self.0.health().is_probed = false;
-        self.0.changed.notify_waiters();
-    }
-}
-
 impl Requester<'_> {
     /// If the host has served nothing since `since`, finds out whether it is down, and waits while
     /// it is. Returns whether it has come back after the failed request that was `sent`.
@@ -75,7 +58,13 @@ impl Requester<'_> {
     }
 
     async fn probe_until_up(&mut self, host: &Host<Site>, url: &Url, trust: &Trust) {
-        let (web, _probing) = (self.web, Probing::start(host));
+        // Keeps other requests from the host meanwhile.
+        host.health().is_probed = true;
+        scopeguard::defer! {
+            host.health().is_probed = false;
+            host.changed.notify_waiters();
+        }
+        let web = self.web;
         let unit = first_pause(&web.settings);
         let (mut pause, mut is_ban) = (unit, false);
         loop {

@@ -15,7 +15,6 @@ use super::robots;
 use crate::base::{Fault, LinkError, Reason};
 use crate::http::route::Trust;
 use crate::http::tls::{Fetched, MOST_MISSING, certificates_in};
-use crate::http::transport::{Broken, DecodedBody, codings};
 
 const MAX_FILE: usize = 32 << 10;
 const LIFETIME: Duration = Duration::from_secs(24 * 3600);
@@ -90,18 +89,7 @@ async fn read(
     if response.status() != 200 {
         return Err(status_error(response.status()).into());
     }
-    let (patience, codings) =
-        (requester.web.settings.idle_timeout, codings(response.headers(), false)?);
-    let (mut body, mut file) = (DecodedBody::new(response, codings), Vec::new());
-    while file.len() <= MAX_FILE {
-        match requester.watch.limit(patience, body.chunk()).await? {
-            Ok(Some(chunk)) => file.extend_from_slice(&chunk),
-            Ok(None) => break,
-            Err(Broken::Cut(cut)) if cut.maybe_whole => break,
-            Err(Broken::Cut(cut)) => return Err(cut.error.into()),
-            Err(Broken::Corrupt(error)) => return Err(error.into()),
-        }
-    }
+    let file = requester.read_small(response, MAX_FILE).await??;
     let certificates = certificates_in(&file);
     if file.len() > MAX_FILE || certificates.is_empty() {
         return Err(LinkError::new(Reason::Body, "it is not a certificate").into());

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use http::header::LOCATION;
 use http::{HeaderMap, StatusCode};
+use percent_encoding::{AsciiSet, percent_encode};
 use tokio::time::{Instant, sleep};
 use url::Url;
 
@@ -16,12 +17,14 @@ use super::cookies::Cookies;
 use super::first_contact::{FirstContact, slow_after};
 use super::tries::{Tries, asked_pause, first_pause, is_throttle};
 use crate::base::{
-    Fault, LinkError, LocalFault, Metrics, Network, Reach, Reason, Shortage, Watch, is_http,
+    Fault, LinkError, LocalFault, Metrics, Network, Reach, Reason, Shortage, Watch, is_http, port,
 };
 use crate::hosts::{Host, Limited, Slot};
 use crate::http::route::Trust;
 use crate::http::setback::Setback;
-use crate::http::transport::{Client, Lease, Response, basic_credentials};
+use crate::http::transport::{
+    Broken, Client, Cut, DecodedBody, Lease, Response, basic_credentials, codings,
+};
 use crate::http::web::{Site, Web};
 
 const MAX_REDIRECTS: usize = 20;
@@ -115,6 +118,27 @@ impl<'a> Requester<'a> {
         }
     }
 
+    /// Reads a small file, such as `robots.txt`, and stops once it has more than `most` bytes. The
+    /// inner error means that its body is cut or corrupt.
+    pub async fn read_small(
+        &mut self,
+        response: Response,
+        most: usize,
+    ) -> Result<Result<Vec<u8>, LinkError>, LinkError> {
+        let codings = codings(response.headers(), false)?;
+        let (mut body, mut file) = (DecodedBody::new(response, codings), Vec::new());
+        while file.len() <= most {
+            match self.watch.limit(self.web.settings.idle_timeout, body.chunk()).await? {
+                Ok(Some(chunk)) => file.extend_from_slice(&chunk),
+                Ok(None) | Err(Broken::Cut(Cut { maybe_whole: true, .. })) => break,
+                Err(Broken::Cut(Cut { error, .. }) | Broken::Corrupt(error)) => {
+                    return Ok(Err(error));
+                }
+            }
+        }
+        Ok(Ok(file))
+    }
+
     /// Requests `trail.url`. On a redirect, sets it to the new URL and returns `None`.
     pub async fn follow(
         &mut self,
@@ -135,12 +159,13 @@ impl<'a> Requester<'a> {
         trail.trust.follow(&trail.url, &target, secrets);
         (trail.url, trail.trust.reach) = (Cow::Owned(target), self.onward);
         trail.redirects += 1;
-        match trail.redirects > MAX_REDIRECTS {
-            true => {
-                Err(Fault::link(Reason::Redirect, format!("more than {MAX_REDIRECTS} redirects")))
-            }
-            false => Ok(None),
+        if trail.redirects > MAX_REDIRECTS {
+            return Err(Fault::link(
+                Reason::Redirect,
+                format!("more than {MAX_REDIRECTS} redirects"),
+            ));
         }
+        Ok(None)
     }
 
     /// Asks for one URL until the answer is final or the tries are spent.
@@ -289,8 +314,7 @@ impl<'a> Requester<'a> {
         }
         if is_first {
             let proxy = host.site.route.get().and_then(|route| route.proxy.as_ref());
-            let port = proxy.map_or(url, |proxy| &proxy.url).port_or_known_default();
-            web.witnesses.add(host, port.unwrap_or_default());
+            web.witnesses.add(host, port(proxy.map_or(url, |proxy| &proxy.url)));
             web.congestion.first_answer(was_slow, now);
         }
     }
@@ -342,7 +366,7 @@ impl<'a> Requester<'a> {
         let is_tls = |url: &Url| url.scheme() == "https";
         let speaks_tls = is_tls(url) || route.proxy.as_ref().is_some_and(|p| is_tls(&p.url));
         let new_client = || {
-            let tls = web.tls.config(speaks_tls).map_err(local)?;
+            let tls = speaks_tls.then(|| web.tls.config()).transpose().map_err(local)?;
             Client::new(settings, url, addresses, public_only, tls)
         };
         let mut headers = headers.clone();
@@ -388,13 +412,7 @@ fn redirect_target(from: &Url, headers: &HeaderMap) -> Result<Url, LinkError> {
     let unusable = |why: &str| LinkError::new(Reason::Redirect, format!("a redirect {why}"));
     let location = headers.get(LOCATION).ok_or_else(|| unusable("without a Location"))?;
     // Browsers escape the raw bytes, whatever encoding they are in.
-    let mut escaped = String::new();
-    for &byte in location.as_bytes() {
-        match byte.is_ascii() {
-            true => escaped.push(byte.into()),
-            false => escaped.push_str(&format!("%{byte:02X}")),
-        }
-    }
+    let escaped = percent_encode(location.as_bytes(), &AsciiSet::EMPTY).to_string();
     let target = from.join(&escaped).map_err(|_| unusable("to an invalid URL"))?;
     if !is_http(&target) {
         return Err(LinkError::new(Reason::Refused, "a redirect away from http and https"));

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use blobflow_runtime::lock;
 use http::HeaderMap;
 use tokio::time::Instant;
 use url::{Position, Url};
 
 use super::requester::{Answer, Requester, Trail, status_error};
 use crate::base::{Fault, FetcherConfig, LinkError, Reason, jittered};
-use crate::http::transport::{Broken, DecodedBody, codings};
 use crate::http::web::{RobotsCache, Rules, Verdict, product};
-use blobflow_runtime::lock;
 
 /// RFC 9309 asks crawlers to read at least 500 KiB.
 const MAX_FILE: usize = 512 << 10;
@@ -125,17 +124,10 @@ async fn read(requester: &mut Requester<'_>, trail: &Trail<'_>) -> Result<Verdic
         300..=499 => return Ok(Ok(Arc::default())),
         _ => return unreachable(status_error(response.status())),
     }
-    let codings = codings(response.headers(), false)?;
-    let (mut body, mut text) = (DecodedBody::new(response, codings), Vec::new());
-    while text.len() < MAX_FILE {
-        match requester.watch.limit(settings.idle_timeout, body.chunk()).await? {
-            Ok(Some(chunk)) => text.extend_from_slice(&chunk),
-            Ok(None) => break,
-            Err(Broken::Cut(cut)) if cut.maybe_whole => break,
-            Err(Broken::Cut(cut)) => return unreachable(cut.error),
-            Err(Broken::Corrupt(error)) => return unreachable(error),
-        }
-    }
+    let text = match requester.read_small(response, MAX_FILE).await? {
+        Ok(text) => text,
+        Err(error) => return unreachable(error),
+    };
     Ok(Ok(Rules::parse(&String::from_utf8_lossy(&text), product(&settings.user_agent)).into()))
 }
 

@@ -13,7 +13,7 @@ use tokio_socks::tcp::Socks5Stream;
 use url::Url;
 
 use super::proxy_health::ProxyHealth;
-use crate::base::{BoxError, authority};
+use crate::base::{BoxError, authority, port};
 use crate::http::wire::{Http1, Malformed, Socket};
 
 pub(crate) const WANTS_CREDENTIALS: &str = "it wants other credentials (HTTP 407)";
@@ -81,8 +81,7 @@ impl Proxy {
         socket: Box<dyn Socket>,
         to: &Url,
     ) -> Result<Box<dyn Socket>, TunnelError> {
-        let (host, port) =
-            (to.host_str().unwrap_or_default(), to.port_or_known_default().unwrap_or_default());
+        let (host, port) = (to.host_str().unwrap_or_default(), port(to));
         if let Protocol::Socks5(login) = &self.protocol {
             let target = (host.trim_matches(['[', ']']), port);
             let tunnel = match login {

@@ -16,7 +16,9 @@ use url::Url;
 use super::proxy::{Protocol, Proxy};
 use super::proxy_health::{ProxyHealth, proxy_fault};
 use super::trust::{Secret, Trust};
-use crate::base::{DenyList, Fault, FetcherConfig, LocalFault, ProxyChoice, SettingError};
+use crate::base::{
+    DenyList, Fault, FetcherConfig, LocalFault, ProxyChoice, SettingError, split_port,
+};
 use crate::setting::{HEADER, USER_AGENT};
 
 const SOCKS_PORT: u16 = 1080;
@@ -146,11 +148,7 @@ struct Scope {
 impl Scope {
     fn parse(pattern: &str) -> Option<Self> {
         let subdomains = pattern.strip_prefix("*.");
-        let rest = subdomains.unwrap_or(pattern);
-        let (host, port) = match rest.rsplit_once(':').filter(|_| !rest.ends_with(']')) {
-            Some((host, port)) => (host, Some(port.parse().ok()?)),
-            None => (rest, None),
-        };
+        let (host, port) = split_port(subdomains.unwrap_or(pattern))?;
         let host = url::Host::parse(host).ok()?.to_string();
         (!host.contains('*')).then_some(Self { host, subdomains: subdomains.is_some(), port })
     }

@@ -21,8 +21,7 @@ pub(crate) struct Tls {
     extra_roots: Vec<CertificateDer<'static>>,
     insecure: bool,
     pub issuers: Arc<IssuerCache>,
-    /// Index 0 is for plain HTTP, which needs no root certificates. Index 1 is for HTTPS.
-    configs: [OnceLock<Arc<ClientConfig>>; 2],
+    config: OnceLock<Arc<ClientConfig>>,
 }
 
 impl Tls {
@@ -43,29 +42,22 @@ impl Tls {
             extra_roots.extend(roots);
         }
         let issuers = IssuerCache::new().into();
-        Ok(Self { extra_roots, insecure: settings.insecure, issuers, configs: Default::default() })
+        Ok(Self { extra_roots, insecure: settings.insecure, issuers, config: OnceLock::new() })
     }
 
-    pub fn config(&self, speaks_tls: bool) -> Result<Arc<ClientConfig>, LocalFault> {
-        let cell = &self.configs[usize::from(speaks_tls)];
-        if let Some(config) = cell.get() {
+    pub fn config(&self) -> Result<Arc<ClientConfig>, LocalFault> {
+        if let Some(config) = self.config.get() {
             return Ok(config.clone());
         }
         let remedy = format!("Install the system's CA certificates, or set {CA_CERT}");
-        let config =
-            self.build(speaks_tls).map_err(|e| LocalFault::new("set up TLS", e, remedy))?;
-        Ok(cell.get_or_init(|| config.into()).clone())
+        let config = self.build().map_err(|e| LocalFault::new("set up TLS", e, remedy))?;
+        Ok(self.config.get_or_init(|| config.into()).clone())
     }
 
-    fn build(&self, speaks_tls: bool) -> Result<ClientConfig, Error> {
+    fn build(&self) -> Result<ClientConfig, Error> {
         let provider = Arc::new(provider());
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?;
-        if !speaks_tls {
-            return Ok(builder
-                .with_root_certificates(RootCertStore::empty())
-                .with_no_client_auth());
-        }
         let verifier: Arc<dyn ServerCertVerifier> = match self.insecure {
             true => Arc::new(AnyCertificate(
                 provider.signature_verification_algorithms.supported_schemes(),

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use blobflow_runtime::lock;
 use bytes::Bytes;
 use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, HOST, PROXY_AUTHORIZATION, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
@@ -27,7 +28,6 @@ use crate::http::route::{Route, WANTS_CREDENTIALS, proxy_fault};
 use crate::http::setback::Setback;
 use crate::http::tls::tls_error;
 use crate::http::wire::{Crowd, Head, Http1, Malformed};
-use blobflow_runtime::lock;
 
 /// A connection that has been idle for longer may have been forgotten by a NAT on the way.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
@@ -58,10 +58,12 @@ impl Client {
         url: &Url,
         addresses: &Arc<Addresses>,
         public_only: bool,
-        tls: Arc<rustls::ClientConfig>,
+        tls: Option<Arc<rustls::ClientConfig>>,
     ) -> Result<Self, Setback> {
         let origin = format!("{}://{}", url.scheme(), authority(url));
-        let timeout = settings.connect_timeout;
+        let (whole, tls) = (origin.parse().map_err(invalid)?, tls.map(Into::into));
+        let connector =
+            Connector::new(whole, addresses.clone(), public_only, tls, settings.connect_timeout);
         Ok(Self(Arc::new(Connections {
             origin: origin.parse().map_err(invalid)?,
             headers: HeaderMap::from_iter([
@@ -70,13 +72,7 @@ impl Client {
                 (ACCEPT, HeaderValue::from_static("*/*")),
                 (ACCEPT_ENCODING, HeaderValue::from_static("identity")),
             ]),
-            connector: Connector::new(
-                origin.parse().map_err(invalid)?,
-                addresses.clone(),
-                public_only,
-                tls,
-                timeout,
-            ),
+            connector,
             idle: Mutex::default(),
             shared: Mutex::default(),
             turns: Semaphore::new(if url.scheme() == "https" { 1 } else { ALL_TURNS }),

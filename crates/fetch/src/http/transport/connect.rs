@@ -12,15 +12,15 @@ use http_body_util::Empty;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustix::io::Errno;
+use rustls::AlertDescription;
 use rustls::pki_types::ServerName;
-use rustls::{AlertDescription, ClientConfig};
 use tokio::time::{Instant, error::Elapsed, timeout_at};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use url::{Host, Url};
 
 use super::causes::{find, root_cause};
 use super::dial::dial;
-use crate::base::{BoxError, LinkError, Reason, is_out_of_descriptors, is_public};
+use crate::base::{BoxError, LinkError, Reason, is_out_of_descriptors, is_public, port};
 use crate::http::dns::Addresses;
 use crate::http::route::{Proxy, Route, TunnelError, proxy_fault};
 use crate::http::setback::Setback;
@@ -44,7 +44,8 @@ pub(crate) struct Connector {
     addresses: Arc<Addresses>,
     /// Skips the private ones, which a later answer for the name may bring.
     public_only: bool,
-    tls: TlsConnector,
+    /// `None` if neither the host nor its proxy speaks TLS, so that no roots need to be loaded.
+    tls: Option<TlsConnector>,
     timeout: Duration,
     /// The address that last gave a response, which is tried first.
     proven: Mutex<Option<IpAddr>>,
@@ -59,20 +60,11 @@ impl Connector {
         origin: Url,
         addresses: Arc<Addresses>,
         public_only: bool,
-        tls: Arc<ClientConfig>,
+        tls: Option<TlsConnector>,
         timeout: Duration,
     ) -> Self {
         let (proven, dials, avoids_http2) = Default::default();
-        Self {
-            origin,
-            addresses,
-            public_only,
-            tls: tls.into(),
-            timeout,
-            proven,
-            dials,
-            avoids_http2,
-        }
+        Self { origin, addresses, public_only, tls, timeout, proven, dials, avoids_http2 }
     }
 
     /// A new connection, and the address that it goes to.
@@ -152,7 +144,8 @@ impl Connector {
             _ => ServerName::try_from(peer.host_str().unwrap_or_default().to_owned())?,
         };
         let protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
-        Ok(self.tls.with_alpn(protocols).connect(name, socket).await?)
+        let tls = self.tls.as_ref().ok_or("TLS is not set up")?;
+        Ok(tls.with_alpn(protocols).connect(name, socket).await?)
     }
 
     /// A connection on which the host can be spoken to: a tunnel, or the forwarding proxy itself.
@@ -230,10 +223,6 @@ fn fall_back(avoids_http2: &AtomicBool, error: &BoxError) -> bool {
     let is_needed = find(error).filter_map(h2::Error::reason).any(|it| reasons.contains(&it));
     avoids_http2.fetch_or(is_needed, Relaxed);
     is_needed
-}
-
-fn port(url: &Url) -> u16 {
-    url.port_or_known_default().unwrap_or_default()
 }
 
 async fn within<T, E: Into<BoxError>>(

@@ -10,7 +10,8 @@ use async_compression::tokio::bufread::{
 };
 use async_compression::zstd::DParameter;
 use bytes::Bytes;
-use futures::{Stream, StreamExt};
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, TryFutureExt};
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
@@ -18,6 +19,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::client::{Cut, Response};
 use crate::base::{LinkError, Reason};
+use crate::http::wire::items;
 
 const MAX_CODINGS: usize = 3;
 const PIECE: usize = 64 << 10;
@@ -40,11 +42,10 @@ pub(crate) fn codings(
     keep_content_encoding: bool,
 ) -> Result<Vec<Coding>, LinkError> {
     let undecodable = || LinkError::new(Reason::Body, "the content encoding is not supported");
-    let content = headers.get_all(CONTENT_ENCODING).iter().filter(|_| !keep_content_encoding);
-    let values = content.chain(headers.get_all(TRANSFER_ENCODING));
+    let content = items(headers, CONTENT_ENCODING).filter(|_| !keep_content_encoding);
     let mut codings = Vec::new();
-    for name in values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')) {
-        codings.push(match &*name.trim_ascii().to_ascii_lowercase() {
+    for name in content.chain(items(headers, TRANSFER_ENCODING)) {
+        codings.push(match &*name.to_ascii_lowercase() {
             b"gzip" | b"x-gzip" => Coding::Gzip,
             b"deflate" => Coding::Deflate,
             b"br" => Coding::Brotli,
@@ -65,14 +66,7 @@ pub(crate) struct DecodedBody {
 
 enum Decoding {
     Plain(Response),
-    Encoded(Box<Encoded>),
-}
-
-struct Encoded {
-    /// The undecoded input, until the first read. Choosing a decoder needs the first bytes.
-    raw: Option<(Buffered, Vec<Coding>)>,
-    decoded: Option<ReaderStream<Buffered>>,
-    input: Arc<Input>,
+    Encoded(BoxStream<'static, io::Result<Bytes>>, Arc<Input>),
 }
 
 /// How far the decoders have read.
@@ -95,7 +89,7 @@ impl DecodedBody {
         }
         let input = Arc::new(Input::default());
         let state = (response, input.clone());
-        let chunks = futures::stream::try_unfold(state, |(mut response, input)| async {
+        let chunks = stream::try_unfold(state, |(mut response, input)| async {
             let chunk = match response.chunk().await {
                 // A compressed stream marks its own end, so the decoder will detect a cut.
                 Err(cut) if cut.maybe_whole => None,
@@ -105,9 +99,15 @@ impl DecodedBody {
             input.received.fetch_add(chunk.as_ref().map_or(0, Bytes::len) as u64, Relaxed);
             io::Result::Ok(chunk.map(|chunk| (chunk, (response, input))))
         });
-        let raw: Buffered = Box::pin(StreamReader::new(chunks.fuse()));
-        let encoded = Encoded { raw: Some((raw, codings)), decoded: None, input };
-        Self { source: Decoding::Encoded(Box::new(encoded)), unbilled: 0 }
+        // Choosing a decoder needs the first bytes, so it waits for the first read.
+        let decoded = async move {
+            let mut reader: Buffered = Box::pin(StreamReader::new(chunks.fuse()));
+            for coding in codings.into_iter().rev() {
+                reader = Box::pin(BufReader::with_capacity(PIECE, decoder(coding, reader).await?));
+            }
+            Ok(ReaderStream::with_capacity(reader, PIECE))
+        };
+        Self { source: Decoding::Encoded(decoded.try_flatten_stream().boxed(), input), unbilled: 0 }
     }
 
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Broken> {
@@ -117,10 +117,10 @@ impl DecodedBody {
                 self.unbilled += chunk.as_ref().map_or(0, Bytes::len) as u64;
                 Ok(chunk)
             }
-            Decoding::Encoded(encoded) => {
-                let chunk = Box::pin(encoded.chunk()).await;
-                self.unbilled += encoded.input.received.swap(0, Relaxed);
-                chunk.map_err(|error| broken(error, encoded.input.has_ended.load(Relaxed)))
+            Decoding::Encoded(decoded, input) => {
+                let chunk = decoded.next().await.transpose();
+                self.unbilled += input.received.swap(0, Relaxed);
+                chunk.map_err(|error| broken(error, input.has_ended.load(Relaxed)))
             }
         }
     }
@@ -134,21 +134,6 @@ impl DecodedBody {
     /// The bytes that crossed the network since the last call.
     pub fn take_received(&mut self) -> u64 {
         std::mem::take(&mut self.unbilled)
-    }
-}
-
-impl Encoded {
-    async fn chunk(&mut self) -> io::Result<Option<Bytes>> {
-        if let Some((mut reader, codings)) = self.raw.take() {
-            for coding in codings.into_iter().rev() {
-                reader = Box::pin(BufReader::with_capacity(PIECE, decoder(coding, reader).await?));
-            }
-            self.decoded = Some(ReaderStream::with_capacity(reader, PIECE));
-        }
-        match &mut self.decoded {
-            Some(decoded) => decoded.next().await.transpose(),
-            None => Ok(None),
-        }
     }
 }
 
@@ -175,7 +160,7 @@ async fn decoder(
 
 /// Decodes one gzip member after another, and ignores anything else that follows a whole member.
 fn gzip_members(input: Buffered) -> impl Stream<Item = io::Result<Bytes>> + Send {
-    futures::stream::try_unfold(GzipDecoder::new(input), |mut member| async move {
+    stream::try_unfold(GzipDecoder::new(input), |mut member| async move {
         let mut piece = Vec::with_capacity(PIECE);
         while member.read_buf(&mut piece).await? == 0 {
             let mut input = member.into_inner();

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Mutex};
 
+use blobflow_runtime::lock;
 use lru::LruCache;
 
 use super::client::Client;
 use crate::http::setback::Setback;
 use crate::http::wire::Crowd;
-use blobflow_runtime::lock;
 
 pub(crate) struct Pool {
     limit: usize,

@@ -9,4 +9,4 @@ mod witness;
 pub(crate) use robots_txt::{Rules, product};
 pub(crate) use site::{RobotsCache, Site, Verdict};
 pub(crate) use state::Web;
-pub(crate) use survey::{is_public_list, sample_hosts};
+pub(crate) use survey::is_public_list;

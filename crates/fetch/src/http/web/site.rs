@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
+use blobflow_runtime::lock;
 use tokio::time::Instant;
 
 use super::robots_txt::Rules;
@@ -9,7 +10,6 @@ use crate::base::LinkError;
 use crate::hosts::HostCache;
 use crate::http::dns::Addresses;
 use crate::http::route::{Route, Secret};
-use blobflow_runtime::lock;
 
 #[derive(Default)]
 pub(crate) struct Site {

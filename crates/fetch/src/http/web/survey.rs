@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 use url::Url;
 
 use super::state::Web;
-use crate::base::{Fault, Network, Reason, Watch, event_loops, is_http};
+use crate::base::{Fault, Network, Reason, Watch, event_loops, is_http, port};
 use crate::http::setback::Setback;
 
 const SAMPLE: usize = 50;
@@ -63,13 +63,10 @@ impl Tally {
     }
 }
 
-/// The same rows give the same sample, so that the shards of a list agree.
-pub(crate) fn sample_hosts<'a>(urls: impl Iterator<Item = &'a str>) -> Vec<Url> {
-    let urls = urls.filter_map(|text| Url::parse(text.trim()).ok().filter(is_http));
-    fastrand::Rng::with_seed(0).choose_multiple(urls, SAMPLE)
-}
-
-pub(crate) async fn is_public_list(web: Arc<Web>, sample: Vec<Url>) -> Option<bool> {
+pub(crate) async fn is_public_list(web: &Arc<Web>, urls: &[String]) -> Option<bool> {
+    let urls = urls.iter().filter_map(|text| Url::parse(text.trim()).ok().filter(is_http));
+    // The same rows give the same sample, so that the shards of a list agree.
+    let sample = fastrand::Rng::with_seed(0).choose_multiple(urls, SAMPLE);
     let [runtime, _] = event_loops().ok()?;
     let mut tally = Tally { open: sample.len(), ..Tally::default() };
     // As tasks, the look-ups go on after the verdict, and the fetches get their answers.
@@ -89,7 +86,7 @@ pub(crate) async fn is_public_list(web: Arc<Web>, sample: Vec<Url>) -> Option<bo
 
 async fn examine(web: Arc<Web>, url: Url) -> Evidence {
     let (host, watch) = (web.hosts.of_url(&url), &mut Watch::start(web.settings.timeout));
-    let port = url.port_or_known_default().unwrap_or_default();
+    let port = port(&url);
     match web.locate(&host, &url, Instant::now(), watch).await {
         Ok((route, _))
             if route.proxy.is_none()

@@ -5,5 +5,5 @@ mod framing;
 mod http1;
 
 pub(crate) use crowd::Crowd;
-pub(crate) use framing::Malformed;
+pub(crate) use framing::{Malformed, items};
 pub(crate) use http1::{Head, Http1, LARGEST_HEAD, Socket};

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use blobflow_storage::{SCHEMES, Storage};
+
 use super::handle::Fetcher;
 use super::objects::Objects;
 use crate::base::{
@@ -16,7 +18,6 @@ use crate::setting::{
     ALLOW_FILES, BANDWIDTH, CONCURRENCY, CONNECT_TIMEOUT, DENY_HOSTS, HOST_CONCURRENCY, HOST_RATE,
     IDLE_TIMEOUT, MAX_FAILURE_RATIO, RATE, TIMEOUT,
 };
-use blobflow_storage::{SCHEMES, Storage};
 
 /// Stands for "no limit", and can still be added to an instant.
 const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);

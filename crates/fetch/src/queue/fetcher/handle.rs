@@ -4,14 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use blobflow_runtime::TaskContext;
-use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use super::session::Session;
 use super::state::FetcherState;
 use crate::base::{FetcherConfig, Limits, NullPolicy, SettingError, default_concurrency};
 use crate::hosts::{FailuresByHost, OutageGuard};
-use crate::http::{Web, is_public_list, sample_hosts};
+use crate::http::{Web, is_public_list};
 use crate::staging::Budget;
 use crate::transform::TransformPool;
 
@@ -49,20 +48,15 @@ impl Fetcher {
     }
 
     /// A handle through which one task's `RowQueue` fetches.
-    #[doc(hidden)]
-    pub fn session(&self, context: &TaskContext, policy: NullPolicy) -> Session {
+    pub(crate) fn session(&self, context: &TaskContext, policy: NullPolicy) -> Session {
         Session::new(self.0.clone(), context, policy)
     }
 
     /// Whether a list that starts with these URLs is public, or else internal: over nine in ten of
     /// its rows are private. `None` if they do not show it, because none is HTTP or too few names
     /// resolve. It takes three seconds at most, and later fetches share its look-ups.
-    #[doc(hidden)]
-    pub fn are_hosts_public<'a>(
-        &self,
-        urls: impl IntoIterator<Item = &'a str>,
-    ) -> BoxFuture<'static, Option<bool>> {
-        Box::pin(is_public_list(self.0.web.clone(), sample_hosts(urls.into_iter())))
+    pub(crate) async fn are_hosts_public(&self, urls: &[String]) -> Option<bool> {
+        is_public_list(&self.0.web, urls).await
     }
 
     /// The most fetches in flight, after fitting them to the limit on open files.

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use blobflow_blob::Descriptor;
 use bytes::Bytes;
 use url::{ParseError, Url};
 
 use crate::base::{ByteRange, FetcherConfig, LinkError, Reason, is_http, redact, redact_text};
 use crate::hosts::{Host, Hosts};
 use crate::http::Site;
-use blobflow_blob::Descriptor;
 
 /// Where an element's bytes are.
 #[derive(Clone, Debug)]

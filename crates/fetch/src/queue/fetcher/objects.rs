@@ -5,6 +5,7 @@ use std::ops::Bound;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use blobflow_storage::{Object, Storage, io_error, split};
 use bytes::Bytes;
 use futures::TryStreamExt;
 use opendal::{Buffer, BufferStream, ErrorKind};
@@ -13,7 +14,6 @@ use crate::base::{
     BUCKET_NOT_ALLOWED, ByteRange, ByteStream, Opener, Reason, SettingError, StreamError,
 };
 use crate::setting::ALLOW_BUCKET;
-use blobflow_storage::{Object, Storage, io_error, split};
 
 const RETRY_FOR: Duration = Duration::from_secs(10);
 /// How many times a download that breaks off is resumed.

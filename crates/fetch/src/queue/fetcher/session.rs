@@ -34,18 +34,13 @@ impl Session {
     /// A session whose stages may take only `memory` of the fetcher's budget.
     pub fn within(&self, memory: u64) -> Self {
         let TaskState { shared, context, policy, public_only, .. } = &*self.0;
-        Self::with_budget(
-            shared.budget.share(memory),
-            shared.clone(),
-            context,
-            *policy,
-            public_only.clone(),
-        )
+        let (budget, public_only) = (shared.budget.share(memory), public_only.clone());
+        Self::with_budget(budget, shared.clone(), context, *policy, public_only)
     }
 
     /// Turns `public_only` on for the fetches that start from here on, in this session, its clones
     /// and those made by [`Self::within`]. The fetcher's other sessions are not affected.
-    pub fn refuse_private_addresses(&self) {
+    pub(crate) fn refuse_private_addresses(&self) {
         // Every fetch asks for this, and a store would have the threads fight over its cache line.
         if !self.0.public_only.load(Ordering::SeqCst) {
             self.0.public_only.store(true, Ordering::SeqCst);
