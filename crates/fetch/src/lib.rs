@@ -42,7 +42,7 @@ pub use base::{
     ByteRange, ByteStream, FetchError, LinkError, LocalFault, NullPolicy, Opener, Reason,
     SettingError, StreamError,
 };
-pub use operator::Fetch;
+pub use operator::{Fetch, FetchPlan, FetchTask};
 pub use queue::{Fetcher, FetcherBuilder};
 pub use transform::{Rejection, Transform, TransformInput, Transformed};
 

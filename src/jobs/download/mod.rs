@@ -18,7 +18,6 @@
 
 mod existing;
 mod failed;
-mod fetching;
 mod keys;
 mod plan;
 mod record;
@@ -27,7 +26,7 @@ mod secret_urls;
 
 use std::sync::Arc;
 
-use blobflow_fetch::{ColumnTransform, Fetcher, Record, RuleError, SettingError, Transform};
+use blobflow_fetch::{ColumnTransform, FetchTask, Fetcher, Record, RuleError, SettingError, Transform};
 use blobflow_lists::ValueSet;
 use blobflow_runtime::{BoxError, CancellationToken, Job, JobError, JobHandle};
 use blobflow_storage::Folder;
@@ -35,7 +34,6 @@ use tokio::task::spawn_blocking;
 
 use self::existing::FolderValues;
 use self::failed::FailedRows;
-use self::fetching::FetchSamples;
 use self::keys::{AddKeys, TakenKeys};
 use self::plan::{Plan, Settings};
 use self::record::RecordFile;
@@ -245,7 +243,10 @@ impl Download {
             .union(job.source("failed", failed))
             .apply("record", move || recording.clone())
             .route("spread", Router::spread_rows(), parallelism)
-            .apply("download", move || FetchSamples::new(plan.clone()))
+            .apply("download", move || {
+let plan = plan.clone();
+FetchTask::new(false, move |_| Ok(plan.clone()))
+})
             .sink("sink", sink);
         Ok(job.start().await?)
     }

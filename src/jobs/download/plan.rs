@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{ArrayRef, RecordBatch};
+use arrow_array::{ArrayRef, RecordBatch, StringArray};
 use arrow_schema::{Schema, SchemaRef};
 use blobflow_blob::BlobValue;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{
-    Backlog, Body, ColumnReader, Detail, Facts, FetchSettings, FetchedColumn, FetchedColumns,
+    Backlog, Body, ColumnReader, Detail, Facts, FetchPlan, QueueSettings, FetchSettings, FetchedColumn, FetchedColumns,
     Record,
 };
 use blobflow_runtime::TaskError;
@@ -123,13 +123,33 @@ impl Plan {
         let place = |it: &FetchedColumn| column::position(rows.schema_ref(), &it.source);
         self.fetched.columns.iter().filter_map(place).map(|at| rows.column(at))
     }
+}
 
-    /// Makes a sample of each row, from its bodies by BLOB column. It blocks.
-    pub(super) fn samples(
+impl FetchPlan for Plan {
+    type Out = Sample;
+    const IS_JUDGED: bool = true;
+
+    fn columns(&self) -> (&SchemaRef, &FetchedColumns) {
+        (&self.working, &self.fetched)
+    }
+
+    fn queue(&self, tasks: usize) -> QueueSettings {
+        let fetcher = &self.fetched.fetcher;
+        let rows = (fetcher.look_ahead() / tasks).max(fetcher.concurrency());
+        let backlog = Some(Backlog::new(fetcher.memory() / 8 / tasks as u64));
+        QueueSettings { backlog, ..self.fetched.queue_with_room_for(rows) }
+    }
+
+    /// Of the rows with one key, the first in the input is to get the sample.
+    fn keys<'a>(&self, rows: &'a RecordBatch) -> Option<&'a StringArray> {
+        rows.columns().last().filter(|_| self.keys_may_repeat)?.as_string_opt()
+    }
+
+    fn join(
         &self,
         rows: &RecordBatch,
         mut bodies: Vec<Vec<BlobValue<Body>>>,
-        backlog: &Arc<Backlog>,
+        backlog: Option<&Arc<Backlog>>,
     ) -> Result<Vec<Sample>, TaskError> {
         let mut record: Vec<_> = index::columns_of(rows).collect();
         let keys = record.pop().ok_or_else(|| column::lacking(&self.working, index::KEY))?.1;
@@ -159,12 +179,12 @@ impl Plan {
 fn blobs_in(
     value: BlobValue<Body>,
     media: &Media,
-    backlog: &Arc<Backlog>,
+    backlog: Option<&Arc<Backlog>>,
 ) -> Result<Vec<Blob>, ExportError> {
     let mut contents = Vec::new();
     value.filter_map(|position, body| {
         let Body::Staged(staged) = body else { return None };
-        contents.push((position, Content::staged(staged, Some(backlog))));
+        contents.push((position, Content::staged(staged, backlog)));
         Some(())
     });
     let blob = |(position, content): (usize, Content)| {
