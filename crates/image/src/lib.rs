@@ -7,7 +7,7 @@
 //! ```
 //! use blobflow_image::{Images, ResizeMode};
 //!
-//! // Pass it to `BlobSink::transform`.
+//! // Pass it to a sink's `transform`.
 //! let images = Images::builder().resize(256, ResizeMode::Pad).min_side(64).build()?;
 //! # Ok::<(), blobflow_image::RecipeError>(())
 //! ```
@@ -30,6 +30,8 @@ mod pixels;
 mod portable;
 mod recipe;
 mod resize;
+#[doc(hidden)]
+pub mod setting;
 mod transform;
 
 #[cfg(test)]

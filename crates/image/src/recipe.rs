@@ -1,8 +1,10 @@
 //! The settings that decide what is stored, and the text in which a table records them.
 
+use blobflow_runtime::Setting;
 use serde::{Deserialize, Serialize};
 
 use crate::portable;
+use crate::setting::{MAX_ASPECT_RATIO, MAX_PIXELS, QUALITY, RESIZE};
 
 const DEFAULT_MAX_PIXELS: u64 = 180_000_000;
 const PREFIX: &str = "images ";
@@ -46,8 +48,8 @@ pub enum Encode {
 #[non_exhaustive]
 pub enum RecipeError {
     /// A number is out of its range.
-    #[error("invalid `ImagesBuilder::{0}`: it must be {1}")]
-    Setting(&'static str, &'static str),
+    #[error("invalid {0}: it must be {1}")]
+    Setting(Setting, &'static str),
     /// The text is no recipe that this version writes.
     #[error("`{0}` is no image recipe that this version of blobflow knows")]
     Unknown(String),
@@ -101,10 +103,10 @@ impl Recipe {
         let size = self.resize.map_or(1, |(size, _)| size);
         let ratio = self.max_aspect_ratio.unwrap_or(1.0);
         let rules = [
-            ("resize", (1..=LARGEST_SIZE).contains(&size), "from 1 to 16383"),
-            ("quality", (1..=100).contains(&self.quality), "from 1 to 100"),
-            ("max_aspect_ratio", ratio >= 1.0 && ratio.is_finite(), "a number of 1 or more"),
-            ("max_pixels", (1..1 << 31).contains(&self.max_pixels), "from 1 to 2147483647"),
+            (RESIZE, (1..=LARGEST_SIZE).contains(&size), "from 1 to 16383"),
+            (QUALITY, (1..=100).contains(&self.quality), "from 1 to 100"),
+            (MAX_ASPECT_RATIO, ratio >= 1.0 && ratio.is_finite(), "a number of 1 or more"),
+            (MAX_PIXELS, (1..1 << 31).contains(&self.max_pixels), "from 1 to 2147483647"),
         ];
         if let Some((setting, _, range)) = rules.into_iter().find(|(_, holds, _)| !holds) {
             return Err(RecipeError::Setting(setting, range));

@@ -1,6 +1,9 @@
 //! Why a topic cannot be read.
 
 use blobflow_lists::MessageError;
+use blobflow_runtime::job_setting::JOB_NAME;
+
+use crate::setting::{OPTION, SKIP_DELETED};
 
 /// Why a topic cannot be read. Each message names the way forward, and none holds a secret.
 #[derive(Debug, thiserror::Error)]
@@ -14,7 +17,7 @@ pub enum KafkaError {
     /// No broker answered a new job. A job that has a checkpoint waits instead.
     #[error(
         "cannot reach Kafka at {brokers}: {cause}; check the address, and whether it needs TLS or \
-         SASL in `Kafka::option`"
+         SASL in {OPTION}"
     )]
     #[non_exhaustive]
     Unreachable { brokers: String, cause: String },
@@ -24,7 +27,7 @@ pub enum KafkaError {
     NoTopic { brokers: String, topic: String },
     /// The brokers refuse the credentials, or do not let them read the topic.
     #[error(
-        "Kafka refuses to serve {topic}: {cause}; check the credentials in `Kafka::option`, and \
+        "Kafka refuses to serve {topic}: {cause}; check the credentials in {OPTION}, and \
          their access to the topic"
     )]
     #[non_exhaustive]
@@ -40,14 +43,14 @@ pub enum KafkaError {
     #[error(
         "Kafka sent a damaged batch of {topic}: {cause}. Run the job again. If the broker's copy is \
          damaged, let another replica lead, or delete the records up to the batch's end and set \
-         `Kafka::skip_deleted`"
+         {SKIP_DELETED}"
     )]
     #[non_exhaustive]
     Damaged { topic: String, cause: String },
     /// Retention has deleted records that the job had not read.
     #[error(
         "Kafka has deleted offsets {next} to {} of {topic}, partition {partition}, before this job \
-         read them. To go on without them, set `Kafka::skip_deleted`",
+         read them. To go on without them, set {SKIP_DELETED}",
         .earliest - 1
     )]
     #[non_exhaustive]
@@ -56,7 +59,7 @@ pub enum KafkaError {
     #[error(
         "{topic}, partition {partition}, is not the log that this job has read: {evidence}. The \
          topic was made again or truncated, or this is another cluster. To read it as a new topic, \
-         set another `JobBuilder::name`"
+         set another {JOB_NAME}"
     )]
     #[non_exhaustive]
     Replaced { topic: String, partition: i32, evidence: String },

@@ -27,15 +27,17 @@ mod position;
 mod reader;
 mod record;
 mod rows;
-mod settings;
+#[doc(hidden)]
+pub mod setting;
 mod source;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod topic;
 
 pub use blobflow_lists::MessageError;
 pub use error::KafkaError;
 pub use position::PartitionPosition;
 pub use record::Record;
 pub use rows::KafkaRows;
-pub use settings::{Kafka, Start};
 pub use source::KafkaSource;
+pub use topic::{Kafka, Start};

@@ -7,6 +7,7 @@ use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError as ClientError;
 
+use crate::setting::{OPTION, START};
 use crate::{Kafka, KafkaError};
 
 /// The checkpoint alone decides what is read, so a user cannot change these.
@@ -67,7 +68,7 @@ impl Options {
         let lacks_tls =
             !cfg!(feature = "tls") && (cause.contains("OpenSSL") || cause.contains("SCRAM"));
         let hint = if lacks_tls { "; build blobflow with the feature `kafka-tls`" } else { "" };
-        KafkaError::setting(format!("`Kafka::option` is refused: {}{hint}", self.redact(&cause)))
+        KafkaError::setting(format!("{OPTION} is refused: {}{hint}", self.redact(&cause)))
     }
 }
 
@@ -92,24 +93,24 @@ impl Kafka {
             let name = key.strip_prefix("topic.").unwrap_or(key);
             // A mistyped `=` leaves the value in the key, and librdkafka's refusal would show it.
             if !key.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it)) {
-                return Err(KafkaError::setting(
-                    "a key of `Kafka::option` is no property's name; is it joined to its value?",
-                ));
+                return Err(KafkaError::setting(format!(
+                    "a key of {OPTION} is no property's name; is it joined to its value?"
+                )));
             }
             let problem = match FIXED.iter().find(|it| it.0 == name) {
-                _ if ADDRESS.contains(&name) => "the brokers are a part of the topic's address",
-                Some((_, fixed)) if fixed != value => {
-                    "blobflow keeps the offsets itself, and reads only committed transactions; \
-                     `Kafka::start` says where a new job begins"
+                _ if ADDRESS.contains(&name) => {
+                    "the brokers are a part of the topic's address".into()
                 }
+                Some((_, fixed)) if fixed != value => format!(
+                    "blobflow keeps the offsets itself, and reads only committed transactions; \
+                     {START} says where a new job begins"
+                ),
                 _ => {
                     config.set(key, value);
                     continue;
                 }
             };
-            return Err(KafkaError::setting(format!(
-                "`Kafka::option` cannot set {key}: {problem}"
-            )));
+            return Err(KafkaError::setting(format!("{OPTION} cannot set {key}: {problem}")));
         }
         // The client learns from this log that the topic has a new id.
         let debug: Vec<_> = self.options.debug().into_iter().chain(["metadata"]).collect();

@@ -6,11 +6,13 @@ use std::{io, thread};
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
+use blobflow_lists::setting::TOPIC_COLUMNS;
 use blobflow_lists::{Change, Message, MessageFormat, RowFilter};
 use tokio::sync::oneshot;
 
 use crate::client::Client;
 use crate::reader::Reader;
+use crate::setting::START;
 use crate::{Kafka, KafkaError, KafkaSource, Record, Start};
 
 const SAMPLE_RECORDS: usize = 10_000;
@@ -72,7 +74,7 @@ impl KafkaRows {
     }
 
     /// Turns each tombstone into a row with `-D` in the column `row_kind`, and with the record's key
-    /// in the columns `key`. Give that column to `BlobSink::row_kind`.
+    /// in the columns `key`. Give that column to the sink's `row_kind`.
     ///
     /// A record's key is a JSON object with these columns or, for one column, the value itself. Any
     /// other tombstone is a bad record. [`KafkaRows::filter`] lets all deletes through.
@@ -112,8 +114,8 @@ impl KafkaRows {
                 if self.kafka.start == Start::Latest {
                     return Err(KafkaError::setting(format!(
                         "{} is empty, and a job that waits for its columns cannot save where it \
-                         begins; set `Kafka::start` to earliest, which is the same place, or name \
-                         the keys in `KafkaRows::columns`",
+                         begins; set {START} to earliest, which is the same place, or name \
+                         the keys in {TOPIC_COLUMNS}",
                         self.kafka.topic
                     )));
                 }

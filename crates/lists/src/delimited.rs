@@ -16,6 +16,7 @@ use super::names::{same_name, trim};
 use super::settings::Settings;
 use super::text::{Record, Text, is_line_end};
 use super::{Format, RECORD_LIMIT};
+use crate::setting::{COLUMNS, ESCAPE, TSV_QUOTES};
 
 /// How many rows are searched for the header.
 const HEADER_ROWS: usize = 100;
@@ -141,13 +142,13 @@ impl Dialect {
     }
 
     /// A hint to append to an error message, naming a setting that might make the record readable.
-    fn quoting_hint(self, record: &[u8]) -> &'static str {
+    fn quoting_hint(self, record: &[u8]) -> String {
         if self.separator == b'\t' && !self.quotes && record.contains(&b'"') {
-            "; if quotes enclose cells, set `Files::tsv_quotes`"
+            format!("; if quotes enclose cells, set {TSV_QUOTES}")
         } else if self.quotes && self.escape == b'"' && memmem::find(record, b"\\\"").is_some() {
-            "; if \\\" stands for a quote, as Spark writes it, set `Files::escape` to '\\'"
+            format!("; if \\\" stands for a quote, as Spark writes it, set {ESCAPE} to '\\'")
         } else {
-            ""
+            String::new()
         }
     }
 
@@ -273,7 +274,7 @@ impl Delimited {
                 return Ok(false);
             }
             if let Some(fault) = &mut record.fault {
-                fault.push_str(self.dialect.quoting_hint(&record.bytes));
+                fault.push_str(&self.dialect.quoting_hint(&record.bytes));
             }
             let is_comment = self.has_comments && record.bytes.starts_with(b"#");
             if record.fault.is_some()
@@ -301,7 +302,7 @@ impl Delimited {
         }
         // URL parsers drop a tab, and would join the URL to what follows it.
         if self.dialect.separator == WHOLE_LINE && self.cells.bytes.trim_ascii().contains(&b'\t') {
-            let remedy = "name each column in `Files::columns`, such as url,caption";
+            let remedy = format!("name each column in {COLUMNS}, such as url,caption");
             return Err(format!("expected 1 cell and found a tab; {remedy}"));
         }
         if expected == 1 && self.cells.bytes.contains(&0) {
@@ -403,7 +404,7 @@ fn read_header(
     let faulty = |fault: &str| invalid(format!("line {}, the header: {fault}", record.line));
     if has_url_cell(&record.bytes) {
         return Err(invalid(format!(
-            "line {} holds a URL, and no header stands above it; name the columns with `Files::columns`, \
+            "line {} holds a URL, and no header stands above it; name the columns with {COLUMNS}, \
              or remove the line if it is a title",
             record.line
         )));

@@ -4,8 +4,12 @@ use std::io;
 
 use blobflow_columns::secrets::without_secrets;
 use blobflow_runtime::BoxError;
+use blobflow_runtime::job_setting::{JOB_NAME, SPILL_ROOT};
 
 use super::{COLUMN_LIMIT, SAMPLE_FILES};
+use crate::setting::{
+    ADD_COLUMNS, BAD_RECORDS, COLUMNS, DISTINCT, FETCH, FORMAT, SELECT, SHARD, SKIP_EXISTING,
+};
 
 /// Why a list could not be read. Each message names the file and the way forward.
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +23,7 @@ pub enum ListError {
     /// An input names no list.
     #[error(
         "found no list at {input}; check the path. In a folder, files with other extensions than \
-         .txt, .csv, .tsv, .json, .jsonl and .parquet are read only if `Files::format` is given"
+         .txt, .csv, .tsv, .json, .jsonl and .parquet are read only if {FORMAT} is given"
     )]
     #[non_exhaustive]
     NoFiles { input: String },
@@ -30,7 +34,7 @@ pub enum ListError {
     /// A required column is absent.
     #[error(
         "{file} has no column {column:?}; its columns are {found:?}. Name the URL column with \
-         `BlobSink::fetch`, or the columns of a file without a header with `Files::columns`"
+         {FETCH}, or the columns of a file without a header with {COLUMNS}"
     )]
     #[non_exhaustive]
     MissingColumn { file: String, column: String, found: Vec<String> },
@@ -48,7 +52,7 @@ pub enum ListError {
     /// A file's folders give it a column that the destination lacks.
     #[error(
         "the folder names of {file} give it the column {column:?}, which the table or the job began \
-         without. Run again with `BlobSink::add_columns` to keep it, or leave it out of `Files::select`"
+         without. Run again with {ADD_COLUMNS} to keep it, or leave it out of {SELECT}"
     )]
     #[non_exhaustive]
     FolderColumn { file: String, column: String },
@@ -62,13 +66,13 @@ pub enum ListError {
     /// A record is malformed, and there is no file to set it aside in.
     #[error(
         "{file}, line {line}: {problem}. To set such records aside and go on, \
-         name a file for them in `Files::bad_records`"
+         name a file for them in {BAD_RECORDS}"
     )]
     #[non_exhaustive]
     BadRecord { file: String, line: u64, problem: String },
     /// A row of a Parquet file cannot be used, and there is no file to set it aside in.
     #[error(
-        "{file}, row {row}: {problem}. To set such rows aside and go on, name a file for them in `Files::bad_records`"
+        "{file}, row {row}: {problem}. To set such rows aside and go on, name a file for them in {BAD_RECORDS}"
     )]
     #[non_exhaustive]
     BadRow { file: String, row: u64, problem: String },
@@ -79,7 +83,7 @@ pub enum ListError {
     /// A file differs from when the job began to read it.
     #[error(
         "{file} has changed since this job began to read it. Restore the file to resume. If it \
-         is a new list, give it a new file name. For a table, another `JobBuilder::name` reads all \
+         is a new list, give it a new file name. For a table, another {JOB_NAME} reads all \
          input again, which repeats the rows already committed"
     )]
     #[non_exhaustive]
@@ -94,48 +98,48 @@ pub enum ListError {
     /// A partly read file is no longer among the inputs.
     #[error(
         "{file} was only partly read and is no longer among the inputs. Restore the file to \
-         resume, or set another `JobBuilder::name` to start again. A download needs a new folder instead"
+         resume, or set another {JOB_NAME} to start again. A download needs a new folder instead"
     )]
     #[non_exhaustive]
     Vanished { file: String },
     /// The job began as another shard.
     #[error(
         "this job began as shard {was} and cannot resume as shard {now}, which would lose and \
-         repeat rows. Go on with `Files::shard` {was}, or another `JobBuilder::name` to start again"
+         repeat rows. Go on with {SHARD} {was}, or another {JOB_NAME} to start again"
     )]
     #[non_exhaustive]
     ShardChanged { was: String, now: String },
     /// The job's other shards split the input in another way.
     #[error(
         "job {job} started with {was}, and another split would lose and repeat rows. Go on with the \
-         same `Files::shard`, or set a new `JobBuilder::name` to read all input again"
+         same {SHARD}, or set a new {JOB_NAME} to read all input again"
     )]
     #[non_exhaustive]
     SplitChanged { job: String, was: String },
     /// The job began with another choice of rows or columns.
     #[error(
         "this job began {was} and cannot resume {now}, which would mix two choices. Go on as it \
-         began, or set another `JobBuilder::name` to read all input again; \
-         `Files::skip_existing` then leaves out the rows that are stored. A download needs a new \
+         began, or set another {JOB_NAME} to read all input again; \
+         {SKIP_EXISTING} then leaves out the rows that are stored. A download needs a new \
          folder instead"
     )]
     #[non_exhaustive]
     ChoiceChanged { was: String, now: String },
     /// The lists no longer hold the distinct values that the job has seen.
     #[error(
-        "`Files::distinct` cannot resume without all lists that this job has read{}. Restore \
-         them, or set another `JobBuilder::name` and use `Files::skip_existing`",
+        "{DISTINCT} cannot resume without all lists that this job has read{}. Restore \
+         them, or set another {JOB_NAME} and use {SKIP_EXISTING}",
         .removed.as_ref().map(|file| format!(", such as {file}")).unwrap_or_default()
     )]
     #[non_exhaustive]
     DistinctValuesLost { removed: Option<String> },
     /// The destination's values could not be read or compared.
-    #[error("cannot apply `Files::skip_existing`: {0}")]
+    #[error("cannot apply {SKIP_EXISTING}: {0}")]
     Existing(BoxError),
     /// The values that did not fit in memory could not be written or read.
     #[error(
         "cannot keep values in the spill directory: {0}; free space there, or set \
-         `JobBuilder::spill_root`"
+         {SPILL_ROOT}"
     )]
     Spill(io::Error),
     /// The dataset has taken the list, or a part of it, in a way that this job cannot build on.
@@ -147,7 +151,7 @@ pub enum ListError {
     Log(BoxError),
     /// The job has already read from standard input or a pipe.
     #[error(
-        "{file} cannot resume, because it can be read only once. Set another `JobBuilder::name` to start \
+        "{file} cannot resume, because it can be read only once. Set another {JOB_NAME} to start \
          again, or save the list to a file"
     )]
     #[non_exhaustive]

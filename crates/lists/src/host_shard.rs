@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::ListError;
 use super::shard::Shard;
+use crate::setting::SHARD_BY_HOST;
 use blobflow_columns::column;
 
 /// Keeps the choice of a shard independent of other hashes of the host.
@@ -36,10 +37,7 @@ impl HostShard {
             return Ok(Vec::new());
         }
         let refusal = || ListError::Setting {
-            problem: format!(
-                "`Files::shard_by_host` needs URLs as text in the column {:?}",
-                self.column
-            ),
+            problem: format!("{SHARD_BY_HOST} needs URLs as text in the column {:?}", self.column),
         };
         let urls = column::position(batch.schema_ref(), &self.column).map(|at| batch.column(at));
         let hashes = urls.and_then(|urls| host_hashes(urls)).ok_or_else(refusal)?;

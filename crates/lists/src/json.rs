@@ -17,6 +17,7 @@ use super::names::{same_name, trim};
 use super::settings::Settings;
 use super::text::{Record, Text};
 use super::{COLUMN_LIMIT, Format};
+use crate::setting::{ADD_COLUMNS, COLUMNS, TOPIC_COLUMNS};
 
 const SAMPLE_RECORDS: usize = 10_000;
 /// Smaller, because nothing starts until a pipe's writer has produced the sample.
@@ -151,8 +152,8 @@ pub(super) struct Json {
     columns: Vec<Column>,
     /// Whether columns are selected, so that a key without a column is not wanted.
     ignores_other_keys: bool,
-    /// The setting that adds a column, for errors.
-    columns_setting: &'static str,
+    /// The settings that add a column, for errors.
+    columns_setting: String,
 }
 
 impl Json {
@@ -166,7 +167,7 @@ impl Json {
             }
         }
         let ignores_other_keys = !settings.choice.select.is_empty();
-        let columns_setting = "`Files::columns`";
+        let columns_setting = COLUMNS.to_string();
         Ok(Self { layout, fields, columns: Vec::new(), ignores_other_keys, columns_setting })
     }
 
@@ -177,7 +178,7 @@ impl Json {
             fields: Vec::new(),
             columns: Vec::new(),
             ignores_other_keys,
-            columns_setting: "`KafkaRows::columns`, with `BlobSink::add_columns` if the table exists,",
+            columns_setting: format!("{TOPIC_COLUMNS}, with {ADD_COLUMNS} if the table exists,"),
         };
         json.adopt(fields);
         json

@@ -43,6 +43,8 @@ mod parquet_list;
 mod pipe;
 mod progress;
 mod reader;
+#[doc(hidden)]
+pub mod setting;
 mod settings;
 mod shard;
 mod sniffer;

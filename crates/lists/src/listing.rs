@@ -10,6 +10,7 @@ use super::folders::FolderColumns;
 use super::list_file::{ListFile, Stat, check_stop, is_pipe};
 use super::settings::Settings;
 use super::{ListError, object_listing};
+use crate::setting::BAD_RECORDS;
 use blobflow_storage::as_url;
 
 pub(super) struct Listing<'a> {
@@ -59,8 +60,7 @@ impl<'a> Listing<'a> {
             Ok(found) => {
                 let path = resolve(input).map_err(ListError::unreadable(&text))?;
                 if self.bad_records.as_ref() == Some(&path) {
-                    let problem =
-                        format!("{text} is an input; give `Files::bad_records` another file");
+                    let problem = format!("{text} is an input; give {BAD_RECORDS} another file");
                     return Err(ListError::Setting { problem });
                 }
                 let folders = columns_around(parent(input));

@@ -17,6 +17,7 @@ use crate::fit::Fit;
 use crate::json::{Json, Shapes};
 use crate::json_values::{Key, Members, parse, standardised, text_of};
 use crate::names::{same_name, trim};
+use crate::setting::{FETCH, TOPIC_BAD_RECORDS, TOPIC_COLUMNS};
 use crate::{FilterError, ListError, RowFilter};
 
 /// A message's value, and where it is.
@@ -46,14 +47,14 @@ pub enum MessageError {
     /// A setting names a column that the records lack.
     #[error(
         "the records of {topic} have no key {column:?}, only {found:?}. Name the URL's key with \
-         `BlobSink::fetch`, or a key that later records will have with `KafkaRows::columns`"
+         {FETCH}, or a key that later records will have with {TOPIC_COLUMNS}"
     )]
     #[non_exhaustive]
     MissingColumn { topic: String, column: String, found: Vec<String> },
     /// A record gives no row, and there is no file to set it aside in.
     #[error(
         "{topic}, partition {partition}, offset {offset}: {problem}. To set such records aside and \
-         go on, name a file for them in `KafkaRows::bad_records`"
+         go on, name a file for them in {TOPIC_BAD_RECORDS}"
     )]
     #[non_exhaustive]
     BadRecord { topic: String, partition: i32, offset: i64, problem: String },

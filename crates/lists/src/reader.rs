@@ -24,6 +24,7 @@ use super::settings::Settings;
 use super::survey::Survey;
 use super::taken::{Reaches, Share, Taker};
 use super::{FilesPosition, ListError, SAMPLE_FILES};
+use crate::setting::FORMAT;
 
 /// The schema, and the pipes that were opened to learn it.
 pub(super) struct Prepared {
@@ -38,7 +39,7 @@ impl Prepared {
         if let [first, rest @ ..] = &listing.passed_over[..] {
             let (first, others) = (first.display(), rest.len());
             tracing::warn!(
-                "not reading {first} and {others} more of no known format; see `Files::format`"
+                "not reading {first} and {others} more of no known format; see {FORMAT}"
             );
         }
         let handed_over = settings.handover.lock().pipes.as_mut().map(std::mem::take);

@@ -14,6 +14,7 @@ use super::sniffer::Sniffer;
 use super::taken::{Dataset, Handover};
 use super::writers::Writers;
 use super::{Format, ListError};
+use crate::setting::{BAD_RECORDS, ESCAPE, SKIP_EXISTING};
 use blobflow_columns::column;
 use blobflow_storage::{Storage, as_url};
 
@@ -105,12 +106,13 @@ impl Settings {
         } else if self.inputs.iter().filter(|input| *input == "-").count() > 1 {
             "standard input can be read only once; name - once".to_owned()
         } else if self.escape.is_some_and(|it| !it.is_ascii_punctuation() || ",;|".contains(it)) {
-            "`Files::escape` must be an ASCII sign that is no separator, such as '\\'".to_owned()
+            format!("{ESCAPE} must be an ASCII sign that is no separator, such as '\\'")
         } else if self.bad_records.as_deref().and_then(as_url).is_some() {
-            "bad records are appended to a local file; give `Files::bad_records` a path".to_owned()
+            format!("bad records are appended to a local file; give {BAD_RECORDS} a path")
         } else if self.choice.skip_existing.is_some() && self.choice.existing.is_none() {
-            "`Files::skip_existing` needs the destination's values; give them to `Files::existing`"
-                .to_owned()
+            format!(
+                "{SKIP_EXISTING} needs the destination's values; give them to `Files::existing`"
+            )
         } else if self.skips_taken && self.dataset.is_none() {
             "`Files::skip_taken` needs an `Ingest` or a `Download`".to_owned()
         } else {

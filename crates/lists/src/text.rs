@@ -14,6 +14,7 @@ use super::RECORD_LIMIT;
 use super::error::invalid;
 use super::list_file::{ListFile, check_stop};
 use super::pipe::Pipe;
+use crate::setting::FORMAT;
 
 pub(super) const CHUNK: usize = 1 << 16;
 /// The most text that is kept for [`Text::look_ahead`].
@@ -295,9 +296,9 @@ pub(super) fn decode(
             (Box::new(bzip2::read::MultiBzDecoder::new(stored)), None)
         }
         [b'P', b'A', b'R', b'1'] => {
-            return Err(invalid(
-                "it is Parquet, which must be a file; give its path, with `Files::format` set to parquet",
-            ));
+            return Err(invalid(format!(
+                "it is Parquet, which must be a file; give its path, with {FORMAT} set to parquet"
+            )));
         }
         [b'P', b'K', 3, 4]
         | [0xfd, b'7', b'z', b'X']

@@ -12,13 +12,15 @@ use std::sync::Arc;
 
 use arrow_schema::{Field, Schema, SchemaRef};
 use blobflow_columns::secrets::without_secrets;
+use blobflow_runtime::Setting;
 
 pub(crate) use self::chooser::{Chooser, Chosen};
 pub use self::existing::{ExistingValues, ValueBatches};
 pub(crate) use self::quota::quota;
-pub(crate) use self::saved::{SavedChoice, Tally};
+pub(crate) use self::saved::{SavedChoice, Tally, spell_rows};
 use crate::columns::find;
 use crate::names::same_name;
+use crate::setting::{DISTINCT, FILTER, SELECT, SKIP_EXISTING};
 use crate::settings::Settings;
 use crate::shard::Shard;
 use crate::{ListError, RowFilter};
@@ -46,12 +48,12 @@ impl Default for Choice {
 
 impl Choice {
     /// Each column that a setting names, with that setting.
-    pub fn named_columns(&self) -> impl Iterator<Item = (&'static str, &String)> {
+    pub fn named_columns(&self) -> impl Iterator<Item = (Setting, &String)> {
         let filtered = self.filter.iter().flat_map(RowFilter::columns);
-        (self.select.iter().map(|name| ("`Files::select`", name)))
-            .chain(filtered.map(|name| ("`Files::filter`", name)))
-            .chain(self.distinct.iter().map(|name| ("`Files::distinct`", name)))
-            .chain(self.skip_existing.iter().map(|name| ("`Files::skip_existing`", name)))
+        (self.select.iter().map(|name| (SELECT, name)))
+            .chain(filtered.map(|name| (FILTER, name)))
+            .chain(self.distinct.iter().map(|name| (DISTINCT, name)))
+            .chain(self.skip_existing.iter().map(|name| (SKIP_EXISTING, name)))
     }
 
     pub fn names(&self, column: &str) -> bool {
@@ -101,18 +103,16 @@ impl Settings {
         if let Some((setting, name)) = self.choice.named_columns().find(is_absent) {
             let found = schema.fields().iter().map(|field| field.name()).chain(unread);
             let found: Vec<_> = found.take(50).map(|name| without_secrets(name)).collect();
-            let hint = match setting {
-                "`Files::filter`" => ". If it is a text, put it in single quotes",
-                _ => "",
-            };
+            let hint =
+                if setting == FILTER { ". If it is a text, put it in single quotes" } else { "" };
             return refuse(format!(
                 "{setting} names the column {name:?}, and the lists have only {found:?}{hint}"
             ));
         }
         if let Some(name) = self.choice.skip_existing.as_ref().filter(|name| !self.emits(name)) {
             return refuse(format!(
-                "`Files::skip_existing` needs the column {name:?} to be stored; add it to \
-                 `Files::select`"
+                "{SKIP_EXISTING} needs the column {name:?} to be stored; add it to \
+                 {SELECT}"
             ));
         }
         match self.choice.filter.as_ref().map(|filter| filter.check(schema)) {

@@ -1,13 +1,23 @@
 //! What a checkpoint holds of a job's choice, and which choices may resume from it.
 
+use std::fmt::Display;
+
 use blobflow_columns::secrets::without_secrets;
+use blobflow_runtime::Setting;
+use blobflow_runtime::job_setting::JOB_NAME;
 use serde::{Deserialize, Serialize};
 
 use crate::host_shard::HostShard;
 use crate::names::trim;
+use crate::setting::{DISTINCT, FILTER, LIMIT, SELECT, SKIP_EXISTING};
 use crate::settings::Settings;
 use crate::shard::Shard;
 use crate::{ListError, RowFilter};
+
+/// What a dataset's log calls these settings. The tags are stored and compared, so they never
+/// change, and do not follow the user's spelling.
+const ROW_TAGS: [(&str, Setting); 2] =
+    [("`Files::filter`", FILTER), ("`Files::distinct`", DISTINCT)];
 
 /// Column names are in lower case. The default describes a job that has chosen nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,11 +76,10 @@ impl SavedChoice {
             .collect()
     }
 
-    /// The settings that leave out rows which the destination may lack, or nothing. Logs store it.
-    pub fn describe_rows(&self) -> String {
-        let settings = [("`Files::filter`", &self.filter), ("`Files::distinct`", &self.distinct)];
-        let given = settings.into_iter().filter(|(_, value)| value.is_some());
-        given.map(|(setting, value)| show(setting, value)).collect::<Vec<_>>().join(" and ")
+    /// The settings that leave out rows which the destination may lack, or nothing, as logs store them.
+    pub fn stored_rows(&self) -> String {
+        let given = ROW_TAGS.iter().zip([&self.filter, &self.distinct]).filter(|it| it.1.is_some());
+        given.map(|((tag, _), value)| show(tag, value)).collect::<Vec<_>>().join(" and ")
     }
 
     /// Whether a job's filter has let no row through, so that another filter may yet take its place.
@@ -80,11 +89,11 @@ impl SavedChoice {
     }
 
     /// The first setting that decides rows or columns and differs in `other`, with both values.
-    fn difference<'a>(&'a self, other: &'a Self) -> Option<(&'a str, [&'a Option<String>; 2])> {
+    fn difference<'a>(&'a self, other: &'a Self) -> Option<(Setting, [&'a Option<String>; 2])> {
         let settings = [
-            ("`Files::select`", [&self.select, &other.select]),
-            ("`Files::filter`", [&self.filter, &other.filter]),
-            ("`Files::distinct`", [&self.distinct, &other.distinct]),
+            (SELECT, [&self.select, &other.select]),
+            (FILTER, [&self.filter, &other.filter]),
+            (DISTINCT, [&self.distinct, &other.distinct]),
         ];
         settings.into_iter().find(|(_, [one, other])| one != other)
     }
@@ -104,16 +113,16 @@ impl SavedChoice {
             return Err(ListError::ChoiceChanged { was, now });
         }
         if let Some(limit) = settings.choice.limit {
-            let now = show("`Files::limit`", &settings.choice.limit.map(|it| it.to_string()));
+            let now = show(LIMIT, &settings.choice.limit.map(|it| it.to_string()));
             match self.tally.rows {
                 None => {
-                    let was = show("`Files::limit`", &None);
+                    let was = show(LIMIT, &None);
                     return Err(ListError::ChoiceChanged { was, now });
                 }
                 Some(rows) if rows > limit => {
                     let problem = format!(
                         "this job has taken {rows} rows already, which is more than it may {now}; \
-                         raise the limit, or set another `JobBuilder::name` to start again"
+                         raise the limit, or set another {JOB_NAME} to start again"
                     );
                     return Err(ListError::Setting { problem });
                 }
@@ -121,8 +130,7 @@ impl SavedChoice {
             }
         }
         if self.skip_existing != now.skip_existing {
-            let [was, is] =
-                [&self, &now].map(|it| show("`Files::skip_existing`", &it.skip_existing));
+            let [was, is] = [&self, &now].map(|it| show(SKIP_EXISTING, &it.skip_existing));
             tracing::warn!("this job ran {was}, and reads the rest of its input {is}");
             (self.skip_existing, self.existing_version) = (now.skip_existing, None);
         }
@@ -130,7 +138,14 @@ impl SavedChoice {
     }
 }
 
-fn show(setting: &str, value: &Option<String>) -> String {
+/// A text from [`SavedChoice::stored_rows`], for a message.
+pub(crate) fn spell_rows(stored: &str) -> String {
+    ROW_TAGS.iter().fold(stored.to_owned(), |text, (tag, setting)| {
+        text.replacen(&format!("with {tag} \""), &format!("with {setting} \""), 1)
+    })
+}
+
+fn show(setting: impl Display, value: &Option<String>) -> String {
     match value {
         Some(value) => format!("with {setting} {:?}", without_secrets(value)),
         None => format!("without {setting}"),

@@ -12,6 +12,7 @@ use sqlparser::tokenizer::{Token, Tokenizer};
 use super::FilterError;
 use super::condition::{Condition, Kind, Literals, Operand};
 use super::like::Pattern;
+use crate::setting::ESCAPE;
 
 /// The most operators in a condition. Each can add a level to the syntax tree, which is walked
 /// recursively.

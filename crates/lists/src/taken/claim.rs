@@ -18,7 +18,7 @@ pub(super) struct Claimant {
     pub shards: u64,
     /// Empty unless the shards split the list by host.
     pub host_column: String,
-    /// The settings that leave rows out for good, in words. Empty if there are none.
+    /// The settings that leave rows out for good, from [`SavedChoice::stored_rows`].
     pub choice: String,
 }
 
@@ -29,7 +29,7 @@ impl Claimant {
         let mut claimant = Self {
             shards: shard.count,
             host_column: choice.host_shard.iter().map(|it| it.column.to_lowercase()).collect(),
-            choice: choice.describe_rows(),
+            choice: choice.stored_rows(),
             ..Self::default()
         };
         if let Some(home) = home {

@@ -2,8 +2,12 @@
 
 use std::path::PathBuf;
 
+use blobflow_runtime::job_setting::JOB_NAME;
+
 use super::{Taker, new_id, new_order};
 use crate::ListError;
+use crate::choice::spell_rows;
+use crate::setting::{SHARD, SKIP_EXISTING};
 use crate::taken::claim::{Claim, Claimant};
 use crate::taken::content::Kinship;
 use crate::taken::log::Log;
@@ -229,11 +233,11 @@ impl Taker {
     ) -> Result<Verdict, ListError> {
         let (other, source) = (claim.by.describe(), &claim.file);
         let again = match self.dataset.has_one_job() {
-            true => "use a new folder",
-            false => {
-                "set a new `JobBuilder::name` to read it again; `Files::skip_existing` then leaves \
+            true => "use a new folder".to_owned(),
+            false => format!(
+                "set a new {JOB_NAME} to read it again; {SKIP_EXISTING} then leaves \
                  out the rows that are stored"
-            }
+            ),
         };
         let problem = match obstacle {
             Obstacle::Unfinished if claim.by.splits_like(&self.me) => {
@@ -242,21 +246,21 @@ impl Taker {
             }
             Obstacle::Unfinished => format!(
                 "{other} started with {} on the same list, {source}, and has not finished it. Go on with \
-                 the same `Files::shard`, or {again}",
+                 the same {SHARD}, or {again}",
                 claim.by.describe_split()
             ),
             Obstacle::OtherChoice => format!(
                 "{other} took the same list, {source}, {}, and another choice of its rows may repeat \
-                 some. Choose as it did, or set `Files::skip_existing`",
-                claim.by.choice
+                 some. Choose as it did, or set {SKIP_EXISTING}",
+                spell_rows(&claim.by.choice)
             ),
             Obstacle::Doubt => format!(
                 "most or all of it is the start of a longer list, which {other} took from {source}. \
-                 Leave it out, or set `Files::skip_existing` to add only its new rows"
+                 Leave it out, or set {SKIP_EXISTING} to add only its new rows"
             ),
             Obstacle::Overtaken => format!(
                 "it starts with the same rows as {source}, which {other} took, and later lists may \
-                 have changed their keys. To apply those rows again, set a new `JobBuilder::name`. \
+                 have changed their keys. To apply those rows again, set a new {JOB_NAME}. \
                  Otherwise remove them from it"
             ),
         };

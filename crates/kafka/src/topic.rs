@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use crate::options::Options;
+use crate::setting::OPTION;
 use crate::{KafkaError, KafkaSource, Record};
 
 /// Where a new job begins to read. A job that resumes goes on from its checkpoint, and reads a
@@ -125,9 +126,9 @@ impl Kafka {
         if is_made_of(&self.brokers, ".-_:,[]%/ ") && is_made_of(&self.topic, ".-_") {
             return Ok(());
         }
-        Err(KafkaError::setting(
+        Err(KafkaError::setting(format!(
             "name a topic as kafka://HOST:PORT/TOPIC, in ASCII letters, digits, `.`, `-` and `_`; \
-             credentials and other settings go in `Kafka::option`",
-        ))
+             credentials and other settings go in {OPTION}"
+        )))
     }
 }
