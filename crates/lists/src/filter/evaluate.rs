@@ -1,10 +1,15 @@
 //! Evaluates a condition over one batch, with SQL's three truth values.
+//!
+//! Arrow's kernels do the casts, but not the comparisons, which need one type on both sides. Here each
+//! text cell is read as the number that it is, and 64-bit ids and fractions both compare exactly.
+//! Its three-valued AND and OR are in `arrow-arith`, which is too much to build for one loop.
 
 use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, StringArray};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::DataType;
@@ -97,9 +102,10 @@ impl Evaluation<'_> {
                     return Err(FilterError(format!("LIKE needs text, and not {found}")));
                 }
                 let texts = value.prepare(&Domain::Text)?;
-                let texts = Domain::Text.values(&texts);
-                let matches = |text| matches!(text, Value::Text(text) if pattern.matches(text));
-                rows.map(|row| texts[value.index(row)].map(matches)).collect()
+                let (texts, mut buffer) = (texts.as_string::<i32>(), Vec::new());
+                let truths: Vec<_> =
+                    texts.iter().map(|it| Some(pattern.matches(it?, &mut buffer))).collect();
+                rows.map(|row| truths[value.index(row)]).collect()
             }
         })
     }

@@ -12,7 +12,6 @@ use sqlparser::tokenizer::{Token, Tokenizer};
 use super::FilterError;
 use super::condition::{Condition, Kind, Literals, Operand};
 use super::like::Pattern;
-use crate::setting::ESCAPE;
 
 /// The most operators in a condition. Each can add a level to the syntax tree, which is walked
 /// recursively.
@@ -156,7 +155,8 @@ impl Reducer {
                     return Err(malformed("LIKE needs a pattern in single quotes"));
                 };
                 let ignores_case = matches!(expression, Expr::ILike { .. });
-                let pattern = Pattern::new(pattern, *escape_char, ignores_case);
+                let pattern =
+                    Pattern::new(pattern, *escape_char, ignores_case).map_err(malformed)?;
                 Condition::Like(self.operand(expr)?, pattern).negated_if(*negated)
             }
             Expr::IsNull(inner) | Expr::IsNotNull(inner) => {

@@ -122,6 +122,7 @@ fn like_agrees_with_a_naive_matcher() {
     fn naive(pattern: &[char], text: &[char]) -> bool {
         match pattern {
             [] => text.is_empty(),
+            ['!', first, rest @ ..] => text.first() == Some(first) && naive(rest, &text[1..]),
             ['%', rest @ ..] => (0..=text.len()).any(|skip| naive(rest, &text[skip..])),
             [first, rest @ ..] => {
                 text.first().is_some_and(|it| *first == '_' || it == first)
@@ -134,9 +135,9 @@ fn like_agrees_with_a_naive_matcher() {
         (0..random.usize(..7)).map(|_| letters[random.usize(..letters.len())]).collect()
     };
     for _ in 0..20_000 {
-        let (pattern, text) = (word(&['a', 'é', '%', '_']), word(&['a', 'é']));
-        let compiled = Pattern::new(&String::from_iter(&pattern), None, false);
-        let found = compiled.matches(&String::from_iter(&text));
+        let (pattern, text) = (word(&['\\', 'é', '%', '_', '!']), word(&['\\', 'é', '%']));
+        let compiled = Pattern::new(&String::from_iter(&pattern), Some('!'), false).unwrap();
+        let found = compiled.matches(&String::from_iter(&text), &mut Vec::new());
         assert_eq!(found, naive(&pattern, &text), "{text:?} LIKE {pattern:?}");
     }
 }
