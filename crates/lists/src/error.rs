@@ -3,13 +3,13 @@
 use std::io;
 
 use blobflow_columns::secrets::without_secrets;
-use blobflow_runtime::BoxError;
 use blobflow_runtime::job_setting::{JOB_NAME, SPILL_ROOT};
+use blobflow_runtime::{BoxError, CancellationToken};
 
-use super::{COLUMN_LIMIT, SAMPLE_FILES};
 use crate::setting::{
     ADD_COLUMNS, BAD_RECORDS, COLUMNS, DISTINCT, FETCH, FORMAT, SELECT, SHARD, SKIP_EXISTING,
 };
+use crate::{COLUMN_LIMIT, SAMPLE_FILES};
 
 /// Why a list could not be read. Each message names the file and the way forward.
 #[derive(Debug, thiserror::Error)]
@@ -159,17 +159,17 @@ pub enum ListError {
 }
 
 impl ListError {
-    pub(super) fn log(cause: impl Into<BoxError>) -> Self {
+    pub(crate) fn log(cause: impl Into<BoxError>) -> Self {
         Self::Log(cause.into())
     }
 
-    pub(super) fn unreadable(file: &str) -> impl Fn(io::Error) -> Self {
+    pub(crate) fn unreadable(file: &str) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Unreadable { file: file.to_owned(), cause }
     }
 }
 
 /// Refuses a list with more columns than the limit.
-pub(super) fn check_width(columns: usize) -> io::Result<()> {
+pub(crate) fn check_width(columns: usize) -> io::Result<()> {
     if columns <= COLUMN_LIMIT {
         return Ok(());
     }
@@ -180,6 +180,11 @@ pub(super) fn check_width(columns: usize) -> io::Result<()> {
 }
 
 /// An error for content that cannot be read any further.
-pub(super) fn invalid(problem: impl ToString) -> io::Error {
+pub(crate) fn invalid(problem: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, without_secrets(&problem.to_string()))
+}
+
+/// Fails once the job has stopped, so that blocking work ends early.
+pub(crate) fn check_stop(stop: &CancellationToken) -> io::Result<()> {
+    if stop.is_cancelled() { Err(io::Error::other("the job has ended")) } else { Ok(()) }
 }

@@ -16,57 +16,38 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! Each folder uses only those above it:
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `filter` | SQL conditions over batches |
+//! | `finding` | Paths, folders, globs and buckets, as files that can be opened |
+//! | `formats` | One file or pipe, as batches. A new format goes here |
+//! | `choosing` | Which rows and columns a job wants |
+//! | `taken` | What a job has read, and what a dataset has taken |
+//! | `source` | [`Files`], and the decoder of a topic's messages |
+//!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
-mod bad_records;
-mod choice;
-mod columns;
-mod delimited;
+mod choosing;
 mod error;
-mod files;
 mod filter;
-mod fit;
-mod folders;
-mod format;
-mod host_shard;
-mod json;
-mod json_frames;
-mod json_values;
-mod list;
-mod list_file;
-mod listing;
-mod messages;
+mod finding;
+mod formats;
 mod names;
-mod object_listing;
-mod objects;
-mod parquet_list;
-mod pipe;
-mod progress;
-mod reader;
 #[doc(hidden)]
 pub mod setting;
-mod settings;
-mod shard;
-mod sniffer;
-mod stretch;
-mod survey;
+mod source;
 mod taken;
 #[cfg(test)]
 mod tests;
-mod text;
-mod text_list;
-mod value_set;
-mod writers;
 
-pub use choice::{ExistingValues, ValueBatches};
+pub use choosing::{ExistingValues, ValueBatches, ValueHash, ValueSet};
 pub use error::ListError;
-pub use files::Files;
 pub use filter::{FilterError, RowFilter};
-pub use format::Format;
-pub use messages::{Change, Message, MessageDecoder, MessageError, MessageFormat};
-pub use progress::FilesPosition;
-pub use taken::{Dataset, StoredJob};
-pub use value_set::{ValueHash, ValueSet};
+pub use formats::Format;
+pub use source::{Change, Files, Message, MessageDecoder, MessageError, MessageFormat};
+pub use taken::{Dataset, FilesPosition, StoredJob};
 
 /// The most rows in one batch.
 const BATCH_ROWS: usize = 1024;

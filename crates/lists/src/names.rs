@@ -3,11 +3,11 @@
 use blobflow_columns::column;
 
 /// A name without its padding. Joined files leave byte-order marks in front of their headers.
-pub(super) fn trim(name: &str) -> &str {
+pub(crate) fn trim(name: &str) -> &str {
     name.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'))
 }
 
 /// Whether two names differ only in letter case and padding.
-pub(super) fn same_name(left: &str, right: &str) -> bool {
+pub(crate) fn same_name(left: &str, right: &str) -> bool {
     column::is_same(trim(left), trim(right))
 }

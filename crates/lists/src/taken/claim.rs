@@ -5,9 +5,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::Outline;
-use crate::choice::SavedChoice;
-use crate::shard::Shard;
+use crate::choosing::SavedChoice;
+use crate::formats::{Outline, Part, Shard};
 
 /// Who reads a list, and which of its rows. All shards of a job are the same claimant.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,14 +59,6 @@ impl Claimant {
     }
 }
 
-/// The bytes of a Parquet file that a digest covers. No shard reads all of them.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Part {
-    pub shard: Shard,
-    /// Empty for all columns.
-    pub columns: Vec<String>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Claim {
     pub by: Claimant,
@@ -77,7 +68,7 @@ pub(super) struct Claim {
     pub stored: Option<(u64, u64)>,
     /// Recognises the same untouched file without reading it.
     pub stamp: Option<u64>,
-    /// For Parquet, what the digest covers.
+    /// For Parquet, what the digest covers. No shard reads all of the file.
     pub part: Option<Part>,
     /// For text, which is decompressed and decoded first.
     pub text: Option<Outline>,

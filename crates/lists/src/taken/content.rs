@@ -8,20 +8,14 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::claim::{Claim, Claimant, Part};
+use super::claim::{Claim, Claimant};
 use super::log::Log;
-use super::outline::DENSE_MARKS;
-use super::{Outline, Outliner};
-use crate::Format;
-use crate::choice::SavedChoice;
+use crate::choosing::{ListSettings, SavedChoice};
 use crate::error::invalid;
-use crate::list::{List, digest, format_of};
-use crate::list_file::ListFile;
-use crate::pipe::Pipe;
-use crate::progress::Fingerprint;
-use crate::settings::Settings;
-use crate::shard::Shard;
-use crate::text::{decoded, is_plain};
+use crate::finding::{Fingerprint, ListFile};
+use crate::formats::{
+    DENSE_MARKS, List, Opener, Outline, Outliner, Part, Pipe, Shard, decoded, is_plain,
+};
 
 /// Up to this size, a claim on Parquet covers the rows of all shards. One shard may have none.
 const SMALL_PARQUET: u64 = 1 << 20;
@@ -49,7 +43,7 @@ enum Source<'a> {
 pub(crate) struct Content<'a> {
     pub(super) name: String,
     source: Source<'a>,
-    settings: &'a Settings,
+    settings: &'a ListSettings,
     stop: &'a CancellationToken,
     is_parquet: bool,
     /// The digests of the stored bytes: of some parts of Parquet, or under `None` of all of a text.
@@ -67,10 +61,10 @@ impl<'a> Content<'a> {
     pub fn of_file(
         file: &'a ListFile,
         known: Option<Fingerprint>,
-        settings: &'a Settings,
+        settings: &'a ListSettings,
         stop: &'a CancellationToken,
     ) -> io::Result<Self> {
-        let is_parquet = format_of(file, settings)? == Some(Format::Parquet);
+        let is_parquet = settings.syntax.is_parquet(file)?;
         let mut content =
             Self { is_parquet, ..Self::new(file.name(), Source::File(file), settings, stop) };
         content.stored.extend(known.map(|known| (content.own_part(), known.digest)));
@@ -80,7 +74,7 @@ impl<'a> Content<'a> {
     pub fn of_pipe(
         list: &'a mut List,
         spill: &'a Path,
-        settings: &'a Settings,
+        settings: &'a ListSettings,
         stop: &'a CancellationToken,
     ) -> io::Result<Self> {
         let (name, first_record_end) = (list.name.clone(), Some(list.first_record_end()?));
@@ -91,7 +85,7 @@ impl<'a> Content<'a> {
     fn new(
         name: String,
         source: Source<'a>,
-        settings: &'a Settings,
+        settings: &'a ListSettings,
         stop: &'a CancellationToken,
     ) -> Self {
         let (is_parquet, stored, text, starts, first_record_end, waited) = Default::default();
@@ -128,12 +122,8 @@ impl<'a> Content<'a> {
             return Ok(self.stored.get(&part).copied().unwrap_or(0));
         };
         let found = match &part {
-            Some(Part { shard, columns }) => {
-                let mut settings =
-                    Settings { required: Vec::new(), ..self.settings.reading(*shard) };
-                settings.choice = Default::default();
-                settings.choice.select.clone_from(columns);
-                digest(file, &settings, self.stop)?
+            Some(part) => {
+                Opener { part: part.clone(), ..self.settings.opener(self.stop) }.digest(file)?
             }
             None => {
                 let (mut bytes, mut magic) = (file.open_at(0)?.take(file.stat.size), Vec::new());
@@ -275,7 +265,7 @@ impl<'a> Content<'a> {
 
     fn first_record_end(&mut self) -> io::Result<u64> {
         if let (None, Some(file)) = (self.first_record_end, self.file()) {
-            let list = List::of_file(file, self.settings, self.stop);
+            let list = self.settings.opener(self.stop).file(file);
             self.first_record_end = Some(list.map_err(invalid)?.first_record_end()?);
         }
         Ok(self.first_record_end.unwrap_or(u64::MAX))
@@ -288,7 +278,7 @@ impl<'a> Content<'a> {
             return Some(Kinship::Longer);
         }
         let digest_in_original = || {
-            let original = ListFile::at(Path::new(&claim.file), self.settings, self.stop)?;
+            let original = self.settings.inputs.file_at(&claim.file, self.stop)?;
             let bytes = decoded(&original).ok()?.take(claim.size());
             let found = Outliner::of(bytes, [text.size].into(), self.stop).ok()?;
             let is_unchanged = found.outline().digest == claim.text.as_ref()?.digest;

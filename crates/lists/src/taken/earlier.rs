@@ -5,16 +5,15 @@ use std::path::Path;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::claim::{Claim, Claimant, Part};
-use super::{Outline, Reach};
-use crate::folders::FolderColumns;
-use crate::progress::{Entry, Fingerprint, Stage};
-use crate::{FilesPosition, Format};
+use super::claim::{Claim, Claimant, Reach};
+use super::position::{Entry, FilesPosition, Stage};
+use crate::finding::{Fingerprint, FolderColumns};
+use crate::formats::{Format, Outline, Part};
 
 /// A claim on each list in `position`, with its id and the shard's reach. Every shard of the job
 /// comes to the same ids. A position from after the log gives none.
 pub(super) fn claims_in(position: &FilesPosition, by: &Claimant) -> Vec<(u64, Claim, Reach)> {
-    let part = Part { shard: position.file_shard(), columns: position.choice().read_columns() };
+    let part = Part { shard: position.file_shard(), columns: position.choice.read_columns() };
     let mut alike = HashMap::<_, u64>::new();
     let claim = |(file, entry): (&String, &Entry)| {
         let (Fingerprint { size, digest, .. }, format) =
@@ -55,5 +54,5 @@ pub(super) fn claims_in(position: &FilesPosition, by: &Claimant) -> Vec<(u64, Cl
         };
         (xxh3_64(format!("{kind} {tag}").as_bytes()), claim, reach)
     };
-    position.files().iter().filter(|_| position.reaches().is_none()).map(claim).collect()
+    position.files().iter().filter(|_| position.reaches.is_none()).map(claim).collect()
 }

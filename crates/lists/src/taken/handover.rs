@@ -1,19 +1,24 @@
 //! Passes the input from a job that has met another job's unfinished list to that job.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::list::List;
-use crate::progress::Entry;
+use super::Dataset;
+use super::position::Entry;
+use crate::formats::List;
 
-/// Shared by a [`Files`](crate::Files) and its successors.
+/// Where a [`Files`](crate::Files) records its lists, and what it shares with its successors.
 #[derive(Clone, Default)]
-pub(crate) struct Handover(Arc<Mutex<Baton>>);
+pub(crate) struct Taking {
+    pub dataset: Option<Arc<dyn Dataset>>,
+    /// Whether the caller goes on with [`Handover::next_job`].
+    pub has_successor: bool,
+    pub handover: Arc<Mutex<Handover>>,
+}
 
 #[derive(Default)]
-pub(crate) struct Baton {
+pub(crate) struct Handover {
     /// The job to run next, and the folder of its state folder if that is not the dataset's own.
     pub next_job: Option<(String, Option<PathBuf>)>,
     /// The jobs and lists of all handovers so far.
@@ -26,14 +31,13 @@ pub(crate) struct Baton {
     pub rows: BTreeMap<PathBuf, u64>,
 }
 
-impl Handover {
-    pub fn lock(&self) -> MutexGuard<'_, Baton> {
-        blobflow_runtime::lock(&self.0)
+impl Taking {
+    pub fn handover(&self) -> MutexGuard<'_, Handover> {
+        blobflow_runtime::lock(&self.handover)
     }
-}
 
-impl fmt::Debug for Handover {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("Handover")
+    /// Whether another job has handed its input over to this one.
+    pub fn is_guest(&self) -> bool {
+        !self.handover().passed.is_empty()
     }
 }

@@ -14,9 +14,9 @@ use blobflow_storage::Folder;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Outline;
-use super::claim::{Claim, Part};
+use super::claim::Claim;
 use crate::ListError;
+use crate::formats::{Outline, Part};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Changes {

@@ -1,4 +1,5 @@
-//! What a dataset remembers of the lists that it has taken, so that it takes none twice.
+//! Remembers what has been read: in a job's position, so that it resumes, and in a dataset's log,
+//! so that it takes no list twice.
 //!
 //! Before a job emits a list's first row, it *claims* the list's content in the dataset's log. The
 //! list is then that job's for good, because its unfinished rows are in no other checkpoint. Each
@@ -12,7 +13,7 @@ mod content;
 mod earlier;
 mod handover;
 mod log;
-mod outline;
+pub(crate) mod position;
 mod taker;
 
 use std::fmt::Debug;
@@ -21,12 +22,12 @@ use std::path::{Path, PathBuf};
 use blobflow_runtime::{BoxError, CancellationToken, StateDir};
 use blobflow_storage::{Folder, Storage};
 
-pub(crate) use self::claim::{Reach, Reaches};
+pub(crate) use self::claim::Reaches;
 pub(crate) use self::content::Content;
-pub(crate) use self::handover::Handover;
-pub(crate) use self::outline::{Outline, Outliner};
+pub(crate) use self::handover::Taking;
+pub use self::position::FilesPosition;
+pub(crate) use self::position::{Advance, Entry, SharedPosition, Stage};
 pub(crate) use self::taker::{Share, Taker, Verdict};
-use crate::FilesPosition;
 
 /// A table or a folder of shards, as far as its lists are concerned. Its methods block.
 pub trait Dataset: Debug + Send + Sync + 'static {

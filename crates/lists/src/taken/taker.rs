@@ -10,21 +10,21 @@ use blobflow_runtime::{CancellationToken, StateDir, lock};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::verdict::{Share, Verdict};
-use super::claim::{Claim, Claimant};
+use super::claim::{Claim, Claimant, Reach, Reaches};
+use super::content::Content;
 use super::earlier::claims_in;
 use super::log::{Changes, Log};
-use super::{Content, Dataset, Reach, Reaches, StoredJob};
-use crate::choice::SavedChoice;
-use crate::list_file::ListFile;
-use crate::progress::ReadProgress;
-use crate::settings::Settings;
-use crate::{FilesPosition, ListError};
+use super::position::{FilesPosition, SharedPosition};
+use super::{Dataset, StoredJob};
+use crate::ListError;
+use crate::choosing::{ListSettings, SavedChoice};
+use crate::finding::ListFile;
 
 /// One run of one shard, as the log sees it. Its methods block.
 pub(crate) struct Taker {
     dataset: Arc<dyn Dataset>,
-    settings: Settings,
-    progress: ReadProgress,
+    settings: ListSettings,
+    position: SharedPosition,
     state: StateDir,
     me: Claimant,
     shard: u64,
@@ -36,12 +36,12 @@ pub(crate) struct Taker {
 }
 
 impl Taker {
-    /// `resumed` is the position that the job starts from, if it has one.
+    /// `is_known` says that the job resumes, or that another has handed over to it.
     pub fn open(
         dataset: Arc<dyn Dataset>,
-        settings: &Settings,
-        progress: &ReadProgress,
-        resumed: Option<&FilesPosition>,
+        settings: &ListSettings,
+        position: &SharedPosition,
+        is_known: bool,
         state: &StateDir,
         stop: &CancellationToken,
     ) -> Result<Self, ListError> {
@@ -51,15 +51,10 @@ impl Taker {
         let me = Claimant::new(state.path(), home.as_deref(), shard, &SavedChoice::new(settings));
         if let Some(home) = home.as_deref().filter(|_| settings.skips_taken) {
             for root in [None, me.root.clone()] {
-                let search = || {
-                    dataset.jobs_in(
-                        root.as_deref().map_or(home, Path::new),
-                        &settings.storage,
-                        stop,
-                    )
-                };
                 if !log.has_searched(&root) {
-                    let jobs = search().map_err(ListError::log)?;
+                    let (folder, storage) =
+                        (root.as_deref().map_or(home, Path::new), &settings.inputs.storage);
+                    let jobs = dataset.jobs_in(folder, storage, stop).map_err(ListError::log)?;
                     while !log.has_searched(&root) {
                         log.append(Self::enter(&jobs, root.clone(), home, &log), stop)?;
                     }
@@ -73,7 +68,7 @@ impl Taker {
         {
             return Err(ListError::SplitChanged { job: by.job.clone(), was: by.describe_split() });
         }
-        let earlier = resumed.map(|position| claims_in(position, &me)).unwrap_or_default();
+        let earlier = claims_in(&position.lock(), &me);
         let unknown = |log: &Log| {
             let unknown = earlier.iter().filter(|(id, ..)| log.claim(*id).is_none());
             let claims = unknown.map(|(id, claim, _)| (*id, claim.clone())).collect();
@@ -81,22 +76,22 @@ impl Taker {
         };
         while !log.append(unknown(&log), stop)? {}
         let claims = earlier.into_iter().map(|(id, _, reach)| (id, reach)).collect();
-        progress.advance(Reaches { claims, ..Reaches::default() });
+        position
+            .lock()
+            .reaches
+            .get_or_insert_default()
+            .advance(Reaches { claims, ..Reaches::default() });
 
         let is_open = |(id, _): &(u64, &Claim)| {
-            progress.reach(*id).is_some() && log.done_size(*id, shard.index).is_none()
+            position.reach(*id).is_some() && log.done_size(*id, shard.index).is_none()
         };
         let resumed_order = log.claims().filter(is_open).map(|(_, claim)| claim.order).min();
-        let is_guest = !settings.handover.lock().passed.is_empty();
         Ok(Self {
-            trusts_its_name: resumed.is_some()
-                || is_guest
-                || shard.count > 1
-                || !settings.skips_taken,
+            trusts_its_name: is_known || shard.count > 1 || !settings.skips_taken,
             resumed_order,
             dataset,
             settings: settings.clone(),
-            progress: progress.clone(),
+            position: position.clone(),
             state: state.clone(),
             me,
             shard: shard.index,
@@ -109,8 +104,8 @@ impl Taker {
         let (mut changes, mut entered) = (Changes::default(), HashSet::new());
         for StoredJob { state, position, has_stored_all } in jobs {
             let shard = position.own_shard();
-            let by = Claimant::new(state, Some(home), shard, &position.choice());
-            if position.choice().matches_nothing(shard) {
+            let by = Claimant::new(state, Some(home), shard, &position.choice);
+            if position.choice.matches_nothing(shard) {
                 continue;
             }
             for (id, claim, reach) in claims_in(position, &by) {
@@ -141,8 +136,13 @@ impl Taker {
     ) -> Result<Verdict, ListError> {
         let log = &mut *lock(&self.log);
         // The log may lag behind a pipe that this job has read, in this run or in one that died.
-        let pipes = Reaches { pipes: self.progress.pipes(), ..Reaches::default() };
-        self.record(log, &pipes, false, stop)?;
+        let pipes = self.position.lock().reaches.as_ref().map(|it| it.pipes.clone());
+        self.record(
+            log,
+            &Reaches { pipes: pipes.unwrap_or_default(), ..Reaches::default() },
+            false,
+            stop,
+        )?;
         loop {
             let (verdict, mut claims) = match self.judge(content, log) {
                 Ok(read @ (Verdict::Read(_), _)) => read,
@@ -194,7 +194,7 @@ impl Taker {
         stop: &CancellationToken,
     ) -> Result<(), ListError> {
         // The reader may hold the log while it waits for a pipe. The next commit makes up for this one.
-        let (Ok(mut log), Some(reaches)) = (self.log.try_lock(), position.reaches()) else {
+        let (Ok(mut log), Some(reaches)) = (self.log.try_lock(), &position.reaches) else {
             return Ok(());
         };
         let has_ended =
@@ -202,7 +202,7 @@ impl Taker {
         let is_stored = is_at_rest
             && reaches.claims.iter().any(has_ended)
             && self.dataset.has_all_rows_of(&self.state, stop).map_err(ListError::log)?;
-        while is_stored && position.choice().matches_nothing(position.own_shard()) {
+        while is_stored && position.choice.matches_nothing(position.own_shard()) {
             let ended = reaches.claims.iter().filter(|(id, reach)| {
                 log.claim(**id).is_some_and(|it| !it.is_void && **reach >= it.end())
             });
@@ -246,7 +246,7 @@ impl Taker {
                 }
             }
             if log.append(changes, stop)? {
-                self.progress.forget(ended);
+                self.position.forget(ended);
                 return Ok(());
             }
         }

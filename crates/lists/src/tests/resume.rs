@@ -1,7 +1,9 @@
 use futures::FutureExt;
 
 use super::*;
-use crate::progress::{Entry, Fingerprint, REMOVED_LIMIT, ReadProgress, Stage};
+use crate::finding::list_file::{Fingerprint, ListFile, Stat};
+use crate::source::survey::Survey;
+use crate::taken::position::{Entry, REMOVED_LIMIT, SharedPosition, Stage};
 
 const ROWS: usize = 2100;
 
@@ -109,18 +111,18 @@ async fn files_may_come_and_go_but_not_one_that_is_partly_read() {
 
 #[test]
 fn the_position_forgets_files_that_went_long_ago() {
-    let progress = ReadProgress::new(&Files::new("lists").settings);
+    let position = SharedPosition::new(Files::new("lists").position());
     let fingerprint = Fingerprint { size: 1, digest: 2, modified: 3, stamp: None };
-    progress.set("kept".to_owned(), Entry { fingerprint, stage: Stage::Finished });
+    position.set("kept".to_owned(), Entry { fingerprint, stage: Stage::Finished });
     for day in 0..3 {
         let names = (0..REMOVED_LIMIT).map(|n| format!("{day}/{n}"));
         names
             .clone()
-            .for_each(|name| progress.set(name, Entry { fingerprint, stage: Stage::Finished }));
-        progress.mark_removed(names);
-        assert_eq!(progress.files().len(), REMOVED_LIMIT + 1);
+            .for_each(|name| position.set(name, Entry { fingerprint, stage: Stage::Finished }));
+        position.mark_removed(names);
+        assert_eq!(position.files().len(), REMOVED_LIMIT + 1);
     }
-    assert!(progress.get("kept").is_some() && progress.get("2/0").is_some());
+    assert!(position.get("kept").is_some() && position.get("2/0").is_some());
 }
 
 #[tokio::test]
@@ -135,8 +137,6 @@ async fn a_position_of_version_one_still_opens() {
 
 #[test]
 fn only_an_unchanged_stamp_spares_the_hash() {
-    use crate::list_file::{ListFile, Stat};
-
     let folder = Folder::new();
     let path = folder.write("a.txt", "a");
     let file = ListFile {
@@ -145,9 +145,9 @@ fn only_an_unchanged_stamp_spares_the_hash() {
         object: None,
         folders: Default::default(),
     };
-    let (settings, progress) =
-        (&folder.all().settings, &ReadProgress::new(&Files::new("lists").settings));
-    let survey = survey::Survey { settings, progress, stop: &Default::default() };
+    let (settings, position) =
+        (&folder.all().settings, &SharedPosition::new(Files::new("lists").position()));
+    let survey = Survey { settings, position, stop: &Default::default() };
     let other = Fingerprint { size: 1, digest: 0, modified: 0, stamp: Some(file.stat.stamp) };
     assert_eq!(survey.confirm(&file, other).unwrap(), Some(other));
 

@@ -6,12 +6,12 @@ use blobflow_runtime::job_setting::JOB_NAME;
 
 use super::{Taker, new_id, new_order};
 use crate::ListError;
-use crate::choice::spell_rows;
+use crate::choosing::spell_rows;
+use crate::formats::Outline;
 use crate::setting::{SHARD, SKIP_EXISTING};
-use crate::taken::claim::{Claim, Claimant};
-use crate::taken::content::Kinship;
+use crate::taken::claim::{Claim, Claimant, Reach, Reaches};
+use crate::taken::content::{Content, Kinship};
 use crate::taken::log::Log;
-use crate::taken::{Content, Outline, Reach, Reaches};
 
 /// As an offset in a list: beyond all of its records.
 const WHOLE: u64 = u64::MAX;
@@ -137,11 +137,12 @@ impl Taker {
                 .map(Reach::end)
                 .filter(|_| claim.by.splits_like(&self.me));
             let reach =
-                done_here.max(self.progress.reach(id).filter(|_| is_own)).unwrap_or_default();
+                done_here.max(self.position.reach(id).filter(|_| is_own)).unwrap_or_default();
             let is_pipe_again =
                 content.file().is_none() && claim.stored.is_none() && reach < claim.end();
-            let is_followed =
-                self.settings.follow.is_some() && claim.file == name && content.file().is_some();
+            let is_followed = self.settings.inputs.follow.is_some()
+                && claim.file == name
+                && content.file().is_some();
             // These grow in place, or each checkpoint and each appended line would add a claim.
             if is_own && kinship == Kinship::Start && (is_pipe_again || is_followed) {
                 growing = Some((id, claim));

@@ -1,0 +1,205 @@
+//! Reads this shard's rows of a Parquet file, a page at a time.
+
+mod footer;
+mod group;
+mod int96;
+mod thrift;
+mod types;
+
+use std::io;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use arrow_array::RecordBatch;
+use arrow_cast::display::array_value_to_string;
+use arrow_schema::{DataType, Field, Schema};
+use parquet::arrow::arrow_reader::ArrowReaderMetadata;
+use tokio_util::sync::CancellationToken;
+
+use self::group::{GroupReader, ROW_LIMIT};
+use super::columns::tidy_name;
+use super::rows::{BadRecord, Cursor, Rows, Stretch};
+use super::shard::{Part, Shard};
+use crate::error::invalid;
+use crate::finding::ListFile;
+
+/// How many INT96 values of the first row group decide the unit of their column.
+const INT96_SAMPLE: usize = 10_000;
+
+/// The `parquet` crate panics on some damaged files. A list is not read again after an error.
+fn decoding<T>(decode: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(invalid("it is damaged")))
+}
+
+pub(crate) struct ParquetList {
+    /// How many of this shard's rows have been read.
+    records: u64,
+    /// `u64::MAX` if the file was taken before.
+    taken_to: u64,
+    file: ListFile,
+    stop: CancellationToken,
+    metadata: ArrowReaderMetadata,
+    footer: Range<u64>,
+    footer_digest: u64,
+    /// The indexes of the top-level columns that are read.
+    roots: Vec<usize>,
+    /// The first row of each row group, and the number of rows.
+    edges: Vec<u64>,
+    share: Range<u64>,
+    group: Option<GroupReader>,
+    /// How many of the file's rows lie before the last batch.
+    batch_start: u64,
+}
+
+impl ParquetList {
+    pub fn open(file: &ListFile, part: &Part, stop: &CancellationToken) -> io::Result<Self> {
+        let (metadata, footer) = decoding(|| footer::read(file))?;
+        let mut edges = vec![0_u64];
+        for group in metadata.metadata().row_groups() {
+            edges.push(edges[edges.len() - 1].saturating_add(group.num_rows().max(0) as u64));
+        }
+        let footer_digest = file.digest([footer.clone()], stop)?;
+        let share = part.shard.rotated(footer_digest).rows(&edges);
+        let names = metadata.schema().fields().iter().map(|field| field.name()).enumerate();
+        let roots = names.filter(|(index, name)| part.reads(&tidy_name(*index, name)));
+        let roots = roots.map(|(index, _)| index).collect();
+        let (file, stop) = (file.clone(), stop.clone());
+        Ok(Self {
+            records: 0,
+            taken_to: 0,
+            file,
+            stop,
+            metadata,
+            footer,
+            footer_digest,
+            roots,
+            edges,
+            share,
+            group: None,
+            batch_start: 0,
+        })
+    }
+
+    /// The file's types, with units that hold the first `rows` INT96 timestamps of a row group.
+    fn schema_of_group(&self, index: usize, rows: usize) -> io::Result<Schema> {
+        let units = int96::units(
+            &self.file,
+            self.metadata.metadata(),
+            &self.roots,
+            index,
+            rows,
+            &self.stop,
+        )?;
+        Ok(types::map_leaves(self.metadata.schema(), |leaf, data_type| match units.get(&leaf) {
+            Some(unit) => DataType::Timestamp(*unit, None),
+            None => data_type.clone(),
+        }))
+    }
+
+    /// The bytes that decide this shard's rows: the footer, and the columns that are read in its
+    /// own row groups.
+    pub fn own_bytes(&self) -> Vec<Range<u64>> {
+        let groups = self.metadata.metadata().row_groups().iter().zip(self.edges.windows(2));
+        let own = groups.filter(|(_, rows)| rows[0] < self.share.end && self.share.start < rows[1]);
+        let leaves = self.metadata.parquet_schema();
+        let is_read = |leaf| self.roots.binary_search(&leaves.get_column_root_idx(leaf)).is_ok();
+        let chunks = own.flat_map(|(group, _)| group.columns().iter().enumerate());
+        let chunks = chunks.filter(|(leaf, _)| is_read(*leaf)).map(|(_, chunk)| {
+            let (start, length) = chunk.byte_range();
+            start..start.saturating_add(length)
+        });
+        chunks.chain([self.footer.clone()]).collect()
+    }
+
+    /// Reads from `row` to the end of its row group or of the share.
+    fn open_group(&self, row: u64) -> io::Result<GroupReader> {
+        let index = self.edges.partition_point(|&edge| edge <= row) - 1;
+        let (first, end) = (self.edges[index], self.edges[index + 1].min(self.share.end));
+        let schema = self.schema_of_group(index, usize::MAX)?;
+        let rows = (row - first) as usize..(end - first) as usize;
+        GroupReader::open(
+            self.file.open_chunks()?,
+            self.metadata.metadata(),
+            &schema,
+            &self.roots,
+            index,
+            rows,
+        )
+        .map_err(invalid)
+    }
+}
+
+impl Rows for ParquetList {
+    fn fields(&self) -> io::Result<Vec<Field>> {
+        let schema = decoding(|| self.schema_of_group(0, INT96_SAMPLE))?;
+        Ok(schema.fields().iter().map(|field| Field::clone(field)).collect())
+    }
+
+    fn begin(&mut self, _deal: u64, taken_to: u64) {
+        self.taken_to = taken_to;
+    }
+
+    fn seek(&mut self, _: &ListFile, cursor: Cursor) -> io::Result<()> {
+        self.records = cursor.records;
+        Ok(())
+    }
+
+    fn read(&mut self, most: usize) -> io::Result<Option<Stretch>> {
+        let row = self.share.start + self.records;
+        if row >= self.share.end {
+            return Ok(None);
+        }
+        let (batch, skipped_last) = decoding(|| {
+            let found = self.group.as_mut().map(|group| group.read(most)).transpose();
+            if let Some(found) = found.map_err(invalid)?.flatten() {
+                return Ok(found);
+            }
+            let group = self.open_group(row)?;
+            let first = self.group.insert(group).read(most).map_err(invalid)?;
+            first.ok_or_else(|| invalid("it has fewer rows than its footer says"))
+        })?;
+        let (_, arrays, rows) = batch.into_parts();
+        self.batch_start = row;
+        self.records += rows as u64 + u64::from(skipped_last);
+        let too_large = || {
+            let problem = format!("repeated values expand the row to over {} MiB", ROW_LIMIT >> 20);
+            BadRecord { number: row + rows as u64 + 1, line: None, bytes: Vec::new(), problem }
+        };
+        Ok(Some(Stretch { arrays, rows, bad: skipped_last.then(too_large).into_iter().collect() }))
+    }
+
+    fn cursor(&self) -> Cursor {
+        Cursor { records: self.records, ..Cursor::default() }
+    }
+
+    fn cursor_after(&self, row: usize) -> (Cursor, u64) {
+        let number = self.batch_start + row as u64 + 1;
+        (Cursor { records: number - self.share.start, ..Cursor::default() }, number)
+    }
+
+    /// The record is a JSON object of the row's values as text.
+    fn bad_record(&self, batch: &RecordBatch, row: usize, problem: String) -> BadRecord {
+        let cells = batch.schema_ref().fields().iter().zip(batch.columns());
+        let cells = cells.filter(|(_, values)| values.is_valid(row)).map(|(field, values)| {
+            let text = array_value_to_string(values, row);
+            (field.name().clone(), text.unwrap_or_else(|error| error.to_string()))
+        });
+        let bytes = cells.collect::<serde_json::Value>().to_string().into();
+        BadRecord { number: self.cursor_after(row).1, line: None, bytes, problem }
+    }
+
+    fn taken_records(&self) -> u64 {
+        self.taken_to
+    }
+
+    /// The file's size in proportion to the rows read.
+    fn stored_bytes_read(&self) -> u64 {
+        let rows = u128::from((self.share.end - self.share.start).max(1));
+        (u128::from(self.file.stat.size) * u128::from(self.records) / rows) as u64
+    }
+
+    fn runs_of_shards(&self, count: u64) -> Option<Vec<Range<u64>>> {
+        let run = |index| Shard { index, count }.rotated(self.footer_digest).rows(&self.edges);
+        Some((0..count).map(run).collect())
+    }
+}
