@@ -14,13 +14,8 @@ pub(crate) fn bytes_per_pixel(format: Format, color: Color) -> usize {
     match format {
         Format::Jpeg => color.channels() + 4,
         // libwebp's planes and tokens, and for alpha its lossless encoder.
-        Format::Webp => {
-            if color == Color::Rgba {
-                24
-            } else {
-                12
-            }
-        }
+        Format::Webp if color == Color::Rgba => 24,
+        Format::Webp => 12,
         _ => 4 * color.channels(),
     }
 }

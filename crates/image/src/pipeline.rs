@@ -49,11 +49,8 @@ pub(crate) fn run(
         Some((side, mode)) => Layout::fit(size, side as usize, mode, recipe.upscale),
         None => Layout::whole(size),
     };
-    check_pixels(
-        recipe.max_stored_pixels(),
-        "stored, it would be",
-        orientation.shown(layout.padded),
-    )?;
+    let stored_size = orientation.shown(layout.padded);
+    check_pixels(recipe.max_stored_pixels(), "stored, it would be", stored_size)?;
     let is_changed = layout != Layout::whole(size) || !boxes.is_empty();
     let output = output_format(recipe.encode, format, is_changed).or_else(|| {
         output_format(Some(Encode::Same), format, !is_portable(format, bytes, exif.as_deref()))
@@ -96,7 +93,7 @@ pub(crate) fn run(
     Ok(Processed {
         bytes: output.map(write).transpose()?,
         format: output.unwrap_or(format),
-        size: orientation.shown(layout.padded),
+        size: stored_size,
         original_size: orientation.shown(size),
         exif: exif.filter(|_| recipe.exif).and_then(|exif| exif_json::to_json(&exif)),
         phash,

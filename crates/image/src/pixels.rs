@@ -55,11 +55,8 @@ impl Pixels {
             return self;
         }
         let mut canvas = Self::filled(size, self.color, u8::MAX);
-        canvas.paste(
-            &self,
-            (size.width - self.size.width) / 2,
-            (size.height - self.size.height) / 2,
-        );
+        let (spare_x, spare_y) = (size.width - self.size.width, size.height - self.size.height);
+        canvas.paste(&self, spare_x / 2, spare_y / 2);
         canvas
     }
 

@@ -34,13 +34,9 @@ const DEFAULTS: [(&str, &str); 6] = [
 ];
 
 #[derive(Clone, Default)]
-pub(crate) struct Options(BTreeMap<String, String>);
+pub(crate) struct Options(pub BTreeMap<String, String>);
 
 impl Options {
-    pub fn set(&mut self, key: String, value: String) {
-        self.0.insert(key, value);
-    }
-
     /// The parts of librdkafka whose debug log the user has asked for.
     pub fn debug(&self) -> Option<&str> {
         self.0.get("debug").map(String::as_str).filter(|parts| !parts.is_empty())

@@ -282,14 +282,10 @@ impl Reader {
                 ended.push(*id);
             }
         }
-        self.unassign(ended)
-    }
-
-    fn unassign(&self, ids: Vec<i32>) -> Result<(), ClientError> {
-        if ids.is_empty() {
+        if ended.is_empty() {
             return Ok(());
         }
-        let list = self.client.list(ids.into_iter().map(|id| (id, Offset::Invalid)))?;
+        let list = self.client.list(ended.into_iter().map(|id| (id, Offset::Invalid)))?;
         self.client.consumer.incremental_unassign(&list)
     }
 

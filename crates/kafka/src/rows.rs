@@ -7,7 +7,7 @@ use std::{io, thread};
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use blobflow_lists::setting::TOPIC_COLUMNS;
-use blobflow_lists::{Change, Message, MessageFormat, RowFilter};
+use blobflow_lists::{Message, MessageFormat, RowFilter};
 use tokio::sync::oneshot;
 
 use crate::client::Client;
@@ -137,20 +137,16 @@ impl KafkaRows {
         KafkaSource::new(self.kafka.clone(), move |context| {
             let mut decoder = format.decoder(context)?;
             Ok(Box::new(move |records, is_keyed_otherwise| {
-                let batch =
-                    decoder.decode(records.iter().filter_map(change), is_keyed_otherwise)?;
+                let batch = decoder.decode(records.iter().map(message), is_keyed_otherwise)?;
                 Ok(Some(batch).into_iter().filter(|batch| batch.num_rows() > 0).collect())
             }))
         })
     }
 }
 
-fn change(record: &Record) -> Option<Change<'_>> {
-    let message = |value| Message { partition: record.partition, offset: record.offset, value };
-    Some(match (record.key.as_deref(), record.value.as_deref()) {
-        (key, Some(value)) => Change::Put { message: message(value), key },
-        (key, None) => Change::Delete(message(key?)),
-    })
+fn message(record: &Record) -> Message<'_> {
+    let (key, value) = (record.key.as_deref(), record.value.as_deref());
+    Message { partition: record.partition, offset: record.offset, key, value }
 }
 
 /// Reads some records with values, and commits nothing. If `kafka` never ends, it waits for at least one.

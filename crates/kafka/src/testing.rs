@@ -5,7 +5,7 @@ pub use rdkafka;
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
 
@@ -53,11 +53,9 @@ impl MockTopic {
             let record = BaseRecord::<(), _>::to(&self.name).partition(partition);
             let mut record = record.payload(value.as_ref());
             while let Err((error, unsent)) = self.producer.send(record) {
-                let KafkaError::MessageProduction(rdkafka::types::RDKafkaErrorCode::QueueFull) =
-                    error
-                else {
+                if error.rdkafka_error_code() != Some(RDKafkaErrorCode::QueueFull) {
                     return Err(error);
-                };
+                }
                 self.flush()?;
                 record = unsent;
             }

@@ -75,7 +75,7 @@ impl Kafka {
     /// Offsets are also committed to the group `group.id`, which is `blobflow-TOPIC` by default.
     /// The properties on which exactly-once reading rests, such as `isolation.level`, are refused.
     pub fn option(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.options.set(key.into(), value.into());
+        self.options.0.insert(key.into(), value.into());
         self
     }
 

@@ -46,8 +46,12 @@ pub use choosing::{ExistingValues, ValueBatches, ValueHash, ValueSet};
 pub use error::ListError;
 pub use filter::{FilterError, RowFilter};
 pub use formats::Format;
-pub use source::{Change, Files, Message, MessageDecoder, MessageError, MessageFormat};
-pub use taken::{Dataset, FilesPosition, StoredJob};
+pub use source::{Files, MessageError};
+#[doc(hidden)]
+pub use source::{Message, MessageDecoder, MessageFormat};
+pub use taken::FilesPosition;
+#[doc(hidden)]
+pub use taken::{Dataset, StoredJob};
 
 /// The most rows in one batch.
 const BATCH_ROWS: usize = 1024;

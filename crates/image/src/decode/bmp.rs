@@ -17,16 +17,12 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
     let (width, height) = decoder.dimensions();
     let size = Size::new(width as usize, height as usize);
     let color = if decoder.color_type().has_alpha() { Color::Rgba } else { Color::Rgb };
-    Ok(Opened::new(
-        size,
-        color,
-        size.stored_area().saturating_mul(color.channels() + 1),
-        move || {
-            let mut pixels = Pixels::filled(size, color, 0);
-            decoder.read_image(&mut pixels.data).map_err(describe)?;
-            Ok(pixels)
-        },
-    ))
+    let memory = size.stored_area().saturating_mul(color.channels() + 1);
+    Ok(Opened::new(size, color, memory, move || {
+        let mut pixels = Pixels::filled(size, color, 0);
+        decoder.read_image(&mut pixels.data).map_err(describe)?;
+        Ok(pixels)
+    }))
 }
 
 /// The decoder would show such a file's palette as its first pixels.

@@ -3,7 +3,7 @@
 use arrow_array::{BooleanArray, RecordBatch};
 use arrow_schema::Schema;
 use arrow_select::filter::filter_record_batch;
-use blobflow_runtime::{Counter, TaskContext};
+use blobflow_runtime::{BoxError, TaskContext};
 use tokio_util::sync::CancellationToken;
 
 use super::existing::Existing;
@@ -18,6 +18,9 @@ use crate::ListError;
 use crate::error::invalid;
 use crate::filter::RowFilter;
 use crate::formats::{BadRecord, Cursor, List, Shard};
+
+/// The hash of a value in each row, if it has one.
+type Hashes = Vec<Option<ValueHash>>;
 
 /// What becomes of a row.
 #[derive(Clone, PartialEq)]
@@ -57,7 +60,8 @@ pub(crate) struct Chooser {
 }
 
 impl Chooser {
-    /// `rows` were emitted before, and `limit` is this shard's. The distinct values start empty: see [`Chooser::recall`].
+    /// `rows` were emitted before, and `limit` is this shard's. The distinct values start empty:
+    /// see [`Chooser::recall`].
     pub fn new(
         settings: &ListSettings,
         schema: &Schema,
@@ -91,13 +95,12 @@ impl Chooser {
         stop: &CancellationToken,
     ) -> Result<Option<i64>, ListError> {
         let column = settings.choice.skip_existing.as_ref().and_then(|name| position(schema, name));
-        let Some((column, source)) = column.zip(settings.choice.existing.as_deref()) else {
-            return Ok(None);
-        };
-        let (name, values) = (schema.field(column).name(), new_set(settings, &self.context, stop));
-        let (existing, version) = Existing::load(source, name, version, values, stop)?;
-        self.existing = Some((column, existing));
-        Ok(Some(version))
+        if let Some((column, source)) = column.zip(settings.choice.existing.as_deref()) {
+            let (name, values) =
+                (schema.field(column).name(), new_set(settings, &self.context, stop));
+            self.existing = Some((column, Existing::load(source, name, version, values, stop)?));
+        }
+        Ok(self.existing.as_ref().map(|(_, existing)| existing.version))
     }
 
     pub fn is_at_limit(&self) -> bool {
@@ -111,8 +114,9 @@ impl Chooser {
         list: &List,
         batch: &RecordBatch,
     ) -> Result<Vec<(usize, Option<ValueHash>)>, ListError> {
-        let (values, mut firsts) = (self.distinct_values(list, batch)?, Vec::new());
-        for (row, verdict) in self.screen(list, batch, &values)?.into_iter().enumerate() {
+        let ((verdicts, values), mut firsts) =
+            (self.screen(batch).map_err(failed(list))?, Vec::new());
+        for (row, verdict) in verdicts.into_iter().enumerate() {
             if verdict == Verdict::Taken && !self.is_repeated(values[row])? {
                 firsts.push((row, values[row]));
             }
@@ -131,13 +135,12 @@ impl Chooser {
         let shard = self.host_shard.as_ref().map_or(self.value_shard, |by_host| by_host.shard);
         let taken_records = list.rows.taken_records();
         bad.retain(|record| shard.owns(record.number) && record.number > taken_records);
-        let own_hosts = self.host_shard.as_ref().map(|by_host| by_host.owns(batch)).transpose()?;
-        let values = self.distinct_values(list, batch)?;
-        let mut verdicts = self.screen(list, batch, &values)?;
-        let stored_values = self.stored_values(list, batch, &verdicts)?;
+        let hosts = self.host_shard.as_ref().map(|by_host| by_host.hashes(batch)).transpose()?;
+        let (mut verdicts, values) = self.screen(batch).map_err(failed(list))?;
+        let stored_values = self.stored_values(batch, &verdicts).map_err(ListError::Existing)?;
         let (mut cursor, mut judged) = (list.rows.cursor(), verdicts.len());
         for (row, verdict) in verdicts.iter_mut().enumerate() {
-            let is_foreign = own_hosts.as_ref().is_some_and(|is_own| !is_own[row]);
+            let is_foreign = hosts.as_ref().is_some_and(|hosts| !shard.owns(hosts[row]));
             if is_foreign || taken_records > 0 && list.rows.cursor_after(row).1 <= taken_records {
                 let is_own = !is_foreign && *verdict != Verdict::OtherShard;
                 let instead = if is_own { Verdict::Earlier } else { Verdict::OtherShard };
@@ -171,21 +174,23 @@ impl Chooser {
             (Verdict::Existing, "left_out.existing"),
             (Verdict::Earlier, "left_out.taken"),
         ] {
-            add_if_any(verdicts.iter().filter(|it| **it == verdict), || self.context.counter(name));
+            // A job that leaves nothing out gets no counter for it.
+            if let count @ 1.. = verdicts.iter().filter(|it| **it == verdict).count() {
+                self.context.counter(name).add(count as u64);
+            }
         }
         let emitted = batch.slice(0, judged).project(&self.emitted).map_err(failed(list))?;
-        Ok(Chosen { batch: taken(list, &emitted, &verdicts)?.0, bad, cursor })
+        Ok(Chosen { batch: taken(&emitted, &verdicts).map_err(failed(list))?.0, bad, cursor })
     }
 
-    /// Judges the rows by all that does not depend on other rows.
-    fn screen(
-        &self,
-        list: &List,
-        batch: &RecordBatch,
-        values: &[Option<ValueHash>],
-    ) -> Result<Vec<Verdict>, ListError> {
+    /// Judges the rows by all that does not depend on other rows, and hashes their distinct values.
+    fn screen(&self, batch: &RecordBatch) -> Result<(Vec<Verdict>, Hashes), BoxError> {
+        let values = match &self.distinct {
+            Some((column, _)) => hash_values(batch.column(*column))?,
+            None => vec![None; batch.num_rows()],
+        };
         let judged = self.filter.as_ref().map(|filter| filter.judge(batch));
-        let (matches, undecided) = judged.transpose().map_err(failed(list))?.unzip();
+        let (matches, undecided) = judged.transpose()?.unzip();
         let mut undecided = undecided.unwrap_or_default();
         let verdict = |(row, value): (usize, &Option<ValueHash>)| {
             if !self.value_shard.owns(value.unwrap_or_default().short()) {
@@ -198,36 +203,19 @@ impl Chooser {
         };
         let mut verdicts: Vec<_> = values.iter().enumerate().map(verdict).collect();
         if !self.fit.is_empty() {
-            let (candidates, rows) = taken(list, batch, &verdicts)?;
+            let (candidates, rows) = taken(batch, &verdicts)?;
             for (index, problem) in self.fit.misfits(&candidates) {
                 verdicts[rows[index]] = Verdict::Misfit(problem);
             }
         }
-        Ok(verdicts)
-    }
-
-    fn distinct_values(
-        &self,
-        list: &List,
-        batch: &RecordBatch,
-    ) -> Result<Vec<Option<ValueHash>>, ListError> {
-        match &self.distinct {
-            Some((column, _)) => hash_values(batch.column(*column)).map_err(failed(list)),
-            None => Ok(vec![None; batch.num_rows()]),
-        }
+        Ok((verdicts, values))
     }
 
     /// The values to look for in the destination. Only rows that fit it can be converted.
-    fn stored_values(
-        &self,
-        list: &List,
-        batch: &RecordBatch,
-        verdicts: &[Verdict],
-    ) -> Result<Vec<Option<ValueHash>>, ListError> {
+    fn stored_values(&self, batch: &RecordBatch, verdicts: &[Verdict]) -> Result<Hashes, BoxError> {
         let mut values = vec![None; verdicts.len()];
         if let Some((column, existing)) = &self.existing {
-            let (cells, rows) =
-                taken(list, &batch.project(&[*column]).map_err(failed(list))?, verdicts)?;
+            let (cells, rows) = taken(&batch.project(&[*column])?, verdicts)?;
             for (row, value) in rows.into_iter().zip(existing.hashes(cells.column(0))?) {
                 values[row] = value;
             }
@@ -238,12 +226,9 @@ impl Chooser {
     /// Whether the value has been seen before. From now on it has.
     fn is_repeated(&mut self, value: Option<ValueHash>) -> Result<bool, ListError> {
         let (Some((_, seen)), Some(value)) = (&mut self.distinct, value) else { return Ok(false) };
-        let is_repeated = seen.contains(value).map_err(ListError::Spill)?;
-        if !is_repeated {
-            seen.insert(value).map_err(ListError::Spill)?;
-            self.tally.distinct_values += 1;
-        }
-        Ok(is_repeated)
+        let is_new = seen.add(value).map_err(ListError::Spill)?;
+        self.tally.distinct_values += u64::from(is_new);
+        Ok(!is_new)
     }
 
     fn is_existing(&self, value: Option<ValueHash>) -> Result<bool, ListError> {
@@ -259,22 +244,10 @@ fn new_set(settings: &ListSettings, context: &TaskContext, stop: &CancellationTo
 }
 
 /// The rows that are still [`Verdict::Taken`], and their indexes in `batch`.
-fn taken(
-    list: &List,
-    batch: &RecordBatch,
-    verdicts: &[Verdict],
-) -> Result<(RecordBatch, Vec<usize>), ListError> {
+fn taken(batch: &RecordBatch, verdicts: &[Verdict]) -> Result<(RecordBatch, Vec<usize>), BoxError> {
     let is_taken: Vec<_> = verdicts.iter().map(|verdict| *verdict == Verdict::Taken).collect();
     let is_taken = BooleanArray::from(is_taken);
-    let rows = filter_record_batch(batch, &is_taken).map_err(failed(list))?;
-    Ok((rows, is_taken.values().set_indices().collect()))
-}
-
-/// A job that leaves nothing out gets no counter for it.
-fn add_if_any(rows: impl Iterator, counter: impl FnOnce() -> Counter) {
-    if let count @ 1.. = rows.count() {
-        counter().add(count as u64);
-    }
+    Ok((filter_record_batch(batch, &is_taken)?, is_taken.values().set_indices().collect()))
 }
 
 fn failed<E: ToString>(list: &List) -> impl Fn(E) -> ListError {

@@ -43,6 +43,7 @@ pub trait ExistingValues: Debug + Send + Sync + 'static {
 
 pub(super) struct Existing {
     pub values: ValueSet,
+    pub version: i64,
     column: String,
     /// The destination's type for the column, or `None` if it holds no values.
     data_type: Option<DataType>,
@@ -50,14 +51,14 @@ pub(super) struct Existing {
 }
 
 impl Existing {
-    /// Fills `values` from `source`, and returns the version that it read. Blocks.
+    /// Fills `values` from `source`. Blocks.
     pub fn load(
         source: &dyn ExistingValues,
         column: &str,
         version: Option<i64>,
         mut values: ValueSet,
         stop: &CancellationToken,
-    ) -> Result<(Self, i64), ListError> {
+    ) -> Result<Self, ListError> {
         let (version, mut batches) =
             wait(stop, source.read(column, version)).map_err(failed)?.map_err(failed)?;
         let mut data_type = None;
@@ -67,26 +68,18 @@ impl Existing {
             }
             data_type = Some(batch.data_type().clone());
         }
-        Ok((
-            Self {
-                values,
-                column: column.to_owned(),
-                data_type,
-                masks_secrets: source.masks_secrets(),
-            },
-            version,
-        ))
+        let (column, masks_secrets) = (column.to_owned(), source.masks_secrets());
+        Ok(Self { values, version, column, data_type, masks_secrets })
     }
 
     /// Hashes a list's cells as the destination would store them, so that `007` finds a BIGINT 7.
-    pub fn hashes(&self, cells: &ArrayRef) -> Result<Vec<Option<ValueHash>>, ListError> {
+    pub fn hashes(&self, cells: &ArrayRef) -> Result<Vec<Option<ValueHash>>, BoxError> {
         let Some(data_type) = self.data_type.clone() else { return Ok(vec![None; cells.len()]) };
-        let mut stored =
-            convert(cells, &Field::new(&self.column, data_type, true)).map_err(failed)?;
+        let mut stored = convert(cells, &Field::new(&self.column, data_type, true))?;
         if self.masks_secrets {
-            stored = column_without_secrets(&stored).map_err(failed)?;
+            stored = column_without_secrets(&stored)?;
         }
-        hash_values(&stored).map_err(failed)
+        Ok(hash_values(&stored)?)
     }
 }
 

@@ -26,56 +26,41 @@ pub(crate) struct HostShard {
 }
 
 impl HostShard {
-    /// For each row, whether its host belongs to this shard.
-    pub fn owns(&self, batch: &RecordBatch) -> Result<Vec<bool>, ListError> {
-        Ok(self.hashes(batch)?.into_iter().map(|hash| self.shard.owns(hash)).collect())
-    }
-
     /// For each row, the number by which it is dealt to a shard.
     pub fn hashes(&self, batch: &RecordBatch) -> Result<Vec<u64>, ListError> {
         if batch.num_rows() == 0 {
             return Ok(Vec::new());
         }
-        let refusal = || ListError::Setting {
-            problem: format!("{SHARD_BY_HOST} needs URLs as text in the column {:?}", self.column),
-        };
         let urls = column::position(batch.schema_ref(), &self.column).map(|at| batch.column(at));
-        let hashes = urls.and_then(|urls| host_hashes(urls)).ok_or_else(refusal)?;
+        let hashes = urls.and_then(|urls| host_hashes(urls)).ok_or_else(|| ListError::Setting {
+            problem: format!("{SHARD_BY_HOST} needs URLs as text in the column {:?}", self.column),
+        })?;
         Ok(hashes.into_iter().map(Option::unwrap_or_default).collect())
     }
 }
 
 /// For each row, the hash of its first URL's host, if it has a URL. `None` for any other type.
 fn host_hashes(values: &dyn Array) -> Option<Vec<Option<u64>>> {
-    let of_first = |items: &dyn Array, offsets: &[i32], rows: &dyn Array| {
-        let hashes = host_hashes(items)?;
-        let first = |(row, ends): (usize, &[i32])| {
-            let items = &hashes[ends[0] as usize..ends[1] as usize];
-            items.iter().find_map(|hash| *hash).filter(|_| rows.is_valid(row))
-        };
-        Some(offsets.windows(2).enumerate().map(first).collect())
-    };
-    match values.data_type() {
+    let cast = |to: &DataType| host_hashes(&arrow_cast::cast(values, to).ok()?);
+    let (items, offsets) = match values.data_type() {
         DataType::Utf8 => {
-            Some(values.as_string::<i32>().iter().map(|url| url.map(host_hash)).collect())
+            return Some(values.as_string::<i32>().iter().map(|url| url.map(host_hash)).collect());
         }
-        DataType::List(_) => of_first(
-            values.as_list::<i32>().values(),
-            values.as_list::<i32>().value_offsets(),
-            values,
-        ),
-        DataType::Map(..) => {
-            of_first(values.as_map().values(), values.as_map().value_offsets(), values)
-        }
+        DataType::List(_) => (values.as_list::<i32>().values(), values.as_list().value_offsets()),
+        DataType::Map(..) => (values.as_map().values(), values.as_map().value_offsets()),
         DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
-            host_hashes(&arrow_cast::cast(values, &DataType::List(item.clone())).ok()?)
+            return cast(&DataType::List(item.clone()));
         }
-        DataType::Dictionary(_, plain) => host_hashes(&arrow_cast::cast(values, plain).ok()?),
-        DataType::LargeUtf8 | DataType::Utf8View | DataType::Null => {
-            host_hashes(&arrow_cast::cast(values, &DataType::Utf8).ok()?)
-        }
-        _ => None,
-    }
+        DataType::Dictionary(_, plain) => return cast(plain),
+        DataType::LargeUtf8 | DataType::Utf8View | DataType::Null => return cast(&DataType::Utf8),
+        _ => return None,
+    };
+    let hashes = host_hashes(items)?;
+    let first = |(row, ends): (usize, &[i32])| {
+        let items = &hashes[ends[0] as usize..ends[1] as usize];
+        items.iter().find_map(|hash| *hash).filter(|_| values.is_valid(row))
+    };
+    Some(offsets.windows(2).enumerate().map(first).collect())
 }
 
 /// HTTP and HTTPS on their usual ports count as one host. Any other value, such as a path or an

@@ -1,6 +1,5 @@
 //! Which rows and columns of which lists a job reads.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_schema::{Schema, SchemaRef};
@@ -89,12 +88,6 @@ impl ListSettings {
             indexes.extend(position(schema, name).filter(|index| !indexes.contains(index)));
         }
         indexes
-    }
-
-    /// The schema of the emitted batches, given that of the columns that are read.
-    pub fn emitted_schema(&self, schema: &Schema) -> SchemaRef {
-        let fields = self.emitted_columns(schema).into_iter().map(|at| schema.field(at).clone());
-        Arc::new(Schema::new(fields.collect::<Vec<_>>()))
     }
 
     /// This process's place among the shards, however they split the input.

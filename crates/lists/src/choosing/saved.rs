@@ -68,13 +68,8 @@ impl SavedChoice {
     pub fn read_columns(&self) -> Vec<String> {
         let Some(selected) = &self.select else { return Vec::new() };
         let filter = self.filter.as_ref().and_then(|text| text.parse::<RowFilter>().ok());
-        let filtered = filter.iter().flat_map(RowFilter::columns).cloned();
-        selected
-            .split(',')
-            .map(str::to_owned)
-            .chain(filtered)
-            .chain(self.distinct.clone())
-            .collect()
+        let filtered = filter.iter().flat_map(RowFilter::columns).chain(&self.distinct);
+        selected.split(',').map(str::to_owned).chain(filtered.cloned()).collect()
     }
 
     /// The settings that leave out rows which the destination may lack, or nothing, as logs store them.
@@ -114,20 +109,16 @@ impl SavedChoice {
             return Err(ListError::ChoiceChanged { was, now });
         }
         if let Some(limit) = settings.choice.limit {
-            let now = show(LIMIT, &settings.choice.limit.map(|it| it.to_string()));
-            match self.tally.rows {
-                None => {
-                    let was = show(LIMIT, &None);
-                    return Err(ListError::ChoiceChanged { was, now });
-                }
-                Some(rows) if rows > limit => {
-                    let problem = format!(
-                        "this job has taken {rows} rows already, which is more than it may {now}; \
-                         raise the limit, or set another {JOB_NAME} to start again"
-                    );
-                    return Err(ListError::Setting { problem });
-                }
-                Some(_) => {}
+            let now = show(LIMIT, &Some(limit.to_string()));
+            let Some(rows) = self.tally.rows else {
+                return Err(ListError::ChoiceChanged { was: show(LIMIT, &None), now });
+            };
+            if rows > limit {
+                let problem = format!(
+                    "this job has taken {rows} rows already, which is more than it may {now}; \
+                     raise the limit, or set another {JOB_NAME} to start again"
+                );
+                return Err(ListError::Setting { problem });
             }
         }
         if self.skip_existing != now.skip_existing {

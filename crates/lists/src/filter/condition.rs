@@ -2,6 +2,8 @@
 
 use std::cmp::Ordering;
 
+use arrow_schema::DataType;
+
 use super::like::Pattern;
 
 #[derive(Debug)]
@@ -27,15 +29,9 @@ pub(super) enum Operand {
 /// Literals as they were written. Each is parsed once the type of the other operand is known.
 #[derive(Clone, Debug)]
 pub(super) struct Literals {
-    pub kind: Kind,
+    /// `Float64` for any number, `Utf8` or `Boolean`.
+    pub kind: DataType,
     pub texts: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    Number,
-    Text,
-    Boolean,
 }
 
 impl Condition {

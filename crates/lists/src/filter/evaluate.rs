@@ -17,7 +17,7 @@ use blobflow_columns::column;
 use blobflow_columns::secrets::without_secrets;
 
 use super::FilterError;
-use super::condition::{Condition, Kind, Literals, Operand};
+use super::condition::{Condition, Literals, Operand};
 use super::values::{Domain, Value};
 
 /// `None` is SQL's UNKNOWN, which a comparison with NULL gives.
@@ -45,13 +45,8 @@ struct Side<'a> {
 
 impl Side<'_> {
     fn of_literals(literals: &Literals) -> Self {
-        let data_type = match literals.kind {
-            Kind::Number => DataType::Float64,
-            Kind::Text => DataType::Utf8,
-            Kind::Boolean => DataType::Boolean,
-        };
         let cells = Arc::new(StringArray::from_iter_values(&literals.texts));
-        Self { column: None, cells, data_type }
+        Self { column: None, cells, data_type: literals.kind.clone() }
     }
 
     /// Where a row's value is in `cells`. A literal stands for every row.

@@ -80,10 +80,8 @@ impl RowFilter {
         let truths = evaluation.truths(&self.0.condition)?;
         let mut undecided = evaluation.unreadable.into_inner();
         undecided.retain(|row, _| truths[*row].is_none());
-        Ok((
-            truths.into_iter().map(|truth| truth == Some(true)).collect::<Vec<_>>().into(),
-            undecided,
-        ))
+        let matches: Vec<_> = truths.into_iter().map(|truth| truth == Some(true)).collect();
+        Ok((matches.into(), undecided))
     }
 
     /// The rows for which the condition is true.

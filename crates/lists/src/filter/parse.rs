@@ -3,6 +3,7 @@
 use std::cmp::Ordering::{Equal, Greater, Less};
 use std::fmt::Display;
 
+use arrow_schema::DataType::{self, Boolean, Float64, Utf8};
 use sqlparser::ast::{BinaryOperator, Expr, UnaryOperator, Value};
 use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
@@ -10,7 +11,7 @@ use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, Tokenizer};
 
 use super::FilterError;
-use super::condition::{Condition, Kind, Literals, Operand};
+use super::condition::{Condition, Literals, Operand};
 use super::like::Pattern;
 
 /// The most operators in a condition. Each can add a level to the syntax tree, which is walked
@@ -166,7 +167,7 @@ impl Reducer {
                 Condition::IsNull(name).negated_if(matches!(expression, Expr::IsNotNull(_)))
             }
             Expr::Identifier(_) | Expr::Value(Value::Boolean(_)) => {
-                Condition::Compare(self.operand(expression)?, Equal, literal(Kind::Boolean, true))
+                Condition::Compare(self.operand(expression)?, Equal, literal(Boolean, true))
             }
             other => return Err(unsupported(other)),
         })
@@ -214,14 +215,14 @@ impl Reducer {
                 }
                 Operand::Column(name.value.clone())
             }
-            Expr::Value(Value::Number(digits, _)) => literal(Kind::Number, digits),
+            Expr::Value(Value::Number(digits, _)) => literal(Float64, digits),
             Expr::UnaryOp { op: sign @ (UnaryOperator::Minus | UnaryOperator::Plus), expr }
                 if let Expr::Value(Value::Number(digits, _)) = &**expr =>
             {
-                literal(Kind::Number, format!("{sign}{digits}"))
+                literal(Float64, format!("{sign}{digits}"))
             }
-            Expr::Value(Value::SingleQuotedString(text)) => literal(Kind::Text, text),
-            Expr::Value(Value::Boolean(value)) => literal(Kind::Boolean, value),
+            Expr::Value(Value::SingleQuotedString(text)) => literal(Utf8, text),
+            Expr::Value(Value::Boolean(value)) => literal(Boolean, value),
             Expr::Value(Value::Null) => {
                 let problem = "a comparison with NULL is never true; use IS NULL or IS NOT NULL";
                 return Err(FilterError(problem.to_owned()));
@@ -231,6 +232,6 @@ impl Reducer {
     }
 }
 
-fn literal(kind: Kind, text: impl ToString) -> Operand {
+fn literal(kind: DataType, text: impl ToString) -> Operand {
     Operand::Literal(Literals { kind, texts: vec![text.to_string()] })
 }

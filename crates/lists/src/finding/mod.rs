@@ -10,6 +10,6 @@ mod objects;
 mod writers;
 
 pub(crate) use self::folders::FolderColumns;
-pub(crate) use self::list_file::{Chunks, Fingerprint, ListFile, open_pipe, pipe_name};
+pub(crate) use self::list_file::{Fingerprint, ListFile, open_pipe, pipe_name};
 pub(crate) use self::listing::{Inputs, Listing};
 pub(crate) use self::writers::Writers;

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
-use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{ArrowError, DataType, Field, SchemaRef, TimeUnit};
+use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::secrets::without_secrets;
 
 use super::Syntax;
@@ -187,11 +187,10 @@ fn convert(column: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
     if column.logical_null_count() == column.len() {
         return Ok(new_null_array(to, column.len()));
     }
-    let strict = CastOptions { safe: false, ..CastOptions::default() };
-    let cast = cast_with_options(column, to, &strict)?;
+    let cast = cast_strictly(column, to)?;
     let is_lossless = to.is_string()
         || matches!(to, DataType::Dictionary(_, values) if **values == *column.data_type());
-    if !is_lossless && &cast_with_options(&cast, column.data_type(), &strict)? != column {
+    if !is_lossless && &cast_strictly(&cast, column.data_type())? != column {
         let problem = format!("its {} values would change", column.data_type());
         return Err(ArrowError::CastError(problem));
     }

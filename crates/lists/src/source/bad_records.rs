@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use blobflow_columns::secrets::without_secrets;
-use blobflow_runtime::Counter;
+use blobflow_runtime::{Counter, TaskContext};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -75,10 +75,10 @@ pub(crate) struct BadRecords {
 }
 
 impl BadRecords {
-    pub fn open(path: Option<&Path>, count: Counter) -> Result<Self, ListError> {
+    pub fn open(path: Option<&Path>, context: &TaskContext) -> Result<Self, ListError> {
         let earlier = path.map(|path| read_earlier(path).map_err(failed(path))).transpose()?;
         let (path, earlier) = (path.map(Path::to_owned), earlier.unwrap_or_default());
-        Ok(Self { path, earlier, count })
+        Ok(Self { path, earlier, count: context.counter("bad_records") })
     }
 
     /// Appends and syncs the bad records of `file`. With no path to write to, fails with the first

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
-use arrow_schema::SchemaRef;
+use arrow_schema::{Schema, SchemaRef};
 use async_trait::async_trait;
 use blobflow_runtime::{Cancelled, Counter, Source, TaskContext, TaskError};
 use blobflow_storage::Storage;
@@ -298,8 +298,7 @@ impl Files {
     /// path and whichever job took it. An `Ingest` records its lists either way, and a `Download`
     /// always skips.
     ///
-    /// A list that another job has begun and not finished is an error, unless the job has a
-    /// [`successor`](Self::successor).
+    /// A list that another job has begun and not finished is an error.
     #[must_use]
     pub fn skip_taken(mut self, skip: bool) -> Self {
         self.settings.skips_taken = skip;
@@ -310,6 +309,7 @@ impl Files {
     ///
     /// This source then ends at the first list that another job has begun and not finished. Once its
     /// own job has finished, run the successor as the job that [`next_job`](Self::next_job) names.
+    #[doc(hidden)]
     pub fn successor(&mut self) -> Self {
         let successor = Self::with(self.settings.clone(), self.taking.clone());
         self.taking.has_successor = true;
@@ -318,6 +318,7 @@ impl Files {
 
     /// The job that is to read this [`successor`](Self::successor), if any. It gives the job's name
     /// without a shard's suffix, and the folder of its state folder if that is not the table's own.
+    #[doc(hidden)]
     pub fn next_job(&mut self) -> Option<(String, Option<PathBuf>)> {
         self.taking.handover().next_job.take()
     }
@@ -370,7 +371,9 @@ impl Files {
         self.check()?;
         loop {
             if let Some(schema) = &self.schema {
-                return Ok(self.settings.emitted_schema(schema));
+                let emitted = self.settings.emitted_columns(schema).into_iter();
+                let fields: Vec<_> = emitted.map(|at| schema.field(at).clone()).collect();
+                return Ok(Arc::new(Schema::new(fields)));
             }
             match Prepared::new(&self.settings, &self.taking, &CancellationToken::new())? {
                 Some(Prepared { schema, pipes }) => {

@@ -22,23 +22,15 @@ use crate::formats::{
 use crate::names::{same_name, trim};
 use crate::setting::{FETCH, TOPIC_BAD_RECORDS, TOPIC_COLUMNS};
 
-/// A message's value, and where it is.
+/// One message, and where it is.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the names are Kafka's")]
 pub struct Message<'a> {
     pub partition: i32,
     pub offset: i64,
-    pub value: &'a [u8],
-}
-
-/// What a message asks for.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "the names are Kafka's")]
-pub enum Change<'a> {
-    /// A row.
-    Put { message: Message<'a>, key: Option<&'a [u8]> },
-    /// A tombstone. The message's `value` is its key.
-    Delete(Message<'a>),
+    pub key: Option<&'a [u8]>,
+    /// `None` for a tombstone.
+    pub value: Option<&'a [u8]>,
 }
 
 /// Why messages cannot be turned into rows.
@@ -125,10 +117,7 @@ impl MessageFormat {
         let emitted = self.emitted(&read);
         Ok(MessageDecoder {
             fit: Fit::new(&read, &emitted, self.target.as_deref()),
-            bad_records: BadRecords::open(
-                self.bad_records.as_deref(),
-                context.counter("bad_records"),
-            )?,
+            bad_records: BadRecords::open(self.bad_records.as_deref(), context)?,
             filter: self.filter.clone().map(|filter| (filter, context.counter("left_out.where"))),
             format: self.clone(),
             context: context.clone(),
@@ -258,26 +247,24 @@ pub struct MessageDecoder {
 }
 
 impl MessageDecoder {
-    /// The wanted rows of `changes`. It blocks until the bad ones are set aside durably.
+    /// The wanted rows of `messages`. It blocks until the bad ones are set aside durably.
     ///
     /// It sets `is_keyed_otherwise` once a message's key differs from its row's. A tombstone would
     /// then delete another row, so the caller must keep that with its position.
     pub fn decode<'a>(
         &mut self,
-        changes: impl Iterator<Item = Change<'a>>,
+        messages: impl Iterator<Item = Message<'a>>,
         is_keyed_otherwise: &mut bool,
     ) -> Result<RecordBatch, MessageError> {
         let (mut good, mut bad, mut deletes, mut keyed) =
             (Vec::new(), Vec::new(), Vec::new(), None);
         let mut tombstones = 0;
-        for change in changes {
-            let (message, json) = match (change, &self.format.row_kind) {
-                (Change::Put { message, .. }, _) => {
-                    (message, as_json(message.value, self.format.url_column()))
-                }
-                (Change::Delete(key), Some(row_kind)) => (key, self.as_delete(key.value, row_kind)),
-                (Change::Delete(_), None) => {
-                    tombstones += 1;
+        for message in messages {
+            let json = match (message.value, message.key, &self.format.row_kind) {
+                (Some(value), ..) => as_json(value, self.format.url_column()),
+                (None, Some(key), Some(row_kind)) => self.as_delete(key, row_kind),
+                (None, key, _) => {
+                    tombstones += u64::from(key.is_some());
                     continue;
                 }
             };
@@ -286,9 +273,9 @@ impl MessageDecoder {
                 bad.push((message, problem));
                 continue;
             }
-            match change {
-                Change::Put { key, .. } => keyed = key.map(|key| (good.len(), key)).or(keyed),
-                Change::Delete(_) => deletes.push(good.len()),
+            match message.value {
+                Some(_) => keyed = message.key.map(|key| (good.len(), key)).or(keyed),
+                None => deletes.push(good.len()),
             }
             good.push(message);
         }
@@ -326,24 +313,15 @@ impl MessageDecoder {
 
     /// Without a file for them, fails with the first of these messages and its problem.
     fn set_aside(&self, bad: &[(Message, String)]) -> Result<(), MessageError> {
-        if let (None, Some((Message { partition, offset, .. }, problem))) =
-            (&self.format.bad_records, bad.first())
-        {
-            let (topic, problem) = (self.format.topic.clone(), without_secrets(problem).into());
-            return Err(MessageError::BadRecord {
-                topic,
-                partition: *partition,
-                offset: *offset,
-                problem,
-            });
+        let MessageFormat { topic, bad_records: file, .. } = &self.format;
+        if let (None, [(first, problem), ..]) = (file, bad) {
+            let (topic, Message { partition, offset, .. }) = (topic.clone(), *first);
+            let problem = without_secrets(problem).into();
+            return Err(MessageError::BadRecord { topic, partition, offset, problem });
         }
-        let entries = bad.iter().map(|&(Message { partition, offset, value }, ref problem)| {
-            BadEntry::new(
-                &self.format.topic,
-                BadPlace::InTopic { partition, offset },
-                problem,
-                value,
-            )
+        let entries = bad.iter().map(|(message, problem)| {
+            let place = BadPlace::InTopic { partition: message.partition, offset: message.offset };
+            BadEntry::new(topic, place, problem, message.value.or(message.key).unwrap_or_default())
         });
         Ok(self.bad_records.append(entries)?)
     }

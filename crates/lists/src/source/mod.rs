@@ -8,4 +8,4 @@ mod schema;
 pub(crate) mod survey;
 
 pub use self::files::Files;
-pub use self::messages::{Change, Message, MessageDecoder, MessageError, MessageFormat};
+pub use self::messages::{Message, MessageDecoder, MessageError, MessageFormat};

@@ -88,7 +88,6 @@ impl Reader {
         // List the inputs before opening the file for bad records: listing fails if that file is an
         // input.
         let files = settings.list(&stop)?.files;
-        let bad_count = context.counter("bad_records");
         let is_known = is_resumed || taking.is_guest();
         let open = |dataset| {
             Taker::open(dataset, &settings, &position, is_known, context.state_dir(), &stop)
@@ -98,7 +97,7 @@ impl Reader {
             has_handed_over: false,
             opened: 0,
             vanished: Vec::new(),
-            bad_records: BadRecords::open(settings.inputs.bad_records.as_deref(), bad_count)?,
+            bad_records: BadRecords::open(settings.inputs.bad_records.as_deref(), context)?,
             context: context.clone(),
             chooser: None,
             listed: files.clone(),

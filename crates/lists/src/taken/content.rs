@@ -162,10 +162,8 @@ impl<'a> Content<'a> {
                 if part_of(claim) == *part && self.is_in_partition_of(claim) {
                     let marked = claim.text.as_ref().filter(|text| !text.marks.is_empty());
                     self.text = self.text.take().or(marked.cloned());
-                    same.push((
-                        id,
-                        if marked.is_some() { Kinship::Same } else { Kinship::SameFile },
-                    ));
+                    let kinship = if marked.is_some() { Kinship::Same } else { Kinship::SameFile };
+                    same.push((id, kinship));
                 }
             }
         }
@@ -299,17 +297,6 @@ impl<'a> Content<'a> {
         let digest = self.stored_digest(part.clone())?;
         let (file, stamp, text) = (self.name.clone(), self.stamp(), self.text.clone());
         let stored = size.map(|size| (size, digest));
-        Ok(Claim {
-            by,
-            file,
-            stored,
-            stamp,
-            part,
-            text,
-            from: 0,
-            deal: digest,
-            order,
-            is_void: false,
-        })
+        Ok(Claim { by, file, stored, stamp, part, text, deal: digest, order, ..Claim::default() })
     }
 }

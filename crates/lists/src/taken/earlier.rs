@@ -36,22 +36,10 @@ pub(super) fn claims_in(position: &FilesPosition, by: &Claimant) -> Vec<(u64, Cl
             }
             _ => Reach::end(size),
         };
-        let claim = Claim {
-            by: by.clone(),
-            file: file.clone(),
-            stored: Some((size, digest)),
-            stamp: None,
-            part,
-            text: (format != Some(Format::Parquet)).then(|| Outline {
-                size,
-                digest,
-                marks: Vec::new(),
-            }),
-            from: 0,
-            deal: digest,
-            order: 0,
-            is_void: false,
-        };
+        let text =
+            (format != Some(Format::Parquet)).then(|| Outline { size, digest, marks: vec![] });
+        let (by, file, stored) = (by.clone(), file.clone(), Some((size, digest)));
+        let claim = Claim { by, file, stored, part, text, deal: digest, ..Claim::default() };
         (xxh3_64(format!("{kind} {tag}").as_bytes()), claim, reach)
     };
     position.files().iter().filter(|_| position.reaches.is_none()).map(claim).collect()

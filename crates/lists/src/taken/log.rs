@@ -157,14 +157,8 @@ impl Log {
             if let Some(stored) = claim.stored {
                 self.by_stored.insert((stored, id));
                 let parts = self.parts.entry(stored.0).or_default();
-                parts.extend(
-                    claim
-                        .part
-                        .clone()
-                        .map(Some)
-                        .into_iter()
-                        .chain(claim.text.as_ref().map(|_| None)),
-                );
+                parts.extend(claim.part.clone().map(Some));
+                parts.extend(claim.text.as_ref().map(|_| None));
             }
             self.by_stamp.extend(claim.stamp.map(|stamp| (stamp, id)));
             self.claims.insert(id, (number, claim));

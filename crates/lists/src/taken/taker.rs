@@ -203,13 +203,11 @@ impl Taker {
             && reaches.claims.iter().any(has_ended)
             && self.dataset.has_all_rows_of(&self.state, stop).map_err(ListError::log)?;
         while is_stored && position.choice.matches_nothing(position.own_shard()) {
-            let ended = reaches.claims.iter().filter(|(id, reach)| {
-                log.claim(**id).is_some_and(|it| !it.is_void && **reach >= it.end())
-            });
-            let void = |(id, _): (&u64, _)| {
-                Some((*id, Claim { is_void: true, ..log.claim(*id)?.clone() }))
+            let void = |(id, reach): (&u64, &Reach)| {
+                let claim = log.claim(*id).filter(|it| !it.is_void && *reach >= it.end())?;
+                Some((*id, Claim { is_void: true, ..claim.clone() }))
             };
-            let claims = ended.filter_map(void).collect();
+            let claims = reaches.claims.iter().filter_map(void).collect();
             if log.append(Changes { claims, ..Changes::default() }, stop)? {
                 break;
             }

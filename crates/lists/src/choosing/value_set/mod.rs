@@ -17,8 +17,6 @@ use tokio_util::sync::CancellationToken;
 pub use self::hashes::{ValueHash, hash_values};
 use self::run::Run;
 
-/// An entry is a hash whose lowest bit is replaced by this flag. It hides older entries of the hash.
-const REMOVED: u128 = 1;
 /// A slot of the hash table, and its share of the copy that is sorted for a run.
 const SLOT_BYTES: u64 = 17 + 14;
 const LEAST_MEMORY: u64 = 64 << 10;
@@ -56,19 +54,16 @@ impl ValueSet {
     }
 
     /// Whether the value is in the set.
-    pub fn contains(&self, value: ValueHash) -> io::Result<bool> {
-        let hash = value.0 & !REMOVED;
-        if self.recent.contains(&hash) {
-            return Ok(true);
-        }
-        if self.runs.is_empty() || self.recent.contains(&(hash | REMOVED)) {
-            return Ok(false);
+    pub fn contains(&self, ValueHash(hash): ValueHash) -> io::Result<bool> {
+        let is_recent = self.recent.contains(&hash);
+        if is_recent || self.runs.is_empty() {
+            return Ok(is_recent);
         }
         let (word, bits) = bloom_place(hash, self.bloom.len());
         if self.bloom[word] & bits == bits {
             for run in self.runs.iter().rev() {
-                if let Some(entry) = run.find(hash)? {
-                    return Ok(entry & REMOVED == 0);
+                if run.contains(hash)? {
+                    return Ok(true);
                 }
             }
         }
@@ -77,23 +72,13 @@ impl ValueSet {
 
     /// Adds a value without looking whether it is there already.
     pub fn insert(&mut self, value: ValueHash) -> io::Result<()> {
-        self.record(value.0 & !REMOVED)
+        self.recent.insert(value.0);
+        if self.recent.len() >= self.recent_limit { self.spill() } else { Ok(()) }
     }
 
     /// Adds a value, and tells whether it is new.
     pub fn add(&mut self, value: ValueHash) -> io::Result<bool> {
         if self.contains(value)? { Ok(false) } else { self.insert(value).map(|()| true) }
-    }
-
-    /// Removes a value, if it is there.
-    pub fn remove(&mut self, value: ValueHash) -> io::Result<()> {
-        self.record(value.0 | REMOVED)
-    }
-
-    fn record(&mut self, entry: u128) -> io::Result<()> {
-        self.recent.remove(&(entry ^ REMOVED));
-        self.recent.insert(entry);
-        if self.recent.len() >= self.recent_limit { self.spill() } else { Ok(()) }
     }
 
     fn spill(&mut self) -> io::Result<()> {
@@ -107,9 +92,9 @@ impl ValueSet {
         // Absorb each run that is not much larger than all newer entries together. The sizes of
         // the remaining runs then grow geometrically.
         let (mut size, mut kept) = (entries.len() as u64, self.runs.len());
-        while kept > 0 && self.runs[kept - 1].len() <= size + size / 2 {
+        while kept > 0 && self.runs[kept - 1].len <= size + size / 2 {
             kept -= 1;
-            size += self.runs[kept].len();
+            size += self.runs[kept].len;
         }
         let merged = Run::merge(entries, self.runs.split_off(kept), &self.folder, &self.stop)?;
         self.runs.push(merged);
@@ -134,7 +119,7 @@ impl Hasher for LowBits {
     }
 
     fn write_u128(&mut self, entry: u128) {
-        self.0 = (entry >> 1) as u64;
+        self.0 = entry as u64;
     }
 
     fn finish(&self) -> u64 {
@@ -158,13 +143,8 @@ mod tests {
             let number = random.u32(..40_000);
             let value = ValueHash(xxh3_128(&number.to_le_bytes()));
             assert_eq!(set.contains(value).unwrap(), plain.contains(&number), "{number}");
-            if random.u8(..4) == 0 {
-                plain.remove(&number);
-                set.remove(value).unwrap();
-            } else {
-                plain.insert(number);
-                set.insert(value).unwrap();
-            }
+            plain.insert(number);
+            set.insert(value).unwrap();
             most_runs = most_runs.max(set.runs.len());
         }
         assert!((3..=8).contains(&most_runs), "{most_runs} runs");

@@ -7,7 +7,6 @@ use std::path::Path;
 
 use tokio_util::sync::CancellationToken;
 
-use super::REMOVED;
 use crate::error::check_stop;
 
 const ENTRY_BYTES: usize = size_of::<u128>();
@@ -17,60 +16,51 @@ const BUFFER_BYTES: usize = 64 << 10;
 
 pub(super) struct Run {
     file: File,
-    len: u64,
-    /// The hash of each block's first entry.
+    pub len: u64,
+    /// Each block's first entry.
     index: Vec<u128>,
 }
 
 type Entries = Box<dyn Iterator<Item = io::Result<u128>>>;
 
 impl Run {
-    pub fn len(&self) -> u64 {
-        self.len
-    }
-
-    /// The entry for `hash`, which may be a removal.
-    pub fn find(&self, hash: u128) -> io::Result<Option<u128>> {
+    pub fn contains(&self, hash: u128) -> io::Result<bool> {
         let Some(block) = self.index.partition_point(|&first| first <= hash).checked_sub(1) else {
-            return Ok(None);
+            return Ok(false);
         };
         let start = (block * BLOCK_ENTRIES) as u64;
         let mut entries = [[0; ENTRY_BYTES]; BLOCK_ENTRIES];
         let entries = &mut entries[..(self.len - start).min(BLOCK_ENTRIES as u64) as usize];
         self.file.read_exact_at(entries.as_flattened_mut(), start * ENTRY_BYTES as u64)?;
-        let found = entries.binary_search_by_key(&hash, |it| u128::from_ne_bytes(*it) & !REMOVED);
-        Ok(found.ok().map(|at| u128::from_ne_bytes(entries[at])))
+        Ok(entries.binary_search_by_key(&hash, |it| u128::from_ne_bytes(*it)).is_ok())
     }
 
-    /// Merges sorted `newest` entries with `older` runs, which are given oldest first. Of several
-    /// entries for one hash, it keeps the newest.
+    /// Merges sorted `newest` entries with `older` runs, and keeps each entry once.
     pub fn merge(
         newest: Vec<u128>,
         older: Vec<Self>,
         folder: &Path,
         stop: &CancellationToken,
     ) -> io::Result<Self> {
-        let most = newest.len() as u64 + older.iter().map(Self::len).sum::<u64>();
+        let most = newest.len() as u64 + older.iter().map(|run| run.len).sum::<u64>();
         let mut index = Vec::with_capacity(most.div_ceil(BLOCK_ENTRIES as u64) as usize);
         let mut sources: Vec<Entries> = vec![Box::new(newest.into_iter().map(Ok))];
-        for run in older.into_iter().rev() {
+        for run in older {
             sources.push(run.into_entries()?);
         }
         let heads = sources.iter_mut().map(|source| source.next().transpose());
         let mut heads = heads.collect::<io::Result<Vec<_>>>()?;
         let mut output = BufWriter::with_capacity(BUFFER_BYTES, tempfile::tempfile_in(folder)?);
         let mut len = 0;
-        // Among equals, `min_by_key` returns the first, which is the newest.
-        while let Some(entry) = heads.iter().flatten().copied().min_by_key(|it| it & !REMOVED) {
-            let hash = entry & !REMOVED;
+        while let Some(entry) = heads.iter().flatten().copied().min() {
             if len % BLOCK_ENTRIES as u64 == 0 {
                 check_stop(stop)?;
-                index.push(hash);
+                index.push(entry);
             }
             output.write_all(&entry.to_ne_bytes())?;
             len += 1;
             for (head, source) in heads.iter_mut().zip(&mut sources) {
-                if head.is_some_and(|it| it & !REMOVED == hash) {
+                if *head == Some(entry) {
                     *head = source.next().transpose()?;
                 }
             }

@@ -4,12 +4,13 @@
 //! value of a megabyte. So rows are first decoded as Arrow views, which copy nothing, and measured.
 //! Only those that fit in a batch are then copied.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
-use arrow_schema::{ArrowError, DataType, FieldRef, Schema, SchemaRef};
+use arrow_schema::{ArrowError, DataType, FieldRef, SchemaRef};
 use arrow_select::concat::concat_batches;
 use arrow_select::take::take;
 use blobflow_columns::batch::cast_strictly;
@@ -18,11 +19,12 @@ use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
     ParquetRecordBatchReaderBuilder,
 };
-use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
+use parquet::file::metadata::RowGroupMetaData;
 
+use super::ParquetList;
 use super::types::{with_views, without_dictionaries};
 use crate::BATCH_BYTES;
-use crate::finding::Chunks;
+use crate::error::invalid;
 
 /// A decoded row may exceed this size only if its whole row group, as stored, does too.
 pub(super) const ROW_LIMIT: usize = 64 << 20;
@@ -39,30 +41,28 @@ pub(super) struct GroupReader {
 }
 
 impl GroupReader {
-    /// Opens `rows` of the row group `index`. Batches have its columns `roots`, in the types of
-    /// `schema`, with dictionaries
-    /// unpacked.
-    pub fn open(
-        file: Chunks,
-        metadata: &Arc<ParquetMetaData>,
-        schema: &Schema,
-        roots: &[usize],
-        index: usize,
-        rows: Range<usize>,
-    ) -> parquet::errors::Result<Self> {
-        let (schema, group) = (without_dictionaries(schema), metadata.row_group(index));
+    /// Reads from `row` to the end of its row group or of the share, with dictionaries unpacked.
+    pub fn open(list: &ParquetList, row: u64) -> io::Result<Self> {
+        let index = list.edges.partition_point(|&edge| edge <= row) - 1;
+        let (first, end) = (list.edges[index], list.edges[index + 1].min(list.share.end));
+        let schema = without_dictionaries(&list.schema_of_group(index, usize::MAX)?);
+        let (file, metadata, roots) =
+            (list.file.open_chunks()?, list.metadata.metadata(), &list.roots);
+        let group = metadata.row_group(index);
         let options = ArrowReaderOptions::new().with_schema(Arc::new(with_views(&schema)));
-        let viewed = ArrowReaderMetadata::try_new(metadata.clone(), options)?;
+        let viewed = ArrowReaderMetadata::try_new(metadata.clone(), options).map_err(invalid)?;
         let decoder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, viewed)
             .with_projection(ProjectionMask::roots(group.schema_descr(), roots.iter().copied()))
             .with_row_groups(vec![index])
-            .with_offset(rows.start)
-            .with_limit(rows.len())
+            .with_offset((row - first) as usize)
+            .with_limit((end - row) as usize)
             .with_batch_size(step_rows(group))
-            .build()?;
+            .build()
+            .map_err(invalid)?;
         let stored = group.columns().iter().map(|chunk| chunk.uncompressed_size().max(0) as usize);
         let row_limit = stored.fold(0, usize::saturating_add).max(ROW_LIMIT);
-        Ok(Self { decoder, rest: None, schema: Arc::new(schema.project(roots)?), row_limit })
+        let schema = Arc::new(schema.project(roots).map_err(invalid)?);
+        Ok(Self { decoder, rest: None, schema, row_limit })
     }
 
     /// Returns up to `most` rows, and whether the row after them was skipped as too large.

@@ -12,7 +12,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use arrow_array::RecordBatch;
 use arrow_cast::display::array_value_to_string;
-use arrow_schema::{DataType, Field, Schema};
+use arrow_schema::Field;
 use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use tokio_util::sync::CancellationToken;
 
@@ -80,20 +80,8 @@ impl ParquetList {
         })
     }
 
-    /// The file's types, with units that hold the first `rows` INT96 timestamps of a row group.
-    fn schema_of_group(&self, index: usize, rows: usize) -> io::Result<Schema> {
-        let units = int96::units(
-            &self.file,
-            self.metadata.metadata(),
-            &self.roots,
-            index,
-            rows,
-            &self.stop,
-        )?;
-        Ok(types::map_leaves(self.metadata.schema(), |leaf, data_type| match units.get(&leaf) {
-            Some(unit) => DataType::Timestamp(*unit, None),
-            None => data_type.clone(),
-        }))
+    fn reads_leaf(&self, leaf: usize) -> bool {
+        self.roots.binary_search(&self.metadata.parquet_schema().get_column_root_idx(leaf)).is_ok()
     }
 
     /// The bytes that decide this shard's rows: the footer, and the columns that are read in its
@@ -101,31 +89,12 @@ impl ParquetList {
     pub fn own_bytes(&self) -> Vec<Range<u64>> {
         let groups = self.metadata.metadata().row_groups().iter().zip(self.edges.windows(2));
         let own = groups.filter(|(_, rows)| rows[0] < self.share.end && self.share.start < rows[1]);
-        let leaves = self.metadata.parquet_schema();
-        let is_read = |leaf| self.roots.binary_search(&leaves.get_column_root_idx(leaf)).is_ok();
         let chunks = own.flat_map(|(group, _)| group.columns().iter().enumerate());
-        let chunks = chunks.filter(|(leaf, _)| is_read(*leaf)).map(|(_, chunk)| {
+        let chunks = chunks.filter(|(leaf, _)| self.reads_leaf(*leaf)).map(|(_, chunk)| {
             let (start, length) = chunk.byte_range();
             start..start.saturating_add(length)
         });
         chunks.chain([self.footer.clone()]).collect()
-    }
-
-    /// Reads from `row` to the end of its row group or of the share.
-    fn open_group(&self, row: u64) -> io::Result<GroupReader> {
-        let index = self.edges.partition_point(|&edge| edge <= row) - 1;
-        let (first, end) = (self.edges[index], self.edges[index + 1].min(self.share.end));
-        let schema = self.schema_of_group(index, usize::MAX)?;
-        let rows = (row - first) as usize..(end - first) as usize;
-        GroupReader::open(
-            self.file.open_chunks()?,
-            self.metadata.metadata(),
-            &schema,
-            &self.roots,
-            index,
-            rows,
-        )
-        .map_err(invalid)
     }
 }
 
@@ -154,7 +123,7 @@ impl Rows for ParquetList {
             if let Some(found) = found.map_err(invalid)?.flatten() {
                 return Ok(found);
             }
-            let group = self.open_group(row)?;
+            let group = GroupReader::open(self, row)?;
             let first = self.group.insert(group).read(most).map_err(invalid)?;
             first.ok_or_else(|| invalid("it has fewer rows than its footer says"))
         })?;

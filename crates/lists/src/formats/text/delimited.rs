@@ -224,10 +224,8 @@ impl Delimited {
         let (mut dialect, names) = match (format, &syntax.columns[..]) {
             (Format::Txt, columns) => {
                 let name = if let [name] = columns { name } else { "url" };
-                (
-                    Dialect { separator: WHOLE_LINE, quotes: false, ..dialects[0] },
-                    vec![name.to_owned()],
-                )
+                let whole = Dialect { separator: WHOLE_LINE, quotes: false, ..dialects[0] };
+                (whole, vec![name.to_owned()])
             }
             (_, []) => {
                 // If the column names match only after removing quotes, the file quotes its cells.

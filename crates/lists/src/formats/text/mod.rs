@@ -14,7 +14,7 @@ use std::path::Path;
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::Field;
 
-use self::buffer::{Place, Record, Text, is_line_end};
+use self::buffer::{Record, Text, is_line_end};
 use self::delimited::Delimited;
 use self::json::Json;
 use self::pipe::Pipe;
@@ -64,10 +64,9 @@ pub(crate) struct TextList {
 }
 
 struct Origin {
-    number: u64,
     line: u64,
     /// Just after the record.
-    end: Place,
+    end: Cursor,
     /// In `origin_bytes`.
     bytes: Range<usize>,
 }
@@ -163,12 +162,8 @@ impl Rows for TextList {
                 Ok(()) => {
                     let start = self.origin_bytes.len();
                     self.origin_bytes.extend_from_slice(&record.bytes);
-                    self.origins.push(Origin {
-                        number,
-                        line,
-                        end: self.text.place,
-                        bytes: start..self.origin_bytes.len(),
-                    });
+                    let bytes = start..self.origin_bytes.len();
+                    self.origins.push(Origin { line, end: self.cursor(), bytes });
                 }
                 Err(problem) => {
                     let bytes = std::mem::take(&mut record.bytes);
@@ -185,14 +180,13 @@ impl Rows for TextList {
     }
 
     fn cursor_after(&self, row: usize) -> (Cursor, u64) {
-        let Origin { number, end, .. } = self.origins[row];
-        (Cursor { records: number, place: end }, number)
+        (self.origins[row].end, self.origins[row].end.records)
     }
 
     fn bad_record(&self, _: &RecordBatch, row: usize, problem: String) -> BadRecord {
-        let Origin { number, line, bytes, .. } = &self.origins[row];
+        let Origin { line, end, bytes } = &self.origins[row];
         let bytes = self.origin_bytes[bytes.clone()].to_vec();
-        BadRecord { number: *number, line: Some(*line), bytes, problem }
+        BadRecord { number: end.records, line: Some(*line), bytes, problem }
     }
 
     fn taken_records(&self) -> u64 {

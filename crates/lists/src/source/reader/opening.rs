@@ -159,11 +159,9 @@ impl Reader {
         open.list.rows.begin(share.deal.unwrap_or(fingerprint.digest), share.from);
         if let Some((_, cursor)) = begun {
             open.list.rows.seek(&file, cursor).map_err(unreadable)?;
-            self.bytes_skipped.add(if self.is_first_round {
-                open.list.rows.stored_bytes_read()
-            } else {
-                0
-            });
+            if self.is_first_round {
+                self.bytes_skipped.add(open.list.rows.stored_bytes_read());
+            }
         }
         self.open = Some(Open { file: Some((file, fingerprint)), share, ..open });
         Ok(Step::Busy)

@@ -10,9 +10,10 @@ use crate::formats::text::buffer::{Record, Text, is_line_end};
 
 const DEPTH_LIMIT: usize = 128;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) enum Layout {
     /// A record ends with its line, so a broken one harms no other.
+    #[default]
     Lines,
     /// A record ends where its brackets close. Arrays around records are unwrapped.
     Values,

@@ -43,21 +43,17 @@ enum Shape {
 
 impl Shape {
     fn of(value: &RawValue) -> Self {
-        let flat = |shape, is_flat: Result<bool, String>| match is_flat {
-            Ok(true) => shape,
-            _ => Self::Other,
-        };
-        match value.get() {
+        let json = value.get();
+        let is_flat_list =
+            || parse::<Vec<&RawValue>>(json).is_ok_and(|all| !all.into_iter().any(is_nested));
+        let is_flat_map =
+            || parse::<Members>(json).is_ok_and(|all| !all.0.iter().any(|it| is_nested(it.1)));
+        match json {
             "null" => Self::Null,
-            json if json.starts_with('[') => {
-                let items = parse::<Vec<&RawValue>>(json);
-                flat(Self::List, items.map(|items| !items.into_iter().any(is_nested)))
-            }
-            json if json.starts_with('{') => {
-                let members = parse::<Members>(json);
-                flat(Self::Map, members.map(|all| !all.0.iter().any(|(_, item)| is_nested(item))))
-            }
-            _ => Self::Scalar,
+            _ if !is_nested(value) => Self::Scalar,
+            _ if json.starts_with('[') && is_flat_list() => Self::List,
+            _ if json.starts_with('{') && is_flat_map() => Self::Map,
+            _ => Self::Other,
         }
     }
 
@@ -151,6 +147,7 @@ impl Column {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Json {
     layout: Layout,
     fields: Vec<Field>,
@@ -178,13 +175,8 @@ impl Json {
 
     /// For records that come one by one, and not from a file.
     pub fn for_messages(fields: &[Field], ignores_other_keys: bool) -> Self {
-        let mut json = Self {
-            layout: Layout::Lines,
-            fields: Vec::new(),
-            columns: Vec::new(),
-            ignores_other_keys,
-            columns_setting: format!("{TOPIC_COLUMNS}, with {ADD_COLUMNS} if the table exists,"),
-        };
+        let columns_setting = format!("{TOPIC_COLUMNS}, with {ADD_COLUMNS} if the table exists,");
+        let mut json = Self { ignores_other_keys, columns_setting, ..Self::default() };
         json.adopt(fields);
         json
     }
