@@ -4,7 +4,6 @@ use arrow_array::{BooleanArray, RecordBatch};
 use arrow_schema::Schema;
 use arrow_select::filter::filter_record_batch;
 use blobflow_runtime::{BoxError, TaskContext};
-use tokio_util::sync::CancellationToken;
 
 use super::existing::Existing;
 use super::fit::Fit;
@@ -68,7 +67,6 @@ impl Chooser {
         rows: Option<u64>,
         limit: Option<u64>,
         context: &TaskContext,
-        stop: &CancellationToken,
     ) -> Self {
         let distinct = settings.choice.distinct.as_ref().and_then(|name| position(schema, name));
         let emitted = settings.emitted_columns(schema);
@@ -76,7 +74,7 @@ impl Chooser {
             tally: Tally { rows, distinct_values: 0 },
             filter: settings.choice.filter.clone(),
             fit: Fit::new(schema, &emitted, settings.target.as_deref()),
-            distinct: distinct.map(|column| (column, new_set(settings, context, stop))),
+            distinct: distinct.map(|column| (column, new_set(settings, context))),
             existing: None,
             value_shard: settings.value_shard(),
             host_shard: settings.host_shard.clone(),
@@ -92,13 +90,12 @@ impl Chooser {
         settings: &ListSettings,
         schema: &Schema,
         version: Option<i64>,
-        stop: &CancellationToken,
     ) -> Result<Option<i64>, ListError> {
         let column = settings.choice.skip_existing.as_ref().and_then(|name| position(schema, name));
         if let Some((column, source)) = column.zip(settings.choice.existing.as_deref()) {
-            let (name, values) =
-                (schema.field(column).name(), new_set(settings, &self.context, stop));
-            self.existing = Some((column, Existing::load(source, name, version, values, stop)?));
+            let (name, values) = (schema.field(column).name(), new_set(settings, &self.context));
+            self.existing =
+                Some((column, Existing::load(source, name, version, values, &settings.stop)?));
         }
         Ok(self.existing.as_ref().map(|(_, existing)| existing.version))
     }
@@ -237,10 +234,10 @@ impl Chooser {
     }
 }
 
-fn new_set(settings: &ListSettings, context: &TaskContext, stop: &CancellationToken) -> ValueSet {
+fn new_set(settings: &ListSettings, context: &TaskContext) -> ValueSet {
     let choice = &settings.choice;
     let sets = choice.distinct.iter().chain(&choice.skip_existing).count() as u64;
-    ValueSet::new(choice.memory / sets, context.spill_dir().to_owned(), stop.clone())
+    ValueSet::new(choice.memory / sets, context.spill_dir().to_owned(), settings.stop.clone())
 }
 
 /// The rows that are still [`Verdict::Taken`], and their indexes in `batch`.

@@ -33,19 +33,22 @@ pub(crate) struct ListSettings {
     pub host_shard: Option<HostShard>,
     pub sniffer: Sniffer,
     pub writers: Writers,
+    /// Interrupts every read. Each run sets it in its own copy.
+    pub stop: CancellationToken,
 }
 
 impl ListSettings {
-    pub fn list(&self, stop: &CancellationToken) -> Result<Listing, ListError> {
+    pub fn list(&self) -> Result<Listing, ListError> {
         self.sniffer.begin_listing();
-        self.inputs.list(&|file| self.sniffer.is_list(file, &self.syntax, stop), stop)
+        self.inputs.list(&|file| self.sniffer.is_list(file, &self.syntax, &self.stop), &self.stop)
     }
 
     /// Opens lists for this shard's rows, and for the columns that are emitted or chosen by.
-    pub fn opener<'a>(&'a self, stop: &'a CancellationToken) -> Opener<'a> {
+    pub fn opener(&self) -> Opener<'_> {
         let named = self.choice.named_columns().map(|(_, name)| name).chain(&self.syntax.required);
         let columns = named.filter(|_| !self.choice.select.is_empty()).cloned().collect();
-        Opener { syntax: &self.syntax, part: Part { shard: self.file_shard(), columns }, stop }
+        let part = Part { shard: self.file_shard(), columns };
+        Opener { syntax: &self.syntax, part, stop: &self.stop }
     }
 
     /// Whether a file is complete and can be read. When following, an empty file may still be
@@ -141,8 +144,7 @@ impl ListSettings {
         }
         if let Some(name) = self.choice.skip_existing.as_ref().filter(|name| !self.emits(name)) {
             return refuse(format!(
-                "{SKIP_EXISTING} needs the column {name:?} to be stored; add it to \
-                 {SELECT}"
+                "{SKIP_EXISTING} needs the column {name:?} to be stored; add it to {SELECT}"
             ));
         }
         match self.choice.filter.as_ref().map(|filter| filter.check(schema)) {

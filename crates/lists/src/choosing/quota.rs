@@ -6,7 +6,6 @@
 
 use arrow_schema::SchemaRef;
 use blobflow_runtime::TaskContext;
-use tokio_util::sync::CancellationToken;
 
 use super::chooser::Chooser;
 use super::list_settings::ListSettings;
@@ -22,7 +21,6 @@ pub(crate) fn quota(
     files: &[ListFile],
     schema: &SchemaRef,
     context: &TaskContext,
-    stop: &CancellationToken,
 ) -> Result<Option<u64>, ListError> {
     let Some(mut left) = settings.choice.limit else { return Ok(None) };
     let (shard, mut own) = (settings.own_shard(), 0);
@@ -32,8 +30,8 @@ pub(crate) fn quota(
         if !whole.syntax.required.is_empty() {
             whole.choice.select = whole.syntax.required.clone();
         }
-        let chooser = Chooser::new(&whole, schema, None, None, context, stop);
-        let mut census = Census { settings, opener: whole.opener(stop), schema, chooser };
+        let chooser = Chooser::new(&whole, schema, None, None, context);
+        let mut census = Census { settings, opener: whole.opener(), schema, chooser };
         for file in files.iter().filter(|file| settings.is_ready(file)) {
             let counts = census.count(file, left.div_ceil(shard.count))?;
             match left.checked_sub(counts.iter().sum()) {

@@ -375,7 +375,7 @@ impl Files {
                 let fields: Vec<_> = emitted.map(|at| schema.field(at).clone()).collect();
                 return Ok(Arc::new(Schema::new(fields)));
             }
-            match Prepared::new(&self.settings, &self.taking, &CancellationToken::new())? {
+            match Prepared::new(&self.settings, &self.taking)? {
                 Some(Prepared { schema, pipes }) => {
                     (self.schema, self.pipes) = (Some(schema), pipes)
                 }
@@ -444,12 +444,13 @@ impl Source for Files {
             is_idle: false,
             _stop_reading: stop.clone().drop_guard(),
         };
-        let (settings, taking, task) =
-            (self.settings.clone(), self.taking.clone(), context.clone());
-        let spent_pipe = is_restart.then(|| settings.inputs.pipes().next().cloned()).flatten();
-        let start = move || match spent_pipe {
-            Some(pipe) => Err(ListError::CannotResume { file: pipe_name(&pipe) }),
-            None => Reader::new(settings, taking, position, is_resumed, prepared, &task, stop),
+        let settings = ListSettings { stop, ..self.settings.clone() };
+        let (taking, task) = (self.taking.clone(), context.clone());
+        let start = move || {
+            if let Some(pipe) = settings.inputs.pipes().find(|_| is_restart) {
+                return Err(ListError::CannotResume { file: pipe_name(pipe) });
+            }
+            Reader::new(settings, taking, position, is_resumed, prepared, &task)
         };
         let reader = unless_cancelled(context.blocking(start).await?, context)?;
         run.taker = reader.taker.clone();

@@ -9,7 +9,6 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use arrow_schema::{Schema, SchemaRef};
 use blobflow_runtime::{Counter, TaskContext};
-use tokio_util::sync::CancellationToken;
 
 use super::bad_records::BadRecords;
 use super::schema::Prepared;
@@ -45,7 +44,6 @@ pub(crate) struct Reader {
     settings: ListSettings,
     taking: Taking,
     position: SharedPosition,
-    stop: CancellationToken,
     prepared: Option<Prepared>,
     bad_records: BadRecords,
     context: TaskContext,
@@ -83,15 +81,13 @@ impl Reader {
         is_resumed: bool,
         prepared: Option<Prepared>,
         context: &TaskContext,
-        stop: CancellationToken,
     ) -> Result<Self, ListError> {
         // List the inputs before opening the file for bad records: listing fails if that file is an
         // input.
-        let files = settings.list(&stop)?.files;
+        let files = settings.list()?.files;
         let is_known = is_resumed || taking.is_guest();
-        let open = |dataset| {
-            Taker::open(dataset, &settings, &position, is_known, context.state_dir(), &stop)
-        };
+        let open =
+            |dataset| Taker::open(dataset, &settings, &position, is_known, context.state_dir());
         let mut reader = Self {
             taker: taking.dataset.clone().map(open).transpose()?.map(Arc::new),
             has_handed_over: false,
@@ -104,7 +100,6 @@ impl Reader {
             settings,
             taking,
             position,
-            stop,
             prepared,
             queue: VecDeque::new(),
             open: None,
@@ -126,7 +121,7 @@ impl Reader {
     }
 
     fn survey(&self) -> Survey<'_> {
-        Survey { settings: &self.settings, position: &self.position, stop: &self.stop }
+        Survey { settings: &self.settings, position: &self.position }
     }
 
     fn enqueue(&mut self, files: Vec<ListFile>, at_start: bool) -> Result<(), ListError> {
@@ -153,7 +148,7 @@ impl Reader {
             return self.read(open);
         }
         let Some(Prepared { schema, pipes }) = &mut self.prepared else {
-            self.prepared = Prepared::new(&self.settings, &self.taking, &self.stop)?;
+            self.prepared = Prepared::new(&self.settings, &self.taking)?;
             return Ok(match &self.prepared {
                 Some(prepared) => Step::Schema(prepared.schema.clone()),
                 None => Step::Idle(self.settings.inputs.follow.unwrap_or_default()),
@@ -175,7 +170,7 @@ impl Reader {
                 return Ok(Step::Idle(interval));
             }
             let before = self.position.files();
-            self.enqueue(self.settings.list(&self.stop)?.files, false)?;
+            self.enqueue(self.settings.list()?.files, false)?;
             // A finished file that has grown is counted again, at its new size.
             let again = self.queue.iter().filter_map(|file| before.get(&file.name()));
             for entry in again.filter(|entry| entry.stage == Stage::Finished) {
@@ -189,13 +184,12 @@ impl Reader {
     /// Loads the values that the choice depends on: those of earlier runs, and the destination's.
     fn start_choosing(&mut self, schema: &SchemaRef) -> Result<Chooser, ListError> {
         let saved = self.position.lock().choice.clone();
-        let (files, context, stop) = (std::mem::take(&mut self.listed), &self.context, &self.stop);
+        let (files, context) = (std::mem::take(&mut self.listed), &self.context);
         let mut earlier = self.taking.handover().rows.clone();
         earlier.remove(context.state_dir().path());
-        let limit = quota(&self.settings, &files, schema, context, stop)?;
+        let limit = quota(&self.settings, &files, schema, context)?;
         let limit = limit.map(|rows| rows.saturating_sub(earlier.values().sum()));
-        let mut chooser =
-            Chooser::new(&self.settings, schema, saved.tally.rows, limit, context, stop);
+        let mut chooser = Chooser::new(&self.settings, schema, saved.tally.rows, limit, context);
         if saved.tally.distinct_values > 0 {
             tracing::info!("reading the earlier rows again, for their distinct values");
         }
@@ -208,8 +202,7 @@ impl Reader {
             let removed = files.iter().find(|(_, entry)| matches!(entry.stage, Stage::Removed(_)));
             return Err(ListError::DistinctValuesLost { removed: removed.map(|it| it.0.clone()) });
         }
-        let version =
-            chooser.load_existing(&self.settings, schema, saved.existing_version, &self.stop)?;
+        let version = chooser.load_existing(&self.settings, schema, saved.existing_version)?;
         self.position.lock().choice.existing_version = version;
         Ok(chooser)
     }
@@ -230,13 +223,13 @@ impl Reader {
             // This is a new file under the name of a removed one.
             Stage::Removed(_) => return Ok(()),
         };
-        let list = self.settings.opener(&self.stop).first_bytes(file, fingerprint.size)?;
+        let list = self.settings.opener().first_bytes(file, fingerprint.size)?;
         let Open { mut list, arrangement, .. } = self.arrange(list, schema)?;
         while let left @ 1.. = end.saturating_sub(list.rows.cursor().records)
             && let Some((batch, _)) =
                 list.read(&arrangement, left.try_into().unwrap_or(usize::MAX))?
         {
-            check_stop(&self.stop).map_err(ListError::unreadable(&list.name))?;
+            check_stop(&self.settings.stop).map_err(ListError::unreadable(&list.name))?;
             chooser.recall(&list, &batch)?;
         }
         Ok(())
@@ -262,7 +255,7 @@ impl Reader {
             }
         }
         list.folders.0.retain(|(name, _)| is_known(name));
-        let arrangement = list.arrange(schema, &self.stop)?;
+        let arrangement = list.arrange(schema, &self.settings.stop)?;
         Ok(Open { list, arrangement, file: None, share: Share::default() })
     }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
-use tokio_util::sync::CancellationToken;
 
 use crate::choosing::ListSettings;
 use crate::error::check_width;
@@ -23,12 +22,8 @@ pub(crate) struct Prepared {
 
 impl Prepared {
     /// Returns `None` while a followed input has nothing to learn the schema from.
-    pub fn new(
-        settings: &ListSettings,
-        taking: &Taking,
-        stop: &CancellationToken,
-    ) -> Result<Option<Self>, ListError> {
-        let (listing, opener) = (settings.list(stop)?, settings.opener(stop));
+    pub fn new(settings: &ListSettings, taking: &Taking) -> Result<Option<Self>, ListError> {
+        let (listing, opener) = (settings.list()?, settings.opener());
         if let [first, rest @ ..] = &listing.passed_over[..] {
             let (first, others) = (first.display(), rest.len());
             tracing::warn!(

@@ -5,8 +5,6 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::path::Path;
 
-use tokio_util::sync::CancellationToken;
-
 use crate::ListError;
 use crate::choosing::ListSettings;
 use crate::finding::{Fingerprint, ListFile};
@@ -15,13 +13,12 @@ use crate::taken::{Entry, SharedPosition, Stage};
 pub(crate) struct Survey<'a> {
     pub settings: &'a ListSettings,
     pub position: &'a SharedPosition,
-    pub stop: &'a CancellationToken,
 }
 
 impl Survey<'_> {
     pub fn fingerprint(&self, file: &ListFile) -> io::Result<Fingerprint> {
         let stamp = file.stat.settled_stamp();
-        Ok(Fingerprint::of(file, self.settings.opener(self.stop).digest(file)?, stamp))
+        Ok(Fingerprint::of(file, self.settings.opener().digest(file)?, stamp))
     }
 
     /// The file's fingerprint, if its content is still `known`.
@@ -117,7 +114,7 @@ impl Survey<'_> {
             // Nothing to read until its writer pauses.
             return Ok(Some(Stage::Finished));
         }
-        let end = match self.settings.opener(self.stop).end_before_append(file, known) {
+        let end = match self.settings.opener().end_before_append(file, known) {
             Err(cause) if cause.kind() == io::ErrorKind::InvalidData => None,
             end => end.map_err(ListError::unreadable(&name))?,
         };

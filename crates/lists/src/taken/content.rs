@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::claim::{Claim, Claimant};
@@ -44,7 +43,6 @@ pub(crate) struct Content<'a> {
     pub(super) name: String,
     source: Source<'a>,
     settings: &'a ListSettings,
-    stop: &'a CancellationToken,
     is_parquet: bool,
     /// The digests of the stored bytes: of some parts of Parquet, or under `None` of all of a text.
     stored: HashMap<Option<Part>, u64>,
@@ -62,11 +60,10 @@ impl<'a> Content<'a> {
         file: &'a ListFile,
         known: Option<Fingerprint>,
         settings: &'a ListSettings,
-        stop: &'a CancellationToken,
     ) -> io::Result<Self> {
         let is_parquet = settings.syntax.is_parquet(file)?;
         let mut content =
-            Self { is_parquet, ..Self::new(file.name(), Source::File(file), settings, stop) };
+            Self { is_parquet, ..Self::new(file.name(), Source::File(file), settings) };
         content.stored.extend(known.map(|known| (content.own_part(), known.digest)));
         Ok(content)
     }
@@ -75,32 +72,15 @@ impl<'a> Content<'a> {
         list: &'a mut List,
         spill: &'a Path,
         settings: &'a ListSettings,
-        stop: &'a CancellationToken,
     ) -> io::Result<Self> {
         let (name, first_record_end) = (list.name.clone(), Some(list.first_record_end()?));
         let pipe = list.pipe().ok_or_else(|| invalid("it is no pipe"))?;
-        Ok(Self { first_record_end, ..Self::new(name, Source::Pipe(pipe, spill), settings, stop) })
+        Ok(Self { first_record_end, ..Self::new(name, Source::Pipe(pipe, spill), settings) })
     }
 
-    fn new(
-        name: String,
-        source: Source<'a>,
-        settings: &'a ListSettings,
-        stop: &'a CancellationToken,
-    ) -> Self {
+    fn new(name: String, source: Source<'a>, settings: &'a ListSettings) -> Self {
         let (is_parquet, stored, text, starts, first_record_end, waited) = Default::default();
-        Self {
-            name,
-            source,
-            settings,
-            stop,
-            is_parquet,
-            stored,
-            text,
-            starts,
-            first_record_end,
-            waited,
-        }
+        Self { name, source, settings, is_parquet, stored, text, starts, first_record_end, waited }
     }
 
     pub(super) fn file(&self) -> Option<&'a ListFile> {
@@ -122,14 +102,13 @@ impl<'a> Content<'a> {
             return Ok(self.stored.get(&part).copied().unwrap_or(0));
         };
         let found = match &part {
-            Some(part) => {
-                Opener { part: part.clone(), ..self.settings.opener(self.stop) }.digest(file)?
-            }
+            Some(part) => Opener { part: part.clone(), ..self.settings.opener() }.digest(file)?,
             None => {
                 let (mut bytes, mut magic) = (file.open_at(0)?.take(file.stat.size), Vec::new());
                 bytes.by_ref().take(4).read_to_end(&mut magic)?;
                 let outline =
-                    Outliner::of(magic.chain(bytes), BTreeSet::new(), self.stop)?.outline();
+                    Outliner::of(magic.chain(bytes), BTreeSet::new(), &self.settings.stop)?
+                        .outline();
                 let digest = outline.digest;
                 self.text = self.text.take().or(is_plain(&magic).then_some(outline));
                 digest
@@ -192,7 +171,8 @@ impl<'a> Content<'a> {
         let sizes = starts.iter().map(|(_, size)| *size);
         let unknown: BTreeSet<_> = sizes.filter(|size| !self.starts.contains_key(size)).collect();
         if let Some(&most) = unknown.last() {
-            let digests = Outliner::of(self.open_text()?.take(most), unknown, self.stop)?.digests;
+            let digests =
+                Outliner::of(self.open_text()?.take(most), unknown, &self.settings.stop)?.digests;
             self.starts.extend(digests);
         }
         let mut kin = Vec::new();
@@ -226,7 +206,9 @@ impl<'a> Content<'a> {
             self.stored_digest(None)?;
             let text = match self.text.take() {
                 Some(text) => text,
-                None => Outliner::of(self.open_text()?, BTreeSet::new(), self.stop)?.outline(),
+                None => {
+                    Outliner::of(self.open_text()?, BTreeSet::new(), &self.settings.stop)?.outline()
+                }
             };
             return Ok((self.text.insert(text).clone(), true));
         };
@@ -247,7 +229,7 @@ impl<'a> Content<'a> {
                 return Ok((self.text.insert(text).clone(), pipe.has_ended()));
             }
             let asked = Instant::now();
-            is_silent = !pipe.read_ahead(spill, self.stop)?;
+            is_silent = !pipe.read_ahead(spill, &self.settings.stop)?;
             if is_silent {
                 self.waited += asked.elapsed();
             }
@@ -263,7 +245,7 @@ impl<'a> Content<'a> {
 
     fn first_record_end(&mut self) -> io::Result<u64> {
         if let (None, Some(file)) = (self.first_record_end, self.file()) {
-            let list = self.settings.opener(self.stop).file(file);
+            let list = self.settings.opener().file(file);
             self.first_record_end = Some(list.map_err(invalid)?.first_record_end()?);
         }
         Ok(self.first_record_end.unwrap_or(u64::MAX))
@@ -276,9 +258,9 @@ impl<'a> Content<'a> {
             return Some(Kinship::Longer);
         }
         let digest_in_original = || {
-            let original = self.settings.inputs.file_at(&claim.file, self.stop)?;
+            let original = self.settings.inputs.file_at(&claim.file, &self.settings.stop)?;
             let bytes = decoded(&original).ok()?.take(claim.size());
-            let found = Outliner::of(bytes, [text.size].into(), self.stop).ok()?;
+            let found = Outliner::of(bytes, [text.size].into(), &self.settings.stop).ok()?;
             let is_unchanged = found.outline().digest == claim.text.as_ref()?.digest;
             found.digests.get(&text.size).copied().filter(|_| is_unchanged)
         };

@@ -43,9 +43,8 @@ impl Taker {
         position: &SharedPosition,
         is_known: bool,
         state: &StateDir,
-        stop: &CancellationToken,
     ) -> Result<Self, ListError> {
-        let folder = dataset.log_folder();
+        let (folder, stop) = (dataset.log_folder(), &settings.stop);
         let home = folder.root().parent().filter(|_| !dataset.has_one_job()).map(Path::to_owned);
         let (shard, mut log) = (settings.own_shard(), Log::read(folder, stop)?);
         let me = Claimant::new(state.path(), home.as_deref(), shard, &SavedChoice::new(settings));
@@ -76,11 +75,8 @@ impl Taker {
         };
         while !log.append(unknown(&log), stop)? {}
         let claims = earlier.into_iter().map(|(id, _, reach)| (id, reach)).collect();
-        position
-            .lock()
-            .reaches
-            .get_or_insert_default()
-            .advance(Reaches { claims, ..Reaches::default() });
+        let reaches = Reaches { claims, ..Reaches::default() };
+        position.lock().reaches.get_or_insert_default().advance(reaches);
 
         let is_open = |(id, _): &(u64, &Claim)| {
             position.reach(*id).is_some() && log.done_size(*id, shard.index).is_none()
@@ -132,9 +128,8 @@ impl Taker {
         &self,
         content: &mut Content,
         ahead: impl Iterator<Item = &'a ListFile> + Clone,
-        stop: &CancellationToken,
     ) -> Result<Verdict, ListError> {
-        let log = &mut *lock(&self.log);
+        let (log, stop) = (&mut *lock(&self.log), &self.settings.stop);
         // The log may lag behind a pipe that this job has read, in this run or in one that died.
         let pipes = self.position.lock().reaches.as_ref().map(|it| it.pipes.clone());
         self.record(
@@ -156,7 +151,7 @@ impl Taker {
                 continue;
             }
             for file in ahead.clone() {
-                let Some(claim) = self.claim_if_unrelated(file, log, &claims, stop) else { break };
+                let Some(claim) = self.claim_if_unrelated(file, log, &claims) else { break };
                 claims.push((new_id(log, &claim), claim));
             }
             if log.append(Changes { claims, ..Changes::default() }, stop)? {
@@ -171,9 +166,8 @@ impl Taker {
         file: &ListFile,
         log: &Log,
         others: &[(u64, Claim)],
-        stop: &CancellationToken,
     ) -> Option<Claim> {
-        let mut content = Content::of_file(file, None, &self.settings, stop).ok()?;
+        let mut content = Content::of_file(file, None, &self.settings).ok()?;
         let is_new =
             content.same_files(log).ok()?.is_empty() && content.kin(log, |_| true).ok()?.is_empty();
         let claim = content.claim(self.me.clone(), new_order(log, others.len())).ok()?;

@@ -147,11 +147,32 @@ fn only_an_unchanged_stamp_spares_the_hash() {
     };
     let (settings, position) =
         (&folder.all().settings, &SharedPosition::new(Files::new("lists").position()));
-    let survey = Survey { settings, position, stop: &Default::default() };
+    let survey = Survey { settings, position };
     let other = Fingerprint { size: 1, digest: 0, modified: 0, stamp: Some(file.stat.stamp) };
     assert_eq!(survey.confirm(&file, other).unwrap(), Some(other));
 
     fs::File::open(&file.path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     let touched = ListFile { stat: file.stat_now().unwrap(), ..file };
     assert_eq!(survey.confirm(&touched, other).unwrap(), None);
+}
+
+/// Checkpoints hold a digest of these names, and logs hold the choice in these words.
+#[test]
+fn stored_names_stay() {
+    let chosen = Files::new("lists").filter("id < 8".parse().unwrap()).distinct("url").position();
+    let stored = r#"with `Files::filter` "id < 8" and with `Files::distinct` "url""#;
+    assert_eq!(chosen.choice.stored_rows(), stored);
+
+    let read = serde_json::json!({"shard": {"index": 0, "count": 1}, "pipe": null, "files": {}});
+    let (choice, reaches) = (chosen.choice, serde_json::json!({"claims": {}, "pipes": {}}));
+    for stored in [
+        serde_json::json!({"V1": read}),
+        serde_json::json!({"V2": read}),
+        serde_json::json!({"Chosen": {"progress": read, "has_folder_columns": false, "choice": choice}}),
+        serde_json::json!({"Claiming":
+            {"progress": read, "has_folder_columns": true, "choice": choice, "reaches": reaches}}),
+    ] {
+        let position: FilesPosition = serde_json::from_value(stored.clone()).unwrap();
+        assert_eq!(serde_json::to_value(position).unwrap(), stored);
+    }
 }

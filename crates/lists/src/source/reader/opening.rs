@@ -20,7 +20,7 @@ impl Reader {
     pub(super) fn check_vanished(&mut self) -> Result<(), ListError> {
         let is_guest = self.taking.is_guest();
         for file in std::mem::take(&mut self.vanished) {
-            if !is_guest && self.settings.inputs.file_at(&file, &self.stop).is_none() {
+            if !is_guest && self.settings.inputs.file_at(&file, &self.settings.stop).is_none() {
                 return Err(ListError::Vanished { file });
             }
             if self.is_first_round {
@@ -82,9 +82,9 @@ impl Reader {
         }
         if let Some(taker) = &self.taker {
             let spill = self.context.spill_dir();
-            let content = Content::of_pipe(&mut open.list, spill, &self.settings, &self.stop);
+            let content = Content::of_pipe(&mut open.list, spill, &self.settings);
             let mut content = content.map_err(ListError::unreadable(&name))?;
-            let verdict = taker.take(&mut content, std::iter::empty(), &self.stop)?;
+            let verdict = taker.take(&mut content, std::iter::empty())?;
             let Some(share) = self.share(&name, verdict)? else {
                 self.taking.handover().pipes.get_or_insert_default().push_front(open.list);
                 return Ok(());
@@ -115,9 +115,8 @@ impl Reader {
             *bytes += file.stat.size;
             (*bytes <= CLAIM_AHEAD.1).then_some(file)
         });
-        let mut content =
-            Content::of_file(file, known, &self.settings, &self.stop).map_err(&unreadable)?;
-        let verdict = taker.take(&mut content, ahead, &self.stop)?;
+        let mut content = Content::of_file(file, known, &self.settings).map_err(&unreadable)?;
+        let verdict = taker.take(&mut content, ahead)?;
         let digest = content.own_digest().map_err(&unreadable)?;
         Ok((known.unwrap_or(Fingerprint::of(file, digest, stamp)), verdict))
     }
@@ -155,7 +154,7 @@ impl Reader {
             return Ok(self.end_of(name.clone(), Some(fingerprint), share.reaches(None, None)));
         }
         self.opened += 1;
-        let mut open = self.arrange(self.settings.opener(&self.stop).file(&file)?, schema)?;
+        let mut open = self.arrange(self.settings.opener().file(&file)?, schema)?;
         open.list.rows.begin(share.deal.unwrap_or(fingerprint.digest), share.from);
         if let Some((_, cursor)) = begun {
             open.list.rows.seek(&file, cursor).map_err(unreadable)?;
