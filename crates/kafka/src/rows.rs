@@ -6,11 +6,13 @@ use std::{io, thread};
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
-use blobflow_lists::{Change, Message, MessageFormat, RowFilter};
+use blobflow_lists::setting::TOPIC_COLUMNS;
+use blobflow_lists::{Message, MessageFormat, RowFilter};
 use tokio::sync::oneshot;
 
 use crate::client::Client;
 use crate::reader::Reader;
+use crate::setting::START;
 use crate::{Kafka, KafkaError, KafkaSource, Record, Start};
 
 const SAMPLE_RECORDS: usize = 10_000;
@@ -72,7 +74,7 @@ impl KafkaRows {
     }
 
     /// Turns each tombstone into a row with `-D` in the column `row_kind`, and with the record's key
-    /// in the columns `key`. Give that column to `BlobSink::row_kind`.
+    /// in the columns `key`. Give that column to the sink's `row_kind`.
     ///
     /// A record's key is a JSON object with these columns or, for one column, the value itself. Any
     /// other tombstone is a bad record. [`KafkaRows::filter`] lets all deletes through.
@@ -112,8 +114,8 @@ impl KafkaRows {
                 if self.kafka.start == Start::Latest {
                     return Err(KafkaError::setting(format!(
                         "{} is empty, and a job that waits for its columns cannot save where it \
-                         begins; set `Kafka::start` to earliest, which is the same place, or name \
-                         the keys in `KafkaRows::columns`",
+                         begins; set {START} to earliest, which is the same place, or name \
+                         the keys in {TOPIC_COLUMNS}",
                         self.kafka.topic
                     )));
                 }
@@ -135,20 +137,16 @@ impl KafkaRows {
         KafkaSource::new(self.kafka.clone(), move |context| {
             let mut decoder = format.decoder(context)?;
             Ok(Box::new(move |records, is_keyed_otherwise| {
-                let batch =
-                    decoder.decode(records.iter().filter_map(change), is_keyed_otherwise)?;
+                let batch = decoder.decode(records.iter().map(message), is_keyed_otherwise)?;
                 Ok(Some(batch).into_iter().filter(|batch| batch.num_rows() > 0).collect())
             }))
         })
     }
 }
 
-fn change(record: &Record) -> Option<Change<'_>> {
-    let message = |value| Message { partition: record.partition, offset: record.offset, value };
-    Some(match (record.key.as_deref(), record.value.as_deref()) {
-        (key, Some(value)) => Change::Put { message: message(value), key },
-        (key, None) => Change::Delete(message(key?)),
-    })
+fn message(record: &Record) -> Message<'_> {
+    let (key, value) = (record.key.as_deref(), record.value.as_deref());
+    Message { partition: record.partition, offset: record.offset, key, value }
 }
 
 /// Reads some records with values, and commits nothing. If `kafka` never ends, it waits for at least one.

@@ -1,10 +1,15 @@
 //! Evaluates a condition over one batch, with SQL's three truth values.
+//!
+//! Arrow's kernels do the casts, but not the comparisons, which need one type on both sides. Here each
+//! text cell is read as the number that it is, and 64-bit ids and fractions both compare exactly.
+//! Its three-valued AND and OR are in `arrow-arith`, which is too much to build for one loop.
 
 use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, StringArray};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::DataType;
@@ -12,7 +17,7 @@ use blobflow_columns::column;
 use blobflow_columns::secrets::without_secrets;
 
 use super::FilterError;
-use super::condition::{Condition, Kind, Literals, Operand};
+use super::condition::{Condition, Literals, Operand};
 use super::values::{Domain, Value};
 
 /// `None` is SQL's UNKNOWN, which a comparison with NULL gives.
@@ -40,13 +45,8 @@ struct Side<'a> {
 
 impl Side<'_> {
     fn of_literals(literals: &Literals) -> Self {
-        let data_type = match literals.kind {
-            Kind::Number => DataType::Float64,
-            Kind::Text => DataType::Utf8,
-            Kind::Boolean => DataType::Boolean,
-        };
         let cells = Arc::new(StringArray::from_iter_values(&literals.texts));
-        Self { column: None, cells, data_type }
+        Self { column: None, cells, data_type: literals.kind.clone() }
     }
 
     /// Where a row's value is in `cells`. A literal stands for every row.
@@ -97,9 +97,10 @@ impl Evaluation<'_> {
                     return Err(FilterError(format!("LIKE needs text, and not {found}")));
                 }
                 let texts = value.prepare(&Domain::Text)?;
-                let texts = Domain::Text.values(&texts);
-                let matches = |text| matches!(text, Value::Text(text) if pattern.matches(text));
-                rows.map(|row| texts[value.index(row)].map(matches)).collect()
+                let (texts, mut buffer) = (texts.as_string::<i32>(), Vec::new());
+                let truths: Vec<_> =
+                    texts.iter().map(|it| Some(pattern.matches(it?, &mut buffer))).collect();
+                rows.map(|row| truths[value.index(row)]).collect()
             }
         })
     }

@@ -5,9 +5,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::Outline;
-use crate::choice::SavedChoice;
-use crate::shard::Shard;
+use crate::choosing::SavedChoice;
+use crate::formats::{Outline, Part, Shard};
 
 /// Who reads a list, and which of its rows. All shards of a job are the same claimant.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,7 +17,7 @@ pub(super) struct Claimant {
     pub shards: u64,
     /// Empty unless the shards split the list by host.
     pub host_column: String,
-    /// The settings that leave rows out for good, in words. Empty if there are none.
+    /// The settings that leave rows out for good, from [`SavedChoice::stored_rows`].
     pub choice: String,
 }
 
@@ -29,7 +28,7 @@ impl Claimant {
         let mut claimant = Self {
             shards: shard.count,
             host_column: choice.host_shard.iter().map(|it| it.column.to_lowercase()).collect(),
-            choice: choice.describe_rows(),
+            choice: choice.stored_rows(),
             ..Self::default()
         };
         if let Some(home) = home {
@@ -60,15 +59,7 @@ impl Claimant {
     }
 }
 
-/// The bytes of a Parquet file that a digest covers. No shard reads all of them.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Part {
-    pub shard: Shard,
-    /// Empty for all columns.
-    pub columns: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Claim {
     pub by: Claimant,
     /// Where the list was.
@@ -77,7 +68,7 @@ pub(super) struct Claim {
     pub stored: Option<(u64, u64)>,
     /// Recognises the same untouched file without reading it.
     pub stamp: Option<u64>,
-    /// For Parquet, what the digest covers.
+    /// For Parquet, what the digest covers. No shard reads all of the file.
     pub part: Option<Part>,
     /// For text, which is decompressed and decoded first.
     pub text: Option<Outline>,

@@ -10,21 +10,21 @@ use blobflow_runtime::{CancellationToken, StateDir, lock};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::verdict::{Share, Verdict};
-use super::claim::{Claim, Claimant};
+use super::claim::{Claim, Claimant, Reach, Reaches};
+use super::content::Content;
 use super::earlier::claims_in;
 use super::log::{Changes, Log};
-use super::{Content, Dataset, Reach, Reaches, StoredJob};
-use crate::choice::SavedChoice;
-use crate::list_file::ListFile;
-use crate::progress::ReadProgress;
-use crate::settings::Settings;
-use crate::{FilesPosition, ListError};
+use super::position::{FilesPosition, SharedPosition};
+use super::{Dataset, StoredJob};
+use crate::ListError;
+use crate::choosing::{ListSettings, SavedChoice};
+use crate::finding::ListFile;
 
 /// One run of one shard, as the log sees it. Its methods block.
 pub(crate) struct Taker {
     dataset: Arc<dyn Dataset>,
-    settings: Settings,
-    progress: ReadProgress,
+    settings: ListSettings,
+    position: SharedPosition,
     state: StateDir,
     me: Claimant,
     shard: u64,
@@ -36,30 +36,24 @@ pub(crate) struct Taker {
 }
 
 impl Taker {
-    /// `resumed` is the position that the job starts from, if it has one.
+    /// `is_known` says that the job resumes, or that another has handed over to it.
     pub fn open(
         dataset: Arc<dyn Dataset>,
-        settings: &Settings,
-        progress: &ReadProgress,
-        resumed: Option<&FilesPosition>,
+        settings: &ListSettings,
+        position: &SharedPosition,
+        is_known: bool,
         state: &StateDir,
-        stop: &CancellationToken,
     ) -> Result<Self, ListError> {
-        let folder = dataset.log_folder();
+        let (folder, stop) = (dataset.log_folder(), &settings.stop);
         let home = folder.root().parent().filter(|_| !dataset.has_one_job()).map(Path::to_owned);
         let (shard, mut log) = (settings.own_shard(), Log::read(folder, stop)?);
         let me = Claimant::new(state.path(), home.as_deref(), shard, &SavedChoice::new(settings));
         if let Some(home) = home.as_deref().filter(|_| settings.skips_taken) {
             for root in [None, me.root.clone()] {
-                let search = || {
-                    dataset.jobs_in(
-                        root.as_deref().map_or(home, Path::new),
-                        &settings.storage,
-                        stop,
-                    )
-                };
                 if !log.has_searched(&root) {
-                    let jobs = search().map_err(ListError::log)?;
+                    let (folder, storage) =
+                        (root.as_deref().map_or(home, Path::new), &settings.inputs.storage);
+                    let jobs = dataset.jobs_in(folder, storage, stop).map_err(ListError::log)?;
                     while !log.has_searched(&root) {
                         log.append(Self::enter(&jobs, root.clone(), home, &log), stop)?;
                     }
@@ -73,7 +67,7 @@ impl Taker {
         {
             return Err(ListError::SplitChanged { job: by.job.clone(), was: by.describe_split() });
         }
-        let earlier = resumed.map(|position| claims_in(position, &me)).unwrap_or_default();
+        let earlier = claims_in(&position.lock(), &me);
         let unknown = |log: &Log| {
             let unknown = earlier.iter().filter(|(id, ..)| log.claim(*id).is_none());
             let claims = unknown.map(|(id, claim, _)| (*id, claim.clone())).collect();
@@ -81,22 +75,19 @@ impl Taker {
         };
         while !log.append(unknown(&log), stop)? {}
         let claims = earlier.into_iter().map(|(id, _, reach)| (id, reach)).collect();
-        progress.advance(Reaches { claims, ..Reaches::default() });
+        let reaches = Reaches { claims, ..Reaches::default() };
+        position.lock().reaches.get_or_insert_default().advance(reaches);
 
         let is_open = |(id, _): &(u64, &Claim)| {
-            progress.reach(*id).is_some() && log.done_size(*id, shard.index).is_none()
+            position.reach(*id).is_some() && log.done_size(*id, shard.index).is_none()
         };
         let resumed_order = log.claims().filter(is_open).map(|(_, claim)| claim.order).min();
-        let is_guest = !settings.handover.lock().passed.is_empty();
         Ok(Self {
-            trusts_its_name: resumed.is_some()
-                || is_guest
-                || shard.count > 1
-                || !settings.skips_taken,
+            trusts_its_name: is_known || shard.count > 1 || !settings.skips_taken,
             resumed_order,
             dataset,
             settings: settings.clone(),
-            progress: progress.clone(),
+            position: position.clone(),
             state: state.clone(),
             me,
             shard: shard.index,
@@ -109,8 +100,8 @@ impl Taker {
         let (mut changes, mut entered) = (Changes::default(), HashSet::new());
         for StoredJob { state, position, has_stored_all } in jobs {
             let shard = position.own_shard();
-            let by = Claimant::new(state, Some(home), shard, &position.choice());
-            if position.choice().matches_nothing(shard) {
+            let by = Claimant::new(state, Some(home), shard, &position.choice);
+            if position.choice.matches_nothing(shard) {
                 continue;
             }
             for (id, claim, reach) in claims_in(position, &by) {
@@ -137,12 +128,16 @@ impl Taker {
         &self,
         content: &mut Content,
         ahead: impl Iterator<Item = &'a ListFile> + Clone,
-        stop: &CancellationToken,
     ) -> Result<Verdict, ListError> {
-        let log = &mut *lock(&self.log);
+        let (log, stop) = (&mut *lock(&self.log), &self.settings.stop);
         // The log may lag behind a pipe that this job has read, in this run or in one that died.
-        let pipes = Reaches { pipes: self.progress.pipes(), ..Reaches::default() };
-        self.record(log, &pipes, false, stop)?;
+        let pipes = self.position.lock().reaches.as_ref().map(|it| it.pipes.clone());
+        self.record(
+            log,
+            &Reaches { pipes: pipes.unwrap_or_default(), ..Reaches::default() },
+            false,
+            stop,
+        )?;
         loop {
             let (verdict, mut claims) = match self.judge(content, log) {
                 Ok(read @ (Verdict::Read(_), _)) => read,
@@ -156,7 +151,7 @@ impl Taker {
                 continue;
             }
             for file in ahead.clone() {
-                let Some(claim) = self.claim_if_unrelated(file, log, &claims, stop) else { break };
+                let Some(claim) = self.claim_if_unrelated(file, log, &claims) else { break };
                 claims.push((new_id(log, &claim), claim));
             }
             if log.append(Changes { claims, ..Changes::default() }, stop)? {
@@ -171,9 +166,8 @@ impl Taker {
         file: &ListFile,
         log: &Log,
         others: &[(u64, Claim)],
-        stop: &CancellationToken,
     ) -> Option<Claim> {
-        let mut content = Content::of_file(file, None, &self.settings, stop).ok()?;
+        let mut content = Content::of_file(file, None, &self.settings).ok()?;
         let is_new =
             content.same_files(log).ok()?.is_empty() && content.kin(log, |_| true).ok()?.is_empty();
         let claim = content.claim(self.me.clone(), new_order(log, others.len())).ok()?;
@@ -194,7 +188,7 @@ impl Taker {
         stop: &CancellationToken,
     ) -> Result<(), ListError> {
         // The reader may hold the log while it waits for a pipe. The next commit makes up for this one.
-        let (Ok(mut log), Some(reaches)) = (self.log.try_lock(), position.reaches()) else {
+        let (Ok(mut log), Some(reaches)) = (self.log.try_lock(), &position.reaches) else {
             return Ok(());
         };
         let has_ended =
@@ -202,14 +196,12 @@ impl Taker {
         let is_stored = is_at_rest
             && reaches.claims.iter().any(has_ended)
             && self.dataset.has_all_rows_of(&self.state, stop).map_err(ListError::log)?;
-        while is_stored && position.choice().matches_nothing(position.own_shard()) {
-            let ended = reaches.claims.iter().filter(|(id, reach)| {
-                log.claim(**id).is_some_and(|it| !it.is_void && **reach >= it.end())
-            });
-            let void = |(id, _): (&u64, _)| {
-                Some((*id, Claim { is_void: true, ..log.claim(*id)?.clone() }))
+        while is_stored && position.choice.matches_nothing(position.own_shard()) {
+            let void = |(id, reach): (&u64, &Reach)| {
+                let claim = log.claim(*id).filter(|it| !it.is_void && *reach >= it.end())?;
+                Some((*id, Claim { is_void: true, ..claim.clone() }))
             };
-            let claims = ended.filter_map(void).collect();
+            let claims = reaches.claims.iter().filter_map(void).collect();
             if log.append(Changes { claims, ..Changes::default() }, stop)? {
                 break;
             }
@@ -246,7 +238,7 @@ impl Taker {
                 }
             }
             if log.append(changes, stop)? {
-                self.progress.forget(ended);
+                self.position.forget(ended);
                 return Ok(());
             }
         }
