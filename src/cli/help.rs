@@ -93,6 +93,14 @@ mod tests {
             blobflow_runtime::job_setting::ALL,
             blobflow_operators::setting::ALL,
             blobflow_shards::setting::ALL,
+            blobflow_fetch::setting::ALL,
+            blobflow_lists::setting::ALL,
+            blobflow_storage::setting::ALL,
+            blobflow_table::setting::ALL,
+            #[cfg(feature = "image")]
+            blobflow_image::setting::ALL,
+            #[cfg(feature = "kafka")]
+            blobflow_kafka::setting::ALL,
         ];
         for setting in all.concat() {
             assert!(blobflow.get_subcommands().any(|it| has_flag(it, setting.flag)), "{setting:?}");

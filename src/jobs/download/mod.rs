@@ -26,7 +26,9 @@ mod secret_urls;
 
 use std::sync::Arc;
 
-use blobflow_fetch::{ColumnTransform, FetchTask, Fetcher, Record, RuleError, SettingError, Transform};
+use blobflow_fetch::{
+    ColumnTransform, FetchTask, Fetcher, Record, RuleError, SettingError, Transform,
+};
 use blobflow_lists::ValueSet;
 use blobflow_runtime::{BoxError, CancellationToken, Job, JobError, JobHandle};
 use blobflow_storage::Folder;
@@ -244,9 +246,9 @@ impl Download {
             .apply("record", move || recording.clone())
             .route("spread", Router::spread_rows(), parallelism)
             .apply("download", move || {
-let plan = plan.clone();
-FetchTask::new(false, move |_| Ok(plan.clone()))
-})
+                let plan = plan.clone();
+                FetchTask::new(false, move |_| Ok(plan.clone()))
+            })
             .sink("sink", sink);
         Ok(job.start().await?)
     }

@@ -9,16 +9,16 @@ use arrow_schema::{Schema, SchemaRef};
 use blobflow_blob::BlobValue;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{
-    Backlog, Body, ColumnReader, Detail, Facts, FetchPlan, QueueSettings, FetchSettings, FetchedColumn, FetchedColumns,
-    Record,
+    Backlog, Body, ColumnReader, Detail, Facts, FetchPlan, FetchSettings, FetchedColumn,
+    FetchedColumns, QueueSettings, Record,
 };
 use blobflow_runtime::TaskError;
 
 use super::DownloadError;
+use blobflow_lists::setting::SELECT;
 use blobflow_shards::sample::Content;
 use blobflow_shards::sample::naming::{Blob, Media, SampleMaker, SampleSettings, expect_text};
 use blobflow_shards::{ExportError, Sample, index};
-const SELECT: &str = "TEMP";
 
 #[derive(Default)]
 pub(super) struct Settings {

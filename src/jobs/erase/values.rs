@@ -16,7 +16,8 @@ pub(super) async fn read(
     storage: Storage,
 ) -> Result<Vec<ArrayRef>, BoxError> {
     let files = Files::new(list).storage(storage).require(name);
-    let files = match has_columns(list) {
+    let has_columns = list.is_dir() || Format::of_path(list).is_some_and(|it| it != Format::Txt);
+    let files = match has_columns {
         true => files.select([name]),
         false => files.format(Format::Txt).columns([name]),
     };
@@ -48,11 +49,4 @@ fn explain(error: JobError) -> BoxError {
         }
         _ => cause,
     }
-}
-
-/// Whether it is a folder, or its name has the extension of a format other than txt.
-fn has_columns(list: &Path) -> bool {
-    let name = list.file_name().unwrap_or_default().to_string_lossy();
-    let extensions = name.split('.').skip(1).filter_map(|part| part.parse::<Format>().ok());
-    list.is_dir() || extensions.last().is_some_and(|format| format != Format::Txt)
 }

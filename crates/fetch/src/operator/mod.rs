@@ -69,7 +69,9 @@ impl Fetch {
     /// Makes one task's operator, for [`Stream::apply`](blobflow_runtime::Stream::apply).
     pub fn operator(&self) -> impl Operator<In = RecordBatch, Out = RecordBatch> + use<> {
         let settings = self.settings.clone();
-        FetchTask::new(self.keep_order, move |input| Ok(Arc::new(WithBytes::new(&settings, input)?)))
+        FetchTask::new(self.keep_order, move |input| {
+            Ok(Arc::new(WithBytes::new(&settings, input)?))
+        })
     }
 }
 
@@ -90,7 +92,9 @@ impl WithBytes {
             column.fit(&input, None)?;
             for new in [column.field.clone()].into_iter().chain(column.beside()) {
                 if fields.iter().any(|field| field.name() == new.name()) {
-                    return Err(ColumnError::new(new.name(), "it exists; fetch into another name").into());
+                    return Err(
+                        ColumnError::new(new.name(), "it exists; fetch into another name").into()
+                    );
                 }
                 fields.push(new.into());
             }

@@ -92,7 +92,17 @@ impl<P: FetchPlan> FetchTask<P> {
     ) -> Self {
         let (context, running, pending, fetched, emitted, input_ended) = Default::default();
         let (make_plan, due) = (Box::new(make_plan), Instant::now());
-        Self { make_plan, keeps_order, context, running, pending, fetched, due, emitted, input_ended }
+        Self {
+            make_plan,
+            keeps_order,
+            context,
+            running,
+            pending,
+            fetched,
+            due,
+            emitted,
+            input_ended,
+        }
     }
 
     async fn take(&mut self, batches: Vec<RecordBatch>, is_judged: bool) -> Result<(), TaskError> {
@@ -102,10 +112,13 @@ impl<P: FetchPlan> FetchTask<P> {
             (Some(running), _) => running,
             (empty, Some(first)) => {
                 let plan = (self.make_plan)(first.schema_ref())?;
-                let (settings, session) = (plan.queue(context.parallelism()), plan.columns().1.session(context));
-                let (backlog, (report, events)) = (settings.backlog.clone(), mpsc::unbounded_channel());
+                let (settings, session) =
+                    (plan.queue(context.parallelism()), plan.columns().1.session(context));
+                let (backlog, (report, events)) =
+                    (settings.backlog.clone(), mpsc::unbounded_channel());
                 // Nobody listens once the task has ended.
-                let queue = RowQueue::new(session, settings, move |event| drop(report.send(event)))?;
+                let queue =
+                    RowQueue::new(session, settings, move |event| drop(report.send(event)))?;
                 empty.insert(Running { plan, queue, events, backlog })
             }
         };
@@ -118,7 +131,10 @@ impl<P: FetchPlan> FetchTask<P> {
             let (values, keys) = (columns.elements(&batch)?, plan.keys(&batch).cloned());
             let mut keys = keys.iter().flatten().map(|key| key.map(|it| it.as_bytes().into()));
             let rows = self.pending.add(batch).zip(values);
-            queue.push(&(), rows.map(|(ticket, values)| Row { ticket, values, key: keys.next().flatten() }));
+            queue.push(
+                &(),
+                rows.map(|(ticket, values)| Row { ticket, values, key: keys.next().flatten() }),
+            );
         }
         queue.start_rows(self.input_ended);
         Ok(())
@@ -181,7 +197,8 @@ impl<P: FetchPlan> Operator for FetchTask<P> {
             self.due = Instant::now() + LINGER;
         }
         // An event that left nothing to emit must reach `advance`, so nothing may be awaited then.
-        if let (true, Some(Running { events, backlog: Some(backlog), .. })) = (self.can_emit(), &self.running)
+        if let (true, Some(Running { events, backlog: Some(backlog), .. })) =
+            (self.can_emit(), &self.running)
             && backlog.is_small()
             && self.fetched.len() + events.len() < BATCH_ROWS
         {

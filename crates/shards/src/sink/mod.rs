@@ -378,53 +378,5 @@ impl Sink for ShardSink {
     }
 }
 
-/// A [`ShardSink`] for WebDataset shards in a local folder: `shard-000000.tar` and so on.
-#[must_use]
-pub struct TarSink(ShardSink);
-
-impl TarSink {
-    /// Writes into `folder`, which is made if it is missing.
-    pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self(ShardSink::new(folder))
-    }
-
-    /// Ends a shard at this many samples. The default is 10,000.
-    pub fn shard_samples(self, samples: u64) -> Self {
-        Self(self.0.shard_samples(samples))
-    }
-
-    /// Ends a shard with the sample that takes it to this size. The default is 1 GiB.
-    pub fn shard_size(self, bytes: u64) -> Self {
-        Self(self.0.shard_size(bytes))
-    }
-
-    /// See [`ShardSink::takedowns_of`].
-    pub fn takedowns_of(self, table: impl TakedownRecord) -> Self {
-        Self(self.0.takedowns_of(table))
-    }
-}
-
-#[async_trait]
-impl Sink for TarSink {
-    type Writer = ShardWriter;
-
-    async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        self.0.open(recovery).await
-    }
-
-    async fn writer(
-        &mut self,
-        task: &TaskContext,
-        saved: &Saved,
-    ) -> Result<ShardWriter, TaskError> {
-        self.0.writer(task, saved).await
-    }
-
-    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        self.0.save(snapshot)
-    }
-
-    async fn commit(&mut self, epoch: u64, sealed: Vec<Shard>) -> Result<(), TaskError> {
-        self.0.commit(epoch, sealed).await
-    }
-}
+/// A [`ShardSink`] as it starts out: for WebDataset shards, `shard-000000.tar` and so on.
+pub type TarSink = ShardSink;

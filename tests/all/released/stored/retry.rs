@@ -1,6 +1,6 @@
 //! `blobflow retry`, ended in its second group of rows, before the first one's patch was committed.
 
-use blobflow::mend::Retry;
+use blobflow::retry::Retry;
 use serde_json::json;
 
 use super::origin::{Answer, bodies};
