@@ -2,39 +2,79 @@
 
 use clap::Command;
 
-/// What `-h` shows. `--help` shows every flag.
-const COMMON: [(&str, &str); 4] = [
-    (
-        "ingest",
-        "warehouse table fetch null-on-missing null-on-fetch-failure partition-by primary-key \
-         columns where limit skip-existing resize concurrency memory json",
-    ),
-    (
-        "download",
-        "output output-format fetch caption key shard-samples retry-failed columns where limit \
-         resize min-side concurrency memory json",
-    ),
-    ("retry", "warehouse table reason fetch concurrency timeout retries header memory json"),
-    ("export", "warehouse table format columns where limit key caption shard-samples resize json"),
-];
+const INGEST: &str = "\
+Usage: blobflow ingest LIST... --warehouse DIR --table NAME [FLAGS]
 
+  --warehouse DIR|URL      The folder that holds the tables, or s3://BUCKET/FOLDER
+  --table NAME             The table, which is created if it is missing
+  --fetch URL[:BLOB]       The column of URLs, and the one for their bytes [url:blob]
+  --null-on-missing        Store NULL for a 404, instead of failing
+  --null-on-fetch-failure  Store NULL for any other dead link
+  --columns A,B            Column names for a list without a header
+  --where EXPR             Keep the rows that match a SQL condition
+  --limit N                End after this many rows
+  --skip-existing COLUMN   Leave out the values that are stored already
+  --partition-by A,B       Partition a new table by these columns
+  --primary-key A,B        Upsert by these columns
+  --resize N               Fit each image to this many pixels
+  --concurrency N          Fetches in flight [2048]
+  --memory SIZE            Memory for bodies not yet written [256MiB]
+  --json                   Print the summary as JSON";
+
+const DOWNLOAD: &str = "\
+Usage: blobflow download LIST... --output DIR [FLAGS]
+
+  --output DIR|URL        A new or empty folder, or s3://BUCKET/FOLDER
+  --output-format FORMAT  webdataset, parquet or files [webdataset]
+  --fetch URL[:BLOB]      The column of URLs, and the name for their bytes [url:blob]
+  --caption COLUMN        Also write this column as KEY.txt
+  --key COLUMN            Name each row's files after this column [the row's number]
+  --shard-samples N       End a shard at this many samples [10000]
+  --retry-failed          Also try the dead links of earlier runs again
+  --columns A,B           Column names for a list without a header
+  --where EXPR            Keep the rows that match a SQL condition
+  --limit N               End after this many rows
+  --resize N              Fit each image to this many pixels
+  --min-side N            Skip images with a shorter side
+  --concurrency N         Fetches in flight [2048]
+  --memory SIZE           Memory for bodies not yet written [256MiB]
+  --json                  Print the summary as JSON";
+
+const EXPORT: &str = "\
+Usage: blobflow export FOLDER --warehouse DIR --table NAME [FLAGS]
+
+  --warehouse DIR|URL  The folder that holds the tables, or s3://BUCKET/FOLDER
+  --table NAME         The table
+  --format FORMAT      files, webdataset or parquet [files]
+  --columns A,B        Export only these columns
+  --where EXPR         Export the rows that match a SQL condition
+  --limit N            Stop after this many samples
+  --caption COLUMN     Also write this column as KEY.txt
+  --key COLUMN         Name each row's files after this column [the row's number]
+  --shard-samples N    End a shard at this many samples [10000]
+  --resize N           Fit each image to this many pixels
+  --json               Print the summary as JSON";
+
+const RETRY: &str = "\
+Usage: blobflow retry --warehouse DIR --table NAME [FLAGS]
+
+  --warehouse DIR|URL       The folder that holds the tables, or s3://BUCKET/FOLDER
+  --table NAME              The table
+  --reason A,B              Retry only the NULLs with these reasons
+  --timeout TIME            One object's deadline [10m]
+  --header HOST=NAME:VALUE  Send a header to one host
+  --concurrency N           Fetches in flight [2048]
+  --json                    Print the summary as JSON";
+
+const SHORT_HELP: [(&str, &str); 4] =
+    [("ingest", INGEST), ("download", DOWNLOAD), ("export", EXPORT), ("retry", RETRY)];
+
+/// Makes each job's help show only the flags that most runs need, on one screen.
 pub(super) fn shortened(mut blobflow: Command) -> Command {
-    for (name, common) in COMMON {
+    for (name, text) in SHORT_HELP {
         blobflow = blobflow.mut_subcommand(name, |job| {
-            let examples = job.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let first = examples.lines().nth(1).unwrap_or_default();
-            let short = format!("Example:\n{first}\n\n--help shows every flag.");
-            // One list with no headings fits on a screen.
-            let template =
-                "{about}\n\n{usage-heading} {usage}\n\n{positionals}\n{options}{after-help}";
-            let is_long = std::env::args_os().all(|word| word != "-h");
-            let job = job.after_long_help(examples.clone()).after_help(short);
-            let job = job.mut_args(|flag| {
-                let is_rare =
-                    flag.get_long().is_some_and(|it| !common.split(' ').any(|name| name == it));
-                flag.hide_short_help(is_rare)
-            });
-            if is_long { job } else { job.help_template(template) }
+            let about = job.get_about().map(ToString::to_string).unwrap_or_default();
+            job.override_help(format!("{about}\n\n{text}\n\n--help shows every flag, and examples.\n"))
         });
     }
     blobflow
@@ -78,11 +118,13 @@ mod tests {
     }
 
     #[test]
-    fn the_short_help_names_only_flags_that_exist() {
+    fn the_short_help_fits_a_screen_and_names_only_flags_that_exist() {
         let blobflow = crate::cli::command();
-        for (name, common) in COMMON {
+        for (name, text) in SHORT_HELP {
             let job = blobflow.find_subcommand(name).unwrap();
-            assert!(common.split(' ').all(|flag| has_flag(job, flag)), "{name}");
+            let flags = text.split_whitespace().filter_map(|word| word.strip_prefix("--"));
+            assert_eq!(flags.filter(|flag| !has_flag(job, flag)).collect::<Vec<_>>(), [""; 0]);
+            assert!(text.lines().count() <= 20, "{name}");
         }
     }
 

@@ -121,7 +121,7 @@ trait Given: Sized {
 impl<Builder> Given for Builder {}
 
 fn command() -> clap::Command {
-    help::shortened(secrets::with_help(Arguments::command()))
+    secrets::with_help(Arguments::command())
 }
 
 /// Exits if the arguments are wrong, or ask for help.
@@ -129,6 +129,9 @@ fn arguments() -> Arguments {
     let mut command = command();
     let words =
         driver::arguments().unwrap_or_else(|cause| command.error(ErrorKind::Io, cause).exit());
+    if words.iter().any(|word| word == "-h") {
+        command = help::shortened(command);
+    }
     let parsed =
         command.try_get_matches_from(&words).and_then(|it| Arguments::from_arg_matches(&it));
     parsed.unwrap_or_else(|error| secrets::masked(error, &words).exit())

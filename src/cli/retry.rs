@@ -29,7 +29,7 @@ A link that is still dead stays NULL, with its new reason.";
 pub(super) struct Flags {
     #[command(flatten)]
     table: TableFlags,
-    /// Retry only these NULLs [default: all but refused, opted_out, robots_txt and the filters]
+    /// Retry only these NULLs [default: all but refused, opted_out, robots_txt, erased and the filters]
     #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = reasons())]
     reason: Vec<Reason>,
     /// Retry only this column. Repeatable [default: those that the table records]
