@@ -74,7 +74,9 @@ pub(super) fn shortened(mut blobflow: Command) -> Command {
     for (name, text) in SHORT_HELP {
         blobflow = blobflow.mut_subcommand(name, |job| {
             let about = job.get_about().map(ToString::to_string).unwrap_or_default();
-            job.override_help(format!("{about}\n\n{text}\n\n--help shows every flag, and examples.\n"))
+            job.override_help(format!(
+                "{about}\n\n{text}\n\n--help shows every flag, and examples.\n"
+            ))
         });
     }
     blobflow

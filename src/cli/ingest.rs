@@ -37,6 +37,10 @@ Examples:
 The first Ctrl-C stops the job and commits what is done. The second cancels it.";
 
 #[derive(clap::Args)]
+#[command(mut_arg("inputs", |lists| {
+    let help = lists.get_help().map(ToString::to_string).unwrap_or_default();
+    lists.help(format!("{help}. Or one topic, as kafka://HOST:PORT/TOPIC"))
+}))]
 pub(super) struct Flags {
     #[command(flatten)]
     table: TableFlags,

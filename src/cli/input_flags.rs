@@ -15,8 +15,7 @@ const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
 pub(super) struct InputFlags {
-    /// List files, folders, quoted globs, the same as s3:// URLs, or - for standard input.
-    /// `ingest` also takes kafka://HOST:PORT/TOPIC
+    /// List files, folders, quoted globs, the same as s3:// URLs, or - for standard input
     #[arg(required = true, value_name = "INPUT", help_heading = "Arguments")]
     inputs: Vec<PathBuf>,
     /// Column names for a file without a header, or further keys of JSON records

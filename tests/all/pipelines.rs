@@ -79,7 +79,10 @@ async fn the_users_router_runs_and_decides_which_task_writes() {
         seen.lock().unwrap().insert(blob.uri().to_owned());
         Ok(())
     });
-    job.source("rows", changes()).route("deal", router.clone(), 3).sink("notes", sink);
+    let rows = (0..100).map(|n| batch([("id", text([2 * n, 2 * n + 1])), ("note", text([n, n]))]));
+    job.source("rows", Iter::new(Vec::from_iter(rows)))
+        .route("deal", router.clone(), 3)
+        .sink("notes", sink);
     scratch.wait(job.start().await.unwrap()).await.unwrap();
     assert_eq!((router.0.load(SeqCst), files.lock().unwrap().len()), (100, 1));
     assert_eq!(scratch.column("note").await.len(), 200);
