@@ -1,6 +1,8 @@
 //! The short help of the jobs with many flags, and the reference of all flags.
 
-use clap::Command;
+use std::collections::HashSet;
+
+use clap::{Arg, Command};
 
 const INGEST: &str = "\
 Usage: blobflow ingest LIST... --warehouse DIR --table NAME [FLAGS]
@@ -82,24 +84,57 @@ pub(super) fn shortened(mut blobflow: Command) -> Command {
     blobflow
 }
 
-pub(super) fn reference(blobflow: Command) -> String {
-    let mut page = "# Flags\n\n<!-- Written by `blobflow reference`. Edit the help in src/cli/. -->\n\n\
-                    To look up a flag, run `blobflow COMMAND --help`. This page holds the same text.\n"
-        .to_owned();
-    let mut blobflow = blobflow.term_width(100);
+/// The text of `--help` as a page of the manual. A flag that several commands share stands once.
+pub(super) fn reference(mut blobflow: Command) -> String {
+    let mut page =
+        "# Flags\n\n<!-- Written by `blobflow reference` from the help in src/cli. -->\n\n\
+                    To look up a flag, run `blobflow COMMAND --help`, or search this page."
+            .to_owned();
+    let mut shown = HashSet::new();
     blobflow.build();
     for command in
-        blobflow.get_subcommands_mut().filter(|it| !it.is_hide_set() && it.get_name() != "help")
+        blobflow.get_subcommands().filter(|it| !it.is_hide_set() && it.get_name() != "help")
     {
-        let help = command.render_long_help().to_string();
-        let lines: Vec<_> = help.lines().map(str::trim_end).collect();
-        page += &format!(
-            "\n## {}\n\n```text\n{}\n```\n",
-            command.get_name(),
-            lines.join("\n").trim_end()
+        let about = command.get_about().map(ToString::to_string).unwrap_or_default();
+        page += &format!("\n\n## {}\n\n{about}.", command.get_name());
+        let flags = command.get_arguments().filter(|it| !it.is_hide_set() && it.get_id() != "help");
+        let (mut own, shared): (Vec<_>, Vec<_>) =
+            flags.partition(|flag| shown.insert(row_of(flag)));
+        own.sort_by_key(|flag| flag.get_help_heading());
+        for group in own.chunk_by(|one, other| one.get_help_heading() == other.get_help_heading()) {
+            page += &format!(
+                "\n\n| {} | |\n|---|---|",
+                group[0].get_help_heading().unwrap_or("Options")
+            );
+            page.extend(group.iter().map(|flag| row_of(flag)));
+        }
+        let name = |flag: &&Arg| {
+            format!("`{}`", flag.get_long().map_or(flag.to_string(), |it| format!("--{it}")))
+        };
+        if !shared.is_empty() {
+            page += &format!(
+                "\n\nAs above: {}.",
+                shared.iter().map(name).collect::<Vec<_>>().join(", ")
+            );
+        }
+    }
+    page
+}
+
+fn row_of(flag: &Arg) -> String {
+    let mut help = flag.get_help().map(ToString::to_string).unwrap_or_default();
+    if flag.get_action().takes_values() {
+        let values: Vec<_> =
+            flag.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect();
+        if !values.is_empty() && !flag.is_hide_possible_values_set() {
+            help += &format!(" [{}]", values.join(", "));
+        }
+        help.extend(
+            flag.get_default_values().iter().map(|it| format!(" [default: {}]", it.display())),
         );
     }
-    page.trim_end().to_owned()
+    let cells = [format!("`{flag}`"), help.replace('*', "\\*").replace('<', "\\<")];
+    format!("\n| {} |", cells.map(|cell| cell.replace('|', "\\|")).join(" | "))
 }
 
 #[cfg(test)]
