@@ -8,7 +8,7 @@ use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_table::TableError;
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::{Mutex, OnceCell, watch};
 use tokio::time::timeout;
 
 use super::definition;
@@ -36,13 +36,14 @@ pub(super) struct Destination {
     pub earlier_rows: watch::Sender<Weak<EarlierRows>>,
     /// When the table was created, which tells it from an earlier one in the same place.
     pub birth: OnceLock<i64>,
-    /// The first batches of each router task that has had any.
-    first_shares: watch::Sender<Vec<Vec<RecordBatch>>>,
+    /// The router tasks' batches whose hosts wait to be judged.
+    shares: watch::Sender<Vec<Vec<RecordBatch>>>,
+    judging: Mutex<()>,
 }
 
 impl Destination {
     pub(super) fn new(settings: Settings) -> Arc<Self> {
-        let (routes, committed, file_tag, blocked_routers, plan, earlier_rows, birth, first_shares) =
+        let (routes, committed, file_tag, blocked_routers, plan, earlier_rows, birth, shares) =
             Default::default();
         Arc::new(Self {
             settings,
@@ -53,7 +54,8 @@ impl Destination {
             plan,
             earlier_rows,
             birth,
-            first_shares,
+            shares,
+            judging: Mutex::default(),
         })
     }
 
@@ -71,22 +73,27 @@ impl Destination {
         self.plan.get_or_try_init(make).await
     }
 
-    /// Judges the hosts by the first batches of all router tasks. A route may have cut a short list
-    /// into shares of one stray row, and such a share must not decide that the list is private.
-    pub(super) async fn judge_first_shares(
+    /// Judges the hosts by this router task's rows together with the other tasks'. A route may have
+    /// cut a short list into shares of one stray row, which must not decide that it is private.
+    pub(super) async fn judge_shares(
         &self,
         own: &[RecordBatch],
         context: &TaskContext,
     ) -> Result<(), TaskError> {
         let tasks = context.parallelism();
-        self.first_shares.send_modify(|all| all.push(own.to_vec()));
-        if tasks > 1 && self.settings.table.has_public_hosts().await?.is_none() {
-            let mut shares = self.first_shares.subscribe();
-            let _ = timeout(OTHER_SHARES, shares.wait_for(|all| all.len() >= tasks)).await;
+        let Some(first) = own.first() else { return Ok(()) };
+        if tasks == 1 {
+            return self.judge_hosts(own, context).await;
         }
-        let first_rows = self.first_shares.borrow().concat();
-        self.judge_hosts(&first_rows, context).await?;
-        self.first_shares.send_modify(|all| all.iter_mut().for_each(Vec::clear));
+        if self.plan(first.schema_ref()).await?.fetched.could_judge(own).await {
+            self.shares.send_modify(|all| all.push(own.to_vec()));
+            let mut shares = self.shares.subscribe();
+            let is_due = |all: &Vec<_>| all.is_empty() || all.len() >= tasks;
+            let _ = timeout(OTHER_SHARES, shares.wait_for(is_due)).await;
+            // One task judges for all, and the others wait for it here.
+            let _turn = self.judging.lock().await;
+            self.judge_hosts(&self.shares.send_replace(Vec::new()).concat(), context).await?;
+        }
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! A dataset of public lists reaches no private address. A loopback proxy plays the public hosts.
 
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use blobflow::prelude::*;
 
@@ -126,4 +127,23 @@ async fn a_task_that_gets_only_the_stray_judges_by_all_rows() {
         scratch.wait(job.start().await.unwrap()).await.unwrap();
     }
     assert_eq!((proxy.saw(".example/"), proxy.saw("stray") + inside.saw("")), (12, 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_task_that_gets_only_the_stray_among_dead_names_refuses_it() {
+    let (scratch, inside) = (Scratch::new(), Site::start());
+    let silent_resolver = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let fetcher = Fetcher::builder().dns_server(silent_resolver.local_addr().unwrap());
+    let fetcher = fetcher.connect_timeout(Duration::from_millis(100)).retries(0);
+    let fetcher = fetcher.max_failure_ratio(1.0).build().unwrap();
+    let sink = scratch.sink().fetch("url", "page").fetcher(fetcher).null_on_fetch_failure(true);
+    let urls = text(public_urls().take(11).chain([inside.url("stray")]));
+    let job = scratch.job().build();
+    job.source("rows", Iter::new([batch([("url", urls)])]))
+        .route("spread", Router::spread_rows(), 12)
+        .sink("pages", sink);
+    let running = job.start().await.unwrap();
+    let metrics = running.metrics().clone();
+    scratch.wait(running).await.unwrap();
+    assert_eq!((Summary::of(&metrics).nulls["refused"], inside.saw("")), (1, 0));
 }

@@ -296,6 +296,11 @@ impl FetchedColumns {
         context.token().run_until_cancelled(verdict).await.ok_or(TaskError::Cancelled)?
     }
 
+    /// Whether `batches` could still decide that the lists are public or private.
+    pub async fn could_judge(&self, batches: &[RecordBatch]) -> bool {
+        self.guards.could_judge(|| self.urls_in(batches.iter())).await
+    }
+
     fn urls_in<'a>(&self, batches: impl Iterator<Item = &'a RecordBatch>) -> Vec<String> {
         let pairs = batches.flat_map(|rows| self.columns.iter().map(move |column| (column, rows)));
         let values = pairs.filter_map(|(column, rows)| column.locations(rows).ok());

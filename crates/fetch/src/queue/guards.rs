@@ -84,6 +84,12 @@ impl Guards {
         is_stray.then(|| LinkError::denied(format!("its host {NOT_PUBLIC}")))
     }
 
+    /// Whether [`Guards::judge`] has yet to reach a verdict, and `urls` could give it one.
+    pub(crate) async fn could_judge(&self, urls: impl FnOnce() -> Vec<String>) -> bool {
+        !matches!(*self.hosts.lock().await, ListKind::Public | ListKind::Internal)
+            && urls().iter().any(|url| Url::parse(url).is_ok_and(|url| is_http(&url)))
+    }
+
     /// Judges the job's lists by `urls`, unless that has been done, and gives a new verdict on the
     /// dataset. One whose `stored` URLs are public never becomes internal.
     pub(crate) async fn judge(

@@ -96,7 +96,7 @@ async fn a_proxy_that_hangs_up_fails_a_try_unless_it_hangs_up_on_everything() {
     }
 }
 
-/// Wants the login `a:b`. It connects to 127.0.0.1, under that address or the name `inner.test`.
+/// Wants the login `a:b` or `token`. It connects to 127.0.0.1, under that address or the name `inner.test`.
 fn serve_socks5(mut client: &TcpStream) -> io::Result<()> {
     let read = move |count: u8| {
         let (mut bytes, mut client) = (vec![0; count.into()], client);
@@ -107,11 +107,13 @@ fn serve_socks5(mut client: &TcpStream) -> io::Result<()> {
     }
     client.write_all(&[5, 2])?;
     let login = [read(read(2)?[1])?, read(read(1)?[0])?];
-    client.write_all(&[1, u8::from(login != [b"a", b"b"])])?;
+    client.write_all(&[1, u8::from(login != [b"a", b"b"] && login != [&b"token"[..], b""])])?;
     let host = if read(4)? == [5, 1, 0, 1] { read(4)? } else { read(read(1)?[0])? };
     let port = u16::from_be_bytes(read(2)?.try_into().unwrap());
     let is_known = host == b"inner.test" || host == [127, 0, 0, 1];
-    client.write_all(&[5, if is_known { 0 } else { 4 }, 0, 3, 1, b'p', 0, 0])?;
+    // Tor has reply codes of its own.
+    let refusal = if host == b"tor.test" { 0xF0 } else { 4 };
+    client.write_all(&[5, if is_known { 0 } else { refusal }, 0, 3, 1, b'p', 0, 0])?;
     if is_known { relay(client, ([127, 0, 0, 1], port).into()) } else { Ok(()) }
 }
 
@@ -136,10 +138,13 @@ async fn socks5_carries_http_and_https_and_resolves_the_name() {
             rig("socks5h://a:b@").get(&url.replace("127.0.0.1", "inner.test")).await,
             b"ok",
         );
-        assert_null(
-            rig("socks5://a:b@").get(&url.replace("127.0.0.1", "other.test")).await,
-            Reason::Connect,
-        );
+        assert_body(rig("socks5://token@").get(url).await, b"ok");
+        for dead in ["other.test", "tor.test"] {
+            assert_null(
+                rig("socks5://a:b@").get(&url.replace("127.0.0.1", dead)).await,
+                Reason::Connect,
+            );
+        }
         for login in ["socks5://a:wrong@", "socks5://a@", "socks5://"] {
             assert_local(rig(login).get(url).await, "user name or password");
         }

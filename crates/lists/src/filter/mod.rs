@@ -26,6 +26,10 @@ use self::evaluate::Evaluation;
 /// A text cell that is compared with a number is read as a number. A word such as `n/a` counts as
 /// NULL. Any other cell that cannot be read is an error, unless the rest of the condition decides.
 ///
+/// A text cell that is compared with a number may have a decimal point or comma, and an ambiguous
+/// one such as `1,234` makes a bad record. `<` and `>` between two text columns compare cells as
+/// numbers where both are numbers.
+///
 /// ```
 /// use std::sync::Arc;
 /// use arrow_array::{RecordBatch, StringArray};

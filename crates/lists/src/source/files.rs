@@ -230,6 +230,9 @@ impl Files {
 
     /// Ends after this many rows, counted over all runs of the job. It is the total of all shards.
     /// A job that resumes with a higher limit, or none, goes on with the next row.
+    ///
+    /// With a pipe or `follow`, the limit is split evenly over the shards, so a shard with too few
+    /// rows leaves the total short.
     #[must_use]
     pub fn limit(mut self, rows: u64) -> Self {
         self.settings.choice.limit = Some(rows);
@@ -248,6 +251,9 @@ impl Files {
     ///
     /// A file is read once it has been left alone for one interval. If it ends in the middle of a
     /// line, it waits for eight, and for as long as a process has it open for writing.
+    ///
+    /// A checkpoint holds a path and about 50 bytes for each list that is still there, and for the
+    /// last 10,000 that were removed.
     #[must_use]
     pub fn follow(mut self, interval: Duration) -> Self {
         self.settings.inputs.follow = Some(interval);
@@ -299,6 +305,10 @@ impl Files {
     /// always skips.
     ///
     /// A list that another job has begun and not finished is an error.
+    ///
+    /// To recognise the start of a longer list, it reads that list. If that has gone, a shorter
+    /// list that agrees with it for 16 lines and two thirds of its own length is refused, unless
+    /// `skip_existing` is set.
     #[must_use]
     pub fn skip_taken(mut self, skip: bool) -> Self {
         self.settings.skips_taken = skip;

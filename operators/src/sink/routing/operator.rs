@@ -86,10 +86,7 @@ impl Operator for RouteOperator {
 
     async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RoutedBatch>, TaskError> {
         let context = self.context.as_ref().ok_or(TaskError::Cancelled)?;
-        if self.dispatcher.is_none() && !batches.is_empty() {
-            self.destination.judge_first_shares(&batches, context).await?;
-        }
-        self.destination.judge_hosts(&batches, context).await?;
+        self.destination.judge_shares(&batches, context).await?;
         let dispatcher = match (&mut self.dispatcher, self.held.first().or(batches.first())) {
             (Some(dispatcher), _) => dispatcher,
             (None, None) => return Ok(Vec::new()),

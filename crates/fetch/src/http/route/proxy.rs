@@ -1,4 +1,4 @@
-//! Asks a proxy for a tunnel to a host, with HTTP's `CONNECT` or with SOCKS5 (RFC 1928 and 1929).
+//! Asks a proxy for a tunnel to a host, with HTTP's `CONNECT` or with SOCKS5.
 //!
 //! hyper-util has connectors for both, but does not export their errors. Only their text would tell
 //! our wrong credentials from a dead host. So `CONNECT` is one request on our HTTP/1 connection.
@@ -8,11 +8,11 @@ use std::sync::Arc;
 use http::header::{HOST, MAX_FORWARDS, PROXY_AUTHORIZATION};
 use http::request::Builder;
 use http::{HeaderValue, Request, StatusCode};
-use tokio_socks::Error as SocksError;
-use tokio_socks::tcp::Socks5Stream;
-use url::Url;
+use url::{Host, Url};
 
 use super::proxy_health::ProxyHealth;
+use super::socks;
+use super::tunnel_error::{TunnelError, declined};
 use crate::base::{BoxError, authority, port};
 use crate::http::wire::{Http1, Malformed, Socket};
 
@@ -32,40 +32,6 @@ pub(crate) enum Protocol {
     Socks5(Option<(String, String)>),
 }
 
-pub(crate) enum TunnelError {
-    /// The proxy answered that it would not or could not connect to the host.
-    Declined(String),
-    /// The proxy will serve no request, for example because our credentials are wrong.
-    Unusable(&'static str),
-    /// The connection closed or broke without an answer.
-    HungUp,
-}
-
-impl From<SocksError> for TunnelError {
-    fn from(error: SocksError) -> Self {
-        use SocksError::*;
-        match error {
-            Io(_) => Self::HungUp,
-            GeneralSocksServerFailure
-            | ConnectionNotAllowedByRuleset
-            | NetworkUnreachable
-            | HostUnreachable
-            | ConnectionRefused
-            | TtlExpired
-            | CommandNotSupported
-            | AddressTypeNotSupported
-            | InvalidTargetAddress(_) => declined(&format!("SOCKS5: {error}")),
-            NoAcceptableAuthMethods | AuthorizationRequired | PasswordAuthFailure(_) => {
-                Self::Unusable("it wants another user name or password (SOCKS5)")
-            }
-            InvalidAuthValues(_) => {
-                Self::Unusable("SOCKS5 allows 1 to 255 bytes in a user name or password")
-            }
-            _ => Self::Unusable("it does not speak SOCKS5"),
-        }
-    }
-}
-
 impl Proxy {
     /// Whether requests for `url` are sent to the proxy itself, and not through a tunnel.
     pub fn forwards(&self, url: &Url) -> bool {
@@ -78,20 +44,14 @@ impl Proxy {
 
     pub async fn tunnel(
         &self,
-        socket: Box<dyn Socket>,
+        mut socket: Box<dyn Socket>,
         to: &Url,
     ) -> Result<Box<dyn Socket>, TunnelError> {
         let (host, port) = (to.host_str().unwrap_or_default(), port(to));
         if let Protocol::Socks5(login) = &self.protocol {
-            let target = (host.trim_matches(['[', ']']), port);
-            let tunnel = match login {
-                Some((user, password)) => {
-                    Socks5Stream::connect_with_password_and_socket(socket, target, user, password)
-                        .await
-                }
-                None => Socks5Stream::connect_with_socket(socket, target).await,
-            };
-            return Ok(tunnel?.into_inner());
+            socks::greet(&mut socket, login.as_ref()).await?;
+            socks::connect(&mut socket, to.host().unwrap_or(Host::Domain("")), port).await?;
+            return Ok(socket);
         }
         let target = format!("{host}:{port}");
         let mut connection = Http1::new(socket);
@@ -127,10 +87,4 @@ impl Proxy {
         request.headers_mut().extend(self.authorization().map(|it| (PROXY_AUTHORIZATION, it)));
         Ok(connection.send(request).await?.status)
     }
-}
-
-fn declined(answer: &str) -> TunnelError {
-    TunnelError::Declined(format!(
-        "the proxy would not or could not connect to the host ({answer})"
-    ))
 }

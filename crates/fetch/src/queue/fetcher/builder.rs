@@ -106,6 +106,9 @@ impl FetcherBuilder {
     }
 
     /// Lets paths and `file:` URLs be read under `dir`, with symlinks resolved. Repeatable.
+    ///
+    /// From Linux 5.6, a read stays under the folder even if someone swaps folders in it during the
+    /// run.
     pub fn allow_files(mut self, dir: impl Into<PathBuf>) -> Self {
         self.0.allowed_dirs.push(dir.into());
         self
@@ -219,6 +222,10 @@ impl FetcherBuilder {
     }
 
     /// Reads each host's `robots.txt` and obeys it. Off by default.
+    ///
+    /// The file is read again after a day. While it cannot be read, the earlier rules stand.
+    /// Without any, the host's rows wait up to 30 s, and then fail as `robots_unreachable` until a
+    /// later try succeeds.
     pub fn robots_txt(mut self, obey: bool) -> Self {
         self.0.robots_txt = obey;
         self.with_rule(ROBOTS_TXT_RULE, obey)

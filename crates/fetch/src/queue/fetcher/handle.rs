@@ -67,6 +67,9 @@ impl Fetcher {
 
     /// How many rows a queue should start at once. It is far above the concurrency, so that rows for
     /// idle hosts can overtake those that wait for a busy one.
+    ///
+    /// It is 16,384 rows, raised or lowered to stay between 4 and 16 for each fetch in flight. Up
+    /// to four times as many rows that wait for a slow, throttled or down host do not count.
     #[doc(hidden)]
     pub fn look_ahead(&self) -> usize {
         16_384.clamp(4 * self.concurrency(), 16 * self.concurrency())
