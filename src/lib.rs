@@ -41,12 +41,10 @@ pub use jobs::download;
 #[cfg(all(feature = "shards", feature = "table"))]
 pub use jobs::report;
 #[cfg(feature = "table")]
-pub use jobs::{
-    ingest::{Ingest, IngestError},
-    inspect, retry,
-};
+pub use jobs::{error::Error as IngestError, ingest::Ingest, inspect, retry};
 #[cfg(any(feature = "shards", feature = "table"))]
 pub use jobs::{
+    error::Error,
     progress::Progress,
     summary::{RetryCounts, SampleCounts, Summary, by_count},
 };
@@ -144,7 +142,8 @@ pub mod upkeep {
     pub use blobflow_operators::upkeep::{Expire, tidy};
     pub use blobflow_table::{Compact, Compaction, Expiry, Hold};
 
-    pub use crate::jobs::erase::{Erase, EraseError, Erasure, Purge};
+    pub use crate::jobs::erase::{Erase, Erasure, Purge};
+    pub use crate::jobs::error::Error as EraseError;
 }
 
 /// What most pipelines need.

@@ -15,7 +15,7 @@ use rustix::process::{Pid, getppid};
 use serde_json::json;
 use tokio::sync::Notify;
 
-use super::terminal::Terminal;
+use super::output::terminal::Terminal;
 
 const PARENT_POLL: Duration = Duration::from_millis(100);
 /// How long an orphan may take to abort its uploads and remove its spill files.
@@ -59,11 +59,6 @@ pub(super) fn watch_parent(parent: Option<i32>) -> Arc<Notify> {
         });
     }
     orphaned
-}
-
-/// Says that another run holds the job's lock. After a lost worker, the driver waits and retries.
-pub(super) fn report_locked(terminal: &Terminal) {
-    let _ = terminal.result(json!({ "event": "locked" }));
 }
 
 /// Reports progress after each commit, and once a second in between.

@@ -1,37 +1,27 @@
 //! Parses the command line, runs one command, and turns its end into an exit code.
+//!
+//! Each module uses only those before it: `output`, `driver`, `flags`, `help`, `commands`.
 
-mod compact;
-mod download;
+mod commands;
 mod driver;
-mod erase;
-mod expire;
-mod export;
-mod fetch_flags;
+mod flags;
 mod help;
-mod image_flags;
-mod ingest;
-mod input_flags;
-mod inspect;
-mod kafka_flags;
-mod meter;
-mod progress;
-mod prometheus;
-mod report;
-mod report_page;
-mod retry;
-mod run;
-mod sample_flags;
-mod secrets;
-mod table_flags;
-mod terminal;
+mod output;
 
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use blobflow::runtime::Spelling;
+use blobflow::Error;
+use blobflow::export::ExportError;
+use blobflow::runtime::{JobError, Spelling};
+use blobflow::source::ListError;
 use clap::error::ErrorKind;
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::commands::Command;
+use self::flags::secrets;
+use self::output::terminal::Terminal;
 
 #[derive(Parser)]
 #[command(version, about, max_term_width = 100)]
@@ -46,51 +36,8 @@ struct Arguments {
     quiet: bool,
 }
 
-#[derive(Subcommand)]
-enum Command {
-    /// Fetch the URLs in lists or a Kafka topic into a table. The same command resumes
-    #[command(after_help = ingest::EXAMPLES)]
-    Ingest(Box<ingest::Flags>),
-    /// Fetch the URLs in lists into WebDataset shards, Parquet or plain files, with no table
-    #[command(after_help = download::EXAMPLES)]
-    Download(Box<download::Flags>),
-    /// Fetch a table's NULLs again, and fill them in place
-    #[command(after_help = retry::EXAMPLES)]
-    Retry(Box<retry::Flags>),
-    /// Show a table's rows, bytes, NULLs by reason, failing hosts and jobs
-    #[command(after_help = inspect::STATUS_EXAMPLES)]
-    Status(inspect::JobFlags),
-    /// Write an HTML page about a table or a download: failures, sizes, repeats and thumbnails
-    #[command(after_help = report_page::EXAMPLES)]
-    Report(report_page::Flags),
-    /// Check every CRC and index in a table
-    #[command(after_help = inspect::VERIFY_EXAMPLES)]
-    Verify(inspect::Flags),
-    /// Remove the files that dead runs left uncommitted
-    #[command(after_help = inspect::CLEAN_EXAMPLES)]
-    Clean(inspect::CleanFlags),
-    /// Merge a table's small files
-    #[command(after_help = compact::EXAMPLES)]
-    Compact(compact::Flags),
-    /// Remove old snapshots, and the files that only they need
-    #[command(after_help = expire::EXAMPLES)]
-    Expire(expire::Flags),
-    /// Take down the BLOBs of the rows that a list names
-    #[command(after_help = erase::EXAMPLES)]
-    Erase(erase::Flags),
-    /// Write a table's BLOBs as plain files, WebDataset shards or Parquet
-    #[command(after_help = export::EXAMPLES)]
-    Export(Box<export::Flags>),
-    /// Print the reference of all flags, as Markdown
-    #[command(hide = true)]
-    Reference,
-    /// Print a shell's completion script
-    #[command(after_help = "Example:\n  source <(blobflow completions bash)")]
-    Completions { shell: clap_complete::Shell },
-}
-
 /// Why a command ended without doing all its work.
-enum Exit {
+pub(crate) enum Exit {
     Failed(String),
     Usage(String),
     Signal(u8),
@@ -103,6 +50,25 @@ impl Exit {
 
     fn usage(error: impl Display) -> Self {
         Self::Usage(error.to_string())
+    }
+}
+
+/// A refusal is the user's to fix by another command line. Anything else is a failure.
+impl<E: Into<Error>> From<E> for Exit {
+    fn from(error: E) -> Self {
+        use ExportError::{Column, Refused};
+        match error.into() {
+            // Leave out the task's name, which means nothing to a user of the command.
+            Error::Job(JobError::Task { cause, .. }) => Self::failed(cause),
+            error @ (Error::Column(_)
+            | Error::Setting(_)
+            | Error::List(ListError::Setting { .. })
+            | Error::Job(JobError::Invalid(_))
+            | Error::Output(Column(_) | Refused(_))) => Self::usage(error),
+            #[cfg(feature = "kafka")]
+            Error::Kafka(error @ blobflow::kafka::KafkaError::Setting { .. }) => Self::usage(error),
+            error => Self::failed(error),
+        }
     }
 }
 
@@ -140,7 +106,7 @@ fn arguments() -> Arguments {
 pub(crate) fn main() -> ExitCode {
     if driver::piped_count().is_some() { Spelling::Keyword } else { Spelling::Flag }.adopt();
     let arguments = arguments();
-    let terminal = terminal::Terminal::start(arguments.verbose, arguments.quiet);
+    let terminal = Terminal::start(arguments.verbose, arguments.quiet);
     raise_descriptor_limit();
     // Huge pages make the allocator's half-used blocks resident, which costs a third more memory.
     #[cfg(target_os = "linux")]
@@ -159,30 +125,6 @@ pub(crate) fn main() -> ExitCode {
     };
     message.into_iter().for_each(|message| terminal.note(format!("error: {message}")));
     code.into()
-}
-
-impl Command {
-    async fn run(self, terminal: &terminal::Terminal) -> Result<(), Exit> {
-        match self {
-            Self::Ingest(flags) => ingest::run(*flags, terminal).await,
-            Self::Download(flags) => download::run(*flags, terminal).await,
-            Self::Retry(flags) => retry::run(*flags, terminal).await,
-            Self::Status(flags) => inspect::status(flags, terminal).await,
-            Self::Report(flags) => report_page::run(flags, terminal).await,
-            Self::Verify(flags) => inspect::verify(flags, terminal).await,
-            Self::Clean(flags) => inspect::clean(flags, terminal).await,
-            Self::Compact(flags) => compact::run(flags, terminal).await,
-            Self::Expire(flags) => expire::run(flags, terminal).await,
-            Self::Erase(flags) => erase::run(flags, terminal).await,
-            Self::Export(flags) => export::run(*flags, terminal).await,
-            Self::Reference => terminal.result(help::reference(command())),
-            Self::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Arguments::command(), "blobflow", &mut script);
-                terminal.result(String::from_utf8_lossy(&script))
-            }
-        }
-    }
 }
 
 /// The fetcher sizes itself to the limit, so failing to raise it costs only speed.

@@ -1,11 +1,17 @@
 //! Whole jobs, put together from operators. Each is what one command does, without its flags.
 //!
-//! A job may use `pass`, `summary` and `inspect`, and no other job.
+//! Each module uses only those on the lines above it:
+//!
+//! 1. `error`, `summary` and `samples`
+//! 2. `pass` and `progress`
+//! 3. `inspect`
+//! 4. `download`, `erase`, `export`, `ingest`, `report` and `retry`, none of which uses another
 
 #[cfg(feature = "shards")]
 pub mod download;
 #[cfg(feature = "table")]
 pub(crate) mod erase;
+pub(crate) mod error;
 #[cfg(all(feature = "shards", feature = "table"))]
 pub(crate) mod export;
 #[cfg(feature = "table")]
@@ -18,6 +24,8 @@ pub(crate) mod progress;
 pub mod report;
 #[cfg(feature = "table")]
 pub mod retry;
+#[cfg(feature = "shards")]
+mod samples;
 pub(crate) mod summary;
 
 /// The folder of a retry's state. It cannot clash with a job's, because job names have no dot.

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
+use blobflow_lists::Files;
 use blobflow_runtime::{
     Job, JobError, Operator, Saved, SpillDir, TaskContext, TaskError, async_trait, lock,
 };
 
-use crate::source::{Files, ListError};
+use super::error::Error;
 
 struct Visit<F>(Arc<Mutex<F>>, Option<TaskContext>);
 
@@ -30,39 +31,46 @@ impl<F: FnMut(RecordBatch) -> Result<(), TaskError> + Send + 'static> Operator f
     }
 }
 
-/// Calls `visit` with all the rows of `lists`. It may block.
-pub(crate) async fn read(
-    lists: Files,
-    visit: impl FnMut(RecordBatch) -> Result<(), TaskError> + Send + 'static,
-) -> Result<(), JobError> {
-    read_in(&Job::builder("").build().spill_dir()?, lists, visit).await
+/// A folder for a pass's temporary files, in the default place.
+pub(crate) fn scratch() -> Result<SpillDir, JobError> {
+    Job::builder("").build().spill_dir()
 }
 
-/// Like [`read`], with its temporary files in `scratch`.
-pub(crate) async fn read_in(
-    scratch: &SpillDir,
+/// Keeps a pass from failing at a bad record. The job itself reports those, or sets them aside.
+pub(crate) fn lenient(lists: Files, scratch: &SpillDir) -> Files {
+    lists.bad_records(scratch.path().join("bad"))
+}
+
+/// Calls `visit`, which may block, with all the rows of `lists`.
+pub(crate) async fn read(
     lists: Files,
+    scratch: &SpillDir,
     visit: impl FnMut(RecordBatch) -> Result<(), TaskError> + Send + 'static,
 ) -> Result<(), JobError> {
+    // The readers run as a source, which needs a job. Nothing resumes it.
     let job = Job::builder(scratch.path().join("state")).checkpoint_every(Duration::MAX);
     let (job, visit) = (job.spill_root(scratch.path()).build(), Arc::new(Mutex::new(visit)));
-    // The job itself reports bad records, or sets them aside.
-    let lists = lists.bad_records(scratch.path().join("bad"));
     job.source("input", lists).apply("visit", move || Visit(visit.clone(), None)).for_each(drop);
     job.start().await?.wait().await.map(drop)
 }
 
-/// The first rows of all the shards of `lists`.
-pub(crate) async fn first_rows(lists: Files) -> Result<Vec<RecordBatch>, JobError> {
+pub(crate) async fn all_rows(
+    lists: Files,
+    scratch: &SpillDir,
+) -> Result<Vec<RecordBatch>, JobError> {
     let (batches, received) = std::sync::mpsc::channel();
-    read(lists.unchosen().limit(1000), move |rows| Ok(batches.send(rows)?)).await?;
+    read(lists, scratch, move |rows| Ok(batches.send(rows)?)).await?;
     Ok(received.try_iter().collect())
 }
 
+/// The first rows of all the shards of `lists`.
+pub(crate) async fn first_rows(lists: Files) -> Result<Vec<RecordBatch>, JobError> {
+    let scratch = scratch()?;
+    all_rows(lenient(lists.unchosen().limit(1000), &scratch), &scratch).await
+}
+
 /// Reads the lists' columns on a detached thread: a pipe may never answer, and must not delay an exit.
-pub(crate) async fn with_schema<E: From<JobError> + From<ListError>>(
-    mut files: Files,
-) -> Result<(Files, SchemaRef), E> {
+pub(crate) async fn with_schema(mut files: Files) -> Result<(Files, SchemaRef), Error> {
     let (reply, answer) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || reply.send(files.schema().map(|schema| (files, schema))).is_ok());
     Ok(answer.await.map_err(|_| JobError::Ended)??)

@@ -56,7 +56,10 @@ impl ExportError {
 
 /// Repeats `step` while its conditional write finds that another process came first.
 pub fn until_settled<T>(mut step: impl FnMut() -> Result<T, TaskError>) -> Result<T, TaskError> {
-    let is_outrun = |error: Option<&ExportError>| matches!(error, Some(ExportError::Output { cause, .. }) if cause.kind() == io::ErrorKind::AlreadyExists);
+    let is_outrun = |error: Option<&ExportError>| match error {
+        Some(ExportError::Output { cause, .. }) => cause.kind() == io::ErrorKind::AlreadyExists,
+        _ => false,
+    };
     for _ in 0..100 {
         match step() {
             Err(TaskError::Failed(error)) if is_outrun(error.downcast_ref()) => {}

@@ -13,8 +13,10 @@ use arrow_ipc::writer::StreamWriter;
 use arrow_json::WriterBuilder;
 use arrow_json::writer::LineDelimited;
 use arrow_schema::{ArrowError, DataType, Field, Schema};
-use blobflow_blob::{SideColumn, arrays};
+use arrow_select::filter::filter_record_batch;
+use blobflow_blob::{Layout, SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
+use blobflow_columns::column;
 use blobflow_columns::column::ColumnError;
 use blobflow_runtime::{BoxError, TaskError};
 use blobflow_storage::{DraftReader, Folder, WholeFile};
@@ -35,7 +37,7 @@ pub const SHARD: &str = "__shard__";
 /// The field metadata that marks a column of file names. Its value is the URL column's name.
 pub const FILES_FROM: &str = "blobflow.files_from";
 /// A row group ends at this encoded size, which bounds the writer's memory.
-pub const ROW_GROUP_BYTES: usize = 8 << 20;
+pub(crate) const ROW_GROUP_BYTES: usize = 8 << 20;
 /// In a file's footer, it precedes 8 hex digits: the CRC-32 of all the file's other bytes.
 const CRC_MARK: &str = "crc32 of this file: ";
 
@@ -44,24 +46,19 @@ pub fn key_field() -> Field {
 }
 
 /// The column of a BLOB column's file names: one name for a scalar, and otherwise a list.
-pub fn file_names(
-    blob: &str,
-    urls: Option<&str>,
-    names: ListArray,
-    is_scalar: bool,
-) -> (Field, ArrayRef) {
+pub(crate) fn file_names(blob: &Field, urls: Option<&str>, names: ListArray) -> (Field, ArrayRef) {
     let mut all = names.values().as_string::<i32>().iter();
-    let column: ArrayRef = match is_scalar {
+    let column: ArrayRef = match arrays::shape(blob).0 == Layout::Scalar {
         true => Arc::new(StringArray::from_iter(
             (0..names.len()).map(|row| names.is_valid(row).then(|| all.next()?).flatten()),
         )),
         false => Arc::new(names.clone()),
     };
     let mark = [(FILES_FROM.to_owned(), urls.unwrap_or_default().to_owned())];
-    (Field::new(blob, column.data_type().clone(), true).with_metadata(mark.into()), column)
+    (Field::new(blob.name(), column.data_type().clone(), true).with_metadata(mark.into()), column)
 }
 
-pub fn holds_file_names(field: &Field) -> bool {
+pub(crate) fn holds_file_names(field: &Field) -> bool {
     field.metadata().contains_key(FILES_FROM)
 }
 
@@ -83,6 +80,22 @@ pub fn has_sample(rows: &RecordBatch) -> BooleanArray {
     (0..rows.num_rows()).map(|row| Some(files.iter().any(|it| it.1.is_valid(row)))).collect()
 }
 
+/// The listed rows that have a sample.
+pub fn samples_in(rows: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+    filter_record_batch(rows, &has_sample(rows))
+}
+
+/// The listed rows that have none.
+pub(crate) fn skipped_in(rows: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+    filter_record_batch(rows, &BooleanArray::from(!has_sample(rows).values()))
+}
+
+/// The key of each listed row.
+pub fn keys_in(rows: &RecordBatch) -> Result<impl Iterator<Item = &str>, ColumnError> {
+    let keys = rows.column(column::find(rows.schema_ref(), KEY)?.0).as_string_opt::<i32>();
+    Ok(keys.into_iter().flatten().map(Option::unwrap_or_default))
+}
+
 /// For each listed row, whether it has a sample or a reason why not. Others had no URL.
 pub fn has_sample_or_error(rows: &RecordBatch) -> BooleanArray {
     let files = rows.schema_ref().fields().iter().filter(|field| holds_file_names(field));
@@ -93,7 +106,7 @@ pub fn has_sample_or_error(rows: &RecordBatch) -> BooleanArray {
 }
 
 /// Adds the column [`SHARD`].
-pub fn with_shard(rows: &RecordBatch, shard: &str) -> Result<RecordBatch, ArrowError> {
+pub(crate) fn with_shard(rows: &RecordBatch, shard: &str) -> Result<RecordBatch, ArrowError> {
     let names: StringArray =
         has_sample(rows).values().iter().map(|it| it.then_some(shard)).collect();
     let column = (Field::new(SHARD, DataType::Utf8, true), Arc::new(names) as _);
@@ -101,7 +114,7 @@ pub fn with_shard(rows: &RecordBatch, shard: &str) -> Result<RecordBatch, ArrowE
 }
 
 /// The columns as JSON Lines. Without a column there are no lines.
-pub fn json_lines(columns: &[(Field, ArrayRef)]) -> Result<Bytes, TaskError> {
+pub(crate) fn json_lines(columns: &[(Field, ArrayRef)]) -> Result<Bytes, TaskError> {
     if columns.is_empty() {
         return Ok(Bytes::new());
     }
@@ -126,14 +139,14 @@ pub fn json_lines(columns: &[(Field, ArrayRef)]) -> Result<Bytes, TaskError> {
 }
 
 /// Encodes rows for a draft. Parquet cannot be appended to, so a draft is a series of IPC streams.
-pub fn encode(rows: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
+pub(crate) fn encode(rows: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
     let mut writer = StreamWriter::try_new(Vec::new(), rows.schema_ref())?;
     writer.write(rows)?;
     writer.into_inner()
 }
 
 /// Calls `visit` with each batch of a draft that [`encode`] made.
-pub fn for_each_batch(
+pub(crate) fn for_each_batch(
     mut draft: DraftReader,
     mut visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
 ) -> Result<(), TaskError> {

@@ -20,7 +20,7 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Each module uses only those before it: `error`, `index`, `sample`, `format`, `sink`.
+//! Each module uses only those before it: `setting`, `error`, `index`, `sample`, `format`, `sink`.
 //!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
@@ -40,4 +40,5 @@ pub use error::ExportError;
 pub use format::layout::OutputFormat;
 pub use sample::Sample;
 pub use sink::files::FileSink;
+pub use sink::settings::ShardSettings;
 pub use sink::{ShardSink, TarSink};

@@ -1,18 +1,18 @@
 //! The rows in the output folder, for `Files::skip_existing` and to check keys.
 
 use arrow_array::{ArrayRef, RecordBatch};
-use arrow_select::filter::{filter, filter_record_batch};
+use arrow_select::filter::filter;
 use blobflow_columns::column;
 use blobflow_columns::secrets::column_without_secrets;
+use blobflow_lists::{ExistingValues, ValueBatches};
 use blobflow_runtime::{BoxError, async_trait};
+use blobflow_shards::format::layout::Layout;
+use blobflow_shards::{ShardSink, index};
 use blobflow_storage::Folder;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::task::spawn_blocking;
 
 use super::keys::TakenKeys;
-use crate::source::{ExistingValues, ValueBatches};
-use blobflow_shards::format::layout::Layout;
-use blobflow_shards::{ShardSink, index};
 
 /// A version of the folder is the number of shards that this process has published. The shards of
 /// other processes count as they are.
@@ -47,7 +47,7 @@ impl FolderValues {
     pub(super) fn taken_keys(&self, mut taken: TakenKeys) -> Result<TakenKeys, BoxError> {
         for name in self.list(None)?.1 {
             for rows in index::read_file(&self.folder, &name)? {
-                taken.add(&filter_record_batch(&rows, &index::has_sample(&rows))?)?;
+                taken.add(&index::samples_in(&rows)?)?;
             }
         }
         Ok(taken)

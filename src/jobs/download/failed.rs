@@ -18,7 +18,12 @@ use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column;
 use blobflow_columns::secrets::{is_masked, map_texts};
 use blobflow_fetch::{FetchedColumn, Reason};
+use blobflow_lists::Files;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use blobflow_shards::error::until_settled;
+use blobflow_shards::format::layout::Layout;
+use blobflow_shards::index::{self, ParquetFile};
+use blobflow_shards::{ExportError, ShardSink};
 use blobflow_storage::Folder;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -27,13 +32,8 @@ use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_blocking};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::plan::Plan;
+use super::plan::DownloadPlan;
 use super::secret_urls;
-use crate::source::Files;
-use blobflow_shards::error::until_settled;
-use blobflow_shards::format::layout::Layout;
-use blobflow_shards::index::{self, ParquetFile};
-use blobflow_shards::{ExportError, ShardSink};
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
@@ -74,7 +74,7 @@ pub(super) struct FailedRows {
 }
 
 impl FailedRows {
-    pub(super) fn new(sink: &ShardSink, plan: Arc<Plan>, lists: Option<Files>) -> Self {
+    pub(super) fn new(sink: &ShardSink, plan: Arc<DownloadPlan>, lists: Option<Files>) -> Self {
         let (folder, layout, is_asked) =
             (sink.folder(), sink.settings.layout.clone(), sink.settings.retries_failed);
         let (secret_urls, last_failures) = Default::default();
@@ -178,7 +178,7 @@ impl Source for FailedRows {
 struct Indexes {
     folder: Folder,
     layout: Layout,
-    plan: Arc<Plan>,
+    plan: Arc<DownloadPlan>,
     spared: Spared,
     /// By their masked forms.
     secret_urls: Arc<HashMap<String, String>>,
@@ -268,7 +268,7 @@ impl Indexes {
         }
         for name in self.list()? {
             for (rows, _) in self.read(&name)? {
-                for key in key_hashes(&filter_record_batch(&rows, &index::has_sample(&rows))?)? {
+                for key in key_hashes(&index::samples_in(&rows)?)? {
                     last.remove(&key);
                 }
             }
@@ -321,6 +321,5 @@ impl Indexes {
 }
 
 fn key_hashes(rows: &RecordBatch) -> Result<Vec<u128>, column::ColumnError> {
-    let keys = rows.column(column::find(rows.schema_ref(), index::KEY)?.0).as_string_opt::<i32>();
-    Ok(keys.into_iter().flatten().map(|key| xxh3_128(key.unwrap_or_default().as_bytes())).collect())
+    Ok(index::keys_in(rows)?.map(|key| xxh3_128(key.as_bytes())).collect())
 }

@@ -10,11 +10,10 @@ use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::secrets::without_secrets;
 use blobflow_lists::{ListError, ValueHash, ValueSet};
 use blobflow_runtime::{BoxError, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
-use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
-
 use blobflow_shards::index;
 use blobflow_shards::sample::key::{KeyColumn, numbered};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 #[derive(Serialize, Deserialize)]
 enum Stored {

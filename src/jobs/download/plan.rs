@@ -1,6 +1,5 @@
 //! Which of the input's columns are fetched, and which columns a download adds.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -12,21 +11,16 @@ use blobflow_fetch::{
     Backlog, Body, ColumnReader, Detail, Facts, FetchPlan, FetchSettings, FetchedColumn,
     FetchedColumns, QueueSettings, Record,
 };
-use blobflow_runtime::TaskError;
-
-use super::DownloadError;
 use blobflow_lists::setting::SELECT;
+use blobflow_runtime::TaskError;
 use blobflow_shards::sample::Content;
 use blobflow_shards::sample::naming::{Blob, Media, SampleMaker, SampleSettings, expect_text};
 use blobflow_shards::{ExportError, Sample, index};
 
-#[derive(Default)]
-pub(super) struct Settings {
-    pub fetch: FetchSettings,
-    pub samples: SampleSettings,
-}
+use super::record::Options;
+use crate::jobs::error::Error;
 
-pub(super) struct Plan {
+pub(super) struct DownloadPlan {
     /// The input's columns, and then the key.
     pub working: SchemaRef,
     /// All that shapes the samples and the index, as text.
@@ -37,23 +31,24 @@ pub(super) struct Plan {
     /// What the folder remembered at the start.
     pub record: Record,
     /// What it is to remember of the samples.
-    pub sample_options: BTreeMap<String, String>,
+    pub sample_options: Options,
     maker: SampleMaker,
 }
 
-impl Plan {
+impl DownloadPlan {
     pub(super) fn new(
         input: &Schema,
-        mut settings: Settings,
+        mut fetch: FetchSettings,
+        samples: &SampleSettings,
         record: Record,
-        sample_options: BTreeMap<String, String>,
-    ) -> Result<Self, DownloadError> {
+        sample_options: Options,
+    ) -> Result<Self, Error> {
         // The index's columns come in this order, however the details were given.
-        let given = std::mem::take(&mut settings.fetch.details);
+        let given = std::mem::take(&mut fetch.details);
         let details =
             [Detail::ContentType, Detail::Sha256].into_iter().filter(|it| given.contains(it));
-        settings.fetch.details = [Detail::Size].into_iter().chain(details).collect();
-        let mut fetched = FetchedColumns::new(&settings.fetch, &record)?;
+        fetch.details = [Detail::Size].into_iter().chain(details).collect();
+        let mut fetched = FetchedColumns::new(&fetch, &record)?;
         for column in &mut fetched.columns {
             // The sink's own check covers a folder from before it had a record.
             if !record.options.is_empty() {
@@ -82,16 +77,12 @@ impl Plan {
             let (at, field) = column::find(input, name.trim())?;
             expect_text(field).map(|()| at)
         };
-        let samples = &settings.samples;
         let key = samples.key.as_ref().map(text_column).transpose()?;
         let caption = samples.caption.as_ref().map(text_column).transpose()?;
         let media = |it: &FetchedColumn| {
             let (at, urls) = column::find(input, &it.source)?;
-            Ok(Media::new(
-                &it.field,
-                at,
-                ColumnReader::new(urls, &it.field, false).ok().map(|reader| (at, reader)),
-            ))
+            let reader = ColumnReader::new(urls, &it.field, false).ok();
+            Ok(Media::new(&it.field, at, reader.map(|reader| (at, reader))))
         };
         let media = fetched.columns.iter().map(media).collect::<Result<_, ColumnError>>()?;
         let maker = SampleMaker::new(media, caption, samples)?;
@@ -125,7 +116,7 @@ impl Plan {
     }
 }
 
-impl FetchPlan for Plan {
+impl FetchPlan for DownloadPlan {
     type Out = Sample;
     const IS_JUDGED: bool = true;
 

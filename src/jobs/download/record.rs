@@ -6,14 +6,13 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use blobflow_blob::SOURCE_OPTION;
-use blobflow_fetch::{Detail, Record};
+use blobflow_fetch::{Detail, FetchSettings, Record};
 use blobflow_runtime::TaskError;
-use blobflow_storage::Folder;
-
-use super::plan::Settings;
 use blobflow_shards::error::until_settled;
 use blobflow_shards::format::layout::RULES;
-use blobflow_shards::{ExportError, OutputFormat, ShardSink};
+use blobflow_shards::sample::naming::SampleSettings;
+use blobflow_shards::{ExportError, OutputFormat, ShardSettings, ShardSink};
+use blobflow_storage::Folder;
 
 const PREFIX: &str = "blobflow.sample.";
 /// The option that tells damage from an edit, whose author removes it.
@@ -26,6 +25,8 @@ const FORMATS: [(&str, OutputFormat); 4] = [
 ];
 const DETAILS: [(&str, Detail); 2] =
     [("content-type", Detail::ContentType), ("sha256", Detail::Sha256)];
+
+pub(super) type Options = BTreeMap<String, String>;
 
 /// The file. All methods block.
 #[derive(Clone)]
@@ -49,7 +50,7 @@ impl RecordFile {
         Ok(Record { options: self.options()?, has_rows: self.0.list("")?.iter().any(holds_rows) })
     }
 
-    fn options(&self) -> Result<BTreeMap<String, String>, ExportError> {
+    fn options(&self) -> Result<Options, ExportError> {
         // In one request, because another process may replace the file between two.
         let Some(json) = self.0.read_if_present(RULES)? else { return Ok(BTreeMap::new()) };
         let damaged = |why: &dyn Display| {
@@ -72,7 +73,7 @@ impl RecordFile {
     /// called anew if one of them replaces the file meanwhile.
     pub(super) fn update(
         &self,
-        change: impl Fn(BTreeMap<String, String>) -> Result<BTreeMap<String, String>, TaskError>,
+        change: impl Fn(Options) -> Result<Options, TaskError>,
     ) -> Result<(), TaskError> {
         let write = |folder: &Folder, mut options: BTreeMap<_, _>| {
             options.insert(CHECKSUM.to_owned(), checksum(&options));
@@ -93,16 +94,18 @@ impl RecordFile {
     }
 }
 
-fn checksum(options: &BTreeMap<String, String>) -> String {
+fn checksum(options: &Options) -> String {
     format!("{:08x}", crc32fast::hash(serde_json::json!(options).to_string().as_bytes()))
 }
 
 /// What shapes the samples, as options. An empty value stands for none.
-pub(super) fn sample_options(settings: &Settings, sink: &ShardSink) -> BTreeMap<String, String> {
-    let samples = &settings.samples;
-    let format =
-        FORMATS.iter().find(|it| it.1 == sink.settings.layout.format).map(|it| it.0.to_owned());
-    let details = DETAILS.iter().filter(|it| settings.fetch.details.contains(&it.1)).map(|it| it.0);
+pub(super) fn sample_options(
+    fetch: &FetchSettings,
+    samples: &SampleSettings,
+    shards: &ShardSettings,
+) -> Options {
+    let format = FORMATS.iter().find(|it| it.1 == shards.layout.format).map(|it| it.0.to_owned());
+    let details = DETAILS.iter().filter(|it| fetch.details.contains(&it.1)).map(|it| it.0);
     // A column's first extension counts, and its own comes before the folder's.
     let mut extensions = BTreeMap::new();
     for (blob, extension) in &samples.column_extensions {
@@ -111,18 +114,15 @@ pub(super) fn sample_options(settings: &Settings, sink: &ShardSink) -> BTreeMap<
     let extensions = extensions.iter().map(|(blob, extension)| format!("{blob}.{extension}"));
     let all = [
         ("format", format),
-        (
-            "blob-columns",
-            Some(settings.fetch.pairs().map(|it| it.1).collect::<Vec<_>>().join("\n")),
-        ),
+        ("blob-columns", Some(fetch.pairs().map(|it| it.1).collect::<Vec<_>>().join("\n"))),
         ("key", samples.key.as_ref().map(|name| name.trim().to_lowercase())),
         ("caption", samples.caption.as_ref().map(|name| name.trim().to_lowercase())),
         ("extension", samples.extension.as_ref().map(|it| it.trim_start_matches('.').to_owned())),
         ("column-extensions", Some(extensions.collect::<Vec<_>>().join("\n"))),
         ("every-blob", samples.needs_every_blob.then(|| "true".to_owned())),
         ("details", Some(details.collect::<Vec<_>>().join(","))),
-        ("shard-samples", sink.settings.most_samples.map(|count| count.to_string())),
-        ("shard-size", sink.settings.most_bytes.map(|bytes| bytes.to_string())),
+        ("shard-samples", shards.most_samples.map(|count| count.to_string())),
+        ("shard-size", shards.most_bytes.map(|bytes| bytes.to_string())),
     ];
     all.into_iter()
         .map(|(name, value)| (format!("{PREFIX}{name}"), value.unwrap_or_default()))
@@ -130,33 +130,30 @@ pub(super) fn sample_options(settings: &Settings, sink: &ShardSink) -> BTreeMap<
 }
 
 /// Gives a download the settings of the folder's samples, wherever it has none itself.
-pub(super) fn inherit(record: &Record, settings: &mut Settings, sink: &mut ShardSink) {
+pub(super) fn inherit(
+    record: &Record,
+    fetch: &mut FetchSettings,
+    samples: &mut SampleSettings,
+    shards: &mut ShardSettings,
+) {
     let recorded = |name: &str| {
         let value = record.options.get(&format!("{PREFIX}{name}"));
         value.filter(|value| record.has_rows && !value.is_empty()).cloned()
     };
     let format = FORMATS.iter().find(|it| recorded("format").as_deref() == Some(it.0));
     if let Some(&(_, format)) = format
-        && (!sink.settings.has_format
-            || (sink.settings.layout.format, format)
-                == (OutputFormat::Files, OutputFormat::Folders))
+        && (!shards.has_format
+            || (shards.layout.format, format) == (OutputFormat::Files, OutputFormat::Folders))
     {
-        sink.settings.layout.format = format;
+        shards.layout.format = format;
     }
-    sink.settings.most_samples =
-        sink.settings.most_samples.or_else(|| recorded("shard-samples")?.parse().ok());
-    sink.settings.most_bytes =
-        sink.settings.most_bytes.or_else(|| recorded("shard-size")?.parse().ok());
+    shards.most_samples = shards.most_samples.or_else(|| recorded("shard-samples")?.parse().ok());
+    shards.most_bytes = shards.most_bytes.or_else(|| recorded("shard-size")?.parse().ok());
     // The order of the columns is part of the samples' shape.
-    let blobs = recorded("blob-columns").filter(|_| settings.fetch.pairs().next().is_none());
+    let blobs = recorded("blob-columns").filter(|_| fetch.pairs().next().is_none());
     for blob in blobs.iter().flat_map(|all| all.lines()) {
-        settings.fetch.add_column(
-            record.of_column(SOURCE_OPTION, blob).unwrap_or(blob),
-            blob,
-            false,
-        );
+        fetch.add_column(record.of_column(SOURCE_OPTION, blob).unwrap_or(blob), blob, false);
     }
-    let samples = &mut settings.samples;
     for (name, own) in [
         ("key", &mut samples.key),
         ("caption", &mut samples.caption),
@@ -170,18 +167,11 @@ pub(super) fn inherit(record: &Record, settings: &mut Settings, sink: &mut Shard
     }
     samples.needs_every_blob |= recorded("every-blob").is_some();
     let details = recorded("details").unwrap_or_default();
-    settings
-        .fetch
-        .details
-        .extend(DETAILS.iter().filter(|it| details.contains(it.0)).map(|it| it.1));
+    fetch.details.extend(DETAILS.iter().filter(|it| details.contains(it.0)).map(|it| it.1));
 }
 
 /// Refuses samples of another shape than those in the folder. Only the size of shards may change.
-pub(super) fn check(
-    record: &Record,
-    options: &BTreeMap<String, String>,
-    folder: &Path,
-) -> Result<(), ExportError> {
+pub(super) fn check(record: &Record, options: &Options, folder: &Path) -> Result<(), ExportError> {
     let shown =
         |value: &str| if value.is_empty() { "none".to_owned() } else { format!("{value:?}") };
     for (key, value) in
@@ -201,7 +191,7 @@ pub(super) fn check(
 }
 
 /// Whether a stopped download can go on with other settings. The rows in its checkpoint have their keys.
-pub(super) fn may_start_over(record: &Record, options: &BTreeMap<String, String>) -> bool {
+pub(super) fn may_start_over(record: &Record, options: &Options) -> bool {
     let key = format!("{PREFIX}key");
     !record.has_rows && record.options.get(&key) == options.get(&key)
 }

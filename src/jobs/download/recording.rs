@@ -8,18 +8,18 @@ use arrow_array::RecordBatch;
 use blobflow_fetch::Record;
 use blobflow_runtime::{Operator, Saved, TaskContext, TaskError, async_trait};
 
-use super::plan::Plan;
+use super::plan::DownloadPlan;
 use super::record::{self, RecordFile};
 
 #[derive(Clone)]
 pub(super) struct RecordRules {
-    plan: Arc<Plan>,
+    plan: Arc<DownloadPlan>,
     file: RecordFile,
     context: Option<TaskContext>,
 }
 
 impl RecordRules {
-    pub(super) fn new(plan: Arc<Plan>, file: RecordFile) -> Self {
+    pub(super) fn new(plan: Arc<DownloadPlan>, file: RecordFile) -> Self {
         Self { plan, file, context: None }
     }
 

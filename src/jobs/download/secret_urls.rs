@@ -6,16 +6,16 @@ use std::sync::{Arc, Mutex};
 
 use arrow_array::RecordBatch;
 use blobflow_columns::secrets::{map_texts, without_secrets};
+use blobflow_lists::Files;
 use blobflow_runtime::{JobError, lock};
 
-use super::plan::Plan;
+use super::plan::DownloadPlan;
 use crate::jobs::pass;
-use crate::source::Files;
 
 /// For each of the `masked` URLs, as an index holds them, the URL in `lists` with its secrets.
 pub(super) async fn unmask(
     lists: Option<Files>,
-    plan: Arc<Plan>,
+    plan: Arc<DownloadPlan>,
     masked: HashSet<String>,
 ) -> Result<HashMap<String, String>, JobError> {
     let (found, wanted) = (Arc::new(Mutex::new(HashMap::new())), masked.len());
@@ -36,7 +36,8 @@ pub(super) async fn unmask(
             }
             Ok(())
         };
-        pass::read(lists, find).await?;
+        let scratch = pass::scratch()?;
+        pass::read(pass::lenient(lists, &scratch), &scratch, find).await?;
     }
     let found: HashMap<_, _> =
         lock(&found).drain().filter_map(|(masked, url)| Some((masked, url?))).collect();

@@ -8,15 +8,19 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, StringArray};
 use blobflow_columns::secrets::without_secrets;
-use blobflow_runtime::BoxError;
-use blobflow_table::{Eraser, Matches, ReadError, Table, TableError};
+use blobflow_table::{Eraser, Matches, Table};
 use serde::Serialize;
 
 pub use self::purge::Purge;
-use crate::jobs::inspect::{InspectError, Inspector};
+use crate::jobs::error::Error;
+use crate::jobs::inspect::Inspector;
 
 /// What `blobflow erase` does. Every BLOB of a matching row becomes NULL with the reason `erased`,
 /// and so do the columns that describe it. The table records the takedown, and later jobs obey it.
+///
+/// Jobs record the columns that they fill in the table option `blobflow.derived.NAME`, and an erasure
+/// clears those. In a table without it, only the details and image columns after the BLOB column are
+/// cleared.
 ///
 /// It is safe while jobs run, and its future may be dropped at any moment: the next run finishes
 /// the work.
@@ -33,7 +37,6 @@ use crate::jobs::inspect::{InspectError, Inspector};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Erase {
-    table: Table,
     column: String,
     values: Vec<ArrayRef>,
     lists: Vec<PathBuf>,
@@ -71,44 +74,13 @@ pub struct Erasure {
     pub purge: Option<Purge>,
 }
 
-/// Why an [`Erase`] did not finish.
-#[derive(thiserror::Error)]
-#[non_exhaustive]
-pub enum EraseError {
-    /// The table cannot be read or rewritten, or the values do not fit its column.
-    #[error(transparent)]
-    Read(#[from] ReadError),
-    /// A list of values cannot be read.
-    #[error("cannot read the values to erase: {0}")]
-    Values(BoxError),
-    /// Dead runs' files cannot be found or removed.
-    #[error(transparent)]
-    Clean(#[from] InspectError),
-}
-
-blobflow_runtime::debug_as_display!(EraseError);
-
-impl From<TableError> for EraseError {
-    fn from(error: TableError) -> Self {
-        Self::Read(error.into())
-    }
-}
-
 impl Erase {
     /// Chooses rows by `column`, such as an id, a URL or a hash. An ARRAY or MAP matches if any of
     /// its elements does.
     pub fn new(table: Table, column: impl Into<String>) -> Self {
-        let (inspector, (values, lists)) = (Inspector::new(table.clone()), Default::default());
-        Self {
-            table,
-            column: column.into(),
-            values,
-            lists,
-            inspector,
-            purge: false,
-            lift: false,
-            dry_run: false,
-        }
+        let (inspector, column) = (Inspector::new(table), column.into());
+        let (values, lists) = Default::default();
+        Self { column, values, lists, inspector, purge: false, lift: false, dry_run: false }
     }
 
     /// Erases the rows that have one of these values, written as a CSV would have them.
@@ -150,16 +122,13 @@ impl Erase {
     }
 
     /// Erases the rows. `progress` gets the steps done and their total, for each phase in turn.
-    pub async fn run(
-        &self,
-        progress: impl Fn(u64, u64) + Send + Sync,
-    ) -> Result<Erasure, EraseError> {
-        let mut values = self.values.clone();
+    pub async fn run(&self, progress: impl Fn(u64, u64) + Send + Sync) -> Result<Erasure, Error> {
+        let (table, mut values) = (&self.inspector.table, self.values.clone());
         for list in &self.lists {
-            let read = values::read(list, &self.column, self.table.storage()).await;
-            values.extend(read.map_err(EraseError::Values)?);
+            let read = values::read(list, &self.column, table.storage()).await;
+            values.extend(read.map_err(Error::Values)?);
         }
-        let mut eraser = Eraser::open(&self.table, &self.column, &values, self.dry_run).await?;
+        let mut eraser = Eraser::open(table, &self.column, &values, self.dry_run).await?;
         let mut done = Erasure::default();
         if self.lift {
             done.lifted = eraser.lift(&progress).await?;

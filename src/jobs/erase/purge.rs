@@ -8,7 +8,8 @@ use blobflow_table::{Hold, Remains, SnapshotRetention};
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::{Erase, EraseError};
+use super::Erase;
+use crate::jobs::error::Error;
 use crate::jobs::inspect::{Leftover, Phase};
 
 /// How long it waits for a job that is starting to commit the files of its earlier run.
@@ -34,10 +35,10 @@ impl Erase {
         &self,
         Remains { last_snapshot, mut held_by }: Remains,
         progress: &(dyn Fn(u64, u64) + Send + Sync),
-    ) -> Result<Purge, EraseError> {
+    ) -> Result<Purge, Error> {
         let (age, first_kept) = (Some(Duration::ZERO), Some(last_snapshot + 1));
         let retention = SnapshotRetention { age, count: Some(1), first_kept, is_purge: true };
-        let expiry = self.table.expire(&retention, self.dry_run, progress).await?;
+        let expiry = self.inspector.table.expire(&retention, self.dry_run, progress).await?;
         let (snapshots, files, bytes) = (expiry.snapshots, expiry.files, expiry.bytes);
         let mut purge = Purge { snapshots, files, bytes, held_by: Vec::new() };
         held_by.extend(expiry.held_by);
@@ -47,7 +48,7 @@ impl Erase {
     }
 
     /// Returns what keeps the uncommitted files that may hold the bytes.
-    async fn remove_leftovers(&self, purge: &mut Purge) -> Result<BTreeSet<Hold>, EraseError> {
+    async fn remove_leftovers(&self, purge: &mut Purge) -> Result<BTreeSet<Hold>, Error> {
         let (started, mut pause, mut suspects) = (Instant::now(), FIRST_PAUSE, None);
         loop {
             let found = self.inspector.sweep(!self.dry_run, true).await?;

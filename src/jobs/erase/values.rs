@@ -1,14 +1,14 @@
 //! Reads one column of a list into memory.
 
 use std::path::Path;
-use std::sync::mpsc;
-use std::time::Duration;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use blobflow_columns::column;
 use blobflow_lists::{Files, Format, ListError};
-use blobflow_runtime::{BoxError, Job, JobError, SpillDir};
+use blobflow_runtime::{BoxError, JobError};
 use blobflow_storage::Storage;
+
+use crate::jobs::pass;
 
 pub(super) async fn read(
     list: &Path,
@@ -21,15 +21,10 @@ pub(super) async fn read(
         true => files.select([name]),
         false => files.format(Format::Txt).columns([name]),
     };
-    // The readers run as a source, which needs a job. Nothing resumes it.
-    let state = SpillDir::new_in(std::env::temp_dir())?;
-    let (send, batches) = mpsc::channel::<RecordBatch>();
-    let job = Job::builder(state.path()).checkpoint_every(Duration::MAX).build();
-    job.source("values", files).for_each(move |batch| drop(send.send(batch)));
-    async { job.start().await?.wait().await }.await.map_err(explain)?;
+    let batches = pass::all_rows(files, &pass::scratch()?).await.map_err(explain)?;
     let values =
         |batch: RecordBatch| Ok(batch.column(column::find(batch.schema_ref(), name)?.0).clone());
-    batches.try_iter().map(values).collect()
+    batches.into_iter().map(values).collect()
 }
 
 /// Words a list's faults anew where their usual remedy is a setting that an erasure lacks.

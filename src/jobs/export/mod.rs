@@ -5,17 +5,21 @@ mod source;
 mod transforming;
 
 use blobflow_fetch::{ColumnTransform, Transform};
+use blobflow_lists::RowFilter;
 use blobflow_runtime::{Job, Stream};
 use blobflow_shards::sample::naming::SampleSettings;
 use blobflow_shards::{ExportError, Sample};
 use blobflow_table::{Scan, Table};
 
-use crate::source::RowFilter;
+use crate::jobs::samples::sample_methods;
 
 /// Reads one snapshot of a table as samples, for `blobflow export`.
 ///
 /// Each row with at least one BLOB gives a sample: its BLOBs, and its other columns as `json`.
 /// Erased rows give nothing. If the snapshot expires, it goes on in the latest one.
+///
+/// A MAP's element whose key is empty or over 48 bytes is named `~POSITION`. Capitals in column names
+/// and MAP keys are percent-encoded, because WebDataset ignores the case of extensions.
 ///
 /// ```no_run
 /// use blobflow::export::{Export, TarSink};
@@ -70,24 +74,7 @@ impl Export {
         self
     }
 
-    /// Adds this column's text to each sample as `txt`. NULL gives an empty text.
-    pub fn caption(mut self, column: impl Into<String>) -> Self {
-        self.samples.caption = Some(column.into());
-        self
-    }
-
-    /// Gives every BLOB this extension. By default it is guessed from the first bytes, else the
-    /// URL.
-    pub fn extension(mut self, extension: impl Into<String>) -> Self {
-        self.samples.extension = Some(extension.into());
-        self
-    }
-
-    /// Gives this extension to the BLOBs of one column, unless [`Export::extension`] is set.
-    pub fn extension_of(mut self, column: impl Into<String>, extension: impl Into<String>) -> Self {
-        self.samples.column_extensions.push((column.into(), extension.into()));
-        self
-    }
+    sample_methods!();
 
     /// Exports only the rows that match. The others are not listed as skipped.
     pub fn filter(mut self, filter: RowFilter) -> Self {
@@ -122,14 +109,8 @@ impl Export {
         self
     }
 
-    /// Skips a row unless each exported BLOB column has a value. By default one is enough.
-    pub fn require_every_blob(mut self, required: bool) -> Self {
-        self.samples.needs_every_blob = required;
-        self
-    }
-
-    /// Also emits each skipped row, as a sample with no files. A [`ShardSink`](crate::export::ShardSink) lists those in
-    /// `__skipped__/`.
+    /// Also emits each skipped row, as a sample with no files. A
+    /// [`ShardSink`](crate::export::ShardSink) lists those in `__skipped__/`.
     pub fn keep_skipped(mut self, keep: bool) -> Self {
         self.keeps_skipped = keep;
         self

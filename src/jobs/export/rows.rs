@@ -8,7 +8,12 @@ use arrow_select::filter::{filter, filter_record_batch};
 use blobflow_blob::{Descriptor, SOURCE_OPTION, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{ColumnReader, ColumnTransform, Transformer};
+use blobflow_lists::RowFilter;
 use blobflow_runtime::TaskError;
+use blobflow_shards::sample::key::{KeyColumn, numbered};
+use blobflow_shards::sample::naming::{Blob, Media, SampleMaker, expect_text};
+use blobflow_shards::sample::{Content, HEAD_BYTES, StoredBlob, kind_of};
+use blobflow_shards::{ExportError, Sample};
 use blobflow_table::{ErasedRows, ResolveError, Resolver, Scan, descriptors};
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -17,12 +22,6 @@ use serde_json::json;
 
 use super::Export;
 use super::transforming::transform_column;
-use crate::source::RowFilter;
-use blobflow_shards::ExportError;
-use blobflow_shards::Sample;
-use blobflow_shards::sample::key::{KeyColumn, numbered};
-use blobflow_shards::sample::naming::{Blob, HEAD_BYTES, Media, SampleMaker, expect_text, kind_of};
-use blobflow_shards::sample::{Content, StoredBlob};
 
 /// One batch of samples holds about this many bytes. A larger BLOB is streamed.
 const STEP_BYTES: u64 = 8 << 20;
@@ -36,10 +35,7 @@ pub(super) struct Shape {
     pub scan: Scan,
     /// The settings as text, so that a resume with other settings can be refused.
     pub settings: String,
-    pub keeps_skipped: bool,
-    pub limit: Option<u64>,
-    pub memory: u64,
-    filter: Option<RowFilter>,
+    pub export: Export,
     /// One for each of the maker's BLOB columns.
     transforms: Vec<Option<ColumnTransform>>,
     resolver: Resolver,
@@ -115,20 +111,9 @@ impl Shape {
         // Later settings are appended only if they are used, so that older exports still resume.
         settings.extend(export.filter.iter().map(|filter| format!(" where {filter}")));
         settings.extend(export.transforms.iter().map(|it| format!(" {}={}", it.0, it.1.recipe())));
-        let shape = Self {
-            scan,
-            settings,
-            filter: export.filter.clone(),
-            transforms,
-            keeps_skipped: export.keeps_skipped,
-            limit: export.limit,
-            memory: export.memory,
-            resolver: Resolver::open(&export.table).await.map_err(ExportError::read)?,
-            maker: SampleMaker::new(media, caption, samples)?,
-            plain,
-            key,
-        };
-        Ok((shape, erased))
+        let resolver = Resolver::open(&export.table).await.map_err(ExportError::read)?;
+        let (maker, export) = (SampleMaker::new(media, caption, samples)?, export.clone());
+        Ok((Self { scan, settings, export, transforms, resolver, maker, plain, key }, erased))
     }
 
     pub(super) fn key_column(&self) -> Option<KeyColumn> {
@@ -143,7 +128,7 @@ impl Shape {
 
     pub(super) fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray, TaskError> {
         let all = || Ok(vec![true; rows.num_rows()].into());
-        Ok(self.filter.as_ref().map_or_else(all, |filter| filter.matches(rows))?)
+        Ok(self.export.filter.as_ref().map_or_else(all, |filter| filter.matches(rows))?)
     }
 
     fn has_blob(&self, rows: &RecordBatch, row: usize) -> bool {

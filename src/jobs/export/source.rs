@@ -8,6 +8,9 @@ use blobflow_blob::takedown::Digest;
 use blobflow_fetch::Transformer;
 use blobflow_lists::ValueSet;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use blobflow_shards::format::withdrawal;
+use blobflow_shards::sample::key::KeyColumn;
+use blobflow_shards::{ExportError, Sample};
 use blobflow_table::{Bookmark, ErasedRows, SnapshotMark, Walk, place_of};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -15,10 +18,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Export;
 use super::rows::Shape;
-use blobflow_shards::ExportError;
-use blobflow_shards::Sample;
-use blobflow_shards::format::withdrawal;
-use blobflow_shards::sample::key::KeyColumn;
 
 /// How often it renews its hold on the snapshot, and looks for new takedowns.
 const LOOK_EVERY: Duration = Duration::from_secs(30);
@@ -27,7 +26,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(30);
 pub(super) enum Position {
     V1 { settings: String, mark: SnapshotMark, place: Place },
     V2 { settings: String, mark: SnapshotMark, place: Place, course: Course },
-    V3 { start: Start, progress: Progress },
+    V3 { start: Start, progress: RowsRead },
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -56,7 +55,7 @@ pub(super) struct Start {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub(super) struct RowsRead {
     bookmark: Bookmark,
     rows: u64,
     course: Course,
@@ -66,7 +65,7 @@ pub(super) struct Progress {
 
 impl Position {
     /// Early versions are taken to have begun with `columns`.
-    fn into_parts(self, columns: &[String]) -> (Start, Progress) {
+    fn into_parts(self, columns: &[String]) -> (Start, RowsRead) {
         let (settings, mark, place, course) = match self {
             Self::V1 { settings, mark, place } => {
                 (settings, mark, place, Course { samples: place.rows, keeps_zero_fraction: true })
@@ -75,19 +74,19 @@ impl Position {
             Self::V3 { start, progress } => return (start, progress),
         };
         let bookmark = Bookmark::Place(place.part, place.rows_in_part);
-        let progress = Progress { bookmark, rows: place.rows, course, is_complete: false };
+        let progress = RowsRead { bookmark, rows: place.rows, course, is_complete: false };
         (Start { settings, mark, columns: columns.to_vec() }, progress)
     }
 }
 
-type Step = (Vec<Sample>, Progress);
+type Step = (Vec<Sample>, RowsRead);
 
 pub(super) struct Samples {
     export: Export,
     /// Where the job's state is, which names its hold on the snapshot.
     place: String,
     start: Start,
-    progress: Progress,
+    progress: RowsRead,
     /// Keeps a read alive when the future of `next` is dropped.
     steps: BoxStream<'static, Result<Step, TaskError>>,
 }
@@ -126,7 +125,7 @@ impl Source for Samples {
             }
             _ => {
                 let (settings, mark) = (shape.settings.clone(), latest.clone());
-                (Start { settings, mark, columns }, Progress::default())
+                (Start { settings, mark, columns }, RowsRead::default())
             }
         };
         self.place = place_of(context.state_dir());
@@ -151,7 +150,7 @@ impl Source for Samples {
         keys.iter_mut().for_each(|it| it.keeps_zero_fraction = progress.course.keeps_zero_fraction);
         let reader = Reader {
             walk: Walk::open(&shape.scan, &mark, progress.bookmark.clone()).await?,
-            transformer: Transformer::new(shape.memory, context),
+            transformer: Transformer::new(shape.export.memory, context),
             shape,
             context: context.clone(),
             place: self.place.clone(),
@@ -205,7 +204,7 @@ struct Reader {
     /// When it last renewed its hold.
     looked: Option<Instant>,
     keys: Option<KeyColumn>,
-    progress: Progress,
+    progress: RowsRead,
 }
 
 impl Reader {
@@ -244,8 +243,8 @@ impl Reader {
             self.progress.is_complete = true;
             return Ok(Some(Vec::new()));
         };
-        let Progress { rows: number, course, .. } = self.progress;
-        let most = self.shape.limit.unwrap_or(u64::MAX).saturating_sub(course.samples);
+        let RowsRead { rows: number, course, .. } = self.progress;
+        let most = self.shape.export.limit.unwrap_or(u64::MAX).saturating_sub(course.samples);
         if most == 0 {
             return Ok(None);
         }
@@ -266,7 +265,7 @@ impl Reader {
         self.context.counter("rows_read").gauge().set(self.progress.rows);
         self.context.counter("rows").add((samples.len() - skipped) as u64);
         self.context.counter("skipped").add(skipped as u64);
-        samples.retain(|sample| self.shape.keeps_skipped || !sample.is_skipped());
+        samples.retain(|sample| self.shape.export.keeps_skipped || !sample.is_skipped());
         Ok(Some(samples))
     }
 
@@ -303,7 +302,8 @@ impl Reader {
     async fn check_keys(&mut self) -> Result<(), TaskError> {
         let Some(keys) = self.shape.key_column() else { return Ok(()) };
         let (folder, stop) = (self.context.spill_dir().into(), self.context.token().clone());
-        let mut keys = keys.refusing_repeats(ValueSet::new(self.shape.memory / 4, folder, stop));
+        let mut keys =
+            keys.refusing_repeats(ValueSet::new(self.shape.export.memory / 4, folder, stop));
         let mut walk = Walk::open(&self.shape.scan, &self.mark, Bookmark::Start).await?;
         while let Some(rows) = walk.peek().await? {
             let chosen = filter_record_batch(&rows, &self.choose(&walk, &rows)?.0)?;

@@ -11,12 +11,11 @@ use blobflow_blob::SideColumn;
 use blobflow_columns::column;
 use blobflow_fetch::{ColumnTransform, Facts, FetchedColumn, Transformer};
 use blobflow_runtime::TaskError;
+use blobflow_shards::sample::Content;
+use blobflow_shards::sample::naming::{Blob, Media};
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-
-use blobflow_shards::sample::Content;
-use blobflow_shards::sample::naming::{Blob, Media};
 
 /// Replaces the `blobs` of each of `rows`, and updates the columns in `record` that describe them.
 pub(super) async fn transform_column(

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use blobflow_lists::{Dataset, FilesPosition, StoredJob};
-use blobflow_operators::sink::saved_rows;
+use blobflow_operators::sink::{BlobSink, saved_rows};
 use blobflow_runtime::{
     BoxError, CancellationToken, JobState, StateDir, StateError, StateStore, async_trait,
 };
@@ -12,8 +12,6 @@ use blobflow_storage::{Folder, Object, Storage, as_url, wait};
 use blobflow_table::Table;
 use blobflow_table::files::AT_ONCE;
 use futures::{StreamExt, TryStreamExt, stream};
-
-use crate::sink::BlobSink;
 
 #[derive(Debug)]
 pub(super) struct TableDataset {

@@ -3,15 +3,15 @@
 mod dataset;
 
 use arrow_schema::SchemaRef;
+#[cfg(feature = "kafka")]
+use blobflow_kafka::KafkaRows;
+use blobflow_lists::Files;
+use blobflow_operators::sink::BlobSink;
+use blobflow_runtime::{Job, JobHandle};
 
 use self::dataset::TableDataset;
 use super::pass;
-#[cfg(feature = "kafka")]
-use crate::kafka::{KafkaError, KafkaRows};
-use crate::runtime::{BoxError, Job, JobError, JobHandle};
-use crate::sink::BlobSink;
-use crate::source::{Files, ListError};
-use crate::table::TableError;
+use crate::jobs::error::Error;
 
 /// The pipeline behind `blobflow ingest`. Its nodes are named `input`, or `kafka` for a topic, and
 /// `sink`.
@@ -73,7 +73,7 @@ impl Ingest {
     /// [`Files::skip_existing`] looks for its values in that table. The sink also takes the table's
     /// primary key and image settings, unless it has its own. The table records the lists, for
     /// [`Files::skip_taken`].
-    pub async fn start(self, job: Job) -> Result<JobHandle, IngestError> {
+    pub async fn start(self, job: Job) -> Result<JobHandle, Error> {
         let (Self { input, mut sink, parallelism }, _) = self.read_columns().await?;
         let is_topic = !matches!(input, Input::Lists(_));
         let rows = match input {
@@ -103,20 +103,34 @@ impl Ingest {
 
     /// Reads the input's columns and creates the table, which the job otherwise does when it starts.
     /// A table in a catalog has no [`state_dir`](crate::table::Table::state_dir) before that.
-    pub async fn create_table(self) -> Result<Self, IngestError> {
+    pub async fn create_table(self) -> Result<Self, Error> {
         let (this, schema) = self.read_columns().await?;
-        this.sink.create_table(&schema).await.map_err(IngestError::Create)?;
+        this.sink.create_table(&schema).await.map_err(Error::Create)?;
         Ok(this)
     }
 
-    async fn read_columns(self) -> Result<(Self, SchemaRef), IngestError> {
+    async fn read_columns(self) -> Result<(Self, SchemaRef), Error> {
         let Self { input, sink, parallelism } = self;
         #[cfg(feature = "image")]
-        let sink = sink.rebuild_transforms(|recipe| crate::image::Images::from_recipe(recipe).ok());
+        let sink =
+            sink.rebuild_transforms(|recipe| blobflow_image::Images::from_recipe(recipe).ok());
         #[cfg_attr(not(feature = "kafka"), expect(unused_mut))]
-        let mut sink = sink.inherit(None).await.map_err(IngestError::Create)?;
+        let mut sink = sink.inherit(None).await.map_err(Error::Create)?;
         let (input, schema) = match input {
-            Input::Lists(files) => read_lists_columns(*files, &sink).await?,
+            Input::Lists(files) => {
+                let mut files = files.dataset(TableDataset::of(&sink));
+                if let Some(columns) = sink.table_columns().await? {
+                    files = files.fit_to(columns);
+                }
+                files = sink.required_columns().fold(files, Files::require);
+                // Without it, deletes would become upserts.
+                if let Some(row_kind) = sink.upserts().1 {
+                    files = files.also_select(row_kind);
+                }
+                let (files, schema) =
+                    pass::with_schema(files.existing(sink.existing_values())).await?;
+                (Input::Lists(files.into()), schema)
+            }
             #[cfg(feature = "kafka")]
             Input::Topic(rows) => {
                 let mut rows = sink.required_columns().fold(*rows, KafkaRows::require);
@@ -133,43 +147,3 @@ impl Ingest {
         Ok((Self { input, sink: sink.input_schema(schema.clone()), parallelism }, schema))
     }
 }
-
-async fn read_lists_columns(
-    mut files: Files,
-    sink: &BlobSink,
-) -> Result<(Input, SchemaRef), IngestError> {
-    files = files.dataset(TableDataset::of(sink));
-    if let Some(columns) = sink.table_columns().await? {
-        files = files.fit_to(columns);
-    }
-    files = sink.required_columns().fold(files, Files::require);
-    // Without it, deletes would become upserts.
-    files = sink.upserts().1.into_iter().fold(files, Files::also_select);
-    files = files.existing(sink.existing_values());
-    let (files, schema) = pass::with_schema::<IngestError>(files).await?;
-    Ok((Input::Lists(files.into()), schema))
-}
-
-/// Why an [`Ingest`] did not start.
-#[derive(thiserror::Error)]
-#[non_exhaustive]
-pub enum IngestError {
-    /// The lists cannot be read.
-    #[error(transparent)]
-    List(#[from] ListError),
-    /// The job's state or settings cannot be used.
-    #[error(transparent)]
-    Job(#[from] JobError),
-    /// The table's schema cannot be read.
-    #[error(transparent)]
-    Table(#[from] TableError),
-    /// The sink refuses its table, or cannot create it. The cause is one that the sink gives in a job.
-    #[error(transparent)]
-    Create(BoxError),
-    /// The topic cannot be read.
-    #[cfg(feature = "kafka")]
-    #[error(transparent)]
-    Kafka(#[from] KafkaError),
-}
-
-blobflow_runtime::debug_as_display!(IngestError);

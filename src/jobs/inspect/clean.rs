@@ -15,8 +15,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::states::job_name;
-use super::{InspectError, Inspector, Phase};
+use super::{Inspector, Phase};
 use crate::jobs::RETRY_STATE;
+use crate::jobs::error::Error;
 
 /// Stands for `compact` and `erase`. No job has this name, because job names have no dot.
 const UPKEEP_JOB: &str = ".upkeep";
@@ -52,12 +53,12 @@ impl Leftover {
 
 impl Inspector {
     /// Finds the uncommitted files and open uploads, and changes nothing.
-    pub async fn leftovers(&self) -> Result<Vec<Leftover>, InspectError> {
+    pub async fn leftovers(&self) -> Result<Vec<Leftover>, Error> {
         self.sweep(false, false).await
     }
 
     /// Deletes the [`Inspector::leftovers`] that are garbage. Returns them all, deleted or kept.
-    pub async fn clean(&self) -> Result<Vec<Leftover>, InspectError> {
+    pub async fn clean(&self) -> Result<Vec<Leftover>, Error> {
         self.sweep(true, false).await
     }
 
@@ -66,7 +67,7 @@ impl Inspector {
         &self,
         deletes: bool,
         preempts: bool,
-    ) -> Result<Vec<Leftover>, InspectError> {
+    ) -> Result<Vec<Leftover>, Error> {
         let table = &self.table.open().await?;
         let mut leftovers = self.list_own_files(table).await?;
         self.keep_uncommitted(&mut leftovers, table, &HashSet::new(), preempts).await?;
@@ -94,7 +95,7 @@ impl Inspector {
         found: &mut Vec<Leftover>,
         table: &paimon::Table,
         preempts: bool,
-    ) -> Result<(), InspectError> {
+    ) -> Result<(), Error> {
         let garbage = || found.iter().filter(|file| file.is_garbage());
         let jobs: HashSet<_> = garbage().filter_map(|file| file.job.clone()).collect();
         let revoked: HashSet<_> = garbage().filter_map(|file| file.to_revoke).collect();
@@ -123,7 +124,7 @@ impl Inspector {
         table: &paimon::Table,
         jobs_to_fence: &HashSet<String>,
         preempts: bool,
-    ) -> Result<(), InspectError> {
+    ) -> Result<(), Error> {
         self.assign_owners(found, jobs_to_fence).await?;
         let phase = match self.table.is_being_rewritten().await? {
             true => Phase::Running,
@@ -150,7 +151,7 @@ impl Inspector {
         Ok(())
     }
 
-    async fn list_own_files(&self, table: &paimon::Table) -> Result<Vec<Leftover>, InspectError> {
+    async fn list_own_files(&self, table: &paimon::Table) -> Result<Vec<Leftover>, Error> {
         let leftover = |path, bytes, upload| Leftover {
             path,
             bytes,
@@ -177,10 +178,9 @@ impl Inspector {
         &self,
         files: &mut [Leftover],
         jobs_to_fence: &HashSet<String>,
-    ) -> Result<(), InspectError> {
+    ) -> Result<(), Error> {
         let places = self.table.state_places().await?;
-        let (states, mut owners) =
-            (self.states_in_folders(jobs_to_fence).await?, HashMap::<_, Vec<_>>::new());
+        let (states, mut owners) = (self.states(jobs_to_fence).await?, HashMap::<_, Vec<_>>::new());
         for (folder, state) in &states {
             let Ok(state) = state else { continue };
             for tag in state.ids().iter().map(|id| file_tag(id)) {

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use blobflow_lists::FilesPosition;
+use blobflow_operators::sink::saved_rows;
 use blobflow_runtime::JobState;
 use blobflow_table::Scan;
 use blobflow_table::files::{file_tag, is_blob_file, tag_in};
 use paimon::DataSplit;
 use serde::Serialize;
 
-use super::{InspectError, Inspector};
+use super::Inspector;
+use super::states::job_name;
 use crate::jobs::RETRY_STATE;
-use blobflow_lists::FilesPosition;
-use blobflow_operators::sink::saved_rows;
+use crate::jobs::error::Error;
 
 /// One job's progress.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -69,7 +71,7 @@ impl Inspector {
         &self,
         scan: &Scan,
         parts: &[DataSplit],
-    ) -> Result<Vec<JobStatus>, InspectError> {
+    ) -> Result<Vec<JobStatus>, Error> {
         // The key is the tag that a job puts into its files' names.
         let mut jobs = BTreeMap::<String, JobStatus>::new();
         for snapshot in scan.snapshots().await? {
@@ -98,11 +100,11 @@ impl Inspector {
             }
         }
         let mut all = Vec::new();
-        for (name, state) in self.states(&Default::default()).await? {
+        for (folder, state) in self.states(&Default::default()).await? {
             let ids = state.iter().flat_map(|state| state.ids());
             let known =
                 ids.filter_map(|id| jobs.remove(&file_tag(id))).max_by_key(|it| it.snapshot);
-            let mut job = JobStatus { name, ..known.unwrap_or_default() };
+            let mut job = JobStatus { name: job_name(&folder), ..known.unwrap_or_default() };
             match state {
                 Ok(state) => job.read(&state),
                 Err(error) => job.problem = Some(error.to_string()),
@@ -113,13 +115,13 @@ impl Inspector {
         all.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(all)
     }
-}
 
-impl Inspector {
     /// The name and the phase of each job whose state can be read.
-    pub(crate) async fn phases(&self) -> Result<Vec<(String, Phase)>, InspectError> {
+    pub(crate) async fn phases(&self) -> Result<Vec<(String, Phase)>, Error> {
         let states = self.states(&Default::default()).await?.into_iter();
-        Ok(states.filter_map(|(name, state)| Some((name, Phase::of(&state.ok()?)))).collect())
+        Ok(states
+            .filter_map(|(at, state)| Some((job_name(&at), Phase::of(&state.ok()?))))
+            .collect())
     }
 }
 

@@ -10,12 +10,13 @@ mod verify;
 
 use std::path::PathBuf;
 
-use blobflow_table::{ReadError, Table, TableError};
-
+use blobflow_table::Table;
 pub use clean::Leftover;
 pub use jobs::{JobStatus, Phase};
 pub use status::{ColumnStatus, Status, UpkeepStatus};
 pub use verify::{Problem, Verification};
+
+pub use crate::jobs::error::Error as InspectError;
 
 /// How many parts (Paimon's splits) of a table are read at once.
 const AT_ONCE: usize = 8;
@@ -34,7 +35,7 @@ const AT_ONCE: usize = 8;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Inspector {
-    table: Table,
+    pub(super) table: Table,
     state_dirs: Vec<PathBuf>,
 }
 
@@ -49,31 +50,5 @@ impl Inspector {
     pub fn state_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.state_dirs.push(folder.into());
         self
-    }
-}
-
-/// Why a table cannot be inspected.
-#[derive(thiserror::Error)]
-#[non_exhaustive]
-pub enum InspectError {
-    /// The table cannot be opened or read.
-    #[error(transparent)]
-    Read(#[from] ReadError),
-    /// A folder of jobs' states cannot be listed.
-    #[error("cannot look for jobs in {path}: {cause}; give the folder of their state")]
-    #[non_exhaustive]
-    StateDir {
-        /// The folder.
-        path: PathBuf,
-        /// What the system said.
-        cause: std::io::Error,
-    },
-}
-
-blobflow_runtime::debug_as_display!(InspectError);
-
-impl From<TableError> for InspectError {
-    fn from(error: TableError) -> Self {
-        Self::Read(error.into())
     }
 }

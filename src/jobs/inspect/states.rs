@@ -9,10 +9,11 @@ use blobflow_storage::{as_url, io_error};
 use blobflow_table::files::{AT_ONCE, name_of};
 use futures::{StreamExt, stream};
 
-use super::{InspectError, Inspector};
+use super::Inspector;
+use crate::jobs::error::Error;
 
-/// Each job's folder name and state.
-pub(super) type States<Folder = String> = Vec<(Folder, Result<JobState, StateError>)>;
+/// Each job's folder and state.
+type States = Vec<(StateDir, Result<JobState, StateError>)>;
 
 pub(super) fn job_name(folder: &StateDir) -> String {
     name_of(folder.path().to_string_lossy().trim_end_matches('/')).to_owned()
@@ -26,21 +27,13 @@ impl Inspector {
 
     /// Reads the states in the table's folder and in `state_dirs`. A job in `to_fence` that seems
     /// dead is made so.
-    pub(super) async fn states(&self, to_fence: &HashSet<String>) -> Result<States, InspectError> {
-        let found = self.states_in_folders(to_fence).await?.into_iter();
-        Ok(found.map(|(folder, state)| (job_name(&folder), state)).collect())
-    }
-
-    pub(super) async fn states_in_folders(
-        &self,
-        to_fence: &HashSet<String>,
-    ) -> Result<States<StateDir>, InspectError> {
+    pub(super) async fn states(&self, to_fence: &HashSet<String>) -> Result<States, Error> {
         let own = Some(self.table.own_folder());
         let own = own.filter(|own| self.table.object().is_some() || own.exists());
         let mut folders = Vec::new();
         for root in own.into_iter().chain(self.state_dirs.clone()) {
             let found = self.folders_at(&root).await;
-            folders.extend(found.map_err(|cause| InspectError::StateDir { path: root, cause })?);
+            folders.extend(found.map_err(|cause| Error::StateDir { path: root, cause })?);
         }
         let read = |folder: StateDir| async move {
             let state = folder.inspect(to_fence.contains(&job_name(&folder))).await;

@@ -10,7 +10,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::failing_hosts::{FailingHosts, links_in};
-use super::{AT_ONCE, InspectError, Inspector, JobStatus};
+use super::{AT_ONCE, Inspector, JobStatus};
+use crate::jobs::error::Error;
 
 const WORST_HOSTS: usize = 10;
 /// From this many small files or old snapshots on, a table needs upkeep.
@@ -64,7 +65,7 @@ pub struct ColumnStatus {
 
 impl Inspector {
     /// Counts the latest snapshot. It reads BLOB files' indexes, and none of their payload.
-    pub async fn status(&self) -> Result<Status, InspectError> {
+    pub async fn status(&self) -> Result<Status, Error> {
         let whole = Scan::open(&self.table).await?;
         let name = |at| whole.schema().field(at).name().clone();
         let blobs: Vec<_> = whole.blob_columns().into_iter().map(name).collect();
@@ -91,7 +92,7 @@ impl Inspector {
                 let errors = batch.column_by_name(&errors[at]).and_then(|it| it.as_string_opt());
                 column.add(batch.column(at), urls, errors)?;
                 if let Some((urls, errors)) = urls.zip(errors) {
-                    hosts.add(urls, errors).map_err(ReadError::from)?;
+                    hosts.add(urls, errors)?;
                 }
             }
         }

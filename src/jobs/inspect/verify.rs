@@ -12,7 +12,8 @@ use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 use serde::Serialize;
 
-use super::{AT_ONCE, InspectError, Inspector, damaged_rows};
+use super::{AT_ONCE, Inspector, damaged_rows};
+use crate::jobs::error::Error;
 
 /// What [`Inspector::verify`] read, and what was wrong.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -83,7 +84,7 @@ impl Inspector {
     /// every row. It goes on after a problem. `progress` gets the bytes done and their total.
     ///
     /// If the snapshot expires and takes files with it, the one that is then the latest is checked.
-    pub async fn verify(&self, progress: impl Fn(u64, u64)) -> Result<Verification, InspectError> {
+    pub async fn verify(&self, progress: impl Fn(u64, u64)) -> Result<Verification, Error> {
         let intact = Intact::default();
         loop {
             let scan = Scan::open(&self.table).await?;
@@ -105,7 +106,7 @@ impl Inspector {
         snapshot: i64,
         intact: &Intact,
         progress: &impl Fn(u64, u64),
-    ) -> Result<Verification, InspectError> {
+    ) -> Result<Verification, Error> {
         let parts = scan.plan_whole(snapshot).await?;
         // A format that blobflow cannot read is no damage.
         parts.iter().try_for_each(|part| scan.read(part).map(drop))?;

@@ -6,8 +6,9 @@ use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use bytes::Bytes;
 
+use super::ReportSettings;
 use super::columns::Label;
-use super::{ReportError, Settings};
+use crate::jobs::error::Error;
 
 pub(super) struct Body {
     pub label: Label,
@@ -26,8 +27,8 @@ impl Body {
     pub(super) fn examine(
         bytes: Bytes,
         label: Label,
-        settings: &Settings,
-    ) -> Result<Self, ReportError> {
+        settings: &ReportSettings,
+    ) -> Result<Self, Error> {
         let unknown = if bytes.is_empty() { "empty" } else { "unknown" };
         let mut body = Self {
             hash: xxhash_rust::xxh3::xxh3_128(&bytes),

@@ -8,7 +8,7 @@ use arrow_schema::{ArrowError, Schema};
 use blobflow_blob::{BlobValue, ErrorLine, SideColumn, arrays, side_column};
 use blobflow_columns::column::{self, ColumnError};
 
-use super::Settings;
+use super::ReportSettings;
 use crate::jobs::inspect::failing_hosts::{host_of, links_in, url_of};
 
 const USUAL_CAPTIONS: [&str; 6] = ["caption", "text", "alt_text", "alt", "title", "description"];
@@ -40,7 +40,7 @@ impl Columns {
     pub(super) fn choose(
         schema: &Schema,
         blobs: Vec<(String, String)>,
-        settings: &Settings,
+        settings: &ReportSettings,
     ) -> Result<Self, ColumnError> {
         let wanted = settings.column.as_deref();
         let names: Vec<_> = blobs.iter().map(|(blob, _)| blob.as_str()).collect();

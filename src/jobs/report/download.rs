@@ -12,6 +12,8 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use arrow_schema::ArrowError;
 use blobflow_blob::arrays;
+use blobflow_shards::format::layout::INDEX_FOLDER;
+use blobflow_shards::index::{FILES_FROM, SHARD};
 use blobflow_storage::Folder;
 use bytes::Bytes;
 use parquet::file::reader::Length;
@@ -20,9 +22,8 @@ use super::bodies::Body;
 use super::columns::{Columns, Label};
 use super::counts::Counts;
 use super::shard_file::{ShardFile, unreadable, with_columns};
-use super::{Findings, LARGEST_BODY, ReportError, SAMPLE_BYTES, Settings, shuffled};
-use blobflow_shards::format::layout::INDEX_FOLDER;
-use blobflow_shards::index::{FILES_FROM, SHARD};
+use super::{Findings, LARGEST_BODY, ReportSettings, SAMPLE_BYTES, shuffled};
+use crate::jobs::error::Error;
 
 /// Bodies are taken from about this many shards, or from all if there are fewer.
 const SAMPLED_SHARDS: usize = 16;
@@ -36,9 +37,9 @@ struct Allowance {
     bytes: u64,
 }
 
-pub(super) fn survey(folder: &Folder, settings: &Settings) -> Result<Findings, ReportError> {
+pub(super) fn survey(folder: &Folder, settings: &ReportSettings) -> Result<Findings, Error> {
     let indexes = shuffled(index_files(folder)?);
-    let no_download = || ReportError::NoDownload(folder.root().display().to_string());
+    let no_download = || Error::NoDownload(folder.root().display().to_string());
     let first = ShardFile::open_parquet(folder, indexes.first().ok_or_else(no_download)?)?;
     let fields = first.schema().fields().iter();
     let blobs =
@@ -99,7 +100,7 @@ impl Allowance {
     }
 }
 
-fn index_files(folder: &Folder) -> Result<Vec<String>, ReportError> {
+fn index_files(folder: &Folder) -> Result<Vec<String>, Error> {
     for subfolder in [INDEX_FOLDER, ""] {
         let mut names =
             folder.list(subfolder).map_err(|it| unreadable(folder, subfolder)(it.cause))?;
@@ -158,7 +159,7 @@ fn is_plain_name(name: &str) -> bool {
     Path::new(name).components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
 }
 
-type Found<'a> = dyn FnMut(&str, Bytes) -> Result<(), ReportError> + 'a;
+type Found<'a> = dyn FnMut(&str, Bytes) -> Result<(), Error> + 'a;
 
 /// Calls `found` with each of the sorted `names` that the shard holds.
 fn read_shard(
@@ -167,7 +168,7 @@ fn read_shard(
     blob: &str,
     names: &[String],
     found: &mut Found,
-) -> Result<(), ReportError> {
+) -> Result<(), Error> {
     match shard.rsplit_once('.') {
         Some((_, "tar")) => read_tar(folder, shard, names, found),
         Some((_, "parquet")) => read_parquet(folder, shard, blob, names, found),
@@ -184,7 +185,7 @@ fn read_tar(
     shard: &str,
     names: &[String],
     found: &mut Found,
-) -> Result<(), ReportError> {
+) -> Result<(), Error> {
     let (fault, size) = (unreadable(folder, shard), ShardFile::open(folder, shard)?.len());
     let mut archive = tar::Archive::new(folder.open(shard, size).map_err(|it| fault(it.cause))?);
     let (mut members, mut missing) = (archive.entries().map_err(&fault)?, names.len());
@@ -209,7 +210,7 @@ fn read_parquet(
     blob: &str,
     names: &[String],
     found: &mut Found,
-) -> Result<(), ReportError> {
+) -> Result<(), Error> {
     let reader = with_columns(ShardFile::open_parquet(folder, shard)?, |name| name == blob);
     // A large row has a group of its own, which would be read whole.
     let groups = reader.metadata().row_groups().iter().enumerate();

@@ -16,12 +16,12 @@ mod table;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow_schema::ArrowError;
-use blobflow_columns::column::ColumnError;
-use blobflow_fetch::{ColumnTransform, LocalFault, Transform, WorkingMemory};
-use blobflow_runtime::BoxError;
+use blobflow_fetch::{ColumnTransform, Transform, WorkingMemory};
 use blobflow_storage::{Folder, Storage, StorageError};
-use blobflow_table::{ReadError, Table};
+use blobflow_table::Table;
+
+use crate::jobs::error::Error;
+pub use crate::jobs::error::Error as ReportError;
 
 /// The most bytes of bodies that one report reads.
 const SAMPLE_BYTES: u64 = 512 << 20;
@@ -43,7 +43,7 @@ const MEMORY: u64 = 256 << 20;
 #[must_use]
 pub struct Report {
     subject: Subject,
-    settings: Settings,
+    settings: ReportSettings,
 }
 
 enum Subject {
@@ -52,7 +52,7 @@ enum Subject {
 }
 
 #[derive(Clone)]
-struct Settings {
+struct ReportSettings {
     column: Option<String>,
     caption: Option<String>,
     max_rows: u64,
@@ -83,16 +83,10 @@ impl Report {
     }
 
     fn of(subject: Subject) -> Self {
-        let (max_rows, max_bodies) = (1_000_000, 2000);
-        let memory = WorkingMemory::within(MEMORY).into();
-        let settings = Settings {
-            column: None,
-            caption: None,
-            max_rows,
-            max_bodies,
-            thumbnails: None,
-            memory,
-        };
+        let (max_rows, max_bodies, memory) =
+            (1_000_000, 2000, WorkingMemory::within(MEMORY).into());
+        let (column, caption, thumbnails) = Default::default();
+        let settings = ReportSettings { column, caption, max_rows, max_bodies, thumbnails, memory };
         Self { subject, settings }
     }
 
@@ -128,7 +122,7 @@ impl Report {
     }
 
     /// Reads the sample, and returns the page.
-    pub async fn html(self) -> Result<String, ReportError> {
+    pub async fn html(self) -> Result<String, Error> {
         let Self { subject, settings } = self;
         let findings = match subject {
             Subject::Table(table) => table::survey(&table, &settings).await?,
@@ -137,44 +131,6 @@ impl Report {
             }
         };
         Ok(page::render(findings))
-    }
-}
-
-/// Why there is no report.
-#[derive(thiserror::Error)]
-#[non_exhaustive]
-pub enum ReportError {
-    /// The table cannot be opened or read.
-    #[error(transparent)]
-    Table(#[from] ReadError),
-    /// A named column is missing or unsuitable.
-    #[error(transparent)]
-    Column(#[from] ColumnError),
-    /// The folder holds no finished shard of a download.
-    #[error("found no download in {0}; name the output folder of one that has written a shard")]
-    NoDownload(String),
-    /// A file of the download cannot be read.
-    #[error("cannot read {path}: {cause}; check that file, and run the report again")]
-    #[non_exhaustive]
-    Unreadable {
-        /// The file.
-        path: String,
-        /// What went wrong.
-        cause: BoxError,
-    },
-    /// This machine cannot make a thumbnail.
-    #[error(transparent)]
-    Thumbnail(#[from] LocalFault),
-    /// A reader panicked, as Parquet's can on a damaged file.
-    #[error("cannot read the sample: {0}; a file may be damaged")]
-    Panicked(#[from] tokio::task::JoinError),
-}
-
-blobflow_runtime::debug_as_display!(ReportError);
-
-impl From<ArrowError> for ReportError {
-    fn from(error: ArrowError) -> Self {
-        Self::Table(error.into())
     }
 }
 

@@ -10,7 +10,7 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::ReportError;
+use crate::jobs::error::Error;
 
 /// Parquet reads only a page's header through a stream, and then the page by its range.
 const PAGE_HEADER_BUFFER: usize = 8 << 10;
@@ -27,22 +27,19 @@ pub(super) struct ShardFile {
 }
 
 /// Names the file `name` of `folder` in an error.
-pub(super) fn unreadable<E: Into<BoxError>>(
-    folder: &Folder,
-    name: &str,
-) -> impl Fn(E) -> ReportError {
+pub(super) fn unreadable<E: Into<BoxError>>(folder: &Folder, name: &str) -> impl Fn(E) -> Error {
     let path = folder.root().join(name).display().to_string();
-    move |cause| ReportError::Unreadable { path: path.clone(), cause: cause.into() }
+    move |cause| Error::Unreadable { path: path.clone(), cause: cause.into() }
 }
 
 impl ShardFile {
-    pub(super) fn open(folder: &Folder, name: &str) -> Result<Self, ReportError> {
+    pub(super) fn open(folder: &Folder, name: &str) -> Result<Self, Error> {
         let size = folder.size_of(name).map_err(|it| unreadable(folder, name)(it.cause))?;
         let size = size.ok_or("the file is gone").map_err(unreadable(folder, name))?;
         Ok(Self { folder: folder.clone(), name: name.to_owned(), size, position: 0 })
     }
 
-    pub(super) fn open_parquet(folder: &Folder, name: &str) -> Result<ParquetReader, ReportError> {
+    pub(super) fn open_parquet(folder: &Folder, name: &str) -> Result<ParquetReader, Error> {
         ParquetReader::try_new(Self::open(folder, name)?).map_err(unreadable(folder, name))
     }
 

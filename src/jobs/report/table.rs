@@ -12,7 +12,8 @@ use paimon::DataSplit;
 use super::bodies::Body;
 use super::columns::{Columns, Label};
 use super::counts::Counts;
-use super::{Findings, LARGEST_BODY, ReportError, SAMPLE_BYTES, Settings, rank, shuffled};
+use super::{Findings, LARGEST_BODY, ReportSettings, SAMPLE_BYTES, rank, shuffled};
+use crate::jobs::error::Error;
 
 /// A table that is too large to count whole is sampled from at least this many of its parts.
 const LEAST_PARTS: u64 = 100;
@@ -21,7 +22,7 @@ const BODIES_AT_ONCE: usize = 4;
 /// The bodies with the lowest ranks so far, which are a uniform sample.
 type Reservoir = BTreeMap<u64, (Descriptor, Label)>;
 
-pub(super) async fn survey(table: &Table, settings: &Settings) -> Result<Findings, ReportError> {
+pub(super) async fn survey(table: &Table, settings: &ReportSettings) -> Result<Findings, Error> {
     let whole = Scan::open(table).await?;
     let with_urls = |at: usize| {
         let blob = whole.schema().field(at).name().clone();
@@ -73,7 +74,7 @@ fn add_bodies(
     counts: &mut Counts,
     picks: &mut Reservoir,
     most: usize,
-) -> Result<(), ReportError> {
+) -> Result<(), Error> {
     for row in 0..rows.num_rows() {
         for (position, blob) in descriptors(rows.column(0), row)?.positions_mut() {
             let Some(size) = blob.length() else { continue };
@@ -94,8 +95,8 @@ fn add_bodies(
 async fn read_bodies(
     resolver: &Resolver,
     picks: Reservoir,
-    settings: &Settings,
-) -> Result<Vec<Body>, ReportError> {
+    settings: &ReportSettings,
+) -> Result<Vec<Body>, Error> {
     let mut total = 0;
     let affordable = picks.into_values().take_while(|(blob, _)| {
         total += blob.length().unwrap_or(0);

@@ -5,25 +5,27 @@ use std::sync::atomic::AtomicI64;
 use arrow_schema::{Field, Schema};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{FetchedColumn, FetchedColumns, Reason};
-use blobflow_table::{ReadError, Scan};
-
-use super::{Retry, RetryError};
 use blobflow_operators::sink::{judge_by_table, record_of};
+use blobflow_table::{ReadError, Scan};
+use paimon::spec::TableSchema;
+
+use super::Retry;
+use crate::jobs::error::Error;
 
 /// Where a BLOB column and those beside it are in the plan's scan.
-pub(super) struct Target {
+pub(super) struct TargetColumns {
     pub blob: usize,
     /// `None` only for an error column that the table lacks.
     pub beside: Vec<Option<usize>>,
 }
 
-impl Target {
+impl TargetColumns {
     pub fn error(&self) -> Option<usize> {
         self.beside[0]
     }
 }
 
-pub(super) struct Plan {
+pub(super) struct RetryPlan {
     pub table: paimon::Table,
     /// The rewritten columns come first.
     pub scan: Scan,
@@ -34,16 +36,16 @@ pub(super) struct Plan {
     pub snapshot: AtomicI64,
     pub fetched: FetchedColumns,
     /// One for each fetched column.
-    pub targets: Vec<Target>,
+    pub targets: Vec<TargetColumns>,
     reasons: Vec<Reason>,
 }
 
-impl Plan {
-    pub(super) async fn new(retry: Retry) -> Result<Self, RetryError> {
+impl RetryPlan {
+    pub(super) async fn new(retry: Retry) -> Result<Self, Error> {
         let whole = Scan::open(&retry.table).await?;
         let (definition, schema) = (whole.definition(), whole.schema());
         if whole.has_primary_key() {
-            super::keyed::check_table(definition)?;
+            check_keyed_table(definition)?;
         }
         blobflow_table::options::check_writable(definition).map_err(ReadError::Invalid)?;
         let fetched = fetched_columns(&retry, &whole).await?;
@@ -75,14 +77,14 @@ impl Plan {
         };
         let mut targets = Vec::new();
         for (column, beside) in fetched.columns.iter().zip(all_beside) {
-            targets.push(Target { blob: place(column.name())?, beside });
+            targets.push(TargetColumns { blob: place(column.name())?, beside });
             column.reads().iter().try_for_each(|name| place(name).map(drop))?;
         }
         takedowns.columns().for_each(|name| drop(place(name)));
         fetched.guards.obey(takedowns);
 
         let (scan, snapshot) = (whole.project(&names)?, AtomicI64::new(0));
-        let table = retry.table.with_schema(definition.clone()).map_err(ReadError::from)?;
+        let table = retry.table.with_schema(definition.clone())?;
         Ok(Self { table, scan, rewritten, snapshot, fetched, targets, reasons: retry.reasons })
     }
 
@@ -95,9 +97,22 @@ impl Plan {
     }
 }
 
+fn check_keyed_table(schema: &TableSchema) -> Result<(), Error> {
+    let engine = schema.options().get("merge-engine");
+    if engine.is_some_and(|engine| !engine.eq_ignore_ascii_case("deduplicate")) {
+        return Err(Error::Unsupported(
+            "under its `merge-engine`, a row that is written again does not replace the old one",
+        ));
+    }
+    if schema.core_options().bucket() < 1 {
+        return Err(Error::Unsupported("it has dynamic or postponed buckets"));
+    }
+    Ok(())
+}
+
 /// The columns that the retry names, or else all that the table records.
-async fn fetched_columns(retry: &Retry, whole: &Scan) -> Result<FetchedColumns, RetryError> {
-    let is_public = retry.table.has_public_hosts().await.map_err(ReadError::from)?;
+async fn fetched_columns(retry: &Retry, whole: &Scan) -> Result<FetchedColumns, Error> {
+    let is_public = retry.table.has_public_hosts().await?;
     let (schema, record) =
         (whole.schema(), record_of(whole.definition(), true).with_verdict(is_public));
     let references = whole.definition().core_options().blob_descriptor_fields();
@@ -110,7 +125,7 @@ async fn fetched_columns(retry: &Retry, whole: &Scan) -> Result<FetchedColumns, 
     let are_named = retry.settings.pairs().next().is_some();
     fetched.columns.retain(|column| are_named || stores_blobs(column.name()));
     if fetched.columns.is_empty() {
-        return Err(RetryError::NoColumns);
+        return Err(Error::NoColumns);
     }
     for column in &mut fetched.columns {
         let blob = stored(schema, column.name())?;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use blobflow_operators::sink::{TakedownWatch, follow_takedowns};
 use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
 use blobflow_table::files::{self, attempt_tag, name_of};
 use blobflow_table::{
@@ -11,14 +12,14 @@ use blobflow_table::{
 };
 use paimon::CommitMessage;
 
-use super::columns::Plan;
+use super::columns::RetryPlan;
+use super::keyed;
 use super::sealed::Sealed;
 use super::writer::RetryWriter;
-use super::{RetryError, keyed};
-use blobflow_operators::sink::{TakedownWatch, follow_takedowns};
+use crate::jobs::error::Error;
 
 pub(super) struct RetrySink {
-    plan: Arc<Plan>,
+    plan: Arc<RetryPlan>,
     attempt: Option<Attempt>,
 }
 
@@ -38,7 +39,7 @@ struct Attempt {
 }
 
 impl RetrySink {
-    pub(super) fn new(plan: Arc<Plan>) -> Self {
+    pub(super) fn new(plan: Arc<RetryPlan>) -> Self {
         Self { plan, attempt: None }
     }
 }
@@ -47,12 +48,12 @@ impl Attempt {
     /// Fails if another writer has replaced this run's last snapshot, on which later patches build.
     async fn check_own(&self) -> Result<(), TaskError> {
         match self.committer.replaced_snapshot().await?.filter(|_| self.has_committed) {
-            Some(snapshot) => Err(RetryError::Conflict(snapshot).into()),
+            Some(snapshot) => Err(Error::Conflict(snapshot).into()),
             None => Ok(()),
         }
     }
 
-    async fn check_others(&mut self, plan: &Plan) -> Result<(), TaskError> {
+    async fn check_others(&mut self, plan: &RetryPlan) -> Result<(), TaskError> {
         let latest = plan.scan.latest().await?.id;
         plan.scan.check_history(&self.checked).await?;
         while self.checked.id < latest {
@@ -64,7 +65,7 @@ impl Attempt {
             if !is_ours {
                 let change = plan.scan.step(&self.checked).await?.1;
                 if !is_harmless(plan, change) {
-                    return Err(RetryError::Conflict(snapshot.id()).into());
+                    return Err(Error::Conflict(snapshot.id()).into());
                 }
                 self.has_seen_compaction |= matches!(change, Change::Reorganised { .. });
             }
@@ -75,7 +76,7 @@ impl Attempt {
 
     async fn commit_patches(
         &mut self,
-        plan: &Plan,
+        plan: &RetryPlan,
         epoch: u64,
         mut patches: Vec<CommitMessage>,
     ) -> Result<(), TaskError> {
@@ -94,9 +95,7 @@ impl Attempt {
             match self.committer.commit_after(&plan.table, epoch, &patches, after).await {
                 Ok(true) => break None,
                 Ok(false) => {}
-                Err(
-                    unknown @ TableError::Storage { .. } | unknown @ TableError::Catalog { .. },
-                ) => {
+                Err(unknown @ (TableError::Storage { .. } | TableError::Catalog { .. })) => {
                     return Err(unknown.into());
                 }
                 Err(refusal) => break Some(refusal.into()),
@@ -116,7 +115,7 @@ impl Attempt {
     /// Makes the patches fit the latest snapshot, and gives the files that they need no more.
     async fn fit(
         &mut self,
-        plan: &Plan,
+        plan: &RetryPlan,
         patches: &mut Vec<CommitMessage>,
     ) -> Result<Vec<String>, TaskError> {
         self.check_others(plan).await?;
@@ -137,7 +136,7 @@ impl Attempt {
     }
 
     /// Deletes the patches that will never be committed, since they may hold erased bytes.
-    async fn give_up(&self, plan: &Plan, cause: TaskError) -> TaskError {
+    async fn give_up(&self, plan: &RetryPlan, cause: TaskError) -> TaskError {
         let written = files::written_by_blobflow(&plan.table).await.unwrap_or_default();
         let Ok(needed) = files::needed(&plan.table).await else { return cause };
         for path in written.keys() {
@@ -150,7 +149,7 @@ impl Attempt {
 }
 
 /// Whether patches still fit the table after another writer's change.
-fn is_harmless(plan: &Plan, change: Change) -> bool {
+fn is_harmless(plan: &RetryPlan, change: Change) -> bool {
     match change {
         Change::Nothing => true,
         // With a primary key, an added row may have replaced one that is being retried.
@@ -163,7 +162,7 @@ fn is_harmless(plan: &Plan, change: Change) -> bool {
     }
 }
 
-fn has_several_blobs_a_row(plan: &Plan) -> bool {
+fn has_several_blobs_a_row(plan: &RetryPlan) -> bool {
     match plan.scan.blob_columns()[..] {
         [only] => plan.scan.schema().field(only).data_type().is_nested(),
         _ => true,
@@ -175,7 +174,7 @@ impl Sink for RetrySink {
     type Writer = RetryWriter;
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        let Plan { scan, table, snapshot, .. } = &*self.plan;
+        let RetryPlan { scan, table, snapshot, .. } = &*self.plan;
         let recovery = &recovery.without_namesakes();
         let mut committer = Committer::recover(scan.address(), Some(table), recovery).await?;
         // Release the last attempt's lock before taking it again.

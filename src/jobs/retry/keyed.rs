@@ -8,45 +8,32 @@ use arrow_array::{RecordBatch, UInt64Array};
 use arrow_select::concat::concat_batches;
 use arrow_select::take::take_record_batch;
 use blobflow_blob::{BlobValue, arrays};
+use blobflow_operators::sink::Written;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_table::{BATCH_BYTES, Chunk, ReadError, Table, descriptors};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
-use paimon::spec::{DataFileMeta, TableSchema};
+use paimon::spec::DataFileMeta;
 
-use super::RetryError;
-use super::columns::Plan;
+use super::columns::RetryPlan;
 use super::groups::{Cell, Group, Step, cells_in};
 use crate::jobs::RETRY_STATE;
+use crate::jobs::error::Error;
 use crate::jobs::inspect::{Inspector, Phase};
-use blobflow_operators::sink::Written;
 
 /// A group ends after this many rows. Its bodies stay staged until it is written.
 const GROUP_ROWS: usize = 8192;
 
-pub(super) fn check_table(schema: &TableSchema) -> Result<(), RetryError> {
-    let engine = schema.options().get("merge-engine");
-    if engine.is_some_and(|engine| !engine.eq_ignore_ascii_case("deduplicate")) {
-        return Err(RetryError::Unsupported(
-            "under its `merge-engine`, a row that is written again does not replace the old one",
-        ));
-    }
-    if schema.core_options().bucket() < 1 {
-        return Err(RetryError::Unsupported("it has dynamic or postponed buckets"));
-    }
-    Ok(())
-}
-
 /// Fails if another job holds rows that it has yet to commit. They are newer than the rows that a
 /// retry would write again, and could get lower sequence numbers.
-pub(super) async fn check_other_jobs(table: &Table) -> Result<(), RetryError> {
+pub(super) async fn check_other_jobs(table: &Table) -> Result<(), Error> {
     let phases = Inspector::new(table.clone()).phases().await;
-    let phases = phases.map_err(table.fault("read the jobs of")).map_err(ReadError::from)?;
+    let phases = phases.map_err(table.fault("read the jobs of"))?;
     let is_busy = |(name, phase): &(String, Phase)| {
         name != RETRY_STATE && matches!(phase, Phase::Running | Phase::CommitPending)
     };
-    phases.into_iter().find(is_busy).map_or(Ok(()), |(name, _)| Err(RetryError::Busy(name)))
+    phases.into_iter().find(is_busy).map_or(Ok(()), |(name, _)| Err(Error::Busy(name)))
 }
 
 /// A number for the part's bucket that is the same in every snapshot.
@@ -61,7 +48,7 @@ pub(super) fn stored_rows(part: &DataSplit) -> u64 {
 }
 
 pub(super) fn read_groups(
-    plan: Arc<Plan>,
+    plan: Arc<RetryPlan>,
     part: DataSplit,
     base: DataFileMeta,
     context: TaskContext,
@@ -77,7 +64,7 @@ pub(super) fn read_groups(
 }
 
 struct PartReader {
-    plan: Arc<Plan>,
+    plan: Arc<RetryPlan>,
     part: DataSplit,
     base: DataFileMeta,
     context: TaskContext,

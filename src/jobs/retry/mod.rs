@@ -10,20 +10,18 @@ mod groups;
 mod keyed;
 mod patches;
 mod sealed;
+mod source;
 mod writer;
 
 use std::sync::Arc;
 
-use blobflow_fetch::{
-    ColumnTransform, FetchSettings, Fetcher, Reason, RuleError, SettingError, Transform,
-};
-use blobflow_runtime::{Job, JobError, JobHandle, Setting, StateDir};
-use blobflow_table::{ReadError, Table};
+use blobflow_fetch::{ColumnTransform, FetchSettings, Fetcher, Reason, Transform};
+use blobflow_runtime::{Job, JobHandle, StateDir};
+use blobflow_table::Table;
 
-use crate::ColumnError;
 use crate::jobs::RETRY_STATE;
-
-const FETCH: Setting = Setting { method: "Retry::fetch", flag: "fetch" };
+use crate::jobs::error::Error;
+pub use crate::jobs::error::Error as RetryError;
 
 /// The pipeline behind `blobflow retry`. Its nodes are named `input` and `sink`.
 ///
@@ -109,63 +107,16 @@ impl Retry {
     }
 
     /// Checks the table, adds the pipeline to `job`, and starts it.
-    pub async fn start(self, job: Job) -> Result<JobHandle, RetryError> {
-        let plan = Arc::new(columns::Plan::new(self).await?);
+    pub async fn start(self, job: Job) -> Result<JobHandle, Error> {
+        let plan = Arc::new(columns::RetryPlan::new(self).await?);
         if plan.scan.has_primary_key() {
             keyed::check_other_jobs(plan.scan.address()).await?;
         }
-        job.source("input", groups::Groups::new(plan.clone()))
+        job.source("input", source::Groups::new(plan.clone()))
             .sink("sink", committer::RetrySink::new(plan));
         let running = job.start().await?;
         // It tells a summary that this is a retry, also if the run ends before a commit.
         running.metrics().counter("sink.committed.filled");
         Ok(running)
-    }
-}
-
-/// Why a [`Retry`] did not start or cannot go on.
-#[derive(thiserror::Error)]
-#[non_exhaustive]
-pub enum RetryError {
-    /// The table cannot be opened or read.
-    #[error(transparent)]
-    Read(#[from] ReadError),
-    /// A named column does not fit.
-    #[error(transparent)]
-    Column(#[from] ColumnError),
-    /// A fetch rule that the table records cannot be used.
-    #[error(transparent)]
-    Setting(#[from] SettingError),
-    /// The table is of a kind that cannot be filled in place.
-    #[error("cannot retry in this table: {0}")]
-    Unsupported(&'static str),
-    /// The table does not record which columns were fetched.
-    #[error(
-        "cannot retry in this table: it does not record where its BLOBs came from; name the URL \
-         and BLOB columns in {FETCH}"
-    )]
-    NoColumns,
-    /// A job of a primary-key table is running, or has a commit pending.
-    #[error(
-        "the job {0} is running or has a commit pending, and a retry could put a key's older row \
-         over one of its rows; stop that job or let it finish, and run the retry again"
-    )]
-    Busy(String),
-    /// Another writer changed the rows, so the fetched values may no longer belong to them.
-    #[error("snapshot {0} changed old rows during the retry; run it again")]
-    Conflict(i64),
-    /// The job's state or settings cannot be used.
-    #[error(transparent)]
-    Job(#[from] JobError),
-}
-
-blobflow_runtime::debug_as_display!(RetryError);
-
-impl From<RuleError> for RetryError {
-    fn from(error: RuleError) -> Self {
-        match error {
-            RuleError::Column(error) => error.into(),
-            RuleError::Setting(error) => error.into(),
-        }
     }
 }

@@ -9,14 +9,14 @@ use arrow_schema::DataType;
 use blobflow_blob::{BlobValue, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_fetch::{Body, Failure, Reason, parse_column};
+use blobflow_operators::sink::{Patch, Patcher, Piece};
 use blobflow_runtime::TaskError;
 use blobflow_table::RowWriter;
 use blobflow_table::files::is_blob_file;
 
-use super::columns::{Plan, Target};
+use super::columns::{RetryPlan, TargetColumns};
 use super::groups::{Group, Slot};
 use super::keyed;
-use blobflow_operators::sink::{Patch, Patcher, Piece};
 
 /// A cell after its fetches.
 pub(super) struct Answer {
@@ -84,7 +84,11 @@ impl OpenGroup {
     }
 
     /// Writes the answers so far into durable files.
-    pub async fn patch(&mut self, plan: &Plan, patcher: &Arc<Patcher>) -> Result<Patch, TaskError> {
+    pub async fn patch(
+        &mut self,
+        plan: &RetryPlan,
+        patcher: &Arc<Patcher>,
+    ) -> Result<Patch, TaskError> {
         let (mut patch, mut edits) =
             (patcher.over(&self.group.part, &self.group.base), Edits::new());
         let mut edit = |at, row, text| edits.entry(at).or_default().push((row, text));
@@ -99,7 +103,7 @@ impl OpenGroup {
             values.entry(target).or_default().extend(value.map(|value| (row, value)));
         }
         for (target, values) in values.into_iter().filter(|it| !it.1.is_empty()) {
-            let (column, Target { blob, beside }) =
+            let (column, TargetColumns { blob, beside }) =
                 (&plan.fetched.columns[target], &plan.targets[target]);
             let name = column.name();
             let written =

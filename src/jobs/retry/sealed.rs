@@ -3,25 +3,13 @@
 use std::collections::BTreeMap;
 
 use blobflow_fetch::Reason;
-use paimon::CommitMessage;
+use blobflow_operators::sink::Piece;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-
-use blobflow_operators::sink::Piece;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Sealed {
     V1 { messages: Vec<ByteBuf>, totals: Totals },
-}
-
-impl Sealed {
-    pub(super) fn new(
-        messages: impl Iterator<Item = CommitMessage>,
-        totals: Totals,
-    ) -> paimon::Result<Self> {
-        let messages = messages.map(|message| message.serialize().map(ByteBuf::from));
-        Ok(Self::V1 { messages: messages.collect::<Result<_, _>>()?, totals })
-    }
 }
 
 /// What to add to each counter, by name, once the commit is done.

@@ -8,16 +8,16 @@ use std::sync::Arc;
 
 use blobflow_blob::BlobValue;
 use blobflow_fetch::{Event, FetchedRow, Row, RowQueue};
+use blobflow_operators::sink::{Patch, Patcher};
 use blobflow_runtime::{Load, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use blobflow_table::Permit;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
-use super::columns::Plan;
+use super::columns::RetryPlan;
 use super::groups::{Cell, Slot, Work};
 use super::patches::{Answer, OpenGroup};
 use super::sealed::{Sealed, Totals};
-use blobflow_operators::sink::{Patch, Patcher};
 
 const PATCHES_AT_ONCE: usize = 8;
 
@@ -30,7 +30,7 @@ struct Ticket {
 }
 
 pub(super) struct RetryWriter {
-    plan: Arc<Plan>,
+    plan: Arc<RetryPlan>,
     patcher: Arc<Patcher>,
     permit: Permit,
     context: TaskContext,
@@ -47,7 +47,7 @@ pub(super) struct RetryWriter {
 
 impl RetryWriter {
     pub(super) fn new(
-        plan: Arc<Plan>,
+        plan: Arc<RetryPlan>,
         file_tag: &str,
         permit: Permit,
         context: &TaskContext,
@@ -150,8 +150,9 @@ impl SinkWriter for RetryWriter {
     async fn seal(&mut self, _: &mut Snapshot) -> Result<Vec<Sealed>, TaskError> {
         self.take_answers();
         self.write_patches(true).await?;
-        let messages = self.patches.drain(..).map(Patch::keep);
-        Ok(vec![Sealed::new(messages, std::mem::take(&mut self.totals))?])
+        let messages = self.patches.drain(..).map(|patch| patch.keep().serialize().map(Into::into));
+        let messages = messages.collect::<Result<_, _>>()?;
+        Ok(vec![Sealed::V1 { messages, totals: std::mem::take(&mut self.totals) }])
     }
 
     fn load(&self) -> Load {

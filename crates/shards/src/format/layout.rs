@@ -8,9 +8,9 @@ const SKIPPED_FOLDER: &str = "__skipped__";
 const DRIVER_MARKER: &str = ".blobflow-driver-";
 /// The file in which a download records its rules.
 pub const RULES: &str = ".blobflow-rules.json";
-pub const METADATA: &str = "metadata.jsonl";
+pub(crate) const METADATA: &str = "metadata.jsonl";
 
-/// How a [`ShardSink`](super::ShardSink) stores samples.
+/// How a [`ShardSink`](crate::ShardSink) stores samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OutputFormat {
@@ -40,7 +40,7 @@ pub struct Layout {
 
 impl Layout {
     /// Processes cannot share one `metadata.jsonl`, so each gets folders of its own.
-    pub fn format(&self) -> OutputFormat {
+    pub(crate) fn format(&self) -> OutputFormat {
         match (self.format, self.share) {
             (OutputFormat::Files, Some(_)) => OutputFormat::Folders,
             (format, _) => format,
@@ -58,17 +58,17 @@ impl Layout {
         format!("of{count}{}", if self.is_by_host { "h" } else { "" })
     }
 
-    pub fn stem(&self, number: u64) -> String {
+    pub(crate) fn stem(&self, number: u64) -> String {
         format!("shard-{}{number:06}", self.tag())
     }
 
     /// The stem for an index whose rows were all skipped, and which so belongs to no shard.
-    pub fn stem_without_shard(&self, epoch: u64, nth: usize) -> String {
+    pub(crate) fn stem_without_shard(&self, epoch: u64, nth: usize) -> String {
         format!("skipped-{}{epoch:06}-{nth}", self.tag())
     }
 
     /// The file or folder that holds a shard's samples.
-    pub fn shard(&self, number: u64) -> String {
+    pub(crate) fn shard(&self, number: u64) -> String {
         match self.format() {
             OutputFormat::WebDataset => self.stem(number) + ".tar",
             OutputFormat::Parquet => self.stem(number) + ".parquet",
@@ -78,7 +78,7 @@ impl Layout {
     }
 
     /// The file that is written last of a shard's samples. If it exists, the shard is published.
-    pub fn last_file(&self, number: u64) -> String {
+    pub(crate) fn last_file(&self, number: u64) -> String {
         match self.format() {
             OutputFormat::WebDataset | OutputFormat::Parquet => self.shard(number),
             OutputFormat::Files => format!(".blobflow-metadata/{number:06}.jsonl"),
@@ -94,7 +94,7 @@ impl Layout {
         }
     }
 
-    pub fn index(&self, stem: &str) -> String {
+    pub(crate) fn index(&self, stem: &str) -> String {
         self.in_index_folder(&format!("{stem}.parquet"))
     }
 
@@ -116,7 +116,7 @@ impl Layout {
     }
 
     /// Whether a new job may find this name in its folder.
-    pub fn tolerates(&self, name: &str) -> bool {
+    pub(crate) fn tolerates(&self, name: &str) -> bool {
         let is_siblings = |(_, count)| {
             let tag = name.split('-').find_map(|part| part.strip_suffix(&self.of(count)));
             name == INDEX_FOLDER || tag.is_some_and(|index| index.parse::<usize>().is_ok())

@@ -75,7 +75,7 @@ pub(crate) fn write(
     let unwritten = |error: ParquetError| ExportError::output(&path)(io::Error::other(error));
     let mut shard = None;
     withdrawal::for_each_batch(draft.rows.reader(folder), takedowns, |rows| {
-        let rows = arrow_select::filter::filter_record_batch(&rows, &index::has_sample(&rows))?;
+        let rows = index::samples_in(&rows)?;
         let names: Vec<_> =
             index::columns_of(&rows).filter(|it| index::holds_file_names(&it.0)).collect();
         let shard = match &mut shard {

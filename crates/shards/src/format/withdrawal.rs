@@ -89,7 +89,7 @@ impl Withdrawn {
         index::for_each_batch(draft, |mut rows| {
             let erased = judge(&mut rows, takedowns)?;
             let rows = filter_record_batch(&rows, &erased.into())?;
-            let samples = filter_record_batch(&rows, &index::has_sample(&rows))?;
+            let samples = index::samples_in(&rows)?;
             let keys = samples.column_by_name(index::KEY).and_then(|it| it.as_string_opt::<i32>());
             all.keys.extend(keys.into_iter().flatten().flatten().map(str::to_owned));
             all.skipped += (rows.num_rows() - samples.num_rows()) as u64;

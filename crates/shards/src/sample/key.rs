@@ -80,7 +80,7 @@ fn without_zero_fraction(mut text: String, is_float: bool) -> String {
 }
 
 /// Percent-encodes each character, unless it is `plain`, or a `-` or `_` that is not first.
-pub fn escape(text: &str, plain: impl Fn(char) -> bool) -> String {
+pub(crate) fn escape(text: &str, plain: impl Fn(char) -> bool) -> String {
     let mut escaped = String::with_capacity(text.len());
     for (at, letter) in text.char_indices() {
         if plain(letter) || (at > 0 && "-_".contains(letter)) {

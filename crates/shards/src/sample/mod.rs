@@ -22,8 +22,9 @@ use futures::stream::BoxStream;
 use crate::error::ExportError;
 use crate::index;
 use crate::sample::key::escape;
-use crate::sample::naming::{HEAD_BYTES, kind_of};
 
+/// Enough of a BLOB's start to tell its type.
+pub const HEAD_BYTES: u64 = 8192;
 /// The longest name that file systems take.
 const LONGEST_NAME: usize = 255;
 
@@ -125,6 +126,10 @@ impl Sample {
         }
         Ok(files)
     }
+}
+
+pub fn kind_of(head: &[u8]) -> Option<&'static str> {
+    infer::get(head).map(|kind| kind.extension())
 }
 
 /// A fetched or transformed body. It counts toward its queue's backlog until the last sample with it is dropped.

@@ -20,8 +20,6 @@ use crate::sample::key::escape;
 use crate::sample::{Content, Sample};
 use crate::setting::EXTENSION;
 
-/// Enough of a BLOB's start to tell its type.
-pub const HEAD_BYTES: u64 = 8192;
 /// The limit in bytes on a MAP's key as part of a file name.
 const LONGEST_LABEL: usize = 48;
 
@@ -96,7 +94,7 @@ impl Media {
         Self { field: field.clone(), at, urls, label, fixed_extension, first_extension }
     }
 
-    pub fn is_scalar(&self) -> bool {
+    pub(crate) fn is_scalar(&self) -> bool {
         arrays::shape(&self.field).0 == Layout::Scalar
     }
 
@@ -137,10 +135,6 @@ pub struct Blob {
     /// The extension that its first bytes call for.
     pub kind: Option<&'static str>,
     pub content: Content,
-}
-
-pub fn kind_of(head: &[u8]) -> Option<&'static str> {
-    infer::get(head).map(|kind| kind.extension())
 }
 
 /// Turns rows into samples.
@@ -221,12 +215,7 @@ impl SampleMaker {
         columns.push((index::key_field(), Arc::new(keys)));
         for (media, mut names) in self.media.iter().zip(names) {
             let urls = media.urls.as_ref().map(|it| rows.schema_ref().field(it.0).name().as_str());
-            columns.push(index::file_names(
-                media.field.name(),
-                urls,
-                names.finish(),
-                media.is_scalar(),
-            ));
+            columns.push(index::file_names(&media.field, urls, names.finish()));
         }
         let listed = Arc::new(index::batch_of(columns)?);
         samples.iter_mut().enumerate().for_each(|(row, it)| it.row = Some((listed.clone(), row)));

@@ -3,6 +3,7 @@
 pub(crate) mod files;
 mod leftovers;
 mod publish;
+pub(crate) mod settings;
 mod unique;
 mod writer;
 
@@ -15,16 +16,16 @@ use blobflow_runtime::{Recovery, Saved, Sink, Snapshot, TaskContext, TaskError, 
 use blobflow_storage::{Folder, Storage, StorageError};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::error::ExportError;
-use crate::error::until_settled;
+use crate::error::{ExportError, until_settled};
 use crate::format::draft::{Kind, Shard, ShardDraft, Stored, WriterState};
-use crate::format::layout::{Layout, OutputFormat, RULES};
+use crate::format::layout::{OutputFormat, RULES};
 use crate::format::metadata;
 use crate::setting::SHARD_BY_HOST;
 use crate::sink::leftovers::Leftovers;
 use crate::sink::publish::{Publisher, Slot, taken};
+use crate::sink::settings::ShardSettings;
 use crate::sink::unique::UsedKeys;
-use crate::sink::writer::{Limits, ShardWriter};
+use crate::sink::writer::ShardWriter;
 
 /// How many shards one commit publishes at a time.
 const PUBLISHED_AT_ONCE: usize = 4;
@@ -32,8 +33,7 @@ const PUBLISHED_AT_ONCE: usize = 4;
 /// Writes each [`Sample`](crate::Sample) exactly once, to a local folder or a bucket.
 ///
 /// A shard gets its name only when it is whole, and is never replaced. Formats other than
-/// WebDataset need samples that an `Export` or a
-/// `Download` made from rows.
+/// WebDataset need samples that an `Export` or a `Download` made from rows.
 ///
 /// It keeps the counters `written.rows`, and under `committed.` the counters `rows`, `samples`,
 /// `skipped`, `bytes`, `shards` and `null.REASON`.
@@ -64,26 +64,6 @@ pub struct ShardSink {
     /// `next` from it.
     next_at_checkpoint: Option<u64>,
     leftovers: Leftovers,
-}
-
-/// What the builder methods set, and what a download adds.
-#[doc(hidden)]
-#[derive(Default)]
-pub struct ShardSettings {
-    pub layout: Layout,
-    pub has_format: bool,
-    pub most_samples: Option<u64>,
-    pub most_bytes: Option<u64>,
-    /// Whether rows may have the same key. Only the first then gets a sample.
-    pub keys_may_repeat: bool,
-    /// Whether what the run does depends on the index files, so that none may be missing.
-    pub needs_index: bool,
-    /// Whether the run fetches again the rows that the index files list as skipped.
-    pub retries_failed: bool,
-    /// Whether a resume may have other settings, because nothing has been written.
-    pub may_start_over: bool,
-    /// What else shapes the samples, as text. A resume with other settings is refused.
-    pub samples: String,
 }
 
 impl ShardSink {
@@ -181,12 +161,8 @@ impl ShardSink {
     }
 
     fn description(&self) -> String {
-        format!(
-            "{:?} {}{}",
-            self.settings.layout.format(),
-            self.settings.layout.tag(),
-            self.settings.samples
-        )
+        let ShardSettings { layout, samples, .. } = &self.settings;
+        format!("{:?} {}{samples}", layout.format(), layout.tag())
     }
 
     /// Where the `nth` of the things that were sealed for `epoch` goes.
@@ -327,17 +303,7 @@ impl Sink for ShardSink {
             self.survey(open, context).await?;
         }
         let (mine, _) = WriterState::merge(saved.share()?);
-        let (samples, bytes) = (
-            self.settings.most_samples.unwrap_or(10_000),
-            self.settings.most_bytes.unwrap_or(1 << 30),
-        );
-        let limits = Limits {
-            samples,
-            bytes,
-            used_keys: self.used_keys.clone(),
-            releases_skipped: self.settings.retries_failed,
-        };
-        ShardWriter::open((&folder, &self.settings.layout, limits), mine, context).await
+        ShardWriter::open(&folder, &self.settings, self.used_keys.clone(), mine, context).await
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {

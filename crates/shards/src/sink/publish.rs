@@ -6,20 +6,16 @@
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
-use arrow_array::BooleanArray;
-use arrow_select::filter::filter_record_batch;
 use blobflow_blob::Takedowns;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::{Draft, Folder};
 use crc32fast::Hasher;
 
-use crate::error::ExportError;
-use crate::error::until_settled;
+use crate::error::{ExportError, until_settled};
 use crate::format::draft::ShardDraft;
 use crate::format::layout::{Layout, OutputFormat};
-use crate::format::metadata;
-use crate::format::parquet_shard;
 use crate::format::withdrawal::{self, Withdrawn};
+use crate::format::{metadata, parquet_shard};
 use crate::index::{self, ParquetFile};
 
 /// Small files are written in groups of about this size. A larger file is streamed.
@@ -187,17 +183,10 @@ impl Publisher {
     fn publish_index(&self, name: &str, shard: &str, draft: &ShardDraft) -> Result<(), TaskError> {
         let (folder, lists_every_row) = (self.folder.if_absent(), self.layout.lists_every_row);
         let mut file = ParquetFile::new(&folder, name);
-        withdrawal::for_each_batch(
-            draft.rows.reader(&self.folder),
-            &self.takedowns,
-            |mut rows| {
-                if !lists_every_row {
-                    let skipped = BooleanArray::from(!index::has_sample(&rows).values());
-                    rows = filter_record_batch(&rows, &skipped)?;
-                }
-                Ok(file.write(&index::with_shard(&rows, shard)?)?)
-            },
-        )?;
+        withdrawal::for_each_batch(draft.rows.reader(&self.folder), &self.takedowns, |rows| {
+            let rows = if lists_every_row { rows } else { index::skipped_in(&rows)? };
+            Ok(file.write(&index::with_shard(&rows, shard)?)?)
+        })?;
         Ok(file.finish().map(drop)?)
     }
 
@@ -251,8 +240,7 @@ impl Publisher {
         };
         put(&mut crc, checksum(&Hasher::new()).as_bytes())?;
         withdrawal::for_each_batch(draft.rows.reader(folder), &self.takedowns, |rows| {
-            let rows = filter_record_batch(&rows, &index::has_sample(&rows))?;
-            Ok(put(&mut crc, &metadata::lines(&rows)?)?)
+            Ok(put(&mut crc, &metadata::lines(&index::samples_in(&rows)?)?)?)
         })?;
         file.write_all(checksum(&crc).as_bytes()).map_err(&fault)?;
         Ok(file.finish().map_err(ExportError::from)?)

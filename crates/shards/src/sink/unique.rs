@@ -3,8 +3,6 @@
 use std::sync::{Arc, Mutex};
 
 use arrow_array::RecordBatch;
-use arrow_array::cast::AsArray;
-use blobflow_columns::column;
 use blobflow_fetch::Reason;
 use blobflow_lists::{ValueHash, ValueSet};
 use blobflow_runtime::{TaskContext, TaskError, lock};
@@ -32,12 +30,8 @@ impl UsedKeys {
     ) -> Result<Self, TaskError> {
         let mut keys = ValueSet::new(MEMORY, context.spill_dir().into(), context.token().clone());
         let mut add = |rows: RecordBatch| {
-            let all =
-                rows.column(column::find(rows.schema_ref(), index::KEY)?.0).as_string_opt::<i32>();
-            for (key, has_sample) in
-                all.into_iter().flatten().zip(index::has_sample(&rows).values())
-            {
-                key.filter(|_| has_sample).map_or(Ok(()), |key| keys.insert(hash(key)))?;
+            for key in index::keys_in(&index::samples_in(&rows)?)? {
+                keys.insert(hash(key))?;
             }
             Ok(())
         };

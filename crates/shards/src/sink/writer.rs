@@ -7,21 +7,20 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use arrow_array::{BooleanArray, RecordBatch};
+use arrow_array::RecordBatch;
 use arrow_select::concat::concat_batches;
-use arrow_select::filter::filter_record_batch;
 use blobflow_columns::batch::row_weight;
 use blobflow_runtime::{Counter, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
 use blobflow_storage::{DraftWriter, Folder, Outputs, Unsealed};
 
 use crate::error::ExportError;
 use crate::format::draft::{Kind, Shard, ShardDraft, Totals, WriterState};
-use crate::format::layout::{Layout, OutputFormat};
-use crate::format::parquet_shard;
+use crate::format::layout::OutputFormat;
 use crate::format::tar_draft::TarDraft;
-use crate::format::withdrawal;
+use crate::format::{parquet_shard, withdrawal};
 use crate::index;
 use crate::sample::Sample;
+use crate::sink::settings::ShardSettings;
 use crate::sink::unique::UsedKeys;
 
 /// Rows gather in memory up to about this size, so that they are encoded in large batches.
@@ -29,31 +28,23 @@ const ROW_BUFFER: u64 = 1 << 20;
 /// A shard also ends when its rows reach this size, since a retry holds one index in memory.
 const MOST_ROW_BYTES: u64 = 256 << 20;
 
-/// When a shard is full, and which keys it may not have.
-pub(crate) struct Limits {
-    pub samples: u64,
-    pub bytes: u64,
-    pub used_keys: Option<UsedKeys>,
-    /// Whether the skipped rows of a restored shard are to be listed at once, for a retry.
-    pub releases_skipped: bool,
-}
-
-/// One task of a [`ShardSink`](super::ShardSink) or a [`TarSink`](super::TarSink). Only the runtime
-/// uses it.
+/// One task of a [`ShardSink`](super::ShardSink). Only the runtime uses it.
 pub struct ShardWriter(Option<Box<Shards>>);
 
 impl ShardWriter {
     /// Goes on with `drafts`. There are several if the last run had more tasks.
     pub(crate) async fn open(
-        (folder, layout, limits): (&Folder, &Layout, Limits),
+        folder: &Folder,
+        settings: &ShardSettings,
+        used_keys: Option<UsedKeys>,
         drafts: Vec<ShardDraft>,
         context: &TaskContext,
     ) -> Result<Self, TaskError> {
         let mut writer = Self(Some(Box::new(Shards {
             folder: folder.until(context.token()),
             outputs: folder.outputs(context),
-            layout: layout.clone(),
-            limits,
+            settings: settings.clone(),
+            used_keys,
             context: context.clone(),
             written_rows: context.counter("written.rows"),
             written_bytes: context.counter("written.bytes"),
@@ -117,8 +108,8 @@ impl SinkWriter for ShardWriter {
 struct Shards {
     folder: Folder,
     outputs: Arc<Outputs>,
-    layout: Layout,
-    limits: Limits,
+    settings: ShardSettings,
+    used_keys: Option<UsedKeys>,
     context: TaskContext,
     written_rows: Counter,
     written_bytes: Counter,
@@ -132,7 +123,8 @@ struct Shards {
 impl Shards {
     fn restore(&mut self, mut draft: ShardDraft) -> Result<(), TaskError> {
         let open = |draft| OpenShard::new(draft, &self.folder, &self.outputs);
-        if !self.limits.releases_skipped || draft.totals.skipped == 0 {
+        // For a retry, the skipped rows are listed at once.
+        if !self.settings.retries_failed || draft.totals.skipped == 0 {
             self.open = Some(open(draft));
             return Ok(());
         }
@@ -141,10 +133,8 @@ impl Shards {
         let all = std::mem::take(&mut draft.rows).reader(&self.folder);
         let (mut shard, mut skipped) = (open(draft), open(ShardDraft::default()));
         index::for_each_batch(all, |rows| {
-            let has_sample = index::has_sample(&rows);
-            let is_skipped = BooleanArray::from(!has_sample.values());
-            shard.write_batch(&filter_record_batch(&rows, &has_sample)?)?;
-            skipped.write_batch(&filter_record_batch(&rows, &is_skipped)?)
+            shard.write_batch(&index::samples_in(&rows)?)?;
+            skipped.write_batch(&index::skipped_in(&rows)?)
         })?;
         self.full.push(skipped.pause(&mut self.unsealed)?);
         self.open = Some(shard).filter(|shard| shard.totals.samples > 0);
@@ -155,14 +145,13 @@ impl Shards {
         if self.context.token().is_cancelled() {
             return Err(TaskError::Cancelled);
         }
-        let is_parquet = self.layout.format == OutputFormat::Parquet;
+        let ShardSettings { layout, most_samples, most_bytes, .. } = &self.settings;
+        let is_parquet = layout.format == OutputFormat::Parquet;
         let oversized = if is_parquet { parquet_shard::oversized(sample)? } else { None };
         let sample = oversized.as_ref().unwrap_or(sample);
-        let repeat =
-            self.limits.used_keys.as_ref().map(|keys| keys.repeat(sample)).transpose()?.flatten();
+        let repeat = self.used_keys.as_ref().map(|keys| keys.repeat(sample)).transpose()?.flatten();
         let sample = repeat.as_ref().unwrap_or(sample);
-        let (is_tar, is_skipped) =
-            (self.layout.format == OutputFormat::WebDataset, sample.is_skipped());
+        let (is_tar, is_skipped) = (layout.format == OutputFormat::WebDataset, sample.is_skipped());
         let files = if is_skipped { Vec::new() } else { sample.files()? };
         let size: u64 = files.iter().map(|file| file.1.len()).sum();
         let refuse = |why| ExportError::Refused(format!("the sample `{}` {why}", sample.key));
@@ -185,16 +174,16 @@ impl Shards {
         if let Some((rows, row)) = &sample.row
             && (is_skipped
                 || !is_tar
-                || self.layout.lists_every_row
+                || layout.lists_every_row
                 || withdrawal::snapshot_of(rows).is_some())
         {
             shard.list(rows, *row)?;
         }
         self.written_bytes.add(size);
-        self.written_rows.add(u64::from(!is_skipped || self.layout.lists_every_row));
+        self.written_rows.add(u64::from(!is_skipped || layout.lists_every_row));
         let bytes = if is_tar { shard.tar.size() } else { shard.totals.bytes };
-        if shard.totals.samples >= self.limits.samples
-            || bytes >= self.limits.bytes
+        if shard.totals.samples >= most_samples.unwrap_or(10_000)
+            || bytes >= most_bytes.unwrap_or(1 << 30)
             || shard.row_bytes >= MOST_ROW_BYTES
         {
             self.close()?;

@@ -5,26 +5,33 @@ use std::time::Instant;
 use blobflow::Summary;
 use blobflow::export::OutputFormat;
 use blobflow::fetch::Fetcher;
-use blobflow::runtime::Outcome;
+use blobflow::runtime::{JobError, Metrics, Outcome};
+use bytesize::ByteSize;
 use serde_json::Value;
 
-use super::Exit;
-use super::run::Ended;
 use super::terminal::Terminal;
+use crate::cli::Exit;
+
+/// A job that ran, however it ended.
+pub(crate) struct Ended {
+    pub result: Result<Outcome, JobError>,
+    pub metrics: Metrics,
+    pub signal: Option<u8>,
+}
 
 /// The summary as text and as JSON. A command adds what only it knows to both.
-pub(super) struct Report {
+pub(crate) struct JobReport {
     pub summary: Summary,
     pub text: String,
     pub json: Value,
     /// The last line, if the job was interrupted.
     pub go_on: &'static str,
-    is_interrupted: bool,
+    ended: Ended,
 }
 
-impl Report {
+impl JobReport {
     /// `name` is the dataset's, and `kind` is its key in JSON.
-    pub(super) fn new(ended: &Ended, kind: &str, name: String, started: Instant) -> Self {
+    pub(crate) fn new(ended: Ended, kind: &str, name: String, started: Instant) -> Self {
         let (summary, seconds) =
             (Summary::of(&ended.metrics), started.elapsed().as_millis() as f64 / 1e3);
         let outcome = match ended.result {
@@ -39,11 +46,10 @@ impl Report {
         json["error"] = ended.result.as_ref().err().map(ToString::to_string).into();
         json["seconds"] = seconds.into();
         json[kind] = name.into();
-        let is_interrupted = matches!(ended.result, Ok(Outcome::Stopped | Outcome::Cancelled));
-        Self { summary, text, json, go_on: "Run the same command to go on.", is_interrupted }
+        Self { summary, text, json, go_on: "Run the same command to go on.", ended }
     }
 
-    pub(super) fn format(mut self, format: OutputFormat) -> Self {
+    pub(crate) fn format(mut self, format: OutputFormat) -> Self {
         let name = match format {
             OutputFormat::WebDataset => "webdataset",
             OutputFormat::Parquet => "parquet",
@@ -54,24 +60,32 @@ impl Report {
         self
     }
 
-    pub(super) fn hosts_of(mut self, fetcher: &Fetcher) -> Self {
+    pub(crate) fn hosts_of(mut self, fetcher: &Fetcher) -> Self {
         let hosts = fetcher.top_failing_hosts(5);
         self.text += &failing_hosts(hosts.iter().map(|(host, failures)| (host, failures)));
         self.json["failing_hosts"] = hosts.into_iter().collect();
         self
     }
 
-    pub(super) fn print(self, as_json: bool, terminal: &Terminal) -> Result<(), Exit> {
-        match (as_json, self.is_interrupted) {
-            (true, _) => terminal.result(self.json),
-            (_, true) => terminal.result(format!("{}\n{}", self.text, self.go_on)),
-            _ => terminal.result(self.text),
+    /// Prints it, and ends the command as the job ended.
+    pub(crate) fn print(self, as_json: bool, terminal: &Terminal) -> Result<(), Exit> {
+        terminal.result(match self.ended.result {
+            _ if as_json => self.json.to_string(),
+            Ok(Outcome::Stopped | Outcome::Cancelled) => format!("{}\n{}", self.text, self.go_on),
+            _ => self.text,
+        })?;
+        match (self.ended.result, self.ended.signal) {
+            (Ok(Outcome::Finished), _) => Ok(()),
+            (Ok(_), Some(number)) => Err(Exit::Signal(number)),
+            (Ok(_), None) => Err(Exit::failed("the job was interrupted; run it again to go on")),
+            (Err(JobError::Task { cause, .. }), _) => Err(Exit::failed(cause)),
+            (Err(error), _) => Err(Exit::failed(error)),
         }
     }
 }
 
 /// A new line for each host, the worst first.
-pub(super) fn failing_hosts<'a>(hosts: impl IntoIterator<Item = (&'a String, &'a u64)>) -> String {
+pub(crate) fn failing_hosts<'a>(hosts: impl IntoIterator<Item = (&'a String, &'a u64)>) -> String {
     let mut hosts: Vec<_> = hosts.into_iter().collect();
     hosts.sort_by_key(|(_, failures)| std::cmp::Reverse(**failures));
     let titles = ["failures"].into_iter().chain(std::iter::repeat(""));
@@ -81,6 +95,10 @@ pub(super) fn failing_hosts<'a>(hosts: impl IntoIterator<Item = (&'a String, &'a
         .collect()
 }
 
-pub(super) fn count(number: u64, noun: &str) -> String {
+pub(crate) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub(crate) fn removal(snapshots: u64, files: u64, bytes: u64) -> String {
+    format!("{} and {} ({})", count(snapshots, "snapshot"), count(files, "file"), ByteSize(bytes))
 }

@@ -3,15 +3,15 @@
 use std::num::NonZeroU64;
 use std::path::Path;
 
-use blobflow::export::{ExportError, OutputFormat, ShardSink};
+use blobflow::export::{OutputFormat, ShardSink};
 use blobflow::storage::Storage;
 use bytesize::ByteSize;
 use clap::ValueEnum;
 
-use super::{Exit, Given};
+use crate::cli::{Exit, Given};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum FormatFlag {
+pub(crate) enum FormatFlag {
     /// KEY.jpg and KEY.json for each row, and a metadata.jsonl
     Files,
     /// The same files in shard-000000.tar, shard-000001.tar and so on
@@ -22,7 +22,7 @@ pub(super) enum FormatFlag {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Samples")]
-pub(super) struct SampleFlags {
+pub(crate) struct SampleFlags {
     /// Name each row's files after this column, which must be unique [default: the row's number]
     #[arg(long, value_name = "COLUMN")]
     pub key: Option<String>,
@@ -41,7 +41,7 @@ pub(super) struct SampleFlags {
 }
 
 impl SampleFlags {
-    pub(super) fn output_format(&self, format: FormatFlag) -> OutputFormat {
+    pub(crate) fn output_format(&self, format: FormatFlag) -> OutputFormat {
         let is_bounded = self.shard_samples.is_some() || self.shard_size.is_some();
         match format {
             FormatFlag::Webdataset => OutputFormat::WebDataset,
@@ -51,27 +51,16 @@ impl SampleFlags {
         }
     }
 
-    pub(super) fn sink(
+    pub(crate) fn sink(
         &self,
         output: &Path,
         format: Option<OutputFormat>,
         storage: &Storage,
     ) -> Result<ShardSink, Exit> {
-        let mut sink = ShardSink::with_storage(output, storage).map_err(Exit::usage)?;
-        if let Some(format) = format {
-            sink = sink.format(format);
-        }
-        sink = sink.given(self.shard_samples.iter().map(|it| it.get()), ShardSink::shard_samples);
-        Ok(sink.given(self.shard_size.iter().map(|size| size.0), ShardSink::shard_size))
-    }
-}
-
-/// A refusal is the user's to fix by another command line. Anything else is a failure.
-pub(super) fn exit_of(error: ExportError) -> Exit {
-    match error {
-        ExportError::Read(_) | ExportError::Output { .. } | ExportError::Damaged { .. } => {
-            Exit::failed(error)
-        }
-        _ => Exit::usage(error),
+        let sink = ShardSink::with_storage(output, storage).map_err(Exit::usage)?;
+        Ok(sink
+            .given(format, ShardSink::format)
+            .given(self.shard_samples.map(NonZeroU64::get), ShardSink::shard_samples)
+            .given(self.shard_size.map(|size| size.0), ShardSink::shard_size))
     }
 }

@@ -1,26 +1,26 @@
 //! `blobflow ingest`
 
 mod job_name;
+#[cfg(feature = "kafka")]
 mod topic;
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use blobflow::runtime::{JobError, Outcome, StateError};
+use blobflow::runtime::Outcome;
 use blobflow::sink::BlobSink;
-use blobflow::source::{Files, ListError};
-use blobflow::{Ingest, IngestError, upkeep};
+use blobflow::source::Files;
+use blobflow::{Ingest, upkeep};
 
 use self::job_name::Relay;
-use super::fetch_flags::FetchFlags;
-use super::image_flags::ImageFlags;
-use super::input_flags::InputFlags;
-use super::kafka_flags::KafkaFlags;
-use super::report::Report;
-use super::run::{RunFlags, until_signal};
-use super::table_flags::{SinkFlags, TableFlags};
-use super::terminal::Terminal;
-use super::{Exit, Given, driver};
+use crate::cli::flags::fetch::FetchFlags;
+use crate::cli::flags::image::ImageFlags;
+use crate::cli::flags::input::InputFlags;
+use crate::cli::flags::kafka::KafkaFlags;
+use crate::cli::flags::run::{RunFlags, parse_parallelism, until_signal};
+use crate::cli::flags::table::{SinkFlags, TableFlags};
+use crate::cli::output::summary::JobReport;
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -41,7 +41,7 @@ The first Ctrl-C stops the job and commits what is done. The second cancels it."
     let help = lists.get_help().map(ToString::to_string).unwrap_or_default();
     lists.help(format!("{help}. Or one topic, as kafka://HOST:PORT/TOPIC"))
 }))]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     #[command(flatten)]
     table: TableFlags,
     #[command(flatten)]
@@ -68,11 +68,6 @@ pub(super) struct Flags {
     run: RunFlags,
 }
 
-pub(super) fn parse_parallelism(text: &str) -> Result<usize, &'static str> {
-    let tasks = text.parse().map(NonZeroUsize::get).ok().filter(|tasks| *tasks <= 128);
-    tasks.ok_or("use 1 to 128; --concurrency sets how many fetches run at once")
-}
-
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let mut relay = Relay::new(&flags);
     while run_job(&flags, &mut relay, terminal).await? {}
@@ -82,26 +77,31 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
 /// Returns whether another job is to go on with the input.
 async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Result<bool, Exit> {
     let (started, table) = (relay.started, flags.table.table()?);
-    let (value_memory, body_memory) = flags.input.split_memory(flags.fetch.memory.0);
-    let fetcher =
-        flags.fetch.builder(&flags.table)?.memory(body_memory).build().map_err(Exit::usage)?;
+    let value_memory = flags.input.value_memory(flags.fetch.memory.0);
+    let fetcher = flags.fetch.fetcher(flags.table.storage()?, value_memory)?;
     let mut sink = flags.sink.sink(table.clone()).await?.fetcher(fetcher.clone());
     if flags.input.shard.is_some_and(|(_, count)| count > 1) && sink.upserts().0 {
         let reason = "shards split a list by position, which would put a key's rows out of order; \
                       drop --shard, or use a table with no --primary-key";
         return Err(Exit::usage(reason));
     }
-    let blobs: Vec<_> = sink.blob_columns().collect();
+    let blobs: Vec<_> = sink.blob_columns().map(str::to_owned).collect();
     for (blob, transform) in flags.images.transforms(&blobs, &flags.sink.details)? {
         sink = sink.transform(blob, transform);
     }
     let (ingest, name) = match flags.input.topic()? {
+        #[cfg(feature = "kafka")]
         Some(url) => topic::job(flags, url, &table, sink).await?,
+        #[cfg(not(feature = "kafka"))]
+        Some(_) => {
+            let reason = "this blobflow cannot read Kafka; install the wheel, or build with `--features kafka`";
+            return Err(Exit::usage(reason));
+        }
         None => flags.ingest_lists(relay, sink, value_memory)?,
     };
     let mut ingest = ingest.given(flags.parallelism, Ingest::parallelism);
     if flags.state_dir.is_none() && !table.has_folder() {
-        ingest = ingest.create_table().await.map_err(exit_of)?;
+        ingest = ingest.create_table().await?;
     }
     let state_dir = relay.state_dir(flags, &table, &name).await?;
     let verb =
@@ -110,17 +110,8 @@ async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Resul
 
     let job = flags.run.job(state_dir).name(&name).build();
     let start = async {
-        ingest.start(job).await.inspect(|job| relay.count_in(job.metrics())).map_err(|error| {
-            match error {
-                IngestError::Job(JobError::State(StateError::Busy(_)))
-                    if flags.run.driver.is_some() =>
-                {
-                    driver::report_locked(terminal);
-                    Exit::failed(error)
-                }
-                _ => exit_of(error),
-            }
-        })
+        let running = ingest.start(job).await.inspect(|job| relay.count_in(job.metrics()));
+        running.map_err(|error| flags.run.report_lock(error, terminal))
     };
     let ended = flags.run.supervise(start, terminal).await?;
     if matches!(ended.result, Ok(Outcome::Finished)) && relay.pass_on(flags) {
@@ -133,24 +124,12 @@ async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Resul
     {
         tracing::warn!(%error, "all rows are committed, but the last upkeep failed");
     }
-    let mut report = Report::new(&ended, "table", table.name(), started).hosts_of(&fetcher);
+    let mut report = JobReport::new(ended, "table", table.name(), started).hosts_of(&fetcher);
     report.json["job"] = name.into();
     if report.summary.skipped_lists > 0 && report.summary.rows == 0 {
         report.text += "\nTo add such lists again, pass a new --job.";
     }
-    report.print(flags.run.json, terminal)?;
-    ended.into_exit().map(|()| false)
-}
-
-fn exit_of(error: IngestError) -> Exit {
-    match error {
-        IngestError::List(ListError::Setting { .. }) | IngestError::Job(JobError::Invalid(_)) => {
-            Exit::usage(error)
-        }
-        #[cfg(feature = "kafka")]
-        IngestError::Kafka(blobflow::kafka::KafkaError::Setting { .. }) => Exit::usage(error),
-        _ => Exit::failed(error),
-    }
+    report.print(flags.run.json, terminal).map(|()| false)
 }
 
 impl Flags {

@@ -6,8 +6,8 @@ use blobflow::export::OutputFormat;
 use blobflow::fetch::Transform;
 use clap::ValueEnum;
 
-use super::table_flags::DetailFlag;
-use super::{Exit, Given};
+use super::table::DetailFlag;
+use crate::cli::Exit;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum ModeFlag {
@@ -28,7 +28,7 @@ enum EncodeFlag {
 
 #[derive(Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Images")]
-pub(super) struct ImageFlags {
+pub(crate) struct ImageFlags {
     /// Each value must be an image that decodes whole. Adds its size and format as columns. The
     /// flags below imply it. Repeatable [default: the only BLOB column]
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "")]
@@ -70,26 +70,26 @@ type Transforms = Vec<(String, Arc<dyn Transform>)>;
 impl ImageFlags {
     /// The transform for each image column among the job's BLOB `columns`. There is none if no
     /// image flag is given.
-    pub(super) fn transforms(
+    pub(crate) fn transforms(
         &self,
-        columns: &[&str],
+        columns: &[String],
         details: &[DetailFlag],
     ) -> Result<Transforms, Exit> {
         if !self.are_given(details) {
             return Ok(Vec::new());
         }
         let transform = self.transform(details)?;
-        let pair = |column: &str| (column.to_owned(), transform.clone());
+        let pair = |column: &String| (column.clone(), transform.clone());
         Ok(self.image_columns(columns)?.into_iter().map(pair).collect())
     }
 
-    pub(super) fn are_given(&self, details: &[DetailFlag]) -> bool {
+    pub(crate) fn are_given(&self, details: &[DetailFlag]) -> bool {
         *self != Self::default() || details.iter().any(|it| it.of_blob().is_none())
     }
 
     /// The one extension for all images in `format`, if it needs one. In a WebDataset the extension
     /// is the field's name, which must be the same in every sample.
-    pub(super) fn extension(&self, format: OutputFormat) -> Option<&'static str> {
+    pub(crate) fn extension(&self, format: OutputFormat) -> Option<&'static str> {
         (format == OutputFormat::WebDataset).then_some(match self.encode {
             Some(EncodeFlag::Png) => "png",
             Some(EncodeFlag::Webp) => "webp",
@@ -97,7 +97,7 @@ impl ImageFlags {
         })
     }
 
-    fn image_columns<'a>(&self, columns: &[&'a str]) -> Result<Vec<&'a str>, Exit> {
+    fn image_columns<'a>(&self, columns: &'a [String]) -> Result<Vec<&'a String>, Exit> {
         let names: Vec<_> =
             self.images.iter().map(|it| it.trim()).filter(|it| !it.is_empty()).collect();
         let refuse = |problem: &str| {
@@ -105,7 +105,7 @@ impl ImageFlags {
         };
         let find = |name: &str| {
             let found = columns.iter().find(|it| it.to_lowercase() == name.to_lowercase());
-            found.copied().ok_or_else(|| refuse(&format!("--images={name} names no BLOB column")))
+            found.ok_or_else(|| refuse(&format!("--images={name} names no BLOB column")))
         };
         match columns {
             _ if !names.is_empty() => names.into_iter().map(find).collect(),
@@ -117,6 +117,8 @@ impl ImageFlags {
     #[cfg(feature = "image")]
     fn transform(&self, details: &[DetailFlag]) -> Result<Arc<dyn Transform>, Exit> {
         use blobflow::image::{Encode, Images, ImagesBuilder, ResizeMode};
+
+        use crate::cli::Given;
 
         let mode = match self.resize_mode {
             Some(ModeFlag::Shortest) | None => ResizeMode::Shortest,
@@ -130,14 +132,11 @@ impl ImageFlags {
             EncodeFlag::Webp => Encode::Webp,
             EncodeFlag::Same => Encode::Same,
         });
-        let mut images = Images::builder()
+        let images = Images::builder()
             .upscale(self.upscale)
             .exif(details.contains(&DetailFlag::Exif))
-            .phash(details.contains(&DetailFlag::Phash));
-        images = self
-            .resize
-            .into_iter()
-            .fold(images, |images, size| images.resize(size, mode))
+            .phash(details.contains(&DetailFlag::Phash))
+            .given(self.resize, |images, size| images.resize(size, mode))
             .given(encode, ImagesBuilder::encode)
             .given(self.quality, ImagesBuilder::quality)
             .given(self.min_side, ImagesBuilder::min_side)

@@ -7,15 +7,15 @@ use blobflow::export::{Export, FileSink, OutputFormat};
 use blobflow::runtime::Outcome;
 use blobflow::source::RowFilter;
 use bytesize::ByteSize;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::image_flags::ImageFlags;
-use super::report::Report;
-use super::run::RunFlags;
-use super::sample_flags::{FormatFlag, SampleFlags, exit_of};
-use super::table_flags::{DetailFlag, TableFlags};
-use super::terminal::Terminal;
-use super::{Exit, Given};
+use crate::cli::flags::image::ImageFlags;
+use crate::cli::flags::one_of;
+use crate::cli::flags::run::RunFlags;
+use crate::cli::flags::sample::{FormatFlag, SampleFlags};
+use crate::cli::flags::table::{DetailFlag, TableFlags};
+use crate::cli::output::summary::JobReport;
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -30,7 +30,7 @@ command resumes.";
 const OLD_FILES_STATE: &str = ".blobflow-files";
 
 #[derive(clap::Args)]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     /// A new or empty folder, or s3://BUCKET/FOLDER
     #[arg(value_name = "FOLDER")]
     folder: PathBuf,
@@ -44,7 +44,8 @@ pub(super) struct Flags {
     #[arg(long = "where", value_name = "EXPR")]
     filter: Option<RowFilter>,
     /// Add columns with these facts about each image
-    #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = image_details())]
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    #[arg(value_parser = one_of([("exif", DetailFlag::Exif), ("phash", DetailFlag::Phash)]))]
     details: Vec<DetailFlag>,
     /// Stop after this many samples
     #[arg(long, value_name = "N")]
@@ -62,11 +63,6 @@ pub(super) struct Flags {
     run: RunFlags,
 }
 
-fn image_details() -> impl TypedValueParser<Value = DetailFlag> {
-    let detail = |name| if name == "exif" { DetailFlag::Exif } else { DetailFlag::Phash };
-    PossibleValuesParser::new(["exif", "phash"]).map(detail)
-}
-
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table, storage) = (Instant::now(), flags.table.table()?, flags.table.storage()?);
     let format = flags.samples.output_format(flags.format);
@@ -82,12 +78,10 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let state = storage.state_dir(state).map_err(Exit::usage)?;
     let is_resumed = state.exists().await.map_err(Exit::usage)?;
     if !is_resumed {
-        sink.expect_empty().await.map_err(exit_of)?;
+        sink.expect_empty().await?;
     }
-    let mut export = flags
-        .columns
-        .iter()
-        .fold(Export::new(table.clone()), Export::columns)
+    let mut export = Export::new(table.clone())
+        .given(&flags.columns, Export::columns)
         .given(flags.limit, Export::limit)
         .keep_skipped(!is_old)
         .memory(flags.memory.0)
@@ -96,8 +90,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         .given(&flags.samples.extension, Export::extension)
         .given(flags.filter.iter().cloned(), Export::filter);
     if flags.images.are_given(&flags.details) {
-        let blobs = export.blob_columns().await.map_err(exit_of)?;
-        let blobs: Vec<_> = blobs.iter().map(String::as_str).collect();
+        let blobs = export.blob_columns().await?;
         for (blob, transform) in flags.images.transforms(&blobs, &flags.details)? {
             if let Some(extension) = flags.images.extension(format) {
                 export = export.extension_of(&blob, extension);
@@ -108,7 +101,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
 
     let job = flags.run.job(state).build();
     let start = async {
-        let samples = export.source("input", &job).await.map_err(exit_of)?;
+        let samples = export.source("input", &job).await?;
         match is_old {
             true => samples.sink("sink", FileSink::new(&flags.folder)),
             false => samples.sink("sink", sink),
@@ -117,18 +110,18 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     };
     let ended = flags.run.supervise(start, terminal).await?;
 
-    let mut report = Report::new(&ended, "table", table.name(), started).format(format);
     let [snapshot, latest] =
         ["input.snapshot", "input.latest_snapshot"].map(|name| ended.metrics.counter(name).get());
+    let is_finished = matches!(ended.result, Ok(Outcome::Finished));
+    let mut report = JobReport::new(ended, "table", table.name(), started).format(format);
     report.json["snapshot"] = (snapshot > 0).then_some(snapshot).into();
     report.json["latest_snapshot"] = (latest > 0).then_some(latest).into();
     report.text += &format!("\nsnapshot  {snapshot}");
     if !is_old && report.summary.samples.as_ref().is_some_and(|it| it.skipped > 0) {
         report.text += "\nThe skipped rows are listed in __skipped__/.";
     }
-    if matches!(ended.result, Ok(Outcome::Finished)) && is_resumed && report.summary.rows == 0 {
+    if is_finished && is_resumed && report.summary.rows == 0 {
         report.text += "\nThe folder holds this snapshot already.";
     }
-    report.print(flags.run.json, terminal)?;
-    ended.into_exit()
+    report.print(flags.run.json, terminal)
 }

@@ -8,12 +8,12 @@ use blobflow::runtime::Metrics;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::Exit;
+use crate::cli::Exit;
 
 /// The time limit for one scrape, since they are served one at a time.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) async fn listen(address: SocketAddr) -> Result<TcpListener, Exit> {
+pub(crate) async fn listen(address: SocketAddr) -> Result<TcpListener, Exit> {
     let refuse =
         |error| Exit::failed(format!("cannot listen on {address}: {error}; change --metrics-addr"));
     let listener = TcpListener::bind(address).await.map_err(refuse)?;
@@ -21,7 +21,7 @@ pub(super) async fn listen(address: SocketAddr) -> Result<TcpListener, Exit> {
     Ok(listener)
 }
 
-pub(super) async fn serve(listener: TcpListener, metrics: Metrics) {
+pub(crate) async fn serve(listener: TcpListener, metrics: Metrics) {
     loop {
         match listener.accept().await {
             Ok((client, _)) => drop(tokio::time::timeout(PATIENCE, answer(client, &metrics)).await),

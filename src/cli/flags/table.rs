@@ -10,12 +10,15 @@ use blobflow::sink::{BlobSink, Detail, Retention, Staging, TimeUnit};
 use blobflow::storage::Storage;
 use blobflow::table::{RestCatalog, Table, TableError};
 use clap::ValueEnum;
+use serde_json::Value;
 
-use super::{Exit, Given, secrets};
+use super::{one_of, secrets};
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table")]
-pub(super) struct TableFlags {
+pub(crate) struct TableFlags {
     /// The folder that holds the tables, or s3://BUCKET/FOLDER. With --catalog, a name on its server
     #[arg(long, value_name = "DIR|URL", required_unless_present = "catalog")]
     warehouse: Option<PathBuf>,
@@ -35,16 +38,16 @@ pub(super) struct TableFlags {
     found: OnceLock<Table>,
 }
 
-pub(super) const STORAGE: &str = "Object storage";
+pub(crate) const STORAGE: &str = "Object storage";
 
-/// The storage that `flag`, or its variable, sets up.
-pub(super) fn storage_with(flag: &str, options: &[String]) -> Result<Storage, Exit> {
-    let options = secrets::options(flag.trim_start_matches('-'), options)?;
-    Ok(options.iter().fold(Storage::default(), |all, (key, value)| all.option(key, value.trim())))
+/// The storage that the flag of this name, or its variable, sets up.
+pub(crate) fn storage_with(flag: &str, options: &[String]) -> Result<Storage, Exit> {
+    let options = secrets::options(flag, options)?;
+    Ok(Storage::default().given(&options, |all, (key, value)| all.option(key, value.trim())))
 }
 
 /// The table `name` in a warehouse or a catalog. It blocks while it asks a catalog.
-pub(super) fn find_table(
+pub(crate) fn find_table(
     catalog: Option<&str>,
     warehouse: Option<&Path>,
     name: &str,
@@ -55,8 +58,7 @@ pub(super) fn find_table(
         return Table::with_storage(warehouse, name, &storage).map_err(Exit::usage);
     };
     let catalog = RestCatalog::new(url).token(secrets::text("catalog-token")?).storage(storage);
-    let catalog =
-        warehouse.map(Path::to_string_lossy).into_iter().fold(catalog, RestCatalog::warehouse);
+    let catalog = catalog.given(warehouse.map(Path::to_string_lossy), RestCatalog::warehouse);
     let find = || tokio::runtime::Handle::current().block_on(catalog.table(name));
     tokio::task::block_in_place(find).map_err(|error| match error {
         TableError::Catalog { .. } => Exit::failed(error),
@@ -65,7 +67,7 @@ pub(super) fn find_table(
 }
 
 impl TableFlags {
-    pub(super) fn table(&self) -> Result<Table, Exit> {
+    pub(crate) fn table(&self) -> Result<Table, Exit> {
         if let Some(table) = self.found.get() {
             return Ok(table.clone());
         }
@@ -74,20 +76,32 @@ impl TableFlags {
         Ok(self.found.get_or_init(|| table).clone())
     }
 
-    pub(super) fn storage(&self) -> Result<Storage, Exit> {
-        Ok(storage_with("--storage-option", &self.storage_option)?
-            .single_writer(self.single_writer))
+    pub(crate) fn storage(&self) -> Result<Storage, Exit> {
+        Ok(storage_with("storage-option", &self.storage_option)?.single_writer(self.single_writer))
+    }
+}
+
+// The flags of a command that looks at a table or maintains it, and reports on that.
+#[derive(clap::Args)]
+pub(crate) struct UpkeepFlags {
+    #[command(flatten)]
+    pub table: TableFlags,
+    /// Print the report as JSON
+    #[arg(long, help_heading = "Output")]
+    json: bool,
+}
+
+impl UpkeepFlags {
+    /// Prints `json` or `text`, as the flags ask, with the table's name.
+    pub(crate) fn report(&self, mut json: Value, text: String, to: &Terminal) -> Result<(), Exit> {
+        let name = self.table.table()?.name();
+        json["table"] = name.as_str().into();
+        if self.json { to.result(json) } else { to.result(format!("{name}: {text}")) }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum StagingFlag {
-    Staged,
-    Direct,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum DetailFlag {
+pub(crate) enum DetailFlag {
     Size,
     ContentType,
     Sha256,
@@ -97,7 +111,7 @@ pub(super) enum DetailFlag {
 
 impl DetailFlag {
     /// `None` for the details of an image, which `ImageFlags` provides.
-    pub(super) fn of_blob(self) -> Option<Detail> {
+    pub(crate) fn of_blob(self) -> Option<Detail> {
         match self {
             Self::Size => Some(Detail::Size),
             Self::ContentType => Some(Detail::ContentType),
@@ -107,18 +121,18 @@ impl DetailFlag {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum UnitFlag {
-    Hour,
-    Day,
-    Month,
-    Quarter,
-    Year,
-}
+const STAGINGS: [(&str, Staging); 2] = [("staged", Staging::Staged), ("direct", Staging::Direct)];
+const UNITS: [(&str, TimeUnit); 5] = [
+    ("hour", TimeUnit::Hour),
+    ("day", TimeUnit::Day),
+    ("month", TimeUnit::Month),
+    ("quarter", TimeUnit::Quarter),
+    ("year", TimeUnit::Year),
+];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table")]
-pub(super) struct SinkFlags {
+pub(crate) struct SinkFlags {
     /// Fetch this column into that one. A list or map of URLs gives ARRAY or MAP. Repeatable
     /// [default: the table's, else url:blob]
     #[arg(long, value_name = "URL_COLUMN[:BLOB_COLUMN]")]
@@ -145,8 +159,8 @@ pub(super) struct SinkFlags {
     #[arg(long)]
     pub upkeep: bool,
     /// `direct` streams one body at a time into the table, with no spill
-    #[arg(long, default_value = "staged", value_name = "MODE")]
-    staging: StagingFlag,
+    #[arg(long, default_value = "staged", value_name = "MODE", value_parser = one_of(STAGINGS))]
+    staging: Staging,
     /// A Paimon option for the table, such as blob.target-file-size=1gb. Repeatable
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     table_option: Vec<(String, String)>,
@@ -159,7 +173,8 @@ pub(super) struct SinkFlags {
     partition_retention: Option<Duration>,
     /// What one partition value stands for [default: day]
     #[arg(long, requires = "partition_retention", value_name = "UNIT", help_heading = PARTITIONS)]
-    partition_format: Option<UnitFlag>,
+    #[arg(value_parser = one_of(UNITS))]
+    partition_format: Option<TimeUnit>,
     /// The partition column that holds the time [default: the first]
     #[arg(long, requires = "partition_retention", value_name = "COLUMN", help_heading = PARTITIONS)]
     partition_time: Option<String>,
@@ -178,34 +193,26 @@ const PARTITIONS: &str = "Partitions and keys";
 
 impl SinkFlags {
     /// The sink, with what it takes from its table.
-    pub(super) async fn sink(&self, table: Table) -> Result<BlobSink, Exit> {
+    pub(crate) async fn sink(&self, table: Table) -> Result<BlobSink, Exit> {
         let names =
             |list: &[String]| list.iter().map(|it| it.trim().to_owned()).collect::<Vec<_>>();
-        let mut sink = BlobSink::new(table)
+        let sink = BlobSink::new(table)
             .add_columns(self.add_columns)
             .upkeep(self.upkeep)
             .partition_by(names(&self.partition_by))
-            .primary_key(names(&self.primary_key));
-        for (source, target) in fetch_pairs(&self.fetch)? {
-            sink = sink.fetch(source, target);
-        }
-        sink = sink
+            .primary_key(names(&self.primary_key))
+            .staging(self.staging)
+            .given(fetch_pairs(&self.fetch)?, |sink, (source, target)| sink.fetch(source, target))
             .given(self.null_on_missing, BlobSink::null_on_missing)
-            .given(self.null_on_fetch_failure, BlobSink::null_on_fetch_failure);
-        sink = self
-            .table_option
-            .iter()
-            .fold(sink, |sink, (key, value)| sink.table_option(key, value))
-            .given(&self.row_kind, BlobSink::row_kind);
-        sink = self
-            .retention()
-            .into_iter()
-            .fold(sink, BlobSink::retention)
-            .given(self.details.iter().filter_map(|it| it.of_blob()), BlobSink::detail);
-        for (hashes, target) in self.verify_hash.iter().map(|text| with_blob_column(text)) {
-            sink = sink.verify_hash(target, hashes);
-        }
-        if self.staging == StagingFlag::Direct {
+            .given(self.null_on_fetch_failure, BlobSink::null_on_fetch_failure)
+            .given(&self.table_option, |sink, (key, value)| sink.table_option(key, value))
+            .given(&self.row_kind, BlobSink::row_kind)
+            .given(self.retention(), BlobSink::retention)
+            .given(self.details.iter().filter_map(|it| it.of_blob()), BlobSink::detail)
+            .given(hash_pairs(&self.verify_hash), |sink, (hash, blob)| {
+                sink.verify_hash(blob, hash)
+            });
+        if self.staging == Staging::Direct {
             if self.null_on_fetch_failure == Some(true) {
                 let reason = "--staging direct cannot take back a body that fails half way; \
                               drop it or --null-on-fetch-failure";
@@ -214,7 +221,6 @@ impl SinkFlags {
             if !self.details.is_empty() {
                 return Err(Exit::usage("--staging direct cannot fill --details; drop either"));
             }
-            sink = sink.staging(Staging::Direct);
         }
         let exit = |error: BoxError| {
             if error.is::<ColumnError>() { Exit::usage(error) } else { Exit::failed(error) }
@@ -223,21 +229,15 @@ impl SinkFlags {
     }
 
     fn retention(&self) -> Option<Retention> {
-        let retention =
-            Retention::new(self.partition_retention?).unit(match self.partition_format {
-                Some(UnitFlag::Hour) => TimeUnit::Hour,
-                Some(UnitFlag::Day) | None => TimeUnit::Day,
-                Some(UnitFlag::Month) => TimeUnit::Month,
-                Some(UnitFlag::Quarter) => TimeUnit::Quarter,
-                Some(UnitFlag::Year) => TimeUnit::Year,
-            });
-        let retention = retention.given(&self.time_zone, Retention::time_zone);
+        let retention = Retention::new(self.partition_retention?)
+            .unit(self.partition_format.unwrap_or_default())
+            .given(&self.time_zone, Retention::time_zone);
         Some(retention.given(&self.partition_time, Retention::column))
     }
 }
 
 /// The URL column and the BLOB column of each `--fetch`.
-pub(super) fn fetch_pairs(fetch: &[String]) -> Result<Vec<(&str, &str)>, Exit> {
+pub(crate) fn fetch_pairs(fetch: &[String]) -> Result<Vec<(&str, &str)>, Exit> {
     let pair = |text| match with_blob_column(text) {
         (source, target) if source.is_empty() || (target.is_empty() && text.contains(':')) => {
             Err(Exit::usage("--fetch needs column names, as in --fetch url:image"))
@@ -247,8 +247,13 @@ pub(super) fn fetch_pairs(fetch: &[String]) -> Result<Vec<(&str, &str)>, Exit> {
     fetch.iter().map(String::as_str).map(pair).collect()
 }
 
+/// The hash column and the BLOB column of each `--verify-hash`.
+pub(crate) fn hash_pairs(verify_hash: &[String]) -> impl Iterator<Item = (&str, &str)> {
+    verify_hash.iter().map(|text| with_blob_column(text))
+}
+
 /// Splits `COLUMN[:BLOB_COLUMN]`. The library chooses the BLOB column that an empty name stands for.
-pub(super) fn with_blob_column(text: &str) -> (&str, &str) {
+fn with_blob_column(text: &str) -> (&str, &str) {
     let (column, blob) = text.rsplit_once(':').unwrap_or((text, ""));
     (column.trim(), blob.trim())
 }

@@ -10,12 +10,13 @@ use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use humantime::parse_duration;
 
-use super::table_flags::{STORAGE, TableFlags, storage_with};
-use super::{Exit, Given, secrets};
+use super::secrets;
+use super::table::{STORAGE, storage_with};
+use crate::cli::{Exit, Given};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Fetching")]
-pub(super) struct FetchFlags {
+pub(crate) struct FetchFlags {
     /// Fetches in flight, for the whole process [default: 2048, or down to 512 with less --memory]
     #[arg(long, value_name = "N")]
     concurrency: Option<usize>,
@@ -103,19 +104,14 @@ pub(super) struct FetchFlags {
 }
 
 impl FetchFlags {
-    pub(super) fn builder(&self, table: &TableFlags) -> Result<FetcherBuilder, Exit> {
-        self.builder_with(table.storage()?)
-    }
-
-    /// `storage` serves fetched objects, unless they have options of their own.
-    pub(super) fn builder_with(&self, storage: Storage) -> Result<FetcherBuilder, Exit> {
-        let storage = match secrets::options("fetch-storage-option", &self.fetch_storage_option)?[..]
-        {
-            [] => storage,
-            _ => storage_with("--fetch-storage-option", &self.fetch_storage_option)?,
-        };
-        let mut fetcher = (self.concurrency.into_iter())
-            .fold(Fetcher::builder(), FetcherBuilder::concurrency)
+    /// `storage` serves fetched objects, unless they have options of their own. `reserved` is the
+    /// part of `--memory` that is not for bodies.
+    pub(crate) fn fetcher(&self, mut storage: Storage, reserved: u64) -> Result<Fetcher, Exit> {
+        if !secrets::options("fetch-storage-option", &self.fetch_storage_option)?.is_empty() {
+            storage = storage_with("fetch-storage-option", &self.fetch_storage_option)?;
+        }
+        let fetcher = Fetcher::builder()
+            .given(self.concurrency, FetcherBuilder::concurrency)
             .storage(storage)
             .host_concurrency(self.host_concurrency)
             .timeout(self.timeout)
@@ -123,11 +119,10 @@ impl FetchFlags {
             .idle_timeout(self.idle_timeout)
             .retries(self.retries)
             .max_failure_ratio(self.max_failure_ratio)
-            .memory(self.memory.0)
+            .memory(self.memory.0 - reserved)
             .spill_threshold(self.spill_threshold.0)
-            .insecure(self.insecure);
-        // These have no default here, so that a job can take them from its dataset.
-        fetcher = fetcher
+            .insecure(self.insecure)
+            // These have no default here, so that a job can take them from its dataset.
             .given(self.max_size.iter().map(|size| size.0), FetcherBuilder::max_size)
             .given(self.public_only, FetcherBuilder::public_only)
             .given(self.robots_txt, FetcherBuilder::robots_txt)
@@ -148,7 +143,9 @@ impl FetchFlags {
             let (name, value) = rest.split_once(':').filter(|(_, value)| !value.is_empty())?;
             Some(([host, name.trim()].map(str::to_ascii_lowercase), value.to_owned()))
         })?;
-        Ok(headers.iter().fold(fetcher, |all, ([host, name], value)| all.header(host, name, value)))
+        let fetcher =
+            fetcher.given(&headers, |it, ([host, name], value)| it.header(host, name, value));
+        fetcher.build().map_err(Exit::usage)
     }
 }
 

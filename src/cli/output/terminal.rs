@@ -9,17 +9,17 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::Exit;
+use crate::cli::Exit;
 
 #[derive(Clone)]
-pub(super) struct Terminal {
+pub(crate) struct Terminal {
     /// Hidden until a job shows it. It is cleared while other output is printed.
     bar: ProgressBar,
     quiet: bool,
 }
 
 impl Terminal {
-    pub(super) fn start(verbose: bool, quiet: bool) -> Self {
+    pub(crate) fn start(verbose: bool, quiet: bool) -> Self {
         let terminal = Self { bar: ProgressBar::hidden(), quiet };
         let level = match (verbose, quiet) {
             (true, _) => Level::DEBUG,
@@ -38,7 +38,7 @@ impl Terminal {
     }
 
     /// The progress bar, if a person is there to see it.
-    pub(super) fn show_bar(&self) -> Option<ProgressBar> {
+    pub(crate) fn show_bar(&self) -> Option<ProgressBar> {
         let target = ProgressDrawTarget::stderr();
         (!self.quiet && !target.is_hidden()).then(|| {
             self.bar.set_draw_target(target);
@@ -46,12 +46,12 @@ impl Terminal {
         })
     }
 
-    pub(super) fn note(&self, text: impl Display) {
+    pub(crate) fn note(&self, text: impl Display) {
         // There is nowhere left to report that standard error is closed.
         let _ = self.bar.suspend(|| writeln!(io::stderr(), "{text}"));
     }
 
-    pub(super) fn result(&self, text: impl Display) -> Result<(), Exit> {
+    pub(crate) fn result(&self, text: impl Display) -> Result<(), Exit> {
         match writeln!(io::stdout(), "{text}") {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 Err(Exit::failed(format!("cannot write to standard output: {error}")))
@@ -74,10 +74,10 @@ impl Write for Terminal {
 
 /// Keeps the terminal from echoing `^C` while it lives. The echo would push the cursor down a line,
 /// and the bar's top line would never be erased.
-pub(super) struct NoControlEcho(Termios);
+pub(crate) struct NoControlEcho(Termios);
 
 impl NoControlEcho {
-    pub(super) fn start() -> Option<Self> {
+    pub(crate) fn start() -> Option<Self> {
         let before = termios::tcgetattr(io::stderr()).ok()?;
         let mut quiet = before.clone();
         quiet.local_modes.remove(LocalModes::ECHOCTL);

@@ -4,11 +4,11 @@ use blobflow::upkeep::{Compact, Compaction};
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::Exit;
-use super::meter::Meter;
-use super::report::count;
-use super::table_flags::TableFlags;
-use super::terminal::Terminal;
+use crate::cli::Exit;
+use crate::cli::flags::table::UpkeepFlags;
+use crate::cli::output::meter::Meter;
+use crate::cli::output::summary::count;
+use crate::cli::output::terminal::Terminal;
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -17,34 +17,27 @@ Examples:
 
 It is safe while jobs run, and changes no value. The old files stay until `blobflow expire`.";
 
-/// How often progress is logged where there is no terminal.
 #[derive(clap::Args)]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     #[command(flatten)]
-    table: TableFlags,
+    common: UpkeepFlags,
     /// Also merge the small files that hold BLOBs, which copies their bytes
     #[arg(long, help_heading = "Table")]
     blobs: bool,
     /// Count the files that would be merged, and change nothing
     #[arg(long, help_heading = "Table")]
     dry_run: bool,
-    /// Print the report as JSON
-    #[arg(long, help_heading = "Output")]
-    json: bool,
 }
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
-    let table = flags.table.table()?;
-    let compact = Compact::new(table.clone()).blobs(flags.blobs).dry_run(flags.dry_run);
+    let table = flags.common.table.table()?;
+    let compact = Compact::new(table).blobs(flags.blobs).dry_run(flags.dry_run);
     let meter = Meter::new(terminal);
     let done = compact.run(move |done, total| meter.bytes(done, total, "compacted")).await;
     let done = done.map_err(Exit::failed)?;
-    if !flags.json {
-        return terminal.result(format!("{}: {}", table.name(), text(&done, flags.dry_run)));
-    }
-    let mut report = json!(done);
-    (report["table"], report["dry_run"]) = (table.name().into(), flags.dry_run.into());
-    terminal.result(report)
+    let mut json = json!(done);
+    json["dry_run"] = flags.dry_run.into();
+    flags.common.report(json, text(&done, flags.dry_run), terminal)
 }
 
 fn text(done: &Compaction, dry_run: bool) -> String {

@@ -15,7 +15,7 @@ use blobflow_columns::secrets::{MASK, without_secrets};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::Exit;
+use crate::cli::Exit;
 
 const FLAGS: [&str; 4] = ["header", "kafka-option", "storage-option", "fetch-storage-option"];
 const LARGEST_FILE: usize = 1 << 20;
@@ -35,7 +35,7 @@ fn variable_of(name: &str) -> String {
 
 /// The `KEY=VALUE` entries of a setting, as `parse` splits them. A flag replaces the variable's
 /// entries of the same key. `form` shows an entry, for errors.
-pub(super) fn parsed<K: PartialEq>(
+pub(crate) fn parsed<K: PartialEq>(
     name: &str,
     given: &[String],
     form: &str,
@@ -68,12 +68,12 @@ pub(super) fn parsed<K: PartialEq>(
 }
 
 /// The keys and values of a setting such as `--storage-option`.
-pub(super) fn options(name: &str, given: &[String]) -> Result<Vec<(String, String)>, Exit> {
+pub(crate) fn options(name: &str, given: &[String]) -> Result<Vec<(String, String)>, Exit> {
     parsed(name, given, "KEY=VALUE", |key, value| Some((key.to_owned(), value.to_owned())))
 }
 
 /// The lines of a setting that has only its variable.
-pub(super) fn text(name: &str) -> Result<String, Exit> {
+pub(crate) fn text(name: &str) -> Result<String, Exit> {
     Ok(Vec::from_iter(in_variable(name)?.iter().map(|entry| &*entry.text)).join("\n"))
 }
 
@@ -133,7 +133,7 @@ fn in_quotes(text: &str) -> Option<&str> {
 }
 
 /// Names the file and the variable in the help of each flag that has them.
-pub(super) fn with_help(command: clap::Command) -> clap::Command {
+pub(crate) fn with_help(command: clap::Command) -> clap::Command {
     let explain = |flag: clap::Arg| match flag.get_long().zip(flag.get_help()) {
         Some((name, help)) if FLAGS.contains(&name) => {
             let help = format!("{help}. Give secrets as @FILE, or in {}", variable_of(name));
@@ -145,7 +145,7 @@ pub(super) fn with_help(command: clap::Command) -> clap::Command {
 }
 
 /// Hides what clap would quote of a secret.
-pub(super) fn masked(mut error: clap::Error, arguments: &[OsString]) -> clap::Error {
+pub(crate) fn masked(mut error: clap::Error, arguments: &[OsString]) -> clap::Error {
     // After such a flag, a stray word is likely the rest of its value, which lacked quotes or `=`.
     let is_secret = |argument: &OsString| {
         let flag = argument.to_str().and_then(|it| it.strip_prefix("--")?.split('=').next());

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use blobflow::source::{Files, Format, RowFilter};
 
-use super::{Exit, Given};
+use crate::cli::{Exit, Given};
 
 const CHOOSING: &str = "Choosing rows and columns";
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
-pub(super) struct InputFlags {
+pub(crate) struct InputFlags {
     /// List files, folders, quoted globs, the same as s3:// URLs, or - for standard input
     #[arg(required = true, value_name = "INPUT", help_heading = "Arguments")]
     inputs: Vec<PathBuf>,
@@ -61,15 +61,12 @@ pub(super) struct InputFlags {
 }
 
 impl InputFlags {
-    pub(super) fn files(&self) -> Files {
-        let mut files = self.inputs[1..].iter().fold(Files::new(&self.inputs[0]), Files::and);
-        if let Some(enclose) = self.tsv_quotes {
-            files = files.tsv_quotes(enclose);
-        }
-        if !self.columns.is_empty() {
-            files = files.columns(self.columns.iter().map(|name| name.trim()));
-        }
-        files = files
+    pub(crate) fn files(&self) -> Files {
+        let columns = (!self.columns.is_empty()).then(|| self.columns.iter().map(|it| it.trim()));
+        Files::new(&self.inputs[0])
+            .given(&self.inputs[1..], Files::and)
+            .given(self.tsv_quotes, Files::tsv_quotes)
+            .given(columns, Files::columns)
             .select(self.select.iter().filter(|it| !it.trim().is_empty()))
             .given(self.filter.iter().cloned(), Files::filter)
             .given(&self.distinct, Files::distinct)
@@ -77,13 +74,13 @@ impl InputFlags {
             .given(self.limit, Files::limit)
             .given(self.format, Files::format)
             .given(self.escape, Files::escape)
-            .given(&self.bad_records, Files::bad_records);
-        files = self.follow.then_some(FOLLOW_INTERVAL).into_iter().fold(files, Files::follow);
-        self.shard.into_iter().fold(files, |files, (index, count)| files.shard(index, count))
+            .given(&self.bad_records, Files::bad_records)
+            .given(self.follow.then_some(FOLLOW_INTERVAL), Files::follow)
+            .given(self.shard, |files, (index, count)| files.shard(index, count))
     }
 
     /// The input's URL, if it is a Kafka topic.
-    pub(super) fn topic(&self) -> Result<Option<&str>, Exit> {
+    pub(crate) fn topic(&self) -> Result<Option<&str>, Exit> {
         let mut urls = self.inputs.iter().filter_map(|input| input.to_str());
         let Some(url) = urls.find(|input| input.starts_with("kafka:")) else { return Ok(None) };
         let for_lists = [
@@ -105,7 +102,7 @@ impl InputFlags {
     }
 
     #[cfg(feature = "kafka")]
-    pub(super) fn rows(&self, kafka: blobflow::kafka::Kafka) -> blobflow::kafka::KafkaRows {
+    pub(crate) fn rows(&self, kafka: blobflow::kafka::Kafka) -> blobflow::kafka::KafkaRows {
         use blobflow::kafka::KafkaRows;
 
         let names = |all: &[String]| -> Vec<String> {
@@ -116,15 +113,13 @@ impl InputFlags {
         rows.given(&self.bad_records, KafkaRows::bad_records)
     }
 
-    /// Splits `--memory` into the part for [`Files::memory`] and the part for fetched bodies.
-    pub(super) fn split_memory(&self, total: u64) -> (u64, u64) {
-        let holds_values = self.distinct.is_some() || self.skip_existing.is_some();
-        let values = if holds_values { total / 4 } else { 0 };
-        (values, total - values)
+    /// The part of `--memory` that is for [`Files::memory`], and not for fetched bodies.
+    pub(crate) fn value_memory(&self, total: u64) -> u64 {
+        if self.distinct.is_some() || self.skip_existing.is_some() { total / 4 } else { 0 }
     }
 
     /// Derives a job name from the input paths, whatever their order and the working directory.
-    pub(super) fn job_name(&self) -> String {
+    pub(crate) fn job_name(&self) -> String {
         let inputs: BTreeSet<_> = self.inputs.iter().map(|input| resolved(input)).collect();
         let paths: Vec<_> = inputs.iter().map(|path| path.as_os_str().as_bytes()).collect();
         let hash = xxhash_rust::xxh3::xxh3_64(&paths.join(&0));
@@ -139,7 +134,7 @@ impl InputFlags {
 }
 
 /// Resolves the part of the path that exists, which leaves a glob's pattern as it is.
-pub(super) fn resolved(input: &Path) -> PathBuf {
+pub(crate) fn resolved(input: &Path) -> PathBuf {
     if let Some(url) = input.to_str().filter(|text| text.contains("://")) {
         return url.trim_end_matches('/').into();
     }

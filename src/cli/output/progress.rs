@@ -16,7 +16,7 @@ const BAR_INTERVAL: Duration = Duration::from_millis(200);
 /// Rates are averaged over about this long.
 const RATE_WINDOW: Duration = Duration::from_secs(10);
 
-pub(super) struct JobMeter {
+pub(crate) struct JobMeter {
     metrics: Metrics,
     meter: Meter,
     ticks: Interval,
@@ -25,7 +25,7 @@ pub(super) struct JobMeter {
 }
 
 impl JobMeter {
-    pub(super) fn new(metrics: Metrics, terminal: &Terminal) -> Self {
+    pub(crate) fn new(metrics: Metrics, terminal: &Terminal) -> Self {
         let (meter, now) = (Meter::new(terminal), Instant::now());
         let mut ticks = tokio::time::interval(BAR_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -33,7 +33,7 @@ impl JobMeter {
         Self { metrics, meter, ticks, history, last_commit: (0, now) }
     }
 
-    pub(super) async fn tick(&mut self) {
+    pub(crate) async fn tick(&mut self) {
         self.ticks.tick().await;
         let (now, progress) = (Instant::now(), Progress::of(&self.metrics));
         self.history.push_back((now, progress.clone()));

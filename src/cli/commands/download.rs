@@ -4,21 +4,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use blobflow::download::{Download, DownloadError};
+use blobflow::download::Download;
 use blobflow::export::OutputFormat;
-use blobflow::runtime::{JobError, StateError};
-use blobflow::source::ListError;
 
-use super::fetch_flags::FetchFlags;
-use super::image_flags::ImageFlags;
-use super::ingest::parse_parallelism;
-use super::input_flags::{InputFlags, resolved};
-use super::report::Report;
-use super::run::RunFlags;
-use super::sample_flags::{FormatFlag, SampleFlags, exit_of};
-use super::table_flags::{DetailFlag, STORAGE, fetch_pairs, storage_with, with_blob_column};
-use super::terminal::Terminal;
-use super::{Exit, Given, driver};
+use crate::cli::flags::fetch::FetchFlags;
+use crate::cli::flags::image::ImageFlags;
+use crate::cli::flags::input::{InputFlags, resolved};
+use crate::cli::flags::run::{RunFlags, parse_parallelism};
+use crate::cli::flags::sample::{FormatFlag, SampleFlags};
+use crate::cli::flags::table::{DetailFlag, STORAGE, fetch_pairs, hash_pairs, storage_with};
+use crate::cli::output::summary::JobReport;
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -34,7 +31,7 @@ columns, guards and kind of samples.";
 #[derive(clap::Args)]
 // Most links that are tried again are expected to fail, so the outage guard is then off by default.
 #[command(mut_arg("max_failure_ratio", |it| it.default_value_if("retry_failed", "true", "1")))]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     /// A new or empty folder, or s3://BUCKET/FOLDER
     #[arg(long, value_name = "DIR|URL")]
     output: PathBuf,
@@ -109,58 +106,31 @@ impl Flags {
         })
     }
 
-    async fn configure(&self, mut download: Download) -> Result<(Download, OutputFormat), Exit> {
-        for (source, target) in fetch_pairs(&self.fetch)? {
-            download = download.fetch(source, target);
-        }
-        for (hashes, target) in self.verify_hash.iter().map(|text| with_blob_column(text)) {
-            download = download.verify_hash(target, hashes);
-        }
-        download =
-            download.given(self.details.iter().filter_map(|it| it.of_blob()), Download::detail);
-        let (index, count) = self.input.shard.unwrap_or((0, 1));
-        download = match self.input.shard_by_host {
-            true => download.shard_by_host(index, count),
-            false => download.shard(index, count),
-        };
-        download = download
+    async fn configure(&self, download: Download) -> Result<(Download, OutputFormat), Exit> {
+        let mut download = download
+            .given(fetch_pairs(&self.fetch)?, |it, (source, target)| it.fetch(source, target))
+            .given(hash_pairs(&self.verify_hash), |it, (hash, blob)| it.verify_hash(blob, hash))
+            .given(self.details.iter().filter_map(|it| it.of_blob()), Download::detail)
             .given(&self.samples.key, Download::key)
             .given(&self.samples.caption, Download::caption)
             .given(&self.samples.extension, Download::extension)
             .given(self.parallelism, Download::parallelism);
-        let (blobs, format) = download.inherit().await.map_err(exit_of_download)?;
-        let blobs: Vec<_> = blobs.iter().map(String::as_str).collect();
+        let (blobs, format) = download.inherit().await?;
         for (blob, transform) in self.images.transforms(&blobs, &self.details)? {
             if let Some(extension) = self.images.extension(format) {
                 download = download.extension_of(&blob, extension);
             }
             download = download.transform(blob, transform).require_every_blob(true);
         }
-        #[cfg(feature = "image")]
-        let download =
-            download.rebuild_transforms(|it| blobflow::image::Images::from_recipe(it).ok());
         Ok((download.retry_failed(self.retry_failed), format))
-    }
-}
-
-fn exit_of_download(error: DownloadError) -> Exit {
-    match error {
-        DownloadError::Output(error) => exit_of(error),
-        DownloadError::Job(JobError::Task { cause, .. }) => Exit::failed(cause),
-        DownloadError::Column(_)
-        | DownloadError::Setting(_)
-        | DownloadError::List(ListError::Setting { .. })
-        | DownloadError::Job(JobError::Invalid(_)) => Exit::usage(error),
-        _ => Exit::failed(error),
     }
 }
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, name) = (Instant::now(), flags.job_name());
-    let storage = storage_with("--storage-option", &flags.storage_option)?;
-    let (value_memory, body_memory) = flags.input.split_memory(flags.fetching.memory.0);
-    let fetcher = flags.fetching.builder_with(storage.clone())?.memory(body_memory);
-    let fetcher = fetcher.build().map_err(Exit::usage)?;
+    let storage = storage_with("storage-option", &flags.storage_option)?;
+    let value_memory = flags.input.value_memory(flags.fetching.memory.0);
+    let fetcher = flags.fetching.fetcher(storage.clone(), value_memory)?;
     let (index, count) = flags.input.shard.unwrap_or((0, 1));
     let sink = flags.samples.sink(&flags.output, flags.format(), &storage)?;
     let sink = match flags.input.shard_by_host {
@@ -174,29 +144,20 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let state = storage.state_dir(state).map_err(Exit::usage)?;
     let is_resumed = state.exists().await.map_err(Exit::failed)?;
     if !is_resumed {
-        sink.expect_empty().await.map_err(exit_of)?;
+        sink.expect_empty().await?;
     }
-    let lists = flags.input.files();
-    let lists = lists.memory(value_memory).storage(storage);
+    let lists = flags.input.files().memory(value_memory).storage(storage);
     let (download, format) = flags.configure(Download::new(lists, fetcher.clone(), sink)).await?;
     let verb = if is_resumed { "resuming" } else { "starting" };
     tracing::info!("{verb} the download into {}", flags.output.display());
 
     let job = flags.run.job(state).name(&name).build();
-    let exit = |error| {
-        if matches!(error, DownloadError::Job(JobError::State(StateError::Busy(_))))
-            && flags.run.driver.is_some()
-        {
-            driver::report_locked(terminal);
-        }
-        exit_of_download(error)
-    };
-    let start = async { download.start(job).await.map_err(exit) };
+    let start =
+        async { download.start(job).await.map_err(|it| flags.run.report_lock(it, terminal)) };
     let ended = flags.run.supervise(start, terminal).await?;
-    let report = Report::new(&ended, "output", flags.output.display().to_string(), started);
+    let report = JobReport::new(ended, "output", flags.output.display().to_string(), started);
     let mut report = report.format(format).hosts_of(&fetcher);
     report.json["job"] = name.into();
     report.go_on = "Run the same command to go on. It keeps the shard that is not full yet.";
-    report.print(flags.run.json, terminal)?;
-    ended.into_exit()
+    report.print(flags.run.json, terminal)
 }

@@ -6,11 +6,11 @@ use blobflow::upkeep::{Erase, Erasure, Hold};
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::expire::removal;
-use super::meter::Meter;
-use super::report::count;
-use super::terminal::Terminal;
-use super::{Exit, Given, inspect};
+use crate::cli::flags::table::UpkeepFlags;
+use crate::cli::output::meter::Meter;
+use crate::cli::output::summary::{count, removal};
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -25,48 +25,38 @@ hold the bytes until they expire. With it, the command exits with 1 if anything 
 const MOST_NAMED: usize = 20;
 
 #[derive(clap::Args)]
-#[group(skip)]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     #[command(flatten)]
-    common: inspect::Flags,
-    #[command(flatten)]
-    erasure: ErasureFlags,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Erasure")]
-struct ErasureFlags {
+    common: UpkeepFlags,
     /// The column that chooses the rows, such as an id, a URL or a hash
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help_heading = "Erasure")]
     column: String,
     /// Its values: a .txt file with one on each line, or any list with that column. Repeatable
-    #[arg(long, value_name = "FILE", required = true)]
+    #[arg(long, value_name = "FILE", required = true, help_heading = "Erasure")]
     values: Vec<PathBuf>,
     /// Also expire the snapshots that hold the bytes, and all before them, and remove dead runs' files
-    #[arg(long)]
+    #[arg(long, help_heading = "Erasure")]
     purge: bool,
     /// Lift the takedown of these values, so that `ingest` or `retry --reason erased` can store them
-    #[arg(long, conflicts_with = "purge")]
+    #[arg(long, conflicts_with = "purge", help_heading = "Erasure")]
     lift: bool,
     /// Where jobs keep their state, as given to `ingest`, for --purge. Repeatable
-    #[arg(long, value_name = "DIR|URL")]
+    #[arg(long, value_name = "DIR|URL", help_heading = "Erasure")]
     state_dir: Vec<PathBuf>,
     /// Count the rows that match, and change nothing
-    #[arg(long)]
+    #[arg(long, help_heading = "Erasure")]
     dry_run: bool,
 }
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
-    let ErasureFlags { column, values, purge, lift, state_dir, dry_run } = flags.erasure;
-    let erase = Erase::new(flags.common.table.table()?, column).purge(purge).dry_run(dry_run);
-    let erase = values.into_iter().fold(erase.lift(lift), Erase::values_in);
-    let erase = erase.given(state_dir, Erase::state_dir);
+    let Flags { common, column, values, purge, lift, state_dir, dry_run } = flags;
+    let erase = Erase::new(common.table.table()?, column).purge(purge).lift(lift).dry_run(dry_run);
+    let erase = erase.given(values, Erase::values_in).given(state_dir, Erase::state_dir);
     let meter = Meter::new(terminal);
-    let erasure = erase.run(move |done, total| meter.count(done, total, "steps")).await;
-    let erasure = erasure.map_err(Exit::failed)?;
+    let erasure = erase.run(move |done, total| meter.count(done, total, "steps")).await?;
     let mut json = json!(erasure);
     json["dry_run"] = dry_run.into();
-    flags.common.report(json, describe(&erasure, lift, dry_run), terminal)?;
+    common.report(json, describe(&erasure, lift, dry_run), terminal)?;
     let holds = erasure.purge.iter().flat_map(|purge| &purge.held_by);
     let mut causes: Vec<_> = holds.map(|hold| format!("{hold} ({})", remedy(hold))).collect();
     if erasure.unchecked > 0 {

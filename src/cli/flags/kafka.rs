@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::Exit;
+use crate::cli::Exit;
 
 #[derive(Clone, Copy, PartialEq)]
 enum StartFlag {
@@ -13,7 +13,7 @@ enum StartFlag {
 
 #[derive(Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Kafka")]
-pub(super) struct KafkaFlags {
+pub(crate) struct KafkaFlags {
     /// A property of librdkafka, such as security.protocol=SASL_SSL or group.id=NAME. Repeatable
     #[arg(long, value_name = "KEY=VALUE")]
     kafka_option: Vec<String>,
@@ -30,19 +30,19 @@ pub(super) struct KafkaFlags {
 }
 
 impl KafkaFlags {
-    pub(super) fn expect_none(&self) -> Result<(), Exit> {
+    pub(crate) fn expect_none(&self) -> Result<(), Exit> {
         let refusal = || Exit::usage("the --kafka flags need an input kafka://HOST:PORT/TOPIC");
         (*self == Self::default()).then_some(()).ok_or_else(refusal)
     }
 
     #[cfg(feature = "kafka")]
-    pub(super) fn starts_at_latest(&self) -> bool {
+    pub(crate) fn starts_at_latest(&self) -> bool {
         self.kafka_start == Some(StartFlag::Latest)
     }
 
     /// Adds these settings to `kafka`.
     #[cfg(feature = "kafka")]
-    pub(super) fn apply(
+    pub(crate) fn apply(
         &self,
         mut kafka: blobflow::kafka::Kafka,
     ) -> Result<blobflow::kafka::Kafka, Exit> {

@@ -13,25 +13,25 @@ use super::terminal::{NoControlEcho, Terminal};
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Dropping it clears the bar.
-pub(super) struct Meter {
+pub(crate) struct Meter {
     bar: Option<(ProgressBar, Option<NoControlEcho>)>,
     started: Instant,
     logged_at: Mutex<Instant>,
 }
 
 impl Meter {
-    pub(super) fn new(terminal: &Terminal) -> Self {
+    pub(crate) fn new(terminal: &Terminal) -> Self {
         let (bar, now) = (terminal.show_bar(), Instant::now());
         let bar = bar.map(|bar| (bar, NoControlEcho::start()));
         Self { bar, started: now, logged_at: Mutex::new(now) }
     }
 
     /// `what` names the things that are counted, such as `files removed`.
-    pub(super) fn count(&self, done: u64, total: u64, what: &str) {
+    pub(crate) fn count(&self, done: u64, total: u64, what: &str) {
         self.show_amount((done, total), format_args!("{done} of {total} {what}"));
     }
 
-    pub(super) fn bytes(&self, done: u64, total: u64, what: &str) {
+    pub(crate) fn bytes(&self, done: u64, total: u64, what: &str) {
         let amount = format_args!("{} of {} {what}", ByteSize(done), ByteSize(total));
         self.show_amount((done, total), amount);
     }
@@ -44,7 +44,7 @@ impl Meter {
     }
 
     /// `share` is what is done and the total, if that is known. `text` may have several lines.
-    pub(super) fn show(&self, share: Option<(u64, u64)>, text: &str) {
+    pub(crate) fn show(&self, share: Option<(u64, u64)>, text: &str) {
         if let Some((bar, _)) = &self.bar {
             let shape =
                 if share.is_some() { "{wide_bar} {percent:>3}%" } else { "{spinner} {elapsed}" };

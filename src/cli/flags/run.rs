@@ -1,19 +1,23 @@
 //! Runs a job, handles signals, and shows its progress and metrics.
 
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, Metrics, Outcome, StateDir};
+use blobflow::Error;
+use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, StateDir, StateError};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::progress::JobMeter;
-use super::terminal::Terminal;
-use super::{Exit, Given, driver, prometheus};
+use crate::cli::output::progress::JobMeter;
+use crate::cli::output::prometheus;
+use crate::cli::output::summary::Ended;
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given, driver};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Job")]
-pub(super) struct RunFlags {
+pub(crate) struct RunFlags {
     /// The pause between checkpoints, each of which commits
     #[arg(long, default_value = "10s", value_parser = humantime::parse_duration, value_name = "TIME")]
     checkpoint_interval: Duration,
@@ -28,37 +32,31 @@ pub(super) struct RunFlags {
     pub json: bool,
     /// Report to this parent process in JSON lines, and end when it does
     #[arg(long, hide = true, value_name = "PID")]
-    pub driver: Option<i32>,
+    driver: Option<i32>,
 }
 
-/// A job that ran, however it ended.
-pub(super) struct Ended {
-    pub result: Result<Outcome, JobError>,
-    pub metrics: Metrics,
-    signal: Option<u8>,
-}
-
-impl Ended {
-    pub(super) fn into_exit(self) -> Result<(), Exit> {
-        match (self.result, self.signal) {
-            (Ok(Outcome::Finished), _) => Ok(()),
-            (Ok(_), Some(number)) => Err(Exit::Signal(number)),
-            (Ok(_), None) => Err(Exit::failed("the job was interrupted; run it again to go on")),
-            // Leave out the task's name, which means nothing to a user of the command.
-            (Err(JobError::Task { cause, .. }), _) => Err(Exit::failed(cause)),
-            (Err(error), _) => Err(Exit::failed(error)),
-        }
-    }
+pub(crate) fn parse_parallelism(text: &str) -> Result<usize, &'static str> {
+    let tasks = text.parse().map(NonZeroUsize::get).ok().filter(|tasks| *tasks <= 128);
+    tasks.ok_or("use 1 to 128; --concurrency sets how many fetches run at once")
 }
 
 impl RunFlags {
-    pub(super) fn job(&self, state_dir: StateDir) -> JobBuilder {
+    pub(crate) fn job(&self, state_dir: StateDir) -> JobBuilder {
         let job = Job::builder(state_dir).checkpoint_every(self.checkpoint_interval);
         job.given(&self.spill_dir, JobBuilder::spill_root)
     }
 
+    /// Tells a driver if the job did not start because another run holds its lock. After a lost
+    /// worker, the driver waits and retries.
+    pub(crate) fn report_lock(&self, error: Error, terminal: &Terminal) -> Exit {
+        if let (Some(_), Error::Job(JobError::State(StateError::Busy(_)))) = (self.driver, &error) {
+            let _ = terminal.result(serde_json::json!({ "event": "locked" }));
+        }
+        error.into()
+    }
+
     /// The first signal stops the job, and the second cancels it.
-    pub(super) async fn supervise(
+    pub(crate) async fn supervise(
         &self,
         start: impl Future<Output = Result<JobHandle, Exit>>,
         terminal: &Terminal,
@@ -120,7 +118,7 @@ impl RunFlags {
 }
 
 /// Gives up `work` at SIGINT or SIGTERM, which no longer end the process once a job has run.
-pub(super) async fn until_signal<T>(work: impl Future<Output = T>) -> Result<Option<T>, Exit> {
+pub(crate) async fn until_signal<T>(work: impl Future<Output = T>) -> Result<Option<T>, Exit> {
     let mut signals = Signals::listen().map_err(Exit::failed)?;
     Ok(tokio::select! {
         done = work => Some(done),

@@ -9,11 +9,11 @@ use blobflow::inspect::{Inspector, JobStatus, Leftover, Phase};
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::meter::Meter;
-use super::report::{count, failing_hosts};
-use super::table_flags::TableFlags;
-use super::terminal::Terminal;
-use super::{Exit, Given};
+use crate::cli::flags::table::UpkeepFlags;
+use crate::cli::output::meter::Meter;
+use crate::cli::output::summary::{count, failing_hosts};
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given};
 
 pub(super) const STATUS_EXAMPLES: &str = "\
 Examples:
@@ -34,25 +34,16 @@ Examples:
 It is safe while jobs run. A file stays unless its job's state shows that nothing needs it.";
 
 #[derive(clap::Args)]
-pub(super) struct Flags {
+pub(crate) struct JobFlags {
     #[command(flatten)]
-    pub table: TableFlags,
-    /// Print the report as JSON
-    #[arg(long, help_heading = "Output")]
-    json: bool,
-}
-
-#[derive(clap::Args)]
-pub(super) struct JobFlags {
-    #[command(flatten)]
-    common: Flags,
+    common: UpkeepFlags,
     /// Also look for jobs' state here, as given to `ingest`. Repeatable
     #[arg(long, value_name = "DIR|URL", help_heading = "Table")]
     state_dir: Vec<PathBuf>,
 }
 
 #[derive(clap::Args)]
-pub(super) struct CleanFlags {
+pub(crate) struct CleanFlags {
     #[command(flatten)]
     jobs: JobFlags,
     /// List the files, and remove none
@@ -67,26 +58,12 @@ impl JobFlags {
     }
 }
 
-impl Flags {
-    /// Prints `json` or `text`, as the flags ask, with the table's name.
-    pub(super) fn report(
-        &self,
-        mut json: serde_json::Value,
-        text: String,
-        to: &Terminal,
-    ) -> Result<(), Exit> {
-        let name = self.table.table()?.name();
-        json["table"] = name.as_str().into();
-        if self.json { to.result(json) } else { to.result(format!("{name}: {text}")) }
-    }
-}
-
 fn snapshot_text(snapshot: Option<i64>) -> String {
     snapshot.map_or("no snapshot yet".to_owned(), |id| format!("snapshot {id}"))
 }
 
 pub(super) async fn status(flags: JobFlags, terminal: &Terminal) -> Result<(), Exit> {
-    let status = flags.inspector()?.status().await.map_err(Exit::failed)?;
+    let status = flags.inspector()?.status().await?;
     let mut text = format!("{}\nrows      {}", snapshot_text(status.snapshot), status.rows);
     for column in &status.columns {
         let (name, size) = (column.name.escape_debug(), ByteSize(column.bytes));
@@ -132,10 +109,9 @@ fn job_text(job: &JobStatus) -> String {
     text
 }
 
-pub(super) async fn verify(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
+pub(super) async fn verify(flags: UpkeepFlags, terminal: &Terminal) -> Result<(), Exit> {
     let (inspector, meter) = (Inspector::new(flags.table.table()?), Meter::new(terminal));
-    let found = inspector.verify(move |done, total| meter.bytes(done, total, "checked")).await;
-    let found = found.map_err(Exit::failed)?;
+    let found = inspector.verify(move |done, total| meter.bytes(done, total, "checked")).await?;
     let verdict = if found.problems.is_empty() { "intact" } else { "damaged" };
     let mut text = format!("{}, {verdict}", snapshot_text(found.snapshot));
     text += &format!("\nrows      {}", found.rows);
@@ -154,8 +130,7 @@ pub(super) async fn verify(flags: Flags, terminal: &Terminal) -> Result<(), Exit
 pub(super) async fn clean(flags: CleanFlags, terminal: &Terminal) -> Result<(), Exit> {
     let (inspector, dry_run) = (flags.jobs.inspector()?, flags.dry_run);
     let found = if dry_run { inspector.leftovers().await } else { inspector.clean().await };
-    let (garbage, kept): (Vec<_>, Vec<_>) =
-        found.map_err(Exit::failed)?.into_iter().partition(Leftover::is_garbage);
+    let (garbage, kept): (Vec<_>, Vec<_>) = found?.into_iter().partition(Leftover::is_garbage);
     let amount = |files: &[&Leftover]| {
         let size = ByteSize(files.iter().map(|file| file.bytes).sum());
         format!("{} ({size})", count(files.len() as u64, "file"))

@@ -3,11 +3,11 @@
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
-use blobflow::report::{Report, ReportError};
+use blobflow::report::Report;
 
-use super::table_flags::{STORAGE, find_table, storage_with};
-use super::terminal::Terminal;
-use super::{Exit, Given};
+use crate::cli::flags::table::{STORAGE, find_table, storage_with};
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -17,7 +17,7 @@ Examples:
 The page is one file, which loads nothing from the network.";
 
 #[derive(clap::Args)]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     /// The output of a download: a folder, or s3://BUCKET/FOLDER
     #[arg(value_name = "FOLDER", required_unless_present = "table")]
     #[arg(conflicts_with_all = ["warehouse", "catalog", "table"])]
@@ -53,8 +53,8 @@ pub(super) struct Flags {
 
 impl Flags {
     fn report(&self) -> Result<Report, Exit> {
-        let storage = storage_with("--storage-option", &self.storage_option)?;
-        let mut report = match (&self.folder, &self.table) {
+        let storage = storage_with("storage-option", &self.storage_option)?;
+        let report = match (&self.folder, &self.table) {
             (Some(folder), _) => Report::of_download(folder, &storage).map_err(Exit::usage)?,
             (None, Some(name)) => {
                 let (catalog, warehouse) = (self.catalog.as_deref(), self.warehouse.as_deref());
@@ -62,11 +62,11 @@ impl Flags {
             }
             _ => return Err(Exit::usage("name a download's folder, or --warehouse and --table")),
         };
-        report = report
+        Ok(report
             .given(&self.column, Report::column)
             .given(&self.caption, Report::caption)
-            .given(self.max_rows.iter().map(|rows| rows.get()), Report::max_rows);
-        Ok(report.given(self.max_bodies, Report::max_bodies))
+            .given(self.max_rows.map(NonZeroU64::get), Report::max_rows)
+            .given(self.max_bodies, Report::max_bodies))
     }
 }
 
@@ -78,10 +78,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         let images = Images::builder().resize(160, ResizeMode::Longest);
         report.thumbnails(images.encode(Encode::Jpeg).quality(80).build().map_err(Exit::failed)?)
     };
-    let page = report.html().await.map_err(|error| match error {
-        ReportError::Column(_) => Exit::usage(error),
-        _ => Exit::failed(error),
-    })?;
+    let page = report.html().await?;
     let path = flags.output.display();
     std::fs::write(&flags.output, page).map_err(|cause| {
         Exit::failed(format!("cannot write {path}: {cause}; give --output a local file"))

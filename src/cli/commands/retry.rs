@@ -2,17 +2,18 @@
 
 use std::time::Instant;
 
+use blobflow::Error;
 use blobflow::fetch::Reason;
-use blobflow::retry::{Retry, RetryError};
+use blobflow::retry::Retry;
 use blobflow::runtime::{JobError, StateError};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::fetch_flags::FetchFlags;
-use super::report::Report;
-use super::run::RunFlags;
-use super::table_flags::{TableFlags, fetch_pairs, with_blob_column};
-use super::terminal::Terminal;
-use super::{Exit, Given};
+use crate::cli::flags::fetch::FetchFlags;
+use crate::cli::flags::one_of;
+use crate::cli::flags::run::RunFlags;
+use crate::cli::flags::table::{TableFlags, fetch_pairs, hash_pairs};
+use crate::cli::output::summary::JobReport;
+use crate::cli::output::terminal::Terminal;
+use crate::cli::{Exit, Given};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -26,11 +27,12 @@ A link that is still dead stays NULL, with its new reason.";
 #[derive(clap::Args)]
 // Most of these links are expected to fail, so the outage guard is off by default.
 #[command(mut_arg("max_failure_ratio", |ratio| ratio.default_value("1")))]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     #[command(flatten)]
     table: TableFlags,
     /// Retry only these NULLs [default: all but refused, opted_out, robots_txt, erased and the filters]
-    #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = reasons())]
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    #[arg(value_parser = one_of(Reason::ALL.iter().map(|reason| (reason.as_str(), *reason))))]
     reason: Vec<Reason>,
     /// Retry only this column. Repeatable [default: those that the table records]
     #[arg(long, value_name = "URL_COLUMN[:BLOB_COLUMN]")]
@@ -44,31 +46,21 @@ pub(super) struct Flags {
     run: RunFlags,
 }
 
-fn reasons() -> impl TypedValueParser<Value = Reason> {
-    PossibleValuesParser::new(Reason::ALL.iter().map(|reason| reason.as_str())).try_map(|code| {
-        Reason::ALL.iter().copied().find(|reason| reason.as_str() == code).ok_or("no such reason")
-    })
-}
-
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let (started, table) = (Instant::now(), flags.table.table()?);
-    let fetcher = flags.fetching.builder(&flags.table)?.build().map_err(Exit::usage)?;
-    let retry = Retry::new(table.clone(), fetcher.clone());
+    let fetcher = flags.fetching.fetcher(flags.table.storage()?, 0)?;
+    let retry = Retry::new(table.clone(), fetcher.clone())
+        .given(flags.reason, Retry::reason)
+        .given(fetch_pairs(&flags.fetch)?, |retry, (source, target)| retry.fetch(source, target))
+        .given(hash_pairs(&flags.verify_hash), |it, (hash, blob)| it.verify_hash(Some(blob), hash));
     #[cfg(feature = "image")]
     let retry =
         retry.rebuild_transforms(|recipe| blobflow::image::Images::from_recipe(recipe).ok());
-    let mut retry = retry.given(flags.reason.iter().copied(), Retry::reason);
-    for (source, target) in fetch_pairs(&flags.fetch)? {
-        retry = retry.fetch(source, target);
-    }
-    for (hashes, target) in flags.verify_hash.iter().map(|text| with_blob_column(text)) {
-        retry = retry.verify_hash(Some(target), hashes);
-    }
     let job = flags.run.job(retry.state_dir()).build();
     let start = async {
         retry.start(job).await.map_err(|error| match error {
-            RetryError::Column(_) => Exit::usage(error),
-            RetryError::Job(JobError::State(StateError::Busy(_))) => {
+            Error::Column(_) => Exit::usage(error),
+            Error::Job(JobError::State(StateError::Busy(_))) => {
                 Exit::failed("another retry of this table is running; wait for it to end")
             }
             _ => Exit::failed(error),
@@ -76,10 +68,9 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     };
     let ended = flags.run.supervise(start, terminal).await?;
 
-    let mut report = Report::new(&ended, "table", table.name(), started).hosts_of(&fetcher);
+    let mut report = JobReport::new(ended, "table", table.name(), started).hosts_of(&fetcher);
     if report.summary.retry.as_ref().is_some_and(|it| !it.skipped.is_empty()) {
         report.text += "\nName a reason with --reason to retry what was skipped.";
     }
-    report.print(flags.run.json, terminal)?;
-    ended.into_exit()
+    report.print(flags.run.json, terminal)
 }

@@ -1,0 +1,86 @@
+//! The commands. Each turns its flags into a job of the library, runs it, and prints the result.
+//!
+//! A new one gets a file here with its `Flags`, `EXAMPLES` and `run`, and a variant of [`Command`].
+
+mod compact;
+mod download;
+mod erase;
+mod expire;
+mod export;
+mod ingest;
+mod inspect;
+mod report;
+mod retry;
+
+use clap::{CommandFactory, Subcommand};
+
+use super::flags::table::UpkeepFlags;
+use super::output::terminal::Terminal;
+use super::{Arguments, Exit, command, help};
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Fetch the URLs in lists or a Kafka topic into a table. The same command resumes
+    #[command(after_help = ingest::EXAMPLES)]
+    Ingest(Box<ingest::Flags>),
+    /// Fetch the URLs in lists into WebDataset shards, Parquet or plain files, with no table
+    #[command(after_help = download::EXAMPLES)]
+    Download(Box<download::Flags>),
+    /// Fetch a table's NULLs again, and fill them in place
+    #[command(after_help = retry::EXAMPLES)]
+    Retry(Box<retry::Flags>),
+    /// Show a table's rows, bytes, NULLs by reason, failing hosts and jobs
+    #[command(after_help = inspect::STATUS_EXAMPLES)]
+    Status(inspect::JobFlags),
+    /// Write an HTML page about a table or a download: failures, sizes, repeats and thumbnails
+    #[command(after_help = report::EXAMPLES)]
+    Report(report::Flags),
+    /// Check every CRC and index in a table
+    #[command(after_help = inspect::VERIFY_EXAMPLES)]
+    Verify(UpkeepFlags),
+    /// Remove the files that dead runs left uncommitted
+    #[command(after_help = inspect::CLEAN_EXAMPLES)]
+    Clean(inspect::CleanFlags),
+    /// Merge a table's small files
+    #[command(after_help = compact::EXAMPLES)]
+    Compact(compact::Flags),
+    /// Remove old snapshots, and the files that only they need
+    #[command(after_help = expire::EXAMPLES)]
+    Expire(expire::Flags),
+    /// Take down the BLOBs of the rows that a list names
+    #[command(after_help = erase::EXAMPLES)]
+    Erase(erase::Flags),
+    /// Write a table's BLOBs as plain files, WebDataset shards or Parquet
+    #[command(after_help = export::EXAMPLES)]
+    Export(Box<export::Flags>),
+    /// Print the reference of all flags, as Markdown
+    #[command(hide = true)]
+    Reference,
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(blobflow completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    pub(super) async fn run(self, terminal: &Terminal) -> Result<(), Exit> {
+        match self {
+            Self::Ingest(flags) => ingest::run(*flags, terminal).await,
+            Self::Download(flags) => download::run(*flags, terminal).await,
+            Self::Retry(flags) => retry::run(*flags, terminal).await,
+            Self::Status(flags) => inspect::status(flags, terminal).await,
+            Self::Report(flags) => report::run(flags, terminal).await,
+            Self::Verify(flags) => inspect::verify(flags, terminal).await,
+            Self::Clean(flags) => inspect::clean(flags, terminal).await,
+            Self::Compact(flags) => compact::run(flags, terminal).await,
+            Self::Expire(flags) => expire::run(flags, terminal).await,
+            Self::Erase(flags) => erase::run(flags, terminal).await,
+            Self::Export(flags) => export::run(*flags, terminal).await,
+            Self::Reference => terminal.result(help::reference(command())),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), "blobflow", &mut script);
+                terminal.result(String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}

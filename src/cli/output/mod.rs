@@ -1,0 +1,7 @@
+//! What the command shows: logs and results, progress while a job runs, and its summary at the end.
+
+pub(super) mod meter;
+pub(super) mod progress;
+pub(super) mod prometheus;
+pub(super) mod summary;
+pub(super) mod terminal;

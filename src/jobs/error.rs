@@ -1,0 +1,120 @@
+//! The one error of all the jobs.
+
+use std::path::PathBuf;
+
+use blobflow_columns::column::ColumnError;
+use blobflow_fetch::{LocalFault, RuleError, SettingError};
+use blobflow_lists::ListError;
+use blobflow_runtime::{BoxError, JobError, Setting};
+
+const FETCH: Setting = Setting { method: "Retry::fetch", flag: "fetch" };
+
+/// Why a job, such as an ingest, a download or an erasure, did not start or cannot go on.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The lists cannot be read.
+    #[error(transparent)]
+    List(#[from] ListError),
+    /// The topic cannot be read.
+    #[cfg(feature = "kafka")]
+    #[error(transparent)]
+    Kafka(#[from] blobflow_kafka::KafkaError),
+    /// A named column does not fit.
+    #[error(transparent)]
+    Column(#[from] ColumnError),
+    /// A guard that the dataset records cannot be used.
+    #[error(transparent)]
+    Setting(#[from] SettingError),
+    /// The job's state or settings cannot be used.
+    #[error(transparent)]
+    Job(#[from] JobError),
+
+    /// The table cannot be opened or changed.
+    #[cfg(feature = "table")]
+    #[error(transparent)]
+    Table(#[from] blobflow_table::TableError),
+    /// The table's rows cannot be read, or a setting does not fit them.
+    #[cfg(feature = "table")]
+    #[error(transparent)]
+    Read(#[from] blobflow_table::ReadError),
+    /// An ingest's sink refuses its table, or cannot create it. The cause is one that it gives in a job.
+    #[error(transparent)]
+    Create(BoxError),
+    /// A folder of jobs' states cannot be listed.
+    #[error("cannot look for jobs in {path}: {cause}; give the folder of their state")]
+    #[non_exhaustive]
+    StateDir {
+        /// The folder.
+        path: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// An erasure's list of values cannot be read.
+    #[error("cannot read the values to erase: {0}")]
+    Values(BoxError),
+
+    /// A setting of a download's samples is wrong, or a file cannot be written.
+    #[cfg(feature = "shards")]
+    #[error(transparent)]
+    Output(#[from] blobflow_shards::ExportError),
+    /// A download's index files cannot be read.
+    #[error("cannot read the index of the folder: {0}")]
+    Index(BoxError),
+
+    /// The table is of a kind that a retry cannot fill in place.
+    #[error("cannot retry in this table: {0}")]
+    Unsupported(&'static str),
+    /// The table does not record which columns were fetched.
+    #[error(
+        "cannot retry in this table: it does not record where its BLOBs came from; name the URL \
+         and BLOB columns in {FETCH}"
+    )]
+    NoColumns,
+    /// A job of a primary-key table is running, or has a commit pending.
+    #[error(
+        "the job {0} is running or has a commit pending, and a retry could put a key's older row \
+         over one of its rows; stop that job or let it finish, and run the retry again"
+    )]
+    Busy(String),
+    /// Another writer changed the rows, so the fetched values may no longer belong to them.
+    #[error("snapshot {0} changed old rows during the retry; run it again")]
+    Conflict(i64),
+
+    /// A report's folder holds no finished shard of a download.
+    #[error("found no download in {0}; name the output folder of one that has written a shard")]
+    NoDownload(String),
+    /// A report cannot read a file of the download.
+    #[error("cannot read {path}: {cause}; check that file, and run the report again")]
+    #[non_exhaustive]
+    Unreadable {
+        /// The file.
+        path: String,
+        /// What went wrong.
+        cause: BoxError,
+    },
+    /// This machine cannot make a thumbnail.
+    #[error(transparent)]
+    Thumbnail(#[from] LocalFault),
+    /// A report's reader panicked, as Parquet's can on a damaged file.
+    #[error("cannot read the sample: {0}; a file may be damaged")]
+    Panicked(#[from] tokio::task::JoinError),
+}
+
+blobflow_runtime::debug_as_display!(Error);
+
+impl From<RuleError> for Error {
+    fn from(error: RuleError) -> Self {
+        match error {
+            RuleError::Column(error) => error.into(),
+            RuleError::Setting(error) => error.into(),
+        }
+    }
+}
+
+#[cfg(feature = "table")]
+impl From<arrow_schema::ArrowError> for Error {
+    fn from(error: arrow_schema::ArrowError) -> Self {
+        Self::Read(error.into())
+    }
+}
