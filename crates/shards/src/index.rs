@@ -293,10 +293,9 @@ impl<'a> ParquetFile<'a> {
         Ok(())
     }
 
-    /// Returns whether there was a row, and so a file.
-    pub fn finish(self) -> Result<bool, ExportError> {
+    pub fn finish(self) -> Result<(), ExportError> {
         let fault = self.fault();
-        let Some(mut writer) = self.writer else { return Ok(false) };
+        let Some(mut writer) = self.writer else { return Ok(()) };
         writer.flush().map_err(&fault)?;
         let blank = format!("{CRC_MARK}00000000");
         writer.append_key_value_metadata(KeyValue::new("blobflow.checksum".to_owned(), blank));
@@ -307,8 +306,7 @@ impl<'a> ParquetFile<'a> {
             end[at..][..crc.len()].copy_from_slice(&crc);
         }
         file.write_all(&end).map_err(|error| fault(error.into()))?;
-        file.finish()?;
-        Ok(true)
+        Ok(file.finish()?)
     }
 
     fn fault(&self) -> impl Fn(ParquetError) -> ExportError + use<> {

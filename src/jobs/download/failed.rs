@@ -316,7 +316,7 @@ impl Indexes {
         for (rows, wanted) in &all {
             file.write(&filter_record_batch(rows, &BooleanArray::from(!wanted.values()))?)?;
         }
-        Ok(file.finish().map(drop)?)
+        Ok(file.finish()?)
     }
 }
 

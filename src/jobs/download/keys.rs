@@ -35,9 +35,7 @@ impl TakenKeys {
     pub(super) fn add(&mut self, samples: &RecordBatch) -> Result<(), BoxError> {
         for (key, url) in self.keys_and_urls(samples)? {
             for seed in [0, url] {
-                self.keys
-                    .insert(ValueHash::of_key(key.as_bytes(), seed))
-                    .map_err(ListError::Spill)?;
+                self.keys.insert(hash(key, seed)).map_err(ListError::Spill)?;
             }
         }
         Ok(())
@@ -46,11 +44,7 @@ impl TakenKeys {
     /// The first key of `rows` that a sample of another URL has.
     fn clash<'a>(&self, rows: &'a RecordBatch) -> Result<Option<&'a str>, TaskError> {
         for (key, url) in self.keys_and_urls(rows)? {
-            let has = |seed| {
-                self.keys
-                    .contains(ValueHash::of_key(key.as_bytes(), seed))
-                    .map_err(ListError::Spill)
-            };
+            let has = |seed| self.keys.contains(hash(key, seed)).map_err(ListError::Spill);
             if has(0)? && !has(url)? {
                 return Ok(Some(key));
             }
@@ -63,11 +57,15 @@ impl TakenKeys {
         let named = |name| column::position(rows.schema_ref(), name).map(|at| rows.column(at));
         let keys = named(index::KEY).and_then(|keys| keys.as_string_opt::<i32>());
         let (Some(keys), Some(urls)) = (keys, named(&self.url_column)) else { return Ok(vec![]) };
-        let hash = |row| {
+        let seed = |row| {
             array_value_to_string(urls, row).map(|url| xxh3_64(without_secrets(&url).as_bytes()))
         };
-        (0..rows.num_rows()).map(|row| Ok((keys.value(row), hash(row)?))).collect()
+        (0..rows.num_rows()).map(|row| Ok((keys.value(row), seed(row)?))).collect()
     }
+}
+
+fn hash(key: &str, seed: u64) -> ValueHash {
+    ValueHash::of_key(key.as_bytes(), seed)
 }
 
 /// Adds the column `__key__`. It runs as one task.

@@ -26,7 +26,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(30);
 pub(super) enum Position {
     V1 { settings: String, mark: SnapshotMark, place: Place },
     V2 { settings: String, mark: SnapshotMark, place: Place, course: Course },
-    V3 { start: Start, progress: RowsRead },
+    V3 { start: Start, progress: ExportProgress },
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -55,7 +55,7 @@ pub(super) struct Start {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct RowsRead {
+pub(super) struct ExportProgress {
     bookmark: Bookmark,
     rows: u64,
     course: Course,
@@ -65,7 +65,7 @@ pub(super) struct RowsRead {
 
 impl Position {
     /// Early versions are taken to have begun with `columns`.
-    fn into_parts(self, columns: &[String]) -> (Start, RowsRead) {
+    fn into_parts(self, columns: &[String]) -> (Start, ExportProgress) {
         let (settings, mark, place, course) = match self {
             Self::V1 { settings, mark, place } => {
                 (settings, mark, place, Course { samples: place.rows, keeps_zero_fraction: true })
@@ -74,19 +74,19 @@ impl Position {
             Self::V3 { start, progress } => return (start, progress),
         };
         let bookmark = Bookmark::Place(place.part, place.rows_in_part);
-        let progress = RowsRead { bookmark, rows: place.rows, course, is_complete: false };
+        let progress = ExportProgress { bookmark, rows: place.rows, course, is_complete: false };
         (Start { settings, mark, columns: columns.to_vec() }, progress)
     }
 }
 
-type Step = (Vec<Sample>, RowsRead);
+type Step = (Vec<Sample>, ExportProgress);
 
 pub(super) struct Samples {
     export: Export,
     /// Where the job's state is, which names its hold on the snapshot.
     place: String,
     start: Start,
-    progress: RowsRead,
+    progress: ExportProgress,
     /// Keeps a read alive when the future of `next` is dropped.
     steps: BoxStream<'static, Result<Step, TaskError>>,
 }
@@ -125,7 +125,7 @@ impl Source for Samples {
             }
             _ => {
                 let (settings, mark) = (shape.settings.clone(), latest.clone());
-                (Start { settings, mark, columns }, RowsRead::default())
+                (Start { settings, mark, columns }, ExportProgress::default())
             }
         };
         self.place = place_of(context.state_dir());
@@ -204,7 +204,7 @@ struct Reader {
     /// When it last renewed its hold.
     looked: Option<Instant>,
     keys: Option<KeyColumn>,
-    progress: RowsRead,
+    progress: ExportProgress,
 }
 
 impl Reader {
@@ -243,7 +243,7 @@ impl Reader {
             self.progress.is_complete = true;
             return Ok(Some(Vec::new()));
         };
-        let RowsRead { rows: number, course, .. } = self.progress;
+        let ExportProgress { rows: number, course, .. } = self.progress;
         let most = self.shape.export.limit.unwrap_or(u64::MAX).saturating_sub(course.samples);
         if most == 0 {
             return Ok(None);

@@ -23,7 +23,7 @@ use crate::jobs::error::Error;
 const UPKEEP_JOB: &str = ".upkeep";
 
 /// A data file that blobflow wrote, and that no snapshot, tag or branch names.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Leftover {
     /// The file.
@@ -152,15 +152,7 @@ impl Inspector {
     }
 
     async fn list_own_files(&self, table: &paimon::Table) -> Result<Vec<Leftover>, Error> {
-        let leftover = |path, bytes, upload| Leftover {
-            path,
-            bytes,
-            job: None,
-            phase: Phase::Unknown,
-            is_being_written: false,
-            to_revoke: None,
-            upload,
-        };
+        let leftover = |path, bytes, upload| Leftover { path, bytes, upload, ..Default::default() };
         let files = files::written_by_blobflow(table).await.map_err(self.table.fault("read"))?;
         let mut all: Vec<_> =
             files.into_iter().map(|(path, size)| leftover(path, size, None)).collect();

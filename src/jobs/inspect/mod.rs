@@ -1,7 +1,6 @@
 //! Looks at a table and its jobs: what it holds, whether it is intact, and what can go.
 
 mod clean;
-mod damaged_rows;
 pub(crate) mod failing_hosts;
 mod jobs;
 mod states;
@@ -11,11 +10,11 @@ mod verify;
 use std::path::PathBuf;
 
 use blobflow_table::Table;
-pub use clean::Leftover;
-pub use jobs::{JobStatus, Phase};
-pub use status::{ColumnStatus, Status, UpkeepStatus};
-pub use verify::{Problem, Verification};
 
+pub use self::clean::Leftover;
+pub use self::jobs::{JobStatus, Phase};
+pub use self::status::{ColumnStatus, Status, UpkeepStatus};
+pub use self::verify::{Problem, Verification};
 pub use crate::jobs::error::Error as InspectError;
 
 /// How many parts (Paimon's splits) of a table are read at once.

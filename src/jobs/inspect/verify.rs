@@ -3,17 +3,24 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
 
-use blobflow_blob::{Layout, arrays};
+use arrow_cast::display::array_value_to_string;
+use blobflow_blob::{Descriptor, Layout, arrays};
+use blobflow_columns::column;
+use blobflow_columns::secrets::without_secrets;
 use blobflow_runtime::{BoxError, lock};
-use blobflow_table::files::{PACK, SIDECAR, is_blob_file};
-use blobflow_table::{ReadError, Scan, TableError, check_file, descriptors, is_local, sidecar};
+use blobflow_table::files::{PACK, SIDECAR, is_blob_file, name_of};
+use blobflow_table::{
+    ReadError, ResolveError, Resolver, Scan, TableError, check_file, descriptors, is_local, sidecar,
+};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 use serde::Serialize;
 
-use super::{AT_ONCE, Inspector, damaged_rows};
+use super::{AT_ONCE, Inspector};
 use crate::jobs::error::Error;
+
+const MOST_ROWS_A_FILE: usize = 1000;
 
 /// What [`Inspector::verify`] read, and what was wrong.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -143,7 +150,7 @@ impl Inspector {
         if all.problems.iter().any(|it| it.path.ends_with(".blob")) {
             for part in &parts {
                 // A part that cannot be read is among the problems already.
-                let _ = damaged_rows::name_rows(scan, part, &mut all.problems).await;
+                let _ = name_damaged_rows(scan, part, &mut all.problems).await;
             }
         }
         Ok(all)
@@ -221,4 +228,42 @@ async fn read_rows(scan: Scan, part: DataSplit) -> Result<(u64, BTreeSet<String>
         }
     }
     Ok((rows, packs))
+}
+
+/// Adds the rows of `part` to the problems of their files, so that a user can erase them and fetch
+/// them again.
+async fn name_damaged_rows(
+    scan: &Scan,
+    part: &DataSplit,
+    problems: &mut [Problem],
+) -> Result<(), ReadError> {
+    let (resolver, blob_columns) = (Resolver::of(scan.table()), scan.blob_columns());
+    let key = scan.definition().primary_keys().last();
+    let key = key.and_then(|name| column::position(scan.schema(), name));
+    let first_plain = (0..scan.schema().fields().len()).find(|at| !blob_columns.contains(at));
+    let Some(naming) = key.or(first_plain) else { return Ok(()) };
+    let mut chunks = scan.read(part)?;
+    while let Some((batch, _)) = chunks.try_next().await? {
+        for row in 0..batch.num_rows() {
+            for column in &blob_columns {
+                for blob in descriptors(batch.column(*column), row)?.elements() {
+                    let file = name_of(blob.uri());
+                    let problem = problems.iter_mut().find(|it| name_of(&it.path) == file);
+                    if let Some(problem) = problem.filter(|it| it.rows.len() < MOST_ROWS_A_FILE)
+                        && let Err(ResolveError::Damaged { .. }) = read_blob(&resolver, blob).await
+                    {
+                        let value = array_value_to_string(batch.column(naming), row)?;
+                        let name = scan.schema().field(naming).name();
+                        problem.rows.push(format!("{name}={}", without_secrets(&value)));
+                        problem.rows.dedup();
+                    }
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn read_blob(resolver: &Resolver, blob: &Descriptor) -> Result<(), ResolveError> {
+    resolver.stream(blob).await?.try_for_each(|_| std::future::ready(Ok(()))).await
 }

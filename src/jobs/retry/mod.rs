@@ -3,6 +3,9 @@
 //! The table is the only record of what is left to do. A run reads it one *group* at a time: the
 //! rows of one Parquet file. What it fetches goes into a *patch*: new files over the same row ids.
 //! `keyed` has what differs in a primary-key table.
+//!
+//! Each module uses only those before it: `columns`, `groups`, `keyed`, `source`, `patches`,
+//! `sealed`, `writer`, `committer`.
 
 mod columns;
 mod committer;

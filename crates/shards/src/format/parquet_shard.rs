@@ -275,8 +275,6 @@ fn describe(batch: &RecordBatch, names: &[(Field, ArrayRef)]) -> (SchemaRef, Wri
     let properties =
         properties.set_key_value_metadata(Some(vec![KeyValue::new(key.clone(), info.to_string())]));
     let fields = batch.schema_ref().fields().clone();
-    (
-        Arc::new(Schema::new_with_metadata(fields, [(key, info.to_string())].into())),
-        properties.build(),
-    )
+    let schema = Schema::new_with_metadata(fields, [(key, info.to_string())].into());
+    (schema.into(), properties.build())
 }

@@ -75,7 +75,7 @@ pub struct Media {
     pub field: Field,
     /// The column that gives a MAP's keys.
     pub at: usize,
-    pub urls: Option<(usize, ColumnReader)>,
+    urls: Option<(usize, ColumnReader)>,
     /// The column's name, as part of an extension.
     label: String,
     fixed_extension: Option<String>,

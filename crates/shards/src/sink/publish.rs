@@ -187,7 +187,7 @@ impl Publisher {
             let rows = if lists_every_row { rows } else { index::skipped_in(&rows)? };
             Ok(file.write(&index::with_shard(&rows, shard)?)?)
         })?;
-        Ok(file.finish().map(drop)?)
+        Ok(file.finish()?)
     }
 
     /// Writes each member of the tar as a file whose name starts with `prefix`, and then `last`.
