@@ -3,16 +3,24 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
 
-use blobflow_blob::{Layout, arrays};
+use arrow_cast::display::array_value_to_string;
+use blobflow_blob::{Descriptor, Layout, arrays};
+use blobflow_columns::column;
+use blobflow_columns::secrets::without_secrets;
 use blobflow_runtime::{BoxError, lock};
-use blobflow_table::files::{PACK, SIDECAR, is_blob_file};
-use blobflow_table::{ReadError, Scan, TableError, check_file, descriptors, is_local, sidecar};
+use blobflow_table::files::{PACK, SIDECAR, is_blob_file, name_of};
+use blobflow_table::{
+    ReadError, ResolveError, Resolver, Scan, TableError, check_file, descriptors, is_local, sidecar,
+};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 use serde::Serialize;
 
-use super::{AT_ONCE, InspectError, Inspector, damaged_rows};
+use super::{AT_ONCE, Inspector};
+use crate::jobs::error::Error;
+
+const MOST_ROWS_A_FILE: usize = 1000;
 
 /// What [`Inspector::verify`] read, and what was wrong.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -83,7 +91,7 @@ impl Inspector {
     /// every row. It goes on after a problem. `progress` gets the bytes done and their total.
     ///
     /// If the snapshot expires and takes files with it, the one that is then the latest is checked.
-    pub async fn verify(&self, progress: impl Fn(u64, u64)) -> Result<Verification, InspectError> {
+    pub async fn verify(&self, progress: impl Fn(u64, u64)) -> Result<Verification, Error> {
         let intact = Intact::default();
         loop {
             let scan = Scan::open(&self.table).await?;
@@ -105,7 +113,7 @@ impl Inspector {
         snapshot: i64,
         intact: &Intact,
         progress: &impl Fn(u64, u64),
-    ) -> Result<Verification, InspectError> {
+    ) -> Result<Verification, Error> {
         let parts = scan.plan_whole(snapshot).await?;
         // A format that blobflow cannot read is no damage.
         parts.iter().try_for_each(|part| scan.read(part).map(drop))?;
@@ -142,7 +150,7 @@ impl Inspector {
         if all.problems.iter().any(|it| it.path.ends_with(".blob")) {
             for part in &parts {
                 // A part that cannot be read is among the problems already.
-                let _ = damaged_rows::name_rows(scan, part, &mut all.problems).await;
+                let _ = name_damaged_rows(scan, part, &mut all.problems).await;
             }
         }
         Ok(all)
@@ -220,4 +228,42 @@ async fn read_rows(scan: Scan, part: DataSplit) -> Result<(u64, BTreeSet<String>
         }
     }
     Ok((rows, packs))
+}
+
+/// Adds the rows of `part` to the problems of their files, so that a user can erase them and fetch
+/// them again.
+async fn name_damaged_rows(
+    scan: &Scan,
+    part: &DataSplit,
+    problems: &mut [Problem],
+) -> Result<(), ReadError> {
+    let (resolver, blob_columns) = (Resolver::of(scan.table()), scan.blob_columns());
+    let key = scan.definition().primary_keys().last();
+    let key = key.and_then(|name| column::position(scan.schema(), name));
+    let first_plain = (0..scan.schema().fields().len()).find(|at| !blob_columns.contains(at));
+    let Some(naming) = key.or(first_plain) else { return Ok(()) };
+    let mut chunks = scan.read(part)?;
+    while let Some((batch, _)) = chunks.try_next().await? {
+        for row in 0..batch.num_rows() {
+            for column in &blob_columns {
+                for blob in descriptors(batch.column(*column), row)?.elements() {
+                    let file = name_of(blob.uri());
+                    let problem = problems.iter_mut().find(|it| name_of(&it.path) == file);
+                    if let Some(problem) = problem.filter(|it| it.rows.len() < MOST_ROWS_A_FILE)
+                        && let Err(ResolveError::Damaged { .. }) = read_blob(&resolver, blob).await
+                    {
+                        let value = array_value_to_string(batch.column(naming), row)?;
+                        let name = scan.schema().field(naming).name();
+                        problem.rows.push(format!("{name}={}", without_secrets(&value)));
+                        problem.rows.dedup();
+                    }
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn read_blob(resolver: &Resolver, blob: &Descriptor) -> Result<(), ResolveError> {
+    resolver.stream(blob).await?.try_for_each(|_| std::future::ready(Ok(()))).await
 }

@@ -75,7 +75,7 @@ pub(crate) fn write(
     let unwritten = |error: ParquetError| ExportError::output(&path)(io::Error::other(error));
     let mut shard = None;
     withdrawal::for_each_batch(draft.rows.reader(folder), takedowns, |rows| {
-        let rows = arrow_select::filter::filter_record_batch(&rows, &index::has_sample(&rows))?;
+        let rows = index::samples_in(&rows)?;
         let names: Vec<_> =
             index::columns_of(&rows).filter(|it| index::holds_file_names(&it.0)).collect();
         let shard = match &mut shard {
@@ -275,8 +275,6 @@ fn describe(batch: &RecordBatch, names: &[(Field, ArrayRef)]) -> (SchemaRef, Wri
     let properties =
         properties.set_key_value_metadata(Some(vec![KeyValue::new(key.clone(), info.to_string())]));
     let fields = batch.schema_ref().fields().clone();
-    (
-        Arc::new(Schema::new_with_metadata(fields, [(key, info.to_string())].into())),
-        properties.build(),
-    )
+    let schema = Schema::new_with_metadata(fields, [(key, info.to_string())].into());
+    (schema.into(), properties.build())
 }
