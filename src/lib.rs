@@ -139,8 +139,7 @@ pub mod testing {
 /// Keeps a table small and quick to read, and takes rows down.
 #[cfg(feature = "table")]
 pub mod upkeep {
-    pub use blobflow_operators::upkeep::{Expire, tidy};
-    pub use blobflow_table::{Compact, Compaction, Expiry, Hold};
+    pub use blobflow_table::{Compact, Compaction, Expire, Expiry, Hold, tidy};
 
     pub use crate::jobs::erase::{Erase, Erasure, Purge};
     pub use crate::jobs::error::Error as EraseError;

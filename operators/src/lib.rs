@@ -2,7 +2,7 @@
 //!
 //! With no feature there are [`Iter`](source::Iter) and the plain [routers](router::Router).
 //! `arrow` adds what works on batches of rows, and `table` what reads or writes Paimon. Each module
-//! uses only those before it: `router`, `rows`, `source`, `lookup`, `upkeep`, `sink`.
+//! uses only those before it: `router`, `rows`, `source`, `lookup`, `sink`.
 //!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
@@ -17,5 +17,3 @@ pub mod setting;
 #[cfg(feature = "table")]
 pub mod sink;
 pub mod source;
-#[cfg(feature = "table")]
-pub mod upkeep;

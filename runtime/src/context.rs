@@ -7,11 +7,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::engine::scope::TaskScope;
-use crate::spill::{IoManager, SpillDir};
+use crate::spill::SpillDir;
 use crate::{
     Cancelled, Clock, Counter, JobError, Latency, Metrics, StateDir, TaskError, task_for_key,
 };
@@ -28,12 +30,8 @@ struct Inner {
 }
 
 impl TaskContext {
-    pub(crate) fn new(
-        node: &str,
-        scope: &Arc<TaskScope>,
-        io: &IoManager,
-    ) -> Result<Self, JobError> {
-        let (spill, scope) = (scope.add_node(node, io)?, scope.clone());
+    pub(crate) fn new(node: &str, scope: &Arc<TaskScope>) -> Result<Self, JobError> {
+        let (spill, scope) = (scope.add_node(node)?, scope.clone());
         Ok(Self(Arc::new(Inner { node: node.to_owned(), scope, spill })))
     }
 
@@ -65,7 +63,7 @@ impl TaskContext {
 
     /// Where the job keeps its checkpoints. No two jobs share this, so it identifies the job.
     pub fn state_dir(&self) -> &StateDir {
-        &self.0.scope.attempt.state_dir
+        &self.0.scope.attempt.settings.state_dir
     }
 
     /// Whether routing by hash sends `key` to this task.
@@ -128,7 +126,7 @@ impl TaskContext {
 
     /// The job's processing time. A node that reads it here can be tested with a manual clock.
     pub fn clock(&self) -> &Clock {
-        &self.0.scope.attempt.clock
+        &self.0.scope.attempt.settings.clock
     }
 
     /// All of the job's metrics.
@@ -154,8 +152,12 @@ impl TaskContext {
     /// Runs `work` in the background. Its error or panic ends the task, and it is dropped when the
     /// task ends.
     pub fn spawn(&self, work: impl Future<Output = Result<(), TaskError>> + Send + 'static) {
-        // Box the future, or each wrapper below would add its full size again.
-        let (scope, work) = (self.0.scope.clone(), Box::pin(work));
+        self.spawn_boxed(Box::pin(work));
+    }
+
+    /// Not generic, or Tokio's machinery for a task would be compiled again for each caller.
+    fn spawn_boxed(&self, work: BoxFuture<'static, Result<(), TaskError>>) {
+        let scope = self.0.scope.clone();
         let supervised = async move {
             let work = AssertUnwindSafe(work).catch_unwind();
             match scope.token.run_until_cancelled(work).await {
@@ -176,6 +178,12 @@ impl TaskContext {
         &self,
         work: impl FnOnce() -> R + Send + 'static,
     ) -> Result<R, Cancelled> {
+        let (sender, mut result) = oneshot::channel();
+        self.blocking_boxed(Box::new(move || drop(sender.send(work())))).await?;
+        result.try_recv().map_err(|_| Cancelled)
+    }
+
+    async fn blocking_boxed(&self, work: Box<dyn FnOnce() + Send>) -> Result<(), Cancelled> {
         if self.token().is_cancelled() {
             return Err(Cancelled);
         }
@@ -186,7 +194,7 @@ impl TaskContext {
                 .map_err(|panic| context.0.scope.report(TaskError::from_panic(panic)))
         });
         match self.token().run_until_cancelled(thread).await {
-            Some(Ok(Ok(result))) => Ok(result),
+            Some(Ok(Ok(()))) => Ok(()),
             _ => Err(Cancelled),
         }
     }

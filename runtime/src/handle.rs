@@ -4,14 +4,13 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::engine::messages::Command;
 use crate::{JobError, Metrics, Outcome};
 
 /// A running job. Dropping the handle cancels the job.
 #[derive(Debug)]
 #[must_use = "dropping the handle cancels the job"]
 pub struct JobHandle {
-    pub(crate) commands: mpsc::UnboundedSender<Command>,
+    pub(crate) requests: mpsc::UnboundedSender<oneshot::Sender<u64>>,
     pub(crate) stopping: CancellationToken,
     pub(crate) token: CancellationToken,
     pub(crate) metrics: Metrics,
@@ -25,8 +24,8 @@ impl JobHandle {
     /// Fails with [`JobError::Ended`] if the job ends first.
     pub async fn checkpoint(&self) -> Result<u64, JobError> {
         let (reply, epoch) = oneshot::channel();
-        self.commands.send(Command::Checkpoint(reply)).map_err(|_| JobError::Ended)?;
-        // A command that is sent just as the job ends stays in the channel, with no one to drop it.
+        self.requests.send(reply).map_err(|_| JobError::Ended)?;
+        // A request that is sent just as the job ends stays in the channel, with no one to drop it.
         tokio::select! {
             biased;
             epoch = epoch => epoch.map_err(|_| JobError::Ended),
@@ -53,7 +52,7 @@ impl JobHandle {
     /// Returns once the job has ended. It is cancel-safe and leaves the handle usable, so it can be
     /// raced with a signal or a timer.
     pub async fn ended(&self) {
-        self.commands.closed().await;
+        self.requests.closed().await;
     }
 
     /// Waits until every task has ended and cleaned up.

@@ -9,25 +9,25 @@ use tokio_util::sync::CancellationToken;
 use crate::engine::graph::Graph;
 use crate::engine::source_input::Positions;
 use crate::engine::supervisor;
-use crate::settings::{RestartPolicy, Settings};
+use crate::settings::{JobSettings, RestartPolicy};
 use crate::spill::{IoManager, SpillDir};
 use crate::{Clock, JobError, JobHandle, Source, StateDir, Stream};
 
 /// A dataflow graph with its settings. The [crate's example](crate) builds and runs one.
 pub struct Job {
-    settings: Settings,
+    settings: JobSettings,
     pub(crate) graph: Arc<Graph>,
 }
 
 impl Job {
     /// Begins a job that keeps its checkpoints in `state_dir` and resumes from them.
     pub fn builder(state_dir: impl Into<StateDir>) -> JobBuilder {
-        JobBuilder(Settings {
+        JobBuilder(JobSettings {
             state_dir: state_dir.into(),
             name: None,
             checkpoint_interval: Duration::from_secs(10),
             channel_capacity: 4,
-            spill_roots: Vec::new(),
+            io: IoManager::default(),
             restart: None,
             parent_token: CancellationToken::new(),
             clock: Clock::default(),
@@ -47,9 +47,8 @@ impl Job {
     /// A spill directory for work that comes before the start.
     #[doc(hidden)]
     pub fn spill_dir(&self) -> Result<SpillDir, JobError> {
-        let io = IoManager::new(self.settings.spill_roots.clone());
-        io.sweep();
-        io.create(0)
+        self.settings.io.sweep();
+        self.settings.io.create(0)
     }
 
     /// Checks the graph, locks and reads the state, and runs the job in the background.
@@ -61,7 +60,7 @@ impl Job {
 /// The settings of a [`Job`].
 #[derive(Debug)]
 #[must_use]
-pub struct JobBuilder(pub(crate) Settings);
+pub struct JobBuilder(pub(crate) JobSettings);
 
 impl JobBuilder {
     /// Names the job in its commits, so that a sink can notice that the job's state was lost
@@ -89,7 +88,7 @@ impl JobBuilder {
     /// Adds a folder in which tasks make their spill directories. With several, tasks are assigned
     /// to them round-robin. With none, the process's temp directory is used.
     pub fn spill_root(mut self, root: impl Into<PathBuf>) -> Self {
-        self.0.spill_roots.push(root.into());
+        self.0.io.chosen_roots.push(root.into());
         self
     }
 

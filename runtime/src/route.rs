@@ -7,23 +7,6 @@ use crate::TaskError;
 /// Decides which task of the next node receives each record.
 ///
 /// Each sending task gets its own clone. `Router` has the usual ones.
-///
-/// ```
-/// use blobflow_runtime::{Route, TaskError};
-///
-/// /// Gives task 0 the urgent records, so that they never queue behind the others.
-/// #[derive(Clone)]
-/// struct UrgentApart;
-///
-/// impl Route<String> for UrgentApart {
-///     fn route(&mut self, _: usize, all: Vec<String>, to: &mut [Vec<String>]) -> Result<(), TaskError> {
-///         for record in all {
-///             to[if record.starts_with('!') { 0 } else { to.len() - 1 }].push(record);
-///         }
-///         Ok(())
-///     }
-/// }
-/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot route a stream of `{T}`",
     note = "routers of rows need Arrow batches, which `into_batches` makes of structs; `Router::hash` and `Router::round_robin` take any record"

@@ -1,21 +1,21 @@
 //! A job's settings.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
 use crate::fail_points::FailPoints;
+use crate::spill::IoManager;
 use crate::{Clock, StateDir};
 
-#[derive(Debug)]
-pub(crate) struct Settings {
+#[derive(Clone, Debug)]
+pub(crate) struct JobSettings {
     pub state_dir: StateDir,
     pub name: Option<String>,
     pub checkpoint_interval: Duration,
     pub channel_capacity: usize,
-    pub spill_roots: Vec<PathBuf>,
+    pub io: IoManager,
     pub restart: Option<RestartPolicy>,
     pub parent_token: CancellationToken,
     pub clock: Clock,

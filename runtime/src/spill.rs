@@ -3,6 +3,7 @@
 //! A directory's owner holds a file lock on it, which the system releases when the process dies. So
 //! a directory that we can lock was left by a killed process, and is safe to delete.
 
+use std::env::temp_dir;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -12,23 +13,20 @@ use crate::JobError;
 
 const PREFIX: &str = "blobflow-spill-";
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct IoManager {
-    roots: Vec<PathBuf>,
+    pub chosen_roots: Vec<PathBuf>,
 }
 
 impl IoManager {
-    pub(crate) fn new(mut roots: Vec<PathBuf>) -> Self {
-        if roots.is_empty() {
-            roots.push(std::env::temp_dir());
-        }
-        Self { roots }
+    fn roots(&self) -> Vec<PathBuf> {
+        if self.chosen_roots.is_empty() { vec![temp_dir()] } else { self.chosen_roots.clone() }
     }
 
     /// Removes what dead processes left. A root may be shared with other users, whose directories
     /// we cannot touch, so failures are only logged.
     pub(crate) fn sweep(&self) {
-        for entry in self.roots.iter().flat_map(fs::read_dir).flatten().flatten() {
+        for entry in self.roots().iter().flat_map(fs::read_dir).flatten().flatten() {
             let ours = entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
             if ours
                 && entry.file_type().is_ok_and(|kind| kind.is_dir())
@@ -43,7 +41,8 @@ impl IoManager {
 
     /// Makes a task's directory. A node's tasks are spread over the roots round-robin.
     pub(crate) fn create(&self, task_index: usize) -> Result<SpillDir, JobError> {
-        let root = &self.roots[task_index % self.roots.len()];
+        let roots = self.roots();
+        let root = &roots[task_index % roots.len()];
         SpillDir::create(root).map_err(|cause| JobError::Spill { root: root.clone(), cause })
     }
 }
@@ -59,7 +58,7 @@ pub struct SpillDir {
 impl SpillDir {
     /// Sweeps `root` and makes a directory there, for work that belongs to no task.
     pub fn new_in(root: PathBuf) -> io::Result<Self> {
-        IoManager::new(vec![root.clone()]).sweep();
+        IoManager { chosen_roots: vec![root.clone()] }.sweep();
         Self::create(&root)
     }
 
@@ -112,7 +111,7 @@ mod tests {
     #[test]
     fn a_sweep_removes_only_what_a_dead_owner_left() {
         let root = tempfile::tempdir().unwrap();
-        let manager = IoManager::new(vec![root.path().to_owned()]);
+        let manager = IoManager { chosen_roots: vec![root.path().to_owned()] };
         let live = manager.create(0).unwrap();
         let (dead, foreign) = (root.path().join(format!("{PREFIX}x")), root.path().join("notes"));
         for dir in [&dead, &foreign] {

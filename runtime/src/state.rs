@@ -153,9 +153,9 @@ impl Snapshot {
 /// [`TaskContext::owns`](crate::TaskContext::owns).
 #[derive(Clone, Debug)]
 pub struct Saved {
-    tasks: Arc<Vec<Values>>,
-    index: usize,
-    parallelism: usize,
+    pub(crate) tasks: Arc<Vec<Values>>,
+    pub(crate) index: usize,
+    pub(crate) parallelism: usize,
     pub(crate) types: RestoredTypes,
     /// The checkpoint, if this user may not read it.
     pub(crate) withheld: Option<PathBuf>,

@@ -8,7 +8,7 @@ use crate::builtin::stateless::{ForEach, PerBatch, Tee};
 use crate::engine::chain::{OperatorStep, Step};
 use crate::engine::exchange::Exchange;
 use crate::engine::graph::{Graph, Outlet, SourceNode, TaskWiring};
-use crate::engine::source_input::Positions;
+use crate::engine::source_input::{Positions, SourceSlot};
 use crate::{IntoSink, JobError, Keys, Operator, Route, Source, State, TaskContext, TaskError};
 
 /// A stream of `T`, produced by one or more parallel tasks.
@@ -41,7 +41,9 @@ impl<T: Send + 'static> Stream<T> {
     ) -> Self {
         let stream = Self::new(graph, sources.len());
         stream.graph.add_name(name);
-        stream.graph.add_head(SourceNode::new(name, sources, positions, stream.outlet.clone()));
+        let (name, positions) = (name.to_owned(), Arc::new(positions));
+        let slots = sources.into_iter().map(|it| SourceSlot::new(it, positions.clone())).collect();
+        stream.graph.add_head(Arc::new(SourceNode { name, slots, outlet: stream.outlet.clone() }));
         stream
     }
 
@@ -75,7 +77,9 @@ impl<T: Send + 'static> Stream<T> {
         f: impl Fn(Vec<T>) -> Result<Vec<U>, TaskError> + Send + Sync + 'static,
     ) -> Stream<U> {
         let f = Arc::new(f);
-        self.chain(move |wiring, next| Ok(Box::new(PerBatch::new(f.clone(), next.build(wiring)?))))
+        self.chain(move |wiring, next| {
+            Ok(Box::new(PerBatch { f: f.clone(), next: next.build(wiring)? }))
+        })
     }
 
     /// Runs `f` on up to `limit` records at once in each task, and emits the results in input order.

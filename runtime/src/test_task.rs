@@ -5,7 +5,6 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use crate::engine::scope::{Attempt, TaskScope};
-use crate::spill::IoManager;
 use crate::{JobBuilder, JobError, Metrics, Saved, Snapshot, TaskContext, TaskError};
 
 /// What the runtime gives to one task of a node.
@@ -28,10 +27,9 @@ impl TestTask {
         let (token, stopping) = (CancellationToken::new(), CancellationToken::new());
         let attempt = Attempt::new(settings, token, stopping, Metrics::default());
         let scope = TaskScope::new(attempt, index, parallelism);
-        let io = IoManager::new(settings.spill_roots.clone());
         let values = restored.iter().map(|snapshot| snapshot.values.clone()).collect();
         let saved = Saved::new(Arc::new(values), index, parallelism);
-        Ok(Self { context: TaskContext::new("test", &scope, &io)?, saved, scope })
+        Ok(Self { context: TaskContext::new("test", &scope)?, saved, scope })
     }
 
     /// Lets `save` fill a snapshot, and checks it as a checkpoint would.

@@ -67,6 +67,16 @@ async fn assert_erased(scratch: &Scratch, erased: &[usize]) {
 }
 
 #[tokio::test]
+async fn a_numbered_copy_of_a_csv_file_is_read_by_its_columns() {
+    let scratch = Scratch::new();
+    scratch.url_list(&[(Good, SIZE); 2]);
+    ingest(&scratch, &["urls.csv"]).await;
+    scratch.write("gone.csv.1", "note,id\nasked,1\n");
+    scratch.run(&["erase", "--column", "id", "--values", "gone.csv.1"], 0).await;
+    assert_erased(&scratch, &[1]).await;
+}
+
+#[tokio::test]
 async fn rows_become_null_and_only_a_purge_takes_their_history() {
     for kind in KINDS {
         let scratch = Scratch::new();

@@ -47,8 +47,9 @@ pub use upkeep::compact::{Compact, Compaction, mergeable_files};
 pub use upkeep::erase::{
     Copies, DERIVED_OPTION, ErasedRows, Eraser, Matches, Remains, derived_columns,
 };
-pub use upkeep::expire::{Expiry, SnapshotRetention};
+pub use upkeep::expire::{Expire, Expiry, SnapshotRetention};
 pub use upkeep::rewrite::{Replacement, Rewriter};
+pub use upkeep::tidy::tidy;
 pub use write::row_writer::RowWriter;
 
 /// A table's data files: which job wrote each, and which of them a snapshot refers to.

@@ -7,8 +7,8 @@ use arrow_array::RecordBatch;
 use blobflow_runtime::Stream;
 use blobflow_table::{ReadError, Resolver, Scan, Table, find_column};
 
-use super::index::{DEFAULT_MEMORY, DESCRIPTOR_OPTION, TableIndex};
-use super::join_task::{JoinTask, Plan};
+use super::index::{IndexSettings, TableIndex};
+use super::join_task::{JoinPlan, JoinTask};
 use super::keys::StreamKeys;
 
 /// Adds a table's columns to the rows of a stream whose keys match.
@@ -16,6 +16,10 @@ use super::keys::StreamKeys;
 /// Each task caches the table on disk and refreshes it from new snapshots. A row that matches
 /// several is emitted once for each, and a NULL key matches nothing. The
 /// [module's example](super) builds one.
+///
+/// Besides [`cache_memory`](Self::cache_memory), which a rebuild takes twice, a load needs 32 MiB to
+/// sort and twice the cache's size on disk. A cached row is at most 3 GiB. With
+/// [`route_by_key`](Self::route_by_key), each task still scans all Parquet files to find its share.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LookupJoin {
@@ -29,7 +33,7 @@ pub struct LookupJoin {
     resolver: Option<Resolver>,
     tasks: Option<usize>,
     refresh: Duration,
-    memory: usize,
+    memory: Option<usize>,
 }
 
 impl LookupJoin {
@@ -45,7 +49,7 @@ impl LookupJoin {
             resolver: None,
             tasks: None,
             refresh: Duration::from_secs(10),
-            memory: DEFAULT_MEMORY,
+            memory: None,
         }
     }
 
@@ -94,6 +98,10 @@ impl LookupJoin {
     }
 
     /// How often to check for new snapshots. The default is 10 s.
+    ///
+    /// Every new snapshot rebuilds the cache of a primary-key table that has a merge engine other
+    /// than `deduplicate`, a `sequence.field`, `ignore-delete`, deletion vectors, postponed buckets,
+    /// or a key that lacks a partition column.
     pub fn refresh_every(mut self, interval: Duration) -> Self {
         self.refresh = interval;
         self
@@ -101,7 +109,7 @@ impl LookupJoin {
 
     /// How many bytes of its cache each task keeps in memory. The default is 256 MiB.
     pub fn cache_memory(mut self, bytes: usize) -> Self {
-        self.memory = bytes;
+        self.memory = Some(bytes);
         self
     }
 
@@ -119,7 +127,7 @@ impl LookupJoin {
         Ok(rows.apply(name, move || JoinTask::new(plan.clone())))
     }
 
-    async fn plan(&self) -> Result<Plan, ReadError> {
+    async fn plan(&self) -> Result<JoinPlan, ReadError> {
         let whole = Scan::open(&self.table).await?;
         let table_keys: Vec<String> = self.keys.iter().map(|key| key.1.clone()).collect();
         TableIndex::check(&whole, &table_keys)?;
@@ -134,19 +142,19 @@ impl LookupJoin {
             Ok((in_stream.clone(), scan.schema().field(find(in_table)?).data_type().clone()))
         });
         let added = added.iter().map(|name| Ok((find(name)?, format!("{}{name}", self.prefix))));
-        Ok(Plan {
+        let custom = self.resolver.as_ref();
+        Ok(JoinPlan {
             stream_keys: StreamKeys(stream_keys.collect::<Result<_, ReadError>>()?),
             added: added.collect::<Result<_, ReadError>>()?,
-            resolver: scan.resolver(
-                self.as_descriptor,
-                DESCRIPTOR_OPTION,
-                self.resolver.as_ref(),
-            )?,
+            index: IndexSettings {
+                keys: table_keys,
+                resolver: scan.resolver(self.as_descriptor, "lookup.blob-as-descriptor", custom)?,
+                memory: self.memory,
+                ..IndexSettings::default()
+            },
             keeps_unmatched: self.keeps_unmatched,
             is_routed: self.tasks.is_some(),
             refresh: self.refresh,
-            memory: self.memory,
-            table_keys,
             scan,
         })
     }

@@ -8,12 +8,12 @@ use arrow_schema::{Field, Schema};
 use arrow_select::take::{take_arrays, take_record_batch};
 use blobflow_columns::backlog::Backlog;
 use blobflow_runtime::{
-    Cancelled, Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait,
+    Cancelled, Load, Operator, Route, Saved, Snapshot, TaskContext, TaskError, async_trait,
 };
-use blobflow_table::{BATCH_BYTES, ReadError, Resolver, Scan};
+use blobflow_table::{BATCH_BYTES, ReadError, Scan};
 use tokio::sync::watch;
 
-use super::index::{Matches, Progress, Settings, Share, TableIndex, View};
+use super::index::{IndexSettings, LoadCounters, Matches, Share, TableIndex, View};
 use super::keys::StreamKeys;
 
 /// The most rows in one probe, so that a huge batch neither delays a barrier nor is converted
@@ -21,30 +21,29 @@ use super::keys::StreamKeys;
 const PROBE_ROWS: usize = 8192;
 
 /// A join's settings, checked against the table.
-pub(super) struct Plan {
+pub(super) struct JoinPlan {
     pub scan: Scan,
-    pub table_keys: Vec<String>,
+    /// Each task adds its own folder, share and counters.
+    pub index: IndexSettings,
     pub stream_keys: StreamKeys,
     /// Each added column's position in `scan`, and its name in the output.
     pub added: Vec<(usize, String)>,
-    pub resolver: Option<Resolver>,
     pub keeps_unmatched: bool,
     pub is_routed: bool,
     pub refresh: Duration,
-    pub memory: usize,
 }
 
 /// The join's operator. Rows wait in the backlog while the cache loads in the background, so a load
 /// never delays a barrier.
 pub(super) struct JoinTask {
-    plan: Arc<Plan>,
+    plan: Arc<JoinPlan>,
     backlog: Backlog,
     context: Option<TaskContext>,
     cache: watch::Sender<Option<Arc<View>>>,
 }
 
 impl JoinTask {
-    pub fn new(plan: Arc<Plan>) -> Self {
+    pub fn new(plan: Arc<JoinPlan>) -> Self {
         Self { plan, backlog: Backlog::default(), context: None, cache: watch::Sender::new(None) }
     }
 }
@@ -58,26 +57,24 @@ impl Operator for JoinTask {
         let plan = &self.plan;
         let share = if plan.is_routed {
             let (task, tasks) = (context.index(), context.parallelism());
-            for batch in Backlog::restore(saved.all()?)? {
-                self.backlog.extend(vec![plan.stream_keys.split(&batch, tasks)?.swap_remove(task)]);
-            }
+            let mut shares = vec![Vec::new(); tasks];
+            plan.stream_keys.clone().route(task, Backlog::restore(saved.all()?)?, &mut shares)?;
+            self.backlog.extend(shares.swap_remove(task));
             Share { task, tasks }
         } else {
             self.backlog.extend(Backlog::restore(saved.share()?)?);
             Share { task: 0, tasks: 1 }
         };
-        let settings = Settings {
-            keys: plan.table_keys.clone(),
+        let settings = IndexSettings {
             dir: context.spill_dir().to_owned(),
-            resolver: plan.resolver.clone(),
             share: Some(share),
-            memory: plan.memory,
-            progress: Progress {
+            counters: LoadCounters {
                 files_planned: context.counter("files_planned"),
                 files_read: context.counter("files_read"),
                 rows_cached: context.counter("rows_cached"),
                 builds: context.counter("builds"),
             },
+            ..plan.index.clone()
         };
         let index = TableIndex::new(plan.scan.clone(), settings)?;
         context.spawn(keep_fresh(index, plan.refresh, context.clone(), self.cache.clone()));
@@ -146,7 +143,7 @@ async fn keep_fresh(
     }
 }
 
-impl Plan {
+impl JoinPlan {
     fn check_names(&self, stream: &Schema) -> Result<(), ReadError> {
         match self.added.iter().find(|(_, name)| stream.index_of(name).is_ok()) {
             None => Ok(()),

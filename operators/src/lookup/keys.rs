@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, BooleanArray, RecordBatch, UInt64Array};
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow_cast::{can_cast_types, cast};
 use arrow_schema::{ArrowError, DataType};
 use arrow_select::nullif::nullif;
-use arrow_select::take::take_record_batch;
 use blobflow_columns::batch::row_keys;
-use blobflow_runtime::{Route, TaskError, task_for_key};
+use blobflow_runtime::{Route, TaskError};
 use blobflow_table::{ReadError, find_column};
+
+use crate::router::rows::split;
 
 /// The stream's key columns, each with the type of the table's column.
 #[derive(Clone, Debug)]
@@ -32,18 +33,9 @@ impl StreamKeys {
         };
         self.0.iter().map(convert).collect()
     }
-
-    /// Splits a batch by key, so that each row goes to the task whose index holds its key.
-    pub fn split(&self, batch: &RecordBatch, tasks: usize) -> Result<Vec<RecordBatch>, ReadError> {
-        let mut shares = vec![Vec::new(); tasks];
-        for (row, key) in (0..).zip(&row_keys(&self.of(batch)?)?) {
-            shares[task_for_key(&key.data(), tasks)].push(row);
-        }
-        let take = |rows| Ok(take_record_batch(batch, &UInt64Array::from(rows))?);
-        shares.into_iter().map(take).collect()
-    }
 }
 
+/// Sends each row to the task whose index holds its key.
 impl Route<RecordBatch> for StreamKeys {
     fn route(
         &mut self,
@@ -52,10 +44,8 @@ impl Route<RecordBatch> for StreamKeys {
         targets: &mut [Vec<RecordBatch>],
     ) -> Result<(), TaskError> {
         for batch in batches {
-            let shares = self.split(&batch, targets.len())?;
-            for (target, share) in targets.iter_mut().zip(shares) {
-                target.extend(Some(share).filter(|share| share.num_rows() > 0));
-            }
+            let keys = row_keys(&self.of(&batch)?)?;
+            split(&batch, targets, |row| keys.row(row).data())?;
         }
         Ok(())
     }

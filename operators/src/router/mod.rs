@@ -11,7 +11,7 @@
 //! ```
 
 #[cfg(feature = "arrow")]
-mod rows;
+pub(crate) mod rows;
 #[cfg(all(test, feature = "arrow"))]
 mod tests;
 
@@ -21,37 +21,6 @@ use std::sync::Arc;
 
 use blobflow_runtime::{Keys, Route, TaskError, task_for_key};
 
-/// Why records could not be routed.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum RouteError {
-    /// The function given to [`Router::by`] chose a task that does not exist.
-    #[error("the routing function chose task {index} of {tasks}; return an index below {tasks}")]
-    #[non_exhaustive]
-    OutOfRange {
-        /// What the function returned.
-        index: usize,
-        /// How many tasks receive the stream.
-        tasks: usize,
-    },
-    /// A batch lacks a column given to [`Router::hash_columns`].
-    #[error("cannot route by the column {column:?}; choose among {found:?}")]
-    #[non_exhaustive]
-    MissingColumn {
-        /// The column asked for.
-        column: String,
-        /// The columns of the batch.
-        found: Vec<String>,
-    },
-    /// [`Router::hash_columns`] was given no names.
-    #[error("cannot route by no columns; name at least one")]
-    NoColumns,
-    /// Arrow could not encode a key or split a batch.
-    #[cfg(feature = "arrow")]
-    #[error("cannot split a batch by key: {0}")]
-    Arrow(#[from] arrow_schema::ArrowError),
-}
-
 /// What one sending task remembers between calls.
 struct Sender {
     index: usize,
@@ -59,7 +28,7 @@ struct Sender {
     turn: usize,
 }
 
-type Deal<T> = dyn Fn(&mut Sender, Vec<T>, &mut [Vec<T>]) -> Result<(), RouteError> + Send + Sync;
+type Deal<T> = dyn Fn(&mut Sender, Vec<T>, &mut [Vec<T>]) -> Result<(), TaskError> + Send + Sync;
 
 /// Decides which task receives each record.
 ///
@@ -73,7 +42,7 @@ pub struct Router<T> {
 
 impl<T: 'static> Router<T> {
     fn new(
-        deal: impl Fn(&mut Sender, Vec<T>, &mut [Vec<T>]) -> Result<(), RouteError>
+        deal: impl Fn(&mut Sender, Vec<T>, &mut [Vec<T>]) -> Result<(), TaskError>
         + Send
         + Sync
         + 'static,
@@ -131,20 +100,23 @@ impl<T: 'static> Router<T> {
 
     /// Sends each record to the task whose index `target` returns.
     ///
-    /// An index past the last task fails the job with [`RouteError::OutOfRange`].
+    /// An index past the last task fails the job.
     pub fn by(target: impl Fn(&T) -> usize + Send + Sync + 'static) -> Self {
         Self::new(move |_, records, targets| {
             let tasks = targets.len();
             for record in records {
                 let index = target(&record);
-                match targets.get_mut(index) {
-                    Some(target) => target.push(record),
-                    None => return Err(RouteError::OutOfRange { index, tasks }),
-                }
+                targets.get_mut(index).ok_or_else(|| out_of_range(index, tasks))?.push(record);
             }
             Ok(())
         })
     }
+}
+
+fn out_of_range(index: usize, tasks: usize) -> TaskError {
+    TaskError::failed(format!(
+        "the routing function chose task {index} of {tasks}; return an index below {tasks}"
+    ))
 }
 
 impl<T: 'static> Route<T> for Router<T> {
@@ -155,7 +127,7 @@ impl<T: 'static> Route<T> for Router<T> {
         targets: &mut [Vec<T>],
     ) -> Result<(), TaskError> {
         if targets.is_empty() {
-            return Err(RouteError::OutOfRange { index: 0, tasks: 0 }.into());
+            return Err(out_of_range(0, 0));
         }
         // Each sender starts its rotation at another task, so that even a few records spread out.
         let turn = self.turn.unwrap_or(sender) % targets.len();

@@ -3,11 +3,13 @@
 use std::hash::Hash;
 
 use arrow_array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow_schema::ArrowError;
 use arrow_select::take::take_record_batch;
 use blobflow_columns::batch::row_keys;
-use blobflow_runtime::{Keys, task_for_key};
+use blobflow_columns::column::position;
+use blobflow_runtime::{Keys, TaskError, task_for_key};
 
-use super::{RouteError, Router};
+use super::Router;
 
 impl Router<RecordBatch> {
     /// Slices each batch evenly over the tasks, without copying.
@@ -42,7 +44,7 @@ impl Router<RecordBatch> {
         let names: Vec<String> = names.into_iter().map(Into::into).collect();
         Self::new(move |_, batches, targets| {
             for batch in batches {
-                let keys = row_keys(&key_columns(&batch, &names)?)?;
+                let keys = row_keys(&key_columns(&batch, &names)?).map_err(cannot_split)?;
                 split(&batch, targets, |row| keys.row(row).data())?;
             }
             Ok(())
@@ -60,26 +62,32 @@ impl Router<RecordBatch> {
     }
 }
 
-fn key_columns(batch: &RecordBatch, names: &[String]) -> Result<Vec<ArrayRef>, RouteError> {
+fn key_columns(batch: &RecordBatch, names: &[String]) -> Result<Vec<ArrayRef>, TaskError> {
     if names.is_empty() {
-        return Err(RouteError::NoColumns);
+        return Err(TaskError::failed("cannot route by no columns; name at least one"));
     }
+    let schema = batch.schema_ref();
     let column = |name: &String| {
-        blobflow_columns::column::position(batch.schema_ref(), name)
-            .map(|at| batch.column(at).clone())
-            .ok_or_else(|| RouteError::MissingColumn {
-                column: name.clone(),
-                found: batch.schema().fields().iter().map(|field| field.name().clone()).collect(),
-            })
+        position(schema, name).map(|at| batch.column(at).clone()).ok_or_else(|| {
+            let found: Vec<_> = schema.fields().iter().map(|field| field.name()).collect();
+            TaskError::failed(format!(
+                "cannot route by the column {name:?}; choose among {found:?}"
+            ))
+        })
     };
     names.iter().map(column).collect()
 }
 
-fn split<K: Hash>(
+fn cannot_split(cause: ArrowError) -> TaskError {
+    TaskError::failed(format!("cannot split a batch by key: {cause}"))
+}
+
+/// Adds each row to the target that owns its key.
+pub(crate) fn split<K: Hash>(
     batch: &RecordBatch,
     targets: &mut [Vec<RecordBatch>],
     key: impl Fn(usize) -> K,
-) -> Result<(), RouteError> {
+) -> Result<(), TaskError> {
     let mut shares = vec![Vec::new(); targets.len()];
     for row in 0..batch.num_rows() {
         shares[task_for_key(&key(row), targets.len())].push(row as u64);
@@ -88,7 +96,8 @@ fn split<K: Hash>(
         match rows.len() {
             0 => {}
             all if all == batch.num_rows() => target.push(batch.clone()),
-            _ => target.push(take_record_batch(batch, &UInt64Array::from(rows))?),
+            _ => target
+                .push(take_record_batch(batch, &UInt64Array::from(rows)).map_err(cannot_split)?),
         }
     }
     Ok(())

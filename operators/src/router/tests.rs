@@ -14,7 +14,7 @@ fn deal<T: 'static>(router: &mut Router<T>, sender: usize, records: Vec<T>) -> [
 
 fn refusal<T: 'static>(mut router: Router<T>, record: T) -> String {
     match router.route(0, vec![record], &mut [Vec::new()]) {
-        Err(TaskError::Failed(cause)) => cause.downcast::<RouteError>().unwrap().to_string(),
+        Err(TaskError::Failed(cause)) => cause.to_string(),
         other => panic!("{other:?}"),
     }
 }

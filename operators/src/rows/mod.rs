@@ -85,3 +85,17 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Structs for Stream<T> {
         Ok(self.map_batches(move |all| Ok(vec![structs::to_batch(&schema, &all)?])))
     }
 }
+
+/// Adds a last column, which has no NULLs.
+#[cfg(feature = "table")]
+pub(crate) fn with_column(
+    rows: RecordBatch,
+    name: &str,
+    values: impl arrow_array::Array + 'static,
+) -> Result<RecordBatch, arrow_schema::ArrowError> {
+    let (schema, mut columns, _) = rows.into_parts();
+    let mut fields = schema.fields().to_vec();
+    fields.push(arrow_schema::Field::new(name, values.data_type().clone(), false).into());
+    columns.push(std::sync::Arc::new(values));
+    RecordBatch::try_new(arrow_schema::Schema::new(fields).into(), columns)
+}

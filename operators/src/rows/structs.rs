@@ -11,30 +11,8 @@ use serde_arrow::schema::{SchemaLike, TracingOptions};
 
 /// Why a struct and a batch do not fit each other.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StructError {
-    /// The type does not say which columns it has.
-    #[error("`{name}` gives no columns: {problem}; use a struct whose fields have fixed types")]
-    #[non_exhaustive]
-    NoColumns {
-        /// The Rust type.
-        name: &'static str,
-        /// What `serde_arrow` says.
-        problem: String,
-    },
-    /// A value does not fit its column or its field.
-    #[error(
-        "cannot convert between `{name}` and a row: {problem}; give each field its column's name \
-         and type, in an `Option` if it can be NULL"
-    )]
-    #[non_exhaustive]
-    Misfit {
-        /// The Rust type.
-        name: &'static str,
-        /// What `serde_arrow` says.
-        problem: String,
-    },
-}
+#[error("{0}")]
+pub struct StructError(String);
 
 /// A column for each field of `T`. Only an `Option` can be NULL.
 ///
@@ -53,7 +31,10 @@ pub fn schema_of<T: DeserializeOwned>() -> Result<SchemaRef, StructError> {
         .strings_as_large_utf8(false)
         .sequence_as_large_list(false);
     let fields = Vec::<FieldRef>::from_type::<T>(options).map_err(|error| {
-        StructError::NoColumns { name: type_name::<T>(), problem: error.to_string() }
+        let name = type_name::<T>();
+        StructError(format!(
+            "`{name}` gives no columns: {error}; use a struct whose fields have fixed types"
+        ))
     })?;
     Ok(Arc::new(Schema::new(fields)))
 }
@@ -70,5 +51,9 @@ pub(super) fn from_batch<T: DeserializeOwned>(rows: &RecordBatch) -> Result<Vec<
 }
 
 fn misfit<T>(error: serde_arrow::Error) -> StructError {
-    StructError::Misfit { name: type_name::<T>(), problem: error.to_string() }
+    StructError(format!(
+        "cannot convert between `{}` and a row: {error}; give each field its column's name and \
+         type, in an `Option` if it can be NULL",
+        type_name::<T>()
+    ))
 }

@@ -8,13 +8,13 @@ use blobflow_table::{Committer, TableError};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::definition;
 use super::destination::Destination;
-use super::earlier_rows::EarlierRows;
-use super::routing::lifecycle::Lifecycle;
+use super::destination::earlier_rows::EarlierRows;
+use super::destination::lifecycle::Lifecycle;
+use super::files::sealed::{Committable, SealedFiles};
+use super::plan::definition;
+use super::routine::tidy_in_background;
 use super::takedowns::TakedownWatch;
-use super::write::sealed::SealedFiles;
-use crate::upkeep::tidy_in_background;
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -49,15 +49,16 @@ impl Coordination {
             ) => (table_birth, lifecycle),
             None => Default::default(),
         };
-        let table = settings.table.load().await?;
+        let table = destination.table.load().await?;
         let birth = match &table {
             Some(table) => Some(destination.note_birth(table).await?),
             None => None,
         };
         if known_birth.is_some() && known_birth != birth {
-            return Err(TableError::Replaced(settings.table.location().to_owned()).into());
+            return Err(TableError::Replaced(destination.table.location().to_owned()).into());
         }
-        let mut committer = Committer::recover(&settings.table, table.as_ref(), recovery).await?;
+        let mut committer =
+            Committer::recover(&destination.table, table.as_ref(), recovery).await?;
         let context = recovery.context().clone();
         count_earlier_rows(&committer, &context);
         let lifecycle = settings.retention.as_ref().map(|it| Lifecycle::resume(lifecycle, it));
@@ -68,7 +69,7 @@ impl Coordination {
             // Upkeep may come before the first row, and must find the job's retention.
             let missing =
                 |schema: &_| Ok::<_, TaskError>(definition::given_options(settings, schema)?);
-            settings.table.alter(table, missing).await?;
+            destination.table.alter(table, missing).await?;
         }
         if !settings.primary_key.is_empty() {
             committer.claim_keys().await?;
@@ -79,7 +80,7 @@ impl Coordination {
         settings.overlay.iter().for_each(|layers| drop(layers.send_replace(Default::default())));
         destination.committed.send_replace(recovery.epoch());
         destination.file_tag.send_replace(blobflow_table::files::attempt_tag(recovery));
-        let earlier_rows = Arc::new(EarlierRows::new(&settings.table, &context));
+        let earlier_rows = Arc::new(EarlierRows::new(&destination.table, &context));
         destination.earlier_rows.send_replace(Arc::downgrade(&earlier_rows));
         let this = Self {
             destination,
@@ -117,12 +118,13 @@ impl Coordination {
         epoch: u64,
         sealed: Vec<SealedFiles>,
     ) -> Result<(), TaskError> {
-        let address = &self.destination.settings.table;
-        let mut messages = Vec::new();
-        for files in &sealed {
-            messages.extend(files.messages().map_err(address.fault("recover a commit to"))?);
+        let address = &self.destination.table;
+        let (mut all, added) = (Committable::default(), u64::from(!sealed.is_empty()));
+        for files in sealed {
+            all.merge(Committable::unseal(files).map_err(address.fault("recover a commit to"))?);
         }
         self.committer.repair().await?;
+        let messages = std::mem::take(&mut all.messages);
         let has_rows = !messages.is_empty();
         if has_rows {
             let table = match self.destination.plan.get() {
@@ -135,26 +137,23 @@ impl Coordination {
                 None => address.open().await?,
             };
             self.context.fail_point("table.before_commit")?;
-            self.committer
-                .commit(&table, epoch, messages, sealed.iter().map(SealedFiles::rows).sum())
-                .await?;
+            self.committer.commit(&table, epoch, messages, all.totals.rows).await?;
             self.context.fail_point("table.after_commit")?;
             self.committer.repair().await?;
-            sealed.iter().for_each(|files| files.count(&self.context));
+            all.count(&self.context);
             count_earlier_rows(&self.committer, &self.context);
         }
         self.destination.committed.send_replace(epoch);
         if self.destination.settings.upkeep {
             // Not in `recover`: a pending commit must be settled before any of its files can go.
             let start = || tidy_in_background(address.clone(), &self.context);
-            let added = u64::from(!sealed.is_empty());
             self.upkeep.get_or_insert_with(start).send_modify(|commits| *commits += added);
         }
         let guards = self.destination.plan.get().map(|plan| &*plan.fetched.guards);
         let snapshot = has_rows.then(|| self.committer.last_snapshot());
         self.takedowns.follow(address, guards, epoch, snapshot).await?;
         if let Some(lifecycle) = &mut self.lifecycle {
-            lifecycle.retire(sealed.iter().flat_map(SealedFiles::acknowledgements));
+            lifecycle.retire(all.acknowledgements.iter());
             self.publish_routes();
             self.context.fail_point("lifecycle.retired")?;
         }

@@ -5,35 +5,35 @@
 //!   ▲         └─ pending rows ───────────────────▶ Parquet files ─┴─▶ committer
 //!   └──────────────────────── route table ◀───────────────────────────────┘
 //! ```
+//!
+//! Each folder uses only those before it: `base`, `plan`, `destination`, `routing`, `files`, `keep`,
+//! `write`, `builder`.
 
+mod base;
 mod builder;
 mod committer;
-mod definition;
 mod destination;
-mod earlier_rows;
-mod error;
-mod overlay;
-mod overlay_refresh;
+mod files;
+mod keep;
 mod plan;
+mod routine;
 mod routing;
-mod schema;
-mod settings;
 mod takedowns;
 mod write;
 
+pub use base::error::SinkError;
+pub use base::overlay::{Overlay, OverlayError};
+pub use base::retention::{Retention, TimeUnit};
+pub use base::settings::Staging;
 pub use builder::BlobSink;
-pub use error::SinkError;
-pub use overlay::{Overlay, OverlayError};
-pub use routing::retention::{Retention, TimeUnit};
-pub use settings::Staging;
 
 // What the jobs that change or inspect a table's rows share with the sink.
 #[doc(hidden)]
 pub use self::{
-    definition::{judge_by_table, record_of},
+    files::copy::Piece,
+    files::patch::{Patch, Patcher},
+    files::segment::Written,
+    plan::definition::{judge_by_table, record_of},
     takedowns::{TakedownWatch, follow_takedowns},
-    write::copy::Piece,
-    write::patch::{Patch, Patcher},
-    write::segment::Written,
     write::writer::saved_rows,
 };

@@ -22,7 +22,9 @@ impl<T: Send + 'static> Stream<T> {
         K: Hash + Eq + State,
         F: Fn(&T) -> K + Send + Sync + 'static,
     {
-        KeyedStream::new(self, parallelism, key)
+        let key = Arc::new(key);
+        let stream = Self::exchange(None, vec![self], ByKey(key.clone()), parallelism);
+        KeyedStream { stream, key }
     }
 }
 
@@ -42,11 +44,6 @@ where
     K: Hash + Eq + State,
     F: Fn(&T) -> K + Send + Sync + 'static,
 {
-    fn new(stream: Stream<T>, parallelism: usize, key: F) -> Self {
-        let key = Arc::new(key);
-        Self { stream: Stream::exchange(None, vec![stream], ByKey(key.clone()), parallelism), key }
-    }
-
     /// Calls `f` with each record and its key's state, and emits what `f` returns. The state starts
     /// as `None`, and setting it to `None` frees the key.
     ///

@@ -7,24 +7,16 @@ use async_trait::async_trait;
 use crate::TaskError;
 use crate::engine::chain::{Ack, Barrier, Step};
 
-pub(crate) struct PerBatch<F, U> {
-    f: Arc<F>,
-    next: Box<dyn Step<U>>,
-}
+/// Erased, so that a step is compiled once for its types and not again for each function.
+type BatchFn<T, Out> = Arc<dyn Fn(Vec<T>) -> Out + Send + Sync>;
 
-impl<F, U> PerBatch<F, U> {
-    pub(crate) fn new(f: Arc<F>, next: Box<dyn Step<U>>) -> Self {
-        Self { f, next }
-    }
+pub(crate) struct PerBatch<T, U> {
+    pub f: BatchFn<T, Result<Vec<U>, TaskError>>,
+    pub next: Box<dyn Step<U>>,
 }
 
 #[async_trait]
-impl<T, U, F> Step<T> for PerBatch<F, U>
-where
-    T: Send + 'static,
-    U: Send + 'static,
-    F: Fn(Vec<T>) -> Result<Vec<U>, TaskError> + Send + Sync,
-{
+impl<T: Send + 'static, U: Send + 'static> Step<T> for PerBatch<T, U> {
     async fn open(&mut self) -> Result<(), TaskError> {
         self.next.open().await
     }
@@ -55,20 +47,14 @@ where
 }
 
 /// Makes two batches of each one, and feeds a chain with each.
-pub(crate) struct Tee<F, L, R> {
-    pub divide: Arc<F>,
+pub(crate) struct Tee<T, L, R> {
+    pub divide: BatchFn<T, (Vec<L>, Vec<R>)>,
     pub left: Box<dyn Step<L>>,
     pub right: Box<dyn Step<R>>,
 }
 
 #[async_trait]
-impl<T, F, L, R> Step<T> for Tee<F, L, R>
-where
-    T: Send + 'static,
-    F: Fn(Vec<T>) -> (Vec<L>, Vec<R>) + Send + Sync,
-    L: Send + 'static,
-    R: Send + 'static,
-{
+impl<T: Send + 'static, L: Send + 'static, R: Send + 'static> Step<T> for Tee<T, L, R> {
     async fn open(&mut self) -> Result<(), TaskError> {
         self.left.open().await?;
         self.right.open().await

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::state::{RestoredTypes, Values};
+use crate::state::Values;
 use crate::{Counter, Load, Operator, Saved, Snapshot, TaskContext, TaskError};
 
 #[derive(Clone, Copy, Debug)]
@@ -28,27 +28,21 @@ pub(crate) struct NodeAck {
 pub(crate) struct Node {
     pub context: TaskContext,
     pub records: Counter,
-    saved: Option<Saved>,
-    types: RestoredTypes,
+    saved: Saved,
 }
 
 impl Node {
     pub(crate) fn new(context: TaskContext, saved: Saved) -> Self {
-        Self {
-            records: context.counter("records"),
-            context,
-            types: saved.types.clone(),
-            saved: Some(saved),
-        }
+        Self { records: context.counter("records"), context, saved }
     }
 
     /// Moves the restored state out, so that its memory is freed once every task has opened.
     pub(crate) fn take_saved(&mut self) -> Saved {
-        self.saved.take().unwrap_or_else(|| Saved::new(Default::default(), 0, 1))
+        Saved { tasks: std::mem::take(&mut self.saved.tasks), ..self.saved.clone() }
     }
 
     pub(crate) fn ack(&self, snapshot: Snapshot, sealed: Values) -> Result<NodeAck, TaskError> {
-        self.types.check(&snapshot.values)?;
+        self.saved.types.check(&snapshot.values)?;
         let (node, index) = (self.context.node().to_owned(), self.context.index());
         Ok(NodeAck { node, index, state: snapshot.values, sealed, has_new_records: false })
     }
@@ -63,10 +57,6 @@ pub(crate) trait Step<T: Send + 'static>: Send {
 
     /// Takes a non-empty batch. A step must accept it even when it is full.
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError>;
-
-    async fn push_any(&mut self, records: Vec<T>) -> Result<(), TaskError> {
-        if records.is_empty() { Ok(()) } else { self.push(records).await }
-    }
 
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError>;
 
@@ -83,6 +73,12 @@ pub(crate) trait Step<T: Send + 'static>: Send {
     /// Returns true once every step has finished. The task calls it until then, and may call it
     /// again afterwards.
     async fn drain(&mut self) -> Result<bool, TaskError>;
+}
+
+impl<T: Send + 'static> dyn Step<T> {
+    pub(crate) async fn push_any(&mut self, records: Vec<T>) -> Result<(), TaskError> {
+        if records.is_empty() { Ok(()) } else { self.push(records).await }
+    }
 }
 
 pub(crate) struct OperatorStep<O: Operator> {

@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::chain::Barrier;
 use super::committer::Committer;
-use super::messages::{Command, Event, Notice};
+use super::messages::{Event, Notice};
 use super::scope::{Attempt, TaskScope, joined};
 use crate::state::Values;
 use crate::store::{Checkpoint, Store};
@@ -16,9 +16,10 @@ use crate::{Outcome, Recovery, StateError};
 /// An attempt that lasts this long has made progress even if no record came.
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
 
-/// Requests from the job's handle. They outlive an attempt, so a restart loses none.
+/// Requests for a checkpoint from the job's handle. They outlive an attempt, so a restart
+/// loses none.
 pub(crate) struct Control {
-    pub commands: mpsc::UnboundedReceiver<Command>,
+    pub requests: mpsc::UnboundedReceiver<oneshot::Sender<u64>>,
     /// The caller that is waiting for a checkpoint. If this attempt fails first, the next one
     /// answers it.
     pub asking: Option<oneshot::Sender<u64>>,
@@ -87,9 +88,7 @@ impl Coordinator {
                     return self.checkpoint(true).await.map(|()| Outcome::Stopped);
                 }
                 () = async {}, if control.asking.is_some() => {}
-                Some(Command::Checkpoint(reply)) = control.commands.recv() => {
-                    control.asking = Some(reply);
-                }
+                Some(reply) = control.requests.recv() => control.asking = Some(reply),
                 () = self.attempt.checkpoint_wanted.notified() => {}
                 () = &mut due => {}
             }
@@ -115,7 +114,8 @@ impl Coordinator {
                 Ok(checkpoint)
             })
             .await?;
-        let age = self.attempt.clock.now().duration_since(self.started_at).unwrap_or_default();
+        let age =
+            self.attempt.settings.clock.now().duration_since(self.started_at).unwrap_or_default();
         self.has_progressed |= has_new_records || age >= HEALTHY_RUN;
         self.commit(&checkpoint).await?;
         self.sources.iter().for_each(|source| drop(source.send(Notice::Committed)));

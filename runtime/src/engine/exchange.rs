@@ -98,8 +98,9 @@ impl<T: Send + 'static> Head for Exchange<T> {
     fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError> {
         let new_fan = |_| Fan { senders: Vec::new(), credit_returned: Arc::default() };
         let mut fans: Vec<Fan<T>> = (0..self.senders).map(new_fan).collect();
+        let capacity = wiring.attempt.settings.channel_capacity;
         for index in 0..self.receivers {
-            let receivers = fans.iter_mut().map(|fan| fan.add(wiring.channel_capacity)).collect();
+            let receivers = fans.iter_mut().map(|fan| fan.add(capacity)).collect();
             let mut task = wiring.task(index, self.receivers);
             task.scope.keys.get_or_init(|| self.keys);
             let chain = self.outlet.build(&mut task)?;

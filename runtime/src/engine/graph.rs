@@ -10,9 +10,8 @@ use super::chain::{Node, Step};
 use super::committer::Committer;
 use super::messages::{Event, Notice};
 use super::scope::{Attempt, TaskScope};
-use super::source_input::{Positions, SourceInput, SourceSlot};
+use super::source_input::{SourceInput, SourceSlot};
 use super::task::{self, Input};
-use crate::spill::IoManager;
 use crate::store::{Checkpoint, Restored};
 use crate::{JobError, Keys, Saved, Source, StateError, TaskContext, TaskError, lock};
 
@@ -27,10 +26,10 @@ pub(crate) trait Head: Send + Sync {
 }
 
 #[derive(Default)]
-pub(crate) struct Graph(Mutex<Plan>);
+pub(crate) struct Graph(Mutex<Topology>);
 
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(crate) struct Topology {
     /// In topological order: each comes after all that feed it.
     pub heads: Vec<Arc<dyn Head>>,
     pub committers: Vec<Arc<dyn Committer>>,
@@ -72,14 +71,18 @@ impl Graph {
         lock(&self.0).mistake.get_or_insert(mistake);
     }
 
-    pub(crate) fn finish(&self) -> Result<Plan, JobError> {
-        let mut plan = std::mem::take(&mut *lock(&self.0));
-        let empty = plan.heads.is_empty().then(|| "it has no source".to_owned());
-        plan.mistake.take().or(empty).map_or(Ok(plan), |mistake| Err(JobError::Invalid(mistake)))
+    pub(crate) fn finish(&self) -> Result<Topology, JobError> {
+        let mut topology = std::mem::take(&mut *lock(&self.0));
+        let empty = topology.heads.is_empty().then(|| "it has no source".to_owned());
+        topology
+            .mistake
+            .take()
+            .or(empty)
+            .map_or(Ok(topology), |mistake| Err(JobError::Invalid(mistake)))
     }
 }
 
-impl Plan {
+impl Topology {
     /// Refuses to lose the state of a node that the graph lacks, unless it is among `dropped`.
     pub(crate) fn check_removed_nodes(
         &self,
@@ -139,9 +142,7 @@ impl<T> Outlet<T> {
 /// Collects the tasks of one attempt.
 pub(crate) struct Wiring<'a> {
     pub attempt: &'a Arc<Attempt>,
-    pub io: &'a IoManager,
     pub checkpoint: &'a Checkpoint,
-    pub channel_capacity: usize,
     pub events: mpsc::UnboundedSender<Event>,
     pub sources: Vec<mpsc::UnboundedSender<Notice>>,
     pub tasks: Vec<BoxFuture<'static, ()>>,
@@ -150,7 +151,7 @@ pub(crate) struct Wiring<'a> {
 impl<'a> Wiring<'a> {
     pub(crate) fn task(&self, index: usize, parallelism: usize) -> TaskWiring<'a> {
         let scope = TaskScope::new(self.attempt.clone(), index, parallelism);
-        TaskWiring { scope, io: self.io, checkpoint: self.checkpoint }
+        TaskWiring { scope, checkpoint: self.checkpoint }
     }
 
     pub(crate) fn add_task<T: Send + 'static>(
@@ -166,7 +167,6 @@ impl<'a> Wiring<'a> {
 
 pub(crate) struct TaskWiring<'a> {
     pub scope: Arc<TaskScope>,
-    io: &'a IoManager,
     checkpoint: &'a Checkpoint,
 }
 
@@ -174,28 +174,15 @@ impl TaskWiring<'_> {
     pub(crate) fn node(&mut self, name: &str) -> Result<Node, JobError> {
         let tasks = self.checkpoint.nodes.get(name).map(|node| node.tasks.clone());
         let saved = Saved::new(tasks.unwrap_or_default(), self.scope.index, self.scope.parallelism);
-        Ok(Node::new(TaskContext::new(name, &self.scope, self.io)?, saved))
+        Ok(Node::new(TaskContext::new(name, &self.scope)?, saved))
     }
 }
 
 pub(crate) struct SourceNode<S: Source> {
-    name: String,
+    pub name: String,
     /// One for each task.
-    slots: Vec<Arc<SourceSlot<S>>>,
-    outlet: Arc<Outlet<S::Item>>,
-}
-
-impl<S: Source> SourceNode<S> {
-    pub(crate) fn new(
-        name: &str,
-        sources: Vec<S>,
-        positions: Positions<S::Position>,
-        outlet: Arc<Outlet<S::Item>>,
-    ) -> Arc<Self> {
-        let positions = Arc::new(positions);
-        let slots = sources.into_iter().map(|it| SourceSlot::new(it, positions.clone())).collect();
-        Arc::new(Self { name: name.to_owned(), slots, outlet })
-    }
+    pub slots: Vec<Arc<SourceSlot<S>>>,
+    pub outlet: Arc<Outlet<S::Item>>,
 }
 
 impl<S: Source> Head for SourceNode<S> {

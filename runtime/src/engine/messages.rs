@@ -1,6 +1,4 @@
-//! What tasks, the coordinator and the handle tell each other.
-
-use tokio::sync::oneshot;
+//! What tasks and the coordinator tell each other.
 
 use super::chain::{Ack, Barrier};
 
@@ -9,12 +7,6 @@ pub(crate) enum Event {
     Ack(Ack),
     /// A task's input has ended and its chain holds nothing unfinished.
     Drained,
-}
-
-/// What the handle asks for.
-#[derive(Debug)]
-pub(crate) enum Command {
-    Checkpoint(oneshot::Sender<u64>),
 }
 
 /// What the coordinator tells a source's task.

@@ -9,7 +9,7 @@ mod committer;
 pub(crate) mod coordinator;
 pub(crate) mod exchange;
 pub(crate) mod graph;
-pub(crate) mod messages;
+mod messages;
 pub(crate) mod scope;
 mod sink_node;
 pub(crate) mod source_input;

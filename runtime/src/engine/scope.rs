@@ -6,20 +6,19 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use futures::FutureExt;
 use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
 
-use crate::fail_points::FailPoints;
-use crate::settings::Settings;
-use crate::spill::{IoManager, SpillDir};
-use crate::{BoxError, Clock, JobError, Keys, Metrics, StateDir, TaskError, lock};
-use tokio::task::JoinHandle;
+use crate::settings::JobSettings;
+use crate::spill::SpillDir;
+use crate::{BoxError, JobError, Keys, Metrics, TaskError, lock};
 
 /// One run of the graph, from a restore to its end.
 #[derive(Debug)]
 pub(crate) struct Attempt {
-    pub state_dir: StateDir,
+    pub settings: JobSettings,
     pub token: CancellationToken,
     /// Fires when the job is asked to stop.
     pub stopping: CancellationToken,
@@ -28,27 +27,23 @@ pub(crate) struct Attempt {
     /// The tasks that may still read their input.
     pub readers: TaskTracker,
     pub metrics: Metrics,
-    pub clock: Clock,
-    fail_points: Option<FailPoints>,
     failure: Mutex<Option<JobError>>,
 }
 
 impl Attempt {
     pub(crate) fn new(
-        settings: &Settings,
+        settings: &JobSettings,
         token: CancellationToken,
         stopping: CancellationToken,
         metrics: Metrics,
     ) -> Arc<Self> {
         Arc::new(Self {
-            state_dir: settings.state_dir.clone(),
+            settings: settings.clone(),
             token,
             stopping,
             checkpoint_wanted: Notify::new(),
             readers: TaskTracker::new(),
             metrics,
-            clock: settings.clock.clone(),
-            fail_points: settings.fail_points.clone(),
             failure: Mutex::default(),
         })
     }
@@ -68,7 +63,7 @@ impl Attempt {
     }
 
     pub(crate) fn fail_point(&self, name: &str) -> io::Result<()> {
-        self.fail_points.as_ref().map_or(Ok(()), |points| points.check(name))
+        self.settings.fail_points.as_ref().map_or(Ok(()), |points| points.check(name))
     }
 }
 
@@ -115,8 +110,8 @@ impl TaskScope {
     }
 
     /// Adds a node to the task, and makes its spill directory.
-    pub(crate) fn add_node(&self, node: &str, io: &IoManager) -> Result<Arc<SpillDir>, JobError> {
-        let spill = Arc::new(io.create(self.index)?);
+    pub(crate) fn add_node(&self, node: &str) -> Result<Arc<SpillDir>, JobError> {
+        let spill = Arc::new(self.attempt.settings.io.create(self.index)?);
         lock(&self.spill_dirs).push(spill.clone());
         self.label(node);
         Ok(spill)

@@ -7,21 +7,30 @@ use tokio::sync::{Mutex, watch};
 
 use super::chain::{Ack, Barrier, Node, Step};
 use super::committer::Committer;
-use super::graph::TaskWiring;
 use crate::state::{RestoredTypes, Values};
-use crate::{IntoSink, JobError, Load, Recovery, Sink, SinkWriter, Snapshot, Stream, TaskError};
+use crate::{IntoSink, Load, Recovery, Sink, SinkWriter, Snapshot, Stream, TaskError};
 
 #[diagnostic::do_not_recommend]
 impl<S: Sink> IntoSink<In<S>> for S {
     fn connect(self, name: &str, stream: Stream<In<S>>) {
         stream.graph.add_name(name);
-        let node = SinkNode::new(name, self);
-        stream.graph.add_committer(node.clone());
-        stream.outlet.connect(move |wiring| node.step(wiring));
+        let (name, (types, has_writer)) = (name.to_owned(), Default::default());
+        let sink = Arc::new(SinkNode { name, sink: Mutex::new(self), types, has_writer });
+        stream.graph.add_committer(sink.clone());
+        stream.outlet.connect(move |wiring| {
+            Ok(Box::new(WriterStep {
+                node: wiring.node(&sink.name)?,
+                sink: sink.clone(),
+                writer: None,
+                woken: false,
+                input_ended: false,
+                finished: false,
+            }))
+        });
     }
 }
 
-pub(crate) struct SinkNode<S> {
+struct SinkNode<S> {
     name: String,
     sink: Mutex<S>,
     types: Mutex<RestoredTypes>,
@@ -29,28 +38,6 @@ pub(crate) struct SinkNode<S> {
 }
 
 type In<S> = <<S as Sink>::Writer as SinkWriter>::In;
-
-impl<S: Sink> SinkNode<S> {
-    pub(crate) fn new(name: &str, sink: S) -> Arc<Self> {
-        let (types, has_writer) = Default::default();
-        Arc::new(Self { name: name.to_owned(), sink: Mutex::new(sink), types, has_writer })
-    }
-
-    pub(crate) fn step(
-        self: &Arc<Self>,
-        wiring: &mut TaskWiring,
-    ) -> Result<Box<dyn Step<In<S>>>, JobError> {
-        let node = wiring.node(&self.name)?;
-        Ok(Box::new(WriterStep {
-            node,
-            sink: self.clone(),
-            writer: None,
-            woken: false,
-            input_ended: false,
-            finished: false,
-        }))
-    }
-}
 
 #[async_trait]
 impl<S: Sink> Committer for SinkNode<S> {

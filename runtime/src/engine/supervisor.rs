@@ -8,40 +8,37 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::coordinator::{CommitTask, Control, Coordinator};
-use super::graph::{Graph, Plan, Wiring, check_name};
+use super::graph::{Graph, Topology, Wiring, check_name};
 use super::scope::{Attempt, TaskScope, joined};
-use crate::settings::Settings;
-use crate::spill::IoManager;
+use crate::settings::JobSettings;
 use crate::store::{Checkpoint, Restored, Store};
 use crate::{JobError, JobHandle, Metrics, Outcome, Recovery, Saved, TaskContext};
 
-pub(crate) async fn start(settings: Settings, graph: Arc<Graph>) -> Result<JobHandle, JobError> {
+pub(crate) async fn start(settings: JobSettings, graph: Arc<Graph>) -> Result<JobHandle, JobError> {
     settings.name.as_deref().map_or(Ok(()), check_name).map_err(JobError::Invalid)?;
-    let plan = graph.finish()?;
+    let topology = graph.finish()?;
     let (token, metrics) = (settings.parent_token.child_token(), Metrics::default());
     let (job_token, job_metrics) = (token.clone(), metrics.clone());
     let (job, first) = joined(spawn_blocking(move || {
         let store = Arc::new(Store::open(&settings.state_dir, &job_token)?);
-        let io = IoManager::new(settings.spill_roots.clone());
-        io.sweep();
+        settings.io.sweep();
         let (token, metrics, stopping) = (job_token, job_metrics, CancellationToken::new());
-        let job = Supervisor { settings, plan, store, io, token, stopping, metrics };
+        let job = Supervisor { settings, topology, store, token, stopping, metrics };
         job.prepare().map(|first| (Arc::new(job), first))
     }))
     .await??;
 
-    let (commands, received) = mpsc::unbounded_channel();
-    let (control, stopping) = (Control { commands: received, asking: None }, job.stopping.clone());
+    let (requests, received) = mpsc::unbounded_channel();
+    let (control, stopping) = (Control { requests: received, asking: None }, job.stopping.clone());
     let supervisor = tokio::spawn(job.supervise(first, control));
     let _cancel_on_drop = token.clone().drop_guard();
-    Ok(JobHandle { commands, stopping, token, metrics, supervisor, _cancel_on_drop })
+    Ok(JobHandle { requests, stopping, token, metrics, supervisor, _cancel_on_drop })
 }
 
 struct Supervisor {
-    settings: Settings,
-    plan: Plan,
+    settings: JobSettings,
+    topology: Topology,
     store: Arc<Store>,
-    io: IoManager,
     token: CancellationToken,
     stopping: CancellationToken,
     metrics: Metrics,
@@ -116,7 +113,7 @@ impl Supervisor {
         for task in running {
             joined(task).await.unwrap_or_else(|error| coordinator.attempt.fail(error));
         }
-        for head in self.plan.heads.iter().filter(|_| outcome.is_some()) {
+        for head in self.topology.heads.iter().filter(|_| outcome.is_some()) {
             TaskScope::new(coordinator.attempt.clone(), 0, 1).guard(head.committed()).await;
         }
         for sink in &coordinator.sinks {
@@ -133,7 +130,7 @@ impl Supervisor {
             let job_id = format!("{name}.{}", uuid::Uuid::new_v4().simple());
             Restored { checkpoint: Checkpoint { job_id, ..Checkpoint::default() }, committed: true }
         });
-        self.plan.check_removed_nodes(&restored, &self.settings.dropped_nodes)?;
+        self.topology.check_removed_nodes(&restored, &self.settings.dropped_nodes)?;
         let Restored { checkpoint, committed } = restored;
         let id = self.store.note_start(&checkpoint.job_id)?;
         let (token, stopping) = (self.token.child_token(), self.stopping.clone());
@@ -141,18 +138,16 @@ impl Supervisor {
         let (events, received) = mpsc::unbounded_channel();
         let mut wiring = Wiring {
             attempt: &attempt,
-            io: &self.io,
             checkpoint: &checkpoint,
-            channel_capacity: self.settings.channel_capacity,
             events,
             sources: Vec::new(),
             tasks: Vec::new(),
         };
-        self.plan.wire(&mut wiring)?;
+        self.topology.wire(&mut wiring)?;
         let Wiring { sources, tasks, .. } = wiring;
 
         let (mut sinks, mut recoveries) = (Vec::new(), Vec::new());
-        for committer in &self.plan.committers {
+        for committer in &self.topology.committers {
             let scope = TaskScope::new(attempt.clone(), 0, 1);
             recoveries.push(self.recovery(committer.name(), &scope, &checkpoint, id)?);
             sinks.push(CommitTask { committer: committer.clone(), scope });
@@ -181,7 +176,7 @@ impl Supervisor {
         checkpoint: &Checkpoint,
         attempt: u32,
     ) -> Result<Recovery, JobError> {
-        let context = TaskContext::new(sink, scope, &self.io)?;
+        let context = TaskContext::new(sink, scope)?;
         scope.label("commit");
         let first_name = checkpoint.job_id.split('.').next().filter(|name| !name.is_empty());
         let name = self.settings.name.as_deref().or(first_name);

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Poll;
 
+use futures::future::BoxFuture;
 use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -50,9 +51,9 @@ pub(crate) async fn run<T: Send + 'static>(
     mut chain: Box<dyn Step<T>>,
     events: mpsc::UnboundedSender<Event>,
 ) {
-    // Sending fails only once the coordinator has abandoned the attempt.
-    let tell = |event| drop(events.send(event));
-    let last_ack = scope.guard(drive(&mut input, &mut *chain, &tell)).await;
+    // Boxed, so that the guard is not compiled for each record type.
+    let work: BoxFuture<_> = Box::pin(drive(&mut input, &mut *chain, &events));
+    let last_ack = scope.guard(work).await;
     // Drop the nodes only after the task's result is recorded. Dropping one can close channels and
     // cancel tokens, and the errors that this causes must not hide the real one.
     scope.token.cancel();
@@ -60,6 +61,10 @@ pub(crate) async fn run<T: Send + 'static>(
         scope.fail(panic_cause(panic));
     }
     drop(reader);
+    end(&scope, last_ack, &events).await;
+}
+
+async fn end(scope: &TaskScope, last_ack: Option<Ack>, events: &mpsc::UnboundedSender<Event>) {
     if last_ack.is_some() {
         // Records that are still in a channel may name this task's spill files.
         let attempt = &scope.attempt;
@@ -70,16 +75,18 @@ pub(crate) async fn run<T: Send + 'static>(
     // Acknowledge the last barrier only after the clean-up, so that a failed clean-up prevents the
     // last commit.
     if let Some(ack) = last_ack {
-        tell(Event::Ack(ack));
+        let _ = events.send(Event::Ack(ack));
     }
 }
 
 /// Returns the acknowledgement of the last barrier.
 async fn drive<T: Send + 'static>(
     input: &mut impl Input<T>,
-    chain: &mut dyn Step<T>,
-    tell: &(impl Fn(Event) + Sync),
+    chain: &mut (dyn Step<T> + 'static),
+    events: &mpsc::UnboundedSender<Event>,
 ) -> Result<Ack, TaskError> {
+    // Sending fails only once the coordinator has abandoned the attempt.
+    let tell = |event| drop(events.send(event));
     input.open().await?;
     chain.open().await?;
     let (mut ended, mut drained) = (false, false);

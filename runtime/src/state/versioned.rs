@@ -26,6 +26,9 @@ pub trait Migrate: State {
     /// The type's version. It must be above that of [`Migrate::Previous`].
     const VERSION: u32;
     /// What the job saved before: a `Versioned<_>`, or for the first version any [`State`].
+    ///
+    /// The first migration reads bytes that carry no version, so it can check only that they decode
+    /// with none left over. Name exactly the type that was saved.
     type Previous: State;
 
     /// Converts a saved value when the job restores it.

@@ -8,13 +8,13 @@ use blobflow::runtime::lock;
 use bytesize::ByteSize;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use super::terminal::{NoControlEcho, Terminal};
+use super::terminal::Terminal;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Dropping it clears the bar.
 pub(crate) struct Meter {
-    bar: Option<(ProgressBar, Option<NoControlEcho>)>,
+    bar: Option<ProgressBar>,
     started: Instant,
     logged_at: Mutex<Instant>,
 }
@@ -22,8 +22,11 @@ pub(crate) struct Meter {
 impl Meter {
     pub(crate) fn new(terminal: &Terminal) -> Self {
         let (bar, now) = (terminal.show_bar(), Instant::now());
-        let bar = bar.map(|bar| (bar, NoControlEcho::start()));
         Self { bar, started: now, logged_at: Mutex::new(now) }
+    }
+
+    pub fn has_bar(&self) -> bool {
+        self.bar.is_some()
     }
 
     /// `what` names the things that are counted, such as `files removed`.
@@ -45,7 +48,7 @@ impl Meter {
 
     /// `share` is what is done and the total, if that is known. `text` may have several lines.
     pub(crate) fn show(&self, share: Option<(u64, u64)>, text: &str) {
-        if let Some((bar, _)) = &self.bar {
+        if let Some(bar) = &self.bar {
             let shape =
                 if share.is_some() { "{wide_bar} {percent:>3}%" } else { "{spinner} {elapsed}" };
             if let Ok(style) = ProgressStyle::with_template(&format!("{shape}\n{{msg}}")) {
@@ -66,6 +69,6 @@ impl Meter {
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        self.bar.iter().for_each(|(bar, _)| bar.finish_and_clear());
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
     }
 }

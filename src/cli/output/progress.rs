@@ -10,7 +10,7 @@ use indicatif::{HumanCount, HumanDuration};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::meter::Meter;
-use super::terminal::Terminal;
+use super::terminal::{NoControlEcho, Terminal};
 
 const BAR_INTERVAL: Duration = Duration::from_millis(200);
 /// Rates are averaged over about this long.
@@ -19,6 +19,7 @@ const RATE_WINDOW: Duration = Duration::from_secs(10);
 pub(crate) struct JobMeter {
     metrics: Metrics,
     meter: Meter,
+    _no_echo: Option<NoControlEcho>,
     ticks: Interval,
     history: VecDeque<(Instant, Progress)>,
     last_commit: (u64, Instant),
@@ -30,7 +31,8 @@ impl JobMeter {
         let mut ticks = tokio::time::interval(BAR_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let history = [(now, Progress::default())].into();
-        Self { metrics, meter, ticks, history, last_commit: (0, now) }
+        let _no_echo = meter.has_bar().then(NoControlEcho::start).flatten();
+        Self { metrics, meter, _no_echo, ticks, history, last_commit: (0, now) }
     }
 
     pub(crate) async fn tick(&mut self) {

@@ -16,7 +16,9 @@ pub(super) async fn read(
     storage: Storage,
 ) -> Result<Vec<ArrayRef>, BoxError> {
     let files = Files::new(list).storage(storage).require(name);
-    let has_columns = list.is_dir() || Format::of_path(list).is_some_and(|it| it != Format::Txt);
+    // `gone.csv.1` is a CSV file too. Read as lines, it would match nothing.
+    let format = Format::of_path(list).or_else(|| Format::of_path(&list.with_extension("")));
+    let has_columns = list.is_dir() || format.is_some_and(|it| it != Format::Txt);
     let files = match has_columns {
         true => files.select([name]),
         false => files.format(Format::Txt).columns([name]),

@@ -56,7 +56,9 @@ async fn peak(scratch: &Scratch, arguments: &[&str]) -> u64 {
     let watch = async {
         loop {
             let status = fs::read_to_string(&status).unwrap_or_default();
-            let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+            // Until its `exec` is done, the child shows this process's memory, under another name.
+            let own = status.strip_prefix("Name:\tblobflow\n").unwrap_or_default();
+            let line = own.lines().find_map(|line| line.strip_prefix("RssAnon:"));
             kib = kib.max(line.map_or(0, |it| it.trim_end_matches("kB").trim().parse().unwrap()));
             tokio::time::sleep(Duration::from_millis(5)).await;
         }

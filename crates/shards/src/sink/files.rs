@@ -45,6 +45,8 @@ impl Sink for FileSink {
     type Writer = FileWriter;
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
+        // A summary shows samples, also if the run commits none.
+        recovery.context().counter("committed.samples");
         let (folder, context) =
             (self.folder.clone(), self.context.insert(recovery.context().clone()));
         let mut names =

@@ -6,6 +6,7 @@ pub mod erase;
 pub mod expire;
 mod export_holds;
 pub mod rewrite;
+pub mod tidy;
 
 /// Takes the amount of work done so far, and its total.
 type OnProgress<'a> = &'a (dyn Fn(u64, u64) + Send + Sync);

@@ -118,12 +118,7 @@ pub struct Violation {
     problem: String,
 }
 
-/// Shows the sentence, since `unwrap` and a test's `Result` print this form.
-impl Debug for Violation {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "{self}")
-    }
-}
+blobflow_runtime::debug_as_display!(Violation);
 
 /// The records of `all` beyond those of `others`, where repeats count. Both are sorted.
 fn surplus<'a, R: Ord>(all: &'a [R], others: &[R]) -> Vec<&'a R> {

@@ -16,7 +16,7 @@ use arrow_schema::SchemaRef;
 use arrow_select::filter::filter_record_batch;
 use arrow_select::nullif::nullif;
 use blobflow_runtime::{BoxError, CancellationToken, Counter};
-use blobflow_table::{Change, Chunk, ReadError, Resolver, Scan, SnapshotMark, Table};
+use blobflow_table::{Change, Chunk, ReadError, Resolver, Scan, SnapshotMark};
 use futures::TryStreamExt;
 use paimon::DataSplit;
 use paimon::spec::MergeEngine;
@@ -28,28 +28,30 @@ use store::Store;
 pub(crate) use layout::Share;
 pub(crate) use view::{Matches, View};
 
-pub(crate) const DEFAULT_MEMORY: usize = 256 << 20;
-pub(crate) const DESCRIPTOR_OPTION: &str = "lookup.blob-as-descriptor";
+const DEFAULT_MEMORY: usize = 256 << 20;
 const MERGING: &str = "the table's way of merging rows";
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What an index holds, and where.
-#[derive(Clone, Debug)]
-pub(crate) struct Settings {
+#[derive(Clone, Debug, Default)]
+pub(crate) struct IndexSettings {
     pub keys: Vec<String>,
     pub dir: PathBuf,
     /// Turns descriptors into bytes. Without one, the index holds descriptors.
     pub resolver: Option<Resolver>,
     /// Without one, the index holds every row.
     pub share: Option<Share>,
-    /// The size of the store's page cache.
-    pub memory: usize,
-    pub progress: Progress,
+    /// The size of the store's page cache, if not [`DEFAULT_MEMORY`].
+    pub memory: Option<usize>,
+    /// Spares a refresh most whole loads. A key's last upsert then wins, whatever its sequence
+    /// field says, and descriptors go on pointing to where the BLOBs were before a compaction.
+    pub is_approximate: bool,
+    pub counters: LoadCounters,
 }
 
 /// The counters of an index's loads and refreshes.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Progress {
+pub(crate) struct LoadCounters {
     pub files_planned: Counter,
     pub files_read: Counter,
     pub rows_cached: Counter,
@@ -67,48 +69,19 @@ type Sequences = HashMap<String, i64>;
 pub(crate) struct TableIndex {
     scan: Scan,
     layout: Arc<Layout>,
-    settings: Settings,
+    settings: IndexSettings,
     view: Option<Arc<View>>,
     mark: SnapshotMark,
     sequences: Sequences,
     next_ordinal: u64,
-    is_approximate: bool,
 }
 
 impl TableIndex {
-    /// An index of all rows and columns of a table that exists, with its files in `dir`.
-    pub(crate) async fn open(
-        table: &Table,
-        keys: Vec<String>,
-        dir: PathBuf,
-        as_descriptor: bool,
-    ) -> Result<Self, ReadError> {
-        let scan = Scan::open(table).await?;
-        let resolver = scan.resolver(Some(as_descriptor), DESCRIPTOR_OPTION, None)?;
-        let (memory, progress) = (DEFAULT_MEMORY, Progress::default());
-        Self::new(scan, Settings { keys, dir, resolver, share: None, memory, progress })
-    }
-
     /// `scan` must include the keys and the table's primary key.
-    pub(crate) fn new(scan: Scan, settings: Settings) -> Result<Self, ReadError> {
+    pub(crate) fn new(scan: Scan, settings: IndexSettings) -> Result<Self, ReadError> {
         let layout = Arc::new(Layout::new(&scan, &settings.keys, settings.resolver.as_ref())?);
         let (mark, sequences) = Default::default();
-        Ok(Self {
-            scan,
-            layout,
-            settings,
-            view: None,
-            mark,
-            sequences,
-            next_ordinal: 0,
-            is_approximate: false,
-        })
-    }
-
-    /// Spares a refresh most whole loads. A key's last upsert then wins, whatever its sequence
-    /// field says, and descriptors go on pointing to where the BLOBs were before a compaction.
-    pub(crate) fn approximate(self) -> Self {
-        Self { is_approximate: true, ..self }
+        Ok(Self { scan, layout, settings, view: None, mark, sequences, next_ordinal: 0 })
     }
 
     /// Fails if no index can have these keys.
@@ -122,7 +95,7 @@ impl TableIndex {
 
     /// How many data files have been opened so far.
     pub(crate) fn files_read(&self) -> u64 {
-        self.settings.progress.files_read.get()
+        self.settings.counters.files_read.get()
     }
 
     /// The index as of the last refresh. It can be probed while the next refresh runs.
@@ -151,11 +124,12 @@ impl TableIndex {
             let (table, snapshot) = (self.scan.address().name(), mark.id);
             tracing::info!(table, snapshot, reason, "loading the whole table into a lookup cache");
             let parts = self.scan.plan_whole(mark.id).await?;
-            let store = Store::create(&self.settings.dir, self.settings.memory);
+            let memory = self.settings.memory.unwrap_or(DEFAULT_MEMORY);
+            let store = Store::create(&self.settings.dir, memory);
             self.load(Arc::new(store.map_err(|cause| self.fault(cause))?), &parts).await?;
             (self.mark, self.sequences) = (mark, Sequences::new());
             note_sequences(&mut self.sequences, &parts);
-            self.settings.progress.builds.add(1);
+            self.settings.counters.builds.add(1);
         }
         Ok((self.mark.id > 0).then_some(self.mark.id))
     }
@@ -165,13 +139,14 @@ impl TableIndex {
         let Some(view) = self.view.clone() else { return Ok(Err("the first load")) };
         let latest = self.scan.check_history(&self.mark).await?;
         let (mut mark, mut parts, mut raised) = (self.mark.clone(), Vec::new(), Sequences::new());
+        let is_approximate = self.settings.is_approximate;
         while mark.id < latest {
             let (next, change) = self.scan.step(&mark).await?;
             mark = next;
             match change {
                 Change::Rewritten(reason) => return Ok(Err(reason)),
-                Change::Nothing | Change::Reorganised { .. } if self.is_approximate => continue,
-                _ if !self.last_write_wins() && !self.is_approximate => return Ok(Err(MERGING)),
+                Change::Nothing | Change::Reorganised { .. } if is_approximate => continue,
+                _ if !self.last_write_wins() && !is_approximate => return Ok(Err(MERGING)),
                 Change::Reorganised { moved_blobs: true } if self.settings.resolver.is_none() => {
                     return Ok(Err("a compaction of BLOB files"));
                 }
@@ -216,9 +191,9 @@ impl TableIndex {
 
     /// Puts the rows of `parts` into `store`, which then serves the probes.
     async fn load(&mut self, store: Arc<Store>, parts: &[DataSplit]) -> Result<(), ReadError> {
-        let progress = &self.settings.progress;
+        let counters = &self.settings.counters;
         let files = |part: &DataSplit| part.data_files().len() as u64;
-        progress.files_planned.add(parts.iter().map(files).sum());
+        counters.files_planned.add(parts.iter().map(files).sum());
         let mut edits = Sorter::new(self.settings.dir.clone(), RUN_BYTES);
         let (mut ordinal, mut logged) = (self.next_ordinal, Instant::now());
         for part in parts {
@@ -227,14 +202,14 @@ impl TableIndex {
                 edits = self.add(edits, chunk, &mut ordinal).await?;
                 if logged.elapsed() >= LOG_INTERVAL {
                     logged = Instant::now();
-                    let (read, of) = (progress.files_read.get(), progress.files_planned.get());
-                    let rows = progress.rows_cached.get();
+                    let (read, of) = (counters.files_read.get(), counters.files_planned.get());
+                    let rows = counters.rows_cached.get();
                     tracing::info!(files = read, of, rows, "loading a lookup cache");
                 }
                 // Decoding seldom awaits, so yield to let a cancellation take effect.
                 tokio::task::yield_now().await;
             }
-            progress.files_read.add(files(part));
+            counters.files_read.add(files(part));
         }
         let (target, abandoned) = (store.clone(), CancellationToken::new());
         let _abandon_on_drop = abandoned.clone().drop_guard();
@@ -268,7 +243,7 @@ impl TableIndex {
             }
             let held = held.slice(done, some.num_rows());
             self.layout.edit(&mut edits, some.columns(), &held, *ordinal, kinds.is_some())?;
-            self.settings.progress.rows_cached.add(held.true_count() as u64);
+            self.settings.counters.rows_cached.add(held.true_count() as u64);
             *ordinal += some.num_rows() as u64;
             done += some.num_rows();
             if edits.is_full() {

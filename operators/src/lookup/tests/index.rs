@@ -5,7 +5,7 @@ use blobflow_table::Scan;
 
 use super::*;
 use crate::lookup::Resolver;
-use crate::lookup::index::{Progress, Settings, Share};
+use crate::lookup::index::Share;
 
 fn by_id(index: &TableIndex, ids: impl IntoIterator<Item = i64>) -> Vec<Row> {
     rows_of(index.probe(&[numbers(ids)]).unwrap())
@@ -38,13 +38,13 @@ async fn upserts_and_deletes_match_a_model_by_any_key_and_share() {
     let mut by_primary_key = table.index(&["id", "day"], false).await;
     let mut by_tag = Vec::new();
     for task in 0..2 {
-        let settings = Settings {
+        let settings = IndexSettings {
             keys: vec!["tag".into()],
             dir: table.dir.path().into(),
             resolver: Some(Resolver::of(&table.table)),
             share: Some(Share { task, tasks: 2 }),
-            memory: 1 << 20,
-            progress: Progress::default(),
+            memory: Some(1 << 20),
+            ..Default::default()
         };
         by_tag.push(TableIndex::new(Scan::open(&table.address).await.unwrap(), settings).unwrap());
     }

@@ -9,12 +9,12 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use arrow_array::{ArrayRef, Int8Array, Int64Array, LargeBinaryArray, RecordBatch, StringArray};
 use arrow_schema::{DataType as Arrow, Field};
-use blobflow_table::Table;
+use blobflow_table::{Resolver, Scan, Table};
 use paimon::CommitMessage;
 use paimon::spec::{BigIntType, BlobType, DataType, Schema, VarCharType};
 use tempfile::TempDir;
 
-use super::index::{Matches, TableIndex};
+use super::index::{IndexSettings, Matches, TableIndex};
 
 /// `day`, `id`, `tag` and `image`. A row without an image is a delete in a primary-key table.
 type Row = (String, i64, i64, Option<Vec<u8>>);
@@ -90,7 +90,10 @@ impl Fixture {
 
     async fn index(&self, keys: &[&str], as_descriptor: bool) -> TableIndex {
         let keys = keys.iter().map(|key| key.to_string()).collect();
-        TableIndex::open(&self.address, keys, self.dir.path().into(), as_descriptor).await.unwrap()
+        let scan = Scan::open(&self.address).await.unwrap();
+        let resolver = (!as_descriptor).then(|| Resolver::of(&self.table));
+        let dir = self.dir.path().into();
+        TableIndex::new(scan, IndexSettings { keys, dir, resolver, ..Default::default() }).unwrap()
     }
 }
 

@@ -12,7 +12,7 @@ use blobflow_table::{Chunk, ReadError, Scan, Table};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::BlobSink;
-use crate::sink::settings::Settings;
+use crate::sink::base::settings::SinkSettings;
 
 impl BlobSink {
     /// The table's rows that have a BLOB in at least one of the columns that this sink fills, or a
@@ -21,10 +21,10 @@ impl BlobSink {
     /// Give them to [`Files::existing`](blobflow_lists::Files::existing). Call this after
     /// [`fetch`](Self::fetch) and [`inline`](Self::inline).
     pub fn existing_values(&self) -> impl ExistingValues + use<> {
-        let Settings { table, fetch, row_kind, recorded_row_kind, input, .. } = &self.settings;
+        let SinkSettings { fetch, row_kind, recorded_row_kind, input, .. } = &self.settings;
         let recorded = recorded_row_kind.as_ref().zip(input.as_ref());
         StoredValues {
-            table: table.clone(),
+            table: self.table.clone(),
             blobs: fetch.pairs().map(|(_, blob)| blob.to_owned()).collect(),
             has_row_kinds: row_kind.is_some()
                 || recorded.is_some_and(|(name, input)| column::position(input, name).is_some()),

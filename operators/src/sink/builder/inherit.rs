@@ -9,8 +9,8 @@ use blobflow_table::{Table, TableError, holds_blobs};
 use paimon::arrow::build_target_arrow_schema;
 
 use super::BlobSink;
-use crate::sink::definition::record_of;
 use crate::sink::destination::Destination;
+use crate::sink::plan::definition::record_of;
 use crate::sink::plan::{PASSING_ROW_KIND, ROW_KIND_OPTION, is_after};
 
 impl BlobSink {
@@ -22,8 +22,8 @@ impl BlobSink {
         if std::mem::replace(&mut settings.has_inherited, true) {
             return Ok(self);
         }
-        if let Some(table) = settings.table.load().await? {
-            record = record_of(table.schema(), settings.table.has_rows(&table).await?);
+        if let Some(table) = self.table.load().await? {
+            record = record_of(table.schema(), self.table.has_rows(&table).await?);
             if settings.primary_key.is_empty() {
                 settings.primary_key = table.schema().primary_keys().to_vec();
             }
@@ -46,7 +46,7 @@ impl BlobSink {
     /// Its table, and whether it adds the columns that the table lacks.
     #[doc(hidden)]
     pub fn target(&self) -> (&Table, bool) {
-        (&self.settings.table, self.settings.add_columns)
+        (&self.table, self.settings.add_columns)
     }
 
     /// The names of the BLOB columns that it fills.
@@ -69,7 +69,7 @@ impl BlobSink {
         if settings.primary_key.is_empty() {
             return Ok(None);
         }
-        let options = match settings.table.load().await? {
+        let options = match self.table.load().await? {
             Some(table) => table.schema().options().clone(),
             None => settings.options.iter().cloned().collect(),
         };
@@ -104,7 +104,7 @@ impl BlobSink {
     /// when it starts. A table in a catalog then [has a folder](blobflow_table::Table::has_folder)
     /// for the job's state.
     pub async fn create_table(&self, input: &Schema) -> Result<(), BoxError> {
-        let destination = Destination::new(self.settings.clone());
+        let destination = Destination::new(self.table.clone(), self.settings.clone());
         match destination.plan(input).await {
             Ok(_) => Ok(()),
             Err(TaskError::Failed(cause)) => Err(cause),
@@ -117,7 +117,7 @@ impl BlobSink {
     /// Give them to [`Files::fit_to`](blobflow_lists::Files::fit_to), so that a value which the
     /// sink would refuse becomes a bad record.
     pub async fn table_columns(&self) -> Result<Option<SchemaRef>, TableError> {
-        let address = &self.settings.table;
+        let address = &self.table;
         let Some(table) = address.load().await? else { return Ok(None) };
         let mut plain = table.schema().fields().to_vec();
         plain.retain(|field| !holds_blobs(field.data_type()));
@@ -129,7 +129,7 @@ impl BlobSink {
     /// They are the table's columns without those that the sink fills, and with the sources of its
     /// BLOBs and the row kind. A source with no schema of its own can decode to them.
     pub async fn input_columns(&self) -> Result<Option<SchemaRef>, TableError> {
-        let (settings, address) = (&self.settings, &self.settings.table);
+        let (settings, address) = (&self.settings, &self.table);
         let Some(table) = address.load().await? else { return Ok(None) };
         let stored = build_target_arrow_schema(table.schema().fields());
         let stored = stored.map_err(address.fault("read the schema of"))?;

@@ -9,54 +9,49 @@ use arrow_select::take::take_record_batch;
 use blobflow_columns::batch::row_keys;
 use blobflow_runtime::{Route, TaskError, task_for_key};
 
-use super::lifecycle::{Phase, RouteTable, Target};
-use super::partition::{Namer, Partition};
 use crate::router::Router;
 use crate::sink::destination::Destination;
-use crate::sink::plan::Plan;
+use crate::sink::destination::lifecycle::{Phase, RouteTable, WriteTarget};
+use crate::sink::destination::partition::{Namer, Partition};
+use crate::sink::plan::WritePlan;
 
 /// The cache of partitions is cleared at this size.
 const MOST_CACHED: usize = 4096;
 
 /// Rows in the working schema, for one task.
 pub(crate) struct RoutedBatch {
-    task: usize,
+    pub task: usize,
     pub sender: usize,
     pub rows: RecordBatch,
     pub slices: Vec<PartitionSlice>,
 }
 
-impl RoutedBatch {
-    pub(crate) fn task(&self) -> usize {
-        self.task
-    }
-}
-
 /// The rows of a [`RoutedBatch`] that belong to one partition.
 pub(crate) struct PartitionSlice {
-    pub target: Target,
+    pub target: WriteTarget,
     pub partition: Arc<Partition>,
     pub sequence: u64,
     pub rows: Range<usize>,
 }
 
 pub(crate) struct Dispatcher {
-    plan: Arc<Plan>,
+    plan: Arc<WritePlan>,
     tasks: usize,
     /// The task that gets the rows which any task may take. Without one they are spread evenly.
     own_task: Option<usize>,
     routes: Arc<RouteTable>,
     namer: Namer,
     /// Keyed by the encoded partition columns, so that routing a row is one lookup.
-    cache: HashMap<Box<[u8]>, Arc<Place>>,
+    cache: HashMap<Box<[u8]>, Place>,
     spread: Router<RecordBatch>,
     /// The only partition of an unpartitioned table. It is shared, so it compares by address.
     whole_table: Arc<Partition>,
 }
 
 /// The rows of a batch that go to one place.
-type Group = (Arc<Place>, Vec<u32>);
+type Group = (Place, Vec<u32>);
 
+#[derive(Clone)]
 struct Place {
     partition: Arc<Partition>,
     phase: Phase,
@@ -66,7 +61,7 @@ struct Place {
 impl Dispatcher {
     pub(crate) fn new(
         destination: &Destination,
-        plan: Arc<Plan>,
+        plan: Arc<WritePlan>,
         tasks: usize,
         own_task: Option<usize>,
     ) -> Result<Self, TaskError> {
@@ -125,10 +120,12 @@ impl Dispatcher {
         let ship = |(task, groups): (usize, Vec<Group>)| {
             let (mut all, mut slices) = (Vec::new(), Vec::new());
             for (place, picks) in groups {
-                let target =
-                    if place.phase == Phase::Retired { Target::Historical } else { Target::Live };
-                let (partition, rows) =
-                    (place.partition.clone(), all.len()..all.len() + picks.len());
+                let target = if place.phase == Phase::Retired {
+                    WriteTarget::Historical
+                } else {
+                    WriteTarget::Live
+                };
+                let (partition, rows) = (place.partition, all.len()..all.len() + picks.len());
                 slices.push(PartitionSlice { target, partition, sequence: 0, rows });
                 all.extend(picks);
             }
@@ -145,8 +142,12 @@ impl Dispatcher {
             shares.into_iter().enumerate().filter_map(|(task, mut it)| Some((task, it.pop()?)));
         let ship = |(task, rows): (usize, RecordBatch)| {
             let (partition, all) = (self.whole_table.clone(), 0..rows.num_rows());
-            let slices =
-                vec![PartitionSlice { target: Target::Live, partition, sequence: 0, rows: all }];
+            let slices = vec![PartitionSlice {
+                target: WriteTarget::Live,
+                partition,
+                sequence: 0,
+                rows: all,
+            }];
             RoutedBatch { task, sender: 0, rows, slices }
         };
         Ok(shares.map(ship).collect())
@@ -162,8 +163,7 @@ impl Dispatcher {
         if by_key {
             let place =
                 |task| Place { partition: self.whole_table.clone(), phase: Phase::Active, task };
-            let mut groups: Vec<_> =
-                (0..self.tasks).map(|task| (Arc::new(place(task)), vec![])).collect();
+            let mut groups: Vec<_> = (0..self.tasks).map(|task| (place(task), vec![])).collect();
             for (row, key) in (0..).zip(&keys) {
                 groups[task_for_key(&key.data(), self.tasks)].1.push(row);
             }
@@ -181,12 +181,7 @@ impl Dispatcher {
         Ok(groups)
     }
 
-    fn place(
-        &mut self,
-        key: &[u8],
-        rows: &RecordBatch,
-        row: usize,
-    ) -> Result<Arc<Place>, TaskError> {
+    fn place(&mut self, key: &[u8], rows: &RecordBatch, row: usize) -> Result<Place, TaskError> {
         if let Some(place) = self.cache.get(key) {
             return Ok(place.clone());
         }
@@ -196,7 +191,7 @@ impl Dispatcher {
         let partition = Arc::new(self.namer.partition_of(rows, row)?);
         let (phase, task) =
             (self.routes.phase(&partition), task_for_key(&partition.path, self.tasks));
-        let place = Arc::new(Place { partition, phase, task });
+        let place = Place { partition, phase, task };
         self.cache.insert(key.into(), place.clone());
         Ok(place)
     }

@@ -2,8 +2,5 @@
 //! one of a task's two write queues: the live one, or the historical one for retired partitions.
 
 pub(super) mod dispatch;
-pub(super) mod lifecycle;
 pub(super) mod operator;
-pub(super) mod partition;
-pub(super) mod retention;
 pub(super) mod sequence;

@@ -4,20 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use arrow_array::RecordBatch;
+use blobflow_columns::backlog::{Backlog, SavedBatch};
 use blobflow_columns::batch::SavedRows;
 use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::dispatch::{Dispatcher, RoutedBatch};
-use super::lifecycle::RouteTable;
 use super::sequence::Sequences;
 use crate::sink::destination::Destination;
-
-#[derive(Serialize, Deserialize)]
-enum Stored {
-    V1(SavedRows),
-}
+use crate::sink::destination::lifecycle::RouteTable;
 
 pub(crate) struct RouteOperator {
     destination: Arc<Destination>,
@@ -74,10 +69,8 @@ impl Operator for RouteOperator {
 
     async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
         self.context = Some(context.clone());
-        for Stored::V1(rows) in saved.share()? {
-            for batch in rows.decode()? {
-                self.held.push(self.destination.plan(batch.schema_ref()).await?.conform(&batch)?);
-            }
+        for batch in Backlog::restore(saved.share()?)? {
+            self.held.push(self.destination.plan(batch.schema_ref()).await?.conform(&batch)?);
         }
         self.destination.judge_hosts(&self.held, context).await?;
         self.must_retry_held = !self.held.is_empty();
@@ -106,9 +99,8 @@ impl Operator for RouteOperator {
             routed_batches.extend(dispatcher.dispatch(batch, Some(&mut self.held))?);
         }
         for routed in &mut routed_batches {
-            let task = routed.task();
             routed.sender = context.index();
-            routed.slices.iter_mut().for_each(|slice| self.sequences.stamp(task, slice));
+            routed.slices.iter_mut().for_each(|slice| self.sequences.stamp(routed.task, slice));
         }
         Ok(routed_batches)
     }
@@ -116,9 +108,8 @@ impl Operator for RouteOperator {
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
         self.set_blocked(self.load() == Load::Full || (self.input_ended && !self.held.is_empty()));
         self.sequences = Sequences::default();
-        // Save nothing when empty, so that the next run may leave this node out.
         if !self.held.is_empty() {
-            snapshot.put(&Stored::V1(SavedRows::encode(&self.held)?))?;
+            snapshot.put(&SavedBatch::V1(SavedRows::encode(&self.held)?))?;
         }
         Ok(())
     }

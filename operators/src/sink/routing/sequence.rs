@@ -8,9 +8,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::dispatch::PartitionSlice;
-use super::lifecycle::Target;
-use super::partition::Partition;
-use crate::sink::SinkError;
+use crate::sink::base::error::SinkError;
+use crate::sink::destination::lifecycle::WriteTarget;
+use crate::sink::destination::partition::Partition;
 
 /// The next number for each peer task and live partition. All historical rows share one sequence.
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(crate) struct Sequences(HashMap<(usize, Option<Arc<Partition>>), u64>);
 
 impl Sequences {
     fn slot(&mut self, peer: usize, slice: &PartitionSlice) -> &mut u64 {
-        let own_partition = (slice.target == Target::Live).then(|| slice.partition.clone());
+        let own_partition = (slice.target == WriteTarget::Live).then(|| slice.partition.clone());
         self.0.entry((peer, own_partition)).or_default()
     }
 
@@ -42,10 +42,15 @@ impl Sequences {
             }
             Ordering::Greater => {
                 let target = match slice.target {
-                    Target::Live => format!("the target of partition `{}`", slice.partition.path),
-                    Target::Historical => "the historical target".to_owned(),
+                    WriteTarget::Live => {
+                        format!("the target of partition `{}`", slice.partition.path)
+                    }
+                    WriteTarget::Historical => "the historical target".to_owned(),
                 };
-                Err(SinkError::Gap { target, expected: *next, received: slice.sequence })
+                Err(SinkError::new(format!(
+                    "{target} expected batch {next} and got {}; run the job again",
+                    slice.sequence
+                )))
             }
         }
     }
@@ -66,8 +71,8 @@ mod tests {
             router.stamp(0, &mut slice);
             slice
         };
-        let old = ["a", "b", "c"].map(|path| send(Target::Historical, path));
-        let live = ["x", "y", "x", "x"].map(|path| send(Target::Live, path));
+        let old = ["a", "b", "c"].map(|path| send(WriteTarget::Historical, path));
+        let live = ["x", "y", "x", "x"].map(|path| send(WriteTarget::Live, path));
         for slice in [&old[0], &live[1], &live[0]] {
             assert!(writer.accept(0, slice).unwrap());
             assert!(!writer.accept(0, slice).unwrap());

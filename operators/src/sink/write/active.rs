@@ -12,18 +12,18 @@ use blobflow_fetch::Row;
 use blobflow_runtime::{Counter, Load, TaskContext, TaskError};
 use blobflow_storage::Unsealed;
 
-use super::appender::{Report, Ticket, WrittenRow};
+use super::appender::Report;
 use super::finish::{Finished, Finisher};
-use super::queue::{ClosedSegment, WriteQueue};
+use super::queue::WriteQueue;
 use super::rows;
-use super::sealed::SealedFiles;
-use super::segment::FileRules;
+use crate::sink::base::overlay;
 use crate::sink::destination::Destination;
-use crate::sink::overlay;
-use crate::sink::plan::Plan;
+use crate::sink::destination::lifecycle::{Acknowledgement, Phase, WriteTarget};
+use crate::sink::destination::partition::Partition;
+use crate::sink::files::sealed::{Committable, SealedFiles};
+use crate::sink::files::segment::{ClosedSegment, FileRules, Ticket, WrittenRow};
+use crate::sink::plan::WritePlan;
 use crate::sink::routing::dispatch::RoutedBatch;
-use crate::sink::routing::lifecycle::{Acknowledgement, Phase, Target};
-use crate::sink::routing::partition::Partition;
 
 /// The memory, over all tasks, for rows that wait for their fetch. Rows that wait for their Parquet
 /// file may take half as much again.
@@ -33,9 +33,8 @@ const ROW_OVERHEAD: u64 = 192;
 
 pub(super) struct ActiveWriter {
     pub destination: Arc<Destination>,
-    pub plan: Arc<Plan>,
+    pub plan: Arc<WritePlan>,
     rules: Arc<FileRules>,
-    /// Splits rows by partition when the sink runs without its router.
     pub pending: PendingRows,
     queues: Vec<WriteQueue>,
     /// A report that `ready` has taken from a queue.
@@ -46,7 +45,7 @@ pub(super) struct ActiveWriter {
     written_rows: Counter,
     historical_rows: Counter,
     /// For each partition that can expire, how many of its rows are in no finished file yet.
-    unfinished: HashMap<(Target, Arc<Partition>), u64>,
+    unfinished: HashMap<(WriteTarget, Arc<Partition>), u64>,
     waiting_weight: u64,
     appended_weight: u64,
     input_ended: bool,
@@ -57,15 +56,18 @@ pub(super) struct ActiveWriter {
 impl ActiveWriter {
     pub(super) fn new(
         destination: &Arc<Destination>,
-        plan: &Arc<Plan>,
+        plan: &Arc<WritePlan>,
         context: &TaskContext,
     ) -> Result<Self, TaskError> {
-        let settings = &destination.settings;
-        let rules = Arc::new(FileRules {
-            wants_sha256: plan.fetched.wants_sha256(),
-            wants_descriptors: plan.has_key() || settings.consumer.is_some(),
-            ..FileRules::new(&settings.table, &plan.table, &destination.file_tag.borrow(), context)
-        });
+        let mut rules = FileRules::new(
+            &destination.table,
+            &plan.table,
+            &destination.file_tag.borrow(),
+            context,
+        );
+        rules.wants_sha256 = plan.fetched.wants_sha256();
+        rules.wants_descriptors |= destination.settings.consumer.is_some();
+        let rules = Arc::new(rules);
         Ok(Self {
             finisher: Finisher::new(destination, plan, &rules)?,
             destination: destination.clone(),
@@ -100,8 +102,8 @@ impl ActiveWriter {
             next = slice.rows.end as u64;
             // A router with a stale route table may have sent a retired partition's rows as live.
             let is_retired = routes.phase(&slice.partition) == Phase::Retired;
-            let target = if is_retired { Target::Historical } else { slice.target };
-            if target == Target::Historical {
+            let target = if is_retired { WriteTarget::Historical } else { slice.target };
+            if target == WriteTarget::Historical {
                 self.historical_rows.add(slice.rows.len() as u64);
             }
             self.waiting_weight += weight * slice.rows.len() as u64;
@@ -141,7 +143,7 @@ impl ActiveWriter {
         self.start_rows();
     }
 
-    fn queue(&mut self, target: Target) -> Result<&mut WriteQueue, TaskError> {
+    fn queue(&mut self, target: WriteTarget) -> Result<&mut WriteQueue, TaskError> {
         if let Some(index) = self.queues.iter().position(|queue| queue.target == target) {
             return Ok(&mut self.queues[index]);
         }
@@ -251,15 +253,21 @@ impl ActiveWriter {
         self.finish_closed().await?;
         self.rules.context.fail_point("seal.synced")?;
 
-        let acknowledge = |((target, partition), unfinished): (&(Target, Arc<Partition>), &u64)| {
-            let (path, end) = (partition.path.clone(), partition.end?);
-            Some(Acknowledgement { target: *target, partition: path, end, unfinished: *unfinished })
-        };
+        let acknowledge =
+            |((target, partition), unfinished): (&(WriteTarget, Arc<Partition>), &u64)| {
+                let (path, end) = (partition.path.clone(), partition.end?);
+                Some(Acknowledgement {
+                    target: *target,
+                    partition: path,
+                    end,
+                    unfinished: *unfinished,
+                })
+            };
         let acknowledgements = self.unfinished.iter().filter_map(acknowledge).collect();
         self.unfinished.retain(|_, unfinished| *unfinished > 0);
         self.finisher.seal();
-        let Finished { messages, files, totals, upserts, .. } = std::mem::take(&mut self.finished);
-        let sealed = SealedFiles::new(&messages, (totals, upserts), acknowledgements)?;
+        let Finished { committable, files, .. } = std::mem::take(&mut self.finished);
+        let sealed = Committable { acknowledgements, ..committable }.seal()?;
         files.into_iter().for_each(Unsealed::keep);
         Ok(sealed)
     }

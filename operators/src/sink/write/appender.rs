@@ -12,29 +12,18 @@ use crossbeam_channel::Receiver;
 use lru::LruCache;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::segment::{ClosedFile, ColumnFiles, FileRules, Written};
-use crate::sink::SinkError;
+use crate::sink::base::error::SinkError;
 use crate::sink::destination::Destination;
-use crate::sink::plan::Plan;
-use crate::sink::routing::partition::Partition;
+use crate::sink::destination::partition::Partition;
+use crate::sink::files::segment::{ClosedFile, ColumnFiles, FileRules, Ticket, WrittenRow};
+use crate::sink::plan::WritePlan;
 
+/// The default of [`BlobSink::open_writers`](crate::sink::BlobSink::open_writers).
+const OPEN_WRITERS: usize = 16;
 /// Past this many partitions in one epoch, the least recently used segment is closed early.
 const MOST_SEGMENTS: usize = 16_384;
 /// Rows gather for this long, so that one wake-up and one write serve many.
 const LINGER: Duration = Duration::from_millis(2);
-
-/// Identifies a row and its partition while the row is fetched and written.
-pub(super) struct Ticket {
-    pub id: RowId,
-    pub partition: Arc<Partition>,
-    /// The bytes of memory that the row's columns take.
-    pub weight: u64,
-}
-
-pub(super) struct WrittenRow {
-    pub ticket: Ticket,
-    pub values: Vec<Written>,
-}
 
 pub(super) enum Order {
     Append(FetchedRow<Ticket>),
@@ -61,7 +50,7 @@ struct Segment {
 
 pub(super) struct Appender {
     destination: Arc<Destination>,
-    plan: Arc<Plan>,
+    plan: Arc<WritePlan>,
     rules: Arc<FileRules>,
     backlog: Arc<Backlog>,
     reports: UnboundedSender<Report>,
@@ -80,15 +69,16 @@ pub(super) struct Appender {
 impl Appender {
     pub(super) fn new(
         destination: Arc<Destination>,
-        plan: Arc<Plan>,
+        plan: Arc<WritePlan>,
         rules: Arc<FileRules>,
         backlog: Arc<Backlog>,
         reports: UnboundedSender<Report>,
     ) -> Self {
         let options = plan.table.schema().core_options();
         let most_rows = options.target_file_row_num().unwrap_or(i64::MAX);
+        let open_writers = destination.settings.open_writers.unwrap_or(OPEN_WRITERS);
         Self {
-            most_open: (destination.settings.open_writers / rules.context.parallelism()).max(1),
+            most_open: (open_writers / rules.context.parallelism()).max(1),
             full_segment: (most_rows.cast_unsigned(), options.target_file_size().cast_unsigned()),
             destination,
             plan,
@@ -203,7 +193,9 @@ impl Appender {
                 .flat_map(|row| self.plan.fetched.columns.iter().zip(&row.values))
             {
                 for descriptor in value.descriptors.iter().flat_map(|it| it.elements()) {
-                    consumer(column.field.name(), descriptor).map_err(SinkError::Consumer)?;
+                    consumer(column.field.name(), descriptor).map_err(|cause| {
+                        SinkError::new(format!("the descriptor consumer failed: {cause}"))
+                    })?;
                 }
             }
         }

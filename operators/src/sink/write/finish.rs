@@ -6,21 +6,19 @@ use std::sync::Arc;
 use blobflow_columns::pending::PendingRows;
 use blobflow_runtime::TaskError;
 use blobflow_storage::Unsealed;
-use blobflow_table::files::SIDECAR;
-use blobflow_table::{RowWriter, Table, sidecar};
+use blobflow_table::{RowWriter, sidecar};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::CommitMessage;
-use paimon::spec::DataFileMeta;
 
-use super::keep::Keeper;
-use super::queue::ClosedSegment;
-use super::sealed::{Totals, Upserts};
-use super::segment::{ClosedFile, FileRules};
-use super::{managed_blobs, rows};
-use crate::sink::SinkError;
+use super::rows;
+use crate::sink::base::error::SinkError;
 use crate::sink::destination::Destination;
-use crate::sink::plan::Plan;
-use crate::sink::routing::partition::Partition;
+use crate::sink::destination::partition::Partition;
+use crate::sink::files::managed_blobs;
+use crate::sink::files::sealed::Committable;
+use crate::sink::files::segment::{ClosedSegment, FileRules, blob_meta};
+use crate::sink::keep::Keeper;
+use crate::sink::plan::WritePlan;
 
 /// How many partitions are finished at once over all tasks. Each has a file open.
 const AT_ONCE: usize = 16;
@@ -28,18 +26,15 @@ const AT_ONCE: usize = 16;
 /// Files that are durable and wait for the next barrier.
 #[derive(Default)]
 pub(super) struct Finished {
-    pub messages: Vec<CommitMessage>,
+    pub committable: Committable,
     pub files: Vec<Unsealed>,
-    pub totals: Totals,
-    pub upserts: Upserts,
     /// In a primary-key table a partition keeps its writer until the barrier, so that its sequence
     /// numbers keep rising.
     pub writers: HashMap<Arc<Partition>, RowWriter>,
 }
 
 pub(super) struct Finisher {
-    address: Table,
-    plan: Arc<Plan>,
+    plan: Arc<WritePlan>,
     rules: Arc<FileRules>,
     /// The table as the `paimon` crate's writer sees it.
     table: paimon::Table,
@@ -50,21 +45,19 @@ pub(super) struct Finisher {
 impl Finisher {
     pub(super) fn new(
         destination: &Destination,
-        plan: &Arc<Plan>,
+        plan: &Arc<WritePlan>,
         rules: &Arc<FileRules>,
     ) -> Result<Self, TaskError> {
-        let address = &destination.settings.table;
         let earlier_rows =
             destination.earlier_rows.borrow().upgrade().ok_or(TaskError::Cancelled)?;
         let keeper = Keeper::new(plan, rules, earlier_rows);
         let table = if plan.has_key() {
-            managed_blobs::plain_table(address, &plan.table)?
+            managed_blobs::plain_table(&rules.address, &plan.table)?
         } else {
             plan.table.clone()
         };
         let at_once = (AT_ONCE / rules.context.parallelism()).max(1);
-        let (address, plan, rules) = (address.clone(), plan.clone(), rules.clone());
-        Ok(Self { address, plan, rules, table, at_once, keeper })
+        Ok(Self { plan: plan.clone(), rules: rules.clone(), table, at_once, keeper })
     }
 
     pub(super) async fn finish(
@@ -77,15 +70,14 @@ impl Finisher {
         for segment in segments {
             by_partition.entry(segment.partition.clone()).or_default().push(segment);
         }
-        let mut work = Vec::new();
-        for (partition, segments) in by_partition {
-            work.push((into.writers.remove(&partition), partition, segments));
-        }
-        let work = work.into_iter().map(|(writer, partition, segments)| async move {
-            let mut writer =
-                writer.unwrap_or_else(|| RowWriter::new(&self.table, &self.rules.prefix));
-            let finished = self.finish_partition(&mut writer, segments, pending).await?;
-            Ok::<_, TaskError>((partition, writer, finished))
+        let work = by_partition.into_iter().map(|(partition, segments)| {
+            let new_writer = || RowWriter::new(&self.table, &self.rules.prefix);
+            let writer = into.writers.remove(&partition);
+            async move {
+                let mut writer = writer.unwrap_or_else(new_writer);
+                let finished = self.finish_partition(&mut writer, segments, pending).await?;
+                Ok::<_, TaskError>((partition, writer, finished))
+            }
         });
         let work: Vec<_> = work.collect();
         let done: Vec<_> = stream::iter(work).buffer_unordered(self.at_once).try_collect().await?;
@@ -94,17 +86,11 @@ impl Finisher {
         let first_new = into.files.len();
         for (partition, writer, finished) in done {
             into.writers.extend(self.plan.has_key().then_some((partition, writer)));
-            into.messages.extend(finished.messages);
+            into.committable.merge(finished.committable);
             into.files.extend(finished.files);
-            into.totals.merge(finished.totals);
-            into.upserts.merge(finished.upserts);
         }
-        Ok(self
-            .rules
-            .outputs
-            .make_durable(&mut into.files[first_new..])
-            .await
-            .map_err(SinkError::from)?)
+        let durable = self.rules.outputs.make_durable(&mut into.files[first_new..]).await;
+        Ok(durable.map_err(SinkError::from)?)
     }
 
     /// Says that all the files so far go into one commit.
@@ -119,46 +105,37 @@ impl Finisher {
         pending: &PendingRows,
     ) -> Result<Finished, TaskError> {
         let mut finished = Finished::default();
+        let Finished { committable, files, .. } = &mut finished;
         for mut segment in segments {
             let ids: Vec<_> = segment.rows.iter().map(|row| row.ticket.id).collect();
             let working = pending.gather(&ids)?;
             let mut stored = rows::to_store(&self.plan, &working, &segment.rows)?;
             if let Some(keeper) = &self.keeper {
                 let kinds = self.plan.row_kinds(&working)?;
-                stored = Box::pin(keeper.keep(&mut segment, stored, kinds, &mut finished.upserts))
-                    .await?;
+                stored =
+                    Box::pin(keeper.keep(&mut segment, stored, kinds, &mut committable.upserts))
+                        .await?;
             }
-            segment.rows.iter().for_each(|row| finished.totals.add(row));
+            segment.rows.iter().for_each(|row| committable.totals.add(row));
             if self.plan.has_key() {
-                stored = rows::with_kinds(
-                    &self.plan,
-                    &working,
-                    managed_blobs::plain_rows(&self.plan.table, &stored)?,
-                )?;
+                let plain = managed_blobs::plain_rows(&self.plan.table, &stored)?;
+                stored = rows::with_kinds(&self.plan, &working, plain)?;
             }
             let mut messages =
-                writer.write(&stored).await.map_err(self.address.fault("write rows to"))?;
+                writer.write(&stored).await.map_err(self.rules.address.fault("write rows to"))?;
             for message in &messages {
                 let folder = self.rules.folder(&segment.partition.path, message.bucket);
-                let paths = message
-                    .new_files
-                    .iter()
-                    .flat_map(|file| file.collect_files(&folder.to_string_lossy()));
-                for path in paths {
-                    finished
-                        .files
-                        .push(self.rules.outputs.claim(path.into()).map_err(SinkError::from)?);
+                for file in &message.new_files {
+                    files.extend(self.rules.claim(file, &folder)?);
                 }
             }
             match (self.plan.is_plain(), self.plan.has_key()) {
                 (true, _) => {}
-                (_, true) => {
-                    finished.files.extend(self.add_sidecars(&segment, &mut messages).await?)
-                }
+                (_, true) => files.extend(self.add_sidecars(&segment, &mut messages).await?),
                 (_, false) => self.add_blob_files(&segment, &mut messages)?,
             }
-            finished.messages.extend(messages);
-            finished.files.extend(segment.files.into_iter().flatten().map(|file| file.name));
+            committable.messages.extend(messages);
+            files.extend(segment.files.into_iter().flatten().map(|file| file.name));
         }
         Ok(finished)
     }
@@ -172,9 +149,7 @@ impl Finisher {
         let parquet = match messages {
             [message] if message.new_files.len() == 1 => message.new_files[0].clone(),
             _ => {
-                return Err(SinkError::refused(
-                    "the table's options split rows over several files",
-                ));
+                return Err(SinkError::new("the table's options split rows over several files"));
             }
         };
         let columns =
@@ -198,29 +173,9 @@ impl Finisher {
         for message in messages {
             let folder = self.rules.folder(&segment.partition.path, message.bucket);
             for file in &mut message.new_files {
-                let name = format!("{}{SIDECAR}", file.file_name);
-                let path = folder.join(&name);
-                file.extra_files.push(name);
-                sidecars.push(
-                    self.rules.outputs.write(path, bytes.clone()).await.map_err(SinkError::from)?,
-                );
+                sidecars.push(self.rules.add_sidecar(file, &folder, &bytes).await?);
             }
         }
         Ok(sidecars)
-    }
-}
-
-pub(super) fn blob_meta(file: &ClosedFile, column: &str, parquet: &DataFileMeta) -> DataFileMeta {
-    DataFileMeta {
-        file_name: file.name.path().file_name().unwrap_or_default().to_string_lossy().into_owned(),
-        file_size: file.size.cast_signed(),
-        row_count: file.rows as i64,
-        // The `paimon` crate cannot make empty statistics, so borrow the empty key statistics.
-        value_stats: parquet.key_stats.clone(),
-        value_stats_cols: Some(Vec::new()),
-        write_cols: Some(vec![column.to_owned()]),
-        extra_files: Vec::new(),
-        embedded_index: None,
-        ..parquet.clone()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use blobflow_blob::Layout;
@@ -12,29 +12,19 @@ use blobflow_runtime::TaskError;
 use crossbeam_channel::Sender;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
-use super::appender::{Appender, Order, Report, Ticket, WrittenRow};
-use super::segment::{ClosedFile, FileRules};
-use crate::sink::Staging;
+use super::appender::{Appender, Order, Report};
+use crate::sink::base::settings::Staging;
 use crate::sink::destination::Destination;
-use crate::sink::plan::Plan;
-use crate::sink::routing::lifecycle::Target;
-use crate::sink::routing::partition::Partition;
+use crate::sink::destination::lifecycle::WriteTarget;
+use crate::sink::destination::partition::Partition;
+use crate::sink::files::segment::{ClosedFile, ClosedSegment, FileRules, Ticket, WrittenRow};
+use crate::sink::plan::WritePlan;
 
 /// The historical target gets the fetch slots and the memory divided by this.
 const HISTORICAL_SHARE: usize = 4;
 
-/// A closed segment, whose Parquet file is still to be written.
-pub(super) struct ClosedSegment {
-    pub target: Target,
-    pub partition: Arc<Partition>,
-    pub rows: Vec<WrittenRow>,
-    pub files: Vec<Vec<ClosedFile>>,
-    /// Packs of the same commit to which its rows point, besides their own.
-    pub other_packs: BTreeSet<PathBuf>,
-}
-
 pub(super) struct WriteQueue {
-    pub target: Target,
+    pub target: WriteTarget,
     pub reports: UnboundedReceiver<Report>,
     /// Each partition's rows start together, so that they share files.
     pub rows: RowQueue<Ticket, Arc<Partition>>,
@@ -46,9 +36,9 @@ pub(super) struct WriteQueue {
 
 impl WriteQueue {
     pub(super) fn start(
-        target: Target,
+        target: WriteTarget,
         destination: &Arc<Destination>,
-        plan: &Arc<Plan>,
+        plan: &Arc<WritePlan>,
         rules: &Arc<FileRules>,
     ) -> Result<Self, TaskError> {
         let (context, settings, fetcher) =
@@ -57,7 +47,7 @@ impl WriteQueue {
         let (mut session, mut memory) = (plan.fetched.session(&context), fetcher.memory());
         let mut most_started = (fetcher.look_ahead() / tasks).max(slots);
         let mut most_rows = most_started;
-        if let (Target::Historical, Some(retention)) = (target, &settings.retention) {
+        if let (WriteTarget::Historical, Some(retention)) = (target, &settings.retention) {
             memory /= (HISTORICAL_SHARE * tasks) as u64;
             session = session.within(memory);
             most_started = (slots / HISTORICAL_SHARE / tasks).max(1);
@@ -69,7 +59,7 @@ impl WriteQueue {
         let is_one_record =
             |column: &FetchedColumn| rules.managed_blobs || column.layout() == Layout::Scalar;
         if plan.fetched.columns.iter().all(is_one_record)
-            && device(context.spill_dir()) == device(settings.table.location().as_ref())
+            && device(context.spill_dir()) == device(destination.table.location().as_ref())
         {
             session.expect_adoption();
         }

@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch, new_null_array};
-use arrow_schema::{DataType, Field, Schema};
+use arrow_schema::{Field, Schema};
 use blobflow_blob::{BlobValue, Descriptor, arrays};
 use blobflow_columns::column::ColumnError;
 use blobflow_columns::convert::not_null;
 use blobflow_fetch::{Element, FetchedColumn, Location, parse_column};
 use blobflow_runtime::TaskError;
-use paimon::spec::{RowKind, VALUE_KIND_FIELD_NAME};
+use paimon::spec::VALUE_KIND_FIELD_NAME;
 
-use super::appender::WrittenRow;
-use super::segment::Written;
-use crate::sink::plan::{Fill, Plan};
+use crate::rows::with_column;
+use crate::sink::files::segment::{Written, WrittenRow};
+use crate::sink::plan::{Fill, WritePlan, is_retract};
 
 /// Each row's values, by BLOB column. A row that cannot be stored is refused here, before its fetch.
 pub(super) fn to_fetch(
-    plan: &Plan,
+    plan: &WritePlan,
     rows: &RecordBatch,
 ) -> Result<Vec<Vec<BlobValue<Element>>>, ColumnError> {
     let deletes = deletes(plan, rows)?;
@@ -35,10 +35,9 @@ pub(super) fn to_fetch(
     Ok(all)
 }
 
-pub(crate) fn deletes(plan: &Plan, rows: &RecordBatch) -> Result<Vec<bool>, ColumnError> {
-    let is_delete = |code: &i8| RowKind::from_value(*code).is_ok_and(|kind| kind.is_retract());
+pub(crate) fn deletes(plan: &WritePlan, rows: &RecordBatch) -> Result<Vec<bool>, ColumnError> {
     Ok(match plan.row_kinds(rows)? {
-        Some(kinds) => kinds.values().iter().map(is_delete).collect(),
+        Some(kinds) => kinds.values().iter().copied().map(is_retract).collect(),
         None => vec![false; rows.num_rows()],
     })
 }
@@ -73,7 +72,7 @@ fn references(column: &FetchedColumn, rows: &RecordBatch) -> Result<ArrayRef, Co
 /// The table's columns for `written`, whose working rows are `rows`. BLOB columns are descriptors
 /// in a primary-key table, and are left out of an append table, which keeps them in its own files.
 pub(super) fn to_store(
-    plan: &Plan,
+    plan: &WritePlan,
     rows: &RecordBatch,
     written: &[WrittenRow],
 ) -> Result<RecordBatch, TaskError> {
@@ -105,14 +104,11 @@ pub(super) fn to_store(
 
 /// Adds the column from which the `paimon` crate reads row kinds, unless the table names its own.
 pub(super) fn with_kinds(
-    plan: &Plan,
+    plan: &WritePlan,
     rows: &RecordBatch,
     stored: RecordBatch,
 ) -> Result<RecordBatch, TaskError> {
     let has_own = plan.table.schema().options().contains_key("rowkind.field");
     let Some(kinds) = plan.row_kinds(rows)?.filter(|_| !has_own) else { return Ok(stored) };
-    let (mut fields, mut columns) = (stored.schema().fields().to_vec(), stored.columns().to_vec());
-    fields.push(Field::new(VALUE_KIND_FIELD_NAME, DataType::Int8, false).into());
-    columns.push(Arc::new(kinds));
-    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+    Ok(with_column(stored, VALUE_KIND_FIELD_NAME, kinds)?)
 }

@@ -4,31 +4,23 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
-use blobflow_columns::batch::SavedRows;
+use blobflow_columns::backlog::{Backlog, SavedBatch};
 use blobflow_runtime::{Load, Saved, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
-use serde::{Deserialize, Serialize};
 
 use super::active::ActiveWriter;
-use super::sealed::SealedFiles;
+use super::overlay_refresh;
 use crate::sink::destination::Destination;
-use crate::sink::overlay_refresh;
+use crate::sink::files::sealed::SealedFiles;
 use crate::sink::routing::dispatch::{Dispatcher, RoutedBatch};
 use crate::sink::routing::sequence::Sequences;
 
-#[derive(Serialize, Deserialize)]
-enum Stored {
-    V1(SavedRows),
-}
-
 /// How many unfinished rows a node of the sink has saved, or `None` if it is another node's state.
 pub fn saved_rows(saved: &Saved) -> Option<usize> {
-    let count = |Stored::V1(rows)| -> Option<usize> {
-        Some(rows.decode().ok()?.iter().map(RecordBatch::num_rows).sum())
-    };
-    saved.all().ok()?.into_iter().map(count).sum()
+    let batches = Backlog::restore(saved.all().ok()?).ok()?;
+    Some(batches.iter().map(RecordBatch::num_rows).sum())
 }
 
-pub(in crate::sink) struct BlobWriter {
+pub(crate) struct BlobWriter {
     destination: Arc<Destination>,
     context: TaskContext,
     /// Made when the first rows arrive, because the table may be created from their schema.
@@ -38,7 +30,7 @@ pub(in crate::sink) struct BlobWriter {
 }
 
 impl BlobWriter {
-    pub(in crate::sink) async fn open(
+    pub(crate) async fn open(
         destination: Arc<Destination>,
         context: &TaskContext,
         saved: &Saved,
@@ -54,12 +46,7 @@ impl BlobWriter {
             last_sealed_epoch,
             sequences: Sequences::default(),
         };
-        let decode = |all: Vec<Stored>| -> Result<Vec<_>, TaskError> {
-            let batches: Result<Vec<_>, _> =
-                all.iter().map(|Stored::V1(rows)| rows.decode()).collect();
-            Ok(batches?.concat())
-        };
-        let all = decode(saved.all()?)?;
+        let all = Backlog::restore(saved.all()?)?;
         let Some(first) = all.first() else { return Ok(writer) };
         let rows = all.iter().map(|batch| batch.num_rows() as u64).sum();
         context.counter("restored.rows").set(rows);
@@ -68,10 +55,10 @@ impl BlobWriter {
         // Route the saved rows afresh, because the route table or the parallelism may have changed.
         let (plan, tasks) = (active.plan.clone(), context.parallelism());
         let mut router = Dispatcher::new(&active.destination, plan, tasks, Some(context.index()))?;
-        for batch in if router.is_free() { decode(saved.share()?)? } else { all } {
+        for batch in if router.is_free() { Backlog::restore(saved.share()?)? } else { all } {
             let routed_batches = router.dispatch(&batch, None)?.into_iter();
             routed_batches
-                .filter(|it| it.task() == context.index())
+                .filter(|it| it.task == context.index())
                 .try_for_each(|it| active.accept(it))?;
         }
         Ok(writer)
@@ -109,7 +96,7 @@ impl SinkWriter for BlobWriter {
         (self.last_sealed_epoch, self.sequences) = (unfinished.epoch(), Sequences::default());
         let Some(active) = &mut self.active else { return Ok(Vec::new()) };
         let sealed = active.seal(unfinished.epoch()).await?;
-        unfinished.put(&Stored::V1(active.pending.save()?))?;
+        unfinished.put(&SavedBatch::V1(active.pending.save()?))?;
         Ok(vec![sealed])
     }
 

@@ -5,20 +5,20 @@ use std::time::{Duration, Instant};
 use blobflow_runtime::TaskContext;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Settings;
+use super::SourceSettings;
 use super::reader::Position;
 
 /// Paimon's `consumer.expiration-time` goes by the file's age, so an idle reader renews it.
 const RENEW_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) struct Consumer {
-    settings: Settings,
+    settings: SourceSettings,
     id: String,
     written: Option<(Option<i64>, Instant)>,
 }
 
 impl Consumer {
-    pub fn new(settings: &Settings, context: &TaskContext) -> Self {
+    pub fn new(settings: &SourceSettings, context: &TaskContext) -> Self {
         // The id comes from the state's path. The job's id is new after a crash before the first
         // checkpoint, which would strand a consumer file.
         let state = context.state_dir().path();

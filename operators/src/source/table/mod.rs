@@ -33,7 +33,7 @@ use reader::{Position, Reader};
 /// ```
 #[must_use]
 pub struct TableSource {
-    settings: Settings,
+    settings: SourceSettings,
     /// Keeps a read alive when the future of `next` is dropped.
     steps: BoxStream<'static, Result<(Option<RecordBatch>, Position), ReadError>>,
     position: Position,
@@ -41,7 +41,7 @@ pub struct TableSource {
 }
 
 #[derive(Clone, Debug)]
-struct Settings {
+struct SourceSettings {
     table: Table,
     columns: Option<Vec<String>>,
     as_descriptor: Option<bool>,
@@ -69,7 +69,7 @@ impl TableSource {
 
     /// Reads every column of the snapshot that is the latest when the job first starts.
     pub fn new(table: Table) -> Self {
-        let settings = Settings {
+        let settings = SourceSettings {
             table,
             columns: None,
             as_descriptor: None,

@@ -1,26 +1,24 @@
 //! Walks through a table's snapshots, a batch at a time.
 
-use std::sync::Arc;
-
 use arrow_array::{RecordBatch, StringArray};
-use arrow_schema::{DataType, Field, Schema};
 use blobflow_runtime::{Counter, TaskContext};
 use blobflow_table::{Change, Cursor, ReadError, Resolver, Scan, SnapshotMark};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Settings, TableSource};
+use super::{SourceSettings, TableSource};
+use crate::rows::with_column;
 
 /// Where the reader is among the snapshots. Checkpoints store this type.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Position {
     New,
-    Inside(Progress),
+    Inside(SnapshotProgress),
     After(SnapshotMark),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub(super) struct SnapshotProgress {
     mark: SnapshotMark,
     /// All of the snapshot's rows are wanted, and not only those that it added.
     is_whole: bool,
@@ -43,7 +41,7 @@ impl Position {
 }
 
 pub(super) struct Reader {
-    settings: Settings,
+    settings: SourceSettings,
     scan: Scan,
     resolver: Option<Resolver>,
     position: Position,
@@ -55,7 +53,7 @@ pub(super) struct Reader {
 
 impl Reader {
     pub async fn open(
-        settings: Settings,
+        settings: SourceSettings,
         context: &TaskContext,
         position: Position,
     ) -> Result<Self, ReadError> {
@@ -114,16 +112,13 @@ impl Reader {
         self.enter(mark, true).await
     }
 
-    async fn resume(&mut self, progress: Progress) -> Result<(), ReadError> {
+    async fn resume(&mut self, progress: SnapshotProgress) -> Result<(), ReadError> {
         if progress.mark.id > 0 {
             self.scan.check_history(&progress.mark).await?;
             self.scan.mark(progress.mark.id).await?;
         }
-        if self
-            .plan(&progress.mark, progress.is_whole, (progress.parts_done, progress.rows_done))
-            .await?
-            != progress.plan
-        {
+        let place = (progress.parts_done, progress.rows_done);
+        if self.plan(&progress.mark, progress.is_whole, place).await? != progress.plan {
             return Err(ReadError::Replaced(self.settings.table.location().to_owned()));
         }
         Ok(())
@@ -152,8 +147,13 @@ impl Reader {
 
     async fn enter(&mut self, mark: SnapshotMark, is_whole: bool) -> Result<(), ReadError> {
         let plan = self.plan(&mark, is_whole, (0, 0)).await?;
-        self.position =
-            Position::Inside(Progress { mark, is_whole, plan, parts_done: 0, rows_done: 0 });
+        self.position = Position::Inside(SnapshotProgress {
+            mark,
+            is_whole,
+            plan,
+            parts_done: 0,
+            rows_done: 0,
+        });
         Ok(())
     }
 
@@ -185,7 +185,10 @@ impl Reader {
         Ok(hash.digest())
     }
 
-    async fn read(&mut self, mut progress: Progress) -> Result<Option<RecordBatch>, ReadError> {
+    async fn read(
+        &mut self,
+        mut progress: SnapshotProgress,
+    ) -> Result<Option<RecordBatch>, ReadError> {
         let Some((mut rows, kinds)) = self.cursor.peek().await? else {
             self.pass(progress.mark);
             return Ok(None);
@@ -194,20 +197,13 @@ impl Reader {
             rows = resolver.resolve_some(&rows, &self.scan.blob_columns()).await?;
         }
         if self.settings.follow.is_some() && self.scan.has_primary_key() {
-            rows = with_kinds(rows, kinds)?;
+            let count = rows.num_rows();
+            let kinds = kinds.unwrap_or_else(|| StringArray::new_repeated("+I", count));
+            rows = with_column(rows, TableSource::ROW_KIND, kinds.slice(0, count))?;
         }
         self.cursor.advance(rows.num_rows());
         (progress.parts_done, progress.rows_done) = self.cursor.place();
         self.position = Position::Inside(progress);
         Ok(Some(rows))
     }
-}
-
-fn with_kinds(rows: RecordBatch, kinds: Option<StringArray>) -> Result<RecordBatch, ReadError> {
-    let (schema, mut columns, count) = rows.into_parts();
-    let kinds = kinds.unwrap_or_else(|| StringArray::new_repeated("+I", count));
-    let mut fields = schema.fields().to_vec();
-    fields.push(Field::new(TableSource::ROW_KIND, DataType::Utf8, false).into());
-    columns.push(Arc::new(kinds.slice(0, count)));
-    Ok(RecordBatch::try_new(Schema::new(fields).into(), columns)?)
 }

@@ -10,6 +10,7 @@
 //! If a full disk refuses the first writes, the files go first, and the snapshots themselves serve
 //! as the journal.
 
+mod builder;
 mod earliest;
 mod garbage;
 mod journal;
@@ -31,6 +32,7 @@ use crate::metadata::needed::Roots;
 use crate::metadata::snapshots::{self, despite_expiry};
 use crate::{Hold, Table, TableError};
 
+pub use self::builder::Expire;
 pub use self::retention::SnapshotRetention;
 
 /// What an expiry removed, or in a dry run would remove.

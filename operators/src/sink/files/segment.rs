@@ -1,17 +1,22 @@
-//! The BLOB files of one segment. Everything here blocks.
+//! One segment: its rows, and its BLOB files. Writing those blocks.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use blobflow_blob::{BlobError, BlobFileWriter, BlobValue, Descriptor, Record};
+use blobflow_columns::pending::RowId;
 use blobflow_fetch::{Body, Content, Facts, OWN_FILE_SIZE, SPILL_HEADER, Staged};
 use blobflow_runtime::TaskContext;
 use blobflow_storage::{OutputFile, Outputs, Unsealed};
 use blobflow_table::Table;
-use blobflow_table::files::PACK;
+use blobflow_table::files::{PACK, SIDECAR};
+use paimon::spec::DataFileMeta;
 use sha2::{Digest, Sha256};
 
-use crate::sink::SinkError;
+use crate::sink::base::error::SinkError;
+use crate::sink::destination::lifecycle::WriteTarget;
+use crate::sink::destination::partition::Partition;
 
 /// What is known about one value once it is written.
 #[derive(Default)]
@@ -22,14 +27,54 @@ pub struct Written {
     pub descriptors: Option<Box<BlobValue<Descriptor>>>,
 }
 
-pub(super) struct ClosedFile {
+pub(crate) struct ClosedFile {
     pub name: Unsealed,
     pub size: u64,
     pub rows: usize,
 }
 
+/// Identifies a row and its partition while the row is fetched and written.
+pub(crate) struct Ticket {
+    pub id: RowId,
+    pub partition: Arc<Partition>,
+    /// The bytes of memory that the row's columns take.
+    pub weight: u64,
+}
+
+pub(crate) struct WrittenRow {
+    pub ticket: Ticket,
+    pub values: Vec<Written>,
+}
+
+/// A closed segment, whose Parquet file is still to be written.
+pub(crate) struct ClosedSegment {
+    pub target: WriteTarget,
+    pub partition: Arc<Partition>,
+    pub rows: Vec<WrittenRow>,
+    pub files: Vec<Vec<ClosedFile>>,
+    /// Packs of the same commit to which its rows point, besides their own.
+    pub other_packs: BTreeSet<PathBuf>,
+}
+
+pub(crate) fn blob_meta(file: &ClosedFile, column: &str, parquet: &DataFileMeta) -> DataFileMeta {
+    DataFileMeta {
+        file_name: file.name.path().file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        file_size: file.size.cast_signed(),
+        row_count: file.rows as i64,
+        // The `paimon` crate cannot make empty statistics, so borrow the empty key statistics.
+        value_stats: parquet.key_stats.clone(),
+        value_stats_cols: Some(Vec::new()),
+        write_cols: Some(vec![column.to_owned()]),
+        extra_files: Vec::new(),
+        embedded_index: None,
+        ..parquet.clone()
+    }
+}
+
 /// What all of a task's segments have in common.
-pub(super) struct FileRules {
+pub(crate) struct FileRules {
+    pub address: Table,
+    pub table: paimon::Table,
     pub context: TaskContext,
     pub outputs: Arc<Outputs>,
     pub prefix: String,
@@ -41,8 +86,8 @@ pub(super) struct FileRules {
 }
 
 impl FileRules {
-    /// Rules that record only each value's size.
-    pub(super) fn new(
+    /// Rules that record each value's size, and the descriptors that a primary-key table stores.
+    pub(crate) fn new(
         address: &Table,
         table: &paimon::Table,
         file_tag: &str,
@@ -50,20 +95,44 @@ impl FileRules {
     ) -> Self {
         let (options, bucket) =
             (table.schema().core_options(), address.object().map(|it| it.bucket.clone()));
+        let has_key = !table.schema().primary_keys().is_empty();
         Self {
+            address: address.clone(),
+            table: table.clone(),
             context: context.clone(),
             outputs: Outputs::new(address.location(), bucket, context),
             prefix: format!("{}{file_tag}", options.data_file_prefix()),
-            managed_blobs: !table.schema().primary_keys().is_empty(),
+            managed_blobs: has_key,
             target_size: options.blob_target_file_size().cast_unsigned(),
             wants_sha256: false,
-            wants_descriptors: false,
+            wants_descriptors: has_key,
         }
     }
 
     /// `partition` is a path below the table's folder.
-    pub(super) fn folder(&self, partition: &str, bucket: i32) -> PathBuf {
+    pub(crate) fn folder(&self, partition: &str, bucket: i32) -> PathBuf {
         self.outputs.root().join(format!("{partition}bucket-{bucket}"))
+    }
+
+    /// Takes ownership of what the `paimon` crate wrote for `file`.
+    pub(crate) fn claim(
+        &self,
+        file: &DataFileMeta,
+        folder: &Path,
+    ) -> Result<Vec<Unsealed>, SinkError> {
+        let paths = file.collect_files(&folder.to_string_lossy());
+        paths.into_iter().map(|path| Ok(self.outputs.claim(path.into())?)).collect()
+    }
+
+    /// Writes the encoded list of the `packs` to which the rows of `file` point.
+    pub(crate) async fn add_sidecar(
+        &self,
+        file: &mut DataFileMeta,
+        folder: &Path,
+        packs: &[u8],
+    ) -> Result<Unsealed, SinkError> {
+        let name = file.extra_files.push_mut(format!("{}{SIDECAR}", file.file_name));
+        Ok(self.outputs.write(folder.join(name), packs.to_vec()).await?)
     }
 }
 
@@ -80,7 +149,7 @@ impl From<BlobError> for AppendError {
 }
 
 /// One column's files in one segment.
-pub(super) struct ColumnFiles {
+pub(crate) struct ColumnFiles {
     rules: Arc<FileRules>,
     folder: PathBuf,
     open: Option<BlobFileWriter<OutputFile>>,
@@ -88,17 +157,17 @@ pub(super) struct ColumnFiles {
 }
 
 impl ColumnFiles {
-    pub(super) fn new(rules: &Arc<FileRules>, partition: &str) -> Self {
+    pub(crate) fn new(rules: &Arc<FileRules>, partition: &str) -> Self {
         Self::in_folder(rules, rules.folder(partition, 0))
     }
 
-    pub(super) fn in_folder(rules: &Arc<FileRules>, folder: PathBuf) -> Self {
+    pub(crate) fn in_folder(rules: &Arc<FileRules>, folder: PathBuf) -> Self {
         Self { folder, rules: rules.clone(), open: None, closed: Vec::new() }
     }
 
     /// Appends one value. Its staged bodies go to `spent`, to be released after the next flush.
     /// Returns `None` if a streamed body was abandoned.
-    pub(super) fn append(
+    pub(crate) fn append(
         &mut self,
         value: BlobValue<Body>,
         spent: &mut Vec<Staged>,
@@ -202,7 +271,7 @@ impl ColumnFiles {
         Ok(())
     }
 
-    pub(super) fn flush(&mut self) -> Result<(), SinkError> {
+    pub(crate) fn flush(&mut self) -> Result<(), SinkError> {
         self.open
             .as_mut()
             .map_or(Ok(()), BlobFileWriter::flush)
@@ -210,13 +279,13 @@ impl ColumnFiles {
     }
 
     /// Closes the file handle until the next append.
-    pub(super) fn park(&mut self) -> Result<(), SinkError> {
+    pub(crate) fn park(&mut self) -> Result<(), SinkError> {
         self.flush()?;
         self.open.iter_mut().for_each(|file| file.output().park());
         Ok(())
     }
 
-    pub(super) fn close(mut self) -> Result<Vec<ClosedFile>, SinkError> {
+    pub(crate) fn close(mut self) -> Result<Vec<ClosedFile>, SinkError> {
         self.roll().map_err(SinkError::output(&self.folder))?;
         Ok(self.closed)
     }

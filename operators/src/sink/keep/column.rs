@@ -11,8 +11,8 @@ use blobflow_fetch::{Facts, Failure, parse_column};
 use blobflow_runtime::TaskError;
 use blobflow_table::descriptors;
 
-use crate::sink::write::queue::ClosedSegment;
-use crate::sink::write::sealed::Upserts;
+use crate::sink::files::sealed::Upserts;
+use crate::sink::files::segment::ClosedSegment;
 
 /// A BLOB column. The numbers are indexes among the columns that the keeper reads.
 pub(super) struct Column {

@@ -4,6 +4,9 @@
 //! types, then the input columns that the sink reads but does not store. Checkpoints hold rows in
 //! that form.
 
+pub(super) mod definition;
+mod schema;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -19,33 +22,33 @@ use blobflow_runtime::TaskError;
 use blobflow_table::holds_blobs;
 use paimon::spec::RowKind;
 
-use super::schema::expect_partition_type;
-use super::settings::Settings;
-use super::{SinkError, Staging};
+use self::schema::expect_partition_type;
 use crate::setting::{
     ADD_COLUMNS, FETCH, NULL_ON_FETCH_FAILURE, PARTITION_BY, PRIMARY_KEY, ROW_KIND, STAGING,
 };
+use crate::sink::base::error::SinkError;
+use crate::sink::base::settings::{SinkSettings, Staging};
 
 /// The table option that names the input's column of row kinds.
-pub(super) const ROW_KIND_OPTION: &str = "blobflow.row-kind";
+pub(crate) const ROW_KIND_OPTION: &str = "blobflow.row-kind";
 /// Carries a source's own deletes to the sink. No table records it.
-pub(super) const PASSING_ROW_KIND: &str = "__row_kind__";
+pub(crate) const PASSING_ROW_KIND: &str = "__row_kind__";
 
 /// Where a column of the table gets its values.
 #[derive(Clone, Copy)]
-pub(super) enum Fill {
+pub(crate) enum Fill {
     Working(usize),
-    /// An index into the columns of [`Plan::fetched`].
+    /// An index into the columns of [`WritePlan::fetched`].
     Blob(usize),
     /// That index, and one into the columns beside that BLOB column.
     Beside(usize, usize),
-    /// An index into [`Plan::references`].
+    /// An index into [`WritePlan::references`].
     Reference(usize),
     /// A BLOB column that nothing fills.
     Null,
 }
 
-pub(super) struct Plan {
+pub(crate) struct WritePlan {
     pub table: paimon::Table,
     pub working: SchemaRef,
     /// The BLOB columns that the sink fills, which read the working schema.
@@ -58,9 +61,9 @@ pub(super) struct Plan {
     pub row_kind: Option<usize>,
 }
 
-impl Plan {
-    pub(super) fn new(
-        settings: &Settings,
+impl WritePlan {
+    pub(crate) fn new(
+        settings: &SinkSettings,
         table: paimon::Table,
         fetched: FetchedColumns,
         input: &Schema,
@@ -161,7 +164,7 @@ impl Plan {
     /// Makes the working schema of the columns that `fills` leaves open, and those that the sink reads.
     fn place_plain_columns(
         &mut self,
-        settings: &Settings,
+        settings: &SinkSettings,
         stored: &Schema,
         fills: Vec<Option<Fill>>,
         input: &Schema,
@@ -207,9 +210,9 @@ impl Plan {
     }
 
     /// The options that a table with `record` should have once this plan writes to it.
-    pub(super) fn to_record(
+    pub(crate) fn to_record(
         &self,
-        settings: &Settings,
+        settings: &SinkSettings,
         record: &Record,
     ) -> Result<BTreeMap<String, String>, TaskError> {
         let mut all = self.fetched.clone();
@@ -220,7 +223,7 @@ impl Plan {
     }
 
     /// The plain columns that follow the BLOB column `blob` and are named after it.
-    pub(super) fn named_after(&self, blob: usize) -> Vec<String> {
+    pub(crate) fn named_after(&self, blob: usize) -> Vec<String> {
         let prefix = format!("{}_", self.columns[blob].0.name());
         let plain =
             self.columns[blob..].iter().filter(|(_, fill)| matches!(fill, Fill::Working(_)));
@@ -236,7 +239,7 @@ impl Plan {
 
     /// The BLOB columns that nothing fills. They get files of NULLs, because other engines cannot
     /// read rows that no file covers.
-    pub(super) fn unfilled_blobs(&self) -> impl Iterator<Item = &Field> {
+    pub(crate) fn unfilled_blobs(&self) -> impl Iterator<Item = &Field> {
         let references = self.table.schema().core_options().blob_descriptor_fields();
         let unfilled =
             self.columns.iter().filter(|(_, fill)| matches!(fill, Fill::Null) && !self.has_key());
@@ -244,16 +247,16 @@ impl Plan {
     }
 
     /// Whether the table has no BLOB column.
-    pub(super) fn is_plain(&self) -> bool {
+    pub(crate) fn is_plain(&self) -> bool {
         self.columns.iter().all(|(_, fill)| matches!(fill, Fill::Working(_)))
     }
 
-    pub(super) fn has_key(&self) -> bool {
+    pub(crate) fn has_key(&self) -> bool {
         !self.key_columns.is_empty()
     }
 
     /// Brings a batch into the working schema. Doing so twice changes nothing.
-    pub(super) fn conform(&self, batch: &RecordBatch) -> Result<RecordBatch, TaskError> {
+    pub(crate) fn conform(&self, batch: &RecordBatch) -> Result<RecordBatch, TaskError> {
         let mut given = vec![None; self.working.fields().len()];
         for (field, values) in batch.schema_ref().fields().iter().zip(batch.columns()) {
             let problem = match column::position(&self.working, field.name()) {
@@ -289,7 +292,7 @@ impl Plan {
     }
 
     /// Paimon's code for each working row's kind, if the rows have kinds.
-    pub(super) fn row_kinds(&self, rows: &RecordBatch) -> Result<Option<Int8Array>, ColumnError> {
+    pub(crate) fn row_kinds(&self, rows: &RecordBatch) -> Result<Option<Int8Array>, ColumnError> {
         let Some(at) = self.row_kind else { return Ok(None) };
         let name = self.working.field(at).name();
         let kinds =
@@ -314,19 +317,23 @@ impl Plan {
     }
 }
 
-pub(super) fn row_kind_option(settings: &Settings) -> Option<(String, String)> {
+pub(crate) fn is_retract(kind: i8) -> bool {
+    RowKind::from_value(kind).is_ok_and(|kind| kind.is_retract())
+}
+
+pub(crate) fn row_kind_option(settings: &SinkSettings) -> Option<(String, String)> {
     let name = settings.row_kind.clone().filter(|name| name != PASSING_ROW_KIND);
     name.map(|name| (ROW_KIND_OPTION.to_owned(), name))
 }
 
 /// Whether the table has a column for `detail` after its BLOB column, where blobflow puts its own.
-pub(super) fn is_after(stored: &Schema, detail: &Field, blob: usize) -> bool {
+pub(crate) fn is_after(stored: &Schema, detail: &Field, blob: usize) -> bool {
     let at = column::position(stored, detail.name()).filter(|at| *at > blob);
     at.is_some_and(|at| detail.data_type() == stored.field(at).data_type())
 }
 
-fn check_staging(settings: &Settings, fetched: &FetchedColumns) -> Result<(), SinkError> {
-    Err(SinkError::refused(match settings.staging {
+fn check_staging(settings: &SinkSettings, fetched: &FetchedColumns) -> Result<(), SinkError> {
+    Err(SinkError::new(match settings.staging {
         Staging::Direct if !settings.fetch.details.is_empty() => {
             "direct staging cannot fill detail columns; drop either".into()
         }
@@ -346,7 +353,7 @@ fn check_staging(settings: &Settings, fetched: &FetchedColumns) -> Result<(), Si
 /// A forgotten `fetch` would otherwise fill a table of BLOBs with NULLs.
 fn check_fills_a_blob(fetched: &FetchedColumns, table: &paimon::Table) -> Result<(), SinkError> {
     match table.schema().fields().iter().find(|field| holds_blobs(field.data_type())) {
-        Some(blob) if fetched.columns.is_empty() => Err(SinkError::refused(format!(
+        Some(blob) if fetched.columns.is_empty() => Err(SinkError::new(format!(
             "the table has the BLOB column `{}`, and the sink fills none; name its source \
              in {FETCH}",
             blob.name()
@@ -355,15 +362,15 @@ fn check_fills_a_blob(fetched: &FetchedColumns, table: &paimon::Table) -> Result
     }
 }
 
-fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkError> {
+fn check_keys(settings: &SinkSettings, table: &paimon::Table) -> Result<(), SinkError> {
     let schema = table.schema();
     let set = |lists: &[&[String]]| -> std::collections::BTreeSet<_> {
         lists.concat().iter().map(|name| name.to_lowercase()).collect()
     };
     let (partitions, key) = (schema.partition_keys(), schema.primary_keys());
     let same_key = set(&[&settings.primary_key, partitions]) == set(&[key]);
-    blobflow_table::options::check_writable(schema).map_err(SinkError::refused)?;
-    Err(SinkError::refused(match (key.is_empty(), settings.primary_key.is_empty()) {
+    blobflow_table::options::check_writable(schema).map_err(SinkError::new)?;
+    Err(SinkError::new(match (key.is_empty(), settings.primary_key.is_empty()) {
         _ if !settings.partition_by.is_empty()
             && set(&[&settings.partition_by]) != set(&[partitions]) =>
         {
@@ -389,19 +396,19 @@ fn check_keys(settings: &Settings, table: &paimon::Table) -> Result<(), SinkErro
 }
 
 /// Whether each upsert or delete of a key replaces all that came before it.
-pub(super) fn last_write_wins(table: &paimon::Table) -> bool {
+pub(crate) fn last_write_wins(table: &paimon::Table) -> bool {
     let options = table.schema().options();
     options.get("merge-engine").is_none_or(|it| it.eq_ignore_ascii_case("deduplicate"))
         && !["sequence.field", "ignore-delete"].iter().any(|it| options.contains_key(*it))
 }
 
 /// The overlay has one value per key, so it can follow only a table in which the last write wins.
-pub(super) fn check_overlay(staging: Staging, table: &paimon::Table) -> Result<(), SinkError> {
+pub(crate) fn check_overlay(staging: Staging, table: &paimon::Table) -> Result<(), SinkError> {
     let last_wins = last_write_wins(table);
     if table.schema().primary_keys().is_empty() || !last_wins || staging == Staging::Direct {
         let reason =
             "an overlay needs staged writes to a primary-key table in which the last write wins";
-        return Err(SinkError::refused(reason));
+        return Err(SinkError::new(reason));
     }
     Ok(())
 }

@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::partition::Partition;
-use super::retention::{Retention, zone_named};
 use crate::setting::TIME_ZONE;
-use crate::sink::SinkError;
+use crate::sink::base::error::SinkError;
+use crate::sink::base::retention::{Retention, zone_named};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -22,7 +22,7 @@ pub(crate) enum Phase {
 
 /// Which of a task's two write queues takes a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Target {
+pub(crate) enum WriteTarget {
     /// The queue for partitions that are not retired.
     Live,
     /// The queue that all retired partitions share, with a smaller share of fetches and memory.
@@ -32,7 +32,7 @@ pub(crate) enum Target {
 /// A writer's report, at a barrier, on the rows that one target took for one partition.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Acknowledgement {
-    pub target: Target,
+    pub target: WriteTarget,
     pub partition: String,
     pub end: i64,
     /// Rows that this epoch's files do not hold yet.
@@ -87,7 +87,7 @@ impl Lifecycle {
         if let Some(zone) =
             retention.zone.as_ref().filter(|it| !it.eq_ignore_ascii_case(saved_zone))
         {
-            return Err(SinkError::refused(format!(
+            return Err(SinkError::new(format!(
                 "this job's partitions are in the time zone {saved_zone}, not {zone}; drop \
                  {TIME_ZONE}, or start a new job"
             )));
@@ -107,7 +107,7 @@ impl Lifecycle {
     /// Retires the frozen partitions that have no unfinished rows, after that barrier's commit.
     pub(crate) fn retire<'a>(&mut self, all: impl Iterator<Item = &'a Acknowledgement>) {
         let mut draining = BTreeSet::new();
-        for ack in all.filter(|ack| ack.target == Target::Live) {
+        for ack in all.filter(|ack| ack.target == WriteTarget::Live) {
             let phase = self.routes.phase_of(&ack.partition, ack.end);
             if self.known.insert(ack.partition.clone(), ack.end).is_none() {
                 log(&ack.partition, Phase::Active);
@@ -152,7 +152,7 @@ mod tests {
         Retention::new(Duration::ZERO).clock(|| UNIX_EPOCH + Duration::from_secs(100))
     }
 
-    fn ack(target: Target, partition: &str, unfinished: u64) -> Acknowledgement {
+    fn ack(target: WriteTarget, partition: &str, unfinished: u64) -> Acknowledgement {
         Acknowledgement { target, partition: partition.to_owned(), end: 200, unfinished }
     }
 
@@ -164,8 +164,11 @@ mod tests {
         assert_eq!(phases(&life), [Phase::Active; 2]);
         life.freeze(200);
         assert_eq!(phases(&life), [Phase::Freezing; 2]);
-        let acks =
-            [ack(Target::Live, "a", 1), ack(Target::Live, "b", 0), ack(Target::Historical, "b", 9)];
+        let acks = [
+            ack(WriteTarget::Live, "a", 1),
+            ack(WriteTarget::Live, "b", 0),
+            ack(WriteTarget::Historical, "b", 9),
+        ];
         life.retire(acks.iter());
         assert_eq!(phases(&life), [Phase::Freezing, Phase::Retired]);
 
@@ -175,7 +178,7 @@ mod tests {
             (phases(&life), life.routes.version),
             ([Phase::Freezing, Phase::Retired], version)
         );
-        life.retire([ack(Target::Live, "a", 0)].iter());
+        life.retire([ack(WriteTarget::Live, "a", 0)].iter());
         assert_eq!(phases(&life), [Phase::Retired; 2]);
         assert!(life.known.is_empty() && life.routes.version > version);
     }

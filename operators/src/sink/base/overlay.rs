@@ -27,7 +27,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(super) struct Layers {
+pub(crate) struct Layers {
     /// Whether `table` covers all that the job committed before this attempt.
     pub is_ready: bool,
     pub key_schema: Option<SchemaRef>,
@@ -37,12 +37,13 @@ pub(super) struct Layers {
 }
 
 /// Finds a key's current row while a job writes the table: first among the uncommitted values and
-/// tombstones, then in the last snapshot. [`BlobSink::overlay`](super::BlobSink::overlay) makes one.
+/// tombstones, then in the last snapshot.
+/// [`BlobSink::overlay`](crate::sink::BlobSink::overlay) makes one.
 ///
 /// A write is visible once its BLOBs are in their files, before its commit. After a crash the
 /// overlay starts from the recovered snapshot, and fills again as rows are replayed.
 #[derive(Clone)]
-pub struct Overlay(pub(super) watch::Receiver<Layers>);
+pub struct Overlay(pub(crate) watch::Receiver<Layers>);
 
 /// Why a lookup in an [`Overlay`] failed.
 #[derive(Debug, thiserror::Error)]
@@ -115,13 +116,13 @@ fn key_columns(keys: &RecordBatch, schema: &Schema) -> Result<Vec<ArrayRef>, Col
     schema.fields().iter().map(column).collect()
 }
 
-pub(super) fn key_schema(table: &Schema, key: &[String]) -> Result<SchemaRef, ArrowError> {
+pub(crate) fn key_schema(table: &Schema, key: &[String]) -> Result<SchemaRef, ArrowError> {
     let places: Result<Vec<_>, _> = key.iter().map(|name| table.index_of(name)).collect();
     table.project(&places?).map(Arc::new)
 }
 
 /// Adds rows, in the table's columns, that `epoch` will commit.
-pub(super) fn record(
+pub(crate) fn record(
     layers: &watch::Sender<Layers>,
     key: &[String],
     epoch: u64,

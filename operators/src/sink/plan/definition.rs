@@ -10,9 +10,9 @@ use blobflow_table::{Scan, Table, TableError, holds_blobs};
 use futures::TryStreamExt;
 use paimon::spec::{SchemaChange, TableSchema};
 
-use super::plan::Plan;
-use super::settings::Settings;
-use super::{SinkError, schema};
+use super::{WritePlan, schema};
+use crate::sink::base::error::SinkError;
+use crate::sink::base::settings::SinkSettings;
 
 /// What the table remembers.
 pub fn record_of(schema: &TableSchema, has_rows: bool) -> Record {
@@ -36,8 +36,11 @@ pub fn judge_by_table(fetched: &mut FetchedColumns, address: &Table) {
 }
 
 /// The plan for writing `input`. A job that the sink refuses leaves the table as it was.
-pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan, TaskError> {
-    let address = &settings.table;
+pub(crate) async fn prepare(
+    address: &Table,
+    settings: &SinkSettings,
+    input: &Schema,
+) -> Result<WritePlan, TaskError> {
     // The job's own options hold for it at once, and one that cannot be read is never stored.
     let with_given = |mut record: Record| {
         record.options.extend(settings.options.iter().cloned());
@@ -47,8 +50,8 @@ pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan,
         Some(table) => table,
         None => {
             let mut fetched = FetchedColumns::new(&settings.fetch, &with_given(Record::default()))?;
-            let schema = schema::for_new_table(settings, &mut fetched, input)?;
-            Plan::new(settings, address.draft(&schema)?, fetched, input)?;
+            let schema = schema::for_new_table(address, settings, &mut fetched, input)?;
+            WritePlan::new(settings, address.draft(&schema)?, fetched, input)?;
             address.create(&schema).await?
         }
     };
@@ -78,7 +81,7 @@ pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan,
             true => schema.clone(),
             false => schema.apply_changes(changes.clone()).map_err(address.fault("alter"))?,
         };
-        let plan = Plan::new(settings, address.with_schema(changed)?, fetched.clone(), input)?;
+        let plan = WritePlan::new(settings, address.with_schema(changed)?, fetched.clone(), input)?;
         let mut options = plan.to_record(settings, &record)?;
         options.extend(schema::derived_options(&plan.fetched, has_rows.then_some(schema)));
         let is_own = |key: &String| !settings.options.iter().any(|(given, _)| given == key);
@@ -94,7 +97,7 @@ pub(super) async fn prepare(settings: &Settings, input: &Schema) -> Result<Plan,
         tracing::info!("added the column {:?} to {}", field.name(), address.name());
     }
     fetched.guards.obey(address.takedowns().await?);
-    Plan::new(settings, table, fetched, input)
+    WritePlan::new(settings, table, fetched, input)
 }
 
 async fn is_made_by_blobflow(address: &Table, table: &paimon::Table) -> Result<bool, TableError> {
@@ -117,7 +120,7 @@ fn check_record(
 }
 
 /// Fails if another job has given the table other settings, which it may until the table has rows.
-pub(super) async fn confirm(address: &Table, plan: &Plan) -> Result<(), TaskError> {
+pub(crate) async fn confirm(address: &Table, plan: &WritePlan) -> Result<(), TaskError> {
     let table = address.open().await?;
     let (schema, planned) = (table.schema(), plan.table.schema().fields());
     match planned.iter().find(|field| !schema.fields().iter().any(|it| it.id() == field.id())) {
@@ -130,11 +133,11 @@ pub(super) async fn confirm(address: &Table, plan: &Plan) -> Result<(), TaskErro
 }
 
 /// The changes that give an existing table the job's options.
-pub(super) fn given_options(
-    settings: &Settings,
+pub(crate) fn given_options(
+    settings: &SinkSettings,
     schema: &TableSchema,
 ) -> Result<Vec<SchemaChange>, SinkError> {
-    blobflow_table::options::changes(schema, &settings.options).map_err(SinkError::refused)
+    blobflow_table::options::changes(schema, &settings.options).map_err(SinkError::new)
 }
 
 fn has_column(schema: &TableSchema, name: &str) -> bool {

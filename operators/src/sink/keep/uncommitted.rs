@@ -15,7 +15,7 @@ use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use arrow_schema::ArrowError;
 
-use crate::sink::routing::partition::Partition;
+use crate::sink::destination::partition::Partition;
 
 /// All methods block.
 #[derive(Default)]
@@ -53,10 +53,9 @@ impl UncommittedRows {
         partition: &Partition,
         pick: impl Fn(&RecordBatch) -> Result<RecordBatch, ArrowError>,
     ) -> Result<Vec<RecordBatch>, ArrowError> {
+        let Some(file) = &self.file else { return Ok(Vec::new()) };
         let mut picked = Vec::new();
-        for (file, range) in self.file.iter().flat_map(|file| {
-            self.batches.get(partition).into_iter().flatten().map(move |it| (file, it))
-        }) {
+        for range in self.batches.get(partition).into_iter().flatten() {
             let mut bytes = vec![0; (range.end - range.start) as usize];
             file.read_exact_at(&mut bytes, range.start)?;
             for rows in StreamReader::try_new(io::Cursor::new(bytes), None)? {

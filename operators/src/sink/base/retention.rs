@@ -7,7 +7,7 @@ use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use jiff::{Span, ToSpan};
 
-use crate::sink::SinkError;
+use super::error::SinkError;
 
 /// The span of time that one partition value stands for.
 ///
@@ -121,12 +121,12 @@ impl Retention {
     }
 }
 
-pub(super) fn zone_named(name: &str) -> Result<TimeZone, SinkError> {
+pub(crate) fn zone_named(name: &str) -> Result<TimeZone, SinkError> {
     if name.eq_ignore_ascii_case("UTC") {
         return Ok(TimeZone::UTC);
     }
     TimeZone::get(name).map_err(|_| {
-        SinkError::refused(format!("{name:?} is no time zone here; use a name like Europe/Berlin"))
+        SinkError::new(format!("{name:?} is no time zone here; use a name like Europe/Berlin"))
     })
 }
 

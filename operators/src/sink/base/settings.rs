@@ -6,11 +6,10 @@ use arrow_schema::SchemaRef;
 use blobflow_blob::Descriptor;
 use blobflow_fetch::FetchSettings;
 use blobflow_runtime::BoxError;
-use blobflow_table::Table;
 use tokio::sync::watch;
 
 use super::overlay::Layers;
-use super::routing::retention::Retention;
+use super::retention::Retention;
 
 /// Where a body waits until it is known to be whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,9 +25,8 @@ pub enum Staging {
 
 type Consumer = dyn Fn(&str, &Descriptor) -> Result<(), BoxError> + Send + Sync;
 
-#[derive(Clone)]
-pub(super) struct Settings {
-    pub table: Table,
+#[derive(Clone, Default)]
+pub(crate) struct SinkSettings {
     pub fetch: FetchSettings,
     pub input: Option<SchemaRef>,
     pub staging: Staging,
@@ -43,7 +41,7 @@ pub(super) struct Settings {
     pub recorded_row_kind: Option<String>,
     pub has_inherited: bool,
     pub retention: Option<Retention>,
-    pub open_writers: usize,
+    pub open_writers: Option<usize>,
     pub overlay: Option<watch::Sender<Layers>>,
     /// The name that a job's shards share, and their number.
     pub shards: Option<(String, usize)>,

@@ -3,22 +3,23 @@
 use std::sync::Arc;
 
 use blobflow_runtime::{TaskContext, TaskError};
-use tokio::sync::watch;
+use blobflow_table::Scan;
 
-use super::destination::Destination;
-use super::overlay::{Layers, key_schema};
-use super::plan::check_overlay;
-use crate::lookup::index::TableIndex;
+use crate::lookup::index::{IndexSettings, TableIndex};
+use crate::sink::base::overlay::{Layers, key_schema};
+use crate::sink::destination::Destination;
+use crate::sink::plan::check_overlay;
 
 /// Refreshes the overlay's table index after each commit, and only then evicts the entries that the
 /// index now covers.
-pub(super) async fn follow(
+pub(crate) async fn follow(
     destination: Arc<Destination>,
     context: TaskContext,
 ) -> Result<(), TaskError> {
     let Some(layers) = &destination.settings.overlay else { return Ok(()) };
-    let _reset = ResetOnDrop(layers);
-    let (address, mut committed) = (&destination.settings.table, destination.committed.subscribe());
+    // The uncommitted rows are lost when the attempt ends.
+    scopeguard::defer!(drop(layers.send_replace(Layers::default())));
+    let (address, mut committed) = (&destination.table, destination.committed.subscribe());
     let mut index = None;
     loop {
         let watermark = *committed.borrow_and_update();
@@ -27,8 +28,9 @@ pub(super) async fn follow(
         {
             check_overlay(destination.settings.staging, &table)?;
             let key = table.schema().primary_keys();
-            let opened =
-                TableIndex::open(address, key.to_vec(), context.spill_dir().into(), true).await?;
+            let (keys, dir) = (key.to_vec(), context.spill_dir().into());
+            let settings = IndexSettings { keys, dir, ..IndexSettings::default() };
+            let opened = TableIndex::new(Scan::open(address).await?, settings)?;
             let schema = key_schema(opened.schema(), key)?;
             layers.send_modify(|layers| layers.key_schema = Some(schema));
             index = Some(opened);
@@ -44,14 +46,5 @@ pub(super) async fn follow(
         }
         context.counter("overlay.watermark").set(watermark);
         committed.changed().await?;
-    }
-}
-
-/// Clears the overlay when an attempt ends, because its uncommitted rows are lost.
-struct ResetOnDrop<'a>(&'a watch::Sender<Layers>);
-
-impl Drop for ResetOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.send_replace(Layers::default());
     }
 }

@@ -13,7 +13,7 @@ use blobflow_table::{Table, holds_blobs};
 use paimon::arrow::{arrow_to_paimon_type, build_target_arrow_schema};
 
 /// The positions of the BLOB columns whose bytes lie in packs.
-pub(super) fn packed_columns(table: &paimon::Table) -> Vec<usize> {
+pub(crate) fn packed_columns(table: &paimon::Table) -> Vec<usize> {
     let (fields, references) =
         (table.schema().fields(), table.schema().core_options().blob_descriptor_fields());
     let is_packed = |at: &usize| {
@@ -22,7 +22,7 @@ pub(super) fn packed_columns(table: &paimon::Table) -> Vec<usize> {
     (0..fields.len()).filter(is_packed).collect()
 }
 
-pub(super) fn plain_table(
+pub(crate) fn plain_table(
     address: &Table,
     table: &paimon::Table,
 ) -> Result<paimon::Table, TaskError> {
@@ -39,7 +39,7 @@ pub(super) fn plain_table(
 }
 
 /// `stored` has all of the table's columns.
-pub(super) fn plain_rows(
+pub(crate) fn plain_rows(
     table: &paimon::Table,
     stored: &RecordBatch,
 ) -> Result<RecordBatch, TaskError> {

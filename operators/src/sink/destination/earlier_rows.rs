@@ -10,26 +10,26 @@ use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_table::{Scan, Table};
 use tokio::sync::Mutex;
 
-use crate::lookup::index::{Matches, Progress, Settings, TableIndex};
+use crate::lookup::index::{IndexSettings, Matches, TableIndex};
 
 /// The index's page cache.
 const MEMORY: usize = 16 << 20;
 
 /// The tasks of one attempt share it.
-pub(super) struct EarlierRows {
+pub(crate) struct EarlierRows {
     address: Table,
     dir: PathBuf,
     index: Mutex<Option<TableIndex>>,
 }
 
 impl EarlierRows {
-    pub(super) fn new(address: &Table, context: &TaskContext) -> Self {
+    pub(crate) fn new(address: &Table, context: &TaskContext) -> Self {
         Self { address: address.clone(), dir: context.spill_dir().into(), index: Mutex::default() }
     }
 
     /// The `columns` of the rows with these primary `keys`. Unless `afresh`, a row may be one that
     /// a `sequence.field` rejected, and its BLOBs may have been moved and have expired.
-    pub(super) async fn find(
+    pub(crate) async fn find(
         &self,
         columns: &[String],
         keys: Vec<ArrayRef>,
@@ -41,15 +41,14 @@ impl EarlierRows {
             Some(index) => index,
             None => {
                 let scan = Scan::open(&self.address).await?.project(columns)?;
-                let settings = Settings {
+                let settings = IndexSettings {
                     keys: scan.definition().primary_keys().to_vec(),
                     dir: self.dir.clone(),
-                    resolver: None,
-                    share: None,
-                    memory: MEMORY,
-                    progress: Progress::default(),
+                    memory: Some(MEMORY),
+                    is_approximate: true,
+                    ..IndexSettings::default()
                 };
-                TableIndex::new(scan, settings)?.approximate()
+                TableIndex::new(scan, settings)?
             }
         };
         context

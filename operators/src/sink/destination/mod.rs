@@ -1,5 +1,9 @@
 //! What a sink's router, writers and committer share.
 
+pub(super) mod earlier_rows;
+pub(super) mod lifecycle;
+pub(super) mod partition;
+
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -7,23 +11,23 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use blobflow_runtime::{TaskContext, TaskError};
-use blobflow_table::TableError;
+use blobflow_table::{Table, TableError};
 use tokio::sync::{Mutex, OnceCell, watch};
 use tokio::time::timeout;
 
-use super::definition;
-use super::earlier_rows::EarlierRows;
-use super::plan::Plan;
-use super::routing::lifecycle::RouteTable;
-use super::settings::Settings;
+use self::earlier_rows::EarlierRows;
+use self::lifecycle::RouteTable;
+use crate::sink::base::settings::SinkSettings;
+use crate::sink::plan::{WritePlan, definition};
 
 /// How long the shares of one batch may take to reach their tasks. Some tasks may get none.
 const OTHER_SHARES: Duration = Duration::from_millis(250);
 
 /// Shared state, through which notices such as a new route table bypass the data channels, which
 /// may be full.
-pub(super) struct Destination {
-    pub settings: Settings,
+pub(crate) struct Destination {
+    pub table: Table,
+    pub settings: SinkSettings,
     pub routes: watch::Sender<Arc<RouteTable>>,
     /// The last epoch whose commit is done.
     pub committed: watch::Sender<u64>,
@@ -31,7 +35,7 @@ pub(super) struct Destination {
     pub file_tag: watch::Sender<String>,
     /// Routers that can send nothing until a partition's unfinished rows are written.
     pub blocked_routers: AtomicUsize,
-    pub plan: OnceCell<Arc<Plan>>,
+    pub plan: OnceCell<Arc<WritePlan>>,
     /// The committer of the attempt owns it.
     pub earlier_rows: watch::Sender<Weak<EarlierRows>>,
     /// When the table was created, which tells it from an earlier one in the same place.
@@ -42,10 +46,11 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    pub(super) fn new(settings: Settings) -> Arc<Self> {
+    pub(crate) fn new(table: Table, settings: SinkSettings) -> Arc<Self> {
         let (routes, committed, file_tag, blocked_routers, plan, earlier_rows, birth, shares) =
             Default::default();
         Arc::new(Self {
+            table,
             settings,
             routes,
             committed,
@@ -60,13 +65,13 @@ impl Destination {
     }
 
     /// The plan for writing `input`. The first call creates or checks the table.
-    pub(super) async fn plan(&self, input: &Schema) -> Result<&Arc<Plan>, TaskError> {
+    pub(crate) async fn plan(&self, input: &Schema) -> Result<&Arc<WritePlan>, TaskError> {
         let make = async || {
-            let plan = definition::prepare(&self.settings, input).await?;
+            let plan = definition::prepare(&self.table, &self.settings, input).await?;
             self.note_birth(&plan.table).await?;
             if let Some((job, count)) = &self.settings.shards {
                 let split = self.settings.shard_split.as_deref();
-                self.settings.table.agree_on_shards(job, *count, split).await?;
+                self.table.agree_on_shards(job, *count, split).await?;
             }
             Ok(Arc::new(plan))
         };
@@ -75,7 +80,7 @@ impl Destination {
 
     /// Judges the hosts by this router task's rows together with the other tasks'. A route may have
     /// cut a short list into shares of one stray row, which must not decide that it is private.
-    pub(super) async fn judge_shares(
+    pub(crate) async fn judge_shares(
         &self,
         own: &[RecordBatch],
         context: &TaskContext,
@@ -98,7 +103,7 @@ impl Destination {
     }
 
     /// Decides whether the table's lists are public, if it does not know yet, and records that.
-    pub(super) async fn judge_hosts(
+    pub(crate) async fn judge_hosts(
         &self,
         batches: &[RecordBatch],
         context: &TaskContext,
@@ -107,13 +112,13 @@ impl Destination {
         if let Some(is_public) =
             self.plan(first.schema_ref()).await?.fetched.judge_hosts(batches, context).await?
         {
-            self.settings.table.record_hosts(is_public).await?;
+            self.table.record_hosts(is_public).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn note_birth(&self, table: &paimon::Table) -> Result<i64, TableError> {
-        let birth = self.settings.table.first_schema(table).await?.time_millis();
+    pub(crate) async fn note_birth(&self, table: &paimon::Table) -> Result<i64, TableError> {
+        let birth = self.table.first_schema(table).await?.time_millis();
         Ok(*self.birth.get_or_init(|| birth))
     }
 }

@@ -8,24 +8,24 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use blobflow_blob::Descriptor;
-use blobflow_fetch::{ColumnTransform, Detail, FetchSettings, Fetcher, Transform};
+use blobflow_fetch::{ColumnTransform, Detail, Fetcher, Transform};
 use blobflow_runtime::{
     BoxError, IntoSink, Recovery, Saved, Sink, Snapshot, Stream, TaskContext, TaskError,
     async_trait,
 };
 use blobflow_table::Table;
 
-use super::committer::Coordination;
-use super::destination::Destination;
-use super::error::SinkError;
-use super::overlay::Overlay;
-use super::routing::dispatch::RoutedBatch;
-use super::routing::operator::RouteOperator;
-use super::routing::retention::Retention;
-use super::settings::{Settings, Staging};
-use super::write::sealed::SealedFiles;
-use super::write::writer::BlobWriter;
 use crate::router::Router;
+use crate::sink::base::error::SinkError;
+use crate::sink::base::overlay::Overlay;
+use crate::sink::base::retention::Retention;
+use crate::sink::base::settings::{SinkSettings, Staging};
+use crate::sink::committer::Coordination;
+use crate::sink::destination::Destination;
+use crate::sink::files::sealed::SealedFiles;
+use crate::sink::routing::dispatch::RoutedBatch;
+use crate::sink::routing::operator::RouteOperator;
+use crate::sink::write::writer::BlobWriter;
 
 /// Fetches each row's objects and commits them, with the row, to a Paimon table.
 ///
@@ -58,36 +58,21 @@ use crate::router::Router;
 /// Besides the fetcher's counters it keeps `historical.rows`, `written.rows`, `committed.rows`,
 /// `committed.bytes`, `committed.null.REASON`, `committed.kept`, `committed.replaced_by_null` and
 /// `snapshot`.
+///
+/// The fail points are `output.create`, `output.write`, `output.footer`, `output.early_sync`,
+/// `output.sync`, `seal.blobs_closed`, `seal.rows_written`, `seal.synced`, `table.before_commit`,
+/// `table.after_commit`, `lifecycle.frozen` and `lifecycle.retired`.
 #[must_use]
 pub struct BlobSink {
-    settings: Settings,
+    table: Table,
+    settings: SinkSettings,
     parallelism: Option<usize>,
 }
 
 impl BlobSink {
     /// Writes to `table`, with a default [`Fetcher`].
     pub fn new(table: Table) -> Self {
-        let settings = Settings {
-            table,
-            fetch: FetchSettings::default(),
-            input: None,
-            staging: Staging::default(),
-            add_columns: false,
-            upkeep: false,
-            consumer: None,
-            options: Vec::new(),
-            partition_by: Vec::new(),
-            primary_key: Vec::new(),
-            row_kind: None,
-            recorded_row_kind: None,
-            has_inherited: false,
-            retention: None,
-            open_writers: 16,
-            overlay: None,
-            shards: None,
-            shard_split: None,
-        };
-        Self { settings, parallelism: None }
+        Self { table, settings: SinkSettings::default(), parallelism: None }
     }
 
     /// Declares this job one of `count` shards that share the name `job`. An unsharded job passes
@@ -112,18 +97,19 @@ impl BlobSink {
     /// Text is a URL and binary is a Paimon descriptor. A list of them gives `ARRAY<BLOB>` and a map
     /// gives `MAP<K, BLOB>`. If the table lists `target` in `blob-descriptor-field`, only the
     /// descriptor is stored.
-    pub fn fetch(self, source: impl Into<String>, target: impl Into<String>) -> Self {
-        self.column(source.into(), target.into(), false)
+    ///
+    /// To copy BLOBs from another table, give it their descriptors and a fetcher that allows their
+    /// folder. The elements of an append table's ARRAY or MAP share one CRC, which only a
+    /// [`Resolver`](crate::lookup::Resolver) checks, so resolve those and use [`inline`](Self::inline).
+    pub fn fetch(mut self, source: impl Into<String>, target: impl Into<String>) -> Self {
+        self.settings.fetch.add_column(&source.into(), &target.into(), false);
+        self
     }
 
     /// Stores the bytes in the column `source` as the BLOB column `target`, whatever they look like.
     /// The two may have the same name.
-    pub fn inline(self, source: impl Into<String>, target: impl Into<String>) -> Self {
-        self.column(source.into(), target.into(), true)
-    }
-
-    fn column(mut self, source: String, target: String, inline: bool) -> Self {
-        self.settings.fetch.add_column(&source, &target, inline);
+    pub fn inline(mut self, source: impl Into<String>, target: impl Into<String>) -> Self {
+        self.settings.fetch.add_column(&source.into(), &target.into(), true);
         self
     }
 
@@ -184,6 +170,8 @@ impl BlobSink {
     ///
     /// It runs on the thread that writes, before the commit, so after a crash a descriptor may name
     /// a file that was never committed. Its error fails the job.
+    ///
+    /// In a bucket, a descriptor can be read only once its file is closed.
     pub fn on_written(
         mut self,
         consumer: impl Fn(&str, &Descriptor) -> Result<(), BoxError> + Send + Sync + 'static,
@@ -200,7 +188,7 @@ impl BlobSink {
         self
     }
 
-    /// Runs [`tidy`](crate::upkeep::tidy) in the background, at the first checkpoint and then every ten commits.
+    /// Runs [`tidy`](blobflow_table::tidy) in the background, at the first checkpoint and then every ten commits.
     /// It deletes history. A failure is a warning, and is counted in `upkeep.failures`.
     pub fn upkeep(mut self, yes: bool) -> Self {
         self.settings.upkeep = yes;
@@ -244,8 +232,10 @@ impl BlobSink {
 
     /// How many partitions may have files open at once, over all tasks. Retired partitions get as
     /// many again. The default is 16.
+    ///
+    /// Past 16,384 partitions in one task and checkpoint, the least recently used is finished early.
     pub fn open_writers(mut self, partitions: usize) -> Self {
-        self.settings.open_writers = partitions;
+        self.settings.open_writers = Some(partitions);
         self
     }
 
@@ -267,10 +257,10 @@ impl IntoSink<RecordBatch> for BlobSink {
     fn connect(self, name: &str, rows: Stream<RecordBatch>) {
         let tasks = self.parallelism.unwrap_or(rows.parallelism());
         let rows = if self.settings.primary_key.is_empty() { rows } else { rows.keep_order() };
-        let destination = Destination::new(self.settings);
+        let destination = Destination::new(self.table, self.settings);
         let sink = TableSink { destination: destination.clone(), coordination: None };
         rows.apply(&format!("{name}-router"), move || RouteOperator::new(&destination, tasks))
-            .route(&format!("{name}-exchange"), Router::by(RoutedBatch::task), tasks)
+            .route(&format!("{name}-exchange"), Router::by(|it: &RoutedBatch| it.task), tasks)
             .sink(name, sink);
     }
 }
@@ -283,7 +273,7 @@ struct TableSink {
 
 impl TableSink {
     fn coordination(&mut self) -> Result<&mut Coordination, SinkError> {
-        self.coordination.as_mut().ok_or_else(|| SinkError::refused("the sink was never opened"))
+        self.coordination.as_mut().ok_or_else(|| SinkError::new("the sink was never opened"))
     }
 }
 

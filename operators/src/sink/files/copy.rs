@@ -21,9 +21,8 @@ pub enum Piece {
 }
 
 /// Writes `values` into `files`, and closes those. Says what it wrote for each that has an element.
-pub(super) async fn append_all(
+pub(crate) async fn append_all(
     rules: &Arc<FileRules>,
-    table: &paimon::Table,
     mut files: ColumnFiles,
     values: impl Iterator<Item = BlobValue<Piece>>,
 ) -> Result<(Vec<ClosedFile>, Vec<Written>), TaskError> {
@@ -50,7 +49,7 @@ pub(super) async fn append_all(
         spent.into_iter().try_for_each(Staged::release)?;
         Ok::<_, TaskError>((closed, all))
     });
-    let resolver = &Resolver::of(table);
+    let resolver = &Resolver::of(&rules.table);
     let copy = |(descriptor, chunks, end): (Descriptor, mpsc::Sender<_>, oneshot::Sender<_>)| async move {
         let mut bytes = resolver.stream(&descriptor).await?;
         while let Some(chunk) = bytes.try_next().await? {

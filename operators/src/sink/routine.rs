@@ -3,41 +3,13 @@
 use std::time::Duration;
 
 use blobflow_runtime::TaskContext;
-use blobflow_table::{Compact, ReadError, Table};
+use blobflow_table::{Table, tidy};
 use tokio::sync::watch;
-
-use super::Expire;
 
 /// A round starts after this many commits.
 const COMMITS_A_ROUND: u64 = 10;
 /// A quiet job starts one too, because its snapshots go on ageing.
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
-
-/// One round of what [`BlobSink::upkeep`](crate::sink::BlobSink::upkeep) does beside a job: a
-/// [tiered](Compact::tiered) compaction, BLOBs included, and an expiry by the table's options.
-///
-/// It does nothing to a table that does not exist yet, and leaves the compaction out while another
-/// is running.
-///
-/// ```no_run
-/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-/// let table = blobflow::table::Table::new("warehouse", "images")?;
-/// blobflow::upkeep::tidy(&table).await?;
-/// # Ok(()) }
-/// ```
-pub async fn tidy(table: &Table) -> Result<(), ReadError> {
-    if table.load().await?.is_none() {
-        return Ok(());
-    }
-    let mut compacted = Ok(());
-    if !table.is_being_rewritten().await? {
-        let compact = Compact::new(table.clone()).blobs(true).tiered(true);
-        compacted = compact.run(|_, _| {}).await.map(drop);
-    }
-    // A compaction may fail for want of space, which the expiry can free.
-    Expire::new(table.clone()).run(|_, _| {}).await?;
-    compacted
-}
 
 /// Tidies `table` until the task ends. The job counts its commits in the returned sender.
 pub(crate) fn tidy_in_background(table: Table, context: &TaskContext) -> watch::Sender<u64> {

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int8Type;
 use arrow_array::{BooleanArray, Int8Array, RecordBatch};
-use arrow_schema::{ArrowError, DataType, Field, Schema};
+use arrow_schema::{ArrowError, Schema};
 use arrow_select::filter::filter_record_batch;
 use arrow_select::interleave::interleave;
 use blobflow_blob::{BlobValue, SideColumn, arrays};
@@ -25,17 +25,17 @@ use paimon::spec::{RowKind, VALUE_KIND_FIELD_NAME};
 
 use self::column::{Column, Edits, Version};
 use self::uncommitted::UncommittedRows;
-use super::copy::{Piece, append_all};
-use super::managed_blobs::packed_columns;
-use super::queue::ClosedSegment;
-use super::sealed::Upserts;
-use super::segment::{ColumnFiles, FileRules};
-use crate::sink::definition::record_of;
-use crate::sink::earlier_rows::EarlierRows;
-use crate::sink::plan::{Fill, Plan, last_write_wins};
+use crate::rows::with_column;
+use crate::sink::destination::earlier_rows::EarlierRows;
+use crate::sink::files::copy::{Piece, append_all};
+use crate::sink::files::managed_blobs::packed_columns;
+use crate::sink::files::sealed::Upserts;
+use crate::sink::files::segment::{ClosedSegment, ColumnFiles, FileRules};
+use crate::sink::plan::definition::record_of;
+use crate::sink::plan::{Fill, WritePlan, is_retract, last_write_wins};
 
-pub(super) struct Keeper {
-    plan: Arc<Plan>,
+pub(crate) struct Keeper {
+    plan: Arc<WritePlan>,
     rules: Arc<FileRules>,
     earlier: Arc<EarlierRows>,
     /// The table's columns that it reads: the key, and then those of `columns`.
@@ -46,8 +46,8 @@ pub(super) struct Keeper {
 
 impl Keeper {
     /// `None` if no NULL can replace any bytes.
-    pub(super) fn new(
-        plan: &Arc<Plan>,
+    pub(crate) fn new(
+        plan: &Arc<WritePlan>,
         rules: &Arc<FileRules>,
         earlier: Arc<EarlierRows>,
     ) -> Option<Self> {
@@ -107,12 +107,12 @@ impl Keeper {
     }
 
     /// Forgets the rows so far. The table shows them before any more are finished.
-    pub(super) fn seal(&self) {
+    pub(crate) fn seal(&self) {
         *lock(&self.uncommitted) = UncommittedRows::default();
     }
 
     /// Fills in what `stored`, the table's columns for the segment's rows, would lose.
-    pub(super) async fn keep(
+    pub(crate) async fn keep(
         &self,
         segment: &mut ClosedSegment,
         stored: RecordBatch,
@@ -145,11 +145,7 @@ impl Keeper {
 
     /// The columns that the keeper reads, and then each row's kind.
     fn changes(&self, stored: &RecordBatch, kinds: &Int8Array) -> Result<RecordBatch, ArrowError> {
-        let (schema, mut columns, _) = stored.project(&self.read)?.into_parts();
-        let kind = Arc::new(Field::new(VALUE_KIND_FIELD_NAME, DataType::Int8, false));
-        columns.push(Arc::new(kinds.clone()));
-        let fields: Vec<_> = schema.fields().iter().cloned().chain([kind]).collect();
-        RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)
+        with_column(stored.project(&self.read)?, VALUE_KIND_FIELD_NAME, kinds.clone())
     }
 
     /// Finds and copies the older bytes for those `changes` that are `lacking` some.
@@ -264,8 +260,7 @@ impl Keeper {
         let pieces: Vec<_> =
             old.iter().map(|it| BlobValue::Scalar(Piece::Kept((**it).clone()))).collect();
         let files = ColumnFiles::new(&self.rules, &segment.partition.path);
-        let (files, written) =
-            append_all(&self.rules, &self.plan.table, files, pieces.into_iter()).await?;
+        let (files, written) = append_all(&self.rules, files, pieces.into_iter()).await?;
         let new = written.iter().flat_map(|it| it.descriptors.iter().flat_map(|it| it.elements()));
         old.into_iter().zip(new).for_each(|(old, new)| old.clone_from(new));
         segment.files.push(files);
@@ -277,8 +272,4 @@ impl Keeper {
         }
         Ok(())
     }
-}
-
-fn is_retract(kind: i8) -> bool {
-    RowKind::from_value(kind).is_ok_and(|kind| kind.is_retract())
 }

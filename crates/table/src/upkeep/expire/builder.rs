@@ -1,8 +1,9 @@
-//! Removes old snapshots and the files that only they need.
+//! An expiry as users set it up.
 
 use std::time::Duration;
 
-use blobflow_table::{Expiry, SnapshotRetention, Table, TableError};
+use super::{Expiry, SnapshotRetention};
+use crate::{Table, TableError};
 
 /// What `blobflow expire` does. It is safe while jobs run, and its future may be dropped at any
 /// moment: the next run finishes the work.
@@ -10,10 +11,13 @@ use blobflow_table::{Expiry, SnapshotRetention, Table, TableError};
 /// Tags and branches keep their files, a consumer keeps the snapshots that it has not read, and
 /// an unfinished export keeps its own.
 ///
+/// If an expiry on a full disk is cut short, `clean` and `erase --purge` report missing files until
+/// it is repeated with the same settings.
+///
 /// ```no_run
 /// use std::time::Duration;
 ///
-/// use blobflow::{table::Table, upkeep::Expire};
+/// use blobflow_table::{Expire, Table};
 ///
 /// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
 /// let expire = Expire::new(Table::new("warehouse", "images")?).retain(Duration::from_secs(600));

@@ -13,9 +13,9 @@ use blobflow_runtime::TaskError;
 use jiff::tz::TimeZone;
 use paimon::spec::is_java_whitespace_only;
 
-use super::retention::{Retention, TimeUnit, zone_named};
 use crate::setting::TIME_UNIT;
-use crate::sink::plan::Plan;
+use crate::sink::base::retention::{Retention, TimeUnit, zone_named};
+use crate::sink::plan::WritePlan;
 
 /// The longest name that file systems take.
 const LONGEST_FOLDER_NAME: usize = 255;
@@ -31,16 +31,16 @@ pub(crate) struct Partition {
     pub end: Option<i64>,
 }
 
-pub(super) struct Namer {
-    plan: Arc<Plan>,
+pub(crate) struct Namer {
+    plan: Arc<WritePlan>,
     /// The time column's index among the partition columns, with its unit and zone.
     time: Option<(usize, TimeUnit, TimeZone)>,
     has_warned: bool,
 }
 
 impl Namer {
-    pub(super) fn new(
-        plan: Arc<Plan>,
+    pub(crate) fn new(
+        plan: Arc<WritePlan>,
         retention: Option<&Retention>,
         zone: &str,
     ) -> Result<Self, TaskError> {
@@ -56,7 +56,7 @@ impl Namer {
         Ok(Self { plan, time, has_warned: false })
     }
 
-    pub(super) fn partition_of(
+    pub(crate) fn partition_of(
         &mut self,
         rows: &RecordBatch,
         row: usize,

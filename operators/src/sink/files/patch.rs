@@ -13,23 +13,17 @@ use arrow_array::RecordBatch;
 use blobflow_blob::BlobValue;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::Unsealed;
-use blobflow_table::files::SIDECAR;
 use blobflow_table::{RowWriter, Table, descriptors, sidecar};
 use paimon::spec::DataFileMeta;
 use paimon::{CommitMessage, DataSplit};
 
 use super::copy::{Piece, append_all};
-use super::finish::blob_meta;
 use super::managed_blobs::{packed_columns, plain_rows, plain_table};
-use super::segment::{ColumnFiles, FileRules, Written};
-use crate::sink::SinkError;
+use super::segment::{ColumnFiles, FileRules, Written, blob_meta};
+use crate::sink::base::error::SinkError;
 
 /// Starts patches for one table.
-pub struct Patcher {
-    address: Table,
-    table: paimon::Table,
-    rules: Arc<FileRules>,
-}
+pub struct Patcher(Arc<FileRules>);
 
 impl Patcher {
     /// Its files have `file_tag` in their names.
@@ -39,22 +33,17 @@ impl Patcher {
         file_tag: &str,
         context: &TaskContext,
     ) -> Arc<Self> {
-        let rules = FileRules {
-            wants_descriptors: !table.schema().primary_keys().is_empty(),
-            ..FileRules::new(address, table, file_tag, context)
-        }
-        .into();
-        Arc::new(Self { address: address.clone(), table: table.clone(), rules })
+        Arc::new(Self(FileRules::new(address, table, file_tag, context).into()))
     }
 
     /// Starts a patch over the rows of `base`, a plain file of `part`.
-    pub fn over(self: &Arc<Self>, part: &DataSplit, base: &DataFileMeta) -> Patch {
+    pub fn over(&self, part: &DataSplit, base: &DataFileMeta) -> Patch {
         let template = DataFileMeta {
             // The commit replaces 0 by its snapshot's id.
             min_sequence_number: 0,
             max_sequence_number: 0,
             column_max_sequence_numbers: None,
-            schema_id: self.table.schema().id(),
+            schema_id: self.0.table.schema().id(),
             creation_time: Some(SystemTime::now().into()),
             file_source: Some(0),
             external_path: None,
@@ -62,7 +51,7 @@ impl Patcher {
         };
         let partition = part.partition().to_serialized_bytes();
         Patch {
-            patcher: self.clone(),
+            rules: self.0.clone(),
             folder: part.bucket_path().into(),
             message: CommitMessage::new(partition, part.bucket(), Vec::new()),
             template,
@@ -73,7 +62,7 @@ impl Patcher {
 
 /// The new files over one range of rows. Dropping it without `keep` deletes them.
 pub struct Patch {
-    patcher: Arc<Patcher>,
+    rules: Arc<FileRules>,
     folder: PathBuf,
     template: DataFileMeta,
     message: CommitMessage,
@@ -92,7 +81,7 @@ impl Patch {
         mut values: BTreeMap<usize, BlobValue<Piece>>,
         has_older_file: bool,
     ) -> Result<Vec<(usize, Written)>, TaskError> {
-        let Patcher { table, rules, .. } = &*self.patcher;
+        let rules = &self.rules;
         let changed: Vec<_> = values.keys().copied().collect();
         let rows = match rules.managed_blobs {
             true => changed.clone(),
@@ -101,7 +90,7 @@ impl Patch {
         let other = || if has_older_file { BlobValue::Placeholder } else { BlobValue::Null };
         let values = rows.into_iter().map(move |row| values.remove(&row).unwrap_or_else(other));
         let files = ColumnFiles::in_folder(rules, self.folder.clone());
-        let (closed, written) = append_all(rules, table, files, values).await?;
+        let (closed, written) = append_all(rules, files, values).await?;
         let details = changed.into_iter().zip(written).collect();
         if rules.managed_blobs {
             self.files.extend(closed.into_iter().map(|file| file.name));
@@ -119,17 +108,14 @@ impl Patch {
 
     /// Replaces plain columns in every row. `rows` holds the partition columns too.
     pub async fn put_columns(&mut self, rows: &RecordBatch) -> Result<(), TaskError> {
-        let Patcher { address, table, rules } = &*self.patcher;
+        let rules @ FileRules { address, table, .. } = &*self.rules;
         let messages = RowWriter::new(table, &rules.prefix).write(rows).await;
         let messages = messages.map_err(address.fault("write rows to"))?;
         for file in messages.into_iter().flat_map(|message| message.new_files) {
-            let paths = file.collect_files(&self.folder.to_string_lossy());
-            for path in paths {
-                self.files.push(rules.outputs.claim(path.into()).map_err(SinkError::from)?);
-            }
+            self.files.extend(rules.claim(&file, &self.folder)?);
             if file.row_count != self.template.row_count {
                 let reason = "the table's options split rows over several files";
-                return Err(SinkError::refused(reason).into());
+                return Err(SinkError::new(reason).into());
             }
             let first_row_id = self.template.first_row_id;
             self.message.new_files.insert(0, DataFileMeta { first_row_id, ..file });
@@ -144,7 +130,7 @@ impl Patch {
         rows: &RecordBatch,
         writer: &mut Option<RowWriter>,
     ) -> Result<(), TaskError> {
-        let Patcher { address, table, rules } = &*self.patcher;
+        let rules @ FileRules { address, table, .. } = &*self.rules;
         let writer = match writer {
             Some(writer) => writer,
             none => none.insert(RowWriter::new(&plain_table(address, table)?, &rules.prefix)),
@@ -158,7 +144,7 @@ impl Patch {
             _ => {
                 let reason =
                     "the table's rows are not in the buckets that its `bucket` option gives";
-                return Err(SinkError::refused(reason).into());
+                return Err(SinkError::new(reason).into());
             }
         };
         let mut packs = BTreeSet::new();
@@ -170,13 +156,8 @@ impl Patch {
         }
         let packs = sidecar::encode(packs.iter().map(Path::new).collect());
         for file in &mut self.message.new_files {
-            for path in file.collect_files(&self.folder.to_string_lossy()) {
-                self.files.push(rules.outputs.claim(path.into()).map_err(SinkError::from)?);
-            }
-            let name = format!("{}{SIDECAR}", file.file_name);
-            let written = rules.outputs.write(self.folder.join(&name), packs.clone()).await;
-            self.files.push(written.map_err(SinkError::from)?);
-            file.extra_files.push(name);
+            self.files.extend(rules.claim(file, &self.folder)?);
+            self.files.push(rules.add_sidecar(file, &self.folder, &packs).await?);
         }
         Ok(())
     }
@@ -188,7 +169,7 @@ impl Patch {
 
     /// Makes its files durable.
     pub async fn sync(&mut self) -> Result<(), SinkError> {
-        Ok(self.patcher.rules.outputs.make_durable(&mut self.files).await?)
+        Ok(self.rules.outputs.make_durable(&mut self.files).await?)
     }
 
     /// Hands its files over to a checkpoint, so that they are no longer deleted on drop.

@@ -9,14 +9,14 @@ use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::storable;
 use blobflow_fetch::{FetchedColumns, Record};
 use blobflow_runtime::TaskError;
-use blobflow_table::{DERIVED_OPTION, derived_columns};
+use blobflow_table::{DERIVED_OPTION, Table, derived_columns};
 use paimon::arrow::arrow_to_paimon_type;
 use paimon::spec::{self, ArrayType, BlobType, MapType};
 
-use super::SinkError;
-use super::plan::row_kind_option;
-use super::settings::Settings;
+use super::row_kind_option;
 use crate::setting::{FETCH, PARTITION_BY, PRIMARY_KEY, TABLE_OPTION};
+use crate::sink::base::error::SinkError;
+use crate::sink::base::settings::SinkSettings;
 
 /// The Parquet writer takes about 30 KB of memory for each column.
 const MOST_COLUMNS: usize = 4096;
@@ -26,11 +26,11 @@ const MOST_COLUMNS: usize = 4096;
 const DEEPEST: usize = 32;
 
 /// A column's name and type.
-pub(super) type Column = (String, spec::DataType);
+pub(crate) type Column = (String, spec::DataType);
 
 /// The columns that a new table gets: the input's, and then each BLOB column with those beside it.
-pub(super) fn columns_of(
-    settings: &Settings,
+pub(crate) fn columns_of(
+    settings: &SinkSettings,
     fetched: &mut FetchedColumns,
     input: &Schema,
 ) -> Result<Vec<Column>, TaskError> {
@@ -39,7 +39,7 @@ pub(super) fn columns_of(
         let reason = format!(
             "the input has {count} columns, and a new table takes up to {MOST_COLUMNS}; keep fewer"
         );
-        return Err(SinkError::refused(reason).into());
+        return Err(SinkError::new(reason).into());
     }
     let mut consumed = Vec::new();
     let mut added = Vec::new();
@@ -75,8 +75,9 @@ pub(super) fn columns_of(
     Ok(columns)
 }
 
-pub(super) fn for_new_table(
-    settings: &Settings,
+pub(crate) fn for_new_table(
+    address: &Table,
+    settings: &SinkSettings,
     fetched: &mut FetchedColumns,
     input: &Schema,
 ) -> Result<spec::Schema, TaskError> {
@@ -84,7 +85,7 @@ pub(super) fn for_new_table(
     for (name, data_type) in columns_of(settings, fetched, input)? {
         schema = schema.column(name, data_type);
     }
-    let defaults = settings.table.default_options();
+    let defaults = address.default_options();
     schema = schema.options(defaults.clone());
 
     let spelled = |names: &[String]| -> Result<Vec<String>, ColumnError> {
@@ -100,7 +101,7 @@ pub(super) fn for_new_table(
         key.retain(|name| !partitions.contains(name));
         let whole = [&partitions[..], &key].concat();
         if !has_partitions {
-            return Err(SinkError::refused(format!(
+            return Err(SinkError::new(format!(
                 "a key is unique only within its partition, so an upsert or a delete with another \
                  `{}` would miss its row; set {PRIMARY_KEY} to {} if that never changes, \
                  and otherwise drop {PARTITION_BY}",
@@ -125,13 +126,13 @@ pub(super) fn for_new_table(
     record.extend(derived_options(fetched, None));
     let schema = schema.options(record.into_iter().chain(settings.options.iter().cloned())).build();
     let schema = schema.map_err(|error| {
-        SinkError::refused(format!(
+        SinkError::new(format!(
             "Paimon refuses this table: {error}; rename that column or change that option"
         ))
     })?;
     blobflow_table::options::check_new(&schema).map_err(|problem| match defaults.is_empty() {
-        true => SinkError::refused(problem),
-        false => SinkError::refused(format!(
+        true => SinkError::new(problem),
+        false => SinkError::new(format!(
             "{problem}, or override the catalog's default with {TABLE_OPTION}"
         )),
     })?;
@@ -139,7 +140,7 @@ pub(super) fn for_new_table(
 }
 
 /// The options that tell an erasure which columns this job, and those of `earlier`, fill beside BLOBs.
-pub(super) fn derived_options(
+pub(crate) fn derived_options(
     fetched: &FetchedColumns,
     earlier: Option<&spec::TableSchema>,
 ) -> impl Iterator<Item = (String, String)> {
@@ -151,7 +152,7 @@ pub(super) fn derived_options(
     })
 }
 
-pub(super) fn expect_partition_type(field: &Field) -> Result<(), ColumnError> {
+pub(crate) fn expect_partition_type(field: &Field) -> Result<(), ColumnError> {
     let kind = field.data_type();
     if kind.is_signed_integer()
         || matches!(kind, DataType::Utf8 | DataType::Date32 | DataType::Boolean)
