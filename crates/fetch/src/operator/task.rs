@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use crate::backlog::Backlog;
 use crate::fetched::FetchedColumns;
-use crate::queue::{Body, Event, FetchedRow, QueueSettings, Row, RowQueue};
+use crate::queue::{Body, Event, FetchedRow, QueueSettings, Row, RowQueue, Session};
 
 /// While the backlog is small, fetched rows gather for this long, so that one batch serves many.
 const LINGER: Duration = Duration::from_millis(5);
@@ -79,8 +79,20 @@ pub struct FetchTask<P> {
 struct Running<P> {
     plan: Arc<P>,
     queue: RowQueue<RowId>,
-    events: mpsc::UnboundedReceiver<Event<RowId>>,
+    events: Events,
     backlog: Option<Arc<Backlog>>,
+}
+
+type Events = mpsc::UnboundedReceiver<Event<RowId>>;
+
+/// It is not generic, so the fetch loop is compiled once, and with this crate's optimisation.
+fn start_queue(
+    session: Session,
+    settings: QueueSettings,
+) -> Result<(RowQueue<RowId>, Events), TaskError> {
+    let (report, events) = mpsc::unbounded_channel();
+    // Nobody listens once the task has ended.
+    Ok((RowQueue::new(session, settings, move |event| drop(report.send(event)))?, events))
 }
 
 impl<P: FetchPlan> FetchTask<P> {
@@ -112,13 +124,9 @@ impl<P: FetchPlan> FetchTask<P> {
             (Some(running), _) => running,
             (empty, Some(first)) => {
                 let plan = (self.make_plan)(first.schema_ref())?;
-                let (settings, session) =
-                    (plan.queue(context.parallelism()), plan.columns().1.session(context));
-                let (backlog, (report, events)) =
-                    (settings.backlog.clone(), mpsc::unbounded_channel());
-                // Nobody listens once the task has ended.
-                let queue =
-                    RowQueue::new(session, settings, move |event| drop(report.send(event)))?;
+                let settings = plan.queue(context.parallelism());
+                let backlog = settings.backlog.clone();
+                let (queue, events) = start_queue(plan.columns().1.session(context), settings)?;
                 empty.insert(Running { plan, queue, events, backlog })
             }
         };
