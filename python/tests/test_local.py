@@ -53,6 +53,13 @@ def test_text_stays_text(scratch, name):
     assert Path("--lake/default.db/t").is_dir()
 
 
+def test_an_error_names_both_null_keywords_and_no_flag(scratch):
+    with pytest.raises(blobflow.IngestError) as failure:
+        blobflow.ingest(**scratch.job(missing=1))
+    said = str(failure.value)
+    assert "`null_on_missing`" in said and "`null_on_fetch_failure`" in said and "--" not in said
+
+
 def test_false_overrides_the_tables_option(scratch):
     job = scratch.job(missing=1) | {"table_option": {"blob-write-null-on-missing-file": True}}
     with pytest.raises(blobflow.IngestError, match="404") as failure:
