@@ -143,7 +143,10 @@ impl fmt::Display for Summary {
             (_, Some(retry)) => write!(out, "filled    {} ({size})", retry.filled)?,
             _ => write!(out, "rows      {}\nbytes     {size}", self.rows)?,
         }
-        out.write_str(&by_count("NULLs", &self.nulls))?;
+        // An export skips its table's NULLs without counting them by reason.
+        if self.samples.is_none() || !self.nulls.is_empty() {
+            out.write_str(&by_count("NULLs", &self.nulls))?;
+        }
         let not_retried = self.retry.iter().map(|retry| ("skipped", &retry.skipped));
         for (title, counts) in not_retried.chain([("left out", &self.left_out)]) {
             if !counts.is_empty() {

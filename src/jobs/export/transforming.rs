@@ -32,7 +32,7 @@ pub(super) async fn transform_column(
             blobs.drain(..).map(|it| (it.position, it.content)).collect();
         shapes.push(value.filter_map(|position, element| {
             let content = contents.remove(&position)?;
-            let verdict = transformer.run(element, content.len(), chunks_of(content));
+            let verdict = transformer.run(element, content.size(), chunks_of(content));
             tasks.push(async move { Ok::<_, TaskError>(((row, position), verdict.await?)) });
             Some(())
         }));

@@ -106,3 +106,11 @@ async fn every_process_refuses_a_key_that_any_two_rows_share() {
     }
     assert!(names_in(&scratch.path("out"), "").is_empty());
 }
+
+#[tokio::test]
+async fn an_output_format_that_is_given_for_the_list_is_explained() {
+    let scratch = Scratch::new();
+    scratch.write("urls.csv", "url\nhttp://127.0.0.1:9/a\n");
+    let (_, said) = download::run(&scratch, "urls.csv --output out --format parquet", 1).await;
+    assert!(said.contains("--format describes the list, not the output"), "{said}");
+}

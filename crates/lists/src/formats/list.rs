@@ -21,6 +21,7 @@ use crate::ListError;
 use crate::error::invalid;
 use crate::finding::{Fingerprint, FolderColumns, ListFile, pipe_name};
 use crate::names::same_name;
+use crate::setting::FORMAT;
 
 pub(crate) struct List {
     pub name: String,
@@ -47,9 +48,21 @@ impl Opener<'_> {
 
     /// The list as it was at `size` bytes, before any lines were appended.
     pub fn first_bytes(&self, file: &ListFile, size: u64) -> Result<List, ListError> {
+        let is_named_text = Format::of_path(&file.path).is_some_and(|it| it != Format::Parquet);
         let open = || -> io::Result<Box<dyn Rows>> {
             Ok(match self.syntax.is_parquet(file)? {
-                true => Box::new(ParquetList::open(file, &self.part, self.stop)?),
+                true => match ParquetList::open(file, &self.part, self.stop) {
+                    Ok(rows) => Box::new(rows),
+                    Err(cause) if is_named_text && !self.stop.is_cancelled() => {
+                        return Err(io::Error::new(
+                            cause.kind(),
+                            format!(
+                                "{cause}. Its name says that it is text, and {FORMAT} describes the list, not the output"
+                            ),
+                        ));
+                    }
+                    Err(cause) => return Err(cause),
+                },
                 false => Box::new(self.text(file, size)?),
             })
         };

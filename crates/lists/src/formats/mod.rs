@@ -51,7 +51,9 @@ impl FromStr for Format {
     /// Parses `txt`, `csv`, `tsv`, `json`, `jsonl` or `parquet`, in any letter case.
     fn from_str(name: &str) -> Result<Self, ListError> {
         Self::named(name).ok_or_else(|| ListError::Setting {
-            problem: format!("{name:?} is no format; use txt, csv, tsv, json, jsonl or parquet"),
+            problem: format!(
+                "{name:?} is no format of a list; use txt, csv, tsv, json, jsonl or parquet"
+            ),
         })
     }
 }

@@ -25,9 +25,11 @@ impl Prepared {
     pub fn new(settings: &ListSettings, taking: &Taking) -> Result<Option<Self>, ListError> {
         let (listing, opener) = (settings.list()?, settings.opener());
         if let [first, rest @ ..] = &listing.passed_over[..] {
-            let (first, others) = (first.display(), rest.len());
+            let others =
+                if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
             tracing::warn!(
-                "not reading {first} and {others} more of no known format; see {FORMAT}"
+                "not reading {}{others} of no known format; see {FORMAT}",
+                first.display()
             );
         }
         let handed_over = taking.handover().pipes.as_mut().map(std::mem::take);

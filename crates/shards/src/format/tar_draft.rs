@@ -45,7 +45,7 @@ impl TarDraft {
         folder: &Path,
         context: &TaskContext,
     ) -> Result<(), TaskError> {
-        let (fault, length) = (ExportError::output(folder), content.len());
+        let (fault, length) = (ExportError::output(folder), content.size());
         let head = head(name, length).map_err(&fault)?;
         let padding = length.next_multiple_of(BLOCK) - length;
         self.size += head.len() as u64 + length + padding;

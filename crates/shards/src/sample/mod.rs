@@ -187,7 +187,7 @@ impl Content {
         Ok(kind_of(&head))
     }
 
-    pub fn len(&self) -> u64 {
+    pub fn size(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
             Self::Stored(_, length) => *length,

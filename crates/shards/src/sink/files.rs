@@ -88,7 +88,7 @@ impl SinkWriter for FileWriter {
         samples.retain(|sample| !sample.is_skipped());
         let members = samples.iter().flat_map(|sample| &sample.members);
         self.unsynced.0 += samples.len() as u64;
-        self.unsynced.1 += members.map(|(_, content)| content.len()).sum::<u64>();
+        self.unsynced.1 += members.map(|(_, content)| content.size()).sum::<u64>();
         let (folder, context) = (self.folder.clone(), self.context.clone());
         let write = move || samples.iter().try_for_each(|it| write_sample(it, &folder, &context));
         self.context.blocking(write).await?
@@ -109,7 +109,7 @@ fn write_sample(sample: &Sample, folder: &Folder, context: &TaskContext) -> Resu
         let (draft, path) = (folder.root().join(folder.new_draft()), folder.root().join(name));
         let mut file = File::create_new(&draft).map_err(ExportError::output(&path))?;
         content.write_to(&mut file, &path, context)?;
-        context.counter("written.bytes").add(content.len());
+        context.counter("written.bytes").add(content.size());
         fs::rename(&draft, &path).map_err(ExportError::output(&path))?;
     }
     context.counter("written.rows").add(1);

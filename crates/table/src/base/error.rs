@@ -10,7 +10,7 @@ const AFTER_EXPIRY: &str = ". Snapshots have expired since, so first see whether
     those rows. If it has, leave the checkpoint, and create an empty file `committed-NUMBER` beside it";
 
 /// Why a table cannot be named, opened or committed to.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum TableError {
     /// The name could leave the warehouse, or means something else to Paimon.
@@ -140,3 +140,5 @@ pub enum TableError {
         cause: BoxError,
     },
 }
+
+blobflow_runtime::debug_as_display!(TableError);

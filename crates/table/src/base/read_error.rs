@@ -12,7 +12,7 @@ use blobflow_runtime::job_setting::SPILL_ROOT;
 use crate::TableError;
 
 /// Why a lookup join, a table source or a `resolve` operator cannot go on.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum ReadError {
     /// The table cannot be opened or read.
@@ -96,6 +96,8 @@ pub enum ReadError {
     #[error("cannot assemble rows: {0}")]
     Arrow(#[from] ArrowError),
 }
+
+blobflow_runtime::debug_as_display!(ReadError);
 
 /// Constructors for other crates, which cannot build `#[non_exhaustive]` variants themselves.
 #[doc(hidden)]
