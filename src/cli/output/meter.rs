@@ -47,6 +47,7 @@ impl Meter {
     }
 
     /// `share` is what is done and the total, if that is known. `text` may have several lines.
+    #[expect(clippy::literal_string_with_formatting_args, reason = "these are the bar's templates")]
     pub(crate) fn show(&self, share: Option<(u64, u64)>, text: &str) {
         if let Some(bar) = &self.bar {
             let shape =

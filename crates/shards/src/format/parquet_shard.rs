@@ -43,7 +43,7 @@ const LARGEST_ROW: u64 = 2000 << 20;
 
 /// If Parquet cannot hold the sample, gives the skipped row to list in its place.
 pub(crate) fn oversized(sample: &Sample) -> Result<Option<Sample>, TaskError> {
-    if sample.members.iter().map(|it| it.1.len()).sum::<u64>() <= LARGEST_ROW {
+    if sample.members.iter().map(|it| it.1.size()).sum::<u64>() <= LARGEST_ROW {
         return Ok(None);
     }
     let detail = "a Parquet row holds 2,000 MiB at most";

@@ -153,7 +153,7 @@ impl Shards {
         let sample = repeat.as_ref().unwrap_or(sample);
         let (is_tar, is_skipped) = (layout.format == OutputFormat::WebDataset, sample.is_skipped());
         let files = if is_skipped { Vec::new() } else { sample.files()? };
-        let size: u64 = files.iter().map(|file| file.1.len()).sum();
+        let size: u64 = files.iter().map(|file| file.1.size()).sum();
         let refuse = |why| ExportError::Refused(format!("the sample `{}` {why}", sample.key));
         if !is_tar && sample.row.is_none() {
             return Err(refuse("comes from no row; write it with `TarSink` or `FileSink`").into());
