@@ -42,10 +42,14 @@ async fn upserts_keep_their_order_through_the_nodes_behind_a_spread() {
     let scratch = Scratch::new();
     let job = scratch.job().build();
     let spread = job.source("rows", changes()).route("deal", Router::round_robin(), 3);
-    let (late, others) = spread.split(|rows| rows.column(2) == &text([98, 98]));
-    late.for_each(drop);
-    others.sink("notes", upserts(&scratch));
+    let (pass, passed) = std::sync::mpsc::channel();
+    let watch = move |rows: RecordBatch| {
+        pass.send(rows.column(2).clone()).unwrap();
+        rows
+    };
+    spread.map(watch).sink("notes", upserts(&scratch));
     scratch.wait(job.start().await.unwrap()).await.unwrap();
+    assert!(passed.try_iter().eq((0..100).map(|n| text([n, n]))));
     assert_eq!(scratch.column("note").await, vec![Cell::Bytes(b"99".into()); 2]);
 }
 
