@@ -133,6 +133,9 @@ fn row_of(flag: &Arg) -> String {
             flag.get_default_values().iter().map(|it| format!(" [default: {}]", it.display())),
         );
     }
+    help.extend(
+        flag.get_visible_aliases().into_iter().flatten().map(|it| format!(" [also: --{it}]")),
+    );
     let cells = [format!("`{flag}`"), help.replace('*', "\\*").replace('<', "\\<")];
     format!("\n| {} |", cells.map(|cell| cell.replace('|', "\\|")).join(" | "))
 }

@@ -35,7 +35,7 @@ pub(crate) struct Flags {
     #[arg(value_name = "FOLDER")]
     folder: PathBuf,
     /// What to write
-    #[arg(long, alias = "output-format", default_value = "files")]
+    #[arg(long, visible_alias = "output-format", default_value = "files")]
     format: FormatFlag,
     /// Export only these columns. With no BLOB column among them, all are added
     #[arg(long, visible_alias = "select", value_delimiter = ',', value_name = "A,B")]
