@@ -2,6 +2,7 @@
 //!
 //! Each module uses only those before it: `output`, `driver`, `flags`, `help`, `commands`.
 
+mod allocator;
 mod commands;
 mod driver;
 mod flags;
@@ -106,11 +107,9 @@ fn arguments() -> Arguments {
 pub(crate) fn main() -> ExitCode {
     if driver::piped_count().is_some() { Spelling::Keyword } else { Spelling::Flag }.adopt();
     let arguments = arguments();
+    allocator::tune(arguments.command.runs_upkeep());
     let terminal = Terminal::start(arguments.verbose, arguments.quiet);
     raise_descriptor_limit();
-    // Huge pages make the allocator's half-used blocks resident, which costs a third more memory.
-    #[cfg(target_os = "linux")]
-    let _ = rustix::thread::disable_transparent_huge_pages(true);
     let ending = tokio::runtime::Runtime::new().map_err(Exit::failed).and_then(|runtime| {
         let ending = runtime.block_on(arguments.command.run(&terminal));
         // Blocking work that outlives the job, such as a DNS look-up, must not delay the exit.

@@ -62,6 +62,10 @@ pub(super) enum Command {
 }
 
 impl Command {
+    pub(super) fn runs_upkeep(&self) -> bool {
+        matches!(self, Self::Ingest(flags) if flags.sink.upkeep)
+    }
+
     pub(super) async fn run(self, terminal: &Terminal) -> Result<(), Exit> {
         match self {
             Self::Ingest(flags) => ingest::run(*flags, terminal).await,

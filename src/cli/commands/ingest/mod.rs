@@ -45,7 +45,7 @@ pub(crate) struct Flags {
     #[command(flatten)]
     table: TableFlags,
     #[command(flatten)]
-    sink: SinkFlags,
+    pub sink: SinkFlags,
     #[command(flatten)]
     input: InputFlags,
     #[command(flatten)]
