@@ -16,6 +16,12 @@ DELAYED = """
     location ~ ^/after/([0-9.]+)(/.*)$ { echo_sleep $1; echo_exec $2; }""" + "".join(
     f"location = /status/{status} {{ return {status}; }}" for status in (403, 404, 500, 503)
 )
+PROXY = """
+    location / {{ echo_sleep {seconds}; echo_exec @behind; }}
+    location @behind {{
+      proxy_pass http://behind; proxy_http_version 1.1; proxy_buffering off; proxy_buffer_size 256k;
+      proxy_buffers 4 256k; proxy_set_header Host $http_host; proxy_set_header Connection "";
+    }}"""
 CONFIG = """
 {preamble}
 daemon off; pid nginx.pid; error_log stderr; master_process off;
@@ -25,6 +31,7 @@ http {{
   default_type application/octet-stream;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
   uwsgi_temp_path .; scgi_temp_path .;
+  {upstream}
   server {{
     {listens}
     {tls}
@@ -41,18 +48,20 @@ def free_port() -> int:
 
 @contextmanager
 def serve(
-    root: Path, listens: Sequence[str], *, delays: bool = False, certificates: Path | None = None
+    root: Path, listens: Sequence[str], *, delays: bool = False, certificates: Path | None = None, delayed_proxy: tuple[str, float] | None = None
 ) -> Iterator[int]:
     """Serves `root` at each `[ADDRESS:]PORT[ ssl]`, and gives the id of nginx's process.
 
-    With `delays`, /after/SECONDS/PATH waits, and /status/CODE fails.
+    With `delays`, /after/SECONDS/PATH waits, and /status/CODE fails. With `delayed_proxy`, each
+    request waits that many seconds, and then goes to that address.
     """
     program = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
-    if program is None or (delays and not ECHO_MODULE.exists()):
+    behind, seconds = delayed_proxy or ("", 0)
+    if program is None or ((delays or behind) and not ECHO_MODULE.exists()):
         raise SystemExit("run: apt-get install nginx-light libnginx-mod-http-echo")
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
-    preamble = f"load_module {ECHO_MODULE};" if delays else ""
+    preamble = f"load_module {ECHO_MODULE};" if delays or behind else ""
     # Real hosts do not share sessions, so no handshake may be resumed.
     tls = (
         f'ssl_certificate "{certificates}/server.pem"; ssl_protocols TLSv1.2 TLSv1.3;'
@@ -64,7 +73,8 @@ def serve(
         listens="\n".join(f"listen {address} backlog=4096;" for address in listens),
         tls=tls if certificates else "",
         root=root,
-        delayed=DELAYED if delays else "",
+        delayed=DELAYED if delays else PROXY.format(seconds=seconds) if behind else "",
+        upstream=f"upstream behind {{ server {behind}; keepalive 512; }}" if behind else "",
     )
     with tempfile.TemporaryDirectory() as home:
         Path(home, "nginx.conf").write_text(config)

@@ -38,8 +38,6 @@ pub use blobflow_runtime as runtime;
 pub use blobflow_timers as timers;
 #[cfg(feature = "shards")]
 pub use jobs::download;
-#[cfg(all(feature = "shards", feature = "table"))]
-pub use jobs::report;
 #[cfg(feature = "table")]
 pub use jobs::{error::Error as IngestError, ingest::Ingest, inspect, retry};
 #[cfg(any(feature = "shards", feature = "table"))]
@@ -48,6 +46,8 @@ pub use jobs::{
     progress::Progress,
     summary::{RetryCounts, SampleCounts, Summary, by_count},
 };
+#[cfg(all(feature = "shards", feature = "table"))]
+pub use jobs::{report, scan};
 
 /// The Arrow crates whose batches carry table rows.
 #[cfg(feature = "fetch")]
@@ -78,7 +78,7 @@ pub mod export {
     pub use blobflow_shards::{ExportError, FileSink, OutputFormat, Sample, ShardSink, TarSink};
 
     #[cfg(feature = "table")]
-    pub use crate::jobs::export::Export;
+    pub use crate::jobs::export::{Export, Parts};
 }
 
 /// Fetching and transforming the bytes behind URLs. Start at [`Fetcher`](fetch::Fetcher).

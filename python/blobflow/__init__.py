@@ -1,7 +1,7 @@
 """Fetches URLs into an Apache Paimon table or into dataset shards, exactly once.
 
 `ingest` and `download` run on this machine, and their namesakes in `blobflow.ray` on a Ray
-cluster. `retry`, `status`, `verify` and `export` work on a table that `ingest` has filled.
+cluster. `Loader` trains from what they wrote, and `scan` reads it as Arrow.
 """
 
 from ._command import Option
@@ -11,16 +11,27 @@ from ._inspect import (
     JobStatus,
     Problem,
     Status,
+    TableOutline,
     UpkeepStatus,
     Verification,
     status,
+    tables,
     verify,
 )
+from ._loader import Loader
 from ._local import download, export, ingest, retry
-from ._options import DownloadOptions, ExportOptions, IngestOptions, RetryOptions
+from ._options import (
+    DownloadOptions,
+    ExportOptions,
+    IngestOptions,
+    LoaderOptions,
+    RetryOptions,
+    ScanOptions,
+)
 from ._removal import Erasure, Expiry, Hold, Purge, erase, expire
 from ._results import IngestError, Progress, Summary
 from ._rows import Inputs
+from ._scan import Rows, get, scan
 
 __all__ = [
     "ColumnStatus",
@@ -34,13 +45,18 @@ __all__ = [
     "IngestOptions",
     "Inputs",
     "JobStatus",
+    "Loader",
+    "LoaderOptions",
     "Option",
     "Problem",
     "Progress",
     "Purge",
     "RetryOptions",
+    "Rows",
+    "ScanOptions",
     "Status",
     "Summary",
+    "TableOutline",
     "UpkeepStatus",
     "Verification",
     "compact",
@@ -48,8 +64,11 @@ __all__ = [
     "erase",
     "expire",
     "export",
+    "get",
     "ingest",
     "retry",
+    "scan",
     "status",
+    "tables",
     "verify",
 ]

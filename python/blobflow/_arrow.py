@@ -1,4 +1,4 @@
-"""Writes a frame or an Arrow stream as Parquet. This is the only module that needs pyarrow."""
+"""Writes a frame or an Arrow stream as Parquet."""
 
 import hashlib
 from collections.abc import Iterator

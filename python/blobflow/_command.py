@@ -1,13 +1,15 @@
 """Turns a call's arguments into a command line."""
 
+import fcntl
 import os
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cache
 from importlib import metadata
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Path: TypeAlias = str | os.PathLike[str]
 Value: TypeAlias = Path | bool | int | float | timedelta
@@ -24,10 +26,11 @@ _THREE_WAY = {
     "tsv_quotes",
 }
 # These take one value with commas, and cannot be repeated.
-_JOINED = {"robots_tags"}
+_JOINED = {"robots_tags", "split"}
+_PIPE_BYTES = 1 << 20
 _COLUMN_PAIRS = {"fetch", "verify_hash"}
-_RESERVED = {"driver", "help", "json"}
-_SHOWN = ("--table=", "--job=", "--shard=", "--driver=")
+_RESERVED = {"driver", "help", "json", "parent"}
+_SHOWN = ("--table=", "--job=", "--shard=", "--driver=", "--parent=")
 _DESTINATION = ("--catalog=", "--warehouse=", "--table=", "--output=", "--job=", "--shard=")
 
 
@@ -40,9 +43,11 @@ class Command:
     flags: tuple[str, ...] = field(repr=False)
 
     @classmethod
-    def of(cls, name: str, inputs: Iterable[Path], options: Mapping[str, object]) -> "Command":
+    def of(
+        cls, name: str, inputs: Iterable[Path | None], options: Mapping[str, object]
+    ) -> "Command":
         flags = tuple(flag for key, value in options.items() for flag in _flags(name, key, value))
-        return cls(name, (), flags).with_inputs(inputs)
+        return cls(name, (), flags).with_inputs(it for it in inputs if it is not None)
 
     def with_inputs(self, inputs: Iterable[Path]) -> "Command":
         return replace(self, inputs=tuple(os.fspath(path) for path in inputs))
@@ -63,8 +68,21 @@ class Command:
     def start(
         self, cwd: str | None = None, *, new_session: bool = False
     ) -> "subprocess.Popen[str]":
-        """Starts the command. Its arguments go through a pipe, because any user can read a command
-        line. Only those that tell processes apart stay there."""
+        """Starts the command, which reports in JSON."""
+        text = {"encoding": "utf-8", "errors": "replace"}
+        return self._start(["--json"], cwd=cwd, start_new_session=new_session, **text)
+
+    def start_piped(self, cwd: str | None) -> "subprocess.Popen[bytes]":
+        """Starts the command in a session of its own, to read many bytes from it."""
+        process = self._start([], cwd=cwd, start_new_session=True)
+        # A smaller pipe is only slower.
+        with suppress(OSError):
+            fcntl.fcntl(process.stdout or -1, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        return process
+
+    def _start(self, first: list[str], **settings: Any) -> "subprocess.Popen[Any]":
+        """The arguments go through a pipe, because any user can read a command line. Only those that
+        tell processes apart stay there."""
         shown = [flag for flag in self.flags if flag.startswith(_SHOWN)]
         # To the command a lone dash is standard input, even after `--`.
         inputs = ["./-" if path == "-" else path for path in self.inputs]
@@ -76,14 +94,11 @@ class Command:
         with suppress(BrokenPipeError), open(writing, "wb") as pipe:
             with open(reading, "rb") as stdin:
                 process = subprocess.Popen(
-                    [_executable(), self.name, "--json", *shown, f"--piped-arguments={len(piped)}"],
-                    cwd=cwd,
+                    [_executable(), self.name, *first, *shown, f"--piped-arguments={len(piped)}"],
                     stdin=stdin,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
-                    encoding="utf-8",
-                    errors="replace",
-                    start_new_session=new_session,
+                    **settings,
                 )
             pipe.write(content)
         return process
@@ -97,11 +112,12 @@ def _flags(command: str, name: str, value: object) -> Iterator[str]:
         return
     if value is True:
         yield flag
-    elif isinstance(value, Mapping):
-        separator = ":" if name in _COLUMN_PAIRS else "="
-        yield from (f"{flag}={key}{separator}{_text(name, item)}" for key, item in value.items())
-    elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        items = [_text(name, item) for item in value]
+    elif isinstance(value, Mapping | Sequence) and not isinstance(value, str | bytes):
+        if isinstance(value, Mapping):
+            separator = ":" if name in _COLUMN_PAIRS else "="
+            items = [f"{key}{separator}{_text(name, item)}" for key, item in value.items()]
+        else:
+            items = [_text(name, item) for item in value]
         yield from (f"{flag}={item}" for item in ([",".join(items)] if name in _JOINED else items))
     else:
         yield f"{flag}={_text(name, value)}"
@@ -121,6 +137,7 @@ def _text(name: str, value: object) -> str:
     )
 
 
+@cache
 def _executable() -> str:
     """This wheel's own command, whatever is on the PATH."""
     for file in metadata.files("blobflow") or []:

@@ -1,4 +1,4 @@
-"""The commands that only read a table."""
+"""The commands that look at a dataset."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class UpkeepStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """A table's latest snapshot, and its jobs."""
+    """A table's latest snapshot and its jobs, or what a folder holds."""
 
     snapshot: int | None
     rows: int
@@ -64,6 +64,9 @@ class Status:
     """The ten hosts with the most dead links."""
     jobs: Sequence[JobStatus]
     upkeep: UpkeepStatus
+    samples: int | None = None
+    """In a folder, the rows that have a sample."""
+    shards: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,15 +87,44 @@ class Verification:
     """The data files that are intact."""
     bytes: int
     problems: Sequence[Problem]
-    """Empty if the table is intact."""
+    """Empty if the dataset is intact."""
+    unchecked: int = 0
+    """BLOBs with no CRC to check, as in a folder that an earlier release wrote."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOutline:
+    """What a table's metadata says about it."""
+
+    table: str
+    snapshot: int | None = None
+    rows: int | None = None
+    """With a primary key, each stored version of a row counts."""
+    primary_key: Sequence[str] = ()
+    blob_columns: Sequence[str] = ()
+    error: str | None = None
+    """Why the table cannot be read, if it cannot."""
+
+
+@with_keywords(TableOptions)
+def tables(*, warehouse: Path | None = None, **options: Unpack[TableOptions]) -> list[TableOutline]:
+    """Lists the tables of a warehouse or a catalog."""
+    found = _ask(Command.of("tables", [], {"warehouse": warehouse, **options}))
+    return [_record(TableOutline, table) for table in found["tables"]]
 
 
 @with_keywords(StatusOptions)
 def status(
-    *, warehouse: Path | None = None, table: str, **options: Unpack[StatusOptions]
+    folder: Path | None = None,
+    *,
+    warehouse: Path | None = None,
+    table: str | None = None,
+    **options: Unpack[StatusOptions],
 ) -> Status:
-    """Counts the rows, bytes and dead links of `table`, and shows its jobs. It reads no BLOB."""
-    found = _ask(Command.of("status", [], {"warehouse": warehouse, "table": table, **options}))
+    """Counts the rows, bytes and dead links of `table` or of a `folder`. It reads no BLOB."""
+    found = _ask(
+        Command.of("status", [folder], {"warehouse": warehouse, "table": table, **options})
+    )
     found["upkeep"] = _record(UpkeepStatus, found["upkeep"])
     found["columns"] = [_record(ColumnStatus, column) for column in found["columns"]]
     found["jobs"] = [_record(JobStatus, job) for job in found["jobs"]]
@@ -101,16 +133,24 @@ def status(
 
 @with_keywords(TableOptions)
 def verify(
-    *, warehouse: Path | None = None, table: str, **options: Unpack[TableOptions]
+    folder: Path | None = None,
+    *,
+    warehouse: Path | None = None,
+    table: str | None = None,
+    **options: Unpack[TableOptions],
 ) -> Verification:
-    """Checks every CRC and index of `table`. Damage is no exception: it is listed in `problems`."""
-    found = _ask(Command.of("verify", [], {"warehouse": warehouse, "table": table, **options}))
+    """Checks every CRC and index of `table` or of a `folder`. Damage is listed in `problems`."""
+    found = _ask(
+        Command.of("verify", [folder], {"warehouse": warehouse, "table": table, **options})
+    )
     found["problems"] = [_record(Problem, problem) for problem in found["problems"]]
     return _record(Verification, found)
 
 
 def _record(kind: type[Record], values: Mapping[str, Any]) -> Record:
-    return kind(**{field.name: values[field.name] for field in fields(kind)})
+    return kind(
+        **{field.name: values[field.name] for field in fields(kind) if field.name in values}
+    )
 
 
 def _ask(command: Command, *, allow_failure: bool = True) -> Any:

@@ -90,13 +90,13 @@ def export(
     output: Path,
     *,
     warehouse: Path | None = None,
-    table: str,
+    table: str | None = None,
     progress_bar: bool | None = None,
     on_progress: OnProgress | None = None,
     stop: threading.Event | None = None,
     **options: Unpack[ExportOptions],
 ) -> Summary:
-    """Writes the BLOBs of `table` as files or shards in `output`. The same call resumes."""
+    """Writes the BLOBs of `table` or of the folder `source` to `output`. The same call resumes."""
     command = Command.of("export", [output], {"warehouse": warehouse, "table": table, **options})
     return _run(command, progress_bar, on_progress, stop)
 

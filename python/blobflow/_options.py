@@ -147,12 +147,49 @@ class RetryOptions(TableOptions, RunOptions, FetchOptions, total=False):
     reason: Names | None
 
 
-class ExportOptions(TableOptions, RunOptions, ImageOptions, SampleOptions, total=False):
+class VersionOptions(TableOptions, total=False):
+    snapshot: int | None
+    tag: str | None
+
+
+class GetOptions(VersionOptions, total=False):
+    """The flags of `blobflow get --help`."""
+
+    select: str | None
+
+
+class LoaderOptions(VersionOptions, ImageOptions, total=False):
+    """The flags of `blobflow scan --help` that a loader does not set itself."""
+
+    select: Names | None
+    where: str | None
+    limit: int | None
+    shuffle_block: int | None
+    memory: Size | None
+    spill_dir: Path | None
+    pixels: bool | None
+    random_crop: bool | float | None
+    random_flip: bool | None
+
+
+class ScanOptions(LoaderOptions, total=False):
+    """The flags of `blobflow scan --help`."""
+
+    shuffle: int | None
+    shard: str | None
+
+
+class ExportOptions(VersionOptions, RunOptions, ImageOptions, SampleOptions, total=False):
     """The flags of `blobflow export --help`."""
 
+    source: Path | None
     format: Layout | None
     columns: Names | None
     where: str | None
+    distinct: str | None
+    shuffle: int | None
+    split: str | Mapping[str, float] | None
+    split_by: str | None
     limit: int | None
     memory: Size | None
 

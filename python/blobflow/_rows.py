@@ -116,10 +116,9 @@ def _write_urls(urls: list[object], file: IO[bytes]) -> str:
 
 
 def _write_frame(frame: object, file: IO[bytes]) -> str:
-    try:
-        from ._arrow import write_parquet
-    except ModuleNotFoundError as error:
-        raise ImportError("a frame as input needs pyarrow: pip install pyarrow") from error
+    # Importing pyarrow is slow.
+    from ._arrow import write_parquet
+
     return write_parquet(frame, file)
 
 

@@ -11,7 +11,7 @@ import blobflow
 from blobflow._command import _RESERVED, _THREE_WAY, _executable
 
 # Arguments of the functions that are no flags.
-PYTHON_ONLY = {"inputs", "progress_bar", "on_progress", "stop"}
+PYTHON_ONLY = {"folder", "inputs", "progress_bar", "on_progress", "stop"}
 
 
 @pytest.mark.parametrize("command", [name for name in blobflow.__all__ if name.islower()])
@@ -24,6 +24,8 @@ def test_each_flag_is_a_keyword(command):
     keywords = set(inspect.signature(getattr(blobflow, command)).parameters) - PYTHON_ONLY
     if command == "export":
         keywords.remove("output")
+    if command == "scan":
+        keywords.add("output_format")
     assert keywords == flags.keys() - _RESERVED, "bring python/blobflow/_options.py up to date"
     assert {name for name in flags if flags[name]} == _THREE_WAY & keywords
 

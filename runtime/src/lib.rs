@@ -41,6 +41,7 @@
 //! # Ok(()) }
 //! ```
 
+mod ahead;
 mod builtin;
 mod clock;
 mod context;
@@ -69,6 +70,8 @@ mod test_task;
 pub use async_trait::async_trait;
 pub use tokio_util::sync::CancellationToken;
 
+#[doc(hidden)]
+pub use ahead::ahead;
 pub use builtin::keyed::KeyedStream;
 pub use clock::Clock;
 pub use context::TaskContext;

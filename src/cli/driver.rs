@@ -50,15 +50,27 @@ pub(super) fn watch_parent(parent: Option<i32>) -> Arc<Notify> {
     if let Some(parent) = parent {
         let orphaned = orphaned.clone();
         std::thread::spawn(move || {
-            while Pid::as_raw(getppid()) == parent {
-                std::thread::sleep(PARENT_POLL);
-            }
+            outlive(parent);
             orphaned.notify_one();
             std::thread::sleep(ORPHAN_GRACE);
             std::process::exit(1);
         });
     }
     orphaned
+}
+
+/// For a command that has nothing to clean up.
+pub(super) fn end_with_parent(parent: i32) {
+    std::thread::spawn(move || {
+        outlive(parent);
+        std::process::exit(1);
+    });
+}
+
+fn outlive(parent: i32) {
+    while Pid::as_raw(getppid()) == parent {
+        std::thread::sleep(PARENT_POLL);
+    }
 }
 
 /// Reports progress after each commit, and once a second in between.

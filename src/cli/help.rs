@@ -54,8 +54,25 @@ Usage: blobflow export FOLDER --warehouse DIR --table NAME [FLAGS]
   --caption COLUMN     Also write this column as KEY.txt
   --key COLUMN         Name each row's files after this column [the row's number]
   --shard-samples N    End a shard at this many samples [10000]
+  --shuffle SEED       Write the samples in a random order
+  --split A=98,B=2     Write a folder for each part
   --resize N           Fit each image to this many pixels
   --json               Print the summary as JSON";
+
+const SCAN: &str = "\
+Usage: blobflow scan FOLDER [FLAGS]
+       blobflow scan --warehouse DIR --table NAME [FLAGS]
+
+  --warehouse DIR|URL     The folder that holds the tables, or s3://BUCKET/FOLDER
+  --table NAME            The table
+  --output-format FORMAT  table, arrow or jsonl [table]
+  --select A,B            Give only these columns
+  --where EXPR            Give the rows that match a SQL condition
+  --limit N               End after this many rows [20 in a table]
+  --shuffle SEED          Give the rows in a random order
+  --shard K/N             Give share K (from 0) of N
+  --snapshot ID           Read this snapshot [the latest]
+  --resize N              Fit each image to this many pixels";
 
 const RETRY: &str = "\
 Usage: blobflow retry --warehouse DIR --table NAME [FLAGS]
@@ -68,8 +85,13 @@ Usage: blobflow retry --warehouse DIR --table NAME [FLAGS]
   --concurrency N           Fetches in flight [2048]
   --json                    Print the summary as JSON";
 
-const SHORT_HELP: [(&str, &str); 4] =
-    [("ingest", INGEST), ("download", DOWNLOAD), ("export", EXPORT), ("retry", RETRY)];
+const SHORT_HELP: [(&str, &str); 5] = [
+    ("ingest", INGEST),
+    ("download", DOWNLOAD),
+    ("export", EXPORT),
+    ("retry", RETRY),
+    ("scan", SCAN),
+];
 
 /// Makes each job's help show only the flags that most runs need, on one screen.
 pub(super) fn shortened(mut blobflow: Command) -> Command {

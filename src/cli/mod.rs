@@ -35,6 +35,9 @@ struct Arguments {
     /// Show no progress, and log only warnings
     #[arg(long, short, global = true, help_heading = "Output", conflicts_with = "verbose")]
     quiet: bool,
+    /// End at once when this parent process does
+    #[arg(long, global = true, hide = true, value_name = "PID")]
+    parent: Option<i32>,
 }
 
 /// Why a command ended without doing all its work.
@@ -42,6 +45,8 @@ pub(crate) enum Exit {
     Failed(String),
     Usage(String),
     Signal(u8),
+    /// Standard output was closed, as `head` does.
+    ReaderLeft,
 }
 
 impl Exit {
@@ -63,6 +68,8 @@ impl<E: Into<Error>> From<E> for Exit {
             Error::Job(JobError::Task { cause, .. }) => Self::failed(cause),
             error @ (Error::Column(_)
             | Error::Setting(_)
+            | Error::Filter(_)
+            | Error::Invalid(_)
             | Error::List(ListError::Setting { .. })
             | Error::Job(JobError::Invalid(_))
             | Error::Output(Column(_) | Refused(_))) => Self::usage(error),
@@ -110,6 +117,7 @@ pub(crate) fn main() -> ExitCode {
     allocator::tune(arguments.command.runs_upkeep());
     let terminal = Terminal::start(arguments.verbose, arguments.quiet);
     raise_descriptor_limit();
+    arguments.parent.into_iter().for_each(driver::end_with_parent);
     let ending = tokio::runtime::Runtime::new().map_err(Exit::failed).and_then(|runtime| {
         let ending = runtime.block_on(arguments.command.run(&terminal));
         // Blocking work that outlives the job, such as a DNS look-up, must not delay the exit.
@@ -117,7 +125,7 @@ pub(crate) fn main() -> ExitCode {
         ending
     });
     let (code, message) = match ending {
-        Ok(()) => (0, None),
+        Ok(()) | Err(Exit::ReaderLeft) => (0, None),
         Err(Exit::Failed(message)) => (1, Some(message)),
         Err(Exit::Usage(message)) => (2, Some(message)),
         Err(Exit::Signal(number)) => (128 + number, None),

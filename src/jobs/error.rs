@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use blobflow_columns::column::ColumnError;
 use blobflow_fetch::{LocalFault, RuleError, SettingError};
-use blobflow_lists::ListError;
+use blobflow_lists::{FilterError, ListError};
 use blobflow_runtime::{BoxError, JobError, Setting};
 
 const FETCH: Setting = Setting { method: "Retry::fetch", flag: "fetch" };
+const MEMORY: Setting = Setting { method: "Scan::memory", flag: "memory" };
+const SPILL_DIR: Setting = Setting { method: "Scan::spill_dir", flag: "spill-dir" };
 
 /// Why a job, such as an ingest, a download or an erasure, did not start or cannot go on.
 #[derive(thiserror::Error)]
@@ -81,11 +83,42 @@ pub enum Error {
     #[error("snapshot {0} changed old rows during the retry; run it again")]
     Conflict(i64),
 
-    /// A report's folder holds no finished shard of a download.
-    #[error("found no download in {0}; name the output folder of one that has written a shard")]
+    /// A condition does not fit the dataset's columns, or a cell cannot be read as it needs.
+    #[error(transparent)]
+    Filter(#[from] FilterError),
+    /// The settings make no sense for this dataset.
+    #[error("{0}")]
+    Invalid(String),
+    /// A saved position does not fit the rows that are chosen now.
+    #[error(
+        "the saved position counts other rows than these: the dataset, the condition or the \
+         shuffle has changed; restore them, or start afresh"
+    )]
+    OtherRows,
+    /// A row's BLOBs, which have this size, do not fit in a scan's memory.
+    #[error(
+        "a row's BLOBs take {size}, which is over a quarter of the memory; raise {MEMORY}, or use \
+         `get` or `export`, which stream them",
+        size = bytesize::ByteSize(*.0)
+    )]
+    RowTooLarge(u64),
+    /// The list of rows cannot be kept on disk.
+    #[error("cannot keep the list of rows on disk: {0}; check that disk, or change {SPILL_DIR}")]
+    Spill(std::io::Error),
+    /// A transform cannot run on this machine or on these columns.
+    #[error(transparent)]
+    Transform(BoxError),
+    /// There is no one BLOB to give.
+    #[error("found no single BLOB: {0}")]
+    NoBlob(String),
+    /// A folder holds no finished shard.
+    #[error(
+        "found no download or export in {0}; name the output folder of one that has written a \
+         shard, or the folder of one part of a split"
+    )]
     NoDownload(String),
-    /// A report cannot read a file of the download.
-    #[error("cannot read {path}: {cause}; check that file, and run the report again")]
+    /// A file of the dataset cannot be read.
+    #[error("cannot read {path}: {cause}; check that file")]
     #[non_exhaustive]
     Unreadable {
         /// The file.
@@ -96,8 +129,8 @@ pub enum Error {
     /// This machine cannot make a thumbnail.
     #[error(transparent)]
     Thumbnail(#[from] LocalFault),
-    /// A report's reader panicked, as Parquet's can on a damaged file.
-    #[error("cannot read the sample: {0}; a file may be damaged")]
+    /// A reader panicked, as Parquet's can on a damaged file.
+    #[error("cannot read the dataset: {0}; a file may be damaged")]
     Panicked(#[from] tokio::task::JoinError),
 }
 
@@ -116,5 +149,12 @@ impl From<RuleError> for Error {
 impl From<arrow_schema::ArrowError> for Error {
     fn from(error: arrow_schema::ArrowError) -> Self {
         Self::Read(error.into())
+    }
+}
+
+#[cfg(feature = "shards")]
+impl From<blobflow_shards::read::Unreadable> for Error {
+    fn from(error: blobflow_shards::read::Unreadable) -> Self {
+        Self::Unreadable { path: error.path.display().to_string(), cause: error.cause }
     }
 }

@@ -4,8 +4,9 @@
 //!
 //! 1. `error`, `summary` and `samples`
 //! 2. `pass` and `progress`
-//! 3. `inspect`
-//! 4. `download`, `erase`, `export`, `ingest`, `report` and `retry`, none of which uses another
+//! 3. `scan`
+//! 4. `inspect`
+//! 5. `download`, `erase`, `export`, `ingest`, `report` and `retry`, none of which uses another
 
 #[cfg(feature = "shards")]
 pub mod download;
@@ -26,6 +27,8 @@ pub mod report;
 pub mod retry;
 #[cfg(feature = "shards")]
 mod samples;
+#[cfg(all(feature = "shards", feature = "table"))]
+pub mod scan;
 pub(crate) mod summary;
 
 /// The folder of a retry's state. It cannot clash with a job's, because job names have no dot.

@@ -9,7 +9,7 @@ use blobflow::prelude::*;
 use blobflow::source::TableSource;
 use blobflow::testing::Behaviour::{self, DownOnce, NotFound};
 use blobflow::upkeep::{Compact, Compaction};
-use blobflow_table::{Rewriter, Scan, UPKEEP_TAG};
+use blobflow_table::{Rewriter, TableScan, UPKEEP_TAG};
 use futures::FutureExt;
 use paimon::spec::{CommitKind, DataFileMeta};
 use serde_json::json;
@@ -73,7 +73,7 @@ async fn compact(scratch: &Scratch, blobs: bool) -> Compaction {
 
 /// The latest snapshot's data files with this ending.
 pub async fn live(scratch: &Scratch, ending: &str) -> Vec<DataFileMeta> {
-    let scan = Scan::open(&scratch.table()).await.unwrap();
+    let scan = TableScan::open(&scratch.table()).await.unwrap();
     let parts = scan.plan_whole(scan.latest().await.unwrap().id).await.unwrap();
     let files = parts.iter().flat_map(|part| part.data_files());
     files.filter(|file| file.file_name.ends_with(ending)).cloned().collect()

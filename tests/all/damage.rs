@@ -68,7 +68,7 @@ async fn a_manifest_or_list_that_is_cut_between_blocks_is_never_taken_for_a_shor
 #[tokio::test]
 async fn every_flip_in_a_manifest_of_ours_is_noticed() {
     let table = Fixture::new(false).await;
-    let scan = blobflow_table::Scan::open(&table.scratch.table()).await.unwrap();
+    let scan = blobflow_table::TableScan::open(&table.scratch.table()).await.unwrap();
     let file =
         table.files().into_iter().rfind(|it| it.starts_with("manifest/") && !it.contains("list"));
     let file = table.scratch.in_table(&file.unwrap());

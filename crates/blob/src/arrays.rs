@@ -66,6 +66,36 @@ pub fn positions(column: &ArrayRef, row: usize) -> Result<BlobValue<usize>, Arro
     })
 }
 
+/// The indexes in the [`elements`] array of a row's elements that are not NULL.
+pub fn present(column: &ArrayRef, row: usize) -> impl Iterator<Item = usize> {
+    let offsets = column.as_list_opt::<i32>().map(ListArray::value_offsets);
+    let offsets = offsets.or(column.as_map_opt().map(MapArray::value_offsets));
+    let span = offsets.map_or(row..row + 1, |it| it[row] as usize..it[row + 1] as usize);
+    let (is_valid, all) = (column.is_valid(row), elements(column));
+    span.filter(move |at| is_valid && all.is_valid(*at))
+}
+
+/// A column with the same shape, whose [`elements`] array is `values`. They may be NULL.
+pub fn replace_elements(column: &ArrayRef, values: ArrayRef) -> Result<ArrayRef, ArrowError> {
+    let holding = |field: &Field| {
+        Arc::new(field.clone().with_data_type(values.data_type().clone()).with_nullable(true))
+    };
+    let nulls = column.nulls().cloned();
+    Ok(match column.data_type() {
+        DataType::List(item) => {
+            let offsets = column.as_list::<i32>().offsets().clone();
+            Arc::new(ListArray::try_new(holding(item), offsets, values, nulls)?)
+        }
+        DataType::Map(entry, sorted) if let DataType::Struct(pair) = entry.data_type() => {
+            let (map, pair) = (column.as_map(), vec![pair[0].clone(), holding(&pair[1])]);
+            let pairs = StructArray::try_new(pair.into(), vec![map.keys().clone(), values], None)?;
+            let entry = entry.as_ref().clone().with_data_type(pairs.data_type().clone());
+            Arc::new(MapArray::try_new(entry.into(), map.offsets().clone(), pairs, nulls, *sorted)?)
+        }
+        _ => values,
+    })
+}
+
 /// Builds an Arrow column from BLOB values. The elements of `data_type` must be binary.
 pub fn build<'a, T: AsRef<[u8]> + 'a>(
     values: impl IntoIterator<Item = &'a BlobValue<T>>,
@@ -73,7 +103,9 @@ pub fn build<'a, T: AsRef<[u8]> + 'a>(
 ) -> Result<ArrayRef, ArrowError> {
     let field = Field::new("", data_type.clone(), true);
     let (layout, key_type, element) = shape(&field);
-    let (mut bytes, mut keys) = (LargeBinaryBuilder::new(), Vec::new());
+    let values: Vec<_> = values.into_iter().collect();
+    let size = values.iter().flat_map(|it| it.elements()).map(|it| it.as_ref().len()).sum();
+    let (mut bytes, mut keys) = (LargeBinaryBuilder::with_capacity(values.len(), size), Vec::new());
     let (mut counts, mut valid) = (Vec::new(), Vec::new());
     for value in values {
         let before = arrow_array::builder::ArrayBuilder::len(&bytes);

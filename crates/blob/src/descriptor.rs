@@ -56,7 +56,13 @@ impl Descriptor {
     }
 
     /// Decodes version 2, or version 1, which has no magic.
-    pub fn from_bytes(mut bytes: &[u8]) -> Result<Self, BlobError> {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, BlobError> {
+        Self::parts_of(bytes).map(|(uri, offset, length)| Self::new(uri, offset, length))
+    }
+
+    /// Decodes the URI, the offset and the length, and allocates nothing.
+    #[doc(hidden)]
+    pub fn parts_of(mut bytes: &[u8]) -> Result<(&str, u64, Option<u64>), BlobError> {
         let refuse = BlobError::NotADescriptor;
         match bytes.try_get_u8() {
             Ok(1) => {}
@@ -72,6 +78,6 @@ impl Descriptor {
         if offset < 0 || length < -1 || offset.checked_add(length).is_none() {
             return Err(refuse("its range is impossible"));
         }
-        Ok(Self::new(uri, offset.cast_unsigned(), length.try_into().ok()))
+        Ok((uri, offset.cast_unsigned(), length.try_into().ok()))
     }
 }

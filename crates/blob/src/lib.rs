@@ -35,6 +35,7 @@
 pub mod arrays;
 mod descriptor;
 mod index;
+mod place;
 mod reader;
 mod record_check;
 pub mod side_column;
@@ -45,6 +46,7 @@ mod value;
 mod writer;
 
 pub use descriptor::Descriptor;
+pub use place::{Place, PlaceKind};
 pub use reader::BlobFileReader;
 pub use record_check::{RecordCheck, has_records};
 pub use side_column::{ErrorLine, HASH_OPTION, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION};

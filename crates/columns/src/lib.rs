@@ -23,7 +23,10 @@
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 pub mod backlog;
 pub mod batch;
+pub mod codec;
 pub mod column;
 pub mod convert;
+pub mod order;
 pub mod pending;
+pub mod row_store;
 pub mod secrets;

@@ -14,6 +14,7 @@
 //!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
+mod augment;
 mod blur;
 mod boxes;
 mod builder;
@@ -30,6 +31,7 @@ mod pixels;
 mod portable;
 mod recipe;
 mod resize;
+mod rgb;
 #[doc(hidden)]
 pub mod setting;
 mod transform;
@@ -39,4 +41,5 @@ mod tests;
 
 pub use builder::ImagesBuilder;
 pub use recipe::{Encode, RecipeError, ResizeMode};
+pub use rgb::RgbPixels;
 pub use transform::Images;

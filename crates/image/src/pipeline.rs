@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use blobflow_fetch::{Reason, Rejection};
 use fast_image_resize::FilterType;
 
+use crate::augment::Augment;
 use crate::decode::{self, Opened, Problem};
 use crate::format::Format;
 use crate::layout::{Layout, Rect, Size};
@@ -37,6 +38,7 @@ pub(crate) fn run(
     recipe: &Recipe,
     bytes: &[u8],
     boxes: &[Rect],
+    as_pixels: Option<Augment>,
     reserve: impl FnOnce(u64) -> Result<(), Rejection>,
 ) -> Result<Processed, Rejection> {
     let format = Format::of(bytes).map_err(|what| Rejection::because(Reason::NotImage, what))?;
@@ -45,14 +47,17 @@ pub(crate) fn run(
     let orientation = exif.as_deref().map(Orientation::in_exif).unwrap_or_default();
     filter(recipe, orientation.shown(size))?;
 
-    let layout = match recipe.resize {
+    let mut layout = match recipe.resize {
         Some((side, mode)) => Layout::fit(size, side as usize, mode, recipe.upscale),
         None => Layout::whole(size),
     };
+    layout.kept = as_pixels.and_then(|it| it.crop(size)).unwrap_or(layout.kept);
     let stored_size = orientation.shown(layout.padded);
     check_pixels(recipe.max_stored_pixels(), "stored, it would be", stored_size)?;
     let is_changed = layout != Layout::whole(size) || !boxes.is_empty();
-    let output = output_format(recipe.encode, format, is_changed).or_else(|| {
+    // Pixels take about the memory of a PNG.
+    let encode = as_pixels.map(|_| Encode::Png).or(recipe.encode);
+    let output = output_format(encode, format, is_changed).or_else(|| {
         output_format(Some(Encode::Same), format, !is_portable(format, bytes, exif.as_deref()))
     });
 
@@ -62,7 +67,8 @@ pub(crate) fn run(
     let decoding_at =
         |shrink: usize| memory.fixed.saturating_add(memory.at_full_scale / shrink.pow(2));
     let fits = |&shrink: &usize| {
-        let left = if decoding_at(shrink / 2) > LARGE_DECODING { 1.0 } else { LEFT_TO_RESIZE };
+        let is_hurried = as_pixels.is_some() || decoding_at(shrink / 2) > LARGE_DECODING;
+        let left = if is_hurried { 1.0 } else { LEFT_TO_RESIZE };
         can_shrink && shrink as f64 * left <= reduction
     };
     let shrink = [8, 4, 2].into_iter().find(fits).unwrap_or(1);
@@ -82,12 +88,21 @@ pub(crate) fn run(
     reserve(steps.into_iter().flatten().max().unwrap_or(0) as u64)?;
 
     let pixels = decoding(format, || decode(shrink))?;
-    let source = Source { size, shrink, profile: profile.as_deref(), orientation };
+    let filter = match as_pixels {
+        Some(_) => FilterType::Bilinear,
+        // The dearer filter makes up for the coarseness of a reduced scale, on few pixels.
+        None if shrink > 1 => FilterType::Lanczos3,
+        None => FilterType::CatmullRom,
+    };
+    let source = Source { size, shrink, filter, profile: profile.as_deref(), orientation };
     let phash = recipe.phash.then(|| source.phash(&pixels)).transpose();
     let phash = phash.map_err(|error| Rejection::failed(format!("cannot hash it: {error}")))?;
     let write = |output: Format| {
         let rendered = source.render(pixels, layout, boxes);
-        let encoded = rendered.and_then(|pixels| encode::encode(pixels, output, recipe.quality));
+        let encoded = rendered.and_then(|pixels| match as_pixels {
+            Some(augment) => Ok(pixels.into_rgb(augment.is_flipped())),
+            None => encode::encode(pixels, output, recipe.quality),
+        });
         encoded.map_err(|it| Rejection::failed(format!("cannot write {}: {it}", output.name())))
     };
     Ok(Processed {
@@ -147,6 +162,7 @@ struct Source<'a> {
     /// As stored, at full scale.
     size: Size,
     shrink: usize,
+    filter: FilterType,
     profile: Option<&'a [u8]>,
     orientation: Orientation,
 }
@@ -183,8 +199,6 @@ impl Source<'_> {
         let used = |full: usize, reduced: usize| full as f64 / (reduced * self.shrink) as f64;
         let x = used(self.size.width, decoded.size.width);
         let y = used(self.size.height, decoded.size.height);
-        // The dearer filter makes up for the coarseness of a reduced scale, on few pixels.
-        let filter = if self.shrink > 1 { FilterType::Lanczos3 } else { FilterType::CatmullRom };
-        resize(decoded, layout.kept.scaled(x, y), layout.scaled, filter)
+        resize(decoded, layout.kept.scaled(x, y), layout.scaled, self.filter)
     }
 }

@@ -68,6 +68,19 @@ impl Pixels {
         }
     }
 
+    /// Three bytes for each pixel, on white. It must not be CMYK.
+    pub fn into_rgb(self, is_mirrored: bool) -> Vec<u8> {
+        let width = self.size.width;
+        let mut data = match self.color {
+            Color::Grey => self.data.iter().map(|it| [*it; 3]).collect::<Vec<_>>().into_flattened(),
+            _ => self.on_white().data,
+        };
+        if is_mirrored {
+            data.as_chunks_mut::<3>().0.chunks_exact_mut(width).for_each(<[_]>::reverse);
+        }
+        data
+    }
+
     /// Makes RGB from four channels. `mix` gets each of the first three, and the fourth.
     pub fn map_to_rgb(self, mix: impl Fn(u8, u8) -> u8) -> Self {
         let pixels = self.data.as_chunks().0.iter();

@@ -68,7 +68,8 @@ fn encoding(encode: Encode) -> Recipe {
 
 fn run(recipe: &Recipe, bytes: &[u8], boxes: &[Rect]) -> Result<Processed, String> {
     let recipe = recipe.clone().checked().unwrap();
-    pipeline::run(&recipe, bytes, boxes, |_| Ok(())).map_err(|rejection| format!("{rejection:?}"))
+    pipeline::run(&recipe, bytes, boxes, None, |_| Ok(()))
+        .map_err(|rejection| format!("{rejection:?}"))
 }
 
 fn stored(recipe: &Recipe, bytes: &[u8], boxes: &[Rect]) -> Pixels {
@@ -345,7 +346,7 @@ fn filters_and_memory_are_decided_before_any_pixel_is_decoded() {
         reserved = bytes;
         Ok(())
     };
-    assert!(pipeline::run(&just, header, &[], reserve).is_err());
+    assert!(pipeline::run(&just, header, &[], None, reserve).is_err());
     assert!(reserved >= 2700 * 3);
 }
 
@@ -359,7 +360,7 @@ fn a_large_jpeg_that_is_halved_is_decoded_at_a_reduced_scale() {
         reserved = bytes;
         Err(blobflow_fetch::Rejection::failed("only the reservation counts"))
     };
-    assert!(pipeline::run(&resizing(3000, ResizeMode::Pad), &jpeg, &[], reserve).is_err());
+    assert!(pipeline::run(&resizing(3000, ResizeMode::Pad), &jpeg, &[], None, reserve).is_err());
     assert!((1..128 << 20).contains(&reserved), "{reserved}");
 }
 
@@ -416,7 +417,7 @@ fn reserved_and_used(recipe: &Recipe, bytes: &[u8], boxes: &[Rect]) -> (u64, u64
         reserved = bytes;
         Ok(())
     };
-    let run = || drop(pipeline::run(&recipe, bytes, boxes, reserve));
+    let run = || drop(pipeline::run(&recipe, bytes, boxes, None, reserve));
     let used = allocation_counter::measure(run).bytes_max;
     (reserved, used)
 }

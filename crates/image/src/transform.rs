@@ -3,6 +3,8 @@
 use arrow_schema::{DataType, Field};
 use blobflow_fetch::{Rejection, Transform, TransformInput, Transformed};
 
+use crate::augment::Augment;
+use crate::pipeline::Processed;
 use crate::recipe::{Recipe, RecipeError};
 use crate::{boxes, pipeline};
 
@@ -17,6 +19,20 @@ impl Images {
     /// Rebuilds the transform from its [recipe](Transform::recipe), as a table records it.
     pub fn from_recipe(recipe: &str) -> Result<Self, RecipeError> {
         Recipe::from_text(recipe).map(Self)
+    }
+
+    /// With `as_pixels`, the bytes are RGB pixels and no file.
+    pub(crate) fn process(
+        &self,
+        input: &TransformInput,
+        as_pixels: Option<Augment>,
+    ) -> Result<Processed, Rejection> {
+        let boxes = match &self.0.blur_boxes {
+            Some(name) => boxes::read(input.row().column(0), input.position())
+                .map_err(|problem| Rejection::failed(format!("`{name}` {problem}")))?,
+            None => Vec::new(),
+        };
+        pipeline::run(&self.0, input.bytes(), &boxes, as_pixels, |bytes| input.try_reserve(bytes))
     }
 }
 
@@ -42,13 +58,7 @@ impl Transform for Images {
     }
 
     fn apply(&self, input: &TransformInput) -> Result<Transformed, Rejection> {
-        let boxes = match &self.0.blur_boxes {
-            Some(name) => boxes::read(input.row().column(0), input.position())
-                .map_err(|problem| Rejection::failed(format!("`{name}` {problem}")))?,
-            None => Vec::new(),
-        };
-        let image =
-            pipeline::run(&self.0, input.bytes(), &boxes, |bytes| input.try_reserve(bytes))?;
+        let image = self.process(input, None)?;
         let output = (image.bytes.map_or_else(Transformed::same, Transformed::new))
             .with("width", image.size.width)
             .with("height", image.size.height)

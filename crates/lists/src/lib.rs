@@ -42,8 +42,12 @@ mod taken;
 #[cfg(test)]
 mod tests;
 
+#[doc(hidden)]
+pub use choosing::hash_values;
 pub use choosing::{ExistingValues, ValueBatches, ValueHash, ValueSet};
 pub use error::ListError;
+#[doc(hidden)]
+pub use filter::blob_stand_in;
 pub use filter::{FilterError, RowFilter};
 pub use formats::Format;
 pub use source::{Files, MessageError};

@@ -114,7 +114,7 @@ pub(crate) fn with_shard(rows: &RecordBatch, shard: &str) -> Result<RecordBatch,
 }
 
 /// The columns as JSON Lines. Without a column there are no lines.
-pub(crate) fn json_lines(columns: &[(Field, ArrayRef)]) -> Result<Bytes, TaskError> {
+pub fn json_lines(columns: &[(Field, ArrayRef)]) -> Result<Bytes, TaskError> {
     if columns.is_empty() {
         return Ok(Bytes::new());
     }
@@ -208,16 +208,21 @@ fn decode(
     catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err("it is damaged".into()))
 }
 
+/// Reads a finished index file, and checks its checksum. It blocks.
+pub(crate) fn open_file(
+    folder: &Folder,
+    name: &str,
+) -> Result<ParquetRecordBatchReaderBuilder<Bytes>, BoxError> {
+    let bytes = folder.read_if_present(name).map_err(|it| it.cause)?.ok_or("it is gone")?;
+    if checksum(Hasher::new(), &bytes).is_some_and(|(at, crc)| !bytes[at..].starts_with(&crc)) {
+        return Err("its checksum is wrong".into());
+    }
+    Ok(ParquetRecordBatchReaderBuilder::try_new(bytes)?)
+}
+
 /// The rows of a finished index file. It blocks.
 pub fn read_file(folder: &Folder, name: &str) -> Result<Vec<RecordBatch>, BoxError> {
-    let read = || {
-        let bytes = folder.read_if_present(name).map_err(|it| it.cause)?.ok_or("it is gone")?;
-        if checksum(Hasher::new(), &bytes).is_some_and(|(at, crc)| !bytes[at..].starts_with(&crc)) {
-            return Err("its checksum is wrong".into());
-        }
-        let batches = ParquetRecordBatchReaderBuilder::try_new(bytes)?.build()?;
-        Ok(batches.collect::<Result<_, _>>()?)
-    };
+    let read = || Ok(open_file(folder, name)?.build()?.collect::<Result<_, _>>()?);
     let path = folder.root().join(name);
     let remedy = "if it is damaged or gone, restore it or use a new folder";
     decode(read)

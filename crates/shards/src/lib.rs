@@ -1,4 +1,4 @@
-//! Writes samples exactly once, as WebDataset shards, Parquet files or plain files.
+//! Writes samples exactly once, as WebDataset shards, Parquet files or plain files, and reads them back.
 //!
 //! A [`ShardSink`] writes [`Sample`]s in any of these formats. [`TarSink`] and [`FileSink`] end any
 //! stream of samples in a local folder.
@@ -20,7 +20,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Each module uses only those before it: `setting`, `error`, `index`, `sample`, `format`, `sink`.
+//! Each module uses only those before it: `setting`, `error`, `index`, `ranges`, `sample`,
+//! `format`, `read`, `sink`.
 //!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
@@ -30,6 +31,9 @@ pub mod error;
 pub mod format;
 #[doc(hidden)]
 pub mod index;
+mod ranges;
+#[doc(hidden)]
+pub mod read;
 #[doc(hidden)]
 pub mod sample;
 #[doc(hidden)]

@@ -34,6 +34,7 @@ pub use buckets::storage::{Storage, StorageError, as_url, split};
 pub use files::draft::{Draft, DraftReader, DraftWriter};
 pub use files::folder::{Folder, WholeFile};
 pub use files::output::{OutputError, OutputFile, Outputs, Unsealed, write_all_vectored};
+pub use files::ranges::{Merged, RangeReader, merge};
 pub use files::writeback;
 pub use requests::credentials::{KeyIssuer, Keys};
 pub use requests::error::{describe, io_error};

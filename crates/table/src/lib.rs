@@ -1,6 +1,6 @@
 //! Opens, reads and commits to Apache Paimon tables. No other crate calls the `paimon` crate's async API.
 //!
-//! A [`Table`] is a place in a warehouse. A [`Scan`] reads its snapshots, with BLOBs as descriptors
+//! A [`Table`] is a place in a warehouse. A [`TableScan`] reads its snapshots, with BLOBs as descriptors
 //! that a [`Resolver`] turns into bytes, and a [`Committer`] adds each checkpoint's files exactly once.
 //!
 //! Each folder uses only those before it: `base`, `metadata`, `store`, `catalog`, `write`, `read`,
@@ -26,7 +26,7 @@ pub use base::blob_cells::{descriptors, holds_blobs};
 pub use base::error::TableError;
 pub use base::fault::is_local;
 pub use base::names::UPKEEP_TAG;
-pub use base::parts::part_with_rows;
+pub use base::parts::{part_with_rows, rows_in};
 pub use base::read_error::{ReadError, ResolveError, find_column};
 pub use base::{options, sidecar};
 pub use catalog::rest::RestCatalog;
@@ -41,13 +41,14 @@ pub use metadata::holders::Hold;
 pub use read::check::check_file;
 pub use read::cursor::Cursor;
 pub use read::resolver::{BATCH_BYTES, Resolver};
-pub use read::scan::{Change, Chunk, Scan, SnapshotMark};
+pub use read::scan::{Change, Chunk, SnapshotMark, TableScan};
 pub use read::walk::{Bookmark, Walk};
 pub use upkeep::compact::{Compact, Compaction, mergeable_files};
 pub use upkeep::erase::{
     Copies, DERIVED_OPTION, ErasedRows, Eraser, Matches, Remains, derived_columns,
 };
 pub use upkeep::expire::{Expire, Expiry, SnapshotRetention};
+pub use upkeep::reader_holds::Reader;
 pub use upkeep::rewrite::{Replacement, Rewriter};
 pub use upkeep::tidy::tidy;
 pub use write::row_writer::RowWriter;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use blobflow_runtime::Stream;
-use blobflow_table::{ReadError, Resolver, Scan, Table, find_column};
+use blobflow_table::{ReadError, Resolver, Table, TableScan, find_column};
 
 use super::index::{IndexSettings, TableIndex};
 use super::join_task::{JoinPlan, JoinTask};
@@ -128,7 +128,7 @@ impl LookupJoin {
     }
 
     async fn plan(&self) -> Result<JoinPlan, ReadError> {
-        let whole = Scan::open(&self.table).await?;
+        let whole = TableScan::open(&self.table).await?;
         let table_keys: Vec<String> = self.keys.iter().map(|key| key.1.clone()).collect();
         TableIndex::check(&whole, &table_keys)?;
         let added = self.columns.clone().unwrap_or_else(|| {

@@ -10,7 +10,7 @@ use blobflow_columns::backlog::Backlog;
 use blobflow_runtime::{
     Cancelled, Load, Operator, Route, Saved, Snapshot, TaskContext, TaskError, async_trait,
 };
-use blobflow_table::{BATCH_BYTES, ReadError, Scan};
+use blobflow_table::{BATCH_BYTES, ReadError, TableScan};
 use tokio::sync::watch;
 
 use super::index::{IndexSettings, LoadCounters, Matches, Share, TableIndex, View};
@@ -22,7 +22,7 @@ const PROBE_ROWS: usize = 8192;
 
 /// A join's settings, checked against the table.
 pub(super) struct JoinPlan {
-    pub scan: Scan,
+    pub scan: TableScan,
     /// Each task adds its own folder, share and counters.
     pub index: IndexSettings,
     pub stream_keys: StreamKeys,

@@ -6,9 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use blobflow::by_count;
 use blobflow::inspect::{Inspector, JobStatus, Leftover, Phase};
+use blobflow::scan::Dataset;
+use blobflow::table::Table;
 use bytesize::ByteSize;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::cli::flags::dataset::DatasetFlags;
 use crate::cli::flags::table::UpkeepFlags;
 use crate::cli::output::meter::Meter;
 use crate::cli::output::summary::{count, failing_hosts};
@@ -18,13 +21,15 @@ use crate::cli::{Exit, Given};
 pub(super) const STATUS_EXAMPLES: &str = "\
 Examples:
   blobflow status --warehouse lake --table images
+  blobflow status shards
   blobflow status --warehouse lake --table images --json | jq '.columns[].nulls'";
 
 pub(super) const VERIFY_EXAMPLES: &str = "\
-Example:
+Examples:
   blobflow verify --warehouse lake --table images
+  blobflow verify shards
 
-It reads every byte of the latest snapshot, and exits with 1 if a file is damaged or gone.";
+It reads every BLOB of the latest snapshot or the folder, and exits with 1 if a file is damaged or gone.";
 
 pub(super) const CLEAN_EXAMPLES: &str = "\
 Examples:
@@ -34,27 +39,58 @@ Examples:
 It is safe while jobs run. A file stays unless its job's state shows that nothing needs it.";
 
 #[derive(clap::Args)]
-pub(crate) struct JobFlags {
+pub(crate) struct LookFlags {
     #[command(flatten)]
-    common: UpkeepFlags,
+    dataset: DatasetFlags,
+    /// Print the report as JSON
+    #[arg(long, help_heading = "Output")]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+struct StateFlags {
     /// Also look for jobs' state here, as given to `ingest`. Repeatable
     #[arg(long, value_name = "DIR|URL", help_heading = "Table")]
     state_dir: Vec<PathBuf>,
 }
 
 #[derive(clap::Args)]
+pub(crate) struct StatusFlags {
+    #[command(flatten)]
+    look: LookFlags,
+    #[command(flatten)]
+    states: StateFlags,
+}
+
+#[derive(clap::Args)]
 pub(crate) struct CleanFlags {
     #[command(flatten)]
-    jobs: JobFlags,
+    common: UpkeepFlags,
+    #[command(flatten)]
+    states: StateFlags,
     /// List the files, and remove none
     #[arg(long, help_heading = "Table")]
     dry_run: bool,
 }
 
-impl JobFlags {
-    fn inspector(&self) -> Result<Inspector, Exit> {
-        let inspector = Inspector::new(self.common.table.table()?);
-        Ok(inspector.given(&self.state_dir, Inspector::state_dir))
+impl StateFlags {
+    fn inspector(&self, table: Table) -> Inspector {
+        Inspector::new(table).given(&self.state_dir, Inspector::state_dir)
+    }
+}
+
+impl LookFlags {
+    /// Prints `json` or `text`, with the dataset's name.
+    fn report(
+        &self,
+        dataset: &Dataset,
+        mut json: Value,
+        text: &str,
+        to: &Terminal,
+    ) -> Result<(), Exit> {
+        let name = dataset.name();
+        json[if dataset.table().is_some() { "table" } else { "folder" }] = name.as_str().into();
+        if self.json { to.result(json) } else { to.result(format!("{name}: {text}")) }
     }
 }
 
@@ -62,9 +98,21 @@ fn snapshot_text(snapshot: Option<i64>) -> String {
     snapshot.map_or("no snapshot yet".to_owned(), |id| format!("snapshot {id}"))
 }
 
-pub(super) async fn status(flags: JobFlags, terminal: &Terminal) -> Result<(), Exit> {
-    let status = flags.inspector()?.status().await?;
-    let mut text = format!("{}\nrows      {}", snapshot_text(status.snapshot), status.rows);
+pub(super) async fn status(flags: StatusFlags, terminal: &Terminal) -> Result<(), Exit> {
+    let dataset = flags.look.dataset.dataset()?;
+    let status = match dataset.table() {
+        Some(table) => flags.states.inspector(table.clone()).status().await?,
+        None => dataset.status().await?,
+    };
+    let mut text = match &status.samples {
+        Some(it) => format!(
+            "{}\nsamples   {}\nskipped   {}",
+            count(it.shards, "shard"),
+            it.samples,
+            it.skipped
+        ),
+        None => format!("{}\nrows      {}", snapshot_text(status.snapshot), status.rows),
+    };
     for column in &status.columns {
         let (name, size) = (column.name.escape_debug(), ByteSize(column.bytes));
         text += &format!("\n\ncolumn    {name}\nobjects   {} ({size})", column.objects);
@@ -80,7 +128,7 @@ pub(super) async fn status(flags: JobFlags, terminal: &Terminal) -> Result<(), E
         text += &format!("\n\nupkeep    {snapshots} old snapshots; run `blobflow expire`");
     }
     status.jobs.iter().for_each(|job| text += &job_text(job));
-    flags.common.report(json!(status), text, terminal)
+    flags.look.report(&dataset, json!(status), &text, terminal)
 }
 
 fn job_text(job: &JobStatus) -> String {
@@ -109,18 +157,22 @@ fn job_text(job: &JobStatus) -> String {
     text
 }
 
-pub(super) async fn verify(flags: UpkeepFlags, terminal: &Terminal) -> Result<(), Exit> {
-    let (inspector, meter) = (Inspector::new(flags.table.table()?), Meter::new(terminal));
-    let found = inspector.verify(move |done, total| meter.bytes(done, total, "checked")).await?;
+pub(super) async fn verify(flags: LookFlags, terminal: &Terminal) -> Result<(), Exit> {
+    let (dataset, meter) = (flags.dataset.dataset()?, Meter::new(terminal));
+    let found = dataset.verify(move |done, total| meter.bytes(done, total, "checked")).await?;
     let verdict = if found.problems.is_empty() { "intact" } else { "damaged" };
-    let mut text = format!("{}, {verdict}", snapshot_text(found.snapshot));
+    let version = dataset.table().map(|_| snapshot_text(found.snapshot) + ", ");
+    let mut text = format!("{}{verdict}", version.unwrap_or_default());
     text += &format!("\nrows      {}", found.rows);
     text += &format!("\nfiles     {} intact ({})", found.files, ByteSize(found.bytes));
+    if found.unchecked > 0 {
+        text += &format!("\nno CRC    {} of an earlier release", count(found.unchecked, "BLOB"));
+    }
     for problem in &found.problems {
         text += &format!("\nproblem   {}: {}", problem.path, problem.reason);
         text.extend(problem.rows.iter().map(|row| format!("\n  row     {}", row.escape_debug())));
     }
-    flags.report(json!(found), text, terminal)?;
+    flags.report(&dataset, json!(found), &text, terminal)?;
     match found.problems.len() {
         0 => Ok(()),
         count => Err(Exit::failed(format!("files that are damaged or gone: {count}"))),
@@ -128,7 +180,7 @@ pub(super) async fn verify(flags: UpkeepFlags, terminal: &Terminal) -> Result<()
 }
 
 pub(super) async fn clean(flags: CleanFlags, terminal: &Terminal) -> Result<(), Exit> {
-    let (inspector, dry_run) = (flags.jobs.inspector()?, flags.dry_run);
+    let (inspector, dry_run) = (flags.states.inspector(flags.common.table.table()?), flags.dry_run);
     let found = if dry_run { inspector.leftovers().await } else { inspector.clean().await };
     let (garbage, kept): (Vec<_>, Vec<_>) = found?.into_iter().partition(Leftover::is_garbage);
     let amount = |files: &[&Leftover]| {
@@ -156,5 +208,5 @@ pub(super) async fn clean(flags: CleanFlags, terminal: &Terminal) -> Result<(), 
         text += &format!("\nkept {}: {why}", amount(&files));
     }
     let json = json!({ "dry_run": dry_run, "removed": garbage, "kept": kept });
-    flags.jobs.common.report(json, text, terminal)
+    flags.common.report(json, text, terminal)
 }

@@ -7,14 +7,17 @@ mod download;
 mod erase;
 mod expire;
 mod export;
+mod get;
 mod ingest;
 mod inspect;
+mod load;
 mod report;
 mod retry;
+mod scan;
+mod tables;
 
 use clap::{CommandFactory, Subcommand};
 
-use super::flags::table::UpkeepFlags;
 use super::output::terminal::Terminal;
 use super::{Arguments, Exit, command, help};
 
@@ -29,15 +32,24 @@ pub(super) enum Command {
     /// Fetch a table's NULLs again, and fill them in place
     #[command(after_help = retry::EXAMPLES)]
     Retry(Box<retry::Flags>),
-    /// Show a table's rows, bytes, NULLs by reason, failing hosts and jobs
+    /// Show a dataset's rows, or write them as Arrow or JSON, in any order
+    #[command(after_help = scan::EXAMPLES)]
+    Scan(Box<scan::Flags>),
+    /// Write one BLOB to standard output
+    #[command(after_help = get::EXAMPLES)]
+    Get(get::Flags),
+    /// List the tables of a warehouse or a catalog
+    #[command(after_help = tables::EXAMPLES)]
+    Tables(tables::Flags),
+    /// Count a dataset's rows, bytes, NULLs by reason, failing hosts and jobs
     #[command(after_help = inspect::STATUS_EXAMPLES)]
-    Status(inspect::JobFlags),
-    /// Write an HTML page about a table or a download: failures, sizes, repeats and thumbnails
+    Status(inspect::StatusFlags),
+    /// Write an HTML page about a dataset: failures, sizes, repeats and thumbnails
     #[command(after_help = report::EXAMPLES)]
     Report(report::Flags),
-    /// Check every CRC and index in a table
+    /// Check every CRC and index in a dataset
     #[command(after_help = inspect::VERIFY_EXAMPLES)]
-    Verify(UpkeepFlags),
+    Verify(inspect::LookFlags),
     /// Remove the files that dead runs left uncommitted
     #[command(after_help = inspect::CLEAN_EXAMPLES)]
     Clean(inspect::CleanFlags),
@@ -50,9 +62,12 @@ pub(super) enum Command {
     /// Take down the BLOBs of the rows that a list names
     #[command(after_help = erase::EXAMPLES)]
     Erase(erase::Flags),
-    /// Write a table's BLOBs as plain files, WebDataset shards or Parquet
+    /// Write a dataset's BLOBs as plain files, WebDataset shards or Parquet
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Flags>),
+    /// Serve a Python loader
+    #[command(hide = true)]
+    Load(Box<load::Flags>),
     /// Print the reference of all flags, as Markdown
     #[command(hide = true)]
     Reference,
@@ -71,6 +86,10 @@ impl Command {
             Self::Ingest(flags) => ingest::run(*flags, terminal).await,
             Self::Download(flags) => download::run(*flags, terminal).await,
             Self::Retry(flags) => retry::run(*flags, terminal).await,
+            Self::Scan(flags) => scan::run(*flags).await,
+            Self::Get(flags) => get::run(flags).await,
+            Self::Load(flags) => load::run(*flags).await,
+            Self::Tables(flags) => tables::run(flags, terminal).await,
             Self::Status(flags) => inspect::status(flags, terminal).await,
             Self::Report(flags) => report::run(flags, terminal).await,
             Self::Verify(flags) => inspect::verify(flags, terminal).await,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use blobflow::report::Report;
 
-use crate::cli::flags::table::{STORAGE, find_table, storage_with};
+use crate::cli::flags::dataset::DatasetFlags;
 use crate::cli::output::terminal::Terminal;
 use crate::cli::{Exit, Given};
 
@@ -18,10 +18,6 @@ The page is one file, which loads nothing from the network.";
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
-    /// The output of a download: a folder, or s3://BUCKET/FOLDER
-    #[arg(value_name = "FOLDER", required_unless_present = "table")]
-    #[arg(conflicts_with_all = ["warehouse", "catalog", "table"])]
-    folder: Option<PathBuf>,
     /// The page to write
     #[arg(long, default_value = "report.html", value_name = "FILE")]
     output: PathBuf,
@@ -37,32 +33,13 @@ pub(crate) struct Flags {
     /// Read at most this many bodies, within 512 MiB [default: 2000]
     #[arg(long, value_name = "N")]
     max_bodies: Option<usize>,
-    /// The folder that holds the tables, or s3://BUCKET/FOLDER. With --catalog, a name on its server
-    #[arg(long, value_name = "DIR|URL", requires = "table", help_heading = "Table")]
-    warehouse: Option<PathBuf>,
-    /// A Paimon REST catalog. Its token comes from BLOBFLOW_CATALOG_TOKEN
-    #[arg(long, value_name = "URL", requires = "table", help_heading = "Table")]
-    catalog: Option<String>,
-    /// The table. The database defaults to `default`
-    #[arg(long, value_name = "[DB.]NAME", help_heading = "Table")]
-    table: Option<String>,
-    /// A setting of the object store, such as endpoint=http://minio:9000. Repeatable
-    #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
-    storage_option: Vec<String>,
+    #[command(flatten)]
+    dataset: DatasetFlags,
 }
 
 impl Flags {
     fn report(&self) -> Result<Report, Exit> {
-        let storage = storage_with("storage-option", &self.storage_option)?;
-        let report = match (&self.folder, &self.table) {
-            (Some(folder), _) => Report::of_download(folder, &storage).map_err(Exit::usage)?,
-            (None, Some(name)) => {
-                let (catalog, warehouse) = (self.catalog.as_deref(), self.warehouse.as_deref());
-                Report::of_table(find_table(catalog, warehouse, name, storage)?)
-            }
-            _ => return Err(Exit::usage("name a download's folder, or --warehouse and --table")),
-        };
-        Ok(report
+        Ok(Report::new(self.dataset.dataset()?)
             .given(&self.column, Report::column)
             .given(&self.caption, Report::caption)
             .given(self.max_rows.map(NonZeroU64::get), Report::max_rows)

@@ -64,6 +64,21 @@ pub(crate) struct ImageFlags {
     blur_boxes: Option<String>,
 }
 
+#[derive(Default, clap::Args)]
+#[command(next_help_heading = "Images")]
+pub(crate) struct PixelFlags {
+    /// Give each image as its RGB pixels, with its width and height as columns. It crops by default
+    #[arg(long, requires = "resize", conflicts_with_all = ["encode", "quality", "details"])]
+    pub pixels: bool,
+    /// Resize a random part to N by N. It has at least this share of the area [default: 0.08]
+    #[arg(long, requires = "pixels", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "0.08", value_name = "SHARE")]
+    random_crop: Option<f64>,
+    /// Mirror half of the images
+    #[arg(long, requires = "pixels")]
+    random_flip: bool,
+}
+
 /// Pairs of a BLOB column and its transform.
 type Transforms = Vec<(String, Arc<dyn Transform>)>;
 
@@ -75,10 +90,20 @@ impl ImageFlags {
         columns: &[String],
         details: &[DetailFlag],
     ) -> Result<Transforms, Exit> {
+        self.transforms_to(columns, details, &PixelFlags::default())
+    }
+
+    /// Like [`Self::transforms`], which may give pixels.
+    pub(crate) fn transforms_to(
+        &self,
+        columns: &[String],
+        details: &[DetailFlag],
+        pixels: &PixelFlags,
+    ) -> Result<Transforms, Exit> {
         if !self.are_given(details) {
             return Ok(Vec::new());
         }
-        let transform = self.transform(details)?;
+        let transform = self.transform(details, pixels)?;
         let pair = |column: &String| (column.clone(), transform.clone());
         Ok(self.image_columns(columns)?.into_iter().map(pair).collect())
     }
@@ -115,12 +140,17 @@ impl ImageFlags {
     }
 
     #[cfg(feature = "image")]
-    fn transform(&self, details: &[DetailFlag]) -> Result<Arc<dyn Transform>, Exit> {
+    fn transform(
+        &self,
+        details: &[DetailFlag],
+        pixels: &PixelFlags,
+    ) -> Result<Arc<dyn Transform>, Exit> {
         use blobflow::image::{Encode, Images, ImagesBuilder, ResizeMode};
 
         use crate::cli::Given;
 
         let mode = match self.resize_mode {
+            None if pixels.pixels => ResizeMode::Crop,
             Some(ModeFlag::Shortest) | None => ResizeMode::Shortest,
             Some(ModeFlag::Longest) => ResizeMode::Longest,
             Some(ModeFlag::Crop) => ResizeMode::Crop,
@@ -143,11 +173,19 @@ impl ImageFlags {
             .given(self.max_aspect_ratio, ImagesBuilder::max_aspect_ratio)
             .given(self.max_pixels, ImagesBuilder::max_pixels)
             .given(self.blur_boxes.iter().map(|it| it.trim()), ImagesBuilder::blur_boxes);
-        Ok(Arc::new(images.build().map_err(Exit::usage)?))
+        let images = images.build().map_err(Exit::usage)?;
+        if !pixels.pixels {
+            return Ok(Arc::new(images));
+        }
+        let mut rgb = images.rgb_pixels().map_err(Exit::usage)?.random_flip(pixels.random_flip);
+        if let Some(least_area) = pixels.random_crop {
+            rgb = rgb.random_crop(least_area).map_err(Exit::usage)?;
+        }
+        Ok(Arc::new(rgb))
     }
 
     #[cfg(not(feature = "image"))]
-    fn transform(&self, _: &[DetailFlag]) -> Result<Arc<dyn Transform>, Exit> {
+    fn transform(&self, _: &[DetailFlag], _: &PixelFlags) -> Result<Arc<dyn Transform>, Exit> {
         Err(Exit::usage("this build has no image support; build it with the feature `image`"))
     }
 }

@@ -146,7 +146,7 @@ pub(crate) fn resolved(input: &Path) -> PathBuf {
     path.ancestors().find_map(resolve).unwrap_or(path.clone())
 }
 
-fn parse_shard(text: &str) -> Result<(usize, usize), String> {
+pub(crate) fn parse_shard(text: &str) -> Result<(usize, usize), String> {
     let numbers = text.split_once('/').and_then(|(k, n)| k.parse().ok().zip(n.parse().ok()));
     let refusal = || "use K/N with K from 0 to N - 1, such as 0/4".to_owned();
     numbers.filter(|(index, count)| index < count).ok_or_else(refusal)

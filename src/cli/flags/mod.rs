@@ -1,5 +1,6 @@
 //! The groups of flags that commands share. Each group turns itself into the library's settings.
 
+pub(super) mod dataset;
 pub(super) mod fetch;
 pub(super) mod image;
 pub(super) mod input;

@@ -117,13 +117,13 @@ impl RunFlags {
     }
 }
 
-/// Gives up `work` at SIGINT or SIGTERM, which no longer end the process once a job has run.
-pub(crate) async fn until_signal<T>(work: impl Future<Output = T>) -> Result<Option<T>, Exit> {
+/// Gives up `work` at SIGINT or SIGTERM, and ends the command as that signal would.
+pub(crate) async fn unless_signal<T>(work: impl Future<Output = T>) -> Result<T, Exit> {
     let mut signals = Signals::listen().map_err(Exit::failed)?;
-    Ok(tokio::select! {
-        done = work => Some(done),
-        _ = signals.next() => None,
-    })
+    tokio::select! {
+        done = work => Ok(done),
+        number = signals.next() => Err(Exit::Signal(number)),
+    }
 }
 
 struct Signals {

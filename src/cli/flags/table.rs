@@ -46,6 +46,15 @@ pub(crate) fn storage_with(flag: &str, options: &[String]) -> Result<Storage, Ex
     Ok(Storage::default().given(&options, |all, (key, value)| all.option(key, value.trim())))
 }
 
+pub(crate) fn catalog_at(
+    url: &str,
+    warehouse: Option<&Path>,
+    storage: Storage,
+) -> Result<RestCatalog, Exit> {
+    let catalog = RestCatalog::new(url).token(secrets::text("catalog-token")?).storage(storage);
+    Ok(catalog.given(warehouse.map(Path::to_string_lossy), RestCatalog::warehouse))
+}
+
 /// The table `name` in a warehouse or a catalog. It blocks while it asks a catalog.
 pub(crate) fn find_table(
     catalog: Option<&str>,
@@ -57,8 +66,7 @@ pub(crate) fn find_table(
         let warehouse = warehouse.ok_or_else(|| Exit::usage("give --warehouse or --catalog"))?;
         return Table::with_storage(warehouse, name, &storage).map_err(Exit::usage);
     };
-    let catalog = RestCatalog::new(url).token(secrets::text("catalog-token")?).storage(storage);
-    let catalog = catalog.given(warehouse.map(Path::to_string_lossy), RestCatalog::warehouse);
+    let catalog = catalog_at(url, warehouse, storage)?;
     let find = || tokio::runtime::Handle::current().block_on(catalog.table(name));
     tokio::task::block_in_place(find).map_err(|error| match error {
         TableError::Catalog { .. } => Exit::failed(error),

@@ -1,7 +1,10 @@
 //! What the command shows: logs and results, progress while a job runs, and its summary at the end.
 
+pub(super) mod grid;
+pub(super) mod json_rows;
 pub(super) mod meter;
 pub(super) mod progress;
 pub(super) mod prometheus;
+pub(super) mod stdout;
 pub(super) mod summary;
 pub(super) mod terminal;

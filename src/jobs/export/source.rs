@@ -2,31 +2,34 @@
 
 use std::time::{Duration, Instant};
 
-use arrow_array::{BooleanArray, RecordBatch};
-use arrow_select::filter::filter_record_batch;
-use blobflow_blob::takedown::Digest;
+use arrow_array::RecordBatch;
 use blobflow_fetch::Transformer;
 use blobflow_lists::ValueSet;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_shards::format::withdrawal;
 use blobflow_shards::sample::key::KeyColumn;
 use blobflow_shards::{ExportError, Sample};
-use blobflow_table::{Bookmark, ErasedRows, SnapshotMark, Walk, place_of};
+use blobflow_table::{Bookmark, Reader as Holder, SnapshotMark, place_of};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 use super::Export;
 use super::rows::Shape;
+use crate::jobs::error::Error;
+use crate::jobs::scan::choice::Choice;
+use crate::jobs::scan::chosen::{ChosenRows, Cursor, Picked};
+use crate::jobs::scan::view::{Version, Wanted};
 
-/// How often it renews its hold on the snapshot, and looks for new takedowns.
-const LOOK_EVERY: Duration = Duration::from_secs(30);
+/// How often it renews its hold on the snapshot.
+const RENEW_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
     V1 { settings: String, mark: SnapshotMark, place: Place },
     V2 { settings: String, mark: SnapshotMark, place: Place, course: Course },
-    V3 { start: Start, progress: ExportProgress },
+    V3 { start: Start<SnapshotMark>, progress: ExportProgress },
+    V4 { start: Start, progress: ExportProgress },
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -46,10 +49,10 @@ pub(super) struct Course {
 }
 
 /// What an export keeps to from its first row on.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Start {
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Start<Mark = Version> {
     settings: String,
-    mark: SnapshotMark,
+    mark: Mark,
     /// The table's columns. One that is added later would give a shard rows of two shapes.
     columns: Vec<String>,
 }
@@ -57,6 +60,7 @@ pub(super) struct Start {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct ExportProgress {
     bookmark: Bookmark,
+    /// How many rows it has passed: of the dataset, or of the list of a shuffle.
     rows: u64,
     course: Course,
     /// Whether it has read the last row. A limit ends a run before that.
@@ -71,11 +75,14 @@ impl Position {
                 (settings, mark, place, Course { samples: place.rows, keeps_zero_fraction: true })
             }
             Self::V2 { settings, mark, place, course } => (settings, mark, place, course),
-            Self::V3 { start, progress } => return (start, progress),
+            Self::V3 { start: Start { settings, mark, columns }, progress } => {
+                return (Start { settings, mark: Version::Snapshot(mark), columns }, progress);
+            }
+            Self::V4 { start, progress } => return (start, progress),
         };
         let bookmark = Bookmark::Place(place.part, place.rows_in_part);
         let progress = ExportProgress { bookmark, rows: place.rows, course, is_complete: false };
-        (Start { settings, mark, columns: columns.to_vec() }, progress)
+        (Start { settings, mark: Version::Snapshot(mark), columns: columns.to_vec() }, progress)
     }
 }
 
@@ -93,7 +100,8 @@ pub(super) struct Samples {
 
 impl Samples {
     pub(super) fn new(export: Export) -> Self {
-        let (place, start, progress) = Default::default();
+        let (place, settings, columns, progress) = Default::default();
+        let start = Start { settings, mark: Version::Snapshot(SnapshotMark::default()), columns };
         Self { export, place, start, progress, steps: stream::empty().boxed() }
     }
 }
@@ -104,41 +112,60 @@ impl Source for Samples {
     type Position = Position;
 
     async fn open(&mut self, context: &TaskContext, at: Option<Position>) -> Result<(), TaskError> {
-        let (mut shape, mut erased) = Shape::new(&self.export, None).await?;
-        let latest = shape.scan.latest().await?;
-        let fields = shape.scan.definition().fields();
-        let columns: Vec<_> = fields.iter().map(|field| field.name().to_owned()).collect();
-        (self.start, self.progress) = match at.map(|at| at.into_parts(&columns)) {
-            // A job that has read no row starts afresh, at the latest snapshot and with any
-            // settings.
-            Some((start, progress)) if progress.rows > 0 => {
-                if start.settings != shape.settings {
-                    let reason = "this export began with another table, other columns or other image settings; \
-                                  repeat those, or export into a new folder";
-                    return Err(ExportError::Refused(reason.into()).into());
-                }
-                shape.scan.check_history(&start.mark).await?;
-                if start.columns != columns {
-                    (shape, erased) = Shape::new(&self.export, Some(&start.columns)).await?;
-                }
-                (start, progress)
-            }
-            _ => {
-                let (settings, mark) = (shape.settings.clone(), latest.clone());
-                (Start { settings, mark, columns }, ExportProgress::default())
-            }
+        let export = &self.export;
+        let mut shape = Shape::new(export, export.open(None).await?, None)?;
+        let columns = shape.view.own_columns();
+        // A job that has read no row starts afresh, at the latest snapshot and with any settings.
+        let earlier = at.map(|at| at.into_parts(&columns)).filter(|it| it.1.rows > 0);
+        if earlier.as_ref().is_some_and(|it| it.0.settings != shape.settings) {
+            let reason = "this export began with another table, other columns, other rows or other image \
+                          settings; repeat those, or export into a new folder";
+            return Err(ExportError::Refused(reason.into()).into());
+        }
+        let (is_resumed, wanted) = (earlier.is_some(), shape.view.version.clone());
+        let first = export
+            .first_version
+            .get_or_init(|| earlier.as_ref().map_or(&wanted, |it| &it.0.mark).clone());
+        let new = || {
+            (
+                Start {
+                    settings: shape.settings.clone(),
+                    mark: first.clone(),
+                    columns: columns.clone(),
+                },
+                ExportProgress::default(),
+            )
         };
+        (self.start, self.progress) = earlier.unwrap_or_else(new);
+        if is_resumed && !matches!(export.version, Wanted::Latest) && self.start.mark != wanted {
+            return Err(Error::OtherRows.into());
+        }
+        if self.start.mark != wanted || self.start.columns != columns {
+            shape = Shape::new(
+                export,
+                export.open(Some(&self.start.mark)).await?,
+                Some(&self.start.columns),
+            )?;
+        }
         self.place = place_of(context.state_dir());
-        let (mark, progress) = (self.start.mark.clone(), self.progress.clone());
-        context.counter("latest_snapshot").set(latest.id.cast_unsigned());
-        context.counter("snapshot").set(mark.id.cast_unsigned());
-        if latest.id > mark.id {
-            tracing::warn!(
-                "this folder holds snapshot {}, and the table has moved on to snapshot {}; export \
-                 into a new folder for the newer rows",
-                mark.id,
-                latest.id
-            );
+        if export.choice.part.is_some() {
+            self.place = format!("{} ({})", self.place, context.node());
+        }
+        let (snapshot, progress) = (self.start.mark.snapshot(), self.progress.clone());
+        let latest = shape.view.table().map_or(0, |table| table.latest);
+        context.counter("latest_snapshot").set(latest.cast_unsigned());
+        context.counter("snapshot").set(snapshot.cast_unsigned());
+        let is_first_part = export.choice.part.as_ref().is_none_or(|part| part.range.start == 0.0);
+        if is_resumed && self.start.mark != wanted && is_first_part {
+            match shape.view.table() {
+                Some(_) => tracing::warn!(
+                    "this folder holds snapshot {snapshot}, and the table has moved on to snapshot \
+                     {latest}; export into a new folder for the newer rows"
+                ),
+                None => {
+                    tracing::warn!("the source has new shards; export into a new folder for those")
+                }
+            }
         }
         context.counter("rows_skipped").gauge().set(progress.rows);
         context.counter("earlier.rows").set(progress.rows);
@@ -149,15 +176,13 @@ impl Source for Samples {
         let mut keys = shape.key_column();
         keys.iter_mut().for_each(|it| it.keeps_zero_fraction = progress.course.keeps_zero_fraction);
         let reader = Reader {
-            walk: Walk::open(&shape.scan, &mark, progress.bookmark.clone()).await?,
+            rows: None,
             transformer: Transformer::new(shape.export.memory, context),
             shape,
             context: context.clone(),
             place: self.place.clone(),
-            checked: (progress.rows > 0).then_some(mark.id),
-            looked: None,
-            mark,
-            erased,
+            checked: (progress.rows > 0).then_some(snapshot),
+            renewed: None,
             keys,
             progress,
         };
@@ -179,13 +204,15 @@ impl Source for Samples {
     }
 
     fn position(&self) -> Position {
-        Position::V3 { start: self.start.clone(), progress: self.progress.clone() }
+        Position::V4 { start: self.start.clone(), progress: self.progress.clone() }
     }
 
     async fn committed(&mut self, position: Position) -> Result<(), TaskError> {
-        if position.into_parts(&[]).1.is_complete {
+        if let Some(table) =
+            self.export.dataset.table().filter(|_| position.into_parts(&[]).1.is_complete)
+        {
             // If this fails, the hold lapses.
-            let _ = self.export.table.hold_for_export(&self.place, None).await;
+            let _ = table.hold(Holder::Export, &self.place, None).await;
         }
         Ok(())
     }
@@ -196,71 +223,97 @@ struct Reader {
     transformer: Transformer,
     context: TaskContext,
     place: String,
-    mark: SnapshotMark,
-    walk: Walk,
-    erased: ErasedRows,
+    /// They are opened at the first step, since a shuffle takes long to list.
+    rows: Option<ChosenRows>,
     /// The snapshot whose keys have been checked.
     checked: Option<i64>,
     /// When it last renewed its hold.
-    looked: Option<Instant>,
+    renewed: Option<Instant>,
     keys: Option<KeyColumn>,
     progress: ExportProgress,
 }
 
 impl Reader {
     async fn step(&mut self) -> Result<Option<Vec<Sample>>, TaskError> {
-        loop {
-            let error = match self.try_step().await {
-                Err(error) => error,
-                step => return step,
-            };
-            if !self.shape.scan.has_expired(self.walk.snapshot).await {
-                return Err(error);
-            }
-            let bookmark = self.walk.bookmark().clone();
-            self.walk = Walk::open(&self.shape.scan, &self.mark, bookmark).await?;
-        }
-    }
-
-    async fn try_step(&mut self) -> Result<Option<Vec<Sample>>, TaskError> {
         if self.progress.is_complete {
             return Ok(None);
         }
-        if self.checked != Some(self.walk.snapshot) {
-            self.check_keys().await?;
-            (self.checked, self.looked) = (Some(self.walk.snapshot), None);
-            if self.walk.snapshot != self.mark.id {
-                let (first, now) = (self.mark.id, self.walk.snapshot);
-                tracing::warn!(
-                    "snapshot {first} has expired, so the rest is read from snapshot {now}"
-                );
+        loop {
+            let mut rows = match self.rows.take() {
+                Some(rows) => rows,
+                None => self.open().await?,
+            };
+            match (self.try_step(&mut rows).await, self.shape.view.table()) {
+                (Err(_), Some(table)) if table.scan.has_expired(rows.snapshot).await => {}
+                (step, _) => {
+                    self.rows = Some(rows);
+                    return step;
+                }
             }
         }
-        if self.looked.is_none_or(|then| then.elapsed() > LOOK_EVERY) {
-            self.look_at_table().await?;
+    }
+
+    /// Opens the rows where the last step ended.
+    async fn open(&mut self) -> Result<ChosenRows, TaskError> {
+        let first = self.shape.view.version.snapshot();
+        if self.renewed.is_none() {
+            self.renew_hold(first).await;
         }
-        let Some(rows) = self.walk.peek().await? else {
+        let cursor = Cursor {
+            bookmark: self.progress.bookmark.clone(),
+            passed: self.progress.rows,
+            given: 0,
+        };
+        let rows = self.shape.chosen(&self.shape.export.choice, cursor, &self.context).await?;
+        if rows.snapshot != first {
+            if !matches!(self.shape.export.version, Wanted::Latest) {
+                return Err(self.shape.view.explain(Error::OtherRows).await.into());
+            }
+            let now = rows.snapshot;
+            tracing::warn!("snapshot {first} has expired, so the rest is read from snapshot {now}");
+            self.renew_hold(now).await;
+        }
+        self.context.counter("rows_total").gauge().set(rows.total_rows);
+        Ok(rows)
+    }
+
+    async fn try_step(
+        &mut self,
+        chosen: &mut ChosenRows,
+    ) -> Result<Option<Vec<Sample>>, TaskError> {
+        if self.checked != Some(chosen.snapshot) {
+            self.check_keys().await?;
+            self.checked = Some(chosen.snapshot);
+        }
+        if self.renewed.is_none_or(|then| then.elapsed() > RENEW_EVERY) {
+            self.renew_hold(chosen.snapshot).await;
+        }
+        let most = self
+            .shape
+            .export
+            .limit
+            .unwrap_or(u64::MAX)
+            .saturating_sub(self.progress.course.samples);
+        let cut = |rows: &RecordBatch| self.shape.rows_in_step(rows, most);
+        let Some(Picked { rows, numbers, names, .. }) = chosen.next(cut).await? else {
             self.progress.is_complete = true;
             return Ok(Some(Vec::new()));
         };
-        let ExportProgress { rows: number, course, .. } = self.progress;
-        let most = self.shape.export.limit.unwrap_or(u64::MAX).saturating_sub(course.samples);
         if most == 0 {
             return Ok(None);
         }
-        let (chosen, names) = self.choose(&self.walk, &rows)?;
-        let (mut samples, count) = self
-            .shape
-            .samples(&rows, &chosen, number, most, &mut self.keys, &self.transformer)
-            .await?;
+        let mut samples =
+            self.shape.samples(&rows, &numbers, &mut self.keys, &self.transformer).await?;
         if let Some(names) = names {
-            let names = (0..count).filter(|row| chosen.value(*row)).map(|row| names[row]);
-            withdrawal::name_rows(&mut samples, names, self.mark.id)?;
+            withdrawal::name_rows(
+                &mut samples,
+                names.into_iter(),
+                self.shape.view.version.snapshot(),
+            )?;
         }
-        self.walk.advance(&rows.slice(0, count))?;
         let skipped = samples.iter().filter(|sample| sample.is_skipped()).count();
-        self.progress.bookmark = self.walk.bookmark().clone();
-        self.progress.rows += count as u64;
+        (self.progress.bookmark, self.progress.rows) =
+            (chosen.cursor.bookmark.clone(), chosen.cursor.passed);
         self.progress.course.samples += (samples.len() - skipped) as u64;
         self.context.counter("rows_read").gauge().set(self.progress.rows);
         self.context.counter("rows").add((samples.len() - skipped) as u64);
@@ -269,33 +322,15 @@ impl Reader {
         Ok(Some(samples))
     }
 
-    async fn look_at_table(&mut self) -> Result<(), TaskError> {
-        let table = self.shape.scan.address();
+    async fn renew_hold(&mut self, snapshot: i64) {
+        let table = self.shape.view.table().filter(|it| !it.is_tagged).map(|it| it.scan.address());
         // A reader may lack the right to write. It can do without the hold.
-        if let Err(error) = table.hold_for_export(&self.place, Some(self.walk.snapshot)).await {
+        if let Some(table) = table
+            && let Err(error) = table.hold(Holder::Export, &self.place, Some(snapshot)).await
+        {
             tracing::debug!(%error, "expiry will not wait for this export");
         }
-        if let Some(newer) = table.newer_takedowns(&self.erased.takedowns).await? {
-            self.erased.takedowns = newer;
-        }
-        self.context.counter("rows_total").gauge().set(self.walk.total_rows);
-        self.looked = Some(Instant::now());
-        Ok(())
-    }
-
-    /// Which of the rows that `walk` gave are exported, and what takedowns call each row.
-    fn choose(
-        &self,
-        walk: &Walk,
-        rows: &RecordBatch,
-    ) -> Result<(BooleanArray, Option<Vec<Digest>>), TaskError> {
-        let (names, mut erased) = (walk.identify(rows)?, self.erased.among(rows)?);
-        for (erased, name) in erased.iter_mut().zip(names.iter().flatten()) {
-            *erased |= self.erased.takedowns.has_row(*name, self.mark.id);
-        }
-        let matches = self.shape.matches(rows)?;
-        let chosen = erased.iter().enumerate().map(|(row, erased)| !erased && matches.value(row));
-        Ok((chosen.collect::<Vec<_>>().into(), names))
+        self.renewed = Some(Instant::now());
     }
 
     /// Refuses an empty, overlong or repeated key, before anything is written.
@@ -304,12 +339,11 @@ impl Reader {
         let (folder, stop) = (self.context.spill_dir().into(), self.context.token().clone());
         let mut keys =
             keys.refusing_repeats(ValueSet::new(self.shape.export.memory / 4, folder, stop));
-        let mut walk = Walk::open(&self.shape.scan, &self.mark, Bookmark::Start).await?;
-        while let Some(rows) = walk.peek().await? {
-            let chosen = filter_record_batch(&rows, &self.choose(&walk, &rows)?.0)?;
-            let values = self.shape.keys_of(&chosen)?;
+        let choice = Choice { shuffle: None, ..self.shape.export.choice.clone() };
+        let mut chosen = self.shape.chosen(&choice, Cursor::default(), &self.context).await?;
+        while let Some(picked) = chosen.next(RecordBatch::num_rows).await? {
+            let values = self.shape.keys_of(&picked.rows)?;
             keys = self.context.blocking(move || keys.keys(&values).map(|_| keys)).await??;
-            walk.advance(&rows)?;
         }
         Ok(())
     }

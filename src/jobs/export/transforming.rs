@@ -2,13 +2,9 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::{ArrayRef, RecordBatch, StringArray};
+use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::Field;
-use blobflow_blob::SideColumn;
-use blobflow_columns::column;
 use blobflow_fetch::{ColumnTransform, Facts, FetchedColumn, Transformer};
 use blobflow_runtime::TaskError;
 use blobflow_shards::sample::Content;
@@ -57,21 +53,7 @@ pub(super) async fn transform_column(
     for blob in blobs.into_iter().flatten().filter(|_| !media.has_fixed_extension()) {
         blob.kind = blob.content.kind()?;
     }
-    let mut described = column.describe(&all)?;
-    // The transform's own columns come before a new error column.
-    described.rotate_left(2);
-    for (field, values) in described {
-        let known = record.iter_mut().find(|it| column::is_same(it.0.name(), field.name()));
-        match known {
-            Some(known) if field == column.error_field() => {
-                *known = (field, joined(&known.1, &values))
-            }
-            Some(known) => *known = (field, values),
-            None if field == SideColumn::Size.field(column.name()) => {}
-            None => record.push((field, values)),
-        }
-    }
-    Ok(())
+    Ok(column.describe_in(record, &all)?)
 }
 
 /// It reads nothing until it is polled.
@@ -80,14 +62,4 @@ fn chunks_of(content: Content) -> BoxStream<'static, Result<Bytes, TaskError>> {
         Content::Stored(blob, _) => blob.chunks(),
         _ => stream::iter(content.in_memory().unwrap_or_default().to_vec()).map(Ok).boxed(),
     }
-}
-
-/// The lines of two error columns.
-fn joined(earlier: &ArrayRef, later: &ArrayRef) -> ArrayRef {
-    let Some(earlier) = earlier.as_string_opt::<i32>() else { return later.clone() };
-    let lines = earlier.iter().zip(later.as_string::<i32>()).map(|pair| match pair {
-        (Some(earlier), Some(later)) => Some(format!("{earlier}\n{later}")),
-        (earlier, later) => earlier.or(later).map(str::to_owned),
-    });
-    Arc::new(StringArray::from_iter(lines))
 }

@@ -44,6 +44,11 @@ impl FailingHosts {
         Ok(())
     }
 
+    /// The ten hosts with the most failures, and how many each has.
+    pub(crate) fn worst_totals(self) -> BTreeMap<String, u64> {
+        self.worst(10).into_iter().map(|(host, reasons)| (host, reasons.values().sum())).collect()
+    }
+
     /// The `count` hosts with the most failures, worst first.
     pub(crate) fn worst(self, count: usize) -> Vec<(String, Reasons)> {
         let mut hosts: Vec<_> = self.0.into_iter().collect();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use blobflow_lists::FilesPosition;
 use blobflow_operators::sink::saved_rows;
 use blobflow_runtime::JobState;
-use blobflow_table::Scan;
+use blobflow_table::TableScan;
 use blobflow_table::files::{file_tag, is_blob_file, tag_in};
 use paimon::DataSplit;
 use serde::Serialize;
@@ -69,7 +69,7 @@ impl Phase {
 impl Inspector {
     pub(super) async fn jobs(
         &self,
-        scan: &Scan,
+        scan: &TableScan,
         parts: &[DataSplit],
     ) -> Result<Vec<JobStatus>, Error> {
         // The key is the tag that a job puts into its files' names.

@@ -1,7 +1,9 @@
-//! Looks at a table and its jobs: what it holds, whether it is intact, and what can go.
+//! Looks at a table and its jobs, or at a folder: what it holds, whether it is intact, and what can go.
 
 mod clean;
 pub(crate) mod failing_hosts;
+#[cfg(feature = "shards")]
+mod folder;
 mod jobs;
 mod states;
 mod status;
@@ -13,7 +15,7 @@ use blobflow_table::Table;
 
 pub use self::clean::Leftover;
 pub use self::jobs::{JobStatus, Phase};
-pub use self::status::{ColumnStatus, Status, UpkeepStatus};
+pub use self::status::{ColumnStatus, Outline, Status, UpkeepStatus};
 pub use self::verify::{Problem, Verification};
 pub use crate::jobs::error::Error as InspectError;
 

@@ -5,20 +5,20 @@ use std::collections::BTreeMap;
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, StringArray};
 use blobflow_blob::{BlobValue, ErrorLine, SOURCE_OPTION, SideColumn};
-use blobflow_table::{ReadError, Scan, descriptors, mergeable_files};
+use blobflow_table::{ReadError, TableScan, descriptors, mergeable_files, rows_in};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::failing_hosts::{FailingHosts, links_in};
 use super::{AT_ONCE, Inspector, JobStatus};
 use crate::jobs::error::Error;
+use crate::jobs::summary::SampleCounts;
 
-const WORST_HOSTS: usize = 10;
 /// From this many small files or old snapshots on, a table needs upkeep.
 const CLUTTER: u64 = 100;
 
-/// A table's latest snapshot, and its jobs.
-#[derive(Clone, Debug, Serialize)]
+/// A table's latest snapshot and its jobs, or what a folder holds.
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Status {
     /// The snapshot's id, if the table has one.
@@ -33,6 +33,23 @@ pub struct Status {
     pub jobs: Vec<JobStatus>,
     /// What upkeep could do for the table.
     pub upkeep: UpkeepStatus,
+    /// A folder's samples, skipped rows and shards.
+    #[serde(flatten)]
+    pub samples: Option<SampleCounts>,
+}
+
+/// What a table's metadata says about it.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Outline {
+    /// The latest snapshot's id, if the table has one.
+    pub snapshot: Option<i64>,
+    /// Its rows. With a primary key, each stored version of a row counts.
+    pub rows: u64,
+    /// The columns of its primary key.
+    pub primary_key: Vec<String>,
+    /// The columns that hold BLOBs.
+    pub blob_columns: Vec<String>,
 }
 
 /// What upkeep could do for a table.
@@ -64,9 +81,25 @@ pub struct ColumnStatus {
 }
 
 impl Inspector {
+    /// Outlines the table without reading a row.
+    pub async fn outline(&self) -> Result<Outline, Error> {
+        let scan = TableScan::open(&self.table).await?;
+        let snapshot = scan.latest().await?.id;
+        Ok(Outline {
+            snapshot: Some(snapshot).filter(|id| *id > 0),
+            rows: rows_in(&scan.plan_whole(snapshot).await?),
+            primary_key: scan.definition().primary_keys().to_vec(),
+            blob_columns: scan
+                .blob_columns()
+                .into_iter()
+                .map(|at| scan.schema().field(at).name().clone())
+                .collect(),
+        })
+    }
+
     /// Counts the latest snapshot. It reads BLOB files' indexes, and none of their payload.
     pub async fn status(&self) -> Result<Status, Error> {
-        let whole = Scan::open(&self.table).await?;
+        let whole = TableScan::open(&self.table).await?;
         let name = |at| whole.schema().field(at).name().clone();
         let blobs: Vec<_> = whole.blob_columns().into_iter().map(name).collect();
         let urls_of = |blob| whole.definition().options().get(&format!("{SOURCE_OPTION}{blob}"));
@@ -97,18 +130,23 @@ impl Inspector {
             }
         }
         let jobs = self.jobs(&scan, &parts).await?;
-        let worst = hosts.worst(WORST_HOSTS).into_iter();
-        let failing_hosts = worst.map(|(host, reasons)| (host, reasons.values().sum())).collect();
+        let failing_hosts = hosts.worst_totals();
         let snapshot = Some(snapshot).filter(|id| *id > 0);
         let small_files = mergeable_files(&whole, &parts).await?;
         let old_snapshots = self.table.old_snapshots().await?;
         let (needs_compact, needs_expire) = (small_files >= CLUTTER, old_snapshots >= CLUTTER);
         let upkeep = UpkeepStatus { small_files, old_snapshots, needs_compact, needs_expire };
-        Ok(Status { snapshot, rows, columns, failing_hosts, jobs, upkeep })
+        Ok(Status { snapshot, rows, columns, failing_hosts, jobs, upkeep, samples: None })
     }
 }
 
 impl ColumnStatus {
+    pub(super) fn add_errors(&mut self, errors: &StringArray) {
+        for line in errors.iter().flatten().flat_map(ErrorLine::all_in) {
+            *self.nulls.entry(line.code.to_owned()).or_default() += 1;
+        }
+    }
+
     /// Dead links are counted from the error column, or else as the URLs that have no BLOB.
     fn add(
         &mut self,
@@ -130,9 +168,7 @@ impl ColumnStatus {
             }
         }
         if let Some(errors) = errors {
-            for line in errors.iter().flatten().flat_map(ErrorLine::all_in) {
-                *self.nulls.entry(line.code.to_owned()).or_default() += 1;
-            }
+            self.add_errors(errors);
             return Ok(());
         }
         if let Some(links) = urls.map(links_in).transpose()?.filter(|it| !it.is_empty()) {

@@ -10,7 +10,8 @@ use blobflow_columns::secrets::without_secrets;
 use blobflow_runtime::{BoxError, lock};
 use blobflow_table::files::{PACK, SIDECAR, is_blob_file, name_of};
 use blobflow_table::{
-    ReadError, ResolveError, Resolver, Scan, TableError, check_file, descriptors, is_local, sidecar,
+    ReadError, ResolveError, Resolver, TableError, TableScan, check_file, descriptors, is_local,
+    sidecar,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
@@ -20,7 +21,7 @@ use serde::Serialize;
 use super::{AT_ONCE, Inspector};
 use crate::jobs::error::Error;
 
-const MOST_ROWS_A_FILE: usize = 1000;
+pub(super) const MOST_ROWS_A_FILE: usize = 1000;
 
 /// What [`Inspector::verify`] read, and what was wrong.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -34,7 +35,9 @@ pub struct Verification {
     pub files: u64,
     /// Their size.
     pub bytes: u64,
-    /// Empty if the table is intact.
+    /// BLOBs that have no CRC to check, as in a folder that an earlier release wrote.
+    pub unchecked: u64,
+    /// Empty if the dataset is intact.
     pub problems: Vec<Problem>,
 }
 
@@ -72,7 +75,7 @@ struct Intact(Mutex<HashMap<String, u64>>);
 impl Intact {
     async fn check(
         &self,
-        scan: &Scan,
+        scan: &TableScan,
         path: &str,
         listed: Option<&DataFileMeta>,
         layout: Option<Layout>,
@@ -94,7 +97,7 @@ impl Inspector {
     pub async fn verify(&self, progress: impl Fn(u64, u64)) -> Result<Verification, Error> {
         let intact = Intact::default();
         loop {
-            let scan = Scan::open(&self.table).await?;
+            let scan = TableScan::open(&self.table).await?;
             // Every job reads them first.
             self.table.takedowns().await?;
             let snapshot = scan.latest().await?.id;
@@ -109,7 +112,7 @@ impl Inspector {
 
     async fn verify_snapshot(
         &self,
-        scan: &Scan,
+        scan: &TableScan,
         snapshot: i64,
         intact: &Intact,
         progress: &impl Fn(u64, u64),
@@ -159,7 +162,7 @@ impl Inspector {
 
 /// Checks one part's files and rows. Also returns the `.managed.blob` files that its rows point to.
 async fn check_part(
-    scan: Scan,
+    scan: TableScan,
     part: DataSplit,
     intact: &Intact,
 ) -> Result<(Verification, BTreeSet<String>), BoxError> {
@@ -198,7 +201,7 @@ async fn check_part(
 }
 
 /// Checks a file that goes with a data file, such as its list of packs or its index.
-async fn check_extra_file(scan: &Scan, path: &str) -> Result<(), BoxError> {
+async fn check_extra_file(scan: &TableScan, path: &str) -> Result<(), BoxError> {
     check_file(scan.table(), path, None, None).await?;
     if path.ends_with(SIDECAR) {
         let bytes = scan.table().file_io().new_input(path)?.read().await?;
@@ -215,7 +218,7 @@ fn unwrapped(error: ReadError) -> BoxError {
     }
 }
 
-async fn read_rows(scan: Scan, part: DataSplit) -> Result<(u64, BTreeSet<String>), ReadError> {
+async fn read_rows(scan: TableScan, part: DataSplit) -> Result<(u64, BTreeSet<String>), ReadError> {
     let (mut chunks, mut rows, mut packs) = (scan.read(&part)?, 0, BTreeSet::new());
     while let Some((batch, _)) = chunks.try_next().await? {
         rows += batch.num_rows() as u64;
@@ -233,7 +236,7 @@ async fn read_rows(scan: Scan, part: DataSplit) -> Result<(u64, BTreeSet<String>
 /// Adds the rows of `part` to the problems of their files, so that a user can erase them and fetch
 /// them again.
 async fn name_damaged_rows(
-    scan: &Scan,
+    scan: &TableScan,
     part: &DataSplit,
     problems: &mut [Problem],
 ) -> Result<(), ReadError> {

@@ -20,7 +20,6 @@ pub(super) struct Columns {
     pub blob: String,
     pub urls: String,
     pub error: String,
-    pub size: String,
     caption: String,
     served_sides: [String; 2],
 }
@@ -56,7 +55,6 @@ impl Columns {
         Ok(Self {
             urls: spelling(&urls).unwrap_or_default(),
             error: SideColumn::Error.field(&blob).name().clone(),
-            size: SideColumn::Size.field(&blob).name().clone(),
             served_sides: ["original_width", "original_height"]
                 .map(|it| side_column::name(&blob, it)),
             caption,
@@ -65,7 +63,7 @@ impl Columns {
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &String> {
-        let own = [&self.blob, &self.urls, &self.error, &self.size, &self.caption];
+        let own = [&self.blob, &self.urls, &self.error, &self.caption];
         own.into_iter().chain(&self.served_sides)
     }
 

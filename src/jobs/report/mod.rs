@@ -1,27 +1,26 @@
-//! One self-contained HTML page about a table or a download.
+//! One self-contained HTML page about a table or a folder of shards.
 //!
-//! `table` and `download` read their source into `Findings`: `counts` of its rows, and a sample of
+//! `survey` reads the dataset into `Findings`: `counts` of its rows, and a sample of
 //! its `bodies`. `page` turns those into HTML.
 
 mod bodies;
 mod columns;
 mod counts;
-mod download;
 mod histogram;
 mod html;
 mod page;
-mod shard_file;
-mod table;
+mod survey;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use blobflow_fetch::{ColumnTransform, Transform, WorkingMemory};
-use blobflow_storage::{Folder, Storage, StorageError};
+use blobflow_storage::{Storage, StorageError};
 use blobflow_table::Table;
 
 use crate::jobs::error::Error;
 pub use crate::jobs::error::Error as ReportError;
+use crate::jobs::scan::Dataset;
 
 /// The most bytes of bodies that one report reads.
 const SAMPLE_BYTES: u64 = 512 << 20;
@@ -42,13 +41,8 @@ const MEMORY: u64 = 256 << 20;
 /// ```
 #[must_use]
 pub struct Report {
-    subject: Subject,
+    dataset: Dataset,
     settings: ReportSettings,
-}
-
-enum Subject {
-    Table(Table),
-    Download(Folder),
 }
 
 #[derive(Clone)]
@@ -65,7 +59,7 @@ struct ReportSettings {
 struct Findings {
     title: String,
     subtitle: String,
-    /// The rows of the whole source. For a download that was not read whole, it is an estimate.
+    /// The rows of the whole source. For a folder that was not read whole, it is an estimate.
     total_rows: u64,
     counts: counts::Counts,
     bodies: Vec<bodies::Body>,
@@ -74,20 +68,21 @@ struct Findings {
 impl Report {
     /// A report on the latest snapshot of `table`.
     pub fn of_table(table: Table) -> Self {
-        Self::of(Subject::Table(table))
+        Self::new(table)
     }
 
-    /// A report on the output of a download, in a folder or at a URL that `storage` opens.
+    /// A report on the output of a download or an export, in a folder or at a URL that `storage` opens.
     pub fn of_download(output: impl AsRef<Path>, storage: &Storage) -> Result<Self, StorageError> {
-        Ok(Self::of(Subject::Download(storage.folder(output)?)))
+        Dataset::folder_with_storage(output, storage).map(Self::new)
     }
 
-    fn of(subject: Subject) -> Self {
+    /// A report on a table or a folder.
+    pub fn new(dataset: impl Into<Dataset>) -> Self {
         let (max_rows, max_bodies, memory) =
             (1_000_000, 2000, WorkingMemory::within(MEMORY).into());
         let (column, caption, thumbnails) = Default::default();
         let settings = ReportSettings { column, caption, max_rows, max_bodies, thumbnails, memory };
-        Self { subject, settings }
+        Self { dataset: dataset.into(), settings }
     }
 
     /// The BLOB column to report on. The default is the first.
@@ -123,24 +118,6 @@ impl Report {
 
     /// Reads the sample, and returns the page.
     pub async fn html(self) -> Result<String, Error> {
-        let Self { subject, settings } = self;
-        let findings = match subject {
-            Subject::Table(table) => table::survey(&table, &settings).await?,
-            Subject::Download(folder) => {
-                tokio::task::spawn_blocking(move || download::survey(&folder, &settings)).await??
-            }
-        };
-        Ok(page::render(findings))
+        Ok(page::render(survey::survey(&self.dataset, &self.settings).await?))
     }
-}
-
-/// A fixed pseudo-random rank, so that the same data always gives the same sample.
-fn rank(number: u64) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes())
-}
-
-fn shuffled<T>(items: Vec<T>) -> Vec<T> {
-    let mut numbered: Vec<_> = (0..).map(rank).zip(items).collect();
-    numbered.sort_by_key(|(rank, _)| *rank);
-    numbered.into_iter().map(|(_, item)| item).collect()
 }

@@ -6,7 +6,7 @@ use arrow_schema::{Field, Schema};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{FetchedColumn, FetchedColumns, Reason};
 use blobflow_operators::sink::{judge_by_table, record_of};
-use blobflow_table::{ReadError, Scan};
+use blobflow_table::{ReadError, TableScan};
 use paimon::spec::TableSchema;
 
 use super::Retry;
@@ -28,7 +28,7 @@ impl TargetColumns {
 pub(super) struct RetryPlan {
     pub table: paimon::Table,
     /// The rewritten columns come first.
-    pub scan: Scan,
+    pub scan: TableScan,
     /// How many columns a patch rewrites: the partition columns, and those beside each target. In a
     /// primary-key table it rewrites them all.
     pub rewritten: usize,
@@ -42,7 +42,7 @@ pub(super) struct RetryPlan {
 
 impl RetryPlan {
     pub(super) async fn new(retry: Retry) -> Result<Self, Error> {
-        let whole = Scan::open(&retry.table).await?;
+        let whole = TableScan::open(&retry.table).await?;
         let (definition, schema) = (whole.definition(), whole.schema());
         if whole.has_primary_key() {
             check_keyed_table(definition)?;
@@ -111,7 +111,7 @@ fn check_keyed_table(schema: &TableSchema) -> Result<(), Error> {
 }
 
 /// The columns that the retry names, or else all that the table records.
-async fn fetched_columns(retry: &Retry, whole: &Scan) -> Result<FetchedColumns, Error> {
+async fn fetched_columns(retry: &Retry, whole: &TableScan) -> Result<FetchedColumns, Error> {
     let is_public = retry.table.has_public_hosts().await?;
     let (schema, record) =
         (whole.schema(), record_of(whole.definition(), true).with_verdict(is_public));

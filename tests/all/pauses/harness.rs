@@ -11,7 +11,7 @@ use blobflow::blob::Descriptor;
 use blobflow::prelude::*;
 use blobflow::runtime::StateDir;
 use blobflow::testing::FailPoints;
-use blobflow_table::Scan;
+use blobflow_table::TableScan;
 use futures::{FutureExt, TryStreamExt};
 use tokio::sync::{Semaphore, watch};
 
@@ -230,7 +230,7 @@ impl Remote {
     /// The `paimon` crate alone would look for a primary-key table's packs in the bucket.
     pub async fn rows(&self, scratch: &Scratch) -> Vec<Row> {
         self.download(scratch);
-        let Ok(scan) = Scan::open(&Table::new(scratch.path("warehouse"), "t").unwrap()).await
+        let Ok(scan) = TableScan::open(&Table::new(scratch.path("warehouse"), "t").unwrap()).await
         else {
             return Vec::new();
         };

@@ -73,6 +73,12 @@ pub trait Transform: Send + Sync + 'static {
         1 << 30
     }
 
+    /// About how many bytes it makes of a body, if that is far more than the body. A scan then
+    /// transforms fewer at a time.
+    fn usual_output(&self) -> u64 {
+        0
+    }
+
     /// Handles one element. A panic is a fetch failure of that element alone.
     fn apply(&self, input: &TransformInput) -> Result<Transformed, Rejection>;
 }
@@ -96,6 +102,10 @@ impl<T: Transform + ?Sized> Transform for Arc<T> {
 
     fn largest_input(&self) -> u64 {
         T::largest_input(self)
+    }
+
+    fn usual_output(&self) -> u64 {
+        T::usual_output(self)
     }
 
     fn apply(&self, input: &TransformInput) -> Result<Transformed, Rejection> {
@@ -131,6 +141,12 @@ impl TransformInput<'_> {
     /// The element's position in its ARRAY or MAP, or 0.
     pub fn position(&self) -> usize {
         self.call.position
+    }
+
+    /// A seed for random choices. In a scan it follows from the scan's seed, the row and the element,
+    /// and elsewhere it is 0.
+    pub fn seed(&self) -> u64 {
+        self.call.seed
     }
 
     /// Waits until this much working memory fits into the fetcher's budget, and holds it until
@@ -217,6 +233,7 @@ pub struct Call {
     rows: Arc<RecordBatch>,
     row: usize,
     position: usize,
+    pub(crate) seed: u64,
 }
 
 impl Call {
@@ -280,6 +297,7 @@ impl ColumnTransform {
             rows: rows.clone(),
             row,
             position,
+            seed: 0,
         })
     }
 }

@@ -16,7 +16,7 @@ pub(super) enum Condition {
     /// True if the operand equals one of these literals, which are all of one kind.
     In(Operand, Literals),
     Like(Operand, Pattern),
-    IsNull(String),
+    IsNull(Operand),
 }
 
 #[derive(Clone, Debug)]
@@ -24,6 +24,30 @@ pub(super) enum Operand {
     Column(String),
     /// Holds exactly one literal.
     Literal(Literals),
+    /// With its text, for messages.
+    Computed(Box<Computation>, String),
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Computation {
+    Arithmetic(Operand, Arithmetic, Operand),
+    Call(Function, Operand),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Arithmetic {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Function {
+    Length,
+    Lower,
+    Upper,
 }
 
 /// Literals as they were written. Each is parsed once the type of the other operand is known.

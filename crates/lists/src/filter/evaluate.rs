@@ -10,14 +10,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatch, StringArray};
+use arrow_array::{Array, ArrayRef, RecordBatch, StringArray, UInt64Array};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::DataType;
+use arrow_select::take::take;
 use blobflow_columns::column;
 use blobflow_columns::secrets::without_secrets;
 
 use super::FilterError;
-use super::condition::{Condition, Literals, Operand};
+use super::compute::array_of;
+use super::condition::{Computation, Condition, Function, Literals, Operand};
 use super::values::{Domain, Value};
 
 /// `None` is SQL's UNKNOWN, which a comparison with NULL gives.
@@ -80,9 +82,11 @@ impl Evaluation<'_> {
             Condition::And(parts) => self.combine(parts, false)?,
             Condition::Or(parts) => self.combine(parts, true)?,
             Condition::Not(inner) => self.truths(inner)?.into_iter().map(|it| Some(!it?)).collect(),
-            Condition::IsNull(name) => {
-                let nulls = self.column(name)?.logical_nulls();
-                rows.map(|row| Some(nulls.as_ref().is_some_and(|it| it.is_null(row)))).collect()
+            Condition::IsNull(value) => {
+                let value = self.side(value)?;
+                let nulls = value.cells.logical_nulls();
+                let is_null = |row| nulls.as_ref().is_some_and(|it| it.is_null(value.index(row)));
+                rows.map(|row| Some(is_null(row))).collect()
             }
             Condition::Compare(left, wanted, right) => {
                 self.compare(&self.side(left)?, *wanted, &self.side(right)?)?
@@ -189,6 +193,47 @@ impl Evaluation<'_> {
                 let cells = self.column(name)?.clone();
                 Ok(Side { column: Some(name), data_type: cells.data_type().clone(), cells })
             }
+            Operand::Computed(computation, text) => {
+                let (cells, data_type) = self.compute(computation, text)?;
+                Ok(Side { column: Some(text), cells, data_type })
+            }
+        }
+    }
+
+    /// A value for each row, and the type that they count as.
+    fn compute(
+        &self,
+        computation: &Computation,
+        text: &str,
+    ) -> Result<(ArrayRef, DataType), FilterError> {
+        let rows = 0..self.batch.num_rows();
+        let refuse = |side: &Side, wanted| {
+            FilterError(format!("{text} needs {wanted}, and not {}", side.describe()))
+        };
+        match computation {
+            Computation::Arithmetic(left, operator, right) => {
+                let sides = [self.side(left)?, self.side(right)?];
+                let prepare = |side: &Side| match Domain::of(&side.data_type, &DataType::Float64) {
+                    Some(_) => side.prepare(&Domain::Number),
+                    None => Err(refuse(side, "numbers")),
+                };
+                let ([left, right], arrays) = (&sides, [prepare(&sides[0])?, prepare(&sides[1])?]);
+                let lefts = self.values(left, &arrays[0], &Domain::Number)?;
+                let rights = self.values(right, &arrays[1], &Domain::Number)?;
+                let result =
+                    |row| operator.apply(lefts[left.index(row)]?, rights[right.index(row)]?);
+                Ok((array_of(&rows.map(result).collect::<Vec<_>>()), DataType::Float64))
+            }
+            Computation::Call(function, argument) => {
+                let side = self.side(argument)?;
+                let wanted =
+                    if *function == Function::Length { "text, bytes or a list" } else { "text" };
+                let results = function.apply(&side.cells).ok_or_else(|| refuse(&side, wanted))?;
+                let at = UInt64Array::from_iter_values(rows.map(|row| side.index(row) as u64));
+                let results =
+                    take(&results, &at, None).map_err(|it| FilterError(it.to_string()))?;
+                Ok((results.clone(), results.data_type().clone()))
+            }
         }
     }
 
@@ -197,7 +242,7 @@ impl Evaluation<'_> {
         let index = column::position(schema, name).ok_or_else(|| {
             FilterError(format!(
                 "the condition names the column `{name}`, which is none of {}. If it is a text, \
-                 put it in single quotes",
+                 put it in single quotes, and a name with signs such as - in double quotes",
                 column::names(schema)
             ))
         })?;

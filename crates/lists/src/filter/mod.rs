@@ -1,5 +1,6 @@
 //! [`RowFilter`], a SQL condition over Arrow batches.
 
+mod compute;
 mod condition;
 mod evaluate;
 mod like;
@@ -8,21 +9,25 @@ mod parse;
 mod tests;
 mod values;
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use arrow_array::{BooleanArray, RecordBatch};
-use arrow_schema::SchemaRef;
+use arrow_schema::{DataType, SchemaRef};
 use arrow_select::filter::filter_record_batch;
 
-use self::condition::Condition;
+#[doc(hidden)]
+pub use self::compute::blob_stand_in;
+use self::condition::{Condition, Operand};
 use self::evaluate::Evaluation;
 
 /// Keeps the rows for which a SQL condition is true.
 ///
-/// It supports comparisons, `IN`, `BETWEEN`, `LIKE`, `ILIKE`, `IS NULL`, `AND`, `OR` and `NOT`.
+/// It supports comparisons, `IN`, `BETWEEN`, `LIKE`, `ILIKE`, `IS NULL`, `AND`, `OR` and `NOT`,
+/// the operators `+ - * / %`, and `length()`, `lower()` and `upper()`. Division keeps its fraction.
 /// A text cell that is compared with a number is read as a number. A word such as `n/a` counts as
 /// NULL. Any other cell that cannot be read is an error, unless the rest of the condition decides.
 ///
@@ -59,6 +64,15 @@ struct Parsed {
 pub struct FilterError(String);
 
 impl RowFilter {
+    /// The condition that `column` equals `value`, which is read in the column's type.
+    pub fn equals(column: &str, value: &str) -> Self {
+        let (name, literal) =
+            (Operand::Column(column.into()), parse::literal(DataType::Utf8, value));
+        let condition = Condition::Compare(name, Ordering::Equal, literal);
+        let text = format!("{column:?} = '{}'", value.replace('\'', "''"));
+        Self(Arc::new(Parsed { condition, columns: vec![column.into()], text }))
+    }
+
     /// The columns that the condition reads, each once. They match in any letter case.
     pub fn columns(&self) -> &[String] {
         &self.0.columns

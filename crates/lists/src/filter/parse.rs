@@ -4,14 +4,14 @@ use std::cmp::Ordering::{Equal, Greater, Less};
 use std::fmt::Display;
 
 use arrow_schema::DataType::{self, Boolean, Float64, Utf8};
-use sqlparser::ast::{BinaryOperator, Expr, UnaryOperator, Value};
+use sqlparser::ast::{BinaryOperator, Expr, FunctionArg, FunctionArgExpr, UnaryOperator, Value};
 use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, Tokenizer};
 
 use super::FilterError;
-use super::condition::{Condition, Literals, Operand};
+use super::condition::{Arithmetic, Computation, Condition, Function, Literals, Operand};
 use super::like::Pattern;
 
 /// The most operators in a condition. Each can add a level to the syntax tree, which is walked
@@ -107,8 +107,8 @@ fn unsupported(expression: &Expr) -> FilterError {
     };
     FilterError(format!(
         "the condition cannot use {part} there. It can compare columns and values, and use IN, \
-         BETWEEN, LIKE, IS NULL, AND, OR and NOT. Put a column's name in double quotes if it has \
-         signs such as - or ."
+         BETWEEN, LIKE, IS NULL, AND, OR, NOT, + - * / %, length(), lower() and upper(). Put a \
+         column's name in double quotes if it has signs such as - or ."
     ))
 }
 
@@ -160,12 +160,8 @@ impl Reducer {
                     Pattern::new(pattern, *escape_char, ignores_case).map_err(malformed)?;
                 Condition::Like(self.operand(expr)?, pattern).negated_if(*negated)
             }
-            Expr::IsNull(inner) | Expr::IsNotNull(inner) => {
-                let Operand::Column(name) = self.operand(inner)? else {
-                    return Err(unsupported(expression));
-                };
-                Condition::IsNull(name).negated_if(matches!(expression, Expr::IsNotNull(_)))
-            }
+            Expr::IsNull(inner) | Expr::IsNotNull(inner) => Condition::IsNull(self.operand(inner)?)
+                .negated_if(matches!(expression, Expr::IsNotNull(_))),
             Expr::Identifier(_) | Expr::Value(Value::Boolean(_)) => {
                 Condition::Compare(self.operand(expression)?, Equal, literal(Boolean, true))
             }
@@ -207,6 +203,8 @@ impl Reducer {
     }
 
     fn operand(&mut self, expression: &Expr) -> Result<Operand, FilterError> {
+        let computed =
+            |it| Operand::Computed(Box::new(it), format!("{:.80}", expression.to_string()));
         Ok(match expression {
             Expr::Nested(inner) => self.operand(inner)?,
             Expr::Identifier(name) => {
@@ -221,6 +219,19 @@ impl Reducer {
             {
                 literal(Float64, format!("{sign}{digits}"))
             }
+            Expr::UnaryOp { op: UnaryOperator::Minus, expr } => {
+                let zero = literal(Float64, 0);
+                computed(Computation::Arithmetic(zero, Arithmetic::Subtract, self.operand(expr)?))
+            }
+            Expr::BinaryOp { left, op, right } if let Some(op) = arithmetic(op) => {
+                computed(Computation::Arithmetic(self.operand(left)?, op, self.operand(right)?))
+            }
+            Expr::Function(call)
+                if let [FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))] = &call.args[..]
+                    && let Some(function) = function(&call.name.to_string()) =>
+            {
+                computed(Computation::Call(function, self.operand(argument)?))
+            }
             Expr::Value(Value::SingleQuotedString(text)) => literal(Utf8, text),
             Expr::Value(Value::Boolean(value)) => literal(Boolean, value),
             Expr::Value(Value::Null) => {
@@ -232,6 +243,23 @@ impl Reducer {
     }
 }
 
-fn literal(kind: DataType, text: impl ToString) -> Operand {
+fn arithmetic(operator: &BinaryOperator) -> Option<Arithmetic> {
+    Some(match operator {
+        BinaryOperator::Plus => Arithmetic::Add,
+        BinaryOperator::Minus => Arithmetic::Subtract,
+        BinaryOperator::Multiply => Arithmetic::Multiply,
+        BinaryOperator::Divide => Arithmetic::Divide,
+        BinaryOperator::Modulo => Arithmetic::Remainder,
+        _ => return None,
+    })
+}
+
+fn function(name: &str) -> Option<Function> {
+    let all =
+        [("length", Function::Length), ("lower", Function::Lower), ("upper", Function::Upper)];
+    all.into_iter().find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1)
+}
+
+pub(super) fn literal(kind: DataType, text: impl ToString) -> Operand {
     Operand::Literal(Literals { kind, texts: vec![text.to_string()] })
 }

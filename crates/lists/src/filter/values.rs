@@ -36,7 +36,7 @@ impl Value<'_> {
         text.parse().ok().map(Self::Integer).or_else(|| Self::of_float(fraction()?))
     }
 
-    fn of_float(number: f64) -> Option<Self> {
+    pub fn of_float(number: f64) -> Option<Self> {
         let is_whole = number.fract() == 0.0 && number.abs() < i128::MAX as f64;
         let value = if is_whole { Self::Integer(number as i128) } else { Self::Float(number) };
         (!number.is_nan()).then_some(value)

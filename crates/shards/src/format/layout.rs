@@ -3,12 +3,14 @@
 /// Where the index files lie if they would get in a loader's way. Hugging Face `datasets` and
 /// pyarrow both pass over a folder with such a name.
 pub const INDEX_FOLDER: &str = "__index__";
-const SKIPPED_FOLDER: &str = "__skipped__";
+pub(crate) const SKIPPED_FOLDER: &str = "__skipped__";
 /// The Ray driver leaves such a file, by which its workers see that they share the folder.
 const DRIVER_MARKER: &str = ".blobflow-driver-";
 /// The file in which a download records its rules.
 pub const RULES: &str = ".blobflow-rules.json";
 pub(crate) const METADATA: &str = "metadata.jsonl";
+/// The last file of the first shard in a flat folder.
+pub(crate) const FIRST_PIECE: &str = ".blobflow-metadata/000000.jsonl";
 
 /// How a [`ShardSink`](crate::ShardSink) stores samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -96,6 +98,15 @@ impl Layout {
 
     pub(crate) fn index(&self, stem: &str) -> String {
         self.in_index_folder(&format!("{stem}.parquet"))
+    }
+
+    /// The index of a shard's samples. An export lists its skipped rows apart from them.
+    pub(crate) fn sample_index(&self, stem: &str) -> String {
+        if self.lists_every_row {
+            self.index(stem)
+        } else {
+            format!("{INDEX_FOLDER}/{stem}.parquet")
+        }
     }
 
     pub fn in_index_folder(&self, name: &str) -> String {

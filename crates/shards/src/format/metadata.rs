@@ -14,7 +14,7 @@ use crc32fast::Hasher;
 
 use crate::error::ExportError;
 use crate::format::layout::{Layout, METADATA};
-use crate::index;
+use crate::{index, ranges};
 
 /// Listed rows as Hugging Face `datasets` wants them. It loads the files in the column `file_name`,
 /// and in each whose name ends in `_file_name` or `_file_names`.
@@ -31,7 +31,7 @@ pub(crate) fn lines(rows: &RecordBatch) -> Result<Bytes, TaskError> {
         };
         (field.with_name(name), values)
     };
-    index::json_lines(&index::columns_of(rows).map(rename).collect::<Vec<_>>())
+    index::json_lines(&index::columns_of(&ranges::without(rows)?).map(rename).collect::<Vec<_>>())
 }
 
 pub(crate) fn checksum_line(crc: &Hasher) -> String {

@@ -2,10 +2,12 @@
 //!
 //! A new format gets a file here, a variant of `OutputFormat`, and an arm in `sink/publish.rs`.
 
+pub(crate) mod contents;
 pub(crate) mod draft;
 pub mod layout;
 pub(crate) mod metadata;
 mod parquet_page;
+pub(crate) mod parquet_reader;
 pub(crate) mod parquet_shard;
 pub(crate) mod tar_draft;
 pub mod withdrawal;

@@ -30,6 +30,7 @@ use crate::format::draft::ShardDraft;
 use crate::format::parquet_page::LargePage;
 use crate::format::withdrawal;
 use crate::index::{self, ROW_GROUP_BYTES};
+use crate::ranges;
 use crate::sample::Sample;
 
 /// A streaming reader holds one row group in memory. Groups also end at a size in bytes.
@@ -75,7 +76,7 @@ pub(crate) fn write(
     let unwritten = |error: ParquetError| ExportError::output(&path)(io::Error::other(error));
     let mut shard = None;
     withdrawal::for_each_batch(draft.rows.reader(folder), takedowns, |rows| {
-        let rows = index::samples_in(&rows)?;
+        let rows = ranges::without(&index::samples_in(&rows)?)?;
         let names: Vec<_> =
             index::columns_of(&rows).filter(|it| index::holds_file_names(&it.0)).collect();
         let shard = match &mut shard {
@@ -203,7 +204,7 @@ impl Shard {
 }
 
 /// The Parquet column that holds a BLOB column's bytes.
-fn bytes_path(field: &Field) -> ColumnPath {
+pub(super) fn bytes_path(field: &Field) -> ColumnPath {
     let within: &[_] =
         if field.data_type().is_nested() { &["list", "item", "bytes"] } else { &["bytes"] };
     let parts = [field.name().as_str()].into_iter().chain(within.iter().copied());

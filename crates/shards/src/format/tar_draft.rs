@@ -1,14 +1,16 @@
 //! Appends files to a tar archive, without copying their bytes on the way.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, Write};
 use std::path::Path;
 
 use blobflow_fetch::SPILL_HEADER;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::{Draft, DraftWriter, Unsealed};
 use bytes::Bytes;
+use crc32fast::Hasher;
 
 use crate::error::ExportError;
+use crate::ranges::FileRange;
 use crate::sample::Content;
 
 const BLOCK: u64 = 512;
@@ -44,25 +46,31 @@ impl TarDraft {
         content: &Content,
         folder: &Path,
         context: &TaskContext,
-    ) -> Result<(), TaskError> {
+    ) -> Result<FileRange, TaskError> {
         let (fault, length) = (ExportError::output(folder), content.size());
         let head = head(name, length).map_err(&fault)?;
         let padding = length.next_multiple_of(BLOCK) - length;
+        let (offset, mut crc) = (self.size + head.len() as u64, Hasher::new());
         self.size += head.len() as u64 + length + padding;
         self.gather(head.into()).map_err(&fault)?;
         if let Some(chunks) = content.in_memory() {
             context.fail_point("export.write").map_err(&fault)?;
+            chunks.iter().for_each(|chunk| crc.update(chunk));
             chunks.iter().try_for_each(|chunk| self.gather(chunk.clone())).map_err(&fault)?;
         } else {
             self.flush().map_err(&fault)?;
             match content.spill_file() {
-                Some((spill, crc)) => {
-                    self.file.copy_from(spill, SPILL_HEADER, length, crc).map_err(&fault)?
+                Some((spill, known)) => {
+                    crc = Hasher::new_with_initial(known);
+                    self.file.copy_from(spill, SPILL_HEADER, length, known).map_err(&fault)?
                 }
-                None => content.write_to(&mut self.file, folder, context)?,
+                None => {
+                    content.write_to(&mut Summing(&mut self.file, &mut crc), folder, context)?
+                }
             }
         }
-        Ok(self.gather(Bytes::from_static(&ZEROS[..padding as usize])).map_err(&fault)?)
+        self.gather(Bytes::from_static(&ZEROS[..padding as usize])).map_err(&fault)?;
+        Ok(FileRange { offset, size: length, crc: Some(crc.finalize()) })
     }
 
     pub(crate) fn end(&mut self) -> io::Result<()> {
@@ -88,6 +96,18 @@ impl TarDraft {
         self.pieces.clear();
         self.gathered_bytes = 0;
         Ok(())
+    }
+}
+
+struct Summing<'a>(&'a mut DraftWriter, &'a mut Hasher);
+
+impl Write for Summing<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|count| self.1.update(&bytes[..*count]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod files;
 mod leftovers;
 mod publish;
 pub(crate) mod settings;
+mod sizes;
 mod unique;
 mod writer;
 
@@ -339,6 +340,11 @@ impl Sink for ShardSink {
             let (folder, shards) = (folder.clone(), self.next);
             let join = move || until_settled(|| Ok(metadata::join(&folder, &layout, shards)?));
             context.blocking(join).await??;
+        }
+        let is_whole_export =
+            !self.settings.layout.lists_every_row && self.settings.layout.share.is_none();
+        if has_ended && is_whole_export && self.settings.layout.format == OutputFormat::WebDataset {
+            sizes::write(&folder, &context).await?;
         }
         self.leftovers.remove_after_commit(epoch, folder, &context).await
     }

@@ -15,8 +15,9 @@ use crate::error::{ExportError, until_settled};
 use crate::format::draft::ShardDraft;
 use crate::format::layout::{Layout, OutputFormat};
 use crate::format::withdrawal::{self, Withdrawn};
-use crate::format::{metadata, parquet_shard};
+use crate::format::{contents, metadata, parquet_reader, parquet_shard};
 use crate::index::{self, ParquetFile};
+use crate::ranges::{self, FileRange, ListedFile, Ranges};
 
 /// Small files are written in groups of about this size. A larger file is streamed.
 const GROUP_BYTES: u64 = 8 << 20;
@@ -93,16 +94,12 @@ impl Publisher {
                     self.publish_samples(number, draft, &withdrawn)?;
                 }
                 self.context.fail_point("export.index")?;
-                if let Some(name) = self.missing_index(&self.layout.stem(number), draft)? {
-                    self.publish_index(&name, &self.layout.shard(number), draft)?;
+                self.index_samples(number, draft, &withdrawn)?;
+                if !self.layout.lists_every_row {
+                    self.index_skipped(&self.layout.stem(number), draft)?;
                 }
             }
-            Slot::IndexOnly(stem) => {
-                if let Some(name) = self.missing_index(stem, draft)? {
-                    *is_new = true;
-                    self.publish_index(&name, "", draft)?;
-                }
-            }
+            Slot::IndexOnly(stem) => *is_new |= self.index_skipped(stem, draft)?,
         }
         Ok(withdrawn)
     }
@@ -173,21 +170,94 @@ impl Publisher {
         Ok(())
     }
 
-    /// The name of the index, unless there is nothing to list or an earlier commit has listed it.
-    fn missing_index(&self, stem: &str, draft: &ShardDraft) -> Result<Option<String>, ExportError> {
-        let (name, has_rows) =
-            (self.layout.index(stem), self.layout.lists_every_row || draft.totals.skipped > 0);
-        Ok((has_rows && !self.folder.has(&name)?).then_some(name))
+    /// Lists a draft's skipped rows, unless an earlier commit has. Returns whether it did.
+    fn index_skipped(&self, stem: &str, draft: &ShardDraft) -> Result<bool, TaskError> {
+        let (folder, name) = (self.folder.if_absent(), self.layout.index(stem));
+        let has_rows = self.layout.lists_every_row || draft.totals.skipped > 0;
+        if !has_rows || folder.has(&name).map_err(ExportError::from)? {
+            return Ok(false);
+        }
+        let mut file = ParquetFile::new(&folder, &name);
+        withdrawal::for_each_batch(draft.rows.reader(&folder), &self.takedowns, |rows| {
+            let rows = match self.layout.lists_every_row {
+                // All of a download's index files have the same columns.
+                true => ranges::with(&rows, &Ranges::new())?,
+                false => ranges::without(&index::skipped_in(&rows)?)?,
+            };
+            Ok(file.write(&index::with_shard(&rows, "")?)?)
+        })?;
+        Ok(file.finish().map(|()| true)?)
     }
 
-    fn publish_index(&self, name: &str, shard: &str, draft: &ShardDraft) -> Result<(), TaskError> {
-        let (folder, lists_every_row) = (self.folder.if_absent(), self.layout.lists_every_row);
-        let mut file = ParquetFile::new(&folder, name);
-        withdrawal::for_each_batch(draft.rows.reader(&self.folder), &self.takedowns, |rows| {
-            let rows = if lists_every_row { rows } else { index::skipped_in(&rows)? };
-            Ok(file.write(&index::with_shard(&rows, shard)?)?)
+    /// Writes the index of a published shard, unless an earlier commit has.
+    fn index_samples(
+        &self,
+        number: u64,
+        draft: &ShardDraft,
+        withdrawn: &Withdrawn,
+    ) -> Result<(), TaskError> {
+        let (folder, name) =
+            (self.folder.if_absent(), self.layout.sample_index(&self.layout.stem(number)));
+        let (samples, lists_every_row) = (
+            draft.totals.samples.saturating_sub(withdrawn.keys.len() as u64),
+            self.layout.lists_every_row,
+        );
+        // An earlier release may have published an export's shard, which then stays without an index.
+        let is_needless = !lists_every_row && (samples == 0 || self.gone(draft)?[1] == Some(true));
+        if is_needless || folder.has(&name).map_err(ExportError::from)? {
+            return Ok(());
+        }
+        let shard = self.layout.shard(number);
+        let moved = self.moved_ranges(&shard, draft, withdrawn)?;
+        let (mut file, mut listed) = (ParquetFile::new(&folder, &name), 0);
+        withdrawal::for_each_batch(draft.rows.reader(&folder), &self.takedowns, |mut rows| {
+            listed += index::has_sample(&rows).true_count() as u64;
+            if moved.is_some()
+                || !rows.schema_ref().fields().iter().any(|it| ranges::holds_ranges(it))
+            {
+                rows = ranges::with(&rows, moved.as_ref().unwrap_or(&Ranges::new()))?;
+            }
+            let rows = if lists_every_row { rows } else { index::samples_in(&rows)? };
+            Ok(file.write(&index::with_shard(&rows, &shard)?)?)
         })?;
-        Ok(file.finish()?)
+        // Samples that came from no row are not listed, and an index must not hide them.
+        if lists_every_row || listed == samples { Ok(file.finish()?) } else { Ok(()) }
+    }
+
+    /// Where the files lie in the published `shard`, unless that is where they lie in the draft.
+    fn moved_ranges(
+        &self,
+        shard: &str,
+        draft: &ShardDraft,
+        withdrawn: &Withdrawn,
+    ) -> Result<Option<Ranges>, TaskError> {
+        let format = self.layout.format();
+        if format == OutputFormat::WebDataset && withdrawn.keys.is_empty() {
+            return Ok(None);
+        }
+        let (mut files, mut first_row) = (Vec::new(), 0);
+        withdrawal::for_each_batch(draft.rows.reader(&self.folder), &self.takedowns, |rows| {
+            let samples = index::samples_in(&rows)?;
+            files.extend(ranges::files_in(&samples, first_row));
+            first_row += samples.num_rows() as u64;
+            Ok(())
+        })?;
+        let fault =
+            |cause| ExportError::output(&self.folder.root().join(shard))(io::Error::other(cause));
+        if format == OutputFormat::Parquet && !files.is_empty() {
+            let file = parquet_reader::open(&self.folder, shard).map_err(fault)?;
+            return Ok(Some(contents::of_parquet(file.metadata(), &files).unwrap_or_default()));
+        }
+        let at_start = |file: ListedFile| Some((file.name, FileRange { offset: 0, ..file.range? }));
+        let mut all: Ranges = files.into_iter().filter_map(at_start).collect();
+        if format == OutputFormat::WebDataset && !all.is_empty() {
+            let found = contents::of_tar(&self.folder, shard, &mut |name, range, _| {
+                all.entry(name).and_modify(|known| known.offset = range.offset);
+                Ok(())
+            });
+            found.map_err(fault)?;
+        }
+        Ok(Some(all))
     }
 
     /// Writes each member of the tar as a file whose name starts with `prefix`, and then `last`.

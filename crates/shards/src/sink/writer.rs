@@ -16,9 +16,10 @@ use blobflow_storage::{DraftWriter, Folder, Outputs, Unsealed};
 use crate::error::ExportError;
 use crate::format::draft::{Kind, Shard, ShardDraft, Totals, WriterState};
 use crate::format::layout::OutputFormat;
+use crate::format::parquet_shard;
 use crate::format::tar_draft::TarDraft;
-use crate::format::{parquet_shard, withdrawal};
 use crate::index;
+use crate::ranges::{self, Ranges};
 use crate::sample::Sample;
 use crate::sink::settings::ShardSettings;
 use crate::sink::unique::UsedKeys;
@@ -167,17 +168,13 @@ impl Shards {
             }
             shard.last_key.clone_from(&sample.key);
         }
-        for (name, content) in files {
-            shard.tar.append(&name, content, self.folder.root(), &self.context)?;
-        }
         shard.totals.add(sample, size);
-        if let Some((rows, row)) = &sample.row
-            && (is_skipped
-                || !is_tar
-                || layout.lists_every_row
-                || withdrawal::snapshot_of(rows).is_some())
-        {
+        if let Some((rows, row)) = &sample.row {
             shard.list(rows, *row)?;
+        }
+        for (name, content) in files {
+            let range = shard.tar.append(&name, content, self.folder.root(), &self.context)?;
+            shard.ranges.extend(sample.row.as_ref().map(|_| (name, range)));
         }
         self.written_bytes.add(size);
         self.written_rows.add(u64::from(!is_skipped || layout.lists_every_row));
@@ -210,6 +207,8 @@ struct OpenShard {
     buffered: Vec<(Arc<RecordBatch>, usize, usize)>,
     /// The memory of the batches in `buffered`.
     buffered_bytes: u64,
+    /// Where the files of those rows lie in `tar`.
+    ranges: Ranges,
     totals: Totals,
     last_key: String,
 }
@@ -225,6 +224,7 @@ impl OpenShard {
             rows: DraftWriter::new(rows, folder, outputs),
             buffered: Vec::new(),
             buffered_bytes: 0,
+            ranges: Ranges::new(),
             totals,
             last_key,
         }
@@ -250,7 +250,9 @@ impl OpenShard {
         let runs: Vec<_> = runs.collect();
         let Some(first) = runs.first() else { return Ok(()) };
         self.buffered_bytes = 0;
-        self.write_batch(&concat_batches(first.schema_ref(), &runs)?)
+        let rows = ranges::with(&concat_batches(first.schema_ref(), &runs)?, &self.ranges)?;
+        self.ranges.clear();
+        self.write_batch(&rows)
     }
 
     fn write_batch(&mut self, rows: &RecordBatch) -> Result<(), TaskError> {

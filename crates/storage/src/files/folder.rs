@@ -16,7 +16,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::buckets::condition::Condition;
 use crate::requests::runtime::runtime;
-use crate::{Object, OutputError, Outputs, Storage, StorageError, as_url, io_error, wait};
+use crate::{
+    Object, OutputError, Outputs, RangeReader, Storage, StorageError, as_url, io_error, wait,
+};
 
 /// The size of one ranged request while an object is read.
 const READ_SIZE: u64 = 8 << 20;
@@ -128,6 +130,29 @@ impl Folder {
         })?;
         names.sort_unstable();
         Ok(names)
+    }
+
+    /// The names and sizes of the files in `subfolder`, in no order.
+    pub fn sizes_in(&self, subfolder: &str) -> Result<Vec<(String, u64)>, OutputError> {
+        let local = |path: &Path| {
+            let mut files = Vec::new();
+            for entry in fs::read_dir(path)? {
+                let entry = entry?;
+                let file = entry.path().metadata().ok().filter(fs::Metadata::is_file);
+                files.extend(file.map(|it| (entry.file_name().to_string_lossy().into(), it.len())));
+            }
+            Ok(files)
+        };
+        self.on(subfolder, local, async |object| {
+            let entries = object.operator().list(&object.join("").key).await?.into_iter();
+            let files = entries.filter(|entry| entry.metadata().is_file());
+            Ok(files.map(|it| (it.name().to_owned(), it.metadata().content_length())).collect())
+        })
+    }
+
+    /// A reader for the file `name`. It makes no request.
+    pub fn range_reader(&self, name: &str) -> RangeReader {
+        RangeReader::new(self.root.join(name), self.object.as_ref().map(|it| it.join(name)))
     }
 
     /// The size of the file `name`, or `None` if there is no such file.

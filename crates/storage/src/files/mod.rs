@@ -4,5 +4,6 @@ pub mod draft;
 mod early_sync;
 pub mod folder;
 pub mod output;
+pub mod ranges;
 mod upload;
 pub mod writeback;

@@ -52,6 +52,12 @@ pub(crate) fn handfuls<'a, T, Parts: IntoIterator<Item = &'a DataSplit>>(
     all
 }
 
+/// How many of the first `parts` to read together.
+pub(crate) fn first_handful(columns: &Schema, parts: &[DataSplit]) -> usize {
+    let first = &parts[..parts.len().min(MOST_PARTS)];
+    handfuls(columns, first, |part| [part]).first().map_or(0, |it| it.len())
+}
+
 /// How many rows of `part` make one batch when only `columns` are read.
 pub(crate) async fn for_part(io: &FileIO, part: &DataSplit, columns: &Schema) -> usize {
     let mut widest = 1;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use blobflow_blob::BlobFileReader;
 use blobflow_runtime::BoxError;
+use blobflow_storage::merge;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::io::{FileIO, FileRead};
@@ -23,37 +24,6 @@ const TAIL: u64 = 16 << 10;
 /// A range of bytes in the file with this path.
 pub(crate) type Extent = (Arc<str>, Range<u64>);
 
-/// One read that serves several ranges, each given with the caller's number for it.
-pub(crate) struct Merged<'a> {
-    pub uri: &'a str,
-    pub span: Range<u64>,
-    pub members: Vec<(usize, Range<u64>)>,
-}
-
-/// Joins the ranges of a file that are at most `gap` apart, into reads of up to `size` bytes.
-pub(crate) fn merge(
-    mut extents: Vec<(&str, Range<u64>, usize)>,
-    gap: u64,
-    size: u64,
-) -> Vec<Merged<'_>> {
-    extents.sort_unstable_by_key(|(uri, extent, _)| (*uri, extent.start));
-    let mut reads: Vec<Merged> = Vec::new();
-    for (uri, extent, number) in extents {
-        match reads.last_mut() {
-            Some(last)
-                if last.uri == uri
-                    && extent.start.saturating_sub(last.span.end) <= gap
-                    && extent.end <= last.span.end.max(last.span.start + size) =>
-            {
-                last.span.end = last.span.end.max(extent.end);
-                last.members.push((number, extent));
-            }
-            _ => reads.push(Merged { uri, span: extent.clone(), members: vec![(number, extent)] }),
-        }
-    }
-    reads
-}
-
 /// The bytes of `extents`, one after the other. Neighbours in a file share a read, in whatever order
 /// they are given.
 pub(crate) async fn read_all(io: &FileIO, extents: &[Extent]) -> Result<Vec<u8>, BoxError> {
@@ -63,7 +33,7 @@ pub(crate) async fn read_all(io: &FileIO, extents: &[Extent]) -> Result<Vec<u8>,
         size += (range.end - range.start) as usize;
     }
     let reads = merge(placed, LARGEST_GAP, LARGEST_READ).into_iter().map(|it| async move {
-        Ok::<_, BoxError>((it.span.start, read(io, it.uri, it.span).await?, it.members))
+        Ok::<_, BoxError>((it.span.start, read(io, it.file, it.span).await?, it.members))
     });
     let mut reads = stream::iter(reads.collect::<Vec<_>>()).buffer_unordered(READS_AT_ONCE);
     let mut all = vec![0; size];
@@ -142,7 +112,7 @@ mod tests {
         let extents = extents.into_iter().enumerate().map(|(at, (uri, range))| (uri, range, at));
         let reads = merge(extents.collect(), LARGEST_GAP, LARGEST_READ);
         let reads: Vec<_> =
-            reads.iter().map(|it| (it.uri, it.span.start, it.members.len())).collect();
+            reads.iter().map(|it| (it.file, it.span.start, it.members.len())).collect();
         assert_eq!(reads, [("a", 4, 3), ("a", far, 1), ("b", 100, 1), ("b", 120, 1)]);
     }
 }

@@ -38,6 +38,12 @@ pub(crate) fn whole_buckets(parts: &[DataSplit]) -> paimon::Result<Vec<DataSplit
     by_bucket(parts).map(join).collect()
 }
 
+/// How many rows the parts have. For a primary-key table it may count old versions too.
+pub fn rows_in(parts: &[DataSplit]) -> u64 {
+    let rows = parts.iter().map(|part| part.merged_row_count().unwrap_or(part.row_count()));
+    rows.sum::<i64>().cast_unsigned()
+}
+
 /// Whether deletion vectors hide rows of `part`. A part that [`beside`] begins would show them.
 pub(crate) fn has_deletions(part: &DataSplit) -> bool {
     part.data_deletion_files().is_some_and(|all| all.iter().any(Option::is_some))

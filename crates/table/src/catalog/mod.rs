@@ -2,6 +2,7 @@
 //! the notes that jobs leave in the table's `blobflow/` folder.
 
 mod hosts;
+mod listing;
 mod own_files;
 pub mod rest;
 mod schemas;

@@ -14,7 +14,7 @@ use paimon::{CommitMessage, DataSplit};
 use crate::base::io::sync_folder;
 use crate::base::names::is_blob_file;
 use crate::base::parts::{self, row_ids, row_ids_of_part};
-use crate::{Cursor, ReadError, RowWriter, Scan};
+use crate::{Cursor, ReadError, RowWriter, TableScan};
 
 /// Patches that fit a snapshot.
 pub struct Widened {
@@ -27,7 +27,7 @@ pub struct Widened {
 /// Fits the patches in `messages` to the snapshot `id`. `scan` reads the columns that their Parquet
 /// files hold, and `tag` goes into the names of new files.
 pub async fn widen_patches(
-    scan: &Scan,
+    scan: &TableScan,
     id: i64,
     tag: &str,
     mut messages: Vec<CommitMessage>,
@@ -58,7 +58,7 @@ pub async fn widen_patches(
 
 /// Writes all rows of `part`, taking those that `patches` cover from there.
 fn write_wide<'a>(
-    scan: &'a Scan,
+    scan: &'a TableScan,
     part: &'a DataSplit,
     patches: &'a [DataFileMeta],
     prefix: &'a str,

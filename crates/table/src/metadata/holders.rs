@@ -22,6 +22,8 @@ pub enum Hold {
     Consumer(String),
     /// An unfinished export, whose state is in this folder.
     Export(String),
+    /// A scan or a loader of this name.
+    Reader(String),
     /// A job of this name, which may still commit files that it wrote. `.upkeep` is a compaction.
     Job(String),
     /// This uncommitted file, of a job whose state was not found.
@@ -38,6 +40,7 @@ impl std::fmt::Display for Hold {
             Self::Branch(name) => ("branch", name),
             Self::Consumer(name) => ("consumer", name),
             Self::Export(name) => ("export", name),
+            Self::Reader(name) => ("reader", name),
             Self::Job(name) => ("job", name),
             Self::File(name) => ("file", name),
             Self::Snapshot(id) => ("snapshot", id),
@@ -49,10 +52,15 @@ impl std::fmt::Display for Hold {
 /// Consecutive snapshots, oldest first.
 pub(crate) type History = Vec<Snapshot>;
 
+/// The main branch's tags, each with its snapshot.
+pub(crate) async fn tags(table: &paimon::Table) -> Result<Vec<(String, Snapshot)>, BoxError> {
+    read_folder(table, table.location(), "tag").await
+}
+
 /// The histories of the tags and branches. A tag's has one snapshot.
 pub(crate) async fn beside_main(table: &paimon::Table) -> Result<Vec<(Hold, History)>, BoxError> {
     let (root, mut all) = (table.location(), Vec::new());
-    for (name, tag) in read_folder(table, root, "tag").await? {
+    for (name, tag) in tags(table).await? {
         all.push((Hold::Tag(name), vec![tag]));
     }
     for branch in table.file_io().list_status(&format!("{root}/branch")).await? {

@@ -14,7 +14,7 @@ use paimon::spec::DataFileMeta;
 use tokio::runtime::Handle;
 
 use crate::base::names::is_blob_file;
-use crate::{ReadError, Scan, TableError, is_local};
+use crate::{ReadError, TableError, TableScan, is_local};
 
 /// Gives the file's size. Only a BLOB file has a `layout`.
 pub async fn check_file(
@@ -51,7 +51,7 @@ pub async fn check_file(
 
 /// Has an error or a panic in reading `part` name the file, which the `paimon` crate's never does.
 pub(crate) fn blaming<T: Send + 'static>(
-    scan: &Scan,
+    scan: &TableScan,
     part: &DataSplit,
     rows: impl Stream<Item = Result<T, ReadError>> + Send + 'static,
 ) -> BoxStream<'static, Result<T, ReadError>> {
@@ -76,7 +76,7 @@ pub(crate) fn blaming<T: Send + 'static>(
     AssertUnwindSafe(rows).catch_unwind().then(explain).boxed()
 }
 
-async fn blame(scan: &Scan, part: &DataSplit, cause: BoxError) -> BoxError {
+async fn blame(scan: &TableScan, part: &DataSplit, cause: BoxError) -> BoxError {
     for file in part.data_files() {
         let layout = is_blob_file(file).then_some(Layout::Scalar);
         match check_file(scan.table(), &part.data_file_path(file), Some(file), layout).await {

@@ -22,7 +22,7 @@ use super::check::blaming;
 use super::pack_folder::PackFolder;
 use crate::base::{batch_size, parts};
 use crate::write::key_file::KeyFile;
-use crate::{ReadError, Scan};
+use crate::{ReadError, TableScan};
 
 /// The most files of level 0 that one merge reads, and the most columns of all those together.
 const FAN_IN: usize = 32;
@@ -31,7 +31,7 @@ const MOST_DECODERS: usize = 2048;
 pub(crate) const SYSTEM_COLUMNS: usize = 2;
 
 /// The columns of a version: those that `scan` reads, and those that decide which version wins.
-pub(crate) fn version_fields(scan: &Scan) -> Vec<DataField> {
+pub(crate) fn version_fields(scan: &TableScan) -> Vec<DataField> {
     let (table, options) = (scan.definition(), scan.definition().core_options());
     let is_needed = |field: &&DataField| {
         scan.fields().contains(field)
@@ -49,7 +49,7 @@ pub(crate) fn version_fields(scan: &Scan) -> Vec<DataField> {
 
 /// The winning version of each key in `part`, tombstones included, in the order of the keys.
 pub(crate) async fn newest_versions(
-    scan: &Scan,
+    scan: &TableScan,
     part: &DataSplit,
 ) -> Result<BoxStream<'static, Result<RecordBatch, ReadError>>, ReadError> {
     let table = scan.with_options(&[
@@ -73,13 +73,13 @@ pub(crate) async fn newest_versions(
 
 /// Whether a key's newest version simply replaces the others. Only then does the result stay the
 /// same when some of the files are merged first.
-pub(crate) fn newest_wins(scan: &Scan) -> bool {
+pub(crate) fn newest_wins(scan: &TableScan) -> bool {
     matches!(scan.definition().core_options().merge_engine(), Ok(MergeEngine::Deduplicate))
 }
 
 /// A part with the same rows and few files at level 0. Keep the folder until the part is read.
 pub(crate) async fn with_few_runs(
-    scan: &Scan,
+    scan: &TableScan,
     part: DataSplit,
 ) -> Result<(DataSplit, Option<SpillDir>), ReadError> {
     let fan_in = (MOST_DECODERS / batch_size::width(scan.schema()).max(1)).clamp(2, FAN_IN);
@@ -109,7 +109,7 @@ pub(crate) async fn with_few_runs(
 }
 
 fn merge_into<'a>(
-    scan: &'a Scan,
+    scan: &'a TableScan,
     bucket: &'a DataSplit,
     files: Vec<DataFileMeta>,
     path: String,

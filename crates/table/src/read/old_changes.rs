@@ -8,17 +8,17 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
 
-use crate::{Chunk, ReadError, Scan};
+use crate::{Chunk, ReadError, TableScan};
 
 /// The schema of `part`, if it holds changes and that is not the scan's.
-pub(crate) fn other_schema(scan: &Scan, part: &DataSplit) -> Option<i64> {
+pub(crate) fn other_schema(scan: &TableScan, part: &DataSplit) -> Option<i64> {
     let id = part.data_files().first()?.schema_id;
     (scan.has_primary_key() && part.is_streaming() && id != scan.definition().id()).then_some(id)
 }
 
 /// Reads `part` under its own schema, and gives its rows in the columns of `scan`.
 pub(crate) async fn read(
-    scan: Scan,
+    scan: TableScan,
     part: &DataSplit,
     schema_id: i64,
 ) -> Result<BoxStream<'static, Result<Chunk, ReadError>>, ReadError> {
@@ -27,7 +27,8 @@ pub(crate) async fn read(
     let shared = own.fields().iter().filter(|field| is_read(field.id()));
     let names: Vec<_> = shared.map(|field| field.name().to_owned()).collect();
     let table = scan.address().with_schema((*own).clone())?;
-    let then = Scan::of(scan.address(), table)?.project(names.iter().chain(own.primary_keys()))?;
+    let then =
+        TableScan::of(scan.address(), table)?.project(names.iter().chain(own.primary_keys()))?;
     let chunks = then.read_in_batches(part, then.batch_rows(part).await?)?;
     let convert = move |(rows, kinds): Chunk| {
         let columns = scan.fields().iter().zip(scan.schema().fields()).map(|(field, wanted)| {

@@ -1,16 +1,20 @@
 //! Reads a table's snapshots, whole or one change at a time, with BLOBs as descriptors.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{RecordBatch, StringArray};
-use arrow_schema::{FieldRef, Fields, Schema, SchemaRef};
+use arrow_schema::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use blobflow_runtime::BoxError;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use paimon::arrow::build_target_arrow_schema;
-use paimon::spec::{CommitKind, DataField, DataFileMeta, Snapshot, TableSchema};
+use paimon::spec::{
+    BigIntType, CommitKind, DataField, DataFileMeta, ROW_ID_FIELD_ID, ROW_ID_FIELD_NAME, Snapshot,
+    TableSchema,
+};
 use paimon::{DataSplit, IncrementalScanMode};
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +23,7 @@ use super::{check, key_merge, old_changes};
 use crate::base::io::AT_ONCE;
 use crate::base::names::PACK_MOVER;
 use crate::base::{batch_size, parts};
-use crate::metadata::snapshots;
+use crate::metadata::{holders, snapshots};
 use crate::{ReadError, Resolver, Table, find_column};
 
 /// Identifies a snapshot, with the details needed to tell what the next one changed. The default
@@ -69,14 +73,16 @@ pub type Chunk = (RecordBatch, Option<StringArray>);
 
 /// Some columns of a table, in the schema that it had when it was opened.
 #[derive(Clone, Debug)]
-pub struct Scan {
+pub struct TableScan {
     address: Table,
     table: paimon::Table,
     fields: Vec<DataField>,
     schema: SchemaRef,
+    /// A tag's name and snapshot, which may have expired.
+    tag: Option<Arc<(String, Snapshot)>>,
 }
 
-impl Scan {
+impl TableScan {
     /// Opens all columns.
     pub async fn open(address: &Table) -> Result<Self, ReadError> {
         Self::of(address, address.open().await?)
@@ -88,7 +94,33 @@ impl Scan {
         // The table's field ids would clash with those of a table that the rows go to.
         let plain = |field: &FieldRef| field.as_ref().clone().with_metadata(HashMap::new());
         let schema = Schema::new(schema.fields().iter().map(plain).collect::<Fields>()).into();
-        Ok(Self { address: address.clone(), table, fields, schema })
+        Ok(Self { address: address.clone(), table, fields, schema, tag: None })
+    }
+
+    /// Adds the column `_ROW_ID` at the end, if the table has row ids.
+    #[must_use]
+    pub fn with_row_ids(mut self) -> Self {
+        if self.definition().core_options().row_tracking_enabled() {
+            let kind = paimon::spec::DataType::BigInt(BigIntType::new());
+            self.fields.push(DataField::new(ROW_ID_FIELD_ID, ROW_ID_FIELD_NAME.into(), kind));
+            let row_id = Arc::new(Field::new(ROW_ID_FIELD_NAME, DataType::Int64, true));
+            self.schema = Schema::new([&self.schema.fields()[..], &[row_id]].concat()).into();
+        }
+        self
+    }
+
+    /// Lets it read the snapshot of the tag `name`, also after its expiry, and gives that snapshot.
+    pub async fn use_tag(&mut self, name: &str) -> Result<SnapshotMark, ReadError> {
+        let tags = holders::tags(&self.table).await.map_err(self.address.fault("read"))?;
+        let names: Vec<_> = tags.iter().map(|it| it.0.clone()).collect();
+        let missing =
+            || ReadError::Invalid(format!("the table has no tag {name:?}; choose among {names:?}"));
+        let tag = tags.into_iter().find(|it| it.0 == name).ok_or_else(missing)?;
+        Ok(SnapshotMark::from(&self.tag.insert(tag.into()).1))
+    }
+
+    fn tag_of(&self, id: i64) -> Option<&(String, Snapshot)> {
+        self.tag.as_deref().filter(|tag| tag.1.id() == id)
     }
 
     /// Keeps these columns, in this order, each once.
@@ -197,7 +229,8 @@ impl Scan {
 
     /// Whether this snapshot has expired, which explains why a read of it failed.
     pub async fn has_expired(&self, id: i64) -> bool {
-        snapshots::earliest(&self.table).await.is_ok_and(|earliest| id < earliest)
+        self.tag_of(id).is_none()
+            && snapshots::earliest(&self.table).await.is_ok_and(|earliest| id < earliest)
     }
 
     /// Reads the metadata of snapshot `id`. What goes with its expiry meanwhile is no damage.
@@ -250,8 +283,11 @@ impl Scan {
                 return Ok(Vec::new());
             }
             self.of_snapshot(id, snapshots::check(&self.table, &self.snapshot(id).await?)).await?;
-            let table =
-                self.with_options(&[ONE_GROUP_A_SPLIT, ("scan.snapshot-id", &id.to_string())]);
+            let number = id.to_string();
+            let version = self
+                .tag_of(id)
+                .map_or(("scan.snapshot-id", &*number), |it| ("scan.tag-name", &it.0));
+            let table = self.with_options(&[ONE_GROUP_A_SPLIT, version]);
             let plan = self.of_snapshot(id, table.new_read_builder().new_scan().plan()).await?;
             Ok(self.in_order(plan.into_splits()))
         })
@@ -354,7 +390,8 @@ impl Scan {
         Ok(schemas.iter().any(|schema| is_same(schema)))
     }
 
-    pub(super) fn expired(&self, snapshot: i64) -> ReadError {
+    /// The error for a snapshot that has expired.
+    pub fn expired(&self, snapshot: i64) -> ReadError {
         ReadError::Expired { table: self.address.location().to_owned(), snapshot }
     }
 
@@ -372,6 +409,9 @@ impl Scan {
 
     /// Fails with `Expired` if it has expired or is yet to come.
     pub async fn snapshot(&self, id: i64) -> Result<Snapshot, ReadError> {
+        if let Some((_, tagged)) = self.tag_of(id) {
+            return Ok(tagged.clone());
+        }
         let manager = self.table.snapshot_manager();
         match manager.get_snapshot(id).await {
             Err(gone @ paimon::Error::SnapshotNotExist { .. }) => {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::parts;
 use crate::base::read_error::named;
-use crate::{Cursor, ReadError, Scan, SnapshotMark};
+use crate::{Cursor, ReadError, SnapshotMark, TableScan};
 
 /// Where a [`Walk`] goes on. It is stored in checkpoints.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub enum Bookmark {
 
 /// A pass over a table's rows.
 pub struct Walk {
-    scan: Scan,
+    scan: TableScan,
     /// The snapshot that is being read.
     pub snapshot: i64,
     /// About how many rows it has.
@@ -61,7 +61,7 @@ impl Walk {
     /// Opens the snapshot `first`, or the latest if that has expired. `scan` must have the primary
     /// key's columns.
     pub async fn open(
-        scan: &Scan,
+        scan: &TableScan,
         first: &SnapshotMark,
         bookmark: Bookmark,
     ) -> Result<Self, ReadError> {
@@ -72,8 +72,7 @@ impl Walk {
                 planned => break planned?,
             }
         };
-        let rows = planned.iter().map(|part| part.merged_row_count().unwrap_or(part.row_count()));
-        let total_rows = rows.sum::<i64>().cast_unsigned();
+        let total_rows = parts::rows_in(&planned);
         let has_order = |part: &DataSplit| {
             !parts::has_deletions(part)
                 && (scan.has_primary_key() || parts::row_ids_of_part(part).is_some())
@@ -109,7 +108,7 @@ impl Walk {
             }
             _ => return expired,
         };
-        let (cursor, scan) = (Cursor::new(scan, parts.clone(), place), scan.clone());
+        let (cursor, scan) = (Cursor::new(scan, parts.clone(), place).read_ahead(), scan.clone());
         Ok(Self { scan, snapshot, total_rows, parts, cursor, is_ordered, end, skips, bookmark })
     }
 
@@ -174,7 +173,7 @@ impl Walk {
 
 /// The digests of rows' primary keys, or else of their ids, which start at `first_id`.
 pub(crate) fn identify(
-    scan: &Scan,
+    scan: &TableScan,
     rows: &RecordBatch,
     first_id: i64,
 ) -> Result<Vec<Digest>, ReadError> {

@@ -4,7 +4,7 @@ pub mod compact;
 mod consumer;
 pub mod erase;
 pub mod expire;
-mod export_holds;
+pub mod reader_holds;
 pub mod rewrite;
 pub mod tidy;
 

@@ -2,10 +2,10 @@
 
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray};
 use arrow_schema::{ArrowError, SchemaRef};
+use blobflow_columns::codec::Codec;
 use blobflow_runtime::task_for_key;
-use blobflow_table::{ReadError, Resolver, Scan, find_column};
+use blobflow_table::{ReadError, Resolver, TableScan, find_column};
 
-use super::codec::Codec;
 use super::sorter::Sorter;
 use super::store::{DELETE, MOVE, POINTER, PUT, ROW};
 
@@ -39,7 +39,7 @@ pub(super) struct Layout {
 impl Layout {
     /// `scan` must include the primary key.
     pub fn new(
-        scan: &Scan,
+        scan: &TableScan,
         key_names: &[String],
         resolver: Option<&Resolver>,
     ) -> Result<Self, ReadError> {

@@ -1,6 +1,5 @@
 //! An index of a table's rows by key, on local disk, which follows the table's snapshots.
 
-mod codec;
 mod layout;
 mod sorter;
 mod store;
@@ -16,7 +15,7 @@ use arrow_schema::SchemaRef;
 use arrow_select::filter::filter_record_batch;
 use arrow_select::nullif::nullif;
 use blobflow_runtime::{BoxError, CancellationToken, Counter};
-use blobflow_table::{Change, Chunk, ReadError, Resolver, Scan, SnapshotMark};
+use blobflow_table::{Change, Chunk, ReadError, Resolver, SnapshotMark, TableScan};
 use futures::TryStreamExt;
 use paimon::DataSplit;
 use paimon::spec::MergeEngine;
@@ -67,7 +66,7 @@ type Sequences = HashMap<String, i64>;
 /// A refresh reads only the files that new snapshots added. It reads the whole table again when
 /// those cannot say what changed.
 pub(crate) struct TableIndex {
-    scan: Scan,
+    scan: TableScan,
     layout: Arc<Layout>,
     settings: IndexSettings,
     view: Option<Arc<View>>,
@@ -78,14 +77,14 @@ pub(crate) struct TableIndex {
 
 impl TableIndex {
     /// `scan` must include the keys and the table's primary key.
-    pub(crate) fn new(scan: Scan, settings: IndexSettings) -> Result<Self, ReadError> {
+    pub(crate) fn new(scan: TableScan, settings: IndexSettings) -> Result<Self, ReadError> {
         let layout = Arc::new(Layout::new(&scan, &settings.keys, settings.resolver.as_ref())?);
         let (mark, sequences) = Default::default();
         Ok(Self { scan, layout, settings, view: None, mark, sequences, next_ordinal: 0 })
     }
 
     /// Fails if no index can have these keys.
-    pub(crate) fn check(scan: &Scan, keys: &[String]) -> Result<(), ReadError> {
+    pub(crate) fn check(scan: &TableScan, keys: &[String]) -> Result<(), ReadError> {
         Layout::new(scan, keys, None).map(drop)
     }
 

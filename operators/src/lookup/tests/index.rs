@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use blobflow_blob::Descriptor;
-use blobflow_table::Scan;
+use blobflow_table::TableScan;
 
 use super::*;
 use crate::lookup::Resolver;
@@ -46,7 +46,9 @@ async fn upserts_and_deletes_match_a_model_by_any_key_and_share() {
             memory: Some(1 << 20),
             ..Default::default()
         };
-        by_tag.push(TableIndex::new(Scan::open(&table.address).await.unwrap(), settings).unwrap());
+        by_tag.push(
+            TableIndex::new(TableScan::open(&table.address).await.unwrap(), settings).unwrap(),
+        );
     }
     for round in 0..6 {
         for commit in 0..2 {

@@ -9,7 +9,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use arrow_array::{ArrayRef, Int8Array, Int64Array, LargeBinaryArray, RecordBatch, StringArray};
 use arrow_schema::{DataType as Arrow, Field};
-use blobflow_table::{Resolver, Scan, Table};
+use blobflow_table::{Resolver, Table, TableScan};
 use paimon::CommitMessage;
 use paimon::spec::{BigIntType, BlobType, DataType, Schema, VarCharType};
 use tempfile::TempDir;
@@ -90,7 +90,7 @@ impl Fixture {
 
     async fn index(&self, keys: &[&str], as_descriptor: bool) -> TableIndex {
         let keys = keys.iter().map(|key| key.to_string()).collect();
-        let scan = Scan::open(&self.address).await.unwrap();
+        let scan = TableScan::open(&self.address).await.unwrap();
         let resolver = (!as_descriptor).then(|| Resolver::of(&self.table));
         let dir = self.dir.path().into();
         TableIndex::new(scan, IndexSettings { keys, dir, resolver, ..Default::default() }).unwrap()

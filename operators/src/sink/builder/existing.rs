@@ -8,7 +8,7 @@ use blobflow_columns::column;
 use blobflow_fetch::Reason;
 use blobflow_lists::{ExistingValues, ValueBatches};
 use blobflow_runtime::{BoxError, async_trait};
-use blobflow_table::{Chunk, ReadError, Scan, Table};
+use blobflow_table::{Chunk, ReadError, Table, TableScan};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::BlobSink;
@@ -56,7 +56,7 @@ impl ExistingValues for StoredValues {
             return Ok((0, stream::empty().boxed()));
         }
         let column = column.to_owned();
-        let scan = Scan::open(&self.table).await?;
+        let scan = TableScan::open(&self.table).await?;
         // An upsert of the same key replaces a dead link's row. Any other row would stand beside it.
         let replaces_dead_rows =
             matches!(scan.definition().primary_keys(), [key] if column::is_same(key, &column));

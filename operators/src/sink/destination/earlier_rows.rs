@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use arrow_array::ArrayRef;
 use blobflow_runtime::{TaskContext, TaskError};
-use blobflow_table::{Scan, Table};
+use blobflow_table::{Table, TableScan};
 use tokio::sync::Mutex;
 
 use crate::lookup::index::{IndexSettings, Matches, TableIndex};
@@ -40,7 +40,7 @@ impl EarlierRows {
         let mut index = match known.take().filter(|_| !afresh) {
             Some(index) => index,
             None => {
-                let scan = Scan::open(&self.address).await?.project(columns)?;
+                let scan = TableScan::open(&self.address).await?.project(columns)?;
                 let settings = IndexSettings {
                     keys: scan.definition().primary_keys().to_vec(),
                     dir: self.dir.clone(),

@@ -6,7 +6,7 @@ use blobflow_blob::SOURCE_OPTION;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{FetchedColumns, Record};
 use blobflow_runtime::{BoxError, TaskError};
-use blobflow_table::{Scan, Table, TableError, holds_blobs};
+use blobflow_table::{Table, TableError, TableScan, holds_blobs};
 use futures::TryStreamExt;
 use paimon::spec::{SchemaChange, TableSchema};
 
@@ -22,7 +22,7 @@ pub fn record_of(schema: &TableSchema, has_rows: bool) -> Record {
 /// Has the table's first rows decide whether its lists are public, if that is not recorded.
 pub fn judge_by_table(fetched: &mut FetchedColumns, address: &Table) {
     async fn first_rows(table: Table, mut urls: Vec<String>) -> Result<Vec<RecordBatch>, BoxError> {
-        let scan = Scan::open(&table).await?;
+        let scan = TableScan::open(&table).await?;
         let is_plain = |at| !scan.blob_columns().contains(&at);
         urls.retain(|name| column::position(scan.schema(), name).is_some_and(is_plain));
         let parts = scan.plan_whole(scan.latest().await?.id).await?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use blobflow_runtime::{TaskContext, TaskError};
-use blobflow_table::Scan;
+use blobflow_table::TableScan;
 
 use crate::lookup::index::{IndexSettings, TableIndex};
 use crate::sink::base::overlay::{Layers, key_schema};
@@ -30,7 +30,7 @@ pub(crate) async fn follow(
             let key = table.schema().primary_keys();
             let (keys, dir) = (key.to_vec(), context.spill_dir().into());
             let settings = IndexSettings { keys, dir, ..IndexSettings::default() };
-            let opened = TableIndex::new(Scan::open(address).await?, settings)?;
+            let opened = TableIndex::new(TableScan::open(address).await?, settings)?;
             let schema = key_schema(opened.schema(), key)?;
             layers.send_modify(|layers| layers.key_schema = Some(schema));
             index = Some(opened);

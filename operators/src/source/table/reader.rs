@@ -2,7 +2,7 @@
 
 use arrow_array::{RecordBatch, StringArray};
 use blobflow_runtime::{Counter, TaskContext};
-use blobflow_table::{Change, Cursor, ReadError, Resolver, Scan, SnapshotMark};
+use blobflow_table::{Change, Cursor, ReadError, Resolver, SnapshotMark, TableScan};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -42,7 +42,7 @@ impl Position {
 
 pub(super) struct Reader {
     settings: SourceSettings,
-    scan: Scan,
+    scan: TableScan,
     resolver: Option<Resolver>,
     position: Position,
     /// The place within the snapshot that is being read.
@@ -60,7 +60,7 @@ impl Reader {
         if settings.changes_only && settings.follow.is_none() {
             return Err(ReadError::Invalid("`changes_only` reads nothing without `follow`".into()));
         }
-        let mut scan = Scan::open(&settings.table).await?;
+        let mut scan = TableScan::open(&settings.table).await?;
         match &settings.columns {
             Some(names) if names.is_empty() => {
                 return Err(ReadError::Invalid("name at least one column to read".into()));

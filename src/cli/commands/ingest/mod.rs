@@ -16,7 +16,7 @@ use crate::cli::flags::fetch::FetchFlags;
 use crate::cli::flags::image::ImageFlags;
 use crate::cli::flags::input::InputFlags;
 use crate::cli::flags::kafka::KafkaFlags;
-use crate::cli::flags::run::{RunFlags, parse_parallelism, until_signal};
+use crate::cli::flags::run::{RunFlags, parse_parallelism, unless_signal};
 use crate::cli::flags::table::{SinkFlags, TableFlags};
 use crate::cli::output::summary::JobReport;
 use crate::cli::output::terminal::Terminal;
@@ -120,7 +120,7 @@ async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Resul
     // A short job ends before its background upkeep has done anything.
     if flags.sink.upkeep
         && matches!(ended.result, Ok(Outcome::Finished))
-        && let Some(Err(error)) = until_signal(upkeep::tidy(&table)).await?
+        && let Ok(Err(error)) = unless_signal(upkeep::tidy(&table)).await
     {
         tracing::warn!(%error, "all rows are committed, but the last upkeep failed");
     }

@@ -19,8 +19,9 @@ impl ValueHash {
         Self(xxh3_128_with_seed(key, seed))
     }
 
-    /// 64 of the bits, for dealing values to shards. The set's own tables depend mostly on others.
-    pub(crate) fn short(self) -> u64 {
+    /// 64 of the bits, for dealing values to shards or parts. The set's own tables depend mostly on
+    /// others.
+    pub fn short(self) -> u64 {
         (self.0 >> 32) as u64
     }
 }

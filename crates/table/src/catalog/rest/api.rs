@@ -17,10 +17,10 @@ use crate::TableError;
 use crate::setting::CATALOG_WAREHOUSE;
 
 /// Paimon options, such as `prefix` or `s3.endpoint`.
-pub(super) type Options = HashMap<String, String>;
+pub(crate) type Options = HashMap<String, String>;
 
 #[derive(Clone)]
-pub(super) struct Api {
+pub(crate) struct Api {
     service: Service,
     /// With no slash at its end.
     pub url: String,
@@ -33,7 +33,7 @@ pub(super) struct Api {
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum ApiError {
+pub(crate) enum ApiError {
     #[error("{0}")]
     Unreachable(#[from] std::io::Error),
     #[error("it answered {status}: {message:.300}")]
@@ -149,7 +149,7 @@ impl fmt::Debug for Api {
     }
 }
 
-pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
     serde_json::from_slice(body).map_err(|error| {
         // serde quotes a text of the wrong type, which may be a storage token.
         let problem = error.to_string();
@@ -161,7 +161,7 @@ pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
 }
 
 /// Makes `text` one segment of a path, or one value of a query.
-pub(super) fn escape(text: &str) -> String {
+pub(crate) fn escape(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
 }
 

@@ -6,7 +6,7 @@
 //! The `paimon` crate has a client too, which blobflow does not use. It cannot be combined with
 //! blobflow's storage, it never retries, and it reports partitions with quotes around their values.
 
-mod api;
+pub(super) mod api;
 mod entry;
 mod publisher;
 mod statistics;

@@ -9,13 +9,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use blobflow_blob::{Descriptor, RecordCheck, has_records};
+use blobflow_storage::{Merged, merge};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use paimon::io::{FileIO, FileRead};
 
 use self::records::{Recent, framed};
-use crate::base::extents::{Merged, merge};
 use crate::base::io::is_gone;
 use crate::{ReadError, ResolveError, Table};
 
@@ -175,12 +175,12 @@ impl Resolver {
     }
 
     /// Gives checked bytes that cover `read`, and their offset.
-    async fn fetch(&self, read: &Merged<'_>) -> Result<(u64, Bytes), ResolveError> {
-        let (file, size) = self.open_file(read.uri, read.span.end).await?;
-        let Range { start, end } = framed(read.uri, &read.span);
-        let bytes = read_exactly(&*file, read.uri, start..end.min(size)).await?;
+    async fn fetch(&self, read: &Merged<&str>) -> Result<(u64, Bytes), ResolveError> {
+        let (file, size) = self.open_file(read.file, read.span.end).await?;
+        let Range { start, end } = framed(read.file, &read.span);
+        let bytes = read_exactly(&*file, read.file, start..end.min(size)).await?;
         let extents: Vec<_> = read.members.iter().map(|(_, extent)| extent.clone()).collect();
-        self.check_records(read.uri, &extents, (start, &bytes)).await?;
+        self.check_records(read.file, &extents, (start, &bytes)).await?;
         Ok((start, bytes))
     }
 

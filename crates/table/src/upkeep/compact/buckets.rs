@@ -14,7 +14,7 @@ use paimon::spec::DataFileMeta;
 
 use super::tiers::FEWEST_INPUTS;
 use super::{MergePolicy, MergeTask, large_blob_file};
-use crate::Scan;
+use crate::TableScan;
 use crate::base::names::name_of;
 use crate::base::parts;
 use crate::upkeep::rewrite::{KeyMerge, packs_of};
@@ -22,7 +22,7 @@ use crate::upkeep::rewrite::{KeyMerge, packs_of};
 const REQUESTS_AT_ONCE: usize = 16;
 
 pub(super) async fn plan(
-    scan: &Scan,
+    scan: &TableScan,
     parts: &[DataSplit],
     policy: MergePolicy,
 ) -> Result<Vec<MergeTask>, BoxError> {
@@ -81,7 +81,7 @@ fn first_of_tier(runs: &[&[DataFileMeta]], target_size: i64) -> usize {
 }
 
 /// The level of a fully compacted bucket, as Paimon derives it from the table's options.
-fn top_level(scan: &Scan) -> i32 {
+fn top_level(scan: &TableScan) -> i32 {
     let option = |key| scan.definition().options().get(key)?.trim().parse::<i32>().ok();
     let from_levels = option("num-levels").map(|levels| levels - 1);
     from_levels.or(option("num-sorted-run.compaction-trigger")).unwrap_or(5).max(1)
@@ -89,7 +89,7 @@ fn top_level(scan: &Scan) -> i32 {
 
 /// The name and size of each small pack that `files` use, if there are several.
 async fn small_packs(
-    scan: &Scan,
+    scan: &TableScan,
     bucket: &DataSplit,
     files: &[DataFileMeta],
 ) -> Result<HashMap<String, u64>, BoxError> {

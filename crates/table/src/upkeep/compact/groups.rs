@@ -12,7 +12,7 @@ use paimon::spec::DataFileMeta;
 
 use super::tiers::{self, Candidate};
 use super::{MergePolicy, MergeTask, large_blob_file};
-use crate::Scan;
+use crate::TableScan;
 use crate::base::batch_size;
 use crate::base::blob_cells::has_blob_files;
 use crate::base::names::is_blob_file;
@@ -28,7 +28,7 @@ const FULL_CELLS: i64 = 1 << 25;
 const OPEN_COST: u64 = 1024;
 
 pub(super) async fn plan(
-    scan: &Scan,
+    scan: &TableScan,
     parts: &[DataSplit],
     policy: MergePolicy,
 ) -> Result<Vec<MergeTask>, BoxError> {
@@ -56,7 +56,7 @@ pub(super) async fn plan(
 
 /// Each schema's id with the names that mean the same column there as now.
 async fn unchanged_columns(
-    scan: &Scan,
+    scan: &TableScan,
     parts: &[DataSplit],
 ) -> paimon::Result<HashSet<(i64, String)>> {
     let ids: BTreeSet<_> =
@@ -74,7 +74,7 @@ async fn unchanged_columns(
 
 /// False for a file that a rewrite could damage: of a newer schema, of a BLOB column that was
 /// renamed or dropped, or in a layout that only other engines write.
-fn is_known(scan: &Scan, columns: &HashSet<(i64, String)>, file: &DataFileMeta) -> bool {
+fn is_known(scan: &TableScan, columns: &HashSet<(i64, String)>, file: &DataFileMeta) -> bool {
     let name = &file.file_name;
     let is_readable = match file.write_cols.as_deref() {
         Some([column]) if is_blob_file(file) => columns.contains(&(file.schema_id, column.clone())),
@@ -91,7 +91,7 @@ fn rows_of(group: &DataSplit) -> i64 {
 
 /// Cuts a bucket's groups into stretches that could each become one group. A large group is a
 /// stretch by itself.
-fn stretches<'a>(scan: &Scan, groups: &'a [&'a DataSplit]) -> Vec<&'a [&'a DataSplit]> {
+fn stretches<'a>(scan: &TableScan, groups: &'a [&'a DataSplit]) -> Vec<&'a [&'a DataSplit]> {
     let full_bytes = scan.definition().core_options().target_file_size();
     let full_rows = FULL_ROWS.min(FULL_CELLS / batch_size::width(scan.schema()) as i64);
     let bytes_of = |group| plain_files(group).map(|file| file.file_size).sum::<i64>();
@@ -114,7 +114,7 @@ fn stretches<'a>(scan: &Scan, groups: &'a [&'a DataSplit]) -> Vec<&'a [&'a DataS
 
 /// The work on what will be one group, if there is any.
 fn task(
-    scan: &Scan,
+    scan: &TableScan,
     groups: &[&DataSplit],
     merges_rows: bool,
     policy: MergePolicy,

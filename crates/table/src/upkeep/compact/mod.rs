@@ -18,7 +18,7 @@ use super::rewrite::{self, BlobRun, KeyMerge, size_of};
 use crate::base::parts::plain_files;
 use crate::metadata::snapshots::{despite_expiry, latest_id};
 use crate::read::key_merge;
-use crate::{ReadError, Replacement, Rewriter, Scan, Table};
+use crate::{ReadError, Replacement, Rewriter, Table, TableScan};
 
 /// Finished work is committed this often, so that a kill wastes little.
 const COMMIT_EVERY: Duration = Duration::from_secs(10);
@@ -108,7 +108,7 @@ impl MergeTask {
 }
 
 /// A `.blob` file or pack of this size is not worth copying.
-fn large_blob_file(scan: &Scan) -> i64 {
+fn large_blob_file(scan: &TableScan) -> i64 {
     scan.definition().core_options().blob_target_file_size() / 2
 }
 
@@ -169,7 +169,7 @@ impl Compact {
     }
 
     async fn count(&self) -> Result<Compaction, ReadError> {
-        let scan = Scan::open(&self.table).await?;
+        let scan = TableScan::open(&self.table).await?;
         let snapshot = scan.latest().await?.id;
         let sizes: Vec<_> = self.tasks(&scan).await?.iter().flat_map(MergeTask::inputs).collect();
         let mut counted =
@@ -178,7 +178,7 @@ impl Compact {
         Ok(counted)
     }
 
-    async fn tasks(&self, scan: &Scan) -> Result<Vec<MergeTask>, ReadError> {
+    async fn tasks(&self, scan: &TableScan) -> Result<Vec<MergeTask>, ReadError> {
         let plan = || async { plan(scan, &rewrite::plan_latest(scan).await?, self.policy).await };
         despite_expiry(scan.table(), plan).await
     }
@@ -262,7 +262,7 @@ impl Compaction {
 
 /// Fails with `Invalid` if the table cannot be compacted.
 fn plan<'a>(
-    scan: &'a Scan,
+    scan: &'a TableScan,
     parts: &'a [DataSplit],
     policy: MergePolicy,
 ) -> BoxFuture<'a, Result<Vec<MergeTask>, ReadError>> {
@@ -288,7 +288,7 @@ fn plan<'a>(
 
 /// How many files of a snapshot's `parts` a compaction would merge, or 0 if it would refuse the
 /// table. Packs are not counted, because that would take a request for each.
-pub async fn mergeable_files(scan: &Scan, parts: &[DataSplit]) -> Result<u64, ReadError> {
+pub async fn mergeable_files(scan: &TableScan, parts: &[DataSplit]) -> Result<u64, ReadError> {
     match plan(scan, parts, MergePolicy { blobs: !scan.has_primary_key(), tiered: true }).await {
         Ok(tasks) => Ok(tasks.iter().map(|task| task.inputs().len() as u64).sum()),
         Err(ReadError::Invalid(_)) => Ok(0),

@@ -15,7 +15,7 @@ use paimon::spec::TableSchema;
 
 use crate::base::blob_cells::has_blob_files;
 use crate::base::read_error::named;
-use crate::{ReadError, Scan};
+use crate::{ReadError, TableScan};
 
 /// The prefix of the table option that names the columns that jobs fill beside a BLOB column, one
 /// on each line.
@@ -80,7 +80,7 @@ impl BlobColumn {
 
 impl Columns {
     /// `scan` must have all columns.
-    pub fn of(scan: &Scan) -> Self {
+    pub fn of(scan: &TableScan) -> Self {
         let (table, schema) = (scan.definition(), scan.schema());
         let text = |name: &str| {
             let field = schema.field(column::position(schema, name)?);

@@ -11,7 +11,7 @@ use crate::metadata::needed::ManifestReader;
 use crate::metadata::snapshots::{self, ExpiryWatch};
 use crate::read::scan::ONE_GROUP_A_SPLIT;
 use crate::upkeep::consumer;
-use crate::{Hold, ReadError, Scan};
+use crate::{Hold, ReadError, TableScan};
 
 /// Where erased bytes remain.
 #[derive(Debug, Default)]
@@ -34,7 +34,7 @@ impl Eraser {
         if self.search.wanted.count() == 0 {
             return Ok(Remains::default());
         }
-        let scan = Scan::open(&self.address).await?;
+        let scan = TableScan::open(&self.address).await?;
         let mut watch = ExpiryWatch::start(scan.table()).await;
         loop {
             match self.search_history(&scan).await {
@@ -46,7 +46,7 @@ impl Eraser {
 
     fn search_history<'a>(
         &'a mut self,
-        scan: &'a Scan,
+        scan: &'a TableScan,
     ) -> BoxFuture<'a, Result<Remains, ReadError>> {
         Box::pin(async move {
             let (table, failed) = (scan.table(), |error| scan.explain("read", error));
@@ -82,7 +82,7 @@ impl Eraser {
     async fn last_with(
         &mut self,
         sought: Sought,
-        scan: &Scan,
+        scan: &TableScan,
         history: &History,
     ) -> Result<Option<i64>, ReadError> {
         let (reader, mut is_covered) =
@@ -101,7 +101,7 @@ impl Eraser {
     async fn has(
         &mut self,
         sought: Sought,
-        scan: &Scan,
+        scan: &TableScan,
         snapshot: &Snapshot,
     ) -> Result<bool, ReadError> {
         snapshots::check(scan.table(), snapshot).await.map_err(scan.fault())?;

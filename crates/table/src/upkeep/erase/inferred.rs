@@ -8,11 +8,14 @@ use super::takedowns::has_erased_element;
 use super::traces::Traces;
 use super::{Columns, keyed, rows};
 use crate::base::parts;
-use crate::{ReadError, Scan, UPKEEP_TAG};
+use crate::{ReadError, TableScan, UPKEEP_TAG};
 
 /// What an erasure of those rows by their ids would record. It reads only files that upkeep wrote,
 /// unless it finds such a row.
-pub(crate) fn infer(scan: &Scan, urls: ValueColumn) -> BoxFuture<'_, Result<Takedown, ReadError>> {
+pub(crate) fn infer(
+    scan: &TableScan,
+    urls: ValueColumn,
+) -> BoxFuture<'_, Result<Takedown, ReadError>> {
     Box::pin(async move {
         let (columns, snapshot) = (Columns::of(scan), scan.latest().await?.id);
         let (all, mut rewritten) = (scan.plan_whole(snapshot).await?, Vec::new());

@@ -26,7 +26,7 @@ use crate::base::{extents, parts};
 use crate::read::key_merge;
 use crate::read::walk::identify;
 use crate::upkeep::rewrite::{KeyMerge, packs_of};
-use crate::{ReadError, Replacement, Rewriter, Scan, descriptors};
+use crate::{ReadError, Replacement, Rewriter, TableScan, descriptors};
 
 /// A file, and the keys of its versions that match.
 type Rewrite = (DataFileMeta, HashSet<Digest>);
@@ -48,7 +48,7 @@ struct Packs {
 
 /// A part that reads the versions in one file, without its tombstones.
 pub(super) fn alone(
-    scan: &Scan,
+    scan: &TableScan,
     bucket: &DataSplit,
     file: &DataFileMeta,
 ) -> Result<DataSplit, ReadError> {
@@ -177,7 +177,7 @@ impl Packs {
 }
 
 /// A pack has one record for each BLOB, also for those of a collection.
-async fn records_in(scan: &Scan, pack: &str) -> Result<Vec<Descriptor>, BoxError> {
+async fn records_in(scan: &TableScan, pack: &str) -> Result<Vec<Descriptor>, BoxError> {
     let io = scan.table().file_io();
     let index = extents::read_index(io, pack, io.new_input(pack)?.metadata().await?.size).await?;
     let mut records = Vec::new();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use blobflow_blob::takedown::Digest;
 
 use super::Eraser;
-use crate::{ReadError, Scan, Table};
+use crate::{ReadError, Table, TableScan};
 
 impl Eraser {
     /// Looks in the files that are new since before `snapshot`, for the values that only other
@@ -46,7 +46,7 @@ impl Eraser {
         eraser.search.wanted.add(values);
         eraser.search.trusts_new_packs = true;
         // If that snapshot has expired, every file is searched.
-        let before = Scan::open(address).await?.plan_whole((snapshot - 1).max(0)).await;
+        let before = TableScan::open(address).await?.plan_whole((snapshot - 1).max(0)).await;
         let files = before.iter().flatten().flat_map(|part| part.data_files());
         files.for_each(|file| eraser.search.pass_over(&file.file_name));
         eraser.run(&|_, _| {}).await.map(drop)

@@ -31,7 +31,7 @@ use self::wanted::Wanted;
 use super::OnProgress;
 use crate::base::batch_size;
 use crate::metadata::snapshots::{self, ExpiryWatch};
-use crate::{ReadError, Replacement, Rewriter, Scan, Table};
+use crate::{ReadError, Replacement, Rewriter, Table, TableScan};
 
 pub use self::columns::{DERIVED_OPTION, derived_columns};
 pub use self::history::Remains;
@@ -83,7 +83,7 @@ impl Eraser {
         values: &[ArrayRef],
         dry_run: bool,
     ) -> Result<Self, ReadError> {
-        let search = Search::new(Wanted::new(&Scan::open(address).await?, column, values)?);
+        let search = Search::new(Wanted::new(&TableScan::open(address).await?, column, values)?);
         Ok(Self { address: address.clone(), search, searched: 0, dry_run })
     }
 
@@ -94,7 +94,7 @@ impl Eraser {
 
     /// Erases the rows in the latest snapshot.
     pub async fn run(&mut self, progress: OnProgress<'_>) -> Result<Matches, ReadError> {
-        let scan = Scan::open(&self.address).await?;
+        let scan = TableScan::open(&self.address).await?;
         refusals::check_table(&scan)?;
         self.read_record().await?.0.values().for_each(|file| self.search.wanted.learn(file));
         let (mut matches, mut watch) = (None, ExpiryWatch::start(scan.table()).await);
@@ -114,7 +114,7 @@ impl Eraser {
             (self.read_record().await?, Takedown::new(self.search.wanted.column.clone()));
         // An inferred takedown knows only URLs, so the rows must tell which belong to the values.
         if record.0.values().any(|file| file.is_inferred && !file.values.is_empty()) {
-            let scan = Scan::open(&self.address).await?;
+            let scan = TableScan::open(&self.address).await?;
             let latest = scan.latest().await?.id;
             let parts = scan.plan_whole(latest).await?;
             found =
@@ -142,7 +142,7 @@ impl Eraser {
         progress: OnProgress<'a>,
     ) -> BoxFuture<'a, Result<bool, ReadError>> {
         Box::pin(async move {
-            let scan = Scan::open(&self.address).await?;
+            let scan = TableScan::open(&self.address).await?;
             let latest = snapshots::span(scan.table()).await.map_err(scan.fault())?.1;
             let parts = scan.plan_whole(latest).await?;
             let mut found = self.search.among(&scan, (latest, true), &parts, progress).await?;

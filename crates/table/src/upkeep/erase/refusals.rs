@@ -6,13 +6,13 @@ use paimon::spec::IndexManifest;
 use super::Columns;
 use crate::read::key_merge;
 use crate::upkeep::rewrite::check_rewritable;
-use crate::{ReadError, Scan};
+use crate::{ReadError, TableScan};
 
 fn refuse(problem: String) -> Result<(), ReadError> {
     Err(ReadError::Invalid(format!("cannot erase: {problem}")))
 }
 
-pub(super) fn check_table(scan: &Scan) -> Result<(), ReadError> {
+pub(super) fn check_table(scan: &TableScan) -> Result<(), ReadError> {
     check_rewritable(scan)?;
     let (columns, schema, options) =
         (Columns::of(scan), scan.schema(), scan.definition().options());
@@ -49,7 +49,7 @@ pub(super) fn check_table(scan: &Scan) -> Result<(), ReadError> {
 }
 
 /// A global index on a changed column would go on answering with, and holding, the old values.
-pub(super) async fn check_indexes(scan: &Scan, snapshot: i64) -> Result<(), ReadError> {
+pub(super) async fn check_indexes(scan: &TableScan, snapshot: i64) -> Result<(), ReadError> {
     let snapshot = scan.snapshot(snapshot).await?;
     let Some(manifest) = snapshot.index_manifest() else { return Ok(()) };
     let path = scan.table().snapshot_manager().manifest_path(manifest);

@@ -11,7 +11,7 @@ use sha2::{Digest as _, Sha256};
 
 use crate::base::{extents, parts};
 use crate::read::walk::identify;
-use crate::{ReadError, ResolveError, Resolver, Scan};
+use crate::{ReadError, ResolveError, Resolver, TableScan};
 
 const HASHED_AT_ONCE: usize = 8;
 
@@ -19,7 +19,7 @@ type Batches = BoxStream<'static, Result<(RecordBatch, Vec<Digest>), ReadError>>
 
 /// These columns of a part, and the primary key.
 pub(crate) fn read<'a>(
-    scan: &Scan,
+    scan: &TableScan,
     part: &DataSplit,
     columns: impl IntoIterator<Item = &'a String>,
 ) -> Result<Batches, ReadError> {
@@ -38,7 +38,7 @@ pub(crate) fn read<'a>(
 
 /// The CRC in the trailer of each BLOB's record. An element that shares a record has none.
 pub(super) async fn checksums_of(
-    scan: &Scan,
+    scan: &TableScan,
     blobs: Vec<Descriptor>,
 ) -> Result<Vec<Option<u32>>, ReadError> {
     let (resolver, mut trailers) = (Resolver::of(scan.table()), Vec::new());
@@ -59,7 +59,7 @@ pub(super) async fn checksums_of(
 
 /// The SHA-256 of each BLOB.
 pub(super) async fn hashes_of(
-    scan: &Scan,
+    scan: &TableScan,
     blobs: Vec<Descriptor>,
 ) -> Result<Vec<[u8; 32]>, ReadError> {
     hash_each(scan, blobs).try_collect().await
@@ -67,7 +67,7 @@ pub(super) async fn hashes_of(
 
 /// Like [`hashes_of`], with `None` for a damaged BLOB, which must not keep its row from going.
 pub(super) async fn hashes_of_whole(
-    scan: &Scan,
+    scan: &TableScan,
     blobs: Vec<Descriptor>,
 ) -> Result<Vec<Option<[u8; 32]>>, ReadError> {
     let tolerate = |hash| match hash {
@@ -77,7 +77,10 @@ pub(super) async fn hashes_of_whole(
     hash_each(scan, blobs).map(tolerate).try_collect().await
 }
 
-fn hash_each(scan: &Scan, blobs: Vec<Descriptor>) -> BoxStream<'_, Result<[u8; 32], ReadError>> {
+fn hash_each(
+    scan: &TableScan,
+    blobs: Vec<Descriptor>,
+) -> BoxStream<'_, Result<[u8; 32], ReadError>> {
     let hash = |(blob, resolver): (Descriptor, Resolver)| async move {
         let (mut chunks, mut hash) = (resolver.stream(&blob).await?, Sha256::new());
         while let Some(chunk) = chunks.try_next().await? {

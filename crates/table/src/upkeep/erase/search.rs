@@ -17,7 +17,7 @@ use super::{Columns, Matches, OnProgress, appended, keyed, rows};
 use crate::base::names::name_of;
 use crate::base::read_error::named;
 use crate::base::{batch_size, parts};
-use crate::{ReadError, Scan, UPKEEP_TAG, descriptors};
+use crate::{ReadError, TableScan, UPKEEP_TAG, descriptors};
 
 pub(super) struct Search {
     pub wanted: Wanted,
@@ -70,7 +70,7 @@ impl<W: Default> Finding<W> {
 /// The search of one snapshot.
 pub(super) struct Look<'a> {
     pub search: &'a Search,
-    pub scan: &'a Scan,
+    pub scan: &'a TableScan,
     pub columns: Columns,
     snapshot: i64,
     /// Only in the latest snapshot are rows erased and recorded.
@@ -163,7 +163,7 @@ impl Search {
         Self { wanted, settled, suspects, trusts_new_packs: false, surveyed, owned, sightings }
     }
 
-    fn look<'a>(&'a self, scan: &'a Scan, snapshot: i64, is_latest: bool) -> Look<'a> {
+    fn look<'a>(&'a self, scan: &'a TableScan, snapshot: i64, is_latest: bool) -> Look<'a> {
         Look { search: self, scan, columns: Columns::of(scan), snapshot, is_latest }
     }
 
@@ -176,7 +176,7 @@ impl Search {
     /// Searches the `parts` of a snapshot.
     pub fn among<'a>(
         &'a mut self,
-        scan: &'a Scan,
+        scan: &'a TableScan,
         (snapshot, is_latest): (i64, bool),
         parts: &'a [DataSplit],
         progress: OnProgress<'a>,
@@ -223,7 +223,11 @@ impl Search {
 
     /// Whether a version in a primary-key table's `parts` has one of the values. Until one has, it
     /// notes the records that they point to.
-    pub async fn survey(&mut self, scan: &Scan, parts: &[DataSplit]) -> Result<bool, ReadError> {
+    pub async fn survey(
+        &mut self,
+        scan: &TableScan,
+        parts: &[DataSplit],
+    ) -> Result<bool, ReadError> {
         let blobs: Vec<_> = Columns::of(scan).blobs.into_iter().map(|it| it.name).collect();
         for part in parts {
             for file in part.data_files() {
@@ -263,7 +267,7 @@ fn place_of(record: &Descriptor) -> Digest {
 }
 
 /// Groups the parts that must be searched together. A partition's buckets share their packs.
-fn units(scan: &Scan, parts: &[DataSplit]) -> Result<Vec<Vec<DataSplit>>, ReadError> {
+fn units(scan: &TableScan, parts: &[DataSplit]) -> Result<Vec<Vec<DataSplit>>, ReadError> {
     if !scan.has_primary_key() {
         return Ok(parts.iter().map(|part| vec![part.clone()]).collect());
     }

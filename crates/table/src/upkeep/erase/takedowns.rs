@@ -12,7 +12,7 @@ use super::columns::{Columns, text_at};
 use super::inferred::infer;
 use crate::base::io::{AT_ONCE, sync_folder};
 use crate::metadata::snapshots::despite_expiry;
-use crate::{ReadError, Scan, Table, TableError};
+use crate::{ReadError, Table, TableError, TableScan};
 
 const FOLDER: &str = ".takedowns";
 /// An empty file, which says that no row was erased before the record began.
@@ -50,7 +50,7 @@ impl Table {
     ) -> Result<(TakedownFiles, Option<NamedFile>), ReadError> {
         let mut names = self.takedown_names().await?;
         if let Some(table) = if names.is_none() { self.load().await? } else { None } {
-            let scan = Scan::of(self, table)?;
+            let scan = TableScan::of(self, table)?;
             let Columns { blobs, errors, .. } = Columns::of(&scan);
             let urls = blobs.into_iter().find_map(|blob| blob.urls).filter(|_| !errors.is_empty());
             let Some(urls) = urls else { return Ok(Default::default()) };
@@ -115,7 +115,7 @@ pub struct ErasedRows {
 
 impl ErasedRows {
     /// `whole` must have all columns.
-    pub async fn of(whole: &Scan) -> Result<Self, ReadError> {
+    pub async fn of(whole: &TableScan) -> Result<Self, ReadError> {
         Ok(Self {
             errors: Columns::of(whole).errors,
             takedowns: whole.address().takedowns().await?,
@@ -123,17 +123,24 @@ impl ErasedRows {
     }
 
     /// The columns of `whole` that [`ErasedRows::among`] looks at.
-    pub fn columns<'a>(&'a self, whole: &'a Scan) -> impl Iterator<Item = &'a String> {
+    pub fn columns<'a>(&'a self, whole: &'a TableScan) -> impl Iterator<Item = &'a String> {
         let exists = |name: &&String| column::position(whole.schema(), name).is_some();
         self.errors.iter().chain(self.takedowns.columns().filter(exists))
     }
 
     /// For each row, whether it is erased.
     pub fn among(&self, rows: &RecordBatch) -> Result<Vec<bool>, ReadError> {
-        let by_value = self.takedowns.erased_rows(rows)?.into_iter().enumerate();
-        Ok(by_value
-            .map(|(row, is_hit)| is_hit || has_erased_element(&self.errors, rows, row))
-            .collect())
+        let by_value = self.takedowns.erased_rows(rows)?.into_iter();
+        Ok(by_value.zip(self.marked(rows)).map(|(is_hit, is_marked)| is_hit || is_marked).collect())
+    }
+
+    /// For each row, whether its own error columns say that it is erased.
+    pub fn marked(&self, rows: &RecordBatch) -> Vec<bool> {
+        let errors = self.errors.iter().filter_map(|name| rows.column_by_name(name));
+        let has_errors = errors.into_iter().any(|it| it.null_count() < it.len());
+        (0..rows.num_rows())
+            .map(|row| has_errors && has_erased_element(&self.errors, rows, row))
+            .collect()
     }
 }
 

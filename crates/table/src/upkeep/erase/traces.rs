@@ -11,7 +11,7 @@ use paimon::DataSplit;
 use super::{Columns, rows};
 use crate::base::batch_size;
 use crate::base::read_error::named;
-use crate::{ReadError, Scan, descriptors};
+use crate::{ReadError, TableScan, descriptors};
 
 /// A URL or body that more other rows than this have is a placeholder, such as a host's "image
 /// removed". It is not recorded, so that it does not take rows down that nobody named.
@@ -54,7 +54,7 @@ impl Traces {
 
     pub async fn add(
         &mut self,
-        scan: &Scan,
+        scan: &TableScan,
         columns: &Columns,
         rows: &RecordBatch,
         matches: &[Match],
@@ -112,7 +112,7 @@ impl Traces {
     /// Looks for the traces in the other rows of `parts`, and drops those of placeholders.
     pub async fn finish(
         self,
-        scan: &Scan,
+        scan: &TableScan,
         parts: &[DataSplit],
     ) -> Result<(Takedown, Copies), ReadError> {
         let (mut copies, mut holders) = (Copies::default(), HashMap::<Digest, u64>::new());
@@ -142,7 +142,7 @@ impl Traces {
     /// Pairs of a row that stays with its BLOB, and a trace that it has.
     async fn shared(
         &self,
-        scan: &Scan,
+        scan: &TableScan,
         columns: &Columns,
         (rows, ids): (&RecordBatch, &[Digest]),
         erased: &HashSet<Digest>,

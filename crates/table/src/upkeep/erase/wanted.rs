@@ -15,7 +15,7 @@ use super::Columns;
 use super::columns::BlobColumn;
 use super::rows::hashes_of;
 use crate::base::read_error::named;
-use crate::{ReadError, Scan, descriptors, find_column};
+use crate::{ReadError, TableScan, descriptors, find_column};
 
 /// For each row that matches, the values that it matches.
 pub(super) type Hits = HashMap<Digest, Vec<Digest>>;
@@ -35,7 +35,7 @@ pub(super) struct Wanted {
 
 impl Wanted {
     /// Converts `values` as a list's cells would be, so that `007` finds a BIGINT 7.
-    pub fn new(scan: &Scan, name: &str, values: &[ArrayRef]) -> Result<Self, ReadError> {
+    pub fn new(scan: &TableScan, name: &str, values: &[ArrayRef]) -> Result<Self, ReadError> {
         let (blobs, hashes) = (Columns::of(scan).blobs, |it: &str| SideColumn::Sha256.field(it));
         let hashed = blobs.iter().find(|blob| column::is_same(hashes(&blob.name).name(), name));
         let field = match (find_column("table", scan.schema(), name), hashed) {
@@ -116,7 +116,7 @@ impl Wanted {
     /// rows cannot be checked, because nothing tells the hash of the bytes that were served.
     pub async fn add_hits(
         &self,
-        scan: &Scan,
+        scan: &TableScan,
         (rows, ids): (&RecordBatch, &[Digest]),
         hits: &mut Hits,
     ) -> Result<u64, ReadError> {
@@ -141,7 +141,11 @@ impl Wanted {
     }
 
     /// Looks for the values among bodies that belong to no row.
-    pub async fn look_among(&self, scan: &Scan, bodies: Vec<Descriptor>) -> Result<(), ReadError> {
+    pub async fn look_among(
+        &self,
+        scan: &TableScan,
+        bodies: Vec<Descriptor>,
+    ) -> Result<(), ReadError> {
         if self.hashed.is_some() {
             hashes_of(scan, bodies).await?.iter().for_each(|it| _ = self.see(Digest::of_body(it)));
         }

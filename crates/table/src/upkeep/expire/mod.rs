@@ -85,7 +85,7 @@ async fn expire(
     let consumers = consumer::active(table).await?.into_iter();
     let mut readers: Vec<_> = consumers.map(|(id, next)| (Hold::Consumer(id), next)).collect();
     if !retention.is_purge {
-        readers.extend(address.export_holds(!dry_run).await?);
+        readers.extend(address.reader_holds(!dry_run).await?);
     }
     let Due { snapshots: due, commits, end, held_by } =
         Due::find(table, retention, &readers).await?;

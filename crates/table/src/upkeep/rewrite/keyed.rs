@@ -20,7 +20,7 @@ use crate::base::{parts, sidecar};
 use crate::read::key_merge::{self, SYSTEM_COLUMNS};
 use crate::read::pack_folder::PackFolder;
 use crate::write::key_file::{KeyFile, are_values};
-use crate::{Scan, descriptors};
+use crate::{TableScan, descriptors};
 
 /// Files of one bucket that become one sorted run.
 pub(crate) struct KeyMerge {
@@ -69,7 +69,7 @@ impl Rewriter {
 
 /// The output of a merge: data files with their sidecars, and new packs.
 struct SortedRun<'a> {
-    scan: &'a Scan,
+    scan: &'a TableScan,
     vacate: &'a HashSet<String>,
     fields: Vec<DataField>,
     /// The positions in `fields` of the columns that point into packs.
@@ -185,7 +185,7 @@ impl<'a> SortedRun<'a> {
 
 /// The paths at which the packs in a data file's sidecar are now.
 pub(crate) async fn packs_of(
-    scan: &Scan,
+    scan: &TableScan,
     part: &DataSplit,
     file: &DataFileMeta,
 ) -> Result<Vec<String>, BoxError> {

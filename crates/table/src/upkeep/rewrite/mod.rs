@@ -24,7 +24,7 @@ use self::lease::Lease;
 use self::new_files::NewFiles;
 use crate::base::{options, parts};
 use crate::metadata::live_files::{LiveFiles, READ_TRIES};
-use crate::{Permit, ReadError, Revocable, Scan, Table};
+use crate::{Permit, ReadError, Revocable, Table, TableScan};
 
 pub(super) use blob_files::{Slot, Slots};
 pub(super) use blobs::BlobRun;
@@ -38,7 +38,7 @@ type Edit<'a> = &'a mut (dyn FnMut(RecordBatch) -> Result<RecordBatch, ReadError
 
 /// Writes and commits replacements for one table.
 pub struct Rewriter {
-    scan: Scan,
+    scan: TableScan,
     lease: Lease,
     permit: Permit,
     live: LiveFiles,
@@ -59,7 +59,7 @@ pub struct Replacement {
 impl Rewriter {
     /// Opens the table with its latest schema. Fails if blobflow cannot rewrite it safely.
     pub async fn open(table: &Table) -> Result<Self, ReadError> {
-        let scan = Scan::open(table).await?;
+        let scan = TableScan::open(table).await?;
         check_rewritable(&scan)?;
         table.check_exclusive().await?;
         let lease = Lease::take(table).await?;
@@ -68,7 +68,7 @@ impl Rewriter {
     }
 
     /// All columns of the table.
-    pub fn scan(&self) -> &Scan {
+    pub fn scan(&self) -> &TableScan {
         &self.scan
     }
 
@@ -145,7 +145,7 @@ fn with_sequences_of<'a>(
     }
 }
 
-pub(super) fn check_rewritable(scan: &Scan) -> Result<(), ReadError> {
+pub(super) fn check_rewritable(scan: &TableScan) -> Result<(), ReadError> {
     options::check_writable(scan.definition()).map_err(ReadError::Invalid)?;
     let options = scan.definition().core_options();
     let option = if options.deletion_vectors_enabled() {
@@ -166,7 +166,7 @@ pub(super) fn refusal(option: &str) -> ReadError {
 }
 
 /// The parts of the latest snapshot, even if snapshots expire meanwhile.
-pub(super) async fn plan_latest(scan: &Scan) -> Result<Vec<DataSplit>, ReadError> {
+pub(super) async fn plan_latest(scan: &TableScan) -> Result<Vec<DataSplit>, ReadError> {
     let mut tries = 1;
     loop {
         match async { scan.plan_whole(scan.latest().await?.id).await }.await {

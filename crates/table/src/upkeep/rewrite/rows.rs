@@ -11,7 +11,7 @@ use crate::base::batch_size;
 use crate::base::blob_cells::has_blob_files;
 use crate::base::parts::{self, plain_files};
 use crate::write::key_file::FROM_COMPACTION;
-use crate::{Cursor, ReadError, RowWriter, Scan};
+use crate::{Cursor, ReadError, RowWriter, TableScan};
 
 impl Rewriter {
     /// Replaces the Parquet files of the replacement's rows with one file. `edit` gets the rows in
@@ -63,7 +63,7 @@ impl Rewriter {
 }
 
 /// Reads the first batch, which is all of a small part.
-async fn open(scan: &Scan, part: &DataSplit) -> Result<Cursor, BoxError> {
+async fn open(scan: &TableScan, part: &DataSplit) -> Result<Cursor, BoxError> {
     let plain = parts::beside(part, plain_files(part).cloned().collect()).build()?;
     let mut cursor = Cursor::new(scan, vec![plain], (0, 0));
     cursor.peek().await?;

@@ -53,7 +53,7 @@ fn read_value(text: &mut Text, record: &mut Record) -> io::Result<bool> {
             _ => break,
         }
     }
-    let mut scan = Scan::default();
+    let mut scan = TableScan::default();
     loop {
         let end = scan.advance(text.pending()).map_err(|problem| broken(record, problem))?;
         let length = end.unwrap_or(text.pending().len());
@@ -74,14 +74,14 @@ fn broken(record: &Record, problem: &str) -> io::Error {
 }
 
 #[derive(Default)]
-struct Scan {
+struct TableScan {
     closers: Vec<u8>,
     in_string: bool,
     escaped: bool,
     started: bool,
 }
 
-impl Scan {
+impl TableScan {
     /// Returns the length within `bytes` at which the value ends, if it does.
     fn advance(&mut self, bytes: &[u8]) -> Result<Option<usize>, &'static str> {
         for (at, &byte) in bytes.iter().enumerate() {

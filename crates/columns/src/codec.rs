@@ -8,7 +8,8 @@ use arrow_schema::{ArrowError, DataType, FieldRef, Schema};
 
 /// Encodes some columns of a schema. No row's bytes are a prefix of another's.
 #[derive(Debug)]
-pub(super) struct Codec {
+pub struct Codec {
+    /// Their indexes in the schema.
     pub columns: Vec<usize>,
     /// Each column's own type, and the one that it is encoded as.
     types: Vec<(DataType, DataType)>,
@@ -16,6 +17,7 @@ pub(super) struct Codec {
 }
 
 impl Codec {
+    /// A codec for these `columns` of `schema`.
     pub fn new(schema: &Schema, columns: Vec<usize>) -> Result<Self, ArrowError> {
         let types = columns.iter().map(|&column| schema.field(column).data_type());
         let types: Vec<_> = types.map(|own| (own.clone(), without_maps(own))).collect();
@@ -28,6 +30,7 @@ impl Codec {
         self.encode(&self.columns.iter().map(|&column| all[column].clone()).collect::<Vec<_>>())
     }
 
+    /// Encodes exactly this codec's columns.
     pub fn encode(&self, columns: &[ArrayRef]) -> Result<Rows, ArrowError> {
         let relabelled = columns.iter().zip(&self.types).map(|(column, (own, encoded))| {
             if own == encoded { Ok(column.clone()) } else { relabel(column, encoded) }
@@ -35,6 +38,7 @@ impl Codec {
         self.converter.convert_columns(&relabelled.collect::<Result<Vec<_>, _>>()?)
     }
 
+    /// The columns of rows that it has encoded.
     pub fn decode<'a>(
         &self,
         rows: impl Iterator<Item = &'a [u8]>,

@@ -1,0 +1,261 @@
+//! Reads and transforms a scan's BLOBs ahead of the caller, within its memory.
+//!
+//! One task cuts the chosen rows into *steps*, and starts a task for each. A step holds its share of
+//! the memory until the caller has dropped its batch.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use blobflow_columns::batch::row_weight;
+use blobflow_runtime::ahead;
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::chosen::{ChosenRows, Cursor, Picked};
+use super::lease::{Lease, Pin};
+use super::plan::{Made, ScanPlan};
+use super::view::Version;
+use super::{Scan, ScanSettings};
+use crate::jobs::error::Error;
+
+/// A step ends with the row that takes it to this weight.
+const STEP_BYTES: u64 = 2 << 20;
+/// More local steps would only leave the processor's cache before they are used.
+const STEPS_FOR_A_CORE: usize = 8;
+const REMOTE_STEPS: usize = 256;
+/// The room for steps is counted in units of this many bytes.
+const UNIT: u64 = 1 << 10;
+
+/// A running [`Scan`]. Dropping it ends the scan.
+pub struct ScanReader {
+    plan: Arc<ScanPlan>,
+    schema: SchemaRef,
+    gives_sizes: bool,
+    total_rows: u64,
+    steps: BoxStream<'static, Result<ScanBatch, Error>>,
+    lease: Lease,
+}
+
+/// A step's rows, before their bytes are copied into a column.
+pub struct ScanBatch {
+    made: Made,
+    /// If it ends one of an epoch's batches, how many rows all ranks have then taken.
+    pub batch_end: Option<u64>,
+    pub(super) cursor: Cursor,
+    _room: OwnedSemaphorePermit,
+}
+
+impl ScanBatch {
+    /// The rows, with each BLOB's size.
+    pub fn with_sizes(&self) -> Result<RecordBatch, Error> {
+        self.made.with_sizes()
+    }
+
+    /// The bytes of its BLOBs, column by column.
+    pub fn bodies(&self) -> impl Iterator<Item = &Bytes> {
+        self.made.blobs.iter().flat_map(|it| it.1.iter().flatten()).flat_map(|it| it.elements())
+    }
+
+    /// Each names a row, and why a transform rejected a BLOB of it.
+    pub fn failures(&self) -> &[String] {
+        &self.made.failures
+    }
+}
+
+impl Scan {
+    /// Starts to read the version of a `pin`, and renews it.
+    #[doc(hidden)]
+    pub async fn open_pinned(self, pin: &Pin) -> Result<ScanReader, Error> {
+        let settings = ScanSettings { pin: Some(pin.name.clone()), ..self.settings };
+        ScanReader::resume(&settings, Some(&pin.version), Cursor::default()).await
+    }
+}
+
+impl ScanReader {
+    pub(super) async fn start(settings: &ScanSettings) -> Result<Self, Error> {
+        Self::resume(settings, None, Cursor::default()).await
+    }
+
+    pub(super) async fn resume(
+        settings: &ScanSettings,
+        version: Option<&Version>,
+        cursor: Cursor,
+    ) -> Result<Self, Error> {
+        let (view, mut lease) = Lease::open(settings, version).await?;
+        let open = async {
+            let plan = Arc::new(ScanPlan::new(view.clone(), settings)?);
+            let room = (settings.memory / 2, settings.spill_dir.as_path());
+            match ChosenRows::open(&view, &plan.kept, &settings.choice, room, cursor).await {
+                Ok(rows) if rows.snapshot == view.version.snapshot() => Ok((plan, rows)),
+                other => Err(view.explain(other.err().unwrap_or(Error::OtherRows)).await),
+            }
+        };
+        let (plan, rows) = match open.await {
+            Ok(open) => open,
+            Err(error) => {
+                lease.end().await;
+                return Err(error);
+            }
+        };
+        let none = Made {
+            rows: RecordBatch::new_empty(plan.with_bytes.clone()),
+            blobs: plan.output_blobs().map(|at| (at, None)).collect(),
+            failures: Vec::new(),
+        };
+        let schema = if settings.gives_sizes {
+            none.with_sizes()?.schema()
+        } else {
+            plan.with_bytes.clone()
+        };
+        let (total_rows, steps) = (rows.total_rows, steps(plan.clone(), rows, settings.memory / 4));
+        Ok(Self { plan, schema, gives_sizes: settings.gives_sizes, total_rows, steps, lease })
+    }
+
+    /// The columns of its batches.
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    /// The names of those that hold BLOBs.
+    pub fn blob_columns(&self) -> impl Iterator<Item = &String> {
+        self.plan.output_blobs().map(|at| self.schema.field(at).name())
+    }
+
+    /// The table's snapshot, if it has one.
+    pub fn snapshot(&self) -> Option<i64> {
+        Some(self.plan.view.version.snapshot()).filter(|id| *id > 0)
+    }
+
+    /// The next rows, of which there is at least one, or `None` at the end.
+    pub async fn next(&mut self) -> Result<Option<RecordBatch>, Error> {
+        while let Some(step) = self.next_step().await? {
+            if step.made.rows.num_rows() > 0 {
+                return self.rows_of(step).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Ends the scan early, and waits until its snapshot may expire.
+    pub async fn close(&mut self) {
+        self.steps = stream::empty().boxed();
+        self.lease.end().await;
+    }
+
+    /// How many rows an epoch has.
+    #[doc(hidden)]
+    pub fn total_rows(&self) -> u64 {
+        self.total_rows
+    }
+
+    /// The names of the BLOB columns that have a transform.
+    #[doc(hidden)]
+    pub fn transformed_columns(&self) -> impl Iterator<Item = &String> {
+        self.plan.transformed()
+    }
+
+    /// Like [`Self::next`], but a step may have no rows.
+    #[doc(hidden)]
+    pub async fn next_step(&mut self) -> Result<Option<ScanBatch>, Error> {
+        let step = self.steps.try_next().await;
+        if matches!(step, Ok(None)) {
+            self.close().await;
+        }
+        step
+    }
+
+    pub(super) fn version(&self) -> &Version {
+        &self.plan.view.version
+    }
+
+    pub(super) fn rows_of(&self, step: ScanBatch) -> Result<RecordBatch, Error> {
+        if self.gives_sizes { step.made.with_sizes() } else { step.made.with_bytes() }
+    }
+}
+
+/// Cuts the chosen rows into steps.
+struct Cutter {
+    plan: Arc<ScanPlan>,
+    rows: ChosenRows,
+    memory: u64,
+    room: Arc<Semaphore>,
+    cores: Arc<Semaphore>,
+}
+
+type Step = AbortOnDropHandle<Result<ScanBatch, Error>>;
+
+/// The steps that are under way take up to `memory` bytes.
+fn steps(
+    plan: Arc<ScanPlan>,
+    rows: ChosenRows,
+    memory: u64,
+) -> BoxStream<'static, Result<ScanBatch, Error>> {
+    let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let (view, at_once) = (
+        plan.view.clone(),
+        if plan.view.is_remote { REMOTE_STEPS } else { STEPS_FOR_A_CORE * cores },
+    );
+    let room = Semaphore::new(units(memory) as usize).into();
+    let cutter = Cutter { plan, rows, memory, room, cores: Semaphore::new(cores).into() };
+    let started = stream::try_unfold(cutter, |mut cutter| async move {
+        Ok(cutter.start().await?.map(|step| (step, cutter)))
+    });
+    let finish = move |step: Result<Step, Error>| {
+        let view = view.clone();
+        async move {
+            match async { step?.await? }.await {
+                Err(error) => Err(view.explain(error).await),
+                done => done,
+            }
+        }
+    };
+    ahead(started, at_once).then(finish).boxed()
+}
+
+fn units(bytes: u64) -> u32 {
+    bytes.div_ceil(UNIT).clamp(1, 1 << 28) as u32
+}
+
+impl Cutter {
+    async fn start(&mut self) -> Result<Option<Step>, Error> {
+        let (plan, mut weight, mut largest) = (self.plan.clone(), 0, 0);
+        let cut = |rows: &RecordBatch| {
+            let (plain, mut count) = (row_weight(rows), 0);
+            while count < rows.num_rows() && weight < STEP_BYTES {
+                let (size, own) = plan.weigh(rows, count);
+                (count, weight, largest) =
+                    (count + 1, own.saturating_add(weight + plain), largest.max(size));
+            }
+            count
+        };
+        let Some(Picked { rows, numbers, batch_end, .. }) = self.rows.next(cut).await? else {
+            return Ok(None);
+        };
+        if largest > self.memory.max(STEP_BYTES) {
+            return Err(Error::RowTooLarge(largest));
+        }
+        let Ok(room) = self.room.clone().acquire_many_owned(units(weight.min(self.memory))).await
+        else {
+            return Ok(None);
+        };
+        let (cores, cursor) = (self.cores.clone(), self.rows.cursor.clone());
+        Ok(Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let blobs = plan.blobs_of(&rows);
+            let bodies =
+                if blobs.is_empty() { Vec::new() } else { plan.view.read_all(blobs).await? };
+            let made = if plan.transformed().next().is_some() {
+                let _core = cores.acquire().await;
+                spawn_blocking(move || plan.make(&rows, &numbers, bodies)).await?
+            } else {
+                plan.make(&rows, &numbers, bodies)
+            };
+            Ok(ScanBatch { made: made?, batch_end, cursor, _room: room })
+        }))))
+    }
+}
