@@ -186,7 +186,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=8, help="a reader stops after this long")
     parser.add_argument("--alone", action="store_true", help="run no peer")
     parser.add_argument("--keep", type=Path, help="keep the datasets in this folder, for later runs")
-    flags = parser.parse_args()
+    flags = parser.parse_intermixed_args()
     with measure.scratch() as scratch:
         bench = Bench(flags, flags.keep or scratch)
         for case in flags.cases:

@@ -1,12 +1,17 @@
 """Reads a loader's batches from the command. Its side of this is `src/cli/commands/load.rs`."""
 
+import ctypes
 import json
+import mmap
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from ._pipe import Pipe
 
 Batch = dict[str, Any]
+_RING_BYTES = 12 << 20
+_CLOSE_ON_EXEC = 1
 
 
 def read_line(pipe: Pipe) -> Any:
@@ -16,16 +21,45 @@ def read_line(pipe: Pipe) -> Any:
     return json.loads(line)
 
 
+class Ring:
+    """The memory into which the command writes. Its side of this is `src/cli/output/ring.rs`."""
+
+    def __init__(self) -> None:
+        # Conda's Python lacks `os.memfd_create`.
+        file = ctypes.CDLL(None, use_errno=True).memfd_create(b"blobflow", _CLOSE_ON_EXEC)
+        if file < 0:
+            raise OSError(ctypes.get_errno(), "cannot make memory to share with blobflow")
+        os.ftruncate(file, _RING_BYTES)
+        self.memory = mmap.mmap(file, _RING_BYTES, prot=mmap.PROT_READ)
+        freed, self._freeing = os.pipe()
+        self.shared = (file, freed)
+        self.paths = [f"/dev/fd/{number}" for number in self.shared]
+
+    def free_slot(self) -> None:
+        os.write(self._freeing, b"\0")
+
+    def __enter__(self) -> "Ring":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # The memory goes with its last view, which a traceback may hold.
+        for number in (*self.shared, self._freeing):
+            os.close(number)
+
+
 class Batches:
     """Gives each batch, how many rows all ranks have taken after it, and its rows that failed."""
 
-    def __init__(self, pipe: Pipe, most_rows: int, side: int | None) -> None:
+    def __init__(self, pipe: Pipe, ring: Ring, most_rows: int, side: int | None) -> None:
         """`side` is given if all pixels are squares of that side."""
         # The command lists the rows meanwhile.
         import pyarrow
 
         self._open_stream, self._is_integer = pyarrow.ipc.open_stream, pyarrow.types.is_integer
         self._pipe, self._most_rows, self._side = pipe, most_rows, side
+        self._ring = ring
+        # Where the current step's data is.
+        self._data: Any = pipe.output
         about = read_line(pipe)
         self.rows: int = about["rows"]
         self.count: int = about["batches"]
@@ -35,6 +69,8 @@ class Batches:
         batch: Batch = {}
         rows, failures = 0, []
         while (step := read_line(self._pipe)) is not None:
+            self._data = self._pipe.output if step["at"] is None else self._ring.memory
+            self._ring.memory.seek(step["at"] or 0)
             sizes = self._open_stream(self._read(step["arrow"])).read_next_batch()
             columns = sizes.to_pydict()
             for name, values in columns.items():
@@ -51,18 +87,20 @@ class Batches:
                     if name not in batch:
                         batch[name] = _empty(self._most_rows, self._side, self._side)
                     self._fill(batch[name][rows : rows + len(values)])
+            if step["at"] is not None:
+                self._ring.free_slot()
             rows += sizes.num_rows
             failures += step["failures"]
-            if step["batch_end"] is not None:
+            if step["end"] is not None:
                 batch |= {name: batch[name][:rows] for name in self._pixels}
-                yield batch, step["batch_end"], failures
+                yield batch, step["end"], failures
                 batch, rows, failures = {}, 0, []
 
     def _read(self, size: int) -> bytes:
         return self._bodies([size])[0]
 
     def _bodies(self, sizes: list[int]) -> list[bytes]:
-        bodies = list(map(self._pipe.output.read, sizes))
+        bodies = list(map(self._data.read, sizes))
         if sum(map(len, bodies)) < sum(sizes):
             raise self._pipe.cut_short()
         return bodies
@@ -71,7 +109,11 @@ class Batches:
         return self._fill(_empty(height, width))
 
     def _fill(self, array: Any) -> Any:
-        if array.size and self._pipe.output.readinto(array) < array.size:
+        if array.size and self._data is self._ring.memory:
+            start = self._data.tell()
+            array.data.cast("B")[:] = memoryview(self._data)[start : start + array.size]
+            self._data.seek(start + array.size)
+        elif array.size and self._data.readinto(array) < array.size:
             raise self._pipe.cut_short()
         return array
 

@@ -72,9 +72,9 @@ class Command:
         text = {"encoding": "utf-8", "errors": "replace"}
         return self._start(["--json"], cwd=cwd, start_new_session=new_session, **text)
 
-    def start_piped(self, cwd: str | None) -> "subprocess.Popen[bytes]":
+    def start_piped(self, cwd: str | None, shared: Sequence[int] = ()) -> "subprocess.Popen[bytes]":
         """Starts the command in a session of its own, to read many bytes from it."""
-        process = self._start([], cwd=cwd, start_new_session=True)
+        process = self._start([], cwd=cwd, start_new_session=True, pass_fds=shared)
         # A smaller pipe is only slower.
         with suppress(OSError):
             fcntl.fcntl(process.stdout or -1, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)

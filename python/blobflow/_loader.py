@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ._batches import Batch, Batches, read_line
+from ._batches import Batch, Batches, Ring, read_line
 from ._command import Command, Path
 from ._options import LoaderOptions, with_keywords
 from ._pipe import Pipe
@@ -92,7 +92,7 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """Reads `epoch` from its start, or from where a loaded state left it."""
         self._position, self._resumes = self._position if self._resumes else 0, False
-        return self._read(self.epoch, self._command({"read": self._pin}))
+        return self._read()
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next loop, and its random crops and flips."""
@@ -141,14 +141,14 @@ class Loader:
         self._release_at_exit.detach()
         self._release()
 
-    def _read(self, epoch: int, command: Command) -> Iterator[Batch]:
-        failed_before = self.failed
+    def _read(self) -> Iterator[Batch]:
+        epoch, failed_before = self.epoch, self.failed
         is_square = self._flags.get("resize_mode") in (None, "crop", "pad")
         side = self._flags.get("resize") if is_square or self._flags.get("random_crop") else None
-        with Pipe(command, self._cwd) as pipe:
+        with Ring() as ring, Pipe(self._command({"read": [self._pin, *ring.paths]}), self._cwd, ring.shared) as pipe:
             self._pipes.add(pipe)
             # With batches of one, the last may have two.
-            batches = Batches(pipe, max(self.batch_size, 2), side and int(side))
+            batches = Batches(pipe, ring, max(self.batch_size, 2), side and int(side))
             self._rows, self._batches = batches.rows, batches.count
             for batch, self._position, failures in batches:
                 self._has_given_a_row |= any(map(len, batch.values()))

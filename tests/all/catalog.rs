@@ -423,3 +423,20 @@ async fn pypaimon_reads_the_table_through_the_catalog() {
     let rows = python("read_catalog.py", [server.url.as_str(), WAREHOUSE, TOKEN]);
     assert_eq!(rows, "0 10\n1 0\n");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_catalogs_tables_are_listed_page_by_page_and_scanned() {
+    let (scratch, server) = start(|_| Act::Serve);
+    scratch.url_list(&[(Good, 300); 3]);
+    let run = async |arguments: &str| {
+        let mut command =
+            crate::scan::bare(&scratch, &format!("{arguments} --catalog {}", server.url));
+        output_of(command.env("BLOBFLOW_CATALOG_TOKEN", TOKEN), 0).await
+    };
+    run("ingest urls.csv --table t").await;
+    run("ingest urls.csv --table other.u --limit 2").await;
+    let listed = run("tables").await;
+    assert!(listed.contains("default.t  3") && listed.contains("other.u    2"), "{listed}");
+    let scan = blobflow::scan::Scan::new(table(&server).await).shuffle(1);
+    assert_eq!(crate::scan::sorted(crate::scan::ids(scan).await), [0, 1, 2]);
+}

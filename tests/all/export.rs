@@ -1,5 +1,6 @@
 //! `blobflow export`, and its sinks
 
+mod parts;
 mod upkeep;
 
 use std::collections::BTreeMap;
@@ -40,7 +41,12 @@ fn shards(folder: &Path) -> Vec<Vec<(String, Vec<u8>)>> {
         });
         members.collect()
     };
-    visible(folder).into_iter().enumerate().map(read).collect()
+    visible(folder)
+        .into_iter()
+        .filter(|file| file.0 != "sizes.json")
+        .enumerate()
+        .map(read)
+        .collect()
 }
 
 const JPEG: &[u8] = b"\xff\xd8\xff\xe0 and so on";
@@ -122,7 +128,7 @@ fn assert_three_shards(out: &Path, ending: &str) {
     let mut files: BTreeMap<_, _> = names.flat_map(|name| files_of(&out.join(name))).collect();
     files.retain(|name, _| expected_media().contains_key(name));
     assert!(files == expected_media(), "{ending}: {:?}", files.keys());
-    assert_eq!(names_in(out, "").len(), 4);
+    assert_eq!(names_in(out, "").len(), 5 + usize::from(ending == ".tar"));
     let skipped = listed_in(&out.join("__skipped__"));
     assert_eq!((skipped.len(), skipped[0]["__key__"].text()), (1, "dead"));
     assert!(skipped[0]["blob_error"].text().starts_with("not_found"));

@@ -40,6 +40,7 @@ mod report;
 mod retry;
 mod runtimes;
 mod s3;
+mod scan;
 mod shard_memory;
 mod shard_model;
 mod shards;

@@ -96,9 +96,9 @@ mod tests {
 
     #[test]
     fn the_order_of_a_seed_never_changes() {
-        assert_eq!(all(10, 1, 1), [0]);
-        assert_eq!(all(10, 1, 4), [0]);
-        assert_eq!(Order::shuffled(100_000_000, 7, 1).row_at(99_999_999), 0);
+        assert_eq!(all(10, 1, 1), [0, 7, 3, 8, 1, 9, 6, 5, 4, 2]);
+        assert_eq!(all(10, 1, 4), [3, 4, 5, 6, 7, 8, 9, 0, 1, 2]);
+        assert_eq!(Order::shuffled(100_000_000, 7, 1).row_at(99_999_999), 37_022_112);
     }
 
     #[test]

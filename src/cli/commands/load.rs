@@ -1,19 +1,24 @@
 //! `blobflow load`, which is the command's side of Python's `Loader`.
 //!
 //! The two sides ship in one wheel, so this is no public interface. Reading writes a JSON line about
-//! the epoch. Each step is then a JSON line, an Arrow stream with its rows and each BLOB's size, and
-//! the BLOBs' bytes column by column. A last line says that the epoch is whole.
+//! the epoch, and one for each step. A step's data is an Arrow stream with its rows and each BLOB's
+//! size, and then the BLOBs' bytes column by column. It lies in the ring, or else follows its line. A
+//! last line says that the epoch is whole.
+
+use std::io::{IoSlice, Write};
+use std::path::PathBuf;
 
 use arrow_ipc::writer::StreamWriter;
 use blobflow::arrow::array::RecordBatch;
 use blobflow::arrow::schema::ArrowError;
 use blobflow::scan::{Epoch, Pin};
-use bytes::Bytes;
+use blobflow_storage::write_all_vectored;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::scan::ScanFlags;
 use crate::cli::Exit;
+use crate::cli::output::ring::Ring;
 use crate::cli::output::stdout::Stdout;
 
 #[derive(Clone, Deserialize)]
@@ -23,7 +28,8 @@ enum Action {
     Pin,
     /// Writes only the line about the epoch.
     Count(Pin),
-    Read(Pin),
+    /// With the paths of the ring and of the pipe that frees its slots.
+    Read(Pin, PathBuf, PathBuf),
     Release(Pin),
 }
 
@@ -41,36 +47,41 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, serde_json
     serde_json::from_str(text)
 }
 
-fn line(value: &Value) -> Bytes {
-    format!("{value}\n").into()
-}
-
+/// Its writes block, since this thread has nothing else to do, and any signal may end it.
 pub(super) async fn run(Flags { action, epoch, scan: flags }: Flags) -> Result<(), Exit> {
-    let (dataset, mut out) = (flags.dataset.dataset()?, Stdout::open()?);
+    let (dataset, out) = (flags.dataset.dataset()?, Stdout::file()?);
+    let say = |line: Value| (&out).write_all(format!("{line}\n").as_bytes()).map_err(Stdout::fault);
     let scan =
         async || Ok::<_, Exit>(flags.scan(dataset.clone(), true).await?.epoch(epoch.clone()));
     let pin = match &action {
-        Action::Pin => return out.write(vec![line(&json!(scan().await?.pin().await?))]).await,
+        Action::Pin => return say(json!(scan().await?.pin().await?)),
         Action::Release(pin) => {
             pin.release(&dataset).await;
             return Ok(());
         }
-        Action::Count(pin) | Action::Read(pin) => pin,
+        Action::Count(pin) | Action::Read(pin, ..) => pin,
     };
     let mut rows = scan().await?.open_pinned(pin).await?;
     let blobs: Vec<_> = rows.blob_columns().collect();
-    let about = json!({ "rows": rows.total_rows(), "batches": epoch.batches(rows.total_rows()), "blobs": blobs, "pixels": rows.transformed_columns().filter(|_| flags.pixels.pixels).collect::<Vec<_>>() });
-    out.write(vec![line(&about)]).await?;
-    if matches!(action, Action::Count(_)) {
-        return Ok(());
-    }
+    let pixels: Vec<_> = rows.transformed_columns().filter(|_| flags.pixels.pixels).collect();
+    let batches = epoch.batches(rows.total_rows());
+    say(
+        json!({ "rows": rows.total_rows(), "batches": batches, "blobs": blobs, "pixels": pixels }),
+    )?;
+    let Action::Read(_, memory, freed) = &action else { return Ok(()) };
+    let unshared = |cause| Exit::failed(format!("cannot share memory with Python: {cause}"));
+    let mut ring = Ring::open(memory, freed).map_err(unshared)?;
     while let Some(step) = rows.next_step().await? {
         let sizes = encoded(&step.with_sizes()?).map_err(Exit::failed)?;
-        let head = json!({ "arrow": sizes.len(), "batch_end": step.batch_end, "failures": step.failures() });
-        out.write([line(&head), sizes.into()].into_iter().chain(step.bodies().cloned()).collect())
-            .await?;
+        let bodies = step.bodies().filter(|body| !body.is_empty()).map(|body| &body[..]);
+        let data: Vec<_> = [&sizes[..]].into_iter().chain(bodies).map(IoSlice::new).collect();
+        let (at, end) = (ring.put(&data).map_err(unshared)?, step.batch_end);
+        say(json!({ "at": at, "arrow": sizes.len(), "end": end, "failures": step.failures() }))?;
+        if at.is_none() {
+            write_all_vectored(&mut &out, data).map_err(Stdout::fault)?;
+        }
     }
-    out.write(vec![line(&Value::Null)]).await
+    say(Value::Null)
 }
 
 fn encoded(rows: &RecordBatch) -> Result<Vec<u8>, ArrowError> {

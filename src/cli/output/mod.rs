@@ -5,6 +5,7 @@ pub(super) mod json_rows;
 pub(super) mod meter;
 pub(super) mod progress;
 pub(super) mod prometheus;
+pub(super) mod ring;
 pub(super) mod stdout;
 pub(super) mod summary;
 pub(super) mod terminal;

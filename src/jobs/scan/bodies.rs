@@ -11,10 +11,8 @@ use blobflow_runtime::BoxError;
 use blobflow_storage::{Merged, RangeReader, merge};
 use blobflow_table::{ReadError, ResolveError, Resolver};
 use bytes::Bytes;
-use futures::future::try_join_all;
-use futures::stream::{self, BoxStream};
+use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
-use tokio::task::spawn_blocking;
 
 use super::view::View;
 use crate::jobs::error::Error;
@@ -74,6 +72,18 @@ fn framed(place: &Place) -> Range<u64> {
         ..place.offset.saturating_add(place.size).saturating_add(after)
 }
 
+/// `bytes` are the [`framed`] range.
+fn checked_payload(kind: PlaceKind, bytes: Bytes) -> Option<Bytes> {
+    match kind {
+        PlaceKind::Range(Some(crc)) => (crc32fast::hash(&bytes) == crc).then_some(bytes),
+        PlaceKind::Record => {
+            RecordCheck::whole(&bytes).ok()?;
+            Some(bytes.slice(MAGIC as usize..bytes.len() - RECORD_TRAILER as usize))
+        }
+        _ => Some(bytes),
+    }
+}
+
 fn unreadable<E: Into<BoxError>>(file: &RangeReader) -> impl Fn(E) -> Error {
     |cause| Error::Unreadable { path: file.path().display().to_string(), cause: cause.into() }
 }
@@ -112,13 +122,8 @@ impl View {
     }
 
     /// Reads BLOBs into memory, with one read for those that are neighbours.
-    pub async fn read_all(self: &Arc<Self>, blobs: Vec<StoredBlob>) -> Result<Vec<Bytes>, Error> {
-        let view = self.clone();
-        let read = async move { view.read_ranges(&blobs).await.map(|found| (found, blobs)) };
-        let (mut found, blobs) = match self.is_remote {
-            true => read.await?,
-            false => spawn_blocking(|| futures::executor::block_on(read)).await??,
-        };
+    pub async fn read_all(&self, blobs: Vec<StoredBlob>) -> Result<Vec<Bytes>, Error> {
+        let mut found = self.read_ranges(&blobs).await?;
         // What is left is of another kind, or has failed its check. The resolver tells which.
         let left: Vec<_> = (0..blobs.len()).filter(|at| found[*at].is_none()).collect();
         let described =
@@ -139,59 +144,36 @@ impl View {
         found.into_iter().zip(&blobs).map(checked).collect()
     }
 
-    /// Gives the bytes that pass their check. It blocks unless the dataset is in a bucket.
+    /// Gives the bytes that pass their check.
     async fn read_ranges(&self, blobs: &[StoredBlob]) -> Result<Vec<Option<Bytes>>, Error> {
         let places: Vec<_> = blobs.iter().map(StoredBlob::place).collect();
         let ranges = places.iter().enumerate().filter(|it| it.1.kind != PlaceKind::Described);
         let ranges = ranges.map(|(at, place)| ((place.file, place.name), framed(place), at));
         let reads = merge(ranges.collect(), self.gap(), LARGEST_READ);
-        let mut found = vec![None; blobs.len()];
-        if self.is_remote {
-            let all: Vec<_> = reads.iter().map(|read| self.read_one(read, &places)).collect();
-            try_join_all(all)
-                .await?
-                .into_iter()
-                .flatten()
-                .for_each(|(at, bytes)| found[at] = Some(bytes));
-        } else {
-            for read in &reads {
-                self.read_one(read, &places)
-                    .await?
-                    .into_iter()
-                    .for_each(|(at, bytes)| found[at] = Some(bytes));
+        let (mut found, mut waiting) = (vec![None; blobs.len()], FuturesUnordered::new());
+        let mut keep = |read: &Merged<_>, all: Bytes| {
+            for (at, range) in &read.members {
+                let own = (range.start - read.span.start) as usize
+                    ..(range.end - read.span.start) as usize;
+                found[*at] = checked_payload(places[*at].kind, all.slice(own));
             }
+        };
+        for read in &reads {
+            let file = self.file_at(&places[read.members[0].0]);
+            match file.read_cached(&read.span) {
+                Some(all) => keep(read, all),
+                None => waiting
+                    .push(self.read_apart(file, read.span.clone()).map_ok(move |all| (read, all))),
+            }
+        }
+        while let Some((read, all)) = waiting.try_next().await? {
+            keep(read, all);
         }
         Ok(found)
     }
 
-    async fn read_one(
-        &self,
-        read: &Merged<(u32, &[u8])>,
-        places: &[Place<'_>],
-    ) -> Result<Vec<(usize, Bytes)>, Error> {
-        let file = self.file_at(&places[read.members[0].0]);
-        let _request = if self.is_remote { self.requests.acquire().await.ok() } else { None };
-        let all = file.read(read.span.clone()).await.map_err(unreadable(&file))?;
-        let checked = |(at, range): &(usize, Range<u64>)| {
-            let own =
-                (range.start - read.span.start) as usize..(range.end - read.span.start) as usize;
-            let payload = match places[*at].kind {
-                PlaceKind::Range(Some(crc)) if crc32fast::hash(&all[own.clone()]) != crc => {
-                    return None;
-                }
-                PlaceKind::Record => {
-                    RecordCheck::whole(&all[own.clone()]).ok()?;
-                    own.start + MAGIC as usize..own.end - RECORD_TRAILER as usize
-                }
-                _ => own,
-            };
-            Some((*at, all.slice(payload)))
-        };
-        Ok(read.members.iter().filter_map(checked).collect())
-    }
-
     /// Reads the first `size` bytes of a BLOB that has more. It checks no CRC.
-    pub async fn read_head(self: &Arc<Self>, blob: &StoredBlob, size: u64) -> Result<Bytes, Error> {
+    pub async fn read_head(&self, blob: &StoredBlob, size: u64) -> Result<Bytes, Error> {
         let place = blob.place();
         match self.described(&place)? {
             Some((resolver, blob)) => {
@@ -202,12 +184,8 @@ impl View {
     }
 
     async fn read_apart(&self, file: Arc<RangeReader>, range: Range<u64>) -> Result<Bytes, Error> {
-        let read = async move { file.read(range).await.map_err(unreadable(&file)) };
-        if self.is_remote {
-            read.await
-        } else {
-            spawn_blocking(|| futures::executor::block_on(read)).await?
-        }
+        let _turn = self.reads.acquire().await;
+        file.clone().read(range).await.map_err(unreadable(&file))
     }
 
     /// Reads a BLOB of any size in chunks. If it is damaged, an error comes in place of the last.

@@ -45,8 +45,15 @@ impl Lease {
             };
             let (table, snapshot, name, end) =
                 (open.scan.address().clone(), open.mark.id, name.clone(), lease.end.clone());
-            hold(&table, reader, &name, Some(snapshot)).await;
+            // A saved version has been held all along, so it need not wait for that.
+            let is_held = saved.is_some();
+            if !is_held {
+                hold(&table, reader, &name, Some(snapshot)).await;
+            }
             lease.renewing = Some(tokio::spawn(async move {
+                if is_held {
+                    hold(&table, reader, &name, Some(snapshot)).await;
+                }
                 while end.run_until_cancelled(tokio::time::sleep(RENEW_EVERY)).await.is_some() {
                     hold(&table, reader, &name, Some(snapshot)).await;
                 }
@@ -54,11 +61,11 @@ impl Lease {
                     hold(&table, reader, &name, None).await;
                 }
             }));
-            if !open.scan.has_expired(snapshot).await {
+            if is_held || !open.scan.has_expired(snapshot).await {
                 return Ok((view, lease));
             }
             lease.end().await;
-            if saved.is_some() || !matches!(settings.version, Wanted::Latest) {
+            if !matches!(settings.version, Wanted::Latest) {
                 return Err(open.scan.expired(snapshot).into());
             }
         }

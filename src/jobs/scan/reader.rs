@@ -4,7 +4,7 @@
 //! the memory until the caller has dropped its batch.
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
@@ -13,6 +13,7 @@ use blobflow_runtime::ahead;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
@@ -25,10 +26,11 @@ use super::{Scan, ScanSettings};
 use crate::jobs::error::Error;
 
 /// A step ends with the row that takes it to this weight.
-const STEP_BYTES: u64 = 2 << 20;
+const STEP_BYTES: u64 = 3 << 19;
 /// More local steps would only leave the processor's cache before they are used.
-const STEPS_FOR_A_CORE: usize = 8;
-const REMOTE_STEPS: usize = 256;
+const STEPS_FOR_A_CORE: usize = 4;
+/// Requests and transforms go on while the caller works, as far as the memory allows.
+const SLOW_STEPS: usize = 256;
 /// The room for steps is counted in units of this many bytes.
 const UNIT: u64 = 1 << 10;
 
@@ -185,7 +187,6 @@ struct Cutter {
     rows: ChosenRows,
     memory: u64,
     room: Arc<Semaphore>,
-    cores: Arc<Semaphore>,
 }
 
 type Step = AbortOnDropHandle<Result<ScanBatch, Error>>;
@@ -196,13 +197,11 @@ fn steps(
     rows: ChosenRows,
     memory: u64,
 ) -> BoxStream<'static, Result<ScanBatch, Error>> {
-    let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    let (view, at_once) = (
-        plan.view.clone(),
-        if plan.view.is_remote { REMOTE_STEPS } else { STEPS_FOR_A_CORE * cores },
-    );
+    let (view, is_slow) =
+        (plan.view.clone(), plan.view.is_remote || plan.transformed().next().is_some());
+    let at_once = (STEPS_FOR_A_CORE * cores()).max(if is_slow { SLOW_STEPS } else { 0 });
     let room = Semaphore::new(units(memory) as usize).into();
-    let cutter = Cutter { plan, rows, memory, room, cores: Semaphore::new(cores).into() };
+    let cutter = Cutter { plan, rows, memory, room };
     let started = stream::try_unfold(cutter, |mut cutter| async move {
         Ok(cutter.start().await?.map(|step| (step, cutter)))
     });
@@ -216,6 +215,24 @@ fn steps(
         }
     };
     ahead(started, at_once).then(finish).boxed()
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
+}
+
+/// Runs `work` in a pool with a thread for each core. In the caller's pool it would visit dozens of
+/// threads, and the allocator would keep a heap of decoded images for each.
+fn on_a_core<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> AbortOnDropHandle<T> {
+    static POOL: LazyLock<Option<Runtime>> = LazyLock::new(|| {
+        Builder::new_current_thread()
+            .max_blocking_threads(cores())
+            .thread_name("transform")
+            .build()
+            .ok()
+    });
+    let _there = POOL.as_ref().map(Runtime::enter);
+    AbortOnDropHandle::new(spawn_blocking(work))
 }
 
 fn units(bytes: u64) -> u32 {
@@ -244,14 +261,13 @@ impl Cutter {
         else {
             return Ok(None);
         };
-        let (cores, cursor) = (self.cores.clone(), self.rows.cursor.clone());
+        let cursor = self.rows.cursor.clone();
         Ok(Some(AbortOnDropHandle::new(tokio::spawn(async move {
             let blobs = plan.blobs_of(&rows);
             let bodies =
                 if blobs.is_empty() { Vec::new() } else { plan.view.read_all(blobs).await? };
             let made = if plan.transformed().next().is_some() {
-                let _core = cores.acquire().await;
-                spawn_blocking(move || plan.make(&rows, &numbers, bodies)).await?
+                on_a_core(move || plan.make(&rows, &numbers, bodies)).await?
             } else {
                 plan.make(&rows, &numbers, bodies)
             };

@@ -218,6 +218,18 @@ impl State {
                     "data-token.enabled": self.storage_token.is_some().to_string(),
                 },
             })),
+            // The first page has only one.
+            ("GET", ["databases"]) => Ok(
+                json!({ "databases": Vec::from_iter(self.databases.iter().take(1)), "nextPageToken": "a/b" }),
+            ),
+            ("GET", ["databases?pageToken=a%2Fb"]) => {
+                Ok(json!({ "databases": Vec::from_iter(self.databases.iter().skip(1)) }))
+            }
+            ("GET", ["databases", database, "tables"]) => {
+                let names =
+                    self.tables.keys().filter_map(|it| it.strip_prefix(&format!("{database}.")));
+                Ok(json!({ "tables": Vec::from_iter(names), "nextPageToken": null }))
+            }
             ("POST", ["databases"]) => {
                 let is_new = self.databases.insert(body["name"].as_str().unwrap().to_owned());
                 is_new.then_some(Value::Null).ok_or((409, "DATABASE"))

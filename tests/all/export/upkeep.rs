@@ -1,6 +1,6 @@
 //! Exports beside `erase` and `expire`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::sync::Once;
 
@@ -12,7 +12,8 @@ use serde_json::json;
 use crate::download::{files_of, listed_in, names_in};
 use crate::erase::{KINDS, SIZE, erase, hash_of, ingest_rows, is_stored};
 use crate::retry::{ingest, report};
-use crate::support::{Scratch, batch, files_in, text};
+use crate::scan::rows_of_folder;
+use crate::support::{Cell, Scratch, batch, files_in, text};
 
 const EXPIRE: [&str; 5] = ["expire", "--retain", "0s", "--keep", "1"];
 const TARS: [&str; 6] = ["export", "out", "--format", "webdataset", "--key", "id"];
@@ -119,6 +120,14 @@ async fn a_draft_is_published_without_the_rows_that_were_erased_meanwhile() {
             let flags = ["--key", "id", "--columns", "blob", "--shard-samples", "9"];
             scratch.run(&[&["export", out, "--format", out], &flags[..]].concat(), 0).await;
             assert!(blobs(&scratch, out) == bodies((0..3).filter(|id| !erased.contains(id)), SIZE));
+            if kind.is_empty() {
+                let read: Vec<_> = rows_of_folder(&scratch.path(out))
+                    .await
+                    .into_iter()
+                    .map(|row| row["blob"].clone())
+                    .collect();
+                assert_eq!(BTreeSet::from_iter(read), [0, 2].map(|id| Cell::body(id, SIZE)).into());
+            }
             let is_left = |name: &str| name.contains("draft") || name.contains("__skipped__");
             assert!(!files_in(scratch.path(out)).iter().any(|it| is_left(&it.to_string_lossy())));
         }

@@ -1,17 +1,21 @@
 //! Reads many small ranges of a local file or an object.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use bytes::Bytes;
 use rustix::buffer::spare_capacity;
+use rustix::io::{ReadWriteFlags, preadv2};
 use rustix::process::{Resource, getrlimit};
 
 use crate::{Object, io_error};
+
+/// Copying more would hold up the other tasks of an async thread.
+const LARGEST_CACHED: u64 = 4 << 20;
 
 /// How many more files may stay open. The others are opened for each read.
 static SPARE_DESCRIPTORS: LazyLock<AtomicU64> =
@@ -50,15 +54,30 @@ impl RangeReader {
         &self.path
     }
 
-    /// Reads a range, or fails with `UnexpectedEof`. It blocks if the file is local.
-    pub async fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
+    /// Reads a range if that takes no wait, because the file is open and the system has it in memory.
+    pub fn read_cached(&self, range: &Range<u64>) -> Option<Bytes> {
+        let KeptOpen(file) =
+            self.open.get().filter(|_| range.end - range.start <= LARGEST_CACHED)?;
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        let read =
+            preadv2(file, &mut [IoSliceMut::new(&mut bytes)], range.start, ReadWriteFlags::NOWAIT);
+        (read == Ok(bytes.len())).then(|| bytes.into())
+    }
+
+    /// Reads a range, or fails with `UnexpectedEof`.
+    pub async fn read(self: Arc<Self>, range: Range<u64>) -> io::Result<Bytes> {
         let size = (range.end - range.start) as usize;
         let bytes = match &self.object {
             _ if size == 0 => Bytes::new(),
             Some(it) => {
                 it.operator().read_with(&it.key).range(range).await.map_err(io_error)?.to_bytes()
             }
-            None => self.read_local(range.start, size)?,
+            None => {
+                // It is allocated here, so that the allocator keeps no heap for each blocking thread.
+                let room = Vec::with_capacity(size);
+                tokio::task::spawn_blocking(move || self.read_local(range.start, size, room))
+                    .await??
+            }
         };
         match bytes.len() == size {
             true => Ok(bytes),
@@ -66,12 +85,12 @@ impl RangeReader {
         }
     }
 
-    fn read_local(&self, start: u64, size: usize) -> io::Result<Bytes> {
+    fn read_local(&self, start: u64, size: usize, room: Vec<u8>) -> io::Result<Bytes> {
         if let Some(KeptOpen(file)) = self.open.get() {
-            return read_at(file, start, size);
+            return read_at(file, start, size, room);
         }
         let file = File::open(&self.path)?;
-        let bytes = read_at(&file, start, size);
+        let bytes = read_at(&file, start, size, room);
         let take_one = |spare: u64| spare.checked_sub(1);
         if SPARE_DESCRIPTORS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one).is_ok() {
             let _ = self.open.set(KeptOpen(file));
@@ -81,8 +100,7 @@ impl RangeReader {
 }
 
 /// Reads up to `size` bytes, into memory that is not cleared first.
-fn read_at(file: &File, start: u64, size: usize) -> io::Result<Bytes> {
-    let mut bytes = Vec::with_capacity(size);
+fn read_at(file: &File, start: u64, size: usize, mut bytes: Vec<u8>) -> io::Result<Bytes> {
     while bytes.len() < size {
         let at = start + bytes.len() as u64;
         if rustix::io::retry_on_intr(|| rustix::io::pread(file, spare_capacity(&mut bytes), at))?

@@ -9,10 +9,9 @@ use blobflow_shards::read::{self, Reading, ShardFolder};
 use blobflow_storage::{Folder, RangeReader};
 use blobflow_table::Bookmark;
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
-use super::{Batches, BlobColumn, REQUESTS, Run, Store, Version, View, shuffled};
+use super::{Batches, BlobColumn, Run, Store, Version, View, shuffled, turns_to_read};
 use crate::jobs::error::Error;
 
 /// How many shards' rows are read at once.
@@ -59,7 +58,7 @@ impl FolderView {
             schema,
             identity: vec![KEY.to_owned()],
             is_remote: folder.is_remote(),
-            requests: Semaphore::new(REQUESTS),
+            reads: turns_to_read(folder.is_remote()),
             store: Store::Folder(Self { shards, files }),
         })
     }

@@ -22,8 +22,9 @@ pub(crate) use self::table::TableView;
 use super::dataset::{Dataset, Location};
 use crate::jobs::error::Error;
 
-/// The most requests that a view has open to a bucket.
-const REQUESTS: usize = 256;
+/// The most reads that wait for a bucket at once, and for a disk.
+const REMOTE_READS: usize = 256;
+const LOCAL_READS: usize = 32;
 
 /// The version that the user asks for.
 #[derive(Clone, Debug)]
@@ -66,7 +67,8 @@ pub(crate) struct View {
     /// The columns that tell a row from all others, also in later versions.
     pub identity: Vec<String>,
     pub is_remote: bool,
-    pub requests: Semaphore,
+    /// The turns of the reads that have to wait.
+    pub reads: Semaphore,
     pub store: Store,
 }
 
@@ -235,4 +237,8 @@ fn shuffled<T>(items: Vec<T>) -> Vec<T> {
     let mut ranked: Vec<_> = (0..).map(|nth| derive_seed(0, nth)).zip(items).collect();
     ranked.sort_by_key(|(rank, _)| *rank);
     ranked.into_iter().map(|(_, item)| item).collect()
+}
+
+fn turns_to_read(is_remote: bool) -> Semaphore {
+    Semaphore::new(if is_remote { REMOTE_READS } else { LOCAL_READS })
 }

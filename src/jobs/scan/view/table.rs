@@ -13,10 +13,10 @@ use blobflow_table::{
     Bookmark, ErasedRows, ReadError, ResolveError, Resolver, SnapshotMark, Table, TableScan, Walk,
     rows_in,
 };
+use futures::future::OptionFuture;
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::sync::Semaphore;
 
-use super::{Batches, BlobColumn, REQUESTS, Run, Store, Version, View, Wanted, shuffled};
+use super::{Batches, BlobColumn, Run, Store, Version, View, Wanted, shuffled, turns_to_read};
 use crate::jobs::error::Error;
 
 pub(crate) struct TableView {
@@ -54,11 +54,14 @@ impl TableView {
     ) -> Result<View, Error> {
         let whole = TableScan::open(table).await?;
         let (own_columns, mut scan) = (whole.schema().fields().len(), whole.with_row_ids());
-        let latest = scan.latest().await?;
+        let resumed = saved.filter(|saved| saved.id > 0 && !matches!(wanted, Wanted::Tag(_)));
+        let history = OptionFuture::from(resumed.map(|saved| scan.check_history(saved)));
+        // In a bucket each of these takes several round trips.
+        let (latest, erased, history) = tokio::join!(scan.latest(), ErasedRows::of(&scan), history);
+        let (latest, erased, _) = (latest?, erased?, history.transpose()?);
         let mark = match (wanted, saved) {
             (Wanted::Tag(name), _) => scan.use_tag(name).await?,
-            (_, Some(saved)) if saved.id == 0 => saved.clone(),
-            (_, Some(saved)) => scan.check_history(saved).await.map(|_| saved.clone())?,
+            (_, Some(saved)) => saved.clone(),
             (Wanted::Snapshot(id), _) => scan.mark(*id).await?,
             (Wanted::Latest, _) => latest.clone(),
         };
@@ -92,9 +95,9 @@ impl TableView {
             blobs: scan.blob_columns().into_iter().map(blob).collect(),
             identity,
             is_remote: table.object().is_some(),
-            requests: Semaphore::new(REQUESTS),
+            reads: turns_to_read(table.object().is_some()),
             store: Store::Table(Box::new(Self {
-                erased: ErasedRows::of(&scan).await?.into(),
+                erased: erased.into(),
                 resolver: Resolver::of(scan.table()),
                 is_tagged: matches!(wanted, Wanted::Tag(_)),
                 latest: latest.id,

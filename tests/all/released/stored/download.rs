@@ -45,6 +45,7 @@ pub fn reasons(rows: &[Row]) -> Vec<(u32, &str)> {
 
 pub async fn resume(site: &Site) {
     write_list(site, 10..12);
+    assert_eq!(site.scanned("out").await.len(), 4);
     let report = site.run(DOWNLOAD).await;
     assert_eq!((&report["samples"], &report["shards"]), (&json!(6), &json!(2)));
     assert_eq!(site.origin.sorted_requests(), [8, 9, 10, 11]);
@@ -54,6 +55,12 @@ pub async fn resume(site: &Site) {
     let rows = index(site, "out");
     assert!(rows.iter().map(id_of).eq(0..12));
     assert_eq!(reasons(&rows), [(WRONG_HASH, "hash_mismatch")]);
+
+    assert_eq!(site.scanned("out").await, Vec::from_iter((0..12).filter(|id| *id != WRONG_HASH)));
+    let folder = blobflow::scan::Dataset::folder(site.path("out"));
+    let bytes = folder.verify(|_, _| {}).await.unwrap().bytes;
+    assert_eq!(folder.status().await.unwrap().columns[0].bytes, bytes);
+    assert!(blobflow::report::Report::new(folder).html().await.unwrap().contains("hash_mismatch"));
 
     let names = names_in(&site.path("out"), ".tar").into_iter();
     let shards: BTreeMap<_, _> =

@@ -38,6 +38,7 @@ pub async fn write(site: &Site) {
 pub async fn resume(site: &Site) {
     site.append(12..14).await;
     for (_, format, _) in FORMATS {
+        assert_eq!(site.scanned(format).await, [0, 1, 2, 3], "{format}");
         let report = site
             .run(&format!("export {format} --format {format} --key id --shard-samples 4"))
             .await;
@@ -52,6 +53,7 @@ pub async fn resume(site: &Site) {
         }
         assert_eq!(sizes, [4, 4, 3], "{format}");
         let alive = (0..12).filter(|id| *id != DEAD);
+        assert_eq!(site.scanned(format).await, Vec::from_iter(alive.clone()), "{format}");
         assert_eq!(found, alive.map(|id| (format!("{id}.jpg"), body(id).into())).collect());
         assert!(listed_in(&out.join("__skipped__")).iter().map(id_of).eq([DEAD]), "{format}");
     }

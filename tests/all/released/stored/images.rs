@@ -41,9 +41,12 @@ pub async fn resume(site: &Site) {
         assert_eq!(column(rows, "blob_width"), ["8"; 5].map(Cell::from));
         assert!(!column(rows, "blob_phash").contains(&Cell::Null));
     }
+    let mut scanned = crate::scan::rows_of_folder(&site.path("out")).await;
+    scanned.sort_by_key(id_of);
     for (id, row) in index.iter().enumerate() {
         let image =
             &files_of(&site.path("out").join(row["__shard__"].text()))[&format!("{id:09}.png")];
+        assert_eq!(scanned[id]["blob"], Cell::Bytes(image.clone()));
         let Cell::Bytes(stored) = &table[id]["blob"] else { panic!("row {id} has no image") };
         assert!(image.starts_with(b"\x89PNG") && stored.starts_with(b"\x89PNG"));
     }

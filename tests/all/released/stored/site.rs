@@ -107,6 +107,19 @@ impl Site {
         command
     }
 
+    /// The sorted ids in a folder of shards, each of whose samples must have its row's bytes.
+    pub async fn scanned(&self, folder: &str) -> Vec<u32> {
+        let rows = crate::scan::rows_of_folder(&self.path(folder)).await;
+        assert!(
+            rows.iter().all(|row| row["blob"]
+                == crate::support::Cell::Bytes(super::origin::body(id_of(row)).into())),
+            "{rows:?}"
+        );
+        let mut ids: Vec<_> = rows.iter().map(id_of).collect();
+        ids.sort_unstable();
+        ids
+    }
+
     /// Runs the command, and gives its JSON report.
     pub async fn run(&self, arguments: &str) -> Value {
         serde_json::from_str(&finish(self.command(arguments).spawn().unwrap(), 0).await.0).unwrap()
