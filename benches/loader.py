@@ -84,8 +84,13 @@ class Bench:
         measure.run([self.binary, *map(str, arguments)])
 
     def reader(self, name: str, place: object, flags: Flags) -> str:
-        words = [f"--{key}" if it is True else f"--{key}={it}" for key, it in flags.items() if it is not False]
-        command = [self.python, "-B", Path(__file__).with_name("loader_readers.py"), name, str(place)]
+        words = [
+            f"--{key}" if it is True else f"--{key}={it}"
+            for key, it in flags.items()
+            if it is not False
+        ]
+        script = str(Path(__file__).with_name("loader_readers.py"))
+        command = [str(self.python), "-B", script, name, str(place)]
         return subprocess.check_output([*command, *words], env=self.variables, text=True)
 
     def write_list(self, name: str, late_every: int = 0) -> Path:
@@ -103,14 +108,20 @@ class Bench:
         late = ["late/" if late_every and n % late_every == 0 else "" for n in rows]
         urls = [f"{files}/{late[n]}{n % len(photos)}.jpg" for n in rows]
         captions = [f"a photograph of thing {n * 7919 % 1_000_003} on a table" for n in rows]
-        pq.write_table(pa.table({"id": rows, "caption": captions, "url": urls}), files / "l.parquet")
+        pq.write_table(
+            pa.table({"id": rows, "caption": captions, "url": urls}), files / "l.parquet"
+        )
         return files / "l.parquet"
 
     def store(self, name: str, lake: object, shards: object) -> None:
         urls, samples = self.write_list(name), SETS[name]
-        self.blobflow("ingest", urls, "--warehouse", lake, "--table", "t", "--allow-files", urls.parent)
+        self.blobflow(
+            "ingest", urls, "--warehouse", lake, "--table", "t", "--allow-files", urls.parent
+        )
         sizes = ["--caption", "caption", "--shard-samples", samples.rows // samples.shards]
-        self.blobflow("export", shards, "--warehouse", lake, "--table", "t", "--format", "webdataset", *sizes)
+        self.blobflow(
+            "export", shards, "--warehouse", lake, "--table", "t", "--format", "webdataset", *sizes
+        )
 
     def dataset(self, name: str) -> Path:
         folder = self.folder / name
@@ -127,9 +138,13 @@ class Bench:
         if isinstance(place, Path):
             warm = "find . -path ./lance -prune -o -type f -exec cat {} + > /dev/null"
             subprocess.run(warm, shell=True, cwd=place, check=True)
-        runs = [json.loads(self.reader(reader, place, flags | {"seconds": self.seconds})) for _ in range(self.runs)]
+        runs = [
+            json.loads(self.reader(reader, place, flags | {"seconds": self.seconds}))
+            for _ in range(self.runs)
+        ]
         rate, for_cpu, first = (statistics.median(run[key] for run in runs) for key in runs[0])
-        print(f"  {label:34}{rate:9,.0f} a second {for_cpu:9,.0f} a CPU second {first:6.2f} s to the first", flush=True)
+        rates = f"{rate:9,.0f} a second {for_cpu:9,.0f} a CPU second"
+        print(f"  {label:34}{rates} {first:6.2f} s to the first batch", flush=True)
 
     def race(self, name: str, pixels: bool) -> None:
         folder = self.dataset(name)
@@ -151,7 +166,18 @@ class Bench:
             urls = self.write_list("million", late_every=20)
             table = ["--warehouse", lake, "--table", "t", "--allow-files", urls.parent]
             for limit in range(20_000, 1_000_001, 20_000):
-                self.blobflow("ingest", urls, *table, "--null-on-missing", "--checkpoint-interval", "1ms", "--concurrency", 64, "--limit", limit)
+                self.blobflow(
+                    "ingest",
+                    urls,
+                    *table,
+                    "--null-on-missing",
+                    "--checkpoint-interval",
+                    "1ms",
+                    "--concurrency",
+                    64,
+                    "--limit",
+                    limit,
+                )
             (urls.parent / "late").symlink_to(".")
             self.blobflow("retry", *table, "--reason", "not_found")
         commits = (lake / "default.db/t/snapshot/LATEST").read_text()
@@ -164,15 +190,31 @@ class Bench:
         os.sync()
         with self.delayed():
             for block in (1, 16, 64):
-                self.time(f"blobflow, table, blocks of {block}", "table", lake, "small", {"block": block})
-                self.time(f"blobflow, shards, blocks of {block}", "folder", shards, "small", {"block": block})
+                self.time(
+                    f"blobflow, table, blocks of {block}", "table", lake, "small", {"block": block}
+                )
+                self.time(
+                    f"blobflow, shards, blocks of {block}",
+                    "folder",
+                    shards,
+                    "small",
+                    {"block": block},
+                )
             for workers in (0, CORES) if self.has_peers else ():
-                self.time(f"webdataset, {workers} workers", "webdataset", shards, "small", {"workers": workers})
+                self.time(
+                    f"webdataset, {workers} workers",
+                    "webdataset",
+                    shards,
+                    "small",
+                    {"workers": workers},
+                )
 
     @contextmanager
     def delayed(self) -> Iterator[None]:
         address, server = f"127.0.0.1:{nginx.free_port()}", os.environ["AWS_ENDPOINT_URL"]
-        with nginx.serve(self.folder, [address], delayed_proxy=(server.removeprefix("http://"), DELAY)):
+        with nginx.serve(
+            self.folder, [address], delayed_proxy=(server.removeprefix("http://"), DELAY)
+        ):
             self.variables["AWS_ENDPOINT_URL"] = f"http://{address}"
             yield
             self.variables["AWS_ENDPOINT_URL"] = server
@@ -181,11 +223,15 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
-    parser.add_argument("cases", nargs="*", default=[*CASES, "commits"], help=f"{[*CASES, 'commits', 's3']}")
+    parser.add_argument(
+        "cases", nargs="*", default=[*CASES, "commits"], help=f"{[*CASES, 'commits', 's3']}"
+    )
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=8, help="a reader stops after this long")
     parser.add_argument("--alone", action="store_true", help="run no peer")
-    parser.add_argument("--keep", type=Path, help="keep the datasets in this folder, for later runs")
+    parser.add_argument(
+        "--keep", type=Path, help="keep the datasets in this folder, for later runs"
+    )
     flags = parser.parse_intermixed_args()
     with measure.scratch() as scratch:
         bench = Bench(flags, flags.keep or scratch)

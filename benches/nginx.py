@@ -48,7 +48,12 @@ def free_port() -> int:
 
 @contextmanager
 def serve(
-    root: Path, listens: Sequence[str], *, delays: bool = False, certificates: Path | None = None, delayed_proxy: tuple[str, float] | None = None
+    root: Path,
+    listens: Sequence[str],
+    *,
+    delays: bool = False,
+    certificates: Path | None = None,
+    delayed_proxy: tuple[str, float] | None = None,
 ) -> Iterator[int]:
     """Serves `root` at each `[ADDRESS:]PORT[ ssl]`, and gives the id of nginx's process.
 

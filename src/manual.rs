@@ -24,6 +24,9 @@ struct Partitions;
 #[doc = include_str!("../docs/guides/pipelines.md")]
 struct Pipelines;
 
+#[doc = include_str!("../docs/guides/reading.md")]
+struct Reading;
+
 #[doc = include_str!("../docs/guides/sources-and-sinks.md")]
 struct SourcesAndSinks;
 

@@ -118,7 +118,7 @@ class Batches:
         return array
 
     def _collections(self, name: str, columns: Batch) -> Iterator[list[Any] | dict[Any, Any]]:
-        """Each row's ARRAY as a list, or its MAP as a dict. Arrow gives a MAP as a list of pairs."""
+        """Each row's ARRAY as a list, or its MAP as a dict, which Arrow gives as pairs."""
         for row, entries in enumerate(columns[name]):
             is_map = isinstance(entries[0], tuple)
             bodies = []

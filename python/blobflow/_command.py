@@ -81,8 +81,8 @@ class Command:
         return process
 
     def _start(self, first: list[str], **settings: Any) -> "subprocess.Popen[Any]":
-        """The arguments go through a pipe, because any user can read a command line. Only those that
-        tell processes apart stay there."""
+        """The arguments go through a pipe, because any user can read a command line. Only those
+        that tell processes apart stay there."""
         shown = [flag for flag in self.flags if flag.startswith(_SHOWN)]
         # To the command a lone dash is standard input, even after `--`.
         inputs = ["./-" if path == "-" else path for path in self.inputs]

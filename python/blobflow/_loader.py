@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -37,8 +37,8 @@ class Loader:
     gets `len(loader)` batches. The loader reads one snapshot for its life, and holds it.
 
     `rank` and `world_size` default to those of `torch.distributed`. All ranks must then make their
-    loaders together, so that they agree on the snapshot. `drop_last` leaves out the rows that do not
-    fill a batch on every rank. The other keywords are the flags of `blobflow scan --help`.
+    loaders together, so that they agree on the snapshot. `drop_last` leaves out the rows that do
+    not fill a batch on every rank. The other keywords are the flags of `blobflow scan --help`.
     """
 
     epoch: int
@@ -63,7 +63,6 @@ class Loader:
         world_size: int | None = None,
         **options: Unpack[LoaderOptions],
     ) -> None:
-        is_shared = rank is None and world_size is None and _process_group() is not None
         self.rank, self.world_size = _ranks(rank, world_size)
         if batch_size < 1 or not 0 <= seed < 1 << 64:
             raise ValueError("batch_size must be at least 1, and seed from 0 to below 2**64")
@@ -74,14 +73,16 @@ class Loader:
         self._flags["shuffle"] = bool(shuffle)
         if options.get("select") is not None and not options["select"]:
             self._flags["select"] = ""
-        # How many rows all ranks have taken, and whether the next loop goes on from there.
-        self._position, self._resumes = 0, False
+        # How many rows all ranks had taken at the start of a loop, and have taken now.
+        self._start = self._position = 0
         self._rows: int | None = None
         self._batches: int | None = None
-        self._has_given_a_row = False
+        self._has_given_a_row = self._is_closed = False
         self._pipes: weakref.WeakSet[Pipe] = weakref.WeakSet()
-        self._is_holder = not is_shared or self.rank == 0
-        self._hold(self._agreed_pin() if is_shared else self._ask("pin"))
+        self._is_holder, self._is_agreed = True, self._is_of_group()
+        self._hold(
+            self._from_rank_0(lambda: self._ask("pin")) if self._is_agreed else self._ask("pin")
+        )
 
     def __len__(self) -> int:
         """The batches that each rank gets in a whole epoch."""
@@ -91,13 +92,21 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Reads `epoch` from its start, or from where a loaded state left it."""
-        self._position, self._resumes = self._position if self._resumes else 0, False
+        if not self._is_agreed and self._is_of_group():
+            # The group was set up after the loader was made.
+            if self.rank > 0:
+                self._release_at_exit()
+                self._rows = self._batches = None
+                self._hold(self._from_rank_0(lambda: self._pin))
+            else:
+                self._from_rank_0(lambda: self._pin)
+            self._is_agreed = True
         return self._read()
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next loop, and its random crops and flips."""
         if epoch != self.epoch:
-            self.epoch, self._position, self._resumes = int(epoch), 0, False
+            self.epoch, self._start, self._position = int(epoch), 0, 0
 
     def state_dict(self) -> dict[str, Any]:
         """Where all ranks are, after the last batch given. It is the same on each, and fits JSON.
@@ -131,7 +140,8 @@ class Loader:
         # The checkpoint may be needed again.
         self._release_at_exit.detach()
         self.seed, self.epoch = int(state["seed"]), int(state["epoch"])
-        self._position, self._resumes = int(state["position"]), True
+        self._start = self._position = int(state["position"])
+        self._is_agreed = True
         self._rows, self._batches = state["rows"], None
 
     def close(self) -> None:
@@ -140,12 +150,16 @@ class Loader:
             pipe.close()
         self._release_at_exit.detach()
         self._release()
+        self._is_closed = True
 
     def _read(self) -> Iterator[Batch]:
         epoch, failed_before = self.epoch, self.failed
         is_square = self._flags.get("resize_mode") in (None, "crop", "pad")
         side = self._flags.get("resize") if is_square or self._flags.get("random_crop") else None
-        with Ring() as ring, Pipe(self._command({"read": [self._pin, *ring.paths]}), self._cwd, ring.shared) as pipe:
+        with (
+            Ring() as ring,
+            Pipe(self._command({"read": [self._pin, *ring.paths]}), self._cwd, ring.shared) as pipe,
+        ):
             self._pipes.add(pipe)
             # With batches of one, the last may have two.
             batches = Batches(pipe, ring, max(self.batch_size, 2), side and int(side))
@@ -154,6 +168,7 @@ class Loader:
                 self._has_given_a_row |= any(map(len, batch.values()))
                 self._note(failures)
                 yield batch
+                self._expect_open()
         if self.failed > failed_before:
             _log.warning("left out %d rows of epoch %d", self.failed - failed_before, epoch)
         if self.epoch == epoch:
@@ -164,18 +179,23 @@ class Loader:
             _log.warning("left out %s", failure)
         self.failed += len(failures)
         self.failures += failures[: _MOST_NAMED - len(self.failures)]
-        if (
-            failures
-            and not self._has_given_a_row
-            and self.failed >= min(_HOPELESS, self._rows or 0)
-        ):
+        # A rank with only a few rows may be unlucky.
+        rows = self._rows or 0
+        hopeless = min(_HOPELESS, rows, max(rows // self.world_size, 8))
+        if failures and not self._has_given_a_row and self.failed >= hopeless:
             raise IngestError(f"all of the first {self.failed} rows failed, such as {failures[0]}")
 
+    def _expect_open(self) -> None:
+        if self._is_closed:
+            raise ValueError("the loader is closed")
+
     def _command(self, action: object) -> Command:
+        self._expect_open()
         names = ("seed", "batch_size", "rank", "world_size", "drop_last")
         epoch = {name: getattr(self, name) for name in names}
-        epoch |= {"number": self.epoch, "start": self._position, "rows": self._rows}
+        epoch |= {"number": self.epoch, "start": self._start, "rows": self._rows}
         flags = self._flags | {"action": json.dumps(action), "epoch": json.dumps(epoch)}
+        flags["holder"] = self._is_holder
         flags["shuffle"] = self.seed if flags["shuffle"] else None
         return Command.of("load", [self._folder], flags)
 
@@ -183,15 +203,21 @@ class Loader:
         with Pipe(self._command(action), self._cwd) as pipe:
             return read_line(pipe)
 
-    def _agreed_pin(self) -> Any:
-        """Rank 0 pins the snapshot. If it cannot, every rank raises its error."""
+    def _is_of_group(self) -> bool:
+        group, own = _process_group(), (self.rank, self.world_size)
+        return group is not None and own == (group.get_rank(), group.get_world_size())
+
+    def _from_rank_0(self, pin: Callable[[], Any]) -> Any:
+        """Rank 0's pin, which it alone holds. If it has none, every rank raises its error."""
         answer: list[Any] = [None, None]
-        if self.rank == 0:
-            try:
-                answer[0] = self._ask("pin")
-            except IngestError as error:
-                answer[1] = str(error)
-        _process_group().broadcast_object_list(answer, src=0)
+        self._is_holder = self.rank == 0
+        try:
+            answer[0] = pin() if self._is_holder else None
+        except Exception as error:
+            answer[1] = str(error)
+            raise
+        finally:
+            _process_group().broadcast_object_list(answer, src=0)
         if answer[1] is not None:
             raise IngestError(answer[1])
         return answer[0]

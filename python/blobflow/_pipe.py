@@ -20,7 +20,9 @@ _END_SECONDS = 5.0
 class Pipe:
     """Leaving the `with` block ends the process, and so does this one's death or dropping this."""
 
-    def __init__(self, command: Command, cwd: str | None = None, shared: Sequence[int] = ()) -> None:
+    def __init__(
+        self, command: Command, cwd: str | None = None, shared: Sequence[int] = ()
+    ) -> None:
         # In this session, a terminal's Ctrl-C would end the child before the caller could save.
         self._process = command.with_flag(f"--parent={os.getpid()}").start_piped(cwd, shared)
         self.output = BufferedReader(cast(BufferedReader, self._process.stdout).detach(), _BUFFER)

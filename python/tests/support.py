@@ -80,13 +80,12 @@ def samples_in(output):
     return samples
 
 
-def run_recipe(title):
-    """Gives the variables of docs/guides/reading.md's opening code and of one section's."""
-    page = Path(os.environ["BLOBFLOW_DOCS"], "guides", "reading.md")
-    opening, *sections = page.read_text().split("\n## ")
-    (section,) = (text for text in sections if text.startswith(title + "\n"))
+def run_recipe(title, page="guides/reading.md"):
+    """Runs the Python of a page's section, or of its start, and gives the variables."""
+    sections = Path(os.environ["BLOBFLOW_DOCS"], page).read_text().split("\n## ")
+    (section,) = (text for text in sections if text.removeprefix("# ").startswith(title + "\n"))
     variables = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", opening + section, re.S)), variables)
+    exec("".join(re.findall(r"```python\n(.*?)```", section, re.S)), variables)
     return variables
 
 

@@ -1,14 +1,15 @@
-"""Runs the recipes of docs/guides/reading.md. That for Ray Data is in `test_ray.py`."""
+"""Runs the recipes of the manual. That for Ray Data is in `test_ray.py`."""
 
 from pathlib import Path
 
 import pyarrow.parquet
-import pytest
 from support import picture, run_recipe
+
+import blobflow
 
 
 def test_pandas_counts_a_retried_row_once_and_a_glob_twice(gallery):
-    frame = run_recipe("Metadata into pandas")["frame"]
+    frame = run_recipe("Frames and SQL")["frame"]
     assert (len(frame), frame["blob_error"].count()) == (21, 1)
     files = Path("lake").rglob("*.parquet")
     assert sum(pyarrow.parquet.read_metadata(file).num_rows for file in files) > 21
@@ -17,23 +18,23 @@ def test_pandas_counts_a_retried_row_once_and_a_glob_twice(gallery):
 def test_metadata_needs_no_blob_file(gallery):
     for file in Path("lake").rglob("*.blob"):
         file.unlink()
-    assert [row[0] for row in run_recipe("Metadata into DuckDB")["dead"]] == ["20"]
+    assert run_recipe("Frames and SQL")["dead"] == [("20",)]
 
 
-def test_one_image_by_key(gallery):
-    assert run_recipe("One image by key")["image"] == picture(7)
+def test_one_image(gallery):
+    assert run_recipe("One image")["image"] == picture(7)
 
 
-def test_daft(gallery):
-    images = run_recipe("Daft")["images"]
-    assert dict(zip(images["id"], images["bytes"], strict=True)) == {
+def test_pypaimon_and_daft(gallery):
+    found = run_recipe("Other engines")
+    assert found["ids"].num_rows == 21
+    assert dict(zip(found["images"]["id"], found["images"]["bytes"], strict=True)) == {
         str(n): picture(n) for n in range(20)
     }
 
 
-def test_pytorch(gallery):
-    pytest.importorskip("torch", reason="PyTorch is too large for CI")
-    loader = run_recipe("PyTorch")["loader"]
-    epochs = [[caption for _, captions in loader for caption in captions] for _ in range(2)]
-    assert sorted(epochs[0]) == sorted(f"picture {n}" for n in range(20))
-    assert epochs[0] != epochs[1]
+def test_training(gallery):
+    found = run_recipe("Train from a dataset", "guides/training.md")
+    assert (found["images"].shape, len(found["captions"])) == ((20, 224, 224, 3), 20)
+    blobflow.download("urls.csv", output="shards", caption="caption", resize=256)
+    assert run_recipe("blobflow", "../README.md")["images"].shape == (20, 224, 224, 3)

@@ -138,7 +138,9 @@ async fn each_element_of_a_collection_counts_in_a_table_and_in_a_download() {
 async fn a_wrong_call_names_the_cause() {
     let scratch = gallery();
     assert!(scratch.run(&["report"], 1).await.1.contains("there is no table"));
-    assert!(run(&scratch, &["report", "in"], 1).await.contains("found no download or export in in"));
+    assert!(
+        run(&scratch, &["report", "in"], 1).await.contains("found no download or export in in")
+    );
     assert!(run(&scratch, &["report"], 2).await.contains("FOLDER"));
     ingest(&scratch, &["urls.csv", "--allow-files", "in"]).await;
     assert!(scratch.run(&["report", "--caption", "alt"], 2).await.1.contains("Caption"));

@@ -39,6 +39,9 @@ pub(crate) struct Flags {
     action: Action,
     #[arg(long, value_parser = from_json::<Epoch>)]
     epoch: Epoch,
+    /// Whether this rank renews the hold
+    #[arg(long)]
+    holder: bool,
     #[command(flatten)]
     scan: ScanFlags,
 }
@@ -48,7 +51,7 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, serde_json
 }
 
 /// Its writes block, since this thread has nothing else to do, and any signal may end it.
-pub(super) async fn run(Flags { action, epoch, scan: flags }: Flags) -> Result<(), Exit> {
+pub(super) async fn run(Flags { action, epoch, holder, scan: flags }: Flags) -> Result<(), Exit> {
     let (dataset, out) = (flags.dataset.dataset()?, Stdout::file()?);
     let say = |line: Value| (&out).write_all(format!("{line}\n").as_bytes()).map_err(Stdout::fault);
     let scan =
@@ -61,7 +64,7 @@ pub(super) async fn run(Flags { action, epoch, scan: flags }: Flags) -> Result<(
         }
         Action::Count(pin) | Action::Read(pin, ..) => pin,
     };
-    let mut rows = scan().await?.open_pinned(pin).await?;
+    let mut rows = scan().await?.open_pinned(pin, holder).await?;
     let blobs: Vec<_> = rows.blob_columns().collect();
     let pixels: Vec<_> = rows.transformed_columns().filter(|_| flags.pixels.pixels).collect();
     let batches = epoch.batches(rows.total_rows());

@@ -1,10 +1,9 @@
 //! `blobflow scan`
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
-use arrow_ipc::writer::StreamWriter;
 use blobflow::scan::{Dataset, Scan, ScanReader};
 use blobflow::source::RowFilter;
 use bytesize::ByteSize;
@@ -16,6 +15,7 @@ use crate::cli::flags::input::parse_shard;
 use crate::cli::flags::one_of;
 use crate::cli::flags::run::unless_signal;
 use crate::cli::flags::table::DetailFlag;
+use crate::cli::output::arrow_stream::ArrowStream;
 use crate::cli::output::grid::Grid;
 use crate::cli::output::json_rows::json_lines;
 use crate::cli::output::stdout::Stdout;
@@ -121,6 +121,7 @@ impl ScanFlags {
                 scan = scan.transform(blob, transform);
             }
         }
+        // The selection may have gained the sides.
         Ok(scan.given(select, Scan::select))
     }
 }
@@ -157,24 +158,15 @@ async fn show(rows: &mut ScanReader, most: Option<u64>) -> Result<(), Exit> {
 }
 
 async fn write_arrow(rows: &mut ScanReader) -> Result<(), Exit> {
-    let mut writer = StreamWriter::try_new(io::BufWriter::new(Stdout::file()?), rows.schema())
-        .map_err(Stdout::fault)?;
-    let written = async {
-        while let Some(batch) = rows.next().await? {
-            let write = move || writer.write(&batch).and_then(|()| writer.flush()).map(|()| writer);
-            writer = tokio::task::spawn_blocking(write)
-                .await
-                .map_err(Exit::failed)?
-                .map_err(Stdout::fault)?;
-        }
-        writer.finish().map_err(Stdout::fault)
-    };
-    written.await.inspect_err(|exit| {
-        // A stream may end after any batch. With half of a header, its reader fails too.
-        if let (Exit::Failed(_), Ok(mut out)) = (exit, Stdout::file()) {
-            let _ = out.write_all(&[0xff, 0xff, 0xff, 0xff, 8, 0, 0, 0]);
-        }
-    })
+    let mut out = ArrowStream::start(Stdout::file()?, rows.schema()).map_err(Stdout::fault)?;
+    while let Some(batch) = rows.next().await? {
+        let write = move || out.write(&batch).map(|()| out);
+        out = tokio::task::spawn_blocking(write)
+            .await
+            .map_err(Exit::failed)?
+            .map_err(Stdout::fault)?;
+    }
+    out.finish().map_err(Stdout::fault)
 }
 
 async fn write_json(rows: &mut ScanReader) -> Result<(), Exit> {

@@ -1,5 +1,6 @@
 //! What the command shows: logs and results, progress while a job runs, and its summary at the end.
 
+pub(super) mod arrow_stream;
 pub(super) mod grid;
 pub(super) mod json_rows;
 pub(super) mod meter;

@@ -81,7 +81,8 @@ impl Export {
         self
     }
 
-    /// Takes keys from this column, whose values must be unique. By default rows are numbered.
+    /// Takes keys from this column, whose values must be unique. By default a table's rows are
+    /// numbered, and a folder's samples keep their keys.
     pub fn key(mut self, column: impl Into<String>) -> Self {
         self.samples.key = Some(column.into());
         self

@@ -8,6 +8,7 @@ use blobflow_blob::{Place, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{ColumnReader, ColumnTransform, Transformer};
 use blobflow_runtime::{TaskContext, TaskError};
+use blobflow_shards::index::KEY;
 use blobflow_shards::sample::key::{KeyColumn, numbered};
 use blobflow_shards::sample::naming::{Blob, Media, SampleMaker, expect_text};
 use blobflow_shards::sample::{self, Content, HEAD_BYTES, kind_of};
@@ -97,7 +98,9 @@ impl Shape {
             found => expect_text(field(&found)?).map(|()| place(&found)),
         };
         let (samples, choice) = (&export.samples, &export.choice);
-        let key = samples.key.as_ref().map(&mut text_column).transpose()?;
+        // The samples of a folder keep their keys.
+        let own_key = view.identity.first().filter(|_| view.table().is_none());
+        let key = samples.key.as_ref().or(own_key).map(&mut text_column).transpose()?;
         let caption = samples.caption.as_ref().map(&mut text_column).transpose()?;
         Chooser::new(&view, &read, choice).map_err(export_error)?;
         // A folder may be named in many ways, and its version is checked.
@@ -129,7 +132,10 @@ impl Shape {
     }
 
     pub(super) fn key_column(&self) -> Option<KeyColumn> {
-        self.key.map(|at| KeyColumn::new(&self.read[at]))
+        let name = &self.read[self.key?];
+        let mut keys = KeyColumn::new(name);
+        keys.is_escaped = name == KEY && self.view.table().is_none();
+        Some(keys)
     }
 
     /// The keys of those rows that give a sample.

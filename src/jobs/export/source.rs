@@ -116,16 +116,19 @@ impl Source for Samples {
         let mut shape = Shape::new(export, export.open(None).await?, None)?;
         let columns = shape.view.own_columns();
         // A job that has read no row starts afresh, at the latest snapshot and with any settings.
-        let earlier = at.map(|at| at.into_parts(&columns)).filter(|it| it.1.rows > 0);
+        let saved = at.map(|at| at.into_parts(&columns));
+        let earlier = saved.clone().filter(|it| it.1.rows > 0);
         if earlier.as_ref().is_some_and(|it| it.0.settings != shape.settings) {
             let reason = "this export began with another table, other columns, other rows or other image \
                           settings; repeat those, or export into a new folder";
             return Err(ExportError::Refused(reason.into()).into());
         }
         let (is_resumed, wanted) = (earlier.is_some(), shape.view.version.clone());
+        // But another part of its split may have read some.
+        let begun = if export.choice.part.is_some() { &saved } else { &earlier };
         let first = export
             .first_version
-            .get_or_init(|| earlier.as_ref().map_or(&wanted, |it| &it.0.mark).clone());
+            .get_or_init(|| begun.as_ref().map_or(&wanted, |it| &it.0.mark).clone());
         let new = || {
             (
                 Start {

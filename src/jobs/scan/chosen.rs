@@ -63,8 +63,9 @@ pub(crate) struct ChosenRows {
     supply: Supply,
     /// Chosen rows that have not been given, with their hidden columns.
     waiting: RecordBatch,
-    /// Those that came after the view was opened, and when it last looked.
-    takedowns: (Option<Takedowns>, Instant),
+    /// The record of takedowns, if it has changed since the view was opened.
+    newer_takedowns: Option<Takedowns>,
+    looked: Instant,
 }
 
 enum Supply {
@@ -133,8 +134,8 @@ impl ChosenRows {
                 batches,
             }
         };
-        let (view, takedowns) = (view.clone(), (None, Instant::now()));
-        Ok(Self { view, snapshot, total_rows, cursor, supply, waiting, takedowns })
+        let (view, newer_takedowns, looked) = (view.clone(), None, Instant::now());
+        Ok(Self { view, snapshot, total_rows, cursor, supply, waiting, newer_takedowns, looked })
     }
 
     /// The next rows, or `None` at the end. `cut` says how many of those at hand to give. There may
@@ -143,7 +144,7 @@ impl ChosenRows {
         &mut self,
         cut: impl FnOnce(&RecordBatch) -> usize,
     ) -> Result<Option<Picked>, Error> {
-        if self.takedowns.1.elapsed() > LOOK_EVERY {
+        if self.looked.elapsed() > LOOK_EVERY {
             self.look_for_takedowns().await?;
         }
         if self.waiting.num_rows() == 0 && !self.refill().await? {
@@ -221,19 +222,19 @@ impl ChosenRows {
 
     async fn look_for_takedowns(&mut self) -> Result<(), Error> {
         if let Some(table) = self.view.table() {
-            let known = self.takedowns.0.as_ref().unwrap_or(&table.erased.takedowns);
+            let known = self.newer_takedowns.as_ref().unwrap_or(&table.erased.takedowns);
             if let Some(newer) = table.scan.address().newer_takedowns(known).await? {
-                self.takedowns.0 = Some(newer);
+                self.newer_takedowns = Some(newer);
             }
         }
-        self.takedowns.1 = Instant::now();
+        self.looked = Instant::now();
         Ok(())
     }
 
     fn without_withdrawn(&self, rows: &RecordBatch) -> Result<RecordBatch, ArrowError> {
         let flags = rows.column(rows.num_columns() - 1).as_boolean().values();
         let mut stays = !flags;
-        if let Some(newer) = &self.takedowns.0 {
+        if let Some(newer) = &self.newer_takedowns {
             let snapshot = self.view.version.snapshot();
             let is_erased = names_of(rows).zip(newer.erased_rows(rows)?).map(|(name, by_value)| {
                 by_value || name.is_some_and(|it| newer.has_row(it, snapshot))

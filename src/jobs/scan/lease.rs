@@ -14,6 +14,17 @@ use crate::jobs::error::Error;
 
 const RENEW_EVERY: Duration = Duration::from_secs(60);
 
+/// Who keeps the snapshot.
+#[derive(Clone, Debug)]
+pub(super) enum Holder {
+    /// The scan itself, until it ends.
+    Scan,
+    /// A loader or a job of this name, which outlasts the scan.
+    Named(String),
+    /// Another rank of the loader.
+    Other,
+}
+
 /// A hold that is renewed while this lives. That of a [`Reader::Scan`] then ends, and others stay.
 pub(super) struct Lease {
     end: CancellationToken,
@@ -28,19 +39,21 @@ async fn hold(table: &Table, reader: Reader, name: &str, snapshot: Option<i64>) 
 }
 
 impl Lease {
-    /// Opens a view whose snapshot is held under the settings' pin, or else for this scan alone.
+    /// Opens a view whose snapshot is held for the settings' holder.
     pub async fn open(
         settings: &ScanSettings,
         saved: Option<&Version>,
     ) -> Result<(Arc<View>, Self), Error> {
-        let (reader, name) = match &settings.pin {
-            Some(name) => (Reader::Loader, name.clone()),
-            None => (Reader::Scan, format!("scan-{}", uuid::Uuid::new_v4().simple())),
+        let (reader, name) = match &settings.holder {
+            Holder::Named(name) => (Reader::Loader, name.clone()),
+            _ => (Reader::Scan, format!("scan-{}", uuid::Uuid::new_v4().simple())),
         };
         loop {
             let view = View::open(&settings.dataset, &settings.version, saved).await?;
             let mut lease = Self { end: CancellationToken::new(), renewing: None };
-            let Some(open) = view.table().filter(|it| !it.is_tagged && it.mark.id > 0) else {
+            let holds = !matches!(settings.holder, Holder::Other);
+            let Some(open) = view.table().filter(|it| holds && !it.is_tagged && it.mark.id > 0)
+            else {
                 return Ok((view, lease));
             };
             let (table, snapshot, name, end) =
@@ -112,7 +125,8 @@ impl Scan {
     #[doc(hidden)]
     pub async fn pin(&self) -> Result<Pin, Error> {
         let name = format!("loader-{}", uuid::Uuid::new_v4().simple());
-        let settings = ScanSettings { pin: Some(name.clone()), ..self.settings.clone() };
+        let settings =
+            ScanSettings { holder: Holder::Named(name.clone()), ..self.settings.clone() };
         let (view, _) = Lease::open(&settings, None).await?;
         let pin = Pin { name, version: view.version.clone() };
         if let Err(error) = super::plan::ScanPlan::new(view, &settings) {

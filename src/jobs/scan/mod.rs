@@ -26,6 +26,7 @@ use blobflow_lists::RowFilter;
 
 use self::choice::Choice;
 pub use self::dataset::Dataset;
+use self::lease::Holder;
 #[doc(hidden)]
 pub use self::lease::Pin;
 #[doc(hidden)]
@@ -71,8 +72,7 @@ struct ScanSettings {
     gives_sizes: bool,
     memory: u64,
     spill_dir: PathBuf,
-    /// A loader's hold on the snapshot, which outlasts the scan.
-    pin: Option<String>,
+    holder: Holder,
 }
 
 impl Scan {
@@ -87,7 +87,7 @@ impl Scan {
             gives_sizes: false,
             memory: 512 << 20,
             spill_dir: std::env::temp_dir(),
-            pin: None,
+            holder: Holder::Scan,
         };
         Self { settings, running: source::Running::default() }
     }

@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::chosen::{ChosenRows, Cursor, Picked};
-use super::lease::{Lease, Pin};
+use super::lease::{Holder, Lease, Pin};
 use super::plan::{Made, ScanPlan};
 use super::view::Version;
 use super::{Scan, ScanSettings};
@@ -71,10 +71,11 @@ impl ScanBatch {
 }
 
 impl Scan {
-    /// Starts to read the version of a `pin`, and renews it.
+    /// Starts to read the version of a `pin`, and renews its hold if this rank `is_holder`.
     #[doc(hidden)]
-    pub async fn open_pinned(self, pin: &Pin) -> Result<ScanReader, Error> {
-        let settings = ScanSettings { pin: Some(pin.name.clone()), ..self.settings };
+    pub async fn open_pinned(self, pin: &Pin, is_holder: bool) -> Result<ScanReader, Error> {
+        let holder = if is_holder { Holder::Named(pin.name.clone()) } else { Holder::Other };
+        let settings = ScanSettings { holder, ..self.settings };
         ScanReader::resume(&settings, Some(&pin.version), Cursor::default()).await
     }
 }

@@ -6,8 +6,9 @@ use blobflow_table::place_of;
 use serde::{Deserialize, Serialize};
 
 use super::chosen::Cursor;
+use super::lease::{self, Holder};
 use super::view::Version;
-use super::{Scan, ScanReader, ScanSettings, lease};
+use super::{Scan, ScanReader, ScanSettings};
 use crate::jobs::error::Error;
 
 /// Where a [`Scan`] goes on. Only the runtime uses it.
@@ -54,8 +55,8 @@ impl Source for Scan {
         at: Option<ScanPosition>,
     ) -> Result<(), TaskError> {
         let (settings, position) = (self.settings.order(), at.map(|it| it.0).unwrap_or_default());
-        self.settings.pin =
-            Some(format!("{} in {}", context.node(), place_of(context.state_dir())));
+        self.settings.holder =
+            Holder::Named(format!("{} in {}", context.node(), place_of(context.state_dir())));
         self.settings.spill_dir = context.spill_dir().into();
         self.running = Running { reader: None, position: position.clone() };
         let (version, cursor) = match position {
@@ -105,8 +106,8 @@ impl Source for Scan {
     }
 
     async fn committed(&mut self, position: ScanPosition) -> Result<(), TaskError> {
-        if let (Position::V1 { is_complete: true, .. }, Some(name)) =
-            (position.0, &self.settings.pin)
+        if let (Position::V1 { is_complete: true, .. }, Holder::Named(name)) =
+            (position.0, &self.settings.holder)
         {
             lease::release(&self.settings.dataset, name).await;
         }

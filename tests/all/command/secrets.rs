@@ -67,9 +67,11 @@ async fn a_mistake_names_its_place_and_quotes_no_secret() {
         ("ingest urls.csv --header @/dev/zero", "text file of up to 1 MiB"),
         ("ingest urls.csv --header a.test=X-Key: hunter2", "--header: use HOST=NAME:VALUE"),
         ("retry --header a.test=Authorization:Bearer hunter2", "unexpected argument 'redacted'"),
-        ("status --storage-option secret_access_key hunter2", "unexpected argument 'redacted'"),
+        ("clean --storage-option secret_access_key hunter2", "unexpected argument 'redacted'"),
+        ("status --storage-option secret_access_key hunter2", "use KEY=VALUE"),
         ("status --storage-option a=b --storage-optoin=c=hunter2", "'--storage-optoin'"),
-        ("status https://me:hunter2@a.test", "https://redacted@a.test"),
+        ("clean https://me:hunter2@a.test", "https://redacted@a.test"),
+        ("status https://me:hunter2@a.test", "not both"),
         ("retry --dns-server https://me:hunter2@a.test", "https://redacted@a.test"),
     ];
     for (arguments, expected) in cases {

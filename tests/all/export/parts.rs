@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::download::listed_in;
 use crate::erase::{KINDS, SIZE, erase, ingest_rows};
 use crate::retry::{ingest, report};
-use crate::scan::{ids, mixed, run, sorted};
+use crate::scan::{all_rows, ids, mixed, run, sorted};
 use crate::support::Scratch;
 
 async fn ids_in(scratch: &Scratch, folder: &str) -> Vec<usize> {
@@ -120,10 +120,19 @@ async fn a_download_is_split_and_resumed_and_another_split_is_refused() {
     assert!(
         run(&scratch, &format!("{export} a=1,b=1 --limit 21"), 0).await.contains("samples   21")
     );
+    run(&scratch, "download urls.csv --output other --shard-samples 20 --key url", 0).await;
+    let other = export.replace("shards", "other");
+    assert!(run(&scratch, &format!("{other} a=1,b=1"), 1).await.contains("other rows"));
     assert!(run(&scratch, &format!("{export} a=2,b=1"), 2).await.contains("not empty"));
     run(&scratch, &format!("{export} a=1,b=1"), 0).await;
     let all = [ids_in(&scratch, "out/a").await, ids_in(&scratch, "out/b").await].concat();
     assert_eq!(sorted(all), Vec::from_iter((0..100).filter(|id| id % 10 != 9)));
+    run(&scratch, "export copy --source other --shuffle 1", 0).await;
+    let keys = async |folder| {
+        let scan = Scan::new(Dataset::folder(scratch.path(folder))).select(["id", "__key__"]);
+        BTreeSet::from_iter(all_rows(scan).await.unwrap())
+    };
+    assert_eq!(keys("copy").await, keys("other").await);
     for (split, problem) in [
         ("a=1", "2 to 32"),
         ("a=1,A=2", "twice"),
@@ -133,4 +142,12 @@ async fn a_download_is_split_and_resumed_and_another_split_is_refused() {
     ] {
         assert!(run(&scratch, &format!("{export} {split}"), 2).await.contains(problem), "{split}");
     }
+}
+
+#[tokio::test]
+async fn a_part_that_has_read_nothing_keeps_the_snapshot_of_the_others() {
+    let scratch = mixed(40, &[]).await;
+    assert_eq!(export(&scratch, "out --split a=1,b=1,c=1,d=9 --limit 1", 0).await["samples"], 1);
+    ingest_rows(&scratch, &Vec::from_iter((40..80).map(|id| (id, "late"))), &[]).await;
+    assert_eq!(export(&scratch, "out --split a=1,b=1,c=1,d=9", 0).await["samples"], 35);
 }

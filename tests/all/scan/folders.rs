@@ -183,3 +183,13 @@ async fn the_shards_of_several_processes_are_one_dataset_and_other_folders_are_r
         assert!(run(&scratch, arguments, code).await.contains(remedy), "{arguments}");
     }
 }
+
+#[tokio::test]
+async fn a_flat_folder_that_lacks_its_last_index_still_gives_every_sample() {
+    let scratch = mixed(20, &[]).await;
+    for limit in ["5", "99"] {
+        scratch.run(&["export", "out", "--limit", limit], 0).await;
+    }
+    fs::remove_file(scratch.path("out/__index__/shard-000001.parquet")).unwrap();
+    assert_eq!(rows_of_folder(&scratch.path("out")).await.len(), 18);
+}

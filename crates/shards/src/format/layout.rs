@@ -9,8 +9,8 @@ const DRIVER_MARKER: &str = ".blobflow-driver-";
 /// The file in which a download records its rules.
 pub const RULES: &str = ".blobflow-rules.json";
 pub(crate) const METADATA: &str = "metadata.jsonl";
-/// The last file of the first shard in a flat folder.
-pub(crate) const FIRST_PIECE: &str = ".blobflow-metadata/000000.jsonl";
+/// The folder with the pieces of a flat folder's `metadata.jsonl`.
+pub(crate) const PIECES: &str = ".blobflow-metadata";
 
 /// How a [`ShardSink`](crate::ShardSink) stores samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,7 +83,7 @@ impl Layout {
     pub(crate) fn last_file(&self, number: u64) -> String {
         match self.format() {
             OutputFormat::WebDataset | OutputFormat::Parquet => self.shard(number),
-            OutputFormat::Files => format!(".blobflow-metadata/{number:06}.jsonl"),
+            OutputFormat::Files => format!("{PIECES}/{number:06}.jsonl"),
             OutputFormat::Folders => format!("{}/{METADATA}", self.shard(number)),
         }
     }

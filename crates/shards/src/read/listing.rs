@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use blobflow_storage::Folder;
 
 use super::{Unreadable, unreadable};
-use crate::format::layout::{FIRST_PIECE, INDEX_FOLDER, METADATA, SKIPPED_FOLDER};
+use crate::format::layout::{INDEX_FOLDER, METADATA, PIECES, SKIPPED_FOLDER};
 
 /// The folders that hold the state of an export of plain files.
 const FLAT_EXPORTS: [&str; 2] = [".blobflow-files", ".blobflow-folder"];
@@ -21,7 +21,7 @@ pub(super) enum Container {
 
 pub(super) struct ShardFile {
     /// Such as `shard-3of16-000000`.
-    stem: String,
+    pub stem: String,
     /// That of its file or folder, which is `.` for plain files at the top.
     pub name: String,
     pub container: Container,
@@ -53,9 +53,23 @@ impl Listing {
         let stem_of = |path: &str| {
             path.rsplit('/').next().unwrap_or(path).trim_end_matches(".parquet").to_owned()
         };
-        let has_pieces = has(FIRST_PIECE)? || has(METADATA)?;
-        // A flat folder may hold millions of files, so it is listed only if its index will not do.
-        let is_indexed = has_pieces && indexes.iter().any(|it| stem_of(it) == "shard-000000");
+        let lasts: Option<BTreeMap<_, _>> =
+            version.map(|it| it.split(',').filter_map(series_of).collect());
+        let is_wanted = |stem: &str| {
+            series_of(stem)
+                .is_some_and(|(start, n)| lasts.as_ref().is_none_or(|it| it.get(start) >= Some(&n)))
+        };
+        // Each shard of a flat folder leaves a piece of its `metadata.jsonl`.
+        let pieces = list(PIECES)?
+            .into_iter()
+            .filter_map(|it| Some(format!("shard-{}", it.strip_suffix(".jsonl")?)));
+        let pieces: Vec<_> = pieces.filter(|stem| is_wanted(stem)).collect();
+        let has_pieces = !pieces.is_empty() || has(METADATA)?;
+        // Such a folder may hold millions of files, so it is listed only if its index will not do.
+        let has_index =
+            |stem: &str| indexes.binary_search(&format!("{INDEX_FOLDER}/{stem}.parquet")).is_ok();
+        let is_indexed =
+            has_pieces && has_index("shard-000000") && pieces.iter().all(|it| has_index(it));
         let top = if is_indexed { Vec::new() } else { list("")? };
         let has_tars = top.iter().any(|it| it.ends_with(".tar") || it.starts_with("skipped-"));
 
@@ -105,12 +119,7 @@ impl Listing {
             all.push(ShardFile { stem, name, container: Container::Files, index: None });
         }
         all.sort_by(|one, other| series_of(&one.stem).cmp(&series_of(&other.stem)));
-        if let Some(version) = version {
-            let lasts: BTreeMap<_, _> = version.split(',').filter_map(series_of).collect();
-            all.retain(|it| {
-                series_of(&it.stem).is_some_and(|(start, n)| lasts.get(start) >= Some(&n))
-            });
-        }
+        all.retain(|shard| is_wanted(&shard.stem));
         Ok(Self { shards: all, skipped })
     }
 
@@ -121,7 +130,7 @@ impl Listing {
     }
 
     /// The last stem of each process.
-    pub fn version(&self) -> String {
+    pub fn last_stems(&self) -> String {
         let lasts = self.series().filter_map(|all| Some(&*all.last()?.stem));
         lasts.collect::<Vec<_>>().join(",")
     }

@@ -6,6 +6,7 @@
 mod listing;
 mod unindexed;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -93,9 +94,32 @@ impl ShardFolder {
         Ok(has_blobs.then_some(Self { folder, listing, listed, unindexed }))
     }
 
-    /// Names these shards, so that those which are written later can be left out.
-    pub fn version(&self) -> String {
-        self.listing.version()
+    /// Names these shards, so that those which are written later can be left out. It ends with a
+    /// checksum of their names, their sizes and the first sample, which tells it from another folder's.
+    pub fn version(&self) -> Result<String, Unreadable> {
+        let (mut sum, shards) = (crc32fast::Hasher::new(), &self.listing.shards);
+        let mut sizes = HashMap::new();
+        if shards.iter().any(|shard| matches!(shard.container, Container::Tar | Container::Parquet))
+        {
+            sizes.extend(
+                self.folder.sizes_in("").map_err(|it| unreadable(&self.folder, "")(it.cause))?,
+            );
+        }
+        for shard in shards {
+            sum.update(
+                format!("{} {}\n", shard.stem, sizes.get(&shard.name).unwrap_or(&0)).as_bytes(),
+            );
+        }
+        // Damage is for a read to report.
+        let blobs: Vec<_> = self.blob_columns().map(|it| it.0.clone()).collect();
+        let first = shards.first().and_then(|it| self.read_index(it.index.as_ref()?, &blobs).ok());
+        let mut batches = first.into_iter().flatten().map_while(Result::ok);
+        let file = batches.find_map(|rows| {
+            let row = index::has_sample(&rows).values().set_indices().next()?;
+            ranges::files_in(&rows.slice(row, 1), 0).into_iter().next()
+        });
+        sum.update(&file.and_then(|file| file.range?.crc).unwrap_or(0).to_le_bytes());
+        Ok(format!("{},{:08x}", self.listing.last_stems(), sum.finalize()))
     }
 
     /// Its columns, the last of which are [`KEY`] and [`SHARD`]. A BLOB column holds [`Place`]s.

@@ -22,13 +22,15 @@ pub struct KeyColumn {
     name: String,
     /// Set only to resume an export that began when `12.0` still gave the key `12%2e0`.
     pub keeps_zero_fraction: bool,
+    /// Whether its values are the keys of other samples, and so escaped already.
+    pub is_escaped: bool,
     /// The keys so far, if repeats are to be refused.
     seen: Option<ValueSet>,
 }
 
 impl KeyColumn {
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), keeps_zero_fraction: false, seen: None }
+        Self { name: name.to_owned(), keeps_zero_fraction: false, is_escaped: false, seen: None }
     }
 
     /// Also refuses a key that came before. It then blocks, because `seen` may spill.
@@ -48,7 +50,7 @@ impl KeyColumn {
             text = without_zero_fraction(text, values.data_type().is_floating());
         }
         let text = without_secrets(&text);
-        let key = escape(&text, char::is_alphanumeric);
+        let key = escape(&text, |it| it.is_alphanumeric() || (self.is_escaped && it == '%'));
         let is_new = |seen: &mut ValueSet| {
             seen.add(ValueHash::of_key(key.as_bytes(), 0)).map_err(ListError::Spill)
         };

@@ -38,10 +38,15 @@ impl FolderView {
     pub(super) async fn open(folder: &Folder, version: Option<&str>) -> Result<View, Error> {
         let (name, listed, wanted) =
             (folder.root().display().to_string(), folder.clone(), version.map(str::to_owned));
-        let shards =
-            spawn_blocking(move || ShardFolder::open(&listed, wanted.as_deref())).await??;
-        let shards = Arc::new(shards.ok_or_else(|| Error::NoDownload(name.clone()))?);
-        if version.is_some_and(|version| version != shards.version()) {
+        let open = move || {
+            let Some(shards) = ShardFolder::open(&listed, wanted.as_deref())? else {
+                return Ok(None);
+            };
+            shards.version().map(|found| Some((Arc::new(shards), found)))
+        };
+        let (shards, found) =
+            spawn_blocking(open).await??.ok_or_else(|| Error::NoDownload(name.clone()))?;
+        if version.is_some_and(|version| version != found) {
             return Err(Error::OtherRows);
         }
         let schema = shards.schema();
@@ -52,7 +57,7 @@ impl FolderView {
         let files = (0..shards.shards()).map(|shard| shards.file(shard).into()).collect();
         Ok(View {
             name,
-            version: Version::Shards(shards.version()),
+            version: Version::Shards(found),
             own_columns: schema.index_of(KEY)?,
             blobs: shards.blob_columns().map(blob).collect(),
             schema,

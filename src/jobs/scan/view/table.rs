@@ -37,7 +37,13 @@ struct BlobFiles {
     folder: Folder,
     /// The table's location, with a slash.
     prefix: String,
-    known: Mutex<(HashMap<String, u32>, Vec<Arc<RangeReader>>)>,
+    known: Mutex<KnownFiles>,
+}
+
+#[derive(Default)]
+struct KnownFiles {
+    numbers: HashMap<String, u32>,
+    files: Vec<Arc<RangeReader>>,
 }
 
 pub(crate) struct TablePass {
@@ -109,7 +115,7 @@ impl TableView {
     }
 
     pub(super) fn file(&self, number: u32) -> Arc<RangeReader> {
-        lock(&self.files.known).1[number as usize].clone()
+        lock(&self.files.known).files[number as usize].clone()
     }
 
     /// These columns, and after them those that tell a row's name and whether it is erased.
@@ -208,7 +214,7 @@ impl BlobFiles {
     }
 
     fn number_of(&self, uri: &str) -> Option<u32> {
-        let (numbers, files) = &mut *lock(&self.known);
+        let KnownFiles { numbers, files } = &mut *lock(&self.known);
         if let Some(number) = numbers.get(uri) {
             return Some(*number);
         }
