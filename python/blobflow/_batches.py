@@ -121,7 +121,7 @@ class Batches:
         """Each row's ARRAY as a list, or its MAP as a dict, which Arrow gives as pairs."""
         for row, entries in enumerate(columns[name]):
             is_map = isinstance(entries[0], tuple)
-            bodies = []
+            bodies: list[Any] = []
             for nth, entry in enumerate(entries):
                 if (size := entry[1] if is_map else entry) is None:
                     bodies.append(None)

@@ -62,7 +62,7 @@ def _read_log(lines: IO[bytes], complaint: deque[str]) -> None:
         complaint.extend(text for text in texts if not forward_log(text))
 
 
-def _end(process: "subprocess.Popen[bytes]", output: BufferedReader, owner: int) -> None:
+def _end(process: "subprocess.Popen[bytes]", output: IO[bytes], owner: int) -> None:
     if os.getpid() != owner:
         return  # A forked copy must leave the process to its parent.
     # A scan lets go of its snapshot at this signal.

@@ -54,7 +54,7 @@ class Rows:
 
     def __iter__(self) -> Iterator[Any]:
         """Gives each `pyarrow.RecordBatch`."""
-        return iter(self.to_reader())
+        yield from self.to_reader()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.to_reader().__arrow_c_stream__(requested_schema)

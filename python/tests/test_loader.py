@@ -132,7 +132,7 @@ def test_pixels_are_those_of_pillow_and_a_bad_image_is_counted_and_named(scratch
         return file.getvalue()
 
     bodies = [saved("jpeg", "RGB"), saved("png", "RGBA"), saved("jpeg", "L"), b"<html>"]
-    scratch.origin.body = lambda n: bodies[int(n)]
+    scratch.origin.body = lambda n: bodies[int(n) % 4]
     fill(scratch, 4)
     options = {"resize": 40, "pixels": True, "select": "id", "shuffle": False}
     loaders = ranks(2, batch_size=1, **options)

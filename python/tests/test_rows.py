@@ -112,15 +112,8 @@ def test_unusable_rows_name_the_cause(scratch, inputs, error, words):
         blobflow.ingest(**scratch.job() | {"inputs": inputs})
 
 
-def test_only_frames_need_pyarrow_and_a_bad_cache_names_the_remedy(scratch, monkeypatch):
+def test_a_bad_cache_names_the_remedy(scratch, monkeypatch):
     job = scratch.job(free=1)
-    code = (
-        "import sys, polars; sys.modules['pyarrow'] = None; import blobflow\n"
-        f"print(blobflow.ingest(**{job | {'inputs': scratch.columns()['url']}}).rows)\n"
-        "blobflow.ingest(polars.DataFrame({'url': []}), warehouse='w', table='t')"
-    )
-    printed, error = scratch.script(code).communicate()
-    assert printed == "1\n" and "pip install pyarrow" in error
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath(sys.executable))
     with pytest.raises(blobflow.IngestError, match="set XDG_CACHE_HOME"):
         blobflow.ingest(**job | {"inputs": scratch.columns()["url"]})

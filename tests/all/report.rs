@@ -141,7 +141,7 @@ async fn a_wrong_call_names_the_cause() {
     assert!(
         run(&scratch, &["report", "in"], 1).await.contains("found no download or export in in")
     );
-    assert!(run(&scratch, &["report"], 2).await.contains("FOLDER"));
+    assert!(run(&scratch, &["report"], 2).await.contains("name a folder"));
     ingest(&scratch, &["urls.csv", "--allow-files", "in"]).await;
     assert!(scratch.run(&["report", "--caption", "alt"], 2).await.1.contains("Caption"));
     assert!(scratch.run(&["report", "--column", "url"], 2).await.1.contains("[\"blob\"]"));

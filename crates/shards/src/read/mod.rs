@@ -28,6 +28,7 @@ use crate::ranges::{self, FileRange, Ranges, Recorded};
 
 /// A batch of an index has about this many bytes, and at most this many rows.
 const BATCH: (i64, i64) = (4 << 20, 8192);
+const FILES_IN_VERSION: usize = 256;
 
 /// A file of the folder that cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -95,7 +96,7 @@ impl ShardFolder {
     }
 
     /// Names these shards, so that those which are written later can be left out. It ends with a
-    /// checksum of their names, their sizes and the first sample, which tells it from another folder's.
+    /// checksum of their names, their sizes and the first samples, which tells it from another folder's.
     pub fn version(&self) -> Result<String, Unreadable> {
         let (mut sum, shards) = (crc32fast::Hasher::new(), &self.listing.shards);
         let mut sizes = HashMap::new();
@@ -113,12 +114,14 @@ impl ShardFolder {
         // Damage is for a read to report.
         let blobs: Vec<_> = self.blob_columns().map(|it| it.0.clone()).collect();
         let first = shards.first().and_then(|it| self.read_index(it.index.as_ref()?, &blobs).ok());
-        let mut batches = first.into_iter().flatten().map_while(Result::ok);
-        let file = batches.find_map(|rows| {
-            let row = index::has_sample(&rows).values().set_indices().next()?;
-            ranges::files_in(&rows.slice(row, 1), 0).into_iter().next()
-        });
-        sum.update(&file.and_then(|file| file.range?.crc).unwrap_or(0).to_le_bytes());
+        let (batches, column) = (first.into_iter().flatten().map_while(Result::ok), blobs.first());
+        let files = batches.flat_map(|rows| ranges::files_in(&rows, 0));
+        for file in files.filter(|it| Some(it.column.name()) == column).take(FILES_IN_VERSION) {
+            sum.update(
+                format!("{} {}\n", file.name, file.range.and_then(|it| it.crc).unwrap_or(0))
+                    .as_bytes(),
+            );
+        }
         Ok(format!("{},{:08x}", self.listing.last_stems(), sum.finalize()))
     }
 
