@@ -1,6 +1,7 @@
 """Turns a call's arguments into a command line."""
 
 import fcntl
+import numbers
 import os
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -128,7 +129,7 @@ def _text(name: str, value: object) -> str:
         return "true" if value else "false"
     if isinstance(value, timedelta):
         return f"{value // timedelta(microseconds=1)}us"
-    if isinstance(value, int | float):
+    if isinstance(value, numbers.Real):
         return str(value)
     if isinstance(value, str | os.PathLike):
         return os.fsdecode(value)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import logging
+import operator
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ._batches import Batch, Batches, Ring, read_line
 from ._command import Command, Path
@@ -24,6 +27,7 @@ _log = logging.getLogger("blobflow")
 _STATE_VERSION = 1
 # With the seed, these decide which row stands at a position.
 _ORDER = ("shuffle", "shuffle_block", "where", "limit")
+_NO_WORKERS = "loop over a Loader itself; it uses all cores, and each worker would repeat its rows"
 _MOST_NAMED, _MOST_LOGGED = 1000, 10
 # If this many rows fail before one is good, the BLOBs are taken for no images.
 _HOPELESS = 1000
@@ -64,9 +68,13 @@ class Loader:
         **options: Unpack[LoaderOptions],
     ) -> None:
         self.rank, self.world_size = _ranks(rank, world_size)
-        if batch_size < 1 or not 0 <= seed < 1 << 64:
+        _check_names(options)
+        if shuffle not in (False, True):
+            raise TypeError("shuffle takes True or False; give a number as seed")
+        self.batch_size, self.seed = operator.index(batch_size), operator.index(seed)
+        if self.batch_size < 1 or not 0 <= self.seed < 1 << 64:
             raise ValueError("batch_size must be at least 1, and seed from 0 to below 2**64")
-        self.batch_size, self.seed, self.drop_last = int(batch_size), int(seed), bool(drop_last)
+        self.drop_last = bool(drop_last)
         self.epoch, self.failed, self.failures = 0, 0, []
         self._folder, self._cwd = folder, os.getcwd()
         self._flags: dict[str, Any] = {"warehouse": warehouse, "table": table, **options}
@@ -77,7 +85,7 @@ class Loader:
         self._start = self._position = 0
         self._rows: int | None = None
         self._batches: int | None = None
-        self._has_given_a_row = self._is_closed = False
+        self._has_given_a_row = self._has_given_last = self._is_closed = False
         self._pipes: weakref.WeakSet[Pipe] = weakref.WeakSet()
         self._is_holder, self._is_agreed = True, self._is_of_group()
         self._hold(
@@ -92,6 +100,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Reads `epoch` from its start, or from where a loaded state left it."""
+        workers = sys.modules.get("torch.utils.data")
+        if workers and workers.get_worker_info():
+            raise TypeError(_NO_WORKERS)
+        if self._has_given_last:
+            # That loop was left at its last batch.
+            self.set_epoch(self.epoch + 1)
         if not self._is_agreed and self._is_of_group():
             # The group was set up after the loader was made.
             if self.rank > 0:
@@ -103,10 +117,17 @@ class Loader:
             self._is_agreed = True
         return self._read()
 
+    def __getitem__(self, _: object) -> NoReturn:
+        raise TypeError(_NO_WORKERS)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Loader cannot be pickled; save its state_dict()")
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next loop, and its random crops and flips."""
-        if epoch != self.epoch:
+        if epoch != self.epoch or self._has_given_last:
             self.epoch, self._start, self._position = int(epoch), 0, 0
+        self._has_given_last = False
 
     def state_dict(self) -> dict[str, Any]:
         """Where all ranks are, after the last batch given. It is the same on each, and fits JSON.
@@ -117,7 +138,7 @@ class Loader:
         return {
             "version": _STATE_VERSION,
             "pin": json.dumps(self._pin),
-            "order": {name: self._flags.get(name) for name in _ORDER},
+            "order": self._order(),
             "seed": self.seed,
             "epoch": self.epoch,
             "position": self._position,
@@ -132,8 +153,8 @@ class Loader:
         if state.get("version") != _STATE_VERSION:
             raise ValueError("this is no state of a blobflow.Loader that this release can read")
         for name, earlier in state["order"].items():
-            if self._flags.get(name) != earlier:
-                raise ValueError(f"the state was saved with {name}={earlier!r}; give the same")
+            if self._order()[name] != earlier:
+                raise ValueError(f"the state was saved with {name}={earlier}; give the same")
         if (pin := json.loads(state["pin"])) != self._pin:
             self._release_at_exit()
             self._hold(pin)
@@ -141,7 +162,7 @@ class Loader:
         self._release_at_exit.detach()
         self.seed, self.epoch = int(state["seed"]), int(state["epoch"])
         self._start = self._position = int(state["position"])
-        self._is_agreed = True
+        self._is_agreed, self._has_given_last = True, False
         self._rows, self._batches = state["rows"], None
 
     def close(self) -> None:
@@ -154,6 +175,7 @@ class Loader:
 
     def _read(self) -> Iterator[Batch]:
         epoch, failed_before = self.epoch, self.failed
+        least_step = self.batch_size * self.world_size if self.drop_last else 1
         is_square = self._flags.get("resize_mode") in (None, "crop", "pad")
         side = self._flags.get("resize") if is_square or self._flags.get("random_crop") else None
         with (
@@ -166,6 +188,7 @@ class Loader:
             self._rows, self._batches = batches.rows, batches.count
             for batch, self._position, failures in batches:
                 self._has_given_a_row |= any(map(len, batch.values()))
+                self._has_given_last = batches.rows - self._position < least_step
                 self._note(failures)
                 yield batch
                 self._expect_open()
@@ -184,6 +207,9 @@ class Loader:
         hopeless = min(_HOPELESS, rows, max(rows // self.world_size, 8))
         if failures and not self._has_given_a_row and self.failed >= hopeless:
             raise IngestError(f"all of the first {self.failed} rows failed, such as {failures[0]}")
+
+    def _order(self) -> dict[str, str]:
+        return {name: str(self._flags.get(name)) for name in _ORDER}
 
     def _expect_open(self) -> None:
         if self._is_closed:
@@ -236,6 +262,13 @@ class Loader:
 
         self._release = release
         self._release_at_exit = weakref.finalize(self, release)
+
+
+def _check_names(options: Mapping[str, object]) -> None:
+    known = list(inspect.signature(Loader).parameters)
+    for name in options.keys() - known:
+        guesses = "".join(f"; did you mean {it!r}?" for it in get_close_matches(name, known, 1))
+        raise TypeError(f"Loader() has no option {name!r}{guesses}")
 
 
 def _process_group() -> Any:

@@ -70,6 +70,8 @@ def scan(
 ) -> Rows:
     """The rows of `table`, or of a `folder` of shards, with each BLOB as its bytes."""
     flags = {"warehouse": warehouse, "table": table, **options, "output_format": "arrow"}
+    if flags.get("shuffle") is True:
+        flags["shuffle"] = 0
     return Rows(Command.of("scan", [folder], flags))
 
 

@@ -64,8 +64,9 @@ def test_each_row_with_a_blob_comes_once_and_every_rank_gets_as_many_batches(scr
         epochs.append(flat(ids(flat(batches))))
     assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == list(range(49))
     loaders[0].set_epoch(0)
-    assert flat(ids(loaders[0])) == epochs[0][: 16 + 1]
-    whole = ranks(3, batch_size=4, drop_last=True, where="id < 40", **place)[2]
+    counted = [flat(ids(islice(loaders[0], 5))) for _ in range(2)]
+    assert counted == [epoch[:17] for epoch in epochs]
+    whole = ranks(3, batch_size=4, drop_last=True, limit=numpy.int64(40), **place)[2]
     assert [len(batch["id"]) for batch in whole] == [4] * len(whole) == [4] * 3
 
 
@@ -219,6 +220,13 @@ def test_mistakes_are_raised_at_once_and_hold_nothing(scratch, monkeypatch):
             blobflow.Loader(**TABLE | options)
     with pytest.raises(ValueError, match="2 of 2"):
         blobflow.Loader(**TABLE, rank=2, world_size=2)
+    for options, remedy in [({"batchsize": 3}, "mean 'batch_size'"), ({"shuffle": 42}, "as seed")]:
+        with pytest.raises(TypeError, match=remedy):
+            blobflow.Loader(**TABLE, **options)
+    with monkeypatch.context() as patch, pytest.raises(TypeError, match="each worker"):
+        patch.setitem(sys.modules, "torch.utils.data", SimpleNamespace(get_worker_info=object))
+        iter(blobflow.Loader(**TABLE))
+    gc.collect()
     assert not holds()
     assert list(blobflow.Loader(**TABLE, where="id > 9")) == []
     monkeypatch.setenv("RANK", "1")

@@ -114,7 +114,7 @@ pub enum Error {
     /// A folder holds no finished shard.
     #[error(
         "found no download or export in {0}; name the output folder of one that has written a \
-         shard, or the folder of one part of a split"
+         shard, the folder of one part of a split, or a warehouse and a table"
     )]
     NoDownload(String),
     /// A file of the dataset cannot be read.

@@ -36,6 +36,8 @@ pub const KEY: &str = "__key__";
 pub const SHARD: &str = "__shard__";
 /// The field metadata that marks a column of file names. Its value is the URL column's name.
 pub const FILES_FROM: &str = "blobflow.files_from";
+/// The metadata of [`KEY`] that names the column whose text the samples have as `txt`.
+pub(crate) const CAPTION_FROM: &str = "blobflow.caption_from";
 /// A row group ends at this encoded size, which bounds the writer's memory.
 pub(crate) const ROW_GROUP_BYTES: usize = 8 << 20;
 /// In a file's footer, it precedes 8 hex digits: the CRC-32 of all the file's other bytes.

@@ -8,8 +8,8 @@ use blobflow_shards::ExportError;
 
 /// The names and weights of an export's parts, for [`Export::split`](super::Export::split).
 ///
-/// A hash of each row's id or primary key decides its part. So a row keeps its part when the dataset
-/// grows, and the parts have their weights only roughly.
+/// A hash of each row's primary key, or else of its URL, decides its part. So a row keeps its part when
+/// the dataset grows or is built again, and the parts have their weights only roughly.
 ///
 /// ```
 /// use blobflow::export::Parts;

@@ -98,10 +98,12 @@ impl Shape {
             found => expect_text(field(&found)?).map(|()| place(&found)),
         };
         let (samples, choice) = (&export.samples, &export.choice);
-        // The samples of a folder keep their keys.
+        // The samples of a folder keep their keys and their captions.
         let own_key = view.identity.first().filter(|_| view.table().is_none());
         let key = samples.key.as_ref().or(own_key).map(&mut text_column).transpose()?;
-        let caption = samples.caption.as_ref().map(&mut text_column).transpose()?;
+        let own_caption = view.folder().and_then(|it| it.shards.caption.as_ref());
+        let own_caption = own_caption.filter(|name| view.column(name).is_ok());
+        let caption = samples.caption.as_ref().or(own_caption).map(&mut text_column).transpose()?;
         Chooser::new(&view, &read, choice).map_err(export_error)?;
         // A folder may be named in many ways, and its version is checked.
         let (table, extension) = (view.table().map(|_| &view.name), samples.checked_extension()?);

@@ -16,7 +16,7 @@ use super::{AT_ONCE, ColumnStatus, Inspector, Problem, Status, Verification};
 use crate::jobs::error::Error;
 use crate::jobs::scan::Dataset;
 use crate::jobs::scan::bodies::StoredBlob;
-use crate::jobs::scan::view::{FolderView, Store, View, Wanted};
+use crate::jobs::scan::view::{FolderView, View, Wanted};
 use crate::jobs::summary::SampleCounts;
 
 /// BLOBs are checked in groups of about this size, and larger ones in chunks.
@@ -63,7 +63,7 @@ impl Dataset {
             counts.samples += samples as u64;
             counts.skipped += (rows.num_rows() - samples) as u64;
         }
-        counts.shards = folder_of(&view).map_or(0, |folder| folder.shards.shards() as u64);
+        counts.shards = view.folder().map_or(0, |folder| folder.shards.shards() as u64);
         let (rows, failing_hosts) = (counts.samples + counts.skipped, hosts.worst_totals());
         Ok(Status { rows, columns, failing_hosts, samples: Some(counts), ..Status::default() })
     }
@@ -76,7 +76,7 @@ impl Dataset {
         }
         let (view, mut all) =
             (View::open(self, &Wanted::Latest, None).await?, Verification::default());
-        let Some(folder) = folder_of(&view) else { return Ok(all) };
+        let Some(folder) = view.folder() else { return Ok(all) };
         for path in folder.shards.left_out() {
             let (path, reason) = (path.display().to_string(), "it is gone with its index".into());
             all.problems.push(Problem { path, reason, rows: Vec::new() });
@@ -95,13 +95,6 @@ impl Dataset {
             progress(all.bytes, all.bytes / (done as u64 + 1) * parts as u64);
         }
         Ok(all)
-    }
-}
-
-fn folder_of(view: &View) -> Option<&FolderView> {
-    match &view.store {
-        Store::Folder(folder) => Some(folder),
-        Store::Table(_) => None,
     }
 }
 

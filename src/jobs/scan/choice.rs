@@ -38,7 +38,7 @@ pub(crate) struct Choice {
 /// The rows whose hash lies in a range. Exports are split by it, so the hash must never change.
 #[derive(Clone, Debug)]
 pub(crate) struct Part {
-    /// Where it is absent or NULL, the row's identity is hashed.
+    /// The default is the primary key, or else the URL. For a NULL the row's identity is hashed.
     pub by: Option<String>,
     /// In fractions of all hashes.
     pub range: Range<f64>,
@@ -73,14 +73,27 @@ impl Chooser {
     /// `kept` are spelled as the dataset has them.
     pub fn new(view: &Arc<View>, kept: &[String], choice: &Choice) -> Result<Self, Error> {
         let mut choice = choice.clone();
+        // A URL also keeps its part in a dataset that is built again. An upsert may change one.
+        let is_keyed = view.table().is_some_and(|table| table.scan.has_primary_key());
+        let is_text = |name: &&String| {
+            view.schema.field_with_name(name).is_ok_and(|it| it.data_type().is_string())
+        };
+        let urls = view
+            .blobs
+            .first()
+            .and_then(|blob| blob.urls.as_ref())
+            .filter(is_text)
+            .filter(|_| !is_keyed);
+        choice.part.iter_mut().for_each(|part| part.by = part.by.take().or(urls.cloned()));
         let mut others = Vec::new();
         for name in
             choice.distinct.iter_mut().chain(choice.part.iter_mut().flat_map(|it| &mut it.by))
         {
             *name = view.column(name)?;
             if view.is_blob(name) {
-                let remedy =
-                    format!("it holds BLOBs; to go by their content, name `{name}_sha256`");
+                let remedy = format!(
+                    "it holds BLOBs; name a column of their hashes, such as the `{name}_sha256` that the detail sha256 adds"
+                );
                 return Err(ColumnError::new(name, remedy).into());
             }
             others.push(name.clone());

@@ -10,7 +10,7 @@ use blobflow_blob::{BlobValue, Place, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::order::derive_seed;
 use blobflow_columns::secrets::without_secrets;
-use blobflow_fetch::{Failure, FetchedColumn, WorkingMemory, parse_column};
+use blobflow_fetch::{ColumnTransform, Failure, FetchedColumn, WorkingMemory, parse_column};
 use blobflow_shards::index::columns_of;
 use bytes::Bytes;
 
@@ -54,7 +54,7 @@ pub(super) struct Made {
 
 impl ScanPlan {
     pub fn new(view: Arc<View>, settings: &ScanSettings) -> Result<Self, Error> {
-        let ScanSettings { columns, choice, transforms, .. } = settings;
+        let ScanSettings { choice, transforms, .. } = settings;
         if choice.shard.is_some_and(|(index, count)| index >= count)
             || choice.epoch.as_ref().is_some_and(|it| !it.is_valid())
         {
@@ -62,50 +62,19 @@ impl ScanPlan {
                 "a shard or a rank counts from 0, and must be below their number".into(),
             ));
         }
-        let (mut transformed, mut added) = (Vec::new(), Vec::new());
-        for (name, transform) in transforms {
-            let name = view.column(name)?;
-            if !view.is_blob(&name) {
-                return Err(ColumnError::new(&name, "it is no BLOB column").into());
-            }
-            let field = view.schema.field_with_name(&name)?;
-            let column = FetchedColumn::stored(field, transform.clone());
-            added.extend(
-                transform
-                    .fields(field)
-                    .into_iter()
-                    .chain([column.error_field()])
-                    .map(|it| it.name().clone()),
-            );
-            transformed.push((name, column, transform.reads()));
-        }
-        let spelled = |name: &String| {
-            let new = || added.iter().find(|it| column::is_same(it, name.trim())).cloned();
-            view.column(name).or_else(|error| new().ok_or(error))
-        };
-        let mut output = match columns {
-            Some(names) if names.is_empty() && choice.epoch.is_none() => {
-                return Err(Error::Invalid("select at least one column".into()));
-            }
-            Some(names) => names.iter().map(spelled).collect::<Result<_, _>>()?,
-            None => {
-                [view.own_columns(), added.iter().map(spelled).collect::<Result<_, _>>()?].concat()
-            }
-        };
-        if choice.epoch.is_some() {
-            output.extend(view.blobs_among(columns.as_deref()));
-        }
+        let transformed =
+            transforms.iter().map(|(name, transform)| transformed(&view, name, transform));
+        let transformed = transformed.collect::<Result<Vec<_>, _>>()?;
+        let output = output_of(&view, settings, &transformed)?;
         let mut kept: Vec<_> = output.iter().filter_map(|name| view.column(name).ok()).collect();
-        for (name, _, reads) in &transformed {
-            kept.extend(reads.iter().map(|it| view.column(it)).collect::<Result<Vec<_>, _>>()?);
-            kept.extend(view.identity.iter().chain([name]).cloned());
+        for column in &transformed {
+            for name in column.reads().iter().chain(&view.identity) {
+                kept.push(view.column(name)?);
+            }
         }
-        if kept.is_empty() {
-            kept.extend(view.own_columns().into_iter().take(1));
-        }
-        let (output, kept) = (each_once(output), each_once(kept));
+        let kept = each_once(kept);
         let read = |(at, name): (usize, &String)| {
-            let transform = transformed.iter().find(|it| it.0 == *name).map(|it| it.1.clone());
+            let transform = transformed.iter().find(|it| it.name() == name).cloned();
             let is_read = transform.is_some()
                 || (view.is_blob(name) && output.contains(name) && !settings.gives_sizes);
             is_read.then_some(ReadColumn { at, transform })
@@ -235,6 +204,43 @@ impl ScanPlan {
         }
         Ok(parts.join(" "))
     }
+}
+
+fn transformed(
+    view: &View,
+    name: &str,
+    transform: &ColumnTransform,
+) -> Result<FetchedColumn, Error> {
+    let name = view.column(name)?;
+    if !view.is_blob(&name) {
+        return Err(ColumnError::new(&name, "it is no BLOB column").into());
+    }
+    Ok(FetchedColumn::stored(view.schema.field_with_name(&name)?, transform.clone()))
+}
+
+/// The names of the output's columns, which the transforms may add to.
+fn output_of(
+    view: &View,
+    settings: &ScanSettings,
+    transformed: &[FetchedColumn],
+) -> Result<Vec<String>, Error> {
+    let mut added = Vec::new();
+    transformed.iter().try_for_each(|column| column.describe_in(&mut added, &[]))?;
+    let added: Vec<_> = added.into_iter().map(|(field, _)| field.name().clone()).collect();
+    let spelled = |name: &String| {
+        let new = || added.iter().find(|it| column::is_same(it, name.trim())).cloned();
+        view.column(name).or_else(|error| new().ok_or(error))
+    };
+    let names =
+        settings.columns.clone().unwrap_or_else(|| [view.own_columns(), added.clone()].concat());
+    let mut output = names.iter().map(spelled).collect::<Result<Vec<_>, _>>()?;
+    if settings.choice.epoch.is_some() {
+        output.extend(view.blobs_among(settings.columns.as_deref()));
+    }
+    if output.is_empty() {
+        return Err(Error::Invalid("select at least one column".into()));
+    }
+    Ok(each_once(output))
 }
 
 fn each_once(names: Vec<String>) -> Vec<String> {

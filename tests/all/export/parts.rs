@@ -7,7 +7,7 @@ use blobflow::scan::{Dataset, Scan};
 use blobflow::testing::Behaviour::{NotFound, Ok as Good};
 use serde_json::{Value, json};
 
-use crate::download::listed_in;
+use crate::download::{listed_in, names_in};
 use crate::erase::{KINDS, SIZE, erase, ingest_rows};
 use crate::retry::{ingest, report};
 use crate::scan::{all_rows, ids, mixed, run, sorted};
@@ -120,7 +120,8 @@ async fn a_download_is_split_and_resumed_and_another_split_is_refused() {
     assert!(
         run(&scratch, &format!("{export} a=1,b=1 --limit 21"), 0).await.contains("samples   21")
     );
-    run(&scratch, "download urls.csv --output other --shard-samples 20 --key url", 0).await;
+    run(&scratch, "download urls.csv --output other --shard-samples 20 --key url --caption id", 0)
+        .await;
     let other = export.replace("shards", "other");
     assert!(run(&scratch, &format!("{other} a=1,b=1"), 1).await.contains("other rows"));
     assert!(run(&scratch, &format!("{export} a=2,b=1"), 2).await.contains("not empty"));
@@ -133,6 +134,9 @@ async fn a_download_is_split_and_resumed_and_another_split_is_refused() {
         BTreeSet::from_iter(all_rows(scan).await.unwrap())
     };
     assert_eq!(keys("copy").await, keys("other").await);
+    assert_eq!(names_in(&scratch.path("copy"), ".txt").len(), 90);
+    self::export(&scratch, "direct --split a=1,b=1", 0).await;
+    assert_eq!(sorted(ids_in(&scratch, "direct/a").await), sorted(ids_in(&scratch, "out/a").await));
     for (split, problem) in [
         ("a=1", "2 to 32"),
         ("a=1,A=2", "twice"),

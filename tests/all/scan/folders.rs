@@ -139,6 +139,7 @@ async fn damage_fails_a_scan_and_verify_names_each_file_and_row() {
             .find(|it| it.to_string_lossy().contains("shard-000002"));
         fs::rename(moved.unwrap(), scratch.path(&format!("moved{nth}"))).unwrap();
         assert!(scan().await.unwrap_err().to_string().contains("shard-000002"));
+        assert!(run(&scratch, &format!("status {nth}"), 1).await.contains("shard-000002"));
         let text = run(&scratch, &format!("verify {nth}"), 1).await;
         let row = format!("row     __key__={}\n", id_of(&first));
         assert!(

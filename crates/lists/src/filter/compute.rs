@@ -70,6 +70,10 @@ pub fn blob_stand_in(lengths: ArrayRef) -> Result<ArrayRef, ArrowError> {
     Ok(Arc::new(StructArray::try_new(vec![field].into(), vec![lengths], nulls)?))
 }
 
+pub(super) fn stands_for_blobs(kind: &DataType) -> bool {
+    matches!(kind, DataType::Struct(fields) if fields.find(BLOB_LENGTH).is_some())
+}
+
 impl Function {
     /// `None` if it does not take that type.
     pub fn apply(self, cells: &ArrayRef) -> Option<ArrayRef> {

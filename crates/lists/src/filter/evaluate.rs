@@ -18,7 +18,7 @@ use blobflow_columns::column;
 use blobflow_columns::secrets::without_secrets;
 
 use super::FilterError;
-use super::compute::array_of;
+use super::compute::{array_of, stands_for_blobs};
 use super::condition::{Computation, Condition, Function, Literals, Operand};
 use super::values::{Domain, Value};
 
@@ -58,6 +58,7 @@ impl Side<'_> {
 
     fn describe(&self) -> String {
         match self.column {
+            Some(name) if stands_for_blobs(&self.data_type) => format!("the BLOBs of `{name}`"),
             Some(name) => format!("the column `{name}` of type {}", self.data_type),
             None => format!("the value {}", self.text(0)),
         }

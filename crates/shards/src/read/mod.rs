@@ -1,8 +1,10 @@
 //! Reads a folder that a download or an export wrote, with each BLOB as the place where it lies.
 //!
 //! `listing` finds the shards and their index files. `unindexed` makes up for an index that is
-//! missing, or that has no ranges, from the shard itself. Everything here blocks.
+//! missing, or that has no ranges, from the shard itself. `columns` turns file names into places.
+//! Everything here blocks.
 
+mod columns;
 mod listing;
 mod unindexed;
 
@@ -10,12 +12,9 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
-use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
+use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
-use blobflow_blob::{Place, PlaceKind, SideColumn, arrays};
-use blobflow_columns::batch::cast_strictly;
+use blobflow_blob::{SideColumn, arrays};
 use blobflow_runtime::BoxError;
 use blobflow_storage::{Folder, RangeReader};
 use parquet::arrow::ProjectionMask;
@@ -24,7 +23,7 @@ use self::listing::{Container, Listing, ShardFile};
 use self::unindexed::Unindexed;
 use crate::format::{contents, parquet_reader};
 use crate::index::{self, KEY, SHARD, holds_file_names};
-use crate::ranges::{self, FileRange, Ranges, Recorded};
+use crate::ranges;
 
 /// A batch of an index has about this many bytes, and at most this many rows.
 const BATCH: (i64, i64) = (4 << 20, 8192);
@@ -65,6 +64,8 @@ pub struct ShardFolder {
     /// That of an index, without ranges.
     listed: SchemaRef,
     unindexed: Unindexed,
+    /// The column whose text the samples have as `txt`, if the index says so.
+    pub caption: Option<String>,
 }
 
 impl ShardFolder {
@@ -89,10 +90,12 @@ impl ShardFolder {
         let is_own =
             |it: &&Arc<Field>| !ranges::holds_ranges(it) && ![KEY, SHARD].contains(&&**it.name());
         let mut fields: Vec<_> = schema.fields().iter().filter(is_own).cloned().collect();
+        let key = schema.field_with_name(KEY).ok();
+        let caption = key.and_then(|it| it.metadata().get(index::CAPTION_FROM)).cloned();
         let has_blobs = fields.iter().any(|field| holds_file_names(field));
         fields.extend([KEY, SHARD].map(|name| Field::new(name, DataType::Utf8, true).into()));
         let (folder, listed) = (folder.clone(), Schema::new(fields).into());
-        Ok(has_blobs.then_some(Self { folder, listing, listed, unindexed }))
+        Ok(has_blobs.then_some(Self { folder, listing, listed, unindexed, caption }))
     }
 
     /// Names these shards, so that those which are written later can be left out. It ends with a
@@ -125,7 +128,7 @@ impl ShardFolder {
         Ok(format!("{},{:08x}", self.listing.last_stems(), sum.finalize()))
     }
 
-    /// Its columns, the last of which are [`KEY`] and [`SHARD`]. A BLOB column holds [`Place`]s.
+    /// Its columns, the last of which are [`KEY`] and [`SHARD`]. A BLOB column holds [places](blobflow_blob::Place).
     pub fn schema(&self) -> SchemaRef {
         let field = |field: &Arc<Field>| match holds_file_names(field) {
             true => {
@@ -182,7 +185,7 @@ impl ShardFolder {
         checked.map_err(unreadable(&self.folder, name))
     }
 
-    /// The file or folder that a [`Place`] of this shard means.
+    /// The file or folder that a place of this shard means.
     pub fn file(&self, shard: usize) -> RangeReader {
         self.folder.range_reader(self.shard_name(shard).trim_start_matches('.'))
     }
@@ -258,82 +261,5 @@ impl ShardFolder {
         });
         let rows = (BATCH.0 / widths.fold(1, i64::max)).clamp(1, BATCH.1) as usize;
         Ok(file.with_projection(mask).with_batch_size(rows).build()?.map(|rows| Ok(rows?)))
-    }
-
-    /// One column of listed `rows`. `found` keeps the ranges that had to be looked for in the shard.
-    fn column(
-        &self,
-        (part, reading): (usize, Reading),
-        rows: &RecordBatch,
-        name: &str,
-        found: &mut Option<Arc<Ranges>>,
-    ) -> Result<ArrayRef, Unreadable> {
-        let mut convert = || -> Result<ArrayRef, BoxError> {
-            let (field, shard) =
-                (self.listed.field_with_name(name)?, self.listing.shards.get(part));
-            let values = match rows.column_by_name(name) {
-                Some(values) => cast_strictly(values, field.data_type())?,
-                None if name == SHARD => {
-                    Arc::new(StringArray::from(vec![shard.map(|it| &*it.name); rows.num_rows()]))
-                }
-                None => new_null_array(field.data_type(), rows.num_rows()),
-            };
-            if holds_file_names(field) {
-                self.places((part, reading), rows, (name, &values), found)
-            } else {
-                Ok(values)
-            }
-        };
-        let shard = self.listing.shards.get(part).map_or("", |it| &it.name);
-        convert().map_err(|cause| unreadable(&self.folder, shard)(cause))
-    }
-
-    /// Replaces the file `names` of the column `blob` by their places.
-    fn places(
-        &self,
-        (part, reading): (usize, Reading),
-        rows: &RecordBatch,
-        (blob, names): (&str, &ArrayRef),
-        found: &mut Option<Arc<Ranges>>,
-    ) -> Result<ArrayRef, BoxError> {
-        let (recorded, all) = (Recorded::of(rows, blob), arrays::elements(names).len());
-        let sizes = rows.column_by_name(SideColumn::Size.field(blob).name());
-        let sizes = sizes
-            .and_then(|it| it.as_primitive_opt::<Int64Type>())
-            .filter(|_| reading == Reading::Sizes);
-        let (mut places, mut next, file) = (Place::column(all), 0, part as u32);
-        for row in 0..rows.num_rows() {
-            for (nth, (at, name)) in
-                arrays::present(names, row).zip(ranges::names_in(names, row)).enumerate()
-            {
-                let shard = self.listing.shards.get(part).ok_or("it lists a sample of no shard")?;
-                places.append_nulls(at - std::mem::replace(&mut next, at + 1));
-                let range =
-                    match (recorded.as_ref().and_then(|it| it.get(row, nth)), &mut *found, sizes) {
-                        (Some(range), ..) => Some(range),
-                        (_, Some(found), _) => found.get(name).copied(),
-                        (_, none, None) => {
-                            none.insert(self.unindexed.ranges(shard)?).get(name).copied()
-                        }
-                        (_, _, Some(sizes)) => {
-                            // The index has one size for a whole collection, so its elements count as equal.
-                            let size = sizes.value(row).cast_unsigned().saturating_add(nth as u64)
-                                / arrays::present(names, row).count() as u64;
-                            Place { file, offset: 0, size, kind: PlaceKind::Unlocated, name: &[] }
-                                .append_to(&mut places);
-                            continue;
-                        }
-                    };
-                // An index is data, so a name in it must not lead out of the folder.
-                let range = range.filter(|_| !name.contains('/') && !name.starts_with('.'));
-                let FileRange { offset, size, crc } =
-                    range.ok_or_else(|| format!("it lacks {name:?}"))?;
-                let name = if shard.container == Container::Files { name.as_bytes() } else { &[] };
-                Place { file, offset, size, kind: PlaceKind::Range(crc), name }
-                    .append_to(&mut places);
-            }
-        }
-        places.append_nulls(all - next);
-        Ok(arrays::replace_elements(names, Arc::new(places.finish()))?)
     }
 }

@@ -212,7 +212,10 @@ impl SampleMaker {
 
         let keys = StringArray::from_iter_values(samples.iter().map(|it| &it.key));
         let mut columns = record;
-        columns.push((index::key_field(), Arc::new(keys)));
+        let caption = self.caption.map(|at| rows.schema_ref().field(at).name().clone());
+        let mark = caption.map(|name| (index::CAPTION_FROM.to_owned(), name));
+        columns
+            .push((index::key_field().with_metadata(mark.into_iter().collect()), Arc::new(keys)));
         for (media, mut names) in self.media.iter().zip(names) {
             let urls = media.urls.as_ref().map(|it| rows.schema_ref().field(it.0).name().as_str());
             columns.push(index::file_names(&media.field, urls, names.finish()));

@@ -68,7 +68,7 @@ impl FolderView {
         })
     }
 
-    pub(super) fn pass(&self, columns: &[String], from: Bookmark) -> Result<FolderPass, Error> {
+    pub(super) fn expect_every_shard(&self) -> Result<(), Error> {
         if let Some(path) = self.shards.first_gone() {
             let cause =
                 "its index is there, and the shard is gone; restore it, or remove that index too";
@@ -77,6 +77,11 @@ impl FolderView {
                 cause: cause.into(),
             });
         }
+        Ok(())
+    }
+
+    pub(super) fn pass(&self, columns: &[String], from: Bookmark) -> Result<FolderPass, Error> {
+        self.expect_every_shard()?;
         let place = match from {
             Bookmark::Place(shard, rows) => (shard, rows),
             _ => (0, 0),

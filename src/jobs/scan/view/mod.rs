@@ -69,10 +69,10 @@ pub(crate) struct View {
     pub is_remote: bool,
     /// The turns of the reads that have to wait.
     pub reads: Semaphore,
-    pub store: Store,
+    store: Store,
 }
 
-pub(crate) enum Store {
+enum Store {
     Table(Box<TableView>),
     Folder(FolderView),
 }
@@ -120,6 +120,13 @@ impl View {
         match &self.store {
             Store::Table(table) => Some(table),
             Store::Folder(_) => None,
+        }
+    }
+
+    pub fn folder(&self) -> Option<&FolderView> {
+        match &self.store {
+            Store::Folder(folder) => Some(folder),
+            Store::Table(_) => None,
         }
     }
 
@@ -176,7 +183,9 @@ impl View {
     ) -> Result<(Vec<Batches>, Option<u64>), Error> {
         match &self.store {
             Store::Table(table) => table.parts(columns).await,
-            Store::Folder(folder) => Ok((folder.parts(columns, searched), None)),
+            Store::Folder(folder) => {
+                folder.expect_every_shard().map(|()| (folder.parts(columns, searched), None))
+            }
         }
     }
 
