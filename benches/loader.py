@@ -1,6 +1,6 @@
 """Races `blobflow.Loader` against webdataset, Lance's `take` and pypaimon's streaming loader.
 
-The case `s3` needs a server: .ci/with-s3 benches/run loader s3
+Two cases need a server: .ci/with-s3 benches/run loader s3 s3-longer
 """
 
 import argparse
@@ -41,6 +41,7 @@ class Samples:
 
 SETS = {
     "small": Samples("web", 20_000, 256, 10),
+    "medium": Samples("web", 60_000, 256, 30),
     "million": Samples("web", 1_000_000, 64, 100),
     "web": Samples("web", 6400, None, 10),
     "camera": Samples("camera", 640, None, 10, buffer=64),
@@ -54,6 +55,7 @@ CASES = {
     "originals": ("web", True),
     "camera": ("camera", True),
 }
+BUCKET_CASES = {"s3": "small", "s3-longer": "medium"}
 
 
 def environment() -> Path:
@@ -165,7 +167,8 @@ class Bench:
         if not lake.exists():
             urls = self.write_list("million", late_every=20)
             table = ["--warehouse", lake, "--table", "t", "--allow-files", urls.parent]
-            for limit in range(20_000, 1_000_001, 20_000):
+            # Each run commits about twice.
+            for limit in range(1600, 1_000_001, 1600):
                 self.blobflow(
                     "ingest",
                     urls,
@@ -183,21 +186,21 @@ class Bench:
         commits = (lake / "default.db/t/snapshot/LATEST").read_text()
         self.time(f"blobflow, {commits} commits", "table", lake, "million", {})
 
-    def from_bucket(self) -> None:
+    def from_bucket(self, name: str) -> None:
         bucket = os.environ["BLOBFLOW_TEST_S3"]
-        lake, shards = f"{bucket}/lake", f"{bucket}/shards"
-        self.store("small", lake, shards)
+        lake, shards = f"{bucket}/{name}/lake", f"{bucket}/{name}/shards"
+        self.store(name, lake, shards)
         os.sync()
         with self.delayed():
-            for block in (1, 16, 64):
+            for block in (1, 32):
                 self.time(
-                    f"blobflow, table, blocks of {block}", "table", lake, "small", {"block": block}
+                    f"blobflow, table, blocks of {block}", "table", lake, name, {"block": block}
                 )
                 self.time(
                     f"blobflow, shards, blocks of {block}",
                     "folder",
                     shards,
-                    "small",
+                    name,
                     {"block": block},
                 )
             for workers in (0, CORES) if self.has_peers else ():
@@ -205,7 +208,7 @@ class Bench:
                     f"webdataset, {workers} workers",
                     "webdataset",
                     shards,
-                    "small",
+                    name,
                     {"workers": workers},
                 )
 
@@ -224,7 +227,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
     parser.add_argument(
-        "cases", nargs="*", default=[*CASES, "commits"], help=f"{[*CASES, 'commits', 's3']}"
+        "cases",
+        nargs="*",
+        default=[*CASES, "commits"],
+        help=f"{[*CASES, 'commits', *BUCKET_CASES]}",
     )
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=8, help="a reader stops after this long")
@@ -239,8 +245,8 @@ def main() -> None:
             print(case, flush=True)
             if case == "commits":
                 bench.after_commits()
-            elif case == "s3":
-                bench.from_bucket()
+            elif case in BUCKET_CASES:
+                bench.from_bucket(BUCKET_CASES[case])
             else:
                 bench.race(*CASES[case])
 

@@ -124,20 +124,22 @@ def main() -> None:
     is_ours = flags.reader in ("table", "folder")
     batches = blobflow_batches(flags) if is_ours else peer_batches(flags)
     start, used = time.monotonic(), processor_seconds()
-    rows, first = 0, 0.0
-    for bodies, captions in batches:
-        first = first or time.monotonic() - start
+    rows, first, warm = 0, 0.0, (0, 0.0)
+    for count, (bodies, captions) in enumerate(batches, 1):
+        rows, seconds = rows + len(captions), time.monotonic() - start
         assert len(bodies) == len(captions) and len(bodies[0]) > 0
-        rows += len(captions)
-        if time.monotonic() - start - first > flags.seconds:
+        first = first or seconds
+        # A peer's rate leaves out each worker's start and first batch. blobflow's start counts.
+        if not is_ours and count <= max(flags.workers, 1):
+            warm = rows, seconds
+        elif seconds - warm[1] > flags.seconds and count % (flags.workers or 1) == 0:
             break
     else:
         assert rows == flags.rows, f"{rows} rows of {flags.rows}"
-    # A peer's workers take time to start, which a long run would hide. blobflow's start counts.
-    seconds = time.monotonic() - start - (0 if is_ours else first)
+    rate = (rows - warm[0]) / (time.monotonic() - start - warm[1])
     del batches
     cost = processor_seconds() - used
-    print(json.dumps({"rate": rows / seconds, "for_cpu": rows / cost, "first": first}))
+    print(json.dumps({"rate": rate, "for_cpu": rows / cost, "first": first}))
 
 
 if __name__ == "__main__":
