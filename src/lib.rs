@@ -38,6 +38,8 @@ pub use blobflow_runtime as runtime;
 pub use blobflow_timers as timers;
 #[cfg(feature = "shards")]
 pub use jobs::download;
+#[cfg(all(feature = "shards", feature = "table"))]
+pub use jobs::{curate, report, scan};
 #[cfg(feature = "table")]
 pub use jobs::{error::Error as IngestError, ingest::Ingest, inspect, retry};
 #[cfg(any(feature = "shards", feature = "table"))]
@@ -46,8 +48,6 @@ pub use jobs::{
     progress::Progress,
     summary::{RetryCounts, SampleCounts, Summary, by_count},
 };
-#[cfg(all(feature = "shards", feature = "table"))]
-pub use jobs::{report, scan};
 
 /// The Arrow crates whose batches carry table rows.
 #[cfg(feature = "fetch")]

@@ -33,12 +33,6 @@ impl Recovery {
         related && commit_user != self.commit_user
     }
 
-    /// For a sink whose work is safe to repeat, so that lost state does no harm.
-    #[doc(hidden)]
-    pub fn without_namesakes(&self) -> Self {
-        Self { lineage: None, ..self.clone() }
-    }
-
     /// A random id that changes with every run and restart.
     #[doc(hidden)]
     pub fn attempt(&self) -> u32 {

@@ -70,6 +70,7 @@ impl<E: Into<Error>> From<E> for Exit {
             | Error::Setting(_)
             | Error::Filter(_)
             | Error::Invalid(_)
+            | Error::TooManyRows { .. }
             | Error::List(ListError::Setting { .. })
             | Error::Job(JobError::Invalid(_))
             | Error::Output(Column(_) | Refused(_))) => Self::usage(error),

@@ -9,6 +9,9 @@ use blobflow_runtime::{BoxError, JobError, Setting};
 
 const FETCH: Setting = Setting { method: "Retry::fetch", flag: "fetch" };
 const MEMORY: Setting = Setting { method: "Scan::memory", flag: "memory" };
+const FAILURE_RATIO: Setting =
+    Setting { method: "Compute::max_failure_ratio", flag: "max-failure-ratio" };
+const DEDUPE_MEMORY: Setting = Setting { method: "Dedupe::memory", flag: "memory" };
 const SPILL_DIR: Setting = Setting { method: "Scan::spill_dir", flag: "spill-dir" };
 
 /// Why a job, such as an ingest, a download or an erasure, did not start or cannot go on.
@@ -52,8 +55,8 @@ pub enum Error {
         /// What the system said.
         cause: std::io::Error,
     },
-    /// An erasure's list of values cannot be read.
-    #[error("cannot read the values to erase: {0}")]
+    /// The list of values that choose rows cannot be read.
+    #[error("cannot read the values: {0}")]
     Values(BoxError),
 
     /// A setting of a download's samples is wrong, or a file cannot be written.
@@ -73,15 +76,43 @@ pub enum Error {
          and BLOB columns in {FETCH}"
     )]
     NoColumns,
-    /// A job of a primary-key table is running, or has a commit pending.
-    #[error(
-        "the job {0} is running or has a commit pending, and a retry could put a key's older row \
-         over one of its rows; stop that job or let it finish, and run the retry again"
-    )]
-    Busy(String),
-    /// Another writer changed the rows, so the fetched values may no longer belong to them.
-    #[error("snapshot {0} changed old rows during the retry; run it again")]
+    /// Another writer changed the rows, so the fetched values may no longer belong to them. It has
+    /// the snapshot from which they were read.
+    #[error("another writer changed old rows after snapshot {0}, during the retry; run it again")]
     Conflict(i64),
+
+    /// An update's list has this key twice.
+    #[error("the list has {0} more than once, with different values; keep one row for each key")]
+    RepeatedKey(String),
+
+    /// A computation's function has failed, and no row is at fault.
+    #[error("the function cannot go on: {0}")]
+    Function(BoxError),
+
+    /// Nearly all of a computation's last rows have failed. None of those failures is stored.
+    #[error(
+        "the function failed for {failed} of the last {rows} rows, such as with {reason}; fix it, or \
+         if those rows are at fault, set {FAILURE_RATIO} to 1"
+    )]
+    #[non_exhaustive]
+    MostlyFailing {
+        /// How many failed.
+        failed: u64,
+        /// How many there were.
+        rows: u64,
+        /// Why the first did.
+        reason: String,
+    },
+
+    /// The groups of this many rows do not fit in the memory.
+    #[error("grouping {rows} rows needs {size}; raise {DEDUPE_MEMORY} to that", size = bytesize::ByteSize(*needed))]
+    #[non_exhaustive]
+    TooManyRows {
+        /// How many the table has.
+        rows: u64,
+        /// The memory that would do, in bytes.
+        needed: u64,
+    },
 
     /// A condition does not fit the dataset's columns, or a cell cannot be read as it needs.
     #[error(transparent)]

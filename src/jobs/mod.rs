@@ -3,11 +3,13 @@
 //! Each module uses only those on the lines above it:
 //!
 //! 1. `error`, `summary` and `samples`
-//! 2. `pass` and `progress`
+//! 2. `pass`, `progress` and `values`
 //! 3. `scan`
 //! 4. `inspect`
-//! 5. `download`, `erase`, `export`, `ingest`, `report` and `retry`, none of which uses another
+//! 5. `curate`, `download`, `erase`, `export`, `ingest`, `report` and `retry`, none of which uses another
 
+#[cfg(all(feature = "shards", feature = "table"))]
+pub mod curate;
 #[cfg(feature = "shards")]
 pub mod download;
 #[cfg(feature = "table")]
@@ -30,6 +32,8 @@ mod samples;
 #[cfg(all(feature = "shards", feature = "table"))]
 pub mod scan;
 pub(crate) mod summary;
+#[cfg(feature = "table")]
+mod values;
 
 /// The folder of a retry's state. It cannot clash with a job's, because job names have no dot.
 #[cfg(feature = "table")]

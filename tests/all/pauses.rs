@@ -101,7 +101,7 @@ async fn a_paused_retry_neither_undoes_an_erasure_nor_keeps_its_bytes() {
         [false, true].into_iter().flat_map(|it| tables().zip([it; 4]))
     {
         write(&scratch, has_key, "first", (0, DownOnce, "late")).await.unwrap();
-        let (process, pause) = at_commit(&scratch, has_key);
+        let (process, pause) = at_commit(&scratch, false);
         let meanwhile = async {
             erase(&scratch, "0", purge).await;
             assert_eq!(blobs_and_whether_stored(&scratch, "late").await.1, !purge);

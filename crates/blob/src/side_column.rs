@@ -13,6 +13,20 @@ pub const HASH_OPTION: &str = "blobflow.hash.";
 /// The prefix of the table option that holds the settings of a BLOB column's transform.
 pub const TRANSFORM_OPTION: &str = "blobflow.transform.";
 
+/// The facts that a fetch can note of a body: three of any, and then those of an image.
+pub const FACTS: [&str; 10] = [
+    "size",
+    "content_type",
+    "sha256",
+    "exif",
+    "phash",
+    "width",
+    "height",
+    "original_width",
+    "original_height",
+    "format",
+];
+
 /// Names the side column that holds `fact` about the BLOB column `blob`, such as `image_size`.
 pub fn name(blob: &str, fact: &str) -> String {
     format!("{blob}_{fact}")

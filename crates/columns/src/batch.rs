@@ -32,6 +32,18 @@ impl SavedRows {
     }
 }
 
+impl From<Vec<u8>> for SavedRows {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(bytes)
+    }
+}
+
+impl From<SavedRows> for Vec<u8> {
+    fn from(saved: SavedRows) -> Self {
+        saved.0
+    }
+}
+
 /// For each row, bytes that are equal exactly when the row's values are.
 pub fn row_keys(columns: &[ArrayRef]) -> Result<Rows, ArrowError> {
     let fields = columns.iter().map(|column| SortField::new(column.data_type().clone()));

@@ -26,6 +26,7 @@ pub mod batch;
 pub mod codec;
 pub mod column;
 pub mod convert;
+pub mod groups;
 pub mod order;
 pub mod pending;
 pub mod row_store;

@@ -42,9 +42,9 @@ mod taken;
 #[cfg(test)]
 mod tests;
 
-#[doc(hidden)]
-pub use choosing::hash_values;
 pub use choosing::{ExistingValues, ValueBatches, ValueHash, ValueSet};
+#[doc(hidden)]
+pub use choosing::{ValueIndex, ValueIndexBuilder, hash_values};
 pub use error::ListError;
 #[doc(hidden)]
 pub use filter::blob_stand_in;

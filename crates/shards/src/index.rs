@@ -47,6 +47,11 @@ pub fn key_field() -> Field {
     Field::new(KEY, DataType::Utf8, true)
 }
 
+/// The key of the sample that a file belongs to. A key has no dot.
+pub(crate) fn key_in(file_name: &str) -> &str {
+    file_name.split('.').next().unwrap_or_default()
+}
+
 /// The column of a BLOB column's file names: one name for a scalar, and otherwise a list.
 pub(crate) fn file_names(blob: &Field, urls: Option<&str>, names: ListArray) -> (Field, ArrayRef) {
     let mut all = names.values().as_string::<i32>().iter();

@@ -21,10 +21,12 @@
 //! ```
 //!
 //! Each module uses only those before it: `setting`, `error`, `index`, `ranges`, `sample`,
-//! `format`, `read`, `sink`.
+//! `takedowns`, `format`, `read`, `erase`, `sink`.
 //!
 //! This is a part of `blobflow`. Only what that crate re-exports is stable.
 
+#[doc(hidden)]
+pub mod erase;
 #[doc(hidden)]
 pub mod error;
 #[doc(hidden)]
@@ -39,6 +41,8 @@ pub mod sample;
 #[doc(hidden)]
 pub mod setting;
 mod sink;
+#[doc(hidden)]
+pub mod takedowns;
 
 pub use error::ExportError;
 pub use format::layout::OutputFormat;

@@ -82,6 +82,29 @@ fn column_of(
     Ok((field.with_metadata([(RANGES.to_owned(), String::new())].into()), Arc::new(list)))
 }
 
+/// Gives each file of listed rows the offset that `offset_of` its name gives, and keeps its size and CRC.
+pub(crate) fn moved(
+    rows: &RecordBatch,
+    offset_of: impl Fn(&str) -> Option<u64>,
+) -> Result<RecordBatch, ArrowError> {
+    let mut columns: Vec<_> = index::columns_of(rows).collect();
+    for (blob, names) in index::columns_of(rows).filter(|it| holds_file_names(&it.0)) {
+        let Some(Recorded { lists, .. }) = Recorded::of(rows, blob.name()) else { continue };
+        let (parts, mut values, nulls) = lists.values().as_struct().clone().into_parts();
+        let mut offsets = vec![None; values[0].len()];
+        for (row, own) in lists.value_offsets().windows(2).enumerate() {
+            for (at, name) in (own[0] as usize..own[1] as usize).zip(names_in(&names, row)) {
+                offsets[at] = offset_of(name).map(u64::cast_signed);
+            }
+        }
+        values[0] = Arc::new(Int64Array::from(offsets));
+        let values = Arc::new(StructArray::try_new(parts, values, nulls)?);
+        let at = rows.schema_ref().index_of(&column_name(blob.name()))?;
+        columns[at].1 = arrays::replace_elements(rows.column(at), values)?;
+    }
+    index::batch_of(columns)
+}
+
 /// The ranges that listed rows record for one BLOB column.
 pub(crate) struct Recorded<'a> {
     lists: &'a ListArray,

@@ -33,17 +33,18 @@ pub use catalog::rest::RestCatalog;
 pub use catalog::state_place::{StatePlace, place_of};
 pub use catalog::table::Table;
 pub use commit::committer::Committer;
+pub use commit::job::CommittingJob;
 pub use commit::last_commit::MESSAGE_VERSION;
 pub use commit::permit::{Permit, Revocable};
-pub use commit::turn::Turn;
-pub use commit::widen::{Widened, widen_patches};
 pub use metadata::holders::Hold;
 pub use read::check::check_file;
 pub use read::cursor::Cursor;
 pub use read::resolver::{BATCH_BYTES, Resolver};
 pub use read::scan::{Change, Chunk, SnapshotMark, TableScan};
+pub use read::stored::StoredRows;
 pub use read::walk::{Bookmark, Walk};
 pub use upkeep::compact::{Compact, Compaction, mergeable_files};
+pub use upkeep::edit::{Addition, Chosen, Edit, Edited, Editor, NewOptions, Scope};
 pub use upkeep::erase::{
     Copies, DERIVED_OPTION, ErasedRows, Eraser, Matches, Remains, derived_columns,
 };

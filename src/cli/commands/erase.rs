@@ -6,9 +6,9 @@ use blobflow::upkeep::{Erase, Erasure, Hold};
 use bytesize::ByteSize;
 use serde_json::json;
 
-use crate::cli::flags::table::UpkeepFlags;
+use crate::cli::flags::dataset::LookFlags;
 use crate::cli::output::meter::Meter;
-use crate::cli::output::summary::{count, removal};
+use crate::cli::output::summary::{count, listed, no_match, removal};
 use crate::cli::output::terminal::Terminal;
 use crate::cli::{Exit, Given};
 
@@ -17,17 +17,15 @@ Examples:
   blobflow erase --warehouse lake --table images --column url --values takedown.txt --dry-run
   blobflow erase --warehouse lake --table images --column blob_sha256 --values hashes.txt --purge
   blobflow erase --warehouse lake --table images --column url --values cleared.txt --lift
+  blobflow erase shards --column url --values takedown.txt
 
-The table remembers a takedown, and no later job stores it again. Without --purge, older snapshots
-hold the bytes until they expire. With it, the command exits with 1 if anything still holds them.";
-
-/// The text names this many values, and the JSON all of them.
-const MOST_NAMED: usize = 20;
+The dataset remembers a takedown, and no later job stores it again. Without --purge, a table's older
+snapshots hold the bytes until they expire. With it, the command exits with 1 if anything still does.";
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
     #[command(flatten)]
-    common: UpkeepFlags,
+    common: LookFlags,
     /// The column that chooses the rows, such as an id, a URL or a hash
     #[arg(long, value_name = "NAME", help_heading = "Erasure")]
     column: String,
@@ -50,13 +48,15 @@ pub(crate) struct Flags {
 
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let Flags { common, column, values, purge, lift, state_dir, dry_run } = flags;
-    let erase = Erase::new(common.table.table()?, column).purge(purge).lift(lift).dry_run(dry_run);
+    let dataset = common.dataset.dataset()?;
+    let erase = Erase::in_dataset(dataset.clone(), column, common.dataset.storage()?);
+    let erase = erase.purge(purge).lift(lift).dry_run(dry_run);
     let erase = erase.given(values, Erase::values_in).given(state_dir, Erase::state_dir);
     let meter = Meter::new(terminal);
     let erasure = erase.run(move |done, total| meter.count(done, total, "steps")).await?;
     let mut json = json!(erasure);
     json["dry_run"] = dry_run.into();
-    common.report(json, describe(&erasure, lift, dry_run), terminal)?;
+    common.report(&dataset, json, &describe(&erasure, lift, dry_run), terminal)?;
     let holds = erasure.purge.iter().flat_map(|purge| &purge.held_by);
     let mut causes: Vec<_> = holds.map(|hold| format!("{hold} ({})", remedy(hold))).collect();
     if erasure.unchecked > 0 {
@@ -65,6 +65,10 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
              or id)",
             count(erasure.unchecked, "row")
         ));
+    }
+    if erasure.has_drafts {
+        causes
+            .push("the drafts of an unfinished download or export (run it to its end)".to_owned());
     }
     if causes.is_empty() || dry_run {
         return Ok(());
@@ -88,19 +92,26 @@ fn describe(erasure: &Erasure, lift: bool, dry_run: bool) -> String {
         text +=
             &format!("\nearlier   {} erased already", count(erasure.rows - erasure.erased, "row"));
     }
-    if erasure.unmatched > 0 {
-        let values = count(erasure.unmatched, "value");
-        text += &format!("\nno match  {values}{}", listed(&erasure.unmatched_values));
+    if erasure.shards > 0 {
+        let verb = if dry_run { "would rewrite" } else { "rewrote" };
+        text += &format!("\nshards    {verb} {}", erasure.shards);
     }
+    text += &no_match(erasure.unmatched, "value", &erasure.unmatched_values);
     if erasure.unchecked > 0 {
         text += &format!("\nunchecked {}", count(erasure.unchecked, "row"));
     }
     if erasure.copies > 0 {
         text += &format!(
             "\ncopies    {} with the same URL or bytes; erase by URL or hash to take them too\
-             \n          they stay, but an upsert of one stores `erased` unless three or more share it{}",
+             \n          they stay, but fetching one again stores `erased` unless three or more share it{}",
             count(erasure.copies, "other row"),
             listed(&erasure.copied_hashes)
+        );
+    }
+    if !erasure.exports.is_empty() {
+        text += &format!(
+            "\nexports   may hold them too; erase in each folder{}",
+            listed(&erasure.exports)
         );
     }
     if let Some(purge) = &erasure.purge {
@@ -111,13 +122,6 @@ fn describe(erasure: &Erasure, lift: bool, dry_run: bool) -> String {
         purge.held_by.iter().for_each(|hold| text += &format!("\nheld by   {hold}"));
     }
     text
-}
-
-fn listed(values: &[String]) -> String {
-    let shown = |value: &String| value.replace(char::is_control, " ");
-    let more = (values.len() > MOST_NAMED).then(|| "and more, which --json lists".to_owned());
-    let lines = values.iter().take(MOST_NAMED).map(shown).chain(more);
-    lines.map(|line| format!("\n            {line}")).collect()
 }
 
 fn remedy(hold: &Hold) -> &'static str {

@@ -6,12 +6,11 @@ use std::time::{Duration, SystemTime};
 
 use blobflow::by_count;
 use blobflow::inspect::{Inspector, JobStatus, Leftover, Phase};
-use blobflow::scan::Dataset;
 use blobflow::table::Table;
 use bytesize::ByteSize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::cli::flags::dataset::DatasetFlags;
+use crate::cli::flags::dataset::LookFlags;
 use crate::cli::flags::table::UpkeepFlags;
 use crate::cli::output::meter::Meter;
 use crate::cli::output::summary::{count, failing_hosts};
@@ -37,15 +36,6 @@ Examples:
   blobflow clean --warehouse lake --table images --state-dir /var/lib/blobflow
 
 It is safe while jobs run. A file stays unless its job's state shows that nothing needs it.";
-
-#[derive(clap::Args)]
-pub(crate) struct LookFlags {
-    #[command(flatten)]
-    dataset: DatasetFlags,
-    /// Print the report as JSON
-    #[arg(long, help_heading = "Output")]
-    json: bool,
-}
 
 #[derive(clap::Args)]
 struct StateFlags {
@@ -76,21 +66,6 @@ pub(crate) struct CleanFlags {
 impl StateFlags {
     fn inspector(&self, table: Table) -> Inspector {
         Inspector::new(table).given(&self.state_dir, Inspector::state_dir)
-    }
-}
-
-impl LookFlags {
-    /// Prints `json` or `text`, with the dataset's name.
-    fn report(
-        &self,
-        dataset: &Dataset,
-        mut json: Value,
-        text: &str,
-        to: &Terminal,
-    ) -> Result<(), Exit> {
-        let name = dataset.name();
-        json[if dataset.table().is_some() { "table" } else { "folder" }] = name.as_str().into();
-        if self.json { to.result(json) } else { to.result(format!("{name}: {text}")) }
     }
 }
 

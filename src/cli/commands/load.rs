@@ -1,24 +1,16 @@
 //! `blobflow load`, which is the command's side of Python's `Loader`.
 //!
-//! The two sides ship in one wheel, so this is no public interface. Reading writes a JSON line about
-//! the epoch, and one for each step. A step's data is an Arrow stream with its rows and each BLOB's
-//! size, and then the BLOBs' bytes column by column. It lies in the ring, or else follows its line. A
-//! last line says that the epoch is whole.
+//! The two sides ship in one wheel, so this is no public interface.
 
-use std::io::{IoSlice, Write};
 use std::path::PathBuf;
 
-use arrow_ipc::writer::StreamWriter;
-use blobflow::arrow::array::RecordBatch;
-use blobflow::arrow::schema::ArrowError;
 use blobflow::scan::{Epoch, Pin};
-use blobflow_storage::write_all_vectored;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::scan::ScanFlags;
 use crate::cli::Exit;
-use crate::cli::output::ring::Ring;
+use crate::cli::output::batches::{self, Batches};
 use crate::cli::output::stdout::Stdout;
 
 #[derive(Clone, Deserialize)]
@@ -53,7 +45,7 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, serde_json
 /// Its writes block, since this thread has nothing else to do, and any signal may end it.
 pub(super) async fn run(Flags { action, epoch, holder, scan: flags }: Flags) -> Result<(), Exit> {
     let (dataset, out) = (flags.dataset.dataset()?, Stdout::file()?);
-    let say = |line: Value| (&out).write_all(format!("{line}\n").as_bytes()).map_err(Stdout::fault);
+    let say = |line: Value| batches::say(&out, &line);
     let scan =
         async || Ok::<_, Exit>(flags.scan(dataset.clone(), true).await?.epoch(epoch.clone()));
     let pin = match &action {
@@ -64,31 +56,18 @@ pub(super) async fn run(Flags { action, epoch, holder, scan: flags }: Flags) -> 
         }
         Action::Count(pin) | Action::Read(pin, ..) => pin,
     };
-    let mut rows = scan().await?.open_pinned(pin, holder).await?;
+    let scan = scan().await?;
+    let pixels = if flags.pixels.pixels { scan.transformed_columns() } else { Vec::new() };
+    let mut rows = scan.open_pinned(pin, holder).await?;
     let blobs: Vec<_> = rows.blob_columns().collect();
-    let pixels: Vec<_> = rows.transformed_columns().filter(|_| flags.pixels.pixels).collect();
     let batches = epoch.batches(rows.total_rows());
     say(
         json!({ "rows": rows.total_rows(), "batches": batches, "blobs": blobs, "pixels": pixels }),
     )?;
     let Action::Read(_, memory, freed) = &action else { return Ok(()) };
-    let unshared = |cause| Exit::failed(format!("cannot share memory with Python: {cause}"));
-    let mut ring = Ring::open(memory, freed).map_err(unshared)?;
+    let mut python = Batches::open(memory, freed)?;
     while let Some(step) = rows.next_step().await? {
-        let sizes = encoded(&step.with_sizes()?).map_err(Exit::failed)?;
-        let bodies = step.bodies().filter(|body| !body.is_empty()).map(|body| &body[..]);
-        let data: Vec<_> = [&sizes[..]].into_iter().chain(bodies).map(IoSlice::new).collect();
-        let (at, end) = (ring.put(&data).map_err(unshared)?, step.batch_end);
-        say(json!({ "at": at, "arrow": sizes.len(), "end": end, "failures": step.failures() }))?;
-        if at.is_none() {
-            write_all_vectored(&mut &out, data).map_err(Stdout::fault)?;
-        }
+        python.send(&step.with_sizes()?, step.bodies(), step.batch_end.into(), step.failures())?;
     }
     say(Value::Null)
-}
-
-fn encoded(rows: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
-    let mut writer = StreamWriter::try_new(Vec::new(), rows.schema_ref())?;
-    writer.write(rows)?;
-    writer.into_inner()
 }

@@ -3,6 +3,9 @@
 //! A new one gets a file here with its `Flags`, `EXAMPLES` and `run`, and a variant of [`Command`].
 
 mod compact;
+mod compute;
+mod dedupe;
+mod delete;
 mod download;
 mod erase;
 mod expire;
@@ -15,9 +18,11 @@ mod report;
 mod retry;
 mod scan;
 mod tables;
+mod update;
 
 use clap::{CommandFactory, Subcommand};
 
+use super::flags::dataset::LookFlags;
 use super::output::terminal::Terminal;
 use super::{Arguments, Exit, command, help};
 
@@ -32,6 +37,15 @@ pub(super) enum Command {
     /// Fetch a table's NULLs again, and fill them in place
     #[command(after_help = retry::EXAMPLES)]
     Retry(Box<retry::Flags>),
+    /// Set a table's columns from a list, or from the stored bytes
+    #[command(after_help = update::EXAMPLES)]
+    Update(Box<update::Flags>),
+    /// Mark a table's equal BLOBs and near images
+    #[command(after_help = dedupe::EXAMPLES)]
+    Dedupe(dedupe::Flags),
+    /// Remove rows from a table
+    #[command(after_help = delete::EXAMPLES)]
+    Delete(delete::Flags),
     /// Show a dataset's rows, or write them as Arrow or JSON, in any order
     #[command(after_help = scan::EXAMPLES)]
     Scan(Box<scan::Flags>),
@@ -49,7 +63,7 @@ pub(super) enum Command {
     Report(report::Flags),
     /// Check every CRC and index in a dataset
     #[command(after_help = inspect::VERIFY_EXAMPLES)]
-    Verify(inspect::LookFlags),
+    Verify(LookFlags),
     /// Remove the files that dead runs left uncommitted
     #[command(after_help = inspect::CLEAN_EXAMPLES)]
     Clean(inspect::CleanFlags),
@@ -59,7 +73,7 @@ pub(super) enum Command {
     /// Remove old snapshots, and the files that only they need
     #[command(after_help = expire::EXAMPLES)]
     Expire(expire::Flags),
-    /// Take down the BLOBs of the rows that a list names
+    /// Take down the BLOBs of the rows that a list names, from a table or from shards
     #[command(after_help = erase::EXAMPLES)]
     Erase(erase::Flags),
     /// Write a dataset's BLOBs as plain files, WebDataset shards or Parquet
@@ -68,6 +82,9 @@ pub(super) enum Command {
     /// Serve a Python loader
     #[command(hide = true)]
     Load(Box<load::Flags>),
+    /// Serve a Python function
+    #[command(hide = true)]
+    Compute(Box<compute::Flags>),
     /// Print the reference of all flags, as Markdown
     #[command(hide = true)]
     Reference,
@@ -86,6 +103,10 @@ impl Command {
             Self::Ingest(flags) => ingest::run(*flags, terminal).await,
             Self::Download(flags) => download::run(*flags, terminal).await,
             Self::Retry(flags) => retry::run(*flags, terminal).await,
+            Self::Update(flags) => update::run(*flags, terminal).await,
+            Self::Dedupe(flags) => dedupe::run(flags, terminal).await,
+            Self::Delete(flags) => delete::run(flags, terminal).await,
+            Self::Compute(flags) => compute::run(*flags).await,
             Self::Scan(flags) => scan::run(*flags).await,
             Self::Get(flags) => get::run(flags).await,
             Self::Load(flags) => load::run(*flags).await,

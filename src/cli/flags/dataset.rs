@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use blobflow::scan::Dataset;
 use blobflow::storage::Storage;
+use serde_json::Value;
 
 use super::table::{STORAGE, find_table, storage_with};
 use crate::cli::Exit;
+use crate::cli::output::terminal::Terminal;
 
 // Where tables are.
 #[derive(clap::Args)]
@@ -75,7 +77,36 @@ pub(crate) struct DatasetFlags {
 
 impl DatasetFlags {
     pub(crate) fn dataset(&self) -> Result<Dataset, Exit> {
-        self.table.dataset(self.folder.as_deref(), &self.table.place.storage()?)
+        self.table.dataset(self.folder.as_deref(), &self.storage()?)
+    }
+
+    pub(crate) fn storage(&self) -> Result<Storage, Exit> {
+        self.table.place.storage()
+    }
+}
+
+// The flags of a command that takes either, and reports on it.
+#[derive(clap::Args)]
+pub(crate) struct LookFlags {
+    #[command(flatten)]
+    pub dataset: DatasetFlags,
+    /// Print the report as JSON
+    #[arg(long, help_heading = "Output")]
+    json: bool,
+}
+
+impl LookFlags {
+    /// Prints `json` or `text`, with the dataset's name.
+    pub(crate) fn report(
+        &self,
+        dataset: &Dataset,
+        mut json: Value,
+        text: &str,
+        to: &Terminal,
+    ) -> Result<(), Exit> {
+        let name = dataset.name();
+        json[if dataset.table().is_some() { "table" } else { "folder" }] = name.as_str().into();
+        if self.json { to.result(json) } else { to.result(format!("{name}: {text}")) }
     }
 }
 

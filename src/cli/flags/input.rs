@@ -12,9 +12,10 @@ use crate::cli::{Exit, Given};
 const CHOOSING: &str = "Choosing rows and columns";
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
+// The lists, and how their text is read.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
-pub(crate) struct InputFlags {
+pub(crate) struct ListFlags {
     /// List files, folders, quoted globs, the same as s3:// URLs, or - for standard input
     #[arg(required = true, value_name = "INPUT", help_heading = "Arguments")]
     inputs: Vec<PathBuf>,
@@ -33,6 +34,14 @@ pub(crate) struct InputFlags {
     /// Set unreadable records aside in this file instead of failing
     #[arg(long, value_name = "FILE")]
     bad_records: Option<PathBuf>,
+}
+
+// Those, and which of their rows a job takes.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Input")]
+pub(crate) struct InputFlags {
+    #[command(flatten)]
+    list: ListFlags,
     /// Keep running, and pick up lists as they appear
     #[arg(long)]
     pub follow: bool,
@@ -60,34 +69,40 @@ pub(crate) struct InputFlags {
     limit: Option<u64>,
 }
 
-impl InputFlags {
+impl ListFlags {
     pub(crate) fn files(&self) -> Files {
         let columns = (!self.columns.is_empty()).then(|| self.columns.iter().map(|it| it.trim()));
         Files::new(&self.inputs[0])
             .given(&self.inputs[1..], Files::and)
             .given(self.tsv_quotes, Files::tsv_quotes)
             .given(columns, Files::columns)
+            .given(self.format, Files::format)
+            .given(self.escape, Files::escape)
+            .given(&self.bad_records, Files::bad_records)
+    }
+}
+
+impl InputFlags {
+    pub(crate) fn files(&self) -> Files {
+        (self.list.files())
             .select(self.select.iter().filter(|it| !it.trim().is_empty()))
             .given(self.filter.iter().cloned(), Files::filter)
             .given(&self.distinct, Files::distinct)
             .given(&self.skip_existing, Files::skip_existing)
             .given(self.limit, Files::limit)
-            .given(self.format, Files::format)
-            .given(self.escape, Files::escape)
-            .given(&self.bad_records, Files::bad_records)
             .given(self.follow.then_some(FOLLOW_INTERVAL), Files::follow)
             .given(self.shard, |files, (index, count)| files.shard(index, count))
     }
 
     /// The input's URL, if it is a Kafka topic.
     pub(crate) fn topic(&self) -> Result<Option<&str>, Exit> {
-        let mut urls = self.inputs.iter().filter_map(|input| input.to_str());
+        let mut urls = self.list.inputs.iter().filter_map(|input| input.to_str());
         let Some(url) = urls.find(|input| input.starts_with("kafka:")) else { return Ok(None) };
         let for_lists = [
-            ("the other inputs", self.inputs.len() > 1),
-            ("--format", self.format.is_some()),
-            ("--tsv-quotes", self.tsv_quotes.is_some()),
-            ("--escape", self.escape.is_some()),
+            ("the other inputs", self.list.inputs.len() > 1),
+            ("--format", self.list.format.is_some()),
+            ("--tsv-quotes", self.list.tsv_quotes.is_some()),
+            ("--escape", self.list.escape.is_some()),
             ("--shard", self.shard.is_some()),
             ("--distinct", self.distinct.is_some()),
             ("--skip-existing", self.skip_existing.is_some()),
@@ -108,9 +123,10 @@ impl InputFlags {
         let names = |all: &[String]| -> Vec<String> {
             all.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect()
         };
-        let rows = KafkaRows::new(kafka).columns(names(&self.columns)).select(names(&self.select));
+        let rows =
+            KafkaRows::new(kafka).columns(names(&self.list.columns)).select(names(&self.select));
         let rows = rows.given(self.filter.iter().cloned(), KafkaRows::filter);
-        rows.given(&self.bad_records, KafkaRows::bad_records)
+        rows.given(&self.list.bad_records, KafkaRows::bad_records)
     }
 
     /// The part of `--memory` that is for [`Files::memory`], and not for fetched bodies.
@@ -120,7 +136,7 @@ impl InputFlags {
 
     /// Derives a job name from the input paths, whatever their order and the working directory.
     pub(crate) fn job_name(&self) -> String {
-        let inputs: BTreeSet<_> = self.inputs.iter().map(|input| resolved(input)).collect();
+        let inputs: BTreeSet<_> = self.list.inputs.iter().map(|input| resolved(input)).collect();
         let paths: Vec<_> = inputs.iter().map(|path| path.as_os_str().as_bytes()).collect();
         let hash = xxhash_rust::xxh3::xxh3_64(&paths.join(&0));
         let first = inputs.first().and_then(|path| path.file_name()).unwrap_or_default();

@@ -108,6 +108,18 @@ impl UpkeepFlags {
     }
 }
 
+// What a command that joins or groups all rows may use.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Job")]
+pub(crate) struct BudgetFlags {
+    /// Memory for the rows and their index [default: 512MiB]
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<bytesize::ByteSize>,
+    /// A folder for what outgrows the memory [default: the temp directory]
+    #[arg(long, value_name = "DIR")]
+    pub spill_dir: Option<PathBuf>,
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum DetailFlag {
     Size,

@@ -1,4 +1,4 @@
-//! Memory that is shared with a Python loader. A pipe would take twice the processor time.
+//! Memory that is shared with Python. A pipe would take twice the processor time.
 //!
 //! It is a file of equal slots, which are filled in turn. The reader frees each with a byte.
 

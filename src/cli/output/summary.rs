@@ -102,3 +102,21 @@ pub(crate) fn count(number: u64, noun: &str) -> String {
 pub(crate) fn removal(snapshots: u64, files: u64, bytes: u64) -> String {
     format!("{} and {} ({})", count(snapshots, "snapshot"), count(files, "file"), ByteSize(bytes))
 }
+
+/// The first of some values, one on each line.
+pub(crate) fn listed(values: &[String]) -> String {
+    const MOST_NAMED: usize = 20;
+    let shown = |value: &String| value.replace(char::is_control, " ");
+    let more = (values.len() > MOST_NAMED).then(|| "and more, which --json lists".to_owned());
+    let lines = values.iter().take(MOST_NAMED).map(shown).chain(more);
+    lines.map(|line| format!("\n            {line}")).collect()
+}
+
+/// A line about the values or keys that match no row, if there are any.
+pub(crate) fn no_match(number: u64, noun: &str, values: &[String]) -> String {
+    if number == 0 {
+        String::new()
+    } else {
+        format!("\nno match  {}{}", count(number, noun), listed(values))
+    }
+}

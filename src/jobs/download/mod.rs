@@ -55,7 +55,7 @@ use crate::jobs::samples::sample_methods;
 /// node `input`, fetched by `download` and written by `sink`. [`Files::skip_existing`] looks for its
 /// values in the index.
 ///
-/// The folder records its columns, guards and kind of samples. A later download follows that record
+/// The folder records its columns, guards, takedowns and kind of samples. A later download follows that record
 /// wherever it sets nothing itself.
 #[must_use]
 pub struct Download {
@@ -181,7 +181,9 @@ impl Download {
         let mut plan = DownloadPlan::new(&input, fetch, &samples, record, options)?;
         let stored = folder.clone();
         plan.fetched.judge_by_stored(move || stored.clone().first_rows());
-        let plan = Arc::new(plan);
+        let (plan, file) = (Arc::new(plan), RecordFile::of(&sink));
+        let guards = plan.fetched.guards.clone();
+        spawn_blocking(move || file.follow_takedowns(&guards)).await??;
         let shards = &mut sink.settings;
         (shards.samples, shards.keys_may_repeat) = (plan.description.clone(), plan.keys_may_repeat);
         shards.needs_index =

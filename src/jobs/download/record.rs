@@ -6,12 +6,12 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use blobflow_blob::SOURCE_OPTION;
-use blobflow_fetch::{Detail, FetchSettings, Record};
+use blobflow_fetch::{Detail, FetchSettings, Guards, Record};
 use blobflow_runtime::TaskError;
 use blobflow_shards::error::until_settled;
 use blobflow_shards::format::layout::RULES;
 use blobflow_shards::sample::naming::SampleSettings;
-use blobflow_shards::{ExportError, OutputFormat, ShardSettings, ShardSink};
+use blobflow_shards::{ExportError, OutputFormat, ShardSettings, ShardSink, takedowns};
 use blobflow_storage::Folder;
 
 const PREFIX: &str = "blobflow.sample.";
@@ -48,6 +48,13 @@ impl RecordFile {
             None => name != "lost+found",
         };
         Ok(Record { options: self.options()?, has_rows: self.0.list("")?.iter().any(holds_rows) })
+    }
+
+    /// Has `guards` obey the folder's takedowns as they are now.
+    pub(super) fn follow_takedowns(&self, guards: &Guards) -> Result<(), ExportError> {
+        let newer = takedowns::newer(&self.0, &guards.known_takedowns())?;
+        newer.into_iter().for_each(|newer| guards.obey(newer));
+        Ok(())
     }
 
     fn options(&self) -> Result<Options, ExportError> {

@@ -1,8 +1,10 @@
-//! The operator that keeps the folder's record up to date, and passes its rows on as they are.
+//! The operator that keeps the folder's record up to date and follows its takedowns. It passes its
+//! rows on as they are.
 //!
 //! It comes before the rows are dealt to tasks, since one task's share may be only a stray row.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use arrow_array::RecordBatch;
 use blobflow_fetch::Record;
@@ -11,16 +13,19 @@ use blobflow_runtime::{Operator, Saved, TaskContext, TaskError, async_trait};
 use super::plan::DownloadPlan;
 use super::record::{self, RecordFile};
 
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 pub(super) struct RecordRules {
     plan: Arc<DownloadPlan>,
     file: RecordFile,
     context: Option<TaskContext>,
+    looked: Instant,
 }
 
 impl RecordRules {
     pub(super) fn new(plan: Arc<DownloadPlan>, file: RecordFile) -> Self {
-        Self { plan, file, context: None }
+        Self { plan, file, context: None, looked: Instant::now() }
     }
 
     async fn write(&self, is_public: Option<bool>, task: &TaskContext) -> Result<(), TaskError> {
@@ -59,6 +64,11 @@ impl Operator for RecordRules {
 
     async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>, TaskError> {
         let context = self.context.as_ref().ok_or(TaskError::Cancelled)?;
+        if self.looked.elapsed() > LOOK_EVERY {
+            let (file, plan) = (self.file.clone(), self.plan.clone());
+            context.blocking(move || file.follow_takedowns(&plan.fetched.guards)).await??;
+            self.looked = Instant::now();
+        }
         if let Some(is_public) = self.plan.fetched.judge_hosts(&batches, context).await? {
             self.write(Some(is_public), context).await?;
         }

@@ -1,24 +1,26 @@
 //! Takes down the BLOBs of chosen rows.
 
+#[cfg(feature = "shards")]
+mod folder;
 mod purge;
-mod values;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use arrow_array::{ArrayRef, StringArray};
-use blobflow_columns::secrets::without_secrets;
+use blobflow_storage::Storage;
 use blobflow_table::{Eraser, Matches, Table};
 use serde::Serialize;
 
 pub use self::purge::Purge;
 use crate::jobs::error::Error;
 use crate::jobs::inspect::Inspector;
+#[cfg(feature = "shards")]
+use crate::jobs::scan::Dataset;
+use crate::jobs::values::{Values, shown};
 
 /// What `blobflow erase` does. Every BLOB of a matching row becomes NULL with the reason `erased`,
 /// and so do the columns that describe it. The table records the takedown, and later jobs obey it.
 ///
-/// Jobs record the columns that they fill in the table option `blobflow.derived.NAME`, and an erasure
+/// Jobs record the columns that they fill or compute in the table option `blobflow.derived.NAME`, and an erasure
 /// clears those. In a table without it, only the details and image columns after the BLOB column are
 /// cleared.
 ///
@@ -37,13 +39,20 @@ use crate::jobs::inspect::Inspector;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Erase {
-    column: String,
-    values: Vec<ArrayRef>,
-    lists: Vec<PathBuf>,
-    inspector: Inspector,
+    values: Values,
+    target: Target,
+    /// For reading the lists of values.
+    storage: Storage,
     purge: bool,
     lift: bool,
     dry_run: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Target {
+    Table(Inspector),
+    #[cfg(feature = "shards")]
+    Folder(Dataset),
 }
 
 /// What an [`Erase`] did, or in a dry run would do.
@@ -72,27 +81,52 @@ pub struct Erasure {
     pub lifted: u64,
     /// What [`Erase::purge`] did. The bytes are gone only if its `held_by` is empty.
     pub purge: Option<Purge>,
+    /// Where exports of the table were written, if any row matches. Each needs an erasure of its own.
+    pub exports: Vec<String>,
+    /// The shards of a folder that were rewritten.
+    pub shards: u64,
+    /// Whether an unfinished download or export has drafts in the folder, which may hold the bytes.
+    pub has_drafts: bool,
 }
 
 impl Erase {
     /// Chooses rows by `column`, such as an id, a URL or a hash. An ARRAY or MAP matches if any of
     /// its elements does.
     pub fn new(table: Table, column: impl Into<String>) -> Self {
-        let (inspector, column) = (Inspector::new(table), column.into());
-        let (values, lists) = Default::default();
-        Self { column, values, lists, inspector, purge: false, lift: false, dry_run: false }
+        Self::of(table.storage(), Target::Table(Inspector::new(table)), column.into())
+    }
+
+    /// The same for a table or a folder of shards. `storage` is for lists of values in a bucket.
+    ///
+    /// In a folder it rewrites each shard that holds a match, and corrects the index. A download goes on
+    /// listing the row as `erased`, and obeys the takedown from then on. No history is left to purge.
+    #[cfg(feature = "shards")]
+    pub fn in_dataset(dataset: Dataset, column: impl Into<String>, storage: Storage) -> Self {
+        let table = dataset.table().map(|table| Target::Table(Inspector::new(table.clone())));
+        Self::of(storage, table.unwrap_or(Target::Folder(dataset)), column.into())
+    }
+
+    fn of(storage: Storage, target: Target, column: String) -> Self {
+        Self {
+            values: Values::of(column),
+            target,
+            storage,
+            purge: false,
+            lift: false,
+            dry_run: false,
+        }
     }
 
     /// Erases the rows that have one of these values, written as a CSV would have them.
     pub fn values(mut self, values: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.values.push(Arc::new(StringArray::from_iter_values(values)));
+        self.values.add(values);
         self
     }
 
     /// Takes values from a list: a `.txt` file with one on each line, or any other format with a
     /// column of that name.
     pub fn values_in(mut self, list: impl Into<PathBuf>) -> Self {
-        self.lists.push(list.into());
+        self.values.lists.push(list.into());
         self
     }
 
@@ -112,7 +146,11 @@ impl Erase {
 
     /// Lets a purge see a job whose state is not in the table's folder. See [`Inspector::state_dir`].
     pub fn state_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.inspector = self.inspector.state_dir(folder);
+        match &mut self.target {
+            Target::Table(inspector) => *inspector = inspector.clone().state_dir(folder),
+            #[cfg(feature = "shards")]
+            Target::Folder(_) => {}
+        }
         self
     }
 
@@ -123,25 +161,36 @@ impl Erase {
 
     /// Erases the rows. `progress` gets the steps done and their total, for each phase in turn.
     pub async fn run(&self, progress: impl Fn(u64, u64) + Send + Sync) -> Result<Erasure, Error> {
-        let (table, mut values) = (&self.inspector.table, self.values.clone());
-        for list in &self.lists {
-            let read = values::read(list, &self.column, table.storage()).await;
-            values.extend(read.map_err(Error::Values)?);
+        match &self.target {
+            Target::Table(inspector) => self.in_table(inspector, &progress).await,
+            #[cfg(feature = "shards")]
+            Target::Folder(dataset) => Box::pin(self.in_folder(dataset, &progress)).await,
         }
-        let mut eraser = Eraser::open(table, &self.column, &values, self.dry_run).await?;
+    }
+
+    async fn in_table(
+        &self,
+        inspector: &Inspector,
+        progress: &(dyn Fn(u64, u64) + Send + Sync),
+    ) -> Result<Erasure, Error> {
+        let (table, values) = (&inspector.table, self.values.read(&self.storage).await?);
+        let mut eraser = Eraser::open(table, &self.values.column, &values, self.dry_run).await?;
         let mut done = Erasure::default();
         if self.lift {
-            done.lifted = eraser.lift(&progress).await?;
+            done.lifted = eraser.lift(progress).await?;
         } else {
-            let Matches { rows, erased, bytes, unchecked, copies } = eraser.run(&progress).await?;
+            let Matches { rows, erased, bytes, unchecked, copies } = eraser.run(progress).await?;
             let (copies, copied_hashes) = (copies.rows, copies.hashes.into_iter().collect());
             done = Erasure { rows, erased, bytes, unchecked, copies, copied_hashes, ..done };
+            if rows > 0 {
+                done.exports = table.exports().await?;
+            }
             if self.purge {
-                done.purge = Some(self.remove_remains(eraser.remains().await?, &progress).await?);
+                done.purge =
+                    Some(self.remove_remains(inspector, eraser.remains().await?, progress).await?);
             }
         }
-        let shown = |value: &String| without_secrets(value).into_owned();
-        let unmatched_values: Vec<_> = eraser.unmatched().iter().map(shown).collect();
+        let unmatched_values = shown(&eraser.unmatched());
         Ok(Erasure { unmatched: unmatched_values.len() as u64, unmatched_values, ..done })
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Erase;
 use crate::jobs::error::Error;
-use crate::jobs::inspect::{Leftover, Phase};
+use crate::jobs::inspect::{Inspector, Leftover, Phase};
 
 /// How long it waits for a job that is starting to commit the files of its earlier run.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -33,25 +33,30 @@ pub struct Purge {
 impl Erase {
     pub(super) async fn remove_remains(
         &self,
+        inspector: &Inspector,
         Remains { last_snapshot, mut held_by }: Remains,
         progress: &(dyn Fn(u64, u64) + Send + Sync),
     ) -> Result<Purge, Error> {
         let (age, first_kept) = (Some(Duration::ZERO), Some(last_snapshot + 1));
         let retention = SnapshotRetention { age, count: Some(1), first_kept, is_purge: true };
-        let expiry = self.inspector.table.expire(&retention, self.dry_run, progress).await?;
+        let expiry = inspector.table.expire(&retention, self.dry_run, progress).await?;
         let (snapshots, files, bytes) = (expiry.snapshots, expiry.files, expiry.bytes);
         let mut purge = Purge { snapshots, files, bytes, held_by: Vec::new() };
         held_by.extend(expiry.held_by);
-        held_by.extend(self.remove_leftovers(&mut purge).await?);
+        held_by.extend(self.remove_leftovers(inspector, &mut purge).await?);
         purge.held_by.extend(held_by);
         Ok(purge)
     }
 
     /// Returns what keeps the uncommitted files that may hold the bytes.
-    async fn remove_leftovers(&self, purge: &mut Purge) -> Result<BTreeSet<Hold>, Error> {
+    async fn remove_leftovers(
+        &self,
+        inspector: &Inspector,
+        purge: &mut Purge,
+    ) -> Result<BTreeSet<Hold>, Error> {
         let (started, mut pause, mut suspects) = (Instant::now(), FIRST_PAUSE, None);
         loop {
-            let found = self.inspector.sweep(!self.dry_run, true).await?;
+            let found = inspector.sweep(!self.dry_run, true).await?;
             let (garbage, mut kept): (Vec<_>, Vec<_>) =
                 found.into_iter().partition(Leftover::is_garbage);
             purge.files += garbage.len() as u64;

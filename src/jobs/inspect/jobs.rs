@@ -115,14 +115,6 @@ impl Inspector {
         all.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(all)
     }
-
-    /// The name and the phase of each job whose state can be read.
-    pub(crate) async fn phases(&self) -> Result<Vec<(String, Phase)>, Error> {
-        let states = self.states(&Default::default()).await?.into_iter();
-        Ok(states
-            .filter_map(|(at, state)| Some((job_name(&at), Phase::of(&state.ok()?))))
-            .collect())
-    }
 }
 
 impl JobStatus {

@@ -183,6 +183,11 @@ async fn check_part(
             }
         }
     }
+    if let Some(vector) = part.data_deletion_files().into_iter().flatten().flatten().next()
+        && let Err(error) = scan.deleted_in(&part).await
+    {
+        found.note(vector.path().to_owned(), Err(unwrapped(error)))?;
+    }
     if !found.problems.is_empty() {
         return Ok((found, BTreeSet::new()));
     }

@@ -2,12 +2,15 @@
 
 use std::sync::atomic::AtomicI64;
 
-use arrow_schema::{Field, Schema};
+use arrow_array::RecordBatch;
+use arrow_schema::{ArrowError, Field, Schema};
+use blobflow_blob::arrays;
+use blobflow_columns::codec::Codec;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{FetchedColumn, FetchedColumns, Reason};
 use blobflow_operators::sink::{judge_by_table, record_of};
 use blobflow_table::{ReadError, TableScan};
-use paimon::spec::TableSchema;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Retry;
 use crate::jobs::error::Error;
@@ -29,8 +32,8 @@ pub(super) struct RetryPlan {
     pub table: paimon::Table,
     /// The rewritten columns come first.
     pub scan: TableScan,
-    /// How many columns a patch rewrites: the partition columns, and those beside each target. In a
-    /// primary-key table it rewrites them all.
+    /// How many columns a patch rewrites: those beside each target, and in a primary-key table the
+    /// targets' descriptors.
     pub rewritten: usize,
     /// The snapshot whose NULLs are retried. The sink sets it for each attempt, before any read.
     pub snapshot: AtomicI64,
@@ -44,17 +47,12 @@ impl RetryPlan {
     pub(super) async fn new(retry: Retry) -> Result<Self, Error> {
         let whole = TableScan::open(&retry.table).await?;
         let (definition, schema) = (whole.definition(), whole.schema());
-        if whole.has_primary_key() {
-            check_keyed_table(definition)?;
-        }
+        whole.check_editable(Some(&[]))?;
         blobflow_table::options::check_writable(definition).map_err(ReadError::Invalid)?;
         let fetched = fetched_columns(&retry, &whole).await?;
         let takedowns = retry.table.takedowns().await?;
 
-        let mut names = definition.partition_keys().to_vec();
-        if whole.has_primary_key() {
-            names = schema.fields().iter().map(|field| field.name().clone()).collect();
-        }
+        let mut names = Vec::new();
         let mut place = |name: &str| -> Result<usize, ColumnError> {
             let name = stored(schema, name)?.name();
             Ok(names.iter().position(|known| known == name).unwrap_or_else(|| {
@@ -69,23 +67,34 @@ impl RetryPlan {
                 |field: Field| (!is_absent(&field)).then(|| place(field.name())).transpose();
             all_beside.push(column.beside().into_iter().map(place).collect::<Result<Vec<_>, _>>()?);
         }
-        let rewritten = match whole.has_primary_key() {
-            true => schema.fields().len(),
-            false => {
-                definition.partition_keys().len() + all_beside.iter().flatten().flatten().count()
-            }
-        };
         let mut targets = Vec::new();
         for (column, beside) in fetched.columns.iter().zip(all_beside) {
             targets.push(TargetColumns { blob: place(column.name())?, beside });
-            column.reads().iter().try_for_each(|name| place(name).map(drop))?;
         }
+        let all = |it: &TargetColumns| {
+            it.beside.iter().flatten().count() + usize::from(whole.has_primary_key())
+        };
+        let rewritten = targets.iter().map(all).sum();
+        let reads = fetched.columns.iter().flat_map(FetchedColumn::reads);
+        reads
+            .chain(definition.primary_keys().to_vec())
+            .try_for_each(|name| place(&name).map(drop))?;
         takedowns.columns().for_each(|name| drop(place(name)));
         fetched.guards.obey(takedowns);
-
         let (scan, snapshot) = (whole.project(&names)?, AtomicI64::new(0));
         let table = retry.table.with_schema(definition.clone())?;
         Ok(Self { table, scan, rewritten, snapshot, fetched, targets, reasons: retry.reasons })
+    }
+
+    /// For each row, a hash of what decides the fetches for a target: its URLs, and which of them
+    /// failed how. A compaction leaves it as it is.
+    pub(super) fn stamps(&self, target: usize, rows: &RecordBatch) -> Result<Vec<u64>, ArrowError> {
+        let (schema, columns) = (self.scan.schema(), &self.targets[target]);
+        let urls = schema.index_of(&self.fetched.columns[target].source)?;
+        let codec = Codec::new(schema, [urls].into_iter().chain(columns.error()).collect())?;
+        let stored = |row| arrays::present(rows.column(columns.blob), row).count() as u64;
+        let stamp = |(row, values): (usize, &[u8])| xxh3_64_with_seed(values, stored(row));
+        Ok(codec.pick(rows.columns())?.iter().map(|it| it.data()).enumerate().map(stamp).collect())
     }
 
     /// Whether to fetch an element that is NULL for the reason with this code.
@@ -95,19 +104,6 @@ impl RetryPlan {
             named => named.iter().any(|reason| Some(reason.as_str()) == code),
         }
     }
-}
-
-fn check_keyed_table(schema: &TableSchema) -> Result<(), Error> {
-    let engine = schema.options().get("merge-engine");
-    if engine.is_some_and(|engine| !engine.eq_ignore_ascii_case("deduplicate")) {
-        return Err(Error::Unsupported(
-            "under its `merge-engine`, a row that is written again does not replace the old one",
-        ));
-    }
-    if schema.core_options().bucket() < 1 {
-        return Err(Error::Unsupported("it has dynamic or postponed buckets"));
-    }
-    Ok(())
 }
 
 /// The columns that the retry names, or else all that the table records.

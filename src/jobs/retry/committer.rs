@@ -1,20 +1,27 @@
-//! Commits patches, unless another writer has changed the rows that they cover.
+//! Commits patches as an edit, unless another writer has changed the cells that they fill.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use arrow_array::{RecordBatch, UInt64Array};
+use arrow_select::take::take_record_batch;
+use blobflow_blob::takedown::{Digest, ERASED};
 use blobflow_operators::sink::{TakedownWatch, follow_takedowns};
-use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{
+    BoxError, Recovery, Saved, Sink, TaskContext, TaskError, async_trait, lock,
+};
 use blobflow_table::files::{self, attempt_tag, name_of};
 use blobflow_table::{
-    Change, Committer, MESSAGE_VERSION, Permit, Revocable, SnapshotMark, TableError, Turn,
-    widen_patches,
+    Chosen, CommittingJob, Edit, Editor, Permit, ReadError, Revocable, Scope, StoredRows,
+    TableError,
 };
-use paimon::CommitMessage;
+use paimon::spec::DataFileMeta;
 
 use super::columns::RetryPlan;
-use super::keyed;
-use super::sealed::Sealed;
+use super::groups::text_at;
+use super::patches::{NewCell, Patched, with_cells};
+use super::sealed::{Handover, Sealed};
 use super::writer::RetryWriter;
 use crate::jobs::error::Error;
 
@@ -25,17 +32,11 @@ pub(super) struct RetrySink {
 
 struct Attempt {
     context: TaskContext,
-    committer: Committer,
-    permit: Permit,
+    job: CommittingJob,
     takedowns: TakedownWatch,
-    user: String,
+    handover: Handover,
     file_tag: String,
     recovered_epoch: u64,
-    /// Up to this snapshot, no other writer has changed existing rows.
-    checked: SnapshotMark,
-    /// A compaction leaves the values, but not the groups, as they were.
-    has_seen_compaction: bool,
-    has_committed: bool,
 }
 
 impl RetrySink {
@@ -44,95 +45,126 @@ impl RetrySink {
     }
 }
 
+/// A commit's cells by the names of their rows, with what one try at the commit has found.
+struct Cells {
+    plan: Arc<RetryPlan>,
+    by_name: HashMap<Digest, Vec<FoundCell>>,
+}
+
+struct FoundCell {
+    cell: NewCell,
+    /// Whether a stored row has the cell as it was read, and whether one has it erased.
+    is_unchanged: AtomicBool,
+    is_erased: AtomicBool,
+}
+
+impl Cells {
+    fn choose(&self, stored: &StoredRows) -> Result<Chosen, BoxError> {
+        let found = stored.names.iter().enumerate();
+        let found: Vec<_> =
+            found.filter_map(|(row, name)| Some((row, self.by_name.get(name)?))).collect();
+        if found.is_empty() {
+            return Ok(Chosen::default());
+        }
+        let names = self
+            .plan
+            .scan
+            .schema()
+            .fields()
+            .iter()
+            .map(|it| stored.rows.schema_ref().index_of(it.name()));
+        let rows: RecordBatch = stored.rows.project(&names.collect::<Result<Vec<_>, _>>()?)?;
+        let rows = take_record_batch(
+            &rows,
+            &UInt64Array::from_iter_values(found.iter().map(|it| it.0 as u64)),
+        )?;
+        let stamps = (0..self.plan.targets.len()).map(|target| self.plan.stamps(target, &rows));
+        let (stamps, mut cells) = (stamps.collect::<Result<Vec<_>, _>>()?, Vec::new());
+        for (nth, (_, own)) in found.iter().enumerate() {
+            for FoundCell { cell, is_unchanged, is_erased } in *own {
+                let errors =
+                    self.plan.targets[cell.origin.target].error().map(|at| rows.column(at).clone());
+                if stamps[cell.origin.target][nth] == cell.origin.stamp {
+                    is_unchanged.store(true, Ordering::Relaxed);
+                    cells.push((nth, cell));
+                } else if text_at(&errors, nth) == Some(ERASED) {
+                    is_erased.store(true, Ordering::Relaxed);
+                }
+            }
+        }
+        let values = with_cells(&self.plan, &rows, &cells)?;
+        Ok(Chosen { rows: found.iter().map(|it| it.0).collect(), values })
+    }
+
+    /// Whether the new files would put bytes where they no longer belong. A pack's record does no harm
+    /// unless it is erased, since no row then points to it.
+    fn has_conflict(&self) -> bool {
+        self.by_name.values().flatten().any(|found| {
+            found.cell.is_filled
+                && !found.is_unchanged.load(Ordering::Relaxed)
+                && (found.is_erased.load(Ordering::Relaxed) || !self.plan.scan.has_primary_key())
+        })
+    }
+
+    fn forget_findings(&self) {
+        let flags =
+            self.by_name.values().flatten().flat_map(|it| [&it.is_unchanged, &it.is_erased]);
+        flags.for_each(|flag| flag.store(false, Ordering::Relaxed));
+    }
+}
+
 impl Attempt {
-    /// Fails if another writer has replaced this run's last snapshot, on which later patches build.
-    async fn check_own(&self) -> Result<(), TaskError> {
-        match self.committer.replaced_snapshot().await?.filter(|_| self.has_committed) {
-            Some(snapshot) => Err(Error::Conflict(snapshot).into()),
-            None => Ok(()),
+    /// Gives the snapshot, unless the patches change nothing.
+    async fn commit(
+        &self,
+        plan: &Arc<RetryPlan>,
+        patches: Vec<Patched<Vec<DataFileMeta>>>,
+    ) -> Result<Option<i64>, TaskError> {
+        let keys: Vec<_> = patches.iter().flat_map(|it| it.group.keys.clone()).collect();
+        let names = patches.iter().flat_map(|it| &it.cells).map(|cell| cell.origin.name);
+        let mut scope = Scope::of(&plan.scan, names, &keys)?;
+        scope.buckets = Some(patches.iter().map(|it| it.group.bucket.clone()).collect());
+        let (mut by_name, mut blob_layers) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for Patched { files, cells, .. } in patches {
+            blob_layers.extend(files);
+            for cell in cells {
+                let (is_unchanged, is_erased) = Default::default();
+                by_name.entry(cell.origin.name).or_default().push(FoundCell {
+                    cell,
+                    is_unchanged,
+                    is_erased,
+                });
+            }
         }
-    }
-
-    async fn check_others(&mut self, plan: &RetryPlan) -> Result<(), TaskError> {
-        let latest = plan.scan.latest().await?.id;
-        plan.scan.check_history(&self.checked).await?;
-        while self.checked.id < latest {
-            let snapshot = plan.scan.snapshot(self.checked.id + 1).await?;
-            // On an object store, the run that this one fenced may still commit once, as the same
-            // user.
-            let is_ours = snapshot.commit_user() == self.user
-                && snapshot.commit_identifier() > self.recovered_epoch.cast_signed();
-            if !is_ours {
-                let change = plan.scan.step(&self.checked).await?.1;
-                if !is_harmless(plan, change) {
-                    return Err(Error::Conflict(snapshot.id()).into());
-                }
-                self.has_seen_compaction |= matches!(change, Change::Reorganised { .. });
-            }
-            self.checked = SnapshotMark::from(&snapshot);
-        }
-        Ok(())
-    }
-
-    async fn commit_patches(
-        &mut self,
-        plan: &RetryPlan,
-        epoch: u64,
-        mut patches: Vec<CommitMessage>,
-    ) -> Result<(), TaskError> {
-        let (mut unused, mut turn, mut is_first) = (Vec::new(), None, true);
-        let refusal = loop {
-            match self.fit(plan, &mut patches).await {
-                Ok(replaced) => unused.extend(replaced),
-                Err(error) => break Some(error),
-            }
-            // The first check is the long one. Later ones hold the lock, so as not to be overtaken.
-            if std::mem::take(&mut is_first) {
-                self.context.fail_point("table.before_commit")?;
-                turn = Turn::take(plan.scan.address()).await?;
-            }
-            let after = (self.checked.id, &self.permit);
-            match self.committer.commit_after(&plan.table, epoch, &patches, after).await {
-                Ok(true) => break None,
-                Ok(false) => {}
-                Err(unknown @ (TableError::Storage { .. } | TableError::Catalog { .. })) => {
-                    return Err(unknown.into());
-                }
-                Err(refusal) => break Some(refusal.into()),
-            }
+        let cells = Arc::new(Cells { plan: plan.clone(), by_name });
+        let reads: Vec<_> =
+            plan.scan.schema().fields().iter().map(|it| it.name().clone()).collect();
+        let (sets, chooser) = (reads[..plan.rewritten].to_vec(), cells.clone());
+        let mut edit = Edit::set(reads, sets, move |stored| chooser.choose(stored));
+        (edit.scope, edit.blob_layers) = (scope, blob_layers);
+        let review = || match cells.has_conflict() {
+            true => Err(Error::Conflict(plan.snapshot.load(Ordering::Acquire)).into()),
+            false => Ok(self.context.fail_point("table.before_commit")?),
         };
-        drop(turn);
-        if let Some(refusal) = refusal {
-            return Err(self.give_up(plan, refusal).await);
+        loop {
+            match Editor::new(plan.scan.address())
+                .try_at_once(&edit, self.job.clone(), &review)
+                .await
+            {
+                Ok(Some(edited)) => return Ok(edited.snapshot),
+                Ok(None) => {
+                    self.context.counter("commit.conflicts").add(1);
+                    cells.forget_findings();
+                }
+                Err(ReadError::Edit(cause)) if cause.is::<Error>() => {
+                    return Err(self.give_up(plan, TaskError::Failed(cause)).await);
+                }
+                Err(refusal @ ReadError::Table(TableError::Revoked(_))) => {
+                    return Err(self.give_up(plan, refusal.into()).await);
+                }
+                Err(unknown) => return Err(unknown.into()),
+            }
         }
-        for path in unused {
-            // If this fails, nothing refers to the file, and `blobflow clean` removes it later.
-            let _ = files::delete(&plan.table, &path).await;
-        }
-        Ok(())
-    }
-
-    /// Makes the patches fit the latest snapshot, and gives the files that they need no more.
-    async fn fit(
-        &mut self,
-        plan: &RetryPlan,
-        patches: &mut Vec<CommitMessage>,
-    ) -> Result<Vec<String>, TaskError> {
-        self.check_others(plan).await?;
-        if plan.scan.has_primary_key() {
-            return Ok(Vec::new());
-        }
-        let mut unused = Vec::new();
-        if self.has_seen_compaction {
-            let rewritten = &plan.scan.schema().fields()[..plan.rewritten];
-            let columns = plan.scan.project(rewritten.iter().map(|it| it.name()))?;
-            let widened =
-                widen_patches(&columns, self.checked.id, &self.file_tag, patches.clone()).await?;
-            (*patches, unused) = (widened.messages, widened.unused);
-        }
-        // This has the commit check that they cover existing files exactly.
-        patches.iter_mut().for_each(|it| it.check_from_snapshot = Some(self.checked.id));
-        Ok(unused)
     }
 
     /// Deletes the patches that will never be committed, since they may hold erased bytes.
@@ -144,28 +176,7 @@ impl Attempt {
                 let _ = files::delete(&plan.table, path).await;
             }
         }
-        self.permit.confirm(plan.scan.address()).await.err().map_or(cause, Into::into)
-    }
-}
-
-/// Whether patches still fit the table after another writer's change.
-fn is_harmless(plan: &RetryPlan, change: Change) -> bool {
-    match change {
-        Change::Nothing => true,
-        // With a primary key, an added row may have replaced one that is being retried.
-        Change::Added => !plan.scan.has_primary_key(),
-        // An upsert points to the packs of its row's good BLOBs, which expire once those have moved.
-        Change::Reorganised { moved_blobs } => {
-            !(moved_blobs && plan.scan.has_primary_key() && has_several_blobs_a_row(plan))
-        }
-        Change::Rewritten(_) => false,
-    }
-}
-
-fn has_several_blobs_a_row(plan: &RetryPlan) -> bool {
-    match plan.scan.blob_columns()[..] {
-        [only] => plan.scan.schema().field(only).data_type().is_nested(),
-        _ => true,
+        self.job.permit.confirm(plan.scan.address()).await.err().map_or(cause, Into::into)
     }
 }
 
@@ -174,76 +185,56 @@ impl Sink for RetrySink {
     type Writer = RetryWriter;
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        let RetryPlan { scan, table, snapshot, .. } = &*self.plan;
-        let recovery = &recovery.without_namesakes();
-        let mut committer = Committer::recover(scan.address(), Some(table), recovery).await?;
-        // Release the last attempt's lock before taking it again.
-        self.attempt = None;
-        if scan.has_primary_key() {
-            committer.claim_keys().await?;
-            // A job may have come between the first look and the claim.
-            keyed::check_other_jobs(scan.address()).await?;
-        }
-        let permit = Permit::take(scan.address(), Revocable::Retries).await?;
-        let checked = scan.latest().await?;
-        // An erasure up to that snapshot is in the record, and a later one is a conflict.
-        follow_takedowns(scan.address(), &self.plan.fetched.guards).await?;
-        snapshot.store(checked.id, Ordering::Release);
+        let RetryPlan { scan, snapshot, fetched, .. } = &*self.plan;
+        let (job, last) = CommittingJob::start(scan.address(), recovery).await?;
+        recovery.context().counter("snapshot").gauge().set(last.unwrap_or(0).cast_unsigned());
+        recovery.context().counter("commit.conflicts");
+        snapshot.store(scan.latest().await?.id, Ordering::Release);
+        // An erasure up to that snapshot is in the record, and a later one shows in its rows.
+        follow_takedowns(scan.address(), &fetched.guards).await?;
         self.attempt = Some(Attempt {
             context: recovery.context().clone(),
-            committer,
-            permit,
+            job,
             takedowns: TakedownWatch::new(recovery),
-            user: recovery.commit_user().to_owned(),
+            handover: Handover::default(),
             file_tag: attempt_tag(recovery),
             recovered_epoch: recovery.epoch(),
-            checked,
-            has_seen_compaction: false,
-            has_committed: false,
         });
         Ok(())
     }
 
     async fn writer(&mut self, context: &TaskContext, _: &Saved) -> Result<RetryWriter, TaskError> {
-        let attempt = self.attempt.as_ref().ok_or(TaskError::Cancelled)?;
-        RetryWriter::new(self.plan.clone(), &attempt.file_tag, attempt.permit.clone(), context)
+        let Attempt { file_tag, job, handover, .. } =
+            self.attempt.as_ref().ok_or(TaskError::Cancelled)?;
+        RetryWriter::new(self.plan.clone(), file_tag, job.permit.clone(), handover.clone(), context)
     }
 
     async fn commit(&mut self, epoch: u64, sealed: Vec<Sealed>) -> Result<(), TaskError> {
         let (Some(attempt), address) = (&mut self.attempt, self.plan.scan.address()) else {
             return Ok(());
         };
-        let mut all = Vec::new();
-        for bytes in sealed.iter().flat_map(|Sealed::V1 { messages, .. }| messages) {
-            all.push(CommitMessage::deserialize(MESSAGE_VERSION, bytes)?);
-        }
-        let has_patches = !all.is_empty();
+        let (patched_after, totals) =
+            sealed.into_iter().next().map(Sealed::into_parts).unwrap_or_default();
         if epoch <= attempt.recovered_epoch {
-            // An earlier run's patches may not fit the table any more. Dropping them costs only
-            // their fetches, but that run may be paused and not dead.
-            if has_patches {
+            // Dropping an earlier run's patches costs only their fetches, but that run may be paused
+            // and not dead.
+            if patched_after.is_some() {
                 address.revoke(Revocable::Retries).await?;
-                attempt.permit = Permit::take(address, Revocable::Retries).await?;
+                attempt.job.permit = Permit::take(address, Revocable::Retries).await?;
             }
-            let snapshot =
-                Some(attempt.committer.last_snapshot()).filter(|id| has_patches && *id > 0);
-            return Ok(attempt.takedowns.follow(address, None, epoch, snapshot).await?);
+            let earliest = patched_after.map(|read| read + 1);
+            return Ok(attempt.takedowns.follow(address, None, epoch, earliest).await?);
         }
-        attempt.check_own().await?;
-        if has_patches {
-            attempt.commit_patches(&self.plan, epoch, all).await?;
-            attempt.has_committed = true;
+        let mut snapshot = None;
+        if let Some(patches) = patched_after.and_then(|_| lock(&attempt.handover).pop_front()) {
+            snapshot = attempt.commit(&self.plan, patches).await?;
+        }
+        if let Some(id) = snapshot {
+            attempt.context.counter("snapshot").gauge().set(id.cast_unsigned());
             attempt.context.fail_point("table.after_commit")?;
-            attempt.check_own().await?;
-        } else {
-            // Keep up, or the snapshots could expire unchecked. A conflict shows at the next commit.
-            let _ = attempt.check_others(&self.plan).await;
         }
-        let snapshot = has_patches.then(|| attempt.committer.last_snapshot());
         attempt.takedowns.follow(address, Some(&self.plan.fetched.guards), epoch, snapshot).await?;
-        for (name, amount) in sealed.iter().flat_map(|Sealed::V1 { totals, .. }| &totals.0) {
-            attempt.context.counter(name).add(*amount);
-        }
+        totals.0.iter().for_each(|(name, amount)| attempt.context.counter(name).add(*amount));
         Ok(())
     }
 }

@@ -6,10 +6,13 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_schema::DataType;
+use arrow_select::filter::filter_record_batch;
+use blobflow_blob::takedown::Digest;
 use blobflow_blob::{BlobValue, Descriptor, ErrorLine, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_fetch::{Element, FetchedColumn};
 use blobflow_runtime::{TaskContext, TaskError};
+use blobflow_table::StoredRows;
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
 
@@ -19,15 +22,25 @@ use super::columns::{RetryPlan, TargetColumns};
 pub(super) struct Group {
     pub part: DataSplit,
     pub base: DataFileMeta,
-    /// The plan's rewritten columns, as the table has them.
-    pub columns: RecordBatch,
+    /// The leading keys of a primary-key table's rows that have a cell.
+    pub keys: Vec<ArrayRef>,
 }
 
 /// One row's value in one BLOB column, with at least one element to fetch.
 pub(super) struct Cell {
-    pub row: usize,
-    pub target: usize,
+    pub origin: Origin,
     pub slots: BlobValue<Slot>,
+}
+
+/// Where a cell is, and what it held.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    /// The position of its row in the group.
+    pub row: usize,
+    pub name: Digest,
+    pub target: usize,
+    /// See [`RetryPlan::stamps`].
+    pub stamp: u64,
 }
 
 pub(super) enum Slot {
@@ -42,17 +55,27 @@ pub(super) type Work = (Arc<Group>, Vec<Cell>);
 /// A group, and whether it is the last of its part.
 pub(super) type Step = (Work, bool);
 
+/// `stored` come after `first` other rows of their group.
 pub(super) async fn cells_in(
     plan: &RetryPlan,
-    rows: &RecordBatch,
+    stored: StoredRows,
+    first: usize,
     context: &TaskContext,
 ) -> Result<Vec<Cell>, TaskError> {
-    let mut cells = Vec::new();
+    let positions: Vec<_> =
+        (0..stored.names.len()).filter(|row| stored.are_current[*row]).collect();
+    let rows = filter_record_batch(&stored.rows, &stored.are_current.into())?;
     // A table from before it recorded its kind of hosts is judged for this run alone.
-    plan.fetched.judge_hosts(std::slice::from_ref(rows), context).await?;
-    for (nth, (column, target)) in plan.fetched.columns.iter().zip(&plan.targets).enumerate() {
-        let found = find_cells(plan, column, target, rows, context)?.into_iter();
-        cells.extend(found.map(|(row, slots)| Cell { row, target: nth, slots }));
+    plan.fetched.judge_hosts(std::slice::from_ref(&rows), context).await?;
+    let mut cells = Vec::new();
+    for (target, (column, columns)) in plan.fetched.columns.iter().zip(&plan.targets).enumerate() {
+        let found = find_cells(plan, column, columns, &rows, context)?;
+        let stamps = if found.is_empty() { Vec::new() } else { plan.stamps(target, &rows)? };
+        for (nth, slots) in found {
+            let (row, stamp) = (positions[nth], stamps[nth]);
+            let origin = Origin { row: first + row, name: stored.names[row], target, stamp };
+            cells.push(Cell { origin, slots });
+        }
     }
     Ok(cells)
 }
@@ -101,7 +124,7 @@ fn find_cells(
     Ok(cells)
 }
 
-fn text_at(column: &Option<ArrayRef>, row: usize) -> Option<&str> {
+pub(super) fn text_at(column: &Option<ArrayRef>, row: usize) -> Option<&str> {
     let column = column.as_ref()?.as_string::<i32>();
     column.is_valid(row).then(|| column.value(row))
 }

@@ -1,16 +1,15 @@
 //! Fetches a table's NULLs again, and fills them in place.
 //!
 //! The table is the only record of what is left to do. A run reads it one *group* at a time: the
-//! rows of one Parquet file. What it fetches goes into a *patch*: new files over the same row ids.
-//! `keyed` has what differs in a primary-key table.
+//! rows of one Parquet file, or some rows of a primary-key table's bucket. What it fetches goes into
+//! a *patch*: new BLOB files, and the values beside them. An edit commits those.
 //!
-//! Each module uses only those before it: `columns`, `groups`, `keyed`, `source`, `patches`,
-//! `sealed`, `writer`, `committer`.
+//! Each module uses only those before it: `columns`, `groups`, `source`, `patches`, `sealed`,
+//! `writer`, `committer`.
 
 mod columns;
 mod committer;
 mod groups;
-mod keyed;
 mod patches;
 mod sealed;
 mod source;
@@ -20,7 +19,7 @@ use std::sync::Arc;
 
 use blobflow_fetch::{ColumnTransform, FetchSettings, Fetcher, Reason, Transform};
 use blobflow_runtime::{Job, JobHandle, StateDir};
-use blobflow_table::Table;
+use blobflow_table::{Editor, Table};
 
 use crate::jobs::RETRY_STATE;
 use crate::jobs::error::Error;
@@ -112,9 +111,7 @@ impl Retry {
     /// Checks the table, adds the pipeline to `job`, and starts it.
     pub async fn start(self, job: Job) -> Result<JobHandle, Error> {
         let plan = Arc::new(columns::RetryPlan::new(self).await?);
-        if plan.scan.has_primary_key() {
-            keyed::check_other_jobs(plan.scan.address()).await?;
-        }
+        Editor::new(plan.scan.address()).prepare_for_many().await?;
         job.source("input", source::Groups::new(plan.clone()))
             .sink("sink", committer::RetrySink::new(plan));
         let running = job.start().await?;

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use arrow_select::concat::concat_batches;
+use arrow_array::UInt64Array;
+use arrow_select::take::take;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_table::files::is_blob_file;
-use blobflow_table::part_with_rows;
+use blobflow_table::{ReadError, StoredRows, part_with_rows};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use paimon::DataSplit;
@@ -16,13 +17,15 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::columns::RetryPlan;
-use super::groups::{Cell, Group, Step, Work, cells_in};
-use super::keyed;
+use super::groups::{Group, Step, Work, cells_in};
 use crate::jobs::error::Error;
+
+/// A primary-key table's group ends with this many cells. Its bodies stay staged until it is written.
+const GROUP_CELLS: usize = 8192;
 
 /// The row id at which the next run starts. That run wraps round to the earlier rows last, so an
 /// interrupted run loses no progress and a finished one has tried every NULL. A primary-key
-/// table has no row ids, so there it is a [bucket's rank](keyed::rank).
+/// table has no row ids, so there it is a [bucket's rank](rank).
 #[derive(Serialize, Deserialize)]
 pub(super) enum Position {
     V1(i64),
@@ -54,14 +57,14 @@ impl Source for Groups {
         for part in self.plan.scan.plan_whole(self.plan.snapshot.load(Ordering::Acquire)).await? {
             let base = part.data_files().iter().find(|file| !is_blob_file(file)).cloned();
             let found = base.and_then(|base| match self.plan.scan.has_primary_key() {
-                true => Some((keyed::rank(&part), base, part)),
+                true => Some((rank(&part), base, part)),
                 false => Some((base.first_row_id?, base, part)),
             });
             parts.push(found.ok_or(Error::Unsupported("its rows have no row ids"))?);
         }
         parts.sort_by_key(|(first, ..)| (*first < start, *first));
         let rows = parts.iter().map(|(_, base, part)| match self.plan.scan.has_primary_key() {
-            true => keyed::stored_rows(part),
+            true => part.row_count().cast_unsigned(),
             false => base.row_count.cast_unsigned(),
         });
         context.counter("rows_total").gauge().set(rows.sum());
@@ -70,7 +73,7 @@ impl Source for Groups {
         let (plan, context) = (self.plan.clone(), context.clone());
         let newer = Arc::new(Mutex::new(Vec::new()));
         let read = move |(_, base, part)| match plan.scan.has_primary_key() {
-            true => keyed::read_groups(plan.clone(), part, base, context.clone()),
+            true => read_bucket(plan.clone(), part, base, context.clone()),
             false => {
                 let group = find_group(plan.clone(), part, base, newer.clone(), context.clone());
                 stream::once(group).map_ok(|work| (work, true)).boxed()
@@ -133,21 +136,74 @@ async fn read_group(
     base: &DataFileMeta,
     context: &TaskContext,
 ) -> Result<Work, TaskError> {
-    let rewritten: Vec<_> = (0..plan.rewritten).collect();
-    let (mut chunks, mut columns) = (plan.scan.read(&part)?, Vec::new());
-    let (mut cells, mut count) = (Vec::new(), 0);
-    while let Some((rows, _)) = chunks.try_next().await? {
-        let found = cells_in(plan, &rows, context).await?.into_iter();
-        cells.extend(found.map(|cell| Cell { row: count + cell.row, ..cell }));
-        count += rows.num_rows();
-        columns.push(rows.project(&rewritten)?);
+    let mut reader = PartReader::new(plan, part, base.clone(), base.row_count);
+    Ok(reader.next_group(plan, usize::MAX, context).await?.0)
+}
+
+/// A number for a bucket that is the same in every snapshot.
+fn rank(bucket: &DataSplit) -> i64 {
+    let partition = crc32fast::hash(&bucket.partition().to_serialized_bytes());
+    i64::from(partition >> 1) << 32 | i64::from(bucket.bucket())
+}
+
+fn read_bucket(
+    plan: Arc<RetryPlan>,
+    part: DataSplit,
+    base: DataFileMeta,
+    context: TaskContext,
+) -> BoxStream<'static, Result<Step, TaskError>> {
+    let rows = part.row_count();
+    let steps = stream::try_unfold(Some(PartReader::new(&plan, part, base, rows)), move |reader| {
+        let (plan, context) = (plan.clone(), context.clone());
+        async move {
+            let Some(mut reader) = reader else { return Ok(None) };
+            let (work, ends_part) = reader.next_group(&plan, GROUP_CELLS, &context).await?;
+            Ok(Some(((work, ends_part), (!ends_part).then_some(reader))))
+        }
+    });
+    steps.boxed()
+}
+
+struct PartReader {
+    part: DataSplit,
+    base: DataFileMeta,
+    batches: BoxStream<'static, Result<StoredRows, ReadError>>,
+    /// The part's stored rows that the progress bar has not counted yet.
+    unread: u64,
+}
+
+impl PartReader {
+    fn new(plan: &RetryPlan, part: DataSplit, base: DataFileMeta, rows: i64) -> Self {
+        Self { batches: plan.scan.read_stored(&part), part, base, unread: rows.cast_unsigned() }
     }
-    if count as i64 != base.row_count && !cells.is_empty() {
-        let reason = "deletion vectors hide some of its rows; compact it first";
-        return Err(Error::Unsupported(reason).into());
+
+    async fn next_group(
+        &mut self,
+        plan: &RetryPlan,
+        most_cells: usize,
+        context: &TaskContext,
+    ) -> Result<Step, TaskError> {
+        let (mut cells, mut keys, mut count, mut ends_part) = (Vec::new(), Vec::new(), 0, false);
+        let key = plan.scan.leading_key();
+        while cells.len() < most_cells && !ends_part {
+            let Some(stored) = self.batches.try_next().await? else {
+                ends_part = true;
+                continue;
+            };
+            let (rows, first) = (stored.rows.clone(), count);
+            let found = cells_in(plan, stored, first, context).await?;
+            if let Some(column) = key.as_ref().and_then(|name| rows.column_by_name(name)) {
+                let own = found.iter().map(|cell| (cell.origin.row - first) as u64);
+                keys.push(take(column, &UInt64Array::from_iter_values(own), None)?);
+            }
+            count += rows.num_rows();
+            cells.extend(found);
+        }
+        let read = if ends_part { self.unread } else { self.unread.min(count as u64) };
+        self.unread -= read;
+        context.counter("rows_read").gauge().add(read);
+        context.counter("rows").add(cells.len() as u64);
+        let group = Group { part: self.part.clone(), base: self.base.clone(), keys };
+        Ok(((Arc::new(group), cells), ends_part))
     }
-    context.counter("rows_read").gauge().add(base.row_count.cast_unsigned());
-    context.counter("rows").add(cells.len() as u64);
-    let columns = concat_batches(&plan.scan.schema().project(&rewritten)?.into(), &columns)?;
-    Ok((Arc::new(Group { part, base: base.clone(), columns }), cells))
 }

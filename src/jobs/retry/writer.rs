@@ -5,27 +5,27 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use blobflow_blob::BlobValue;
 use blobflow_fetch::{Event, FetchedRow, Row, RowQueue};
-use blobflow_operators::sink::{Patch, Patcher};
-use blobflow_runtime::{Load, SinkWriter, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_operators::sink::Patcher;
+use blobflow_runtime::{Load, SinkWriter, Snapshot, TaskContext, TaskError, async_trait, lock};
 use blobflow_table::Permit;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
 use super::columns::RetryPlan;
-use super::groups::{Cell, Slot, Work};
-use super::patches::{Answer, OpenGroup};
-use super::sealed::{Sealed, Totals};
+use super::groups::{Cell, Origin, Slot, Work};
+use super::patches::{Answer, OpenGroup, Patched};
+use super::sealed::{Handover, Sealed, Totals};
 
 const PATCHES_AT_ONCE: usize = 8;
 
 /// A cell that is being fetched. Its wanted slots are `None`.
 struct Ticket {
     group: u64,
-    row: usize,
-    target: usize,
+    origin: Origin,
     slots: BlobValue<Option<Slot>>,
 }
 
@@ -41,7 +41,8 @@ pub(super) struct RetryWriter {
     open: BTreeMap<u64, OpenGroup>,
     arrived: u64,
     input_ended: bool,
-    patches: Vec<Patch>,
+    patches: Vec<Patched>,
+    handover: Handover,
     totals: Totals,
 }
 
@@ -50,6 +51,7 @@ impl RetryWriter {
         plan: Arc<RetryPlan>,
         file_tag: &str,
         permit: Permit,
+        handover: Handover,
         context: &TaskContext,
     ) -> Result<Self, TaskError> {
         let (report, events) = mpsc::unbounded_channel();
@@ -68,18 +70,13 @@ impl RetryWriter {
             arrived: 0,
             input_ended: false,
             patches: Vec::new(),
+            handover,
             totals: Totals::default(),
         })
     }
 
-    /// Each open group holds its rewritten columns in memory, however few of its cells are left.
-    fn holds_too_many_groups(&self) -> bool {
-        let rows: usize = self.open.values().map(|open| open.columns.num_rows()).sum();
-        rows > 256 * self.plan.fetched.fetcher.look_ahead()
-    }
-
     fn start_fetches(&mut self) {
-        self.queue.start_rows(self.input_ended || self.holds_too_many_groups());
+        self.queue.start_rows(self.input_ended);
     }
 
     fn take_answers(&mut self) {
@@ -89,7 +86,7 @@ impl RetryWriter {
             let Event::Fetched(FetchedRow { ticket, values, .. }) = event else { continue };
             let mut bodies = Vec::new();
             values.into_iter().for_each(|value| drop(value.map(|body| bodies.push(body))));
-            let answer = Answer::new(ticket.row, ticket.target, ticket.slots, bodies);
+            let answer = Answer::new(ticket.origin, ticket.slots, bodies);
             self.queue.finish(1);
             written.add(1);
             self.totals.add(answer.value.iter().flat_map(BlobValue::elements), &answer.failed);
@@ -112,14 +109,14 @@ impl RetryWriter {
         if matches!(patches, Err(TaskError::Failed(_))) {
             self.permit.confirm(self.plan.scan.address()).await?;
         }
-        self.patches.extend(patches?.into_iter().filter(|patch| !patch.is_empty()));
+        self.patches.extend(patches?);
         self.open.retain(|_, open| open.unanswered > 0);
         self.start_fetches();
         Ok(())
     }
 }
 
-fn to_fetch(group: u64, Cell { row, target, slots }: Cell) -> Row<Ticket> {
+fn to_fetch(group: u64, Cell { origin, slots }: Cell) -> Row<Ticket> {
     let mut values = Vec::new();
     let slots = slots.map(|slot| match slot {
         Slot::Wanted(element) => {
@@ -128,7 +125,7 @@ fn to_fetch(group: u64, Cell { row, target, slots }: Cell) -> Row<Ticket> {
         }
         settled => Some(settled),
     });
-    Row { ticket: Ticket { group, row, target, slots }, values, key: None }
+    Row { ticket: Ticket { group, origin, slots }, values, key: None }
 }
 
 #[async_trait]
@@ -150,13 +147,20 @@ impl SinkWriter for RetryWriter {
     async fn seal(&mut self, _: &mut Snapshot) -> Result<Vec<Sealed>, TaskError> {
         self.take_answers();
         self.write_patches(true).await?;
-        let messages = self.patches.drain(..).map(|patch| patch.keep().serialize().map(Into::into));
-        let messages = messages.collect::<Result<_, _>>()?;
-        Ok(vec![Sealed::V1 { messages, totals: std::mem::take(&mut self.totals) }])
+        let patched_after =
+            (!self.patches.is_empty()).then(|| self.plan.snapshot.load(Ordering::Acquire));
+        let keep = |Patched { group, files, cells }: Patched| Patched {
+            group,
+            files: files.keep(),
+            cells,
+        };
+        lock(&self.handover)
+            .extend(patched_after.map(|_| self.patches.drain(..).map(keep).collect()));
+        Ok(vec![Sealed::V2 { patched_after, totals: std::mem::take(&mut self.totals) }])
     }
 
     fn load(&self) -> Load {
-        if self.holds_too_many_groups() { Load::Full } else { self.queue.load() }
+        self.queue.load()
     }
 
     fn end_of_input(&mut self) {

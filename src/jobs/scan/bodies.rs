@@ -14,6 +14,7 @@ use bytes::Bytes;
 use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
+use super::stamps;
 use super::view::View;
 use crate::jobs::error::Error;
 
@@ -102,6 +103,18 @@ impl View {
         match place.name {
             [] => self.file(place.file),
             name => self.file(place.file).join(&String::from_utf8_lossy(name)).into(),
+        }
+    }
+
+    /// Adds a table's BLOB to a hash of [places](stamps::add_place).
+    pub fn add_place(&self, sum: u64, place: &Place) -> u64 {
+        match Descriptor::parts_of(place.name) {
+            Ok((uri, offset, _)) => stamps::add_place(sum, uri, offset),
+            Err(_) => stamps::add_place(
+                sum,
+                &self.file(place.file).path().to_string_lossy(),
+                place.offset,
+            ),
         }
     }
 

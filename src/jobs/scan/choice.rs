@@ -33,6 +33,23 @@ pub(crate) struct Choice {
     pub shard: Option<(u64, u64)>,
     /// It also leaves out the rows that lack one of their BLOBs.
     pub epoch: Option<Epoch>,
+    /// So does this, and the other rows get their [stamps](super::stamps).
+    pub to_compute: Option<RowTest>,
+}
+
+type Test = dyn Fn(&Run) -> Vec<bool> + Send + Sync;
+
+/// Tells for each row whether it is wanted. It gets those of the columns `reads` that exist.
+#[derive(Clone)]
+pub(crate) struct RowTest {
+    pub reads: Vec<String>,
+    pub test: Arc<Test>,
+}
+
+impl std::fmt::Debug for RowTest {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.reads.fmt(out)
+    }
 }
 
 /// The rows whose hash lies in a range. Exports are split by it, so the hash must never change.
@@ -45,6 +62,11 @@ pub(crate) struct Part {
 }
 
 impl Choice {
+    /// Whether the rows go to a function or a model, which needs all their BLOBs.
+    pub fn needs_blobs(&self) -> bool {
+        self.epoch.is_some() || self.to_compute.is_some()
+    }
+
     /// Whether all rows must be listed before the first can be given.
     pub fn needs_list(&self) -> bool {
         self.shuffle.is_some()
@@ -105,9 +127,9 @@ impl Chooser {
         }
         others.extend(choice.part.iter().flat_map(|_| view.identity.clone()));
         // The filter tells of a column that is missing.
-        others.extend(
-            choice.filter.iter().flat_map(RowFilter::columns).filter_map(|it| view.column(it).ok()),
-        );
+        let tested = choice.to_compute.iter().flat_map(|it| &it.reads);
+        let tested = choice.filter.iter().flat_map(RowFilter::columns).chain(tested);
+        others.extend(tested.filter_map(|it| view.column(it).ok()));
         let mut reads = kept.to_vec();
         for name in others {
             reads.extend((!reads.contains(&name)).then_some(name));
@@ -139,7 +161,8 @@ impl Chooser {
     }
 
     /// The wanted rows of a run whose first row has this number.
-    pub fn choose(&mut self, Run { rows, names }: &Run, first: u64) -> Result<RecordBatch, Error> {
+    pub fn choose(&mut self, run: &Run, first: u64) -> Result<RecordBatch, Error> {
+        let Run { rows, names } = run;
         let (count, kept) = (rows.num_rows(), self.schema.fields().len() - HIDDEN);
         let (mut wanted, mut withdrawn) = (self.matches(rows)?, vec![false; count]);
         if let Some(table) = self.view.table() {
@@ -157,7 +180,12 @@ impl Chooser {
         let blobs = (0..kept).filter(|at| self.view.is_blob(&self.reads[*at]));
         let blobs: Vec<_> = blobs.map(|at| rows.column(at)).collect();
         let has = |column: &ArrayRef, row| arrays::present(column, row).next().is_some();
-        if self.choice.epoch.is_some() {
+        for (wanted, is_due) in
+            wanted.iter_mut().zip(self.choice.to_compute.iter().flat_map(|it| (it.test)(run)))
+        {
+            *wanted &= is_due;
+        }
+        if self.choice.needs_blobs() {
             (0..count).for_each(|row| wanted[row] &= blobs.iter().all(|column| has(column, row)));
         }
         if let Some((seen, name)) = self.seen.as_mut().zip(self.choice.distinct.as_ref()) {

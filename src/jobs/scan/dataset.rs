@@ -53,6 +53,13 @@ impl Dataset {
             Location::Folder(_) => None,
         }
     }
+
+    pub(crate) fn as_folder(&self) -> Option<&Folder> {
+        match &self.0 {
+            Location::Folder(folder) => Some(folder),
+            Location::Table(_) => None,
+        }
+    }
 }
 
 impl From<Table> for Dataset {

@@ -3,7 +3,7 @@
 //! Each module uses only those before it:
 //!
 //! 1. `dataset` names a table or a folder, and `view` opens one version of it.
-//! 2. `bodies` reads BLOBs, and `lease` keeps a table's snapshot from expiring.
+//! 2. `bodies` reads BLOBs, `stamps` tells them apart, and `lease` keeps a table's snapshot from expiring.
 //! 3. `choice` and `schedule` say which rows come when, and `chosen` gives those rows.
 //! 4. `plan` and `reader` turn them into batches with bytes, and `source` does so in a job.
 
@@ -13,10 +13,11 @@ pub(crate) mod chosen;
 mod dataset;
 mod get;
 mod lease;
-mod plan;
+pub(crate) mod plan;
 mod reader;
 mod schedule;
 mod source;
+pub(crate) mod stamps;
 pub(crate) mod view;
 
 use std::path::PathBuf;
@@ -58,21 +59,31 @@ use crate::jobs::error::Error;
 /// same snapshot: `job.source("rows", scan)`.
 #[must_use]
 pub struct Scan {
-    settings: ScanSettings,
+    pub(crate) settings: ScanSettings,
     running: source::Running,
 }
 
 #[derive(Clone, Debug)]
-struct ScanSettings {
-    dataset: Dataset,
-    version: Wanted,
-    columns: Option<Vec<String>>,
-    choice: Choice,
+pub(crate) struct ScanSettings {
+    pub dataset: Dataset,
+    pub version: Wanted,
+    pub columns: Option<Vec<String>>,
+    pub choice: Choice,
     transforms: Vec<(String, ColumnTransform)>,
-    gives_sizes: bool,
-    memory: u64,
+    pub gives_sizes: bool,
+    pub memory: u64,
     spill_dir: PathBuf,
     holder: Holder,
+}
+
+impl ScanSettings {
+    /// The names of the columns that its transforms fill beside a table's BLOBs.
+    pub(crate) fn transform_columns(&self, table: &blobflow_table::TableScan) -> Vec<String> {
+        let fields = self.transforms.iter().filter_map(|(name, transform)| {
+            Some(transform.fields(blobflow_columns::column::find(table.schema(), name).ok()?.1))
+        });
+        fields.flatten().map(|field| field.name().clone()).collect()
+    }
 }
 
 impl Scan {
@@ -173,6 +184,12 @@ impl Scan {
     pub async fn blob_columns(&self) -> Result<Vec<String>, Error> {
         let view = View::open(&self.settings.dataset, &self.settings.version, None).await?;
         Ok(view.blobs_among(self.settings.columns.as_deref()))
+    }
+
+    /// The names of the columns that have a transform.
+    #[doc(hidden)]
+    pub fn transformed_columns(&self) -> Vec<String> {
+        self.settings.transforms.iter().map(|it| it.0.clone()).collect()
     }
 
     /// Checks the settings, and starts to read.

@@ -6,6 +6,7 @@ use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use arrow_select::filter::filter_record_batch;
+use blobflow_blob::takedown::Digest;
 use blobflow_blob::{BlobValue, Place, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::order::derive_seed;
@@ -17,6 +18,7 @@ use bytes::Bytes;
 use super::ScanSettings;
 use super::bodies::StoredBlob;
 use super::choice::Chooser;
+use super::stamps;
 use super::view::View;
 use crate::jobs::error::Error;
 
@@ -35,6 +37,7 @@ pub(super) struct ScanPlan {
     seed: u64,
     /// Whether a row goes if a transform leaves it without one of its BLOBs.
     drops_failed: bool,
+    pub gives_stamps: bool,
     memory: WorkingMemory,
 }
 
@@ -44,12 +47,15 @@ struct ReadColumn {
 }
 
 /// Rows of the output. Its BLOB columns still hold places.
-pub(super) struct Made {
+#[derive(Clone)]
+pub(crate) struct Made {
     pub rows: RecordBatch,
     /// For each BLOB column, its index and, if they were read, its values.
     pub blobs: Vec<(usize, Option<Vec<BlobValue>>)>,
     /// Each names a row, and why a transform rejected a BLOB of it.
     pub failures: Vec<String>,
+    /// The rows that have gone for that, by the positions that they had, each with its failures.
+    pub dropped: Vec<(usize, Vec<Failure>)>,
 }
 
 impl ScanPlan {
@@ -72,6 +78,7 @@ impl ScanPlan {
                 kept.push(view.column(name)?);
             }
         }
+        kept.extend(view.leading_key().filter(|_| choice.to_compute.is_some()));
         let kept = each_once(kept);
         let read = |(at, name): (usize, &String)| {
             let transform = transformed.iter().find(|it| it.name() == name).cloned();
@@ -87,7 +94,8 @@ impl ScanPlan {
                 choice.shuffle.or(epoch.map(|it| it.seed)).unwrap_or(0),
                 epoch.map_or(0, |it| it.number),
             ),
-            drops_failed: epoch.is_some(),
+            drops_failed: choice.needs_blobs(),
+            gives_stamps: choice.to_compute.is_some(),
             memory: WorkingMemory::within(settings.memory / 2),
             with_bytes: Schema::empty().into(),
             view,
@@ -130,6 +138,36 @@ impl ScanPlan {
         self.blobs.iter().flat_map(of_column).collect()
     }
 
+    /// The names of the columns whose bytes are read.
+    pub fn read_blobs(&self) -> Vec<String> {
+        self.blobs.iter().map(|it| self.kept[it.at].clone()).collect()
+    }
+
+    /// `bodies` are those of [`Self::blobs_of`].
+    pub fn stamp(
+        &self,
+        rows: &RecordBatch,
+        names: &[Digest],
+        bodies: &[Bytes],
+    ) -> Result<RecordBatch, Error> {
+        let (mut places, mut contents) = (vec![0; names.len()], vec![0; names.len()]);
+        let mut bodies = bodies.iter();
+        for column in &self.blobs {
+            for row in 0..names.len() {
+                for (place, body) in Place::all_in(rows.column(column.at), row).zip(&mut bodies) {
+                    places[row] = self.view.add_place(places[row], &place);
+                    contents[row] = stamps::add_content(
+                        contents[row],
+                        body.len() as u64,
+                        crc32fast::hash(body),
+                    );
+                }
+            }
+        }
+        let keys = self.view.leading_key().and_then(|name| rows.column_by_name(&name)).cloned();
+        Ok(stamps::batch(names, (places, contents), keys)?)
+    }
+
     /// `bodies` are those of [`Self::blobs_of`]. It blocks if there are transforms.
     pub fn make(
         &self,
@@ -139,7 +177,7 @@ impl ScanPlan {
     ) -> Result<Made, Error> {
         let (mut bodies, mut record): (_, Vec<_>) =
             (bodies.into_iter(), columns_of(rows).collect());
-        let (mut read, mut failures) = (Vec::new(), Vec::new());
+        let (mut read, mut failures, mut dropped) = (Vec::new(), Vec::new(), Vec::new());
         for ReadColumn { at, transform } in &self.blobs {
             let value = |row| {
                 Ok(arrays::positions(rows.column(*at), row)?.filter_map(|_, _| bodies.next()))
@@ -153,6 +191,7 @@ impl ScanPlan {
                 column.describe_in(&mut record, &facts)?;
                 for (row, facts) in facts.iter().enumerate() {
                     if let Some(reasons) = Failure::describe(&facts.failures) {
+                        dropped.push((row, facts.failures.clone()));
                         failures.push(format!(
                             "{}: {}",
                             self.name_of(rows, row)?,
@@ -179,6 +218,9 @@ impl ScanPlan {
                 let mut stays = stays.iter();
                 values.retain(|_| stays.next() == Some(&true));
             }
+            dropped.retain(|it| !stays[it.0]);
+            dropped.sort_by_key(|it| it.0);
+            dropped.dedup_by_key(|it| it.0);
             rows = filter_record_batch(&rows, &stays.into())?;
         }
         let values_of = |at: usize| {
@@ -189,7 +231,7 @@ impl ScanPlan {
                     .map(|it| std::mem::take(&mut it.1)),
             )
         };
-        Ok(Made { blobs: self.output_blobs().map(values_of).collect(), rows, failures })
+        Ok(Made { blobs: self.output_blobs().map(values_of).collect(), rows, failures, dropped })
     }
 
     fn name_of(&self, rows: &RecordBatch, row: usize) -> Result<String, Error> {
@@ -234,7 +276,7 @@ fn output_of(
     let names =
         settings.columns.clone().unwrap_or_else(|| [view.own_columns(), added.clone()].concat());
     let mut output = names.iter().map(spelled).collect::<Result<Vec<_>, _>>()?;
-    if settings.choice.epoch.is_some() {
+    if settings.choice.needs_blobs() {
         output.extend(view.blobs_among(settings.columns.as_deref()));
     }
     if output.is_empty() {
@@ -249,6 +291,20 @@ fn each_once(names: Vec<String>) -> Vec<String> {
 }
 
 impl Made {
+    /// Some of the rows, without the failures.
+    pub fn slice(&self, start: usize, count: usize) -> Self {
+        let some = |(at, values): &(usize, Option<Vec<BlobValue>>)| {
+            (*at, values.as_ref().map(|all| all[start..start + count].to_vec()))
+        };
+        let (rows, blobs) = (self.rows.slice(start, count), self.blobs.iter().map(some).collect());
+        Self { rows, blobs, failures: Vec::new(), dropped: Vec::new() }
+    }
+
+    /// The bytes of its BLOBs, column by column.
+    pub fn bodies(&self) -> impl Iterator<Item = &Bytes> {
+        self.blobs.iter().flat_map(|it| it.1.iter().flatten()).flat_map(|it| it.elements())
+    }
+
     /// The rows with each BLOB's bytes.
     pub fn with_bytes(self) -> Result<RecordBatch, Error> {
         let (schema, mut columns, _) = self.rows.into_parts();

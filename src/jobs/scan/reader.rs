@@ -46,10 +46,12 @@ pub struct ScanReader {
 
 /// A step's rows, before their bytes are copied into a column.
 pub struct ScanBatch {
-    made: Made,
+    pub(crate) made: Made,
+    /// Those of the rows as they were read, if they are to be computed.
+    pub(crate) stamps: Option<RecordBatch>,
     /// If it ends one of an epoch's batches, how many rows all ranks have then taken.
     pub batch_end: Option<u64>,
-    pub(super) cursor: Cursor,
+    pub(crate) cursor: Cursor,
     _room: OwnedSemaphorePermit,
 }
 
@@ -61,7 +63,7 @@ impl ScanBatch {
 
     /// The bytes of its BLOBs, column by column.
     pub fn bodies(&self) -> impl Iterator<Item = &Bytes> {
-        self.made.blobs.iter().flat_map(|it| it.1.iter().flatten()).flat_map(|it| it.elements())
+        self.made.bodies()
     }
 
     /// Each names a row, and why a transform rejected a BLOB of it.
@@ -85,7 +87,7 @@ impl ScanReader {
         Self::resume(settings, None, Cursor::default()).await
     }
 
-    pub(super) async fn resume(
+    pub(crate) async fn resume(
         settings: &ScanSettings,
         version: Option<&Version>,
         cursor: Cursor,
@@ -110,6 +112,7 @@ impl ScanReader {
             rows: RecordBatch::new_empty(plan.with_bytes.clone()),
             blobs: plan.output_blobs().map(|at| (at, None)).collect(),
             failures: Vec::new(),
+            dropped: Vec::new(),
         };
         let schema = if settings.gives_sizes {
             none.with_sizes()?.schema()
@@ -157,12 +160,6 @@ impl ScanReader {
         self.total_rows
     }
 
-    /// The names of the BLOB columns that have a transform.
-    #[doc(hidden)]
-    pub fn transformed_columns(&self) -> impl Iterator<Item = &String> {
-        self.plan.transformed()
-    }
-
     /// Like [`Self::next`], but a step may have no rows.
     #[doc(hidden)]
     pub async fn next_step(&mut self) -> Result<Option<ScanBatch>, Error> {
@@ -171,6 +168,11 @@ impl ScanReader {
             self.close().await;
         }
         step
+    }
+
+    /// The names of the columns whose bytes it reads.
+    pub(crate) fn read_blobs(&self) -> Vec<String> {
+        self.plan.read_blobs()
     }
 
     pub(super) fn version(&self) -> &Version {
@@ -252,7 +254,7 @@ impl Cutter {
             }
             count
         };
-        let Some(Picked { rows, numbers, batch_end, .. }) = self.rows.next(cut).await? else {
+        let Some(Picked { rows, numbers, names, batch_end }) = self.rows.next(cut).await? else {
             return Ok(None);
         };
         if largest > self.memory.max(STEP_BYTES) {
@@ -267,12 +269,14 @@ impl Cutter {
             let blobs = plan.blobs_of(&rows);
             let bodies =
                 if blobs.is_empty() { Vec::new() } else { plan.view.read_all(blobs).await? };
+            let names = names.filter(|_| plan.gives_stamps);
+            let stamps = names.map(|names| plan.stamp(&rows, &names, &bodies)).transpose()?;
             let made = if plan.transformed().next().is_some() {
                 on_a_core(move || plan.make(&rows, &numbers, bodies)).await?
             } else {
                 plan.make(&rows, &numbers, bodies)
             };
-            Ok(ScanBatch { made: made?, batch_end, cursor, _room: room })
+            Ok(ScanBatch { made: made?, stamps, batch_end, cursor, _room: room })
         }))))
     }
 }

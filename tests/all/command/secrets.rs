@@ -119,8 +119,6 @@ async fn only_its_user_reads_a_checkpoint_and_others_still_see_the_job() {
     let status: Value = serde_json::from_str(&run(&["status", "--json"], 0).await.0).unwrap();
     let job = &status["jobs"][0];
     assert_eq!((&job["phase"], &job["rows_waiting"]), (&json!("commit_pending"), &Value::Null));
-    // A retry could overwrite the rows of that commit.
-    assert!(run(&["retry"], 1).await.1.contains("crawl"));
     let files = files_in(scratch.in_table("bucket-0"));
     run(&["clean"], 0).await;
     assert_eq!(files_in(scratch.in_table("bucket-0")), files);

@@ -56,7 +56,7 @@ async fn a_row_that_is_patched_in_two_commits_keeps_both_values() {
 }
 
 #[tokio::test]
-async fn it_waits_for_a_job_that_runs_or_has_a_commit_pending() {
+async fn it_goes_on_beside_a_job_and_never_hides_that_jobs_newer_row() {
     let (scratch, feed) = (Scratch::new(), Feed::default());
     let start = async || {
         let fetcher = scratch.fetcher().retries(0).build().unwrap();
@@ -70,13 +70,14 @@ async fn it_waits_for_a_job_that_runs_or_has_a_commit_pending() {
     let job = start().await;
     feed.push(scratch.urls(&[(DownOnce, 10)]));
     checkpoint_until(&job, "sink.committed.rows", 1).await;
-    assert!(scratch.run(&["retry"], 1).await.1.contains("the job crawl is running"));
 
     scratch.faults.fail_nth("table.before_commit", 1);
     feed.push(scratch.urls(&[(Behaviour::Ok, 20)]));
     feed.end();
     scratch.wait(job).await.unwrap_err();
-    assert!(scratch.run(&["retry"], 1).await.1.contains("has a commit pending"));
+    // That commit was numbered before this retry, and is made after it.
+    assert_eq!(report(&scratch, &["retry"], 0).await["filled"], 1);
+    assert_eq!(scratch.column("blob").await, [Cell::body(0, 10)]);
     scratch.wait(start().await).await.unwrap();
     assert_eq!(report(&scratch, &["retry"], 0).await["filled"], 0);
     assert_eq!(scratch.column("blob").await, [Cell::body(0, 20)]);

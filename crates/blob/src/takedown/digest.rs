@@ -125,6 +125,17 @@ pub enum ValueKind {
     Sha256,
 }
 
+impl ValueKind {
+    /// That of the column `name`, in a dataset whose BLOBs come from the columns `urls`.
+    pub fn of<'a>(name: &str, mut urls: impl Iterator<Item = &'a String>) -> Self {
+        match name.to_ascii_lowercase().ends_with("_sha256") {
+            _ if urls.any(|it| it == name) => Self::Url,
+            true => Self::Sha256,
+            false => Self::Plain,
+        }
+    }
+}
+
 /// A column whose values choose rows, and how they are compared.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ValueColumn {

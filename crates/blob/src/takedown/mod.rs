@@ -6,6 +6,7 @@
 
 mod digest;
 mod file;
+mod sought;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -15,12 +16,17 @@ use blobflow_columns::column;
 
 pub use self::digest::{Digest, ValueColumn, ValueKind, trim_invisible};
 pub use self::file::{DamagedTakedown, Takedown, TakedownFiles};
+pub use self::sought::SoughtValues;
 
 /// The text in the error column of a BLOB that was taken down.
 pub const ERASED: &str = "erased: taken down";
 
+/// A URL or body that more other rows than this have is a placeholder, such as a host's "image
+/// removed". It is not recorded, so that it does not take rows down that nobody named.
+pub const MOST_COPIES: u64 = 2;
+
 /// The values, URLs, bodies and rows that are taken down.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Takedowns {
     files: BTreeSet<String>,
     values: Vec<(ValueColumn, HashSet<Digest>)>,
@@ -66,6 +72,16 @@ impl From<TakedownFiles> for Takedowns {
 }
 
 impl Takedowns {
+    /// These and those of another dataset, whose rows are not these.
+    #[must_use]
+    pub fn and_values_of(mut self, other: &Self) -> Self {
+        self.files.extend(other.files.iter().cloned());
+        self.values.extend(other.values.iter().cloned());
+        self.urls.extend(&other.urls);
+        self.bodies.extend(&other.bodies);
+        self
+    }
+
     /// Whether nothing is taken down.
     pub fn is_empty(&self) -> bool {
         self.values.is_empty() && self.inferred.is_none()
@@ -135,6 +151,9 @@ pub trait TakedownRecord: Send + Sync + 'static {
         &self,
         known: &Takedowns,
     ) -> Result<Option<Takedowns>, Box<dyn std::error::Error + Send + Sync>>;
+
+    /// Notes that samples of it are written to `location`, which a takedown cannot reach.
+    async fn note_export(&self, _location: &str) {}
 }
 
 #[cfg(test)]

@@ -190,6 +190,12 @@ impl Transformed {
         self.values.push((column, value.to_string()));
         self
     }
+
+    /// Its values, with the bytes as served.
+    #[doc(hidden)]
+    pub fn with_same_bytes(self) -> Self {
+        Self { bytes: None, ..self }
+    }
 }
 
 /// Why a transform stores nothing for an element.
@@ -218,6 +224,12 @@ impl Rejection {
     pub fn because(reason: Reason, detail: impl Display) -> Self {
         // The error column has a line for each element.
         Self(Ok(LinkError::new(reason, detail.to_string().replace(['\n', '\r'], " "))))
+    }
+
+    /// Whether the body is at fault, and not this machine or its memory.
+    #[doc(hidden)]
+    pub fn is_of_body(&self) -> bool {
+        self.0.as_ref().is_ok_and(|error| !error.is_over_budget())
     }
 
     /// This machine is at fault, so the job fails and nothing becomes NULL.

@@ -24,7 +24,7 @@ pub(crate) use self::host_shard::HostShard;
 pub(crate) use self::list_settings::ListSettings;
 pub(crate) use self::quota::quota;
 pub(crate) use self::saved::{SavedChoice, Tally, spell_rows};
-pub use self::value_set::{ValueHash, ValueSet, hash_values};
+pub use self::value_set::{ValueHash, ValueIndex, ValueIndexBuilder, ValueSet, hash_values};
 use crate::filter::RowFilter;
 use crate::formats::find;
 use crate::names::same_name;

@@ -1,7 +1,7 @@
-//! Finds where each file lies in a published shard. Everything here blocks.
+//! Finds where each file lies in a shard, and copies a tar without some. Everything here blocks.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Write};
 
 use blobflow_runtime::BoxError;
 use blobflow_storage::Folder;
@@ -45,6 +45,25 @@ fn members(all: tar::Entries<impl Read>, visit: &mut Visit) -> Result<u64, BoxEr
         visit(String::from_utf8_lossy(&member.path_bytes()).into_owned(), range, &mut member)?;
     }
     Ok(end)
+}
+
+/// Copies the members of a tar archive for whose names `stays` is true.
+pub(crate) fn copy_tar(
+    archive: impl Read,
+    to: impl Write,
+    stays: impl Fn(&str) -> bool,
+) -> io::Result<()> {
+    let (mut archive, mut copy) = (tar::Archive::new(archive), tar::Builder::new(to));
+    for member in archive.entries()? {
+        let member = member?;
+        let name = String::from_utf8_lossy(&member.path_bytes()).into_owned();
+        if stays(&name) {
+            copy.append_data(&mut member.header().clone(), name, member)?;
+        }
+    }
+    // A draft's last checksum is at its end.
+    io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    copy.finish()
 }
 
 /// The ranges of all the `files` of a Parquet shard, from their sizes. `None` if the file does not

@@ -8,6 +8,8 @@ pub(crate) const SKIPPED_FOLDER: &str = "__skipped__";
 const DRIVER_MARKER: &str = ".blobflow-driver-";
 /// The file in which a download records its rules.
 pub const RULES: &str = ".blobflow-rules.json";
+/// The samples in each of an export's tars.
+pub(crate) const SIZES: &str = "sizes.json";
 pub(crate) const METADATA: &str = "metadata.jsonl";
 /// The folder with the pieces of a flat folder's `metadata.jsonl`.
 pub(crate) const PIECES: &str = ".blobflow-metadata";
@@ -136,6 +138,7 @@ impl Layout {
         name == "lost+found"
             || name.starts_with(DRIVER_MARKER)
             || name.starts_with(RULES)
+            || name == crate::takedowns::FOLDER
             || self.share.is_some_and(is_siblings)
     }
 }

@@ -8,7 +8,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use arrow_array::RecordBatch;
 use arrow_schema::Field;
 use blobflow_runtime::TaskError;
-use blobflow_storage::Folder;
+use blobflow_storage::{Folder, WholeFile};
 use bytes::Bytes;
 use crc32fast::Hasher;
 
@@ -71,4 +71,38 @@ fn copy_piece(mut piece: impl BufRead, to: &mut impl Write) -> io::Result<bool> 
         has_line = true;
     }
     Ok(has_line && checksums != 1)
+}
+
+/// Calls `stays` with each line's key. With `rewrites`, the file loses the lines for which that is false.
+pub(crate) fn filter(
+    folder: &Folder,
+    name: &str,
+    rewrites: bool,
+    mut stays: impl FnMut(&str) -> bool,
+) -> Result<(), ExportError> {
+    #[derive(serde::Deserialize)]
+    struct Line {
+        #[serde(rename = "__key__")]
+        key: String,
+    }
+    let unchanged = folder.if_unchanged(name)?;
+    let Some(size) = folder.size_of(name)? else { return Ok(()) };
+    let (mut file, path) =
+        (rewrites.then(|| unchanged.create(name)).transpose()?, folder.root().join(name));
+    let mut crc = Hasher::new();
+    for line in BufReader::new(folder.open(name, size)?).lines() {
+        let line = match line.map_err(ExportError::output(&path))? {
+            checksum if checksum.starts_with('#') => checksum_line(&crc),
+            line => match serde_json::from_str::<Line>(&line) {
+                Ok(Line { key }) if stays(&key) => line + "\n",
+                Ok(_) => continue,
+                Err(_) => return Err(ExportError::Damaged { path, problem: "is damaged" }),
+            },
+        };
+        crc.update(line.as_bytes());
+        file.iter_mut()
+            .try_for_each(|it| it.write_all(line.as_bytes()))
+            .map_err(ExportError::output(&path))?;
+    }
+    Ok(file.map_or(Ok(()), WholeFile::finish)?)
 }

@@ -6,6 +6,7 @@ pub(crate) mod contents;
 pub(crate) mod draft;
 pub mod layout;
 pub(crate) mod metadata;
+pub(crate) mod parquet_copy;
 mod parquet_page;
 pub(crate) mod parquet_reader;
 pub(crate) mod parquet_shard;

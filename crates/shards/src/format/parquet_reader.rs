@@ -20,6 +20,7 @@ pub(crate) struct FileParts {
     size: u64,
     /// Where `Read` goes on.
     position: u64,
+    buffer: usize,
 }
 
 /// Reads the footer of the file `name`, and where its pages lie.
@@ -27,13 +28,18 @@ pub(crate) fn open(
     folder: &Folder,
     name: &str,
 ) -> Result<ParquetRecordBatchReaderBuilder<FileParts>, BoxError> {
-    let size = folder.size_of(name).map_err(|it| it.cause)?.ok_or("it is gone")?;
-    let file = FileParts { file: (folder.clone(), name.to_owned()).into(), size, position: 0 };
+    let file = FileParts::open(folder, name, PAGE_HEADER_BUFFER)?;
     let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Optional);
     Ok(ParquetRecordBatchReaderBuilder::try_new_with_options(file, options)?)
 }
 
 impl FileParts {
+    /// Its streams read `buffer` bytes at a time.
+    pub fn open(folder: &Folder, name: &str, buffer: usize) -> Result<Self, BoxError> {
+        let size = folder.size_of(name).map_err(|it| it.cause)?.ok_or("it is gone")?;
+        Ok(Self { file: (folder.clone(), name.to_owned()).into(), size, position: 0, buffer })
+    }
+
     /// Reads `length` bytes from `start`, or as many as the file has.
     fn read_at(&self, start: u64, length: u64) -> io::Result<Bytes> {
         let range = start..start.saturating_add(length).min(self.size);
@@ -63,7 +69,7 @@ impl ChunkReader for FileParts {
     type T = BufReader<Self>;
 
     fn get_read(&self, position: u64) -> Result<Self::T, ParquetError> {
-        Ok(BufReader::with_capacity(PAGE_HEADER_BUFFER, Self { position, ..self.clone() }))
+        Ok(BufReader::with_capacity(self.buffer, Self { position, ..self.clone() }))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {

@@ -33,6 +33,8 @@ use crate::index::{self, ROW_GROUP_BYTES};
 use crate::ranges;
 use crate::sample::Sample;
 
+/// The key of the metadata that declares images.
+const HUGGING_FACE: &str = "huggingface";
 /// A streaming reader holds one row group in memory. Groups also end at a size in bytes.
 const ROW_GROUP_ROWS: usize = 1000;
 /// BLOBs are handed to the Parquet writer in batches of about this size.
@@ -52,12 +54,12 @@ pub(crate) fn oversized(sample: &Sample) -> Result<Option<Sample>, TaskError> {
     sample.skipped(Reason::TooLarge, detail)
 }
 
-/// It blocks.
+/// It blocks. Without a sample it writes a file only if that `may_be_empty`.
 pub(crate) fn write(
     draft: &ShardDraft,
     takedowns: &Takedowns,
     folder: &Folder,
-    name: &str,
+    (name, may_be_empty): (&str, bool),
     spill_dir: &Path,
 ) -> Result<(), TaskError> {
     let (fault, spill_fault) = (ExportError::output(folder.root()), ExportError::output(spill_dir));
@@ -80,7 +82,7 @@ pub(crate) fn write(
         let names: Vec<_> =
             index::columns_of(&rows).filter(|it| index::holds_file_names(&it.0)).collect();
         let shard = match &mut shard {
-            _ if rows.num_rows() == 0 => return Ok(()),
+            _ if rows.num_rows() == 0 && !may_be_empty => return Ok(()),
             Some(shard) => shard,
             none => {
                 let settings = describe(&with_blobs(&rows.slice(0, 0), &HashMap::new())?, &names);
@@ -147,15 +149,15 @@ pub(crate) fn write(
 }
 
 /// The file, and its open row group.
-struct Shard {
-    file: SerializedFileWriter<WholeFile>,
+pub(super) struct Shard {
+    pub file: SerializedFileWriter<WholeFile>,
     factory: ArrowRowGroupWriterFactory,
     columns: Vec<ArrowColumnWriter>,
     rows: usize,
 }
 
 impl Shard {
-    fn new(
+    pub fn new(
         file: WholeFile,
         (schema, properties): (SchemaRef, WriterProperties),
     ) -> Result<Self, ParquetError> {
@@ -164,7 +166,7 @@ impl Shard {
         Ok(Self { file, factory, columns: Vec::new(), rows: 0 })
     }
 
-    fn write(&mut self, rows: &RecordBatch) -> Result<(), ParquetError> {
+    pub fn write(&mut self, rows: &RecordBatch) -> Result<(), ParquetError> {
         if self.columns.is_empty() {
             self.columns =
                 self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
@@ -185,7 +187,10 @@ impl Shard {
     }
 
     /// `pages` take the place of those columns, in a group of one row.
-    fn end_group(&mut self, mut pages: HashMap<ColumnPath, LargePage>) -> Result<(), ParquetError> {
+    pub fn end_group(
+        &mut self,
+        mut pages: HashMap<ColumnPath, LargePage>,
+    ) -> Result<(), ParquetError> {
         if std::mem::take(&mut self.rows) == 0 {
             return Ok(());
         }
@@ -253,8 +258,6 @@ fn with_blobs(
 /// The file's schema and settings. A BLOB column is declared to hold images if one of the files in
 /// `names`, which are the first batch's, has an image's extension.
 fn describe(batch: &RecordBatch, names: &[(Field, ArrayRef)]) -> (SchemaRef, WriterProperties) {
-    let mut properties =
-        WriterProperties::builder().set_compression(Compression::ZSTD(Default::default()));
     let is_image = |name: &str| {
         let extension = name.rsplit('.').next().unwrap_or_default();
         ["jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff"].contains(&extension)
@@ -265,17 +268,32 @@ fn describe(batch: &RecordBatch, names: &[(Field, ArrayRef)]) -> (SchemaRef, Wri
         if names_in(column).iter().flatten().any(is_image) {
             features.insert(field.name().clone(), if is_list { json!([image]) } else { image });
         }
+    }
+    let info = json!({ "info": { "features": features } }).to_string();
+    let fields = batch.schema_ref().fields().clone();
+    let schema = Schema::new_with_metadata(fields, [(HUGGING_FACE.to_owned(), info)].into());
+    let properties = properties(&schema, names.iter().map(|it| bytes_path(&it.0)));
+    (schema.into(), properties)
+}
+
+/// The settings of a shard whose BLOBs' bytes are in the columns `blobs`.
+pub(super) fn properties(
+    schema: &Schema,
+    blobs: impl Iterator<Item = ColumnPath>,
+) -> WriterProperties {
+    let info = schema
+        .metadata()
+        .get(HUGGING_FACE)
+        .map(|it| vec![KeyValue::new(HUGGING_FACE.into(), it.clone())]);
+    let mut properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(Default::default()))
+        .set_key_value_metadata(info);
+    for path in blobs {
         // Media is compressed already, and no reader filters on its bytes.
-        let path = bytes_path(field);
         properties = properties
             .set_column_compression(path.clone(), Compression::UNCOMPRESSED)
             .set_column_dictionary_enabled(path.clone(), false)
             .set_column_statistics_enabled(path, EnabledStatistics::None);
     }
-    let (key, info) = ("huggingface".to_owned(), json!({ "info": { "features": features } }));
-    let properties =
-        properties.set_key_value_metadata(Some(vec![KeyValue::new(key.clone(), info.to_string())]));
-    let fields = batch.schema_ref().fields().clone();
-    let schema = Schema::new_with_metadata(fields, [(key, info.to_string())].into());
-    (schema.into(), properties.build())
+    properties.build()
 }

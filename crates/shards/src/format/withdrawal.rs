@@ -4,7 +4,6 @@
 //! table's record of takedowns knows it.
 
 use std::collections::HashSet;
-use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -17,8 +16,8 @@ use blobflow_blob::takedown::Digest;
 use blobflow_runtime::TaskError;
 use blobflow_storage::DraftReader;
 
-use crate::index;
 use crate::sample::Sample;
+use crate::{index, takedowns};
 
 /// The field metadata that marks the hidden column. Its value is the export's snapshot.
 const ROW_OF: &str = "blobflow.row_of_snapshot";
@@ -71,6 +70,18 @@ pub(crate) fn for_each_batch(
     })
 }
 
+/// The same for a download's index, which goes on listing the rows that are taken down.
+pub(crate) fn for_each_marked_batch(
+    draft: DraftReader,
+    takedowns: &Takedowns,
+    mut visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
+) -> Result<(), TaskError> {
+    index::for_each_batch(draft, |mut rows| {
+        let erased = judge(&mut rows, takedowns)?;
+        visit(if erased.contains(&true) { takedowns::marked(&rows, &erased.into())? } else { rows })
+    })
+}
+
 /// What a draft holds that is taken down.
 #[derive(Default)]
 pub(crate) struct Withdrawn {
@@ -98,23 +109,8 @@ impl Withdrawn {
         Ok(all)
     }
 
-    /// Whether the file of this name belongs to one of the samples. A key has no dot.
+    /// Whether the file of this name belongs to one of the samples.
     pub fn has_file(&self, name: &str) -> bool {
-        name.split('.').next().is_some_and(|key| self.keys.contains(key))
-    }
-
-    /// Copies a tar archive without those samples.
-    pub fn copy_others(&self, archive: impl Read, to: impl Write) -> io::Result<()> {
-        let (mut archive, mut copy) = (tar::Archive::new(archive), tar::Builder::new(to));
-        for member in archive.entries()? {
-            let member = member?;
-            let name = String::from_utf8_lossy(&member.path_bytes()).into_owned();
-            if !self.has_file(&name) {
-                copy.append_data(&mut member.header().clone(), name, member)?;
-            }
-        }
-        // The last checksum is at the end.
-        io::copy(&mut archive.into_inner(), &mut io::sink())?;
-        copy.finish()
+        self.keys.contains(index::key_in(name))
     }
 }

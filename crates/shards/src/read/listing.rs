@@ -11,7 +11,7 @@ use crate::format::layout::{INDEX_FOLDER, METADATA, PIECES, SKIPPED_FOLDER};
 const FLAT_EXPORTS: [&str; 2] = [".blobflow-files", ".blobflow-folder"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Container {
+pub(crate) enum Container {
     Tar,
     Parquet,
     Files,
@@ -19,7 +19,7 @@ pub(super) enum Container {
     Gone,
 }
 
-pub(super) struct ShardFile {
+pub(crate) struct ShardFile {
     /// Such as `shard-3of16-000000`.
     pub stem: String,
     /// That of its file or folder, which is `.` for plain files at the top.
@@ -28,7 +28,7 @@ pub(super) struct ShardFile {
     pub index: Option<String>,
 }
 
-pub(super) struct Listing {
+pub(crate) struct Listing {
     /// Sorted by the process that wrote them, and then by number.
     pub shards: Vec<ShardFile>,
     /// The index files that list only skipped rows.

@@ -5,8 +5,8 @@
 //! Everything here blocks.
 
 mod columns;
-mod listing;
-mod unindexed;
+pub(crate) mod listing;
+pub(crate) mod unindexed;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -60,7 +60,7 @@ pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch, Unreadable>> + Se
 /// Its *parts* are its shards, and after them the index files that list only skipped rows.
 pub struct ShardFolder {
     folder: Folder,
-    listing: Listing,
+    pub(crate) listing: Listing,
     /// That of an index, without ranges.
     listed: SchemaRef,
     unindexed: Unindexed,

@@ -26,7 +26,7 @@ use crate::ranges::{self, FileRange, Ranges};
 const PARQUET_ROWS: usize = 16;
 const BATCH_ROWS: usize = 1024;
 
-pub(super) struct Unindexed {
+pub(crate) struct Unindexed {
     folder: Folder,
     /// The files at the top of a flat folder, which all its shards share.
     top: Mutex<Option<Arc<Ranges>>>,

@@ -27,13 +27,14 @@ use crate::sink::publish::{Publisher, Slot, taken};
 use crate::sink::settings::ShardSettings;
 use crate::sink::unique::UsedKeys;
 use crate::sink::writer::ShardWriter;
+use crate::takedowns;
 
 /// How many shards one commit publishes at a time.
 const PUBLISHED_AT_ONCE: usize = 4;
 
 /// Writes each [`Sample`](crate::Sample) exactly once, to a local folder or a bucket.
 ///
-/// A shard gets its name only when it is whole, and is never replaced. Formats other than
+/// A shard gets its name only when it is whole, and only an erasure replaces it. Formats other than
 /// WebDataset need samples that an `Export` or a `Download` made from rows.
 ///
 /// It keeps the counters `written.rows`, and under `committed.` the counters `rows`, `samples`,
@@ -55,6 +56,9 @@ pub struct ShardSink {
     used_keys: Option<UsedKeys>,
     /// The table that the samples come from, and its takedowns as they were last read.
     origin: Option<Box<dyn TakedownRecord>>,
+    origins_takedowns: Takedowns,
+    /// The folder's own, and the sum of both.
+    own_takedowns: Arc<Takedowns>,
     takedowns: Arc<Takedowns>,
     /// The number of the next shard.
     next: u64,
@@ -87,6 +91,8 @@ impl ShardSink {
             settings: ShardSettings::default(),
             used_keys: None,
             origin: None,
+            origins_takedowns: Takedowns::default(),
+            own_takedowns: Arc::default(),
             takedowns: Arc::default(),
             next: 0,
             context: None,
@@ -115,7 +121,8 @@ impl ShardSink {
     }
 
     /// For the samples of an `Export` of `table`: leaves out those whose rows have
-    /// been erased by the time that their shard is published.
+    /// been erased by the time that their shard is published. The table notes the folder, and an
+    /// erasure in it lists that.
     pub fn takedowns_of(mut self, table: impl TakedownRecord) -> Self {
         self.origin = Some(Box::new(table));
         self
@@ -182,11 +189,18 @@ impl ShardSink {
         }
     }
 
-    async fn update_takedowns(&mut self) -> Result<(), TaskError> {
-        if let Some(table) = &self.origin
-            && let Some(newer) = table.newer_than(&self.takedowns).await?
-        {
-            self.takedowns = Arc::new(newer);
+    async fn update_takedowns(&mut self, context: &TaskContext) -> Result<(), TaskError> {
+        let (folder, known) = (self.folder.until(context.token()), self.own_takedowns.clone());
+        let own = context.blocking(move || takedowns::newer(&folder, &known)).await??;
+        let origins = match &self.origin {
+            Some(table) => table.newer_than(&self.origins_takedowns).await?,
+            None => None,
+        };
+        if own.is_some() || origins.is_some() {
+            own.into_iter().for_each(|own| self.own_takedowns = own.into());
+            origins.into_iter().for_each(|origins| self.origins_takedowns = origins);
+            self.takedowns =
+                self.origins_takedowns.clone().and_values_of(&self.own_takedowns).into();
         }
         Ok(())
     }
@@ -224,7 +238,7 @@ impl ShardSink {
         let (mut gone, indexes);
         (self.leftovers.names, self.used_keys, gone, indexes) = task.blocking(look).await??;
         if !gone.is_empty() {
-            self.update_takedowns().await?;
+            self.update_takedowns(task).await?;
         }
         // A shard whose rows were all erased is never written.
         let may_be_erased = !gone.is_empty() && !self.takedowns.files().is_empty();
@@ -282,6 +296,11 @@ impl Sink for ShardSink {
             Some(Stored::V3 { next, index_only, .. }) => (next, index_only),
             None => Default::default(),
         };
+        if let Some(table) = &self.origin {
+            let root = self.folder.root();
+            let place = if self.folder.is_remote() { None } else { std::path::absolute(root).ok() };
+            table.note_export(&place.as_deref().unwrap_or(root).to_string_lossy()).await;
+        }
         self.context = Some(recovery.context().clone());
         self.next_at_checkpoint = Some(self.next);
         self.leftovers = Leftovers { names: Vec::new(), epoch: recovery.epoch() };
@@ -316,7 +335,7 @@ impl Sink for ShardSink {
         let Some(context) = self.context.clone() else { return Ok(()) };
         let (folder, layout) = (self.folder().until(context.token()), self.settings.layout.clone());
         if !sealed.is_empty() {
-            self.update_takedowns().await?;
+            self.update_takedowns(&context).await?;
         }
         let (takedowns, is_recovery) = (self.takedowns.clone(), epoch == self.leftovers.epoch);
         let publisher =

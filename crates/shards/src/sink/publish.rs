@@ -6,6 +6,7 @@
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use blobflow_blob::Takedowns;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::{Draft, Folder};
@@ -148,10 +149,13 @@ impl Publisher {
             OutputFormat::WebDataset if withdrawn.keys.is_empty() => {
                 draft.tar.publish(folder, &name).map_err(ExportError::from)?
             }
-            OutputFormat::WebDataset if is_withdrawn => {}
+            // A download's index goes on listing those rows, so it needs its shard.
+            OutputFormat::WebDataset if is_withdrawn && !self.layout.lists_every_row => {}
             OutputFormat::WebDataset => {
                 let mut file = folder.create(&name).map_err(ExportError::from)?;
-                let copied = withdrawn.copy_others(draft.tar.reader(folder), &mut file);
+                let copied = contents::copy_tar(draft.tar.reader(folder), &mut file, |it| {
+                    !withdrawn.has_file(it)
+                });
                 copied.map_err(ExportError::output(folder.root()))?;
                 file.finish().map_err(ExportError::from)?
             }
@@ -159,7 +163,7 @@ impl Publisher {
                 draft,
                 &self.takedowns,
                 folder,
-                &name,
+                (&name, is_withdrawn && self.layout.lists_every_row),
                 self.context.spill_dir(),
             )?,
             OutputFormat::Files => self.unpack(draft, withdrawn, "", &name)?,
@@ -170,6 +174,19 @@ impl Publisher {
         Ok(())
     }
 
+    /// Visits a draft's rows as an index is to list them.
+    fn for_each_listed(
+        &self,
+        draft: &ShardDraft,
+        visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
+    ) -> Result<(), TaskError> {
+        let rows = draft.rows.reader(&self.folder);
+        match self.layout.lists_every_row {
+            true => withdrawal::for_each_marked_batch(rows, &self.takedowns, visit),
+            false => withdrawal::for_each_batch(rows, &self.takedowns, visit),
+        }
+    }
+
     /// Lists a draft's skipped rows, unless an earlier commit has. Returns whether it did.
     fn index_skipped(&self, stem: &str, draft: &ShardDraft) -> Result<bool, TaskError> {
         let (folder, name) = (self.folder.if_absent(), self.layout.index(stem));
@@ -178,7 +195,7 @@ impl Publisher {
             return Ok(false);
         }
         let mut file = ParquetFile::new(&folder, &name);
-        withdrawal::for_each_batch(draft.rows.reader(&folder), &self.takedowns, |rows| {
+        self.for_each_listed(draft, |rows| {
             let rows = match self.layout.lists_every_row {
                 // All of a download's index files have the same columns.
                 true => ranges::with(&rows, &Ranges::new())?,
@@ -210,7 +227,7 @@ impl Publisher {
         let shard = self.layout.shard(number);
         let moved = self.moved_ranges(&shard, draft, withdrawn)?;
         let (mut file, mut listed) = (ParquetFile::new(&folder, &name), 0);
-        withdrawal::for_each_batch(draft.rows.reader(&folder), &self.takedowns, |mut rows| {
+        self.for_each_listed(draft, |mut rows| {
             listed += index::has_sample(&rows).true_count() as u64;
             if moved.is_some()
                 || !rows.schema_ref().fields().iter().any(|it| ranges::holds_ranges(it))
@@ -320,7 +337,10 @@ impl Publisher {
         let add = |name: &str, count| self.context.counter(&format!("committed.{name}")).add(count);
         let is_tar = self.layout.format == OutputFormat::WebDataset;
         let samples = totals.samples.saturating_sub(withdrawn.keys.len() as u64);
-        let skipped = totals.skipped.saturating_sub(withdrawn.skipped);
+        let skipped = match self.layout.lists_every_row {
+            true => totals.skipped + totals.samples - samples,
+            false => totals.skipped.saturating_sub(withdrawn.skipped),
+        };
         add("rows", samples + if self.layout.lists_every_row { skipped } else { 0 });
         add("samples", samples);
         add("skipped", skipped);

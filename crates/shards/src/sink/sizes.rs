@@ -9,17 +9,16 @@ use blobflow_storage::Folder;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::error::ExportError;
-use crate::format::layout::INDEX_FOLDER;
+use crate::format::layout::{INDEX_FOLDER, SIZES};
 use crate::read::ShardFolder;
 
-const NAME: &str = "sizes.json";
 const READS_AT_ONCE: usize = 16;
 
 /// Writes nothing if the samples came from no rows, and so have no index.
 pub(super) async fn write(folder: &Folder, context: &TaskContext) -> Result<(), TaskError> {
     let listed = folder.clone();
     let open = move || {
-        let unchanged = listed.if_unchanged(NAME).map_err(ExportError::from)?;
+        let unchanged = listed.if_unchanged(SIZES).map_err(ExportError::from)?;
         if listed.list(INDEX_FOLDER).map_err(ExportError::from)?.is_empty() {
             return Ok::<_, TaskError>(None);
         }
@@ -38,7 +37,7 @@ pub(super) async fn write(folder: &Folder, context: &TaskContext) -> Result<(), 
     counts.retain(|name, _| name.ends_with(".tar"));
     let text = serde_json::to_vec_pretty(&counts)?;
     let save = move || {
-        let mut file = unchanged.create(NAME)?;
+        let mut file = unchanged.create(SIZES)?;
         file.write_all(&text).map_err(ExportError::output(unchanged.root()))?;
         match file.finish() {
             // A newer run has gone on, and its file has more shards.

@@ -2,6 +2,7 @@
 
 pub mod batch_size;
 pub mod blob_cells;
+pub mod deletions;
 pub mod error;
 pub mod extents;
 pub mod fault;

@@ -7,12 +7,12 @@ use paimon::spec::DataFileMeta;
 pub(crate) const FENCE_USER: &str = "blobflow-fence";
 /// The commit user of a merge of manifests.
 pub(crate) const MERGER: &str = "blobflow-manifests";
-/// The commit user of a compaction or an erasure.
+/// The commit user of a compaction, an erasure or an edit.
 pub(crate) const UPKEEP_USER: &str = "blobflow-upkeep";
 /// The commit user of one that moves BLOBs to other packs.
 pub(crate) const PACK_MOVER: &str = "blobflow-upkeep-packs";
 
-/// The [`file_tag`] in the name of every file that a compaction or an erasure writes.
+/// The [`file_tag`] in the name of every file that those write.
 pub const UPKEEP_TAG: &str = "blobflow-000000000000-";
 /// The prefix of every [`file_tag`].
 const TAG_START: &str = "blobflow-";
@@ -20,6 +20,11 @@ const TAG_START: &str = "blobflow-";
 pub const PACK: &str = ".managed.blob";
 /// Added to a data file's name for the file that lists its packs.
 pub const SIDECAR: &str = ".blobref";
+
+/// Whether a commit user is another engine's.
+pub(crate) fn is_rival(commit_user: &str) -> bool {
+    !commit_user.starts_with("blobflow")
+}
 
 /// The part of a data file's name that identifies its writer. It uses the random suffix of the
 /// commit user.

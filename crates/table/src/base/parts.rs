@@ -49,6 +49,24 @@ pub(crate) fn has_deletions(part: &DataSplit) -> bool {
     part.data_deletion_files().is_some_and(|all| all.iter().any(Option::is_some))
 }
 
+/// The part with its deleted rows, so that each row's id follows from its position.
+pub(crate) fn with_deleted(part: &DataSplit) -> paimon::Result<DataSplit> {
+    if !has_deletions(part) || row_ids_of_part(part).is_none() {
+        return Ok(part.clone());
+    }
+    let whole = beside(part, part.data_files().to_vec());
+    match part.row_ranges() {
+        Some(ranges) => whole.with_row_ranges(ranges.to_vec()).build(),
+        None => whole.build(),
+    }
+}
+
+/// The oldest plain file of an append table's part, under whose name its deletion vector is kept.
+pub(crate) fn anchor(part: &DataSplit) -> Option<&DataFileMeta> {
+    let files = plain_files(part).filter(|file| !file.file_name.contains(".vector."));
+    files.min_by_key(|file| (file.max_sequence_number, &file.file_name))
+}
+
 /// The files that hold a part's columns other than BLOBs.
 pub(crate) fn plain_files(part: &DataSplit) -> impl Iterator<Item = &DataFileMeta> {
     part.data_files().iter().filter(|file| !is_blob_file(file))
@@ -65,18 +83,20 @@ pub(crate) fn row_ids_of_part(part: &DataSplit) -> Option<Range<i64>> {
 }
 
 /// The part that holds all of these rows. `parts` are in the order of their row ids.
-pub(crate) fn holder<'a>(parts: &'a [DataSplit], rows: &Range<i64>) -> Option<&'a DataSplit> {
+fn holder<'a>(parts: &'a [DataSplit], rows: &Range<i64>) -> Option<&'a DataSplit> {
     let is_before = |part: &DataSplit| row_ids_of_part(part).is_none_or(|it| it.end < rows.end);
     let part = parts.get(parts.partition_point(is_before))?;
     (row_ids_of_part(part)?.start <= rows.start).then_some(part)
 }
 
 /// A part that reads only the rows that `file` held, from the one of `parts` that holds them now.
-/// `parts` are a whole snapshot's, in the order of their plan. Gives `None` if deletion vectors
-/// may hide some of the rows.
+/// `parts` are a whole snapshot's, in the order of their plan.
 pub fn part_with_rows(parts: &[DataSplit], file: &DataFileMeta) -> Option<DataSplit> {
     let rows = row_ids(file)?;
-    let part = holder(parts, &rows).filter(|part| !has_deletions(part))?;
-    let only = vec![RowRange::new(rows.start, rows.end - 1)];
-    beside(part, part.data_files().to_vec()).with_row_ranges(only).build().ok()
+    let part = holder(parts, &rows)?;
+    let mut only = beside(part, part.data_files().to_vec());
+    if let Some(vectors) = part.data_deletion_files() {
+        only = only.with_data_deletion_files(vectors.to_vec());
+    }
+    only.with_row_ranges(vec![RowRange::new(rows.start, rows.end - 1)]).build().ok()
 }

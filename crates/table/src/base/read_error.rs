@@ -24,6 +24,10 @@ pub enum ReadError {
     /// An erasure found more to do each time that it looked.
     #[error("other writers keep adding or moving rows that match; stop them, and erase again")]
     Overtaken,
+    /// The code that chooses rows or gives their new values has failed.
+    #[error("{0}")]
+    Edit(BoxError),
+
     /// The settings make no sense for this table or stream.
     #[error("{0}")]
     Invalid(String),

@@ -18,10 +18,12 @@ use paimon::{CommitMessage, TableCommit};
 
 use super::key_writer::KeyWriter;
 use super::last_commit::{ExpiredCommit, LastCommit, is_listed};
+use super::turn::Turn;
+use crate::base::names::is_rival;
 use crate::metadata::manifests;
 use crate::metadata::snapshots::{check_latest, earliest, hint, latest_id, read, span};
 use crate::store::exclusive::Attempt;
-use crate::{Permit, Table, TableError, Turn};
+use crate::{Table, TableError};
 
 /// Snapshots that are read at once.
 const READ_AHEAD: usize = 16;
@@ -30,7 +32,7 @@ const LONGEST_BACKOFF: u32 = 8;
 
 /// How long to wait before a commit counts as done. Other engines check that a snapshot's name is
 /// free and then rename their file onto it, which can overwrite ours a moment after we publish.
-const RENAME_GRACE: Duration = Duration::from_millis(200);
+pub(crate) const RENAME_GRACE: Duration = Duration::from_millis(200);
 
 /// One commit user's commits to one table.
 pub struct Committer {
@@ -147,27 +149,9 @@ impl Committer {
             let is_recovered = epoch <= self.recovered_epoch;
             let is_unknown = is_recovered && self.committed_epoch < epoch.cast_signed();
             if !(is_unknown && is_listed(table, &messages).await.map_err(address.fault("read"))?) {
-                self.publish(table, epoch, &messages, is_recovered, None).await?;
+                self.publish(table, epoch, &messages, is_recovered).await?;
             }
             self.conclude(table, epoch, &messages, rows).await
-        })
-    }
-
-    /// Commits changes to existing rows, directly after the snapshot `base` that they were checked
-    /// against. Returns false if that is not the latest. The caller holds the [`Turn`].
-    pub fn commit_after<'a>(
-        &'a mut self,
-        table: &'a paimon::Table,
-        epoch: u64,
-        messages: &'a [CommitMessage],
-        (base, permit): (i64, &'a Permit),
-    ) -> BoxFuture<'a, Result<bool, TableError>> {
-        Box::pin(async move {
-            let went_in = self.publish(table, epoch, messages, false, Some((base, permit))).await?;
-            if went_in {
-                self.conclude(table, epoch, messages, 0).await?;
-            }
-            Ok(went_in)
         })
     }
 
@@ -196,7 +180,7 @@ impl Committer {
     }
 
     /// The id of the job's last snapshot, if another writer has put its own in that place.
-    pub async fn replaced_snapshot(&self) -> Result<Option<i64>, TableError> {
+    async fn replaced_snapshot(&self) -> Result<Option<i64>, TableError> {
         let Some((table, last)) = &self.last else { return Ok(None) };
         let found = read(table, last.snapshot).await.map_err(self.address.fault("read"))?;
         Ok(found.filter(|it| !self.is_own(it.commit_user())).map(|it| it.id()))
@@ -220,11 +204,11 @@ impl Committer {
                     "another writer replaced this job's snapshot; committing again"
                 );
                 self.committed_epoch = 0;
-                match self.publish(&table, last.epoch, &messages, true, None).await {
+                match self.publish(&table, last.epoch, &messages, true).await {
                     Err(TableError::FilesGone { .. }) => tracing::warn!(
                         "its files are gone, as after a rollback; start a new job to write its rows again"
                     ),
-                    published => last.snapshot = published.map(|_| self.last_snapshot())?,
+                    published => last.snapshot = published.map(|()| self.last_snapshot())?,
                 }
             }
             self.remember(&table, last).await
@@ -232,17 +216,16 @@ impl Committer {
     }
 
     /// Publishes the next snapshot. Conflicts are retried without limit, since each means that
-    /// another commit succeeded. Returns false if it is to come `after` one that is not the latest.
+    /// another commit succeeded.
     async fn publish(
         &mut self,
         table: &paimon::Table,
         epoch: u64,
         messages: &[CommitMessage],
         is_recovered: bool,
-        after: Option<(i64, &Permit)>,
-    ) -> Result<bool, TableError> {
+    ) -> Result<(), TableError> {
         let address = self.address.clone();
-        let _turn = if after.is_none() { Turn::take(&address).await? } else { None };
+        let _turn = Turn::take(&address).await?;
         let known_epoch = self.committed_epoch;
         self.skip_ahead(table).await?;
         if self.has_rivals.load(Relaxed) {
@@ -254,17 +237,11 @@ impl Committer {
             self.catch_up(table).await.map_err(address.fault("read"))?;
             match self.committed_epoch.cmp(&(epoch as i64)) {
                 std::cmp::Ordering::Less if self.committed_epoch == known_epoch => {}
-                std::cmp::Ordering::Equal if is_recovered || tries > 0 => return Ok(true),
+                std::cmp::Ordering::Equal if is_recovered || tries > 0 => return Ok(()),
                 _ => return Err(TableError::Superseded(address.location().to_owned())),
             }
             if let Some(key_writer) = &self.key_writer {
                 key_writer.confirm().await?;
-            }
-            if let Some((base, permit)) = after {
-                permit.confirm(&address).await?;
-                if base != self.seen {
-                    return Ok(false);
-                }
             }
             let (started, attempt) = (Instant::now(), Attempt::after(self.seen));
             let commit = TableCommit::new(address.for_attempt(table, &attempt)?, self.user.clone());
@@ -281,7 +258,7 @@ impl Committer {
                 if let Err(error) = manifests::merge_if_due(table, self.seen).await {
                     tracing::warn!(%error, "cannot merge the table's manifests");
                 }
-                return Ok(true);
+                return Ok(());
             };
             if let Some(file) = attempt.missing_file().filter(|_| is_recovered) {
                 let earliest = earliest(table).await.map_err(address.fault("read"))?;
@@ -354,7 +331,7 @@ impl Committer {
 
     /// Whether `user` is this commit user. Also records whether other engines write to the table.
     fn is_own(&self, user: &str) -> bool {
-        self.has_rivals.fetch_or(!user.starts_with("blobflow"), Relaxed);
+        self.has_rivals.fetch_or(is_rival(user), Relaxed);
         user == self.user
     }
 
@@ -390,7 +367,7 @@ async fn discard(table: &paimon::Table, manifests: Vec<String>) {
 }
 
 /// The newest snapshot whose commit user is `wanted`, of those in `ids` that have not expired.
-async fn last_among(
+pub(crate) async fn last_among(
     table: &paimon::Table,
     ids: std::ops::Range<i64>,
     wanted: impl Fn(&str) -> bool,

@@ -19,7 +19,7 @@ use crate::{Table, TableError};
 pub enum Revocable {
     /// Every retry.
     Retries,
-    /// Every compaction and erasure.
+    /// Every compaction, erasure and edit.
     Rewrites,
 }
 
@@ -83,8 +83,7 @@ impl Table {
 /// Publishes an empty snapshot after `id`, unless another writer is first.
 fn publish_nothing(table: &paimon::Table, id: i64) -> BoxFuture<'_, Result<bool, BoxError>> {
     Box::pin(async move {
-        let nothing =
-            Delta { user: FENCE_USER, kind: CommitKind::COMPACT, manifests: &[], rows: 0 };
+        let nothing = Delta::nothing(FENCE_USER);
         if id == 0 {
             return Ok(manifests::publish(table, &before_the_first(), &[], &nothing).await?);
         }

@@ -9,7 +9,7 @@ use crate::{Table, TableError};
 
 /// A local table's commit lock. Commits are safe without it, but concurrent ones would conflict and
 /// waste work.
-pub struct Turn {
+pub(crate) struct Turn {
     _lock: LockFile,
 }
 

@@ -13,7 +13,7 @@ use crate::base::names::MERGER;
 use crate::base::stats::Bounds;
 
 /// This many small manifests at the end of the list are merged.
-const MERGE_AT: usize = 30;
+pub(crate) const MERGE_AT: usize = 30;
 const LOOK_EVERY: i64 = 16;
 /// A manifest with this many entries is left alone.
 pub(crate) const FULL: usize = 2048;
@@ -95,7 +95,7 @@ pub(crate) async fn replace(
         }
         let now = manifests_of(table, &latest).await?;
         let Some(added) = now.strip_prefix(old) else { break };
-        let change = Delta { user: MERGER, kind: CommitKind::COMPACT, manifests: &[], rows: 0 };
+        let change = Delta::nothing(MERGER);
         if publish(table, &latest, &[merged, added].concat(), &change).await? {
             return Ok(true);
         }
@@ -110,6 +110,15 @@ pub(crate) struct Delta<'a> {
     pub manifests: &'a [ManifestFileMeta],
     /// The rows of the added files less those of the removed ones.
     pub rows: i64,
+    /// Its index manifest, if it has a new one.
+    pub index: Option<&'a str>,
+}
+
+impl<'a> Delta<'a> {
+    /// One that changes no file.
+    pub fn nothing(user: &'a str) -> Self {
+        Self { user, kind: CommitKind::COMPACT, manifests: &[], rows: 0, index: None }
+    }
 }
 
 /// Publishes the snapshot after `latest`. Returns false if another writer was first.
@@ -156,7 +165,7 @@ fn after(latest: &Snapshot, schema: i64, lists: [String; 2], delta: &Delta) -> S
         .watermark(latest.watermark())
         .statistics(latest.statistics().filter(|_| schema <= latest.schema_id()).map(str::to_owned))
         .next_row_id(latest.next_row_id())
-        .index_manifest(latest.index_manifest().map(str::to_owned))
+        .index_manifest(delta.index.or(latest.index_manifest()).map(str::to_owned))
         .build()
 }
 

@@ -154,6 +154,19 @@ pub(crate) fn entries_of<'a>(
     })
 }
 
+/// A snapshot's deletion vectors and other indexes.
+pub(crate) async fn indexes_of(
+    table: &paimon::Table,
+    snapshot: &Snapshot,
+) -> paimon::Result<Vec<paimon::spec::IndexManifestEntry>> {
+    let Some(name) = snapshot.index_manifest() else { return Ok(Vec::new()) };
+    let path = table.snapshot_manager().manifest_path(name);
+    let read = paimon::spec::IndexManifest::read(table.file_io(), &path).await;
+    let mut entries = read.map_err(naming(name))?;
+    entries.retain(|entry| entry.kind == paimon::spec::FileKind::Add);
+    Ok(entries)
+}
+
 pub(crate) fn is_addition(entry: &ManifestEntry) -> bool {
     // The crate does not export an entry's kind.
     entry.clone().with_kind(FileKind::Add) == *entry

@@ -7,4 +7,5 @@ mod old_changes;
 pub mod pack_folder;
 pub mod resolver;
 pub mod scan;
+pub mod stored;
 pub mod walk;

@@ -22,7 +22,7 @@ use super::pack_folder::PackFolder;
 use super::{check, key_merge, old_changes};
 use crate::base::io::AT_ONCE;
 use crate::base::names::PACK_MOVER;
-use crate::base::{batch_size, parts};
+use crate::base::{batch_size, deletions, parts};
 use crate::metadata::{holders, snapshots};
 use crate::{ReadError, Resolver, Table, find_column};
 
@@ -456,6 +456,9 @@ impl TableScan {
     pub(crate) fn with_options(&self, options: &[(&str, &str)]) -> paimon::Table {
         // The crate would decode eight row groups at once.
         let all = options.iter().copied().chain([("read.parquet.row-group.parallelism", "1")]);
+        // The first deletion sets this, perhaps after the table was opened.
+        let has_ids = self.definition().core_options().data_evolution_enabled();
+        let all = all.chain(has_ids.then_some((deletions::ENABLED, "true")));
         self.table.copy_with_options(all.map(|(name, value)| (name.into(), value.into())).collect())
     }
 

@@ -8,10 +8,11 @@ use arrow_array::{ArrayRef, RecordBatch};
 use blobflow_blob::takedown::Digest;
 use blobflow_columns::batch::{SavedRows, row_keys};
 use paimon::DataSplit;
+use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
+use super::stored::identify;
 use crate::base::parts;
-use crate::base::read_error::named;
 use crate::{Cursor, ReadError, SnapshotMark, TableScan};
 
 /// Where a [`Walk`] goes on. It is stored in checkpoints.
@@ -50,7 +51,16 @@ pub struct Walk {
     end: i64,
     /// The key up to which the first bucket's rows are still to be passed over.
     skips: Option<Vec<ArrayRef>>,
+    /// The number of the last part that had deleted rows, and the positions of its other rows.
+    shown: Option<(usize, RoaringBitmap)>,
     bookmark: Bookmark,
+}
+
+/// The positions of the rows that an append table's part shows.
+async fn shown_in(scan: &TableScan, part: &DataSplit) -> Result<RoaringBitmap, ReadError> {
+    let mut all = RoaringBitmap::new();
+    all.insert_range(0..parts::row_ids_of_part(part).map_or(0, |ids| (ids.end - ids.start) as u32));
+    Ok(all - scan.deleted_in(part).await?)
 }
 
 fn bucket_of(part: &DataSplit) -> (Vec<u8>, i32) {
@@ -73,9 +83,9 @@ impl Walk {
             }
         };
         let total_rows = parts::rows_in(&planned);
-        let has_order = |part: &DataSplit| {
-            !parts::has_deletions(part)
-                && (scan.has_primary_key() || parts::row_ids_of_part(part).is_some())
+        let has_order = |part: &DataSplit| match scan.has_primary_key() {
+            true => !parts::has_deletions(part),
+            false => parts::row_ids_of_part(part).is_some(),
         };
         let is_ordered = planned.iter().all(has_order)
             && !(scan.has_primary_key() && matches!(bookmark, Bookmark::Place(..)));
@@ -92,7 +102,11 @@ impl Walk {
             Bookmark::RowId(id) if is_ordered => {
                 parts.retain(|part| parts::row_ids_of_part(part).is_some_and(|it| it.end > *id));
                 let first = parts.first().and_then(parts::row_ids_of_part);
-                (0, first.map_or(0, |ids| (id - ids.start).max(0) as usize))
+                let passed = first.map_or(0, |ids| (id - ids.start).max(0) as u32);
+                match parts.first().filter(|part| parts::has_deletions(part)) {
+                    Some(part) => (0, shown_in(scan, part).await?.range_cardinality(..passed) as _),
+                    None => (0, passed as usize),
+                }
             }
             Bookmark::Key { bucket, buckets, key } if is_ordered => {
                 let is_rescaled =
@@ -109,7 +123,19 @@ impl Walk {
             _ => return expired,
         };
         let (cursor, scan) = (Cursor::new(scan, parts.clone(), place).read_ahead(), scan.clone());
-        Ok(Self { scan, snapshot, total_rows, parts, cursor, is_ordered, end, skips, bookmark })
+        let shown = None;
+        Ok(Self {
+            scan,
+            snapshot,
+            total_rows,
+            parts,
+            cursor,
+            is_ordered,
+            end,
+            skips,
+            shown,
+            bookmark,
+        })
     }
 
     /// Where it is now.
@@ -129,25 +155,38 @@ impl Walk {
                 }
             }
             self.skips = None;
-            let left = self.next_id().map_or(i64::MAX, |id| self.end - id);
-            return Ok((left > 0).then(|| rows.slice(0, rows.num_rows().min(left as usize))));
+            let (at, _) = self.cursor.place();
+            if self.is_ordered
+                && parts::has_deletions(&self.parts[at])
+                && self.shown.as_ref().is_none_or(|it| it.0 != at)
+            {
+                self.shown = Some((at, shown_in(&self.scan, &self.parts[at]).await?));
+            }
+            let left = match self.next_ids().filter(|_| self.end < i64::MAX) {
+                Some(ids) => ids.take(rows.num_rows()).take_while(|id| *id < self.end).count(),
+                None => rows.num_rows(),
+            };
+            return Ok((left > 0).then(|| rows.slice(0, left)));
         }
         Ok(None)
     }
 
     /// What a record of takedowns calls the `rows` that [`Walk::peek`] gave, if they have a name.
     pub fn identify(&self, rows: &RecordBatch) -> Result<Option<Vec<Digest>>, ReadError> {
-        let first = self.next_id().or(self.scan.has_primary_key().then_some(0));
-        first.map(|first| identify(&self.scan, rows, first)).transpose()
+        if let Some(ids) = self.next_ids() {
+            return Ok(Some(ids.take(rows.num_rows()).map(|id| Digest(id as u128)).collect()));
+        }
+        self.scan.has_primary_key().then(|| identify(&self.scan, rows, 0)).transpose()
     }
 
     /// Moves past `rows`, which are the first of those that [`Walk::peek`] gave.
     pub fn advance(&mut self, rows: &RecordBatch) -> Result<(), ReadError> {
         let Some(last) = rows.num_rows().checked_sub(1) else { return Ok(()) };
+        let last_id = self.next_ids().and_then(|mut ids| ids.nth(last));
         self.cursor.advance(rows.num_rows());
         let (part, rows_in_part) = self.cursor.place();
-        self.bookmark = match self.next_id() {
-            Some(id) => Bookmark::RowId(id),
+        self.bookmark = match last_id {
+            Some(id) => Bookmark::RowId(id + 1),
             None if self.is_ordered => Bookmark::Key {
                 bucket: bucket_of(&self.parts[part]),
                 buckets: self.parts[part].total_buckets(),
@@ -158,10 +197,18 @@ impl Walk {
         Ok(())
     }
 
-    fn next_id(&self) -> Option<i64> {
-        let (part, rows) = self.cursor.place();
-        let part = self.parts.get(part).filter(|_| self.is_ordered && !self.scan.has_primary_key());
-        Some(parts::row_ids_of_part(part?)?.start + rows as i64)
+    /// The ids of the rows that are left of the current part, if it has ids.
+    fn next_ids(&self) -> Option<Box<dyn Iterator<Item = i64> + '_>> {
+        let (at, rows) = self.cursor.place();
+        let part = self.parts.get(at).filter(|_| self.is_ordered && !self.scan.has_primary_key());
+        let ids = parts::row_ids_of_part(part?)?;
+        Some(match self.shown.as_ref().filter(|it| it.0 == at) {
+            Some((_, shown)) => {
+                let positions = shown.range(shown.select(rows as u32)?..);
+                Box::new(positions.map(move |position| ids.start + i64::from(position)))
+            }
+            None => Box::new(ids.start + rows as i64..ids.end),
+        })
     }
 
     fn key_of(&self, rows: &RecordBatch) -> Result<RecordBatch, ReadError> {
@@ -169,17 +216,4 @@ impl Walk {
         let key = names.iter().map(|name| rows.schema_ref().index_of(name));
         Ok(rows.project(&key.collect::<Result<Vec<_>, _>>()?)?)
     }
-}
-
-/// The digests of rows' primary keys, or else of their ids, which start at `first_id`.
-pub(crate) fn identify(
-    scan: &TableScan,
-    rows: &RecordBatch,
-    first_id: i64,
-) -> Result<Vec<Digest>, ReadError> {
-    if !scan.has_primary_key() {
-        return Ok((first_id as u128..).take(rows.num_rows()).map(Digest).collect());
-    }
-    let key = scan.definition().primary_keys().iter().map(|name| named(rows, name).cloned());
-    Ok(Digest::of_keys(&key.collect::<Result<Vec<_>, _>>()?)?)
 }

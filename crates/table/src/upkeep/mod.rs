@@ -1,7 +1,8 @@
-//! Compacts, erases and expires, beside running jobs. The first two build on [`rewrite`].
+//! Compacts, edits, erases and expires, beside running jobs. The first three build on [`rewrite`].
 
 pub mod compact;
 mod consumer;
+pub mod edit;
 pub mod erase;
 pub mod expire;
 pub mod reader_holds;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int8Type;
-use arrow_array::{BooleanArray, RecordBatch};
+use arrow_array::{ArrayRef, BooleanArray, Int8Array, RecordBatch};
 use arrow_schema::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_runtime::BoxError;
@@ -143,6 +143,13 @@ impl KeyFile {
 /// For each version, whether it is a value (`+I` or `+U`) and not a tombstone (`-U` or `-D`).
 pub(crate) fn are_values(versions: &RecordBatch) -> BooleanArray {
     BooleanArray::from_unary(versions.column(1).as_primitive::<Int8Type>(), |kind| kind % 2 == 0)
+}
+
+/// The column of versions' `kinds`, with `-D` in these rows.
+pub(crate) fn with_tombstones(kinds: &ArrayRef, rows: &[usize]) -> ArrayRef {
+    let mut kinds = kinds.as_primitive::<Int8Type>().values().to_vec();
+    rows.iter().for_each(|row| kinds[*row] = 3);
+    Arc::new(Int8Array::from(kinds))
 }
 
 fn compression(table: &paimon::Table) -> Compression {

@@ -1,24 +1,21 @@
-//! Patches: new files that replace some values in the existing rows of a table.
+//! Patches: new files with BLOBs for existing rows of a table, which an edit then commits.
 //!
-//! Paimon reads each plain column of a row range from the newest file that has it, and each BLOB
-//! from the newest file that holds no placeholder for the row. A primary-key table has no such
-//! layers, so there a patch is new packs and an upsert of the whole rows.
+//! Paimon reads each BLOB of an append table from the newest file that holds no placeholder for its
+//! row. A primary-key table has no such layers, so there a patch is new packs for rows to point to.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use arrow_array::RecordBatch;
 use blobflow_blob::BlobValue;
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_storage::Unsealed;
-use blobflow_table::{RowWriter, Table, descriptors, sidecar};
+use blobflow_table::Table;
+use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
-use paimon::{CommitMessage, DataSplit};
 
 use super::copy::{Piece, append_all};
-use super::managed_blobs::{packed_columns, plain_rows, plain_table};
 use super::segment::{ColumnFiles, FileRules, Written, blob_meta};
 use crate::sink::base::error::SinkError;
 
@@ -39,9 +36,6 @@ impl Patcher {
     /// Starts a patch over the rows of `base`, a plain file of `part`.
     pub fn over(&self, part: &DataSplit, base: &DataFileMeta) -> Patch {
         let template = DataFileMeta {
-            // The commit replaces 0 by its snapshot's id.
-            min_sequence_number: 0,
-            max_sequence_number: 0,
             column_max_sequence_numbers: None,
             schema_id: self.0.table.schema().id(),
             creation_time: Some(SystemTime::now().into()),
@@ -49,11 +43,10 @@ impl Patcher {
             external_path: None,
             ..base.clone()
         };
-        let partition = part.partition().to_serialized_bytes();
         Patch {
             rules: self.0.clone(),
             folder: part.bucket_path().into(),
-            message: CommitMessage::new(partition, part.bucket(), Vec::new()),
+            layers: Vec::new(),
             template,
             files: Vec::new(),
         }
@@ -65,7 +58,7 @@ pub struct Patch {
     rules: Arc<FileRules>,
     folder: PathBuf,
     template: DataFileMeta,
-    message: CommitMessage,
+    layers: Vec<DataFileMeta>,
     files: Vec<Unsealed>,
 }
 
@@ -74,7 +67,7 @@ impl Patch {
     /// column has no older file, the others get NULL, because other engines refuse a placeholder
     /// over nothing.
     ///
-    /// In a primary-key table only the values are written, for [`Patch::upsert`] to refer to.
+    /// In a primary-key table only the values are written.
     pub async fn put_blobs(
         &mut self,
         column: &str,
@@ -100,66 +93,10 @@ impl Patch {
         for file in closed {
             let meta = DataFileMeta { first_row_id, ..blob_meta(&file, column, &self.template) };
             first_row_id = first_row_id.map(|id| id + meta.row_count);
-            self.message.new_files.push(meta);
+            self.layers.push(meta);
             self.files.push(file.name);
         }
         Ok(details)
-    }
-
-    /// Replaces plain columns in every row. `rows` holds the partition columns too.
-    pub async fn put_columns(&mut self, rows: &RecordBatch) -> Result<(), TaskError> {
-        let rules @ FileRules { address, table, .. } = &*self.rules;
-        let messages = RowWriter::new(table, &rules.prefix).write(rows).await;
-        let messages = messages.map_err(address.fault("write rows to"))?;
-        for file in messages.into_iter().flat_map(|message| message.new_files) {
-            self.files.extend(rules.claim(&file, &self.folder)?);
-            if file.row_count != self.template.row_count {
-                let reason = "the table's options split rows over several files";
-                return Err(SinkError::new(reason).into());
-            }
-            let first_row_id = self.template.first_row_id;
-            self.message.new_files.insert(0, DataFileMeta { first_row_id, ..file });
-        }
-        Ok(())
-    }
-
-    /// Replaces whole rows of a primary-key table, whose BLOBs are descriptors. Pass the same
-    /// `writer` whenever a key may be replaced again, so that its sequence numbers keep rising.
-    pub async fn upsert(
-        &mut self,
-        rows: &RecordBatch,
-        writer: &mut Option<RowWriter>,
-    ) -> Result<(), TaskError> {
-        let rules @ FileRules { address, table, .. } = &*self.rules;
-        let writer = match writer {
-            Some(writer) => writer,
-            none => none.insert(RowWriter::new(&plain_table(address, table)?, &rules.prefix)),
-        };
-        let messages = writer.write(&plain_rows(table, rows)?).await;
-        let mut messages = messages.map_err(address.fault("write rows to"))?;
-        self.message = match messages.pop() {
-            Some(message) if messages.is_empty() && message.bucket == self.message.bucket => {
-                message
-            }
-            _ => {
-                let reason =
-                    "the table's rows are not in the buckets that its `bucket` option gives";
-                return Err(SinkError::new(reason).into());
-            }
-        };
-        let mut packs = BTreeSet::new();
-        for column in packed_columns(table) {
-            for row in 0..rows.num_rows() {
-                let blobs = descriptors(rows.column(column), row)?;
-                packs.extend(blobs.elements().map(|blob| blob.uri().to_owned()));
-            }
-        }
-        let packs = sidecar::encode(packs.iter().map(Path::new).collect());
-        for file in &mut self.message.new_files {
-            self.files.extend(rules.claim(file, &self.folder)?);
-            self.files.push(rules.add_sidecar(file, &self.folder, &packs).await?);
-        }
-        Ok(())
     }
 
     /// Whether it has written no file.
@@ -172,9 +109,9 @@ impl Patch {
         Ok(self.rules.outputs.make_durable(&mut self.files).await?)
     }
 
-    /// Hands its files over to a checkpoint, so that they are no longer deleted on drop.
-    pub fn keep(self) -> CommitMessage {
+    /// Keeps its files from being deleted on drop, and gives an append table's layers.
+    pub fn keep(self) -> Vec<DataFileMeta> {
         self.files.into_iter().for_each(Unsealed::keep);
-        self.message
+        self.layers
     }
 }

@@ -144,6 +144,10 @@ impl View {
         Ok(self.schema.field(at).name().clone())
     }
 
+    pub fn leading_key(&self) -> Option<String> {
+        self.table()?.scan.leading_key()
+    }
+
     pub fn is_blob(&self, name: &str) -> bool {
         self.blobs.iter().any(|blob| blob.name == name)
     }

@@ -5,6 +5,7 @@
 //! few of them. A Bloom filter spares most new values the search through the runs.
 
 mod hashes;
+mod index;
 mod run;
 
 use std::collections::HashSet;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use tokio_util::sync::CancellationToken;
 
 pub use self::hashes::{ValueHash, hash_values};
+pub use self::index::{ValueIndex, ValueIndexBuilder};
 use self::run::Run;
 
 /// A slot of the hash table, and its share of the copy that is sorted for a run.

@@ -21,18 +21,25 @@ pub(super) struct Run {
     index: Vec<u128>,
 }
 
-type Entries = Box<dyn Iterator<Item = io::Result<u128>>>;
+pub(super) type Entries = Box<dyn Iterator<Item = io::Result<u128>>>;
 
 impl Run {
     pub fn contains(&self, hash: u128) -> io::Result<bool> {
-        let Some(block) = self.index.partition_point(|&first| first <= hash).checked_sub(1) else {
-            return Ok(false);
+        Ok(self.first_from(hash)? == Some(hash))
+    }
+
+    /// The first entry that is not below `least`.
+    pub fn first_from(&self, least: u128) -> io::Result<Option<u128>> {
+        let Some(block) = self.index.partition_point(|&first| first <= least).checked_sub(1) else {
+            return Ok(self.index.first().copied());
         };
         let start = (block * BLOCK_ENTRIES) as u64;
         let mut entries = [[0; ENTRY_BYTES]; BLOCK_ENTRIES];
         let entries = &mut entries[..(self.len - start).min(BLOCK_ENTRIES as u64) as usize];
         self.file.read_exact_at(entries.as_flattened_mut(), start * ENTRY_BYTES as u64)?;
-        Ok(entries.binary_search_by_key(&hash, |it| u128::from_ne_bytes(*it)).is_ok())
+        let at = entries.partition_point(|it| u128::from_ne_bytes(*it) < least);
+        let found = entries.get(at).map(|it| u128::from_ne_bytes(*it));
+        Ok(found.or(self.index.get(block + 1).copied()))
     }
 
     /// Merges sorted `newest` entries with `older` runs, and keeps each entry once.
@@ -46,7 +53,7 @@ impl Run {
         let mut index = Vec::with_capacity(most.div_ceil(BLOCK_ENTRIES as u64) as usize);
         let mut sources: Vec<Entries> = vec![Box::new(newest.into_iter().map(Ok))];
         for run in older {
-            sources.push(run.into_entries()?);
+            sources.push(run.entries()?);
         }
         let heads = sources.iter_mut().map(|source| source.next().transpose());
         let mut heads = heads.collect::<io::Result<Vec<_>>>()?;
@@ -68,9 +75,9 @@ impl Run {
         Ok(Self { file: output.into_inner()?, len, index })
     }
 
-    fn into_entries(mut self) -> io::Result<Entries> {
-        self.file.rewind()?;
-        let mut reader = BufReader::with_capacity(BUFFER_BYTES, self.file);
+    pub fn entries(&self) -> io::Result<Entries> {
+        let mut reader = BufReader::with_capacity(BUFFER_BYTES, self.file.try_clone()?);
+        reader.rewind()?;
         Ok(Box::new((0..self.len).map(move |_| {
             let mut entry = [0; ENTRY_BYTES];
             reader.read_exact(&mut entry).map(|()| u128::from_ne_bytes(entry))

@@ -1,6 +1,6 @@
 //! Plans the compaction of an append table.
 //!
-//! A *group* is one range of row ids: a Parquet file, the layers that retries have put over it, and
+//! A *group* is one range of row ids: a Parquet file, the layers that edits have put over it, and
 //! the `.blob` files within it. Row ids stay, so only groups that follow each other can be merged.
 
 use std::collections::{BTreeSet, HashSet};
@@ -19,8 +19,8 @@ use crate::base::names::is_blob_file;
 use crate::base::parts::{self, plain_files, row_ids, row_ids_of_part};
 use crate::upkeep::rewrite::{BlobRun, size_of};
 
-/// A group grows to about this many rows. Readers cannot split one, and a retry rewrites the error
-/// column of a whole group for each commit.
+/// A group grows to about this many rows. Readers cannot split one, and an edit rewrites its
+/// columns of a whole group for each commit.
 const FULL_ROWS: i64 = 1 << 18;
 /// A wide table's groups have fewer rows, since a footer grows with the columns of every row group.
 const FULL_CELLS: i64 = 1 << 25;
@@ -50,6 +50,11 @@ pub(super) async fn plan(
                 at = end;
             }
         }
+    }
+    if policy.blobs {
+        let is_safe =
+            |part: &&DataSplit| part.data_files().iter().all(|it| is_known(scan, &columns, it));
+        super::deleted::plan(scan, parts.iter().filter(is_safe), &mut tasks).await?;
     }
     Ok(tasks)
 }

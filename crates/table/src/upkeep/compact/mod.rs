@@ -1,6 +1,7 @@
 //! Merges a table's small files. This file runs the tasks that the others plan.
 
 mod buckets;
+mod deleted;
 mod groups;
 mod tiers;
 
@@ -10,7 +11,8 @@ use std::time::{Duration, Instant};
 use blobflow_runtime::BoxError;
 use futures::future::BoxFuture;
 use paimon::DataSplit;
-use paimon::spec::CommitKind;
+use paimon::spec::{CommitKind, DataFileMeta};
+use roaring::RoaringTreemap;
 use serde::Serialize;
 
 use super::OnProgress;
@@ -79,6 +81,9 @@ struct MergeTask {
     parts: Vec<DataSplit>,
     merges_rows: bool,
     blob_runs: Vec<BlobRun>,
+    /// The ids of its deleted rows, and the `.blob` files that are rewritten only to lose their bytes.
+    deleted: RoaringTreemap,
+    thinned: Vec<DataFileMeta>,
     key_merge: Option<KeyMerge>,
     /// The sizes of the packs that `key_merge` vacates.
     packs: Vec<u64>,
@@ -88,7 +93,7 @@ impl MergeTask {
     /// The size of each file that it reads.
     fn inputs(&self) -> Vec<u64> {
         let plain = self.parts.iter().filter(|_| self.merges_rows).flat_map(plain_files);
-        let blobs = self.blob_runs.iter().flat_map(|run| &run.files);
+        let blobs = self.blob_runs.iter().flat_map(|run| &run.files).chain(&self.thinned);
         let keyed = self.key_merge.iter().flat_map(|merge| &merge.files);
         plain.chain(blobs).chain(keyed).map(size_of).chain(self.packs.iter().copied()).collect()
     }
@@ -98,10 +103,15 @@ impl MergeTask {
             rewriter.rewrite_rows(into, Ok).await?;
         }
         for run in &self.blob_runs {
-            rewriter.merge_blobs(into, run, large_blob_file(rewriter.scan())).await?;
+            rewriter
+                .merge_blobs(into, run, large_blob_file(rewriter.scan()), &self.deleted)
+                .await?;
+        }
+        for file in &self.thinned {
+            rewriter.null_blobs(into, file, &self.deleted).await?;
         }
         if let Some(merge) = &self.key_merge {
-            rewriter.merge_keyed(into, merge, &mut Ok).await?;
+            rewriter.merge_keyed(into, merge, &mut |rows| Ok((rows, Vec::new()))).await?;
         }
         Ok(())
     }
@@ -113,13 +123,14 @@ fn large_blob_file(scan: &TableScan) -> i64 {
 }
 
 impl Compact {
-    /// Merges the small Parquet files of `table`, and folds a retry's columns into them.
+    /// Merges the small Parquet files of `table`, and folds changed columns into them.
     pub fn new(table: Table) -> Self {
         Self { table, policy: MergePolicy { blobs: false, tiered: false }, dry_run: false }
     }
 
-    /// Also merges the small files that hold BLOBs, and folds a retry's BLOBs into them. Descriptors
-    /// that were read earlier stop working once the old files have expired.
+    /// Also merges the small files that hold BLOBs, and folds a retry's BLOBs into them. Where a tenth
+    /// of a file belongs to deleted rows, it drops that. Descriptors that were read earlier stop working
+    /// once the old files have expired.
     pub fn blobs(mut self, yes: bool) -> Self {
         self.policy.blobs = yes;
         self

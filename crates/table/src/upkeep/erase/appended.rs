@@ -80,8 +80,9 @@ impl AppendedRows {
         columns: &Columns,
     ) -> Result<Replacement, ReadError> {
         let (mut replacement, mut ids) = (rewriter.start(&self.part)?, self.first_id..);
+        let erased = self.ids.iter().map(|id| id.cast_unsigned()).collect();
         for file in &self.layers {
-            rewriter.null_blobs(&mut replacement, file, &self.ids).await?;
+            rewriter.null_blobs(&mut replacement, file, &erased).await?;
         }
         let erase = |rows: arrow_array::RecordBatch| {
             let chosen = ids.by_ref().take(rows.num_rows()).map(|id| self.ids.contains(&id));

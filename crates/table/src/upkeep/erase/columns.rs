@@ -20,9 +20,6 @@ use crate::{ReadError, TableScan};
 /// The prefix of the table option that names the columns that jobs fill beside a BLOB column, one
 /// on each line.
 pub const DERIVED_OPTION: &str = "blobflow.derived.";
-/// Without that option, the endings of such columns: three details, and then those of an image.
-const FACTS: &str =
-    "size content_type sha256 exif phash width height original_width original_height format";
 
 /// The columns that jobs have filled beside the BLOB column `blob`. A list's own may have similar names.
 pub fn derived_columns(table: &TableSchema, blob: &str) -> Vec<String> {
@@ -30,7 +27,8 @@ pub fn derived_columns(table: &TableSchema, blob: &str) -> Vec<String> {
     if let Some(names) = option(DERIVED_OPTION) {
         return names.lines().map(str::to_owned).collect();
     }
-    let facts = FACTS.split(' ').take(option(TRANSFORM_OPTION).map_or(3, |_| usize::MAX));
+    let facts =
+        side_column::FACTS.into_iter().take(option(TRANSFORM_OPTION).map_or(3, |_| usize::MAX));
     let later = || table.fields().iter().skip_while(|field| field.name() != blob);
     let names = facts.map(|fact| side_column::name(blob, fact));
     names.filter(|name| later().any(|field| column::is_same(field.name(), name))).collect()
@@ -43,7 +41,7 @@ pub(crate) struct Columns {
     pub errors: Vec<String>,
     /// The error columns that the table lacks.
     pub missing: Vec<String>,
-    /// The columns that describe the BLOBs: details, and those that a transform fills.
+    /// The columns that describe the BLOBs: details, and those that a transform or an edit fills.
     pub details: Vec<String>,
 }
 

@@ -31,7 +31,7 @@ enum Sought {
 impl Eraser {
     /// Searches the table's history, newest first.
     pub async fn remains(&mut self) -> Result<Remains, ReadError> {
-        if self.search.wanted.count() == 0 {
+        if self.search.wanted.all().len() == 0 {
             return Ok(Remains::default());
         }
         let scan = TableScan::open(&self.address).await?;

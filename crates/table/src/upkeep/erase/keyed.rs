@@ -24,7 +24,7 @@ use crate::base::names::{PACK, name_of};
 use crate::base::read_error::named;
 use crate::base::{extents, parts};
 use crate::read::key_merge;
-use crate::read::walk::identify;
+use crate::read::stored::identify;
 use crate::upkeep::rewrite::{KeyMerge, packs_of};
 use crate::{ReadError, Replacement, Rewriter, TableScan, descriptors};
 
@@ -212,7 +212,8 @@ impl KeyedFiles {
             for (file, keys) in files {
                 let mut erase = |rows| {
                     let ids = identify(rewriter.scan(), &rows, 0)?;
-                    columns.erase(rows, ids.iter().map(|key| keys.contains(key)).collect())
+                    let chosen = ids.iter().map(|key| keys.contains(key)).collect();
+                    Ok((columns.erase(rows, chosen)?, Vec::new()))
                 };
                 let (files, vacate) = (vec![file.clone()], self.packs.clone());
                 let merge = KeyMerge { files, level: file.level, keeps_tombstones: true, vacate };

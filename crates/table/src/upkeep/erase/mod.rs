@@ -100,7 +100,13 @@ impl Eraser {
         let (mut matches, mut watch) = (None, ExpiryWatch::start(scan.table()).await);
         for _ in 0..ROUNDS {
             match self.round(&mut matches, progress).await {
-                Ok(true) => return Ok(matches.unwrap_or_default()),
+                Ok(true) => {
+                    // Nothing tells which rows those values were computed from.
+                    if self.search.wanted.has_matched() && !self.dry_run {
+                        self.address.remove_pending(&self.address.pending_names().await?).await?;
+                    }
+                    return Ok(matches.unwrap_or_default());
+                }
                 Err(error) if !watch.should_retry().await => return Err(error),
                 _ => {}
             }
@@ -124,7 +130,7 @@ impl Eraser {
         if !self.dry_run && !lift.lifts.is_empty() {
             self.address.save_takedown(lift.encode()).await?;
         }
-        Ok((self.search.wanted.count() - self.unmatched().len()) as u64)
+        Ok((self.search.wanted.all().len() - self.unmatched().len()) as u64)
     }
 
     async fn read_record(&self) -> Result<TakedownFiles, ReadError> {

@@ -1,9 +1,9 @@
 //! The tables in which an erasure would leave bytes behind, or make readers go wrong.
 
 use blobflow_columns::column;
-use paimon::spec::IndexManifest;
 
 use super::Columns;
+use crate::metadata::snapshots;
 use crate::read::key_merge;
 use crate::upkeep::rewrite::check_rewritable;
 use crate::{ReadError, TableScan};
@@ -51,9 +51,7 @@ pub(super) fn check_table(scan: &TableScan) -> Result<(), ReadError> {
 /// A global index on a changed column would go on answering with, and holding, the old values.
 pub(super) async fn check_indexes(scan: &TableScan, snapshot: i64) -> Result<(), ReadError> {
     let snapshot = scan.snapshot(snapshot).await?;
-    let Some(manifest) = snapshot.index_manifest() else { return Ok(()) };
-    let path = scan.table().snapshot_manager().manifest_path(manifest);
-    let entries = IndexManifest::read(scan.table().file_io(), &path).await.map_err(scan.fault())?;
+    let entries = snapshots::indexes_of(scan.table(), &snapshot).await.map_err(scan.fault())?;
     let indexes = entries.into_iter().filter_map(|entry| entry.index_file.global_index_meta);
     let mut ids =
         indexes.flat_map(|it| it.extra_field_ids.into_iter().flatten().chain([it.index_field_id]));

@@ -10,14 +10,14 @@ use paimon::DataSplit;
 use sha2::{Digest as _, Sha256};
 
 use crate::base::{extents, parts};
-use crate::read::walk::identify;
+use crate::read::stored::identify;
 use crate::{ReadError, ResolveError, Resolver, TableScan};
 
 const HASHED_AT_ONCE: usize = 8;
 
 type Batches = BoxStream<'static, Result<(RecordBatch, Vec<Digest>), ReadError>>;
 
-/// These columns of a part, and the primary key.
+/// These columns of a part, and the primary key. Deleted rows come too, since their bytes remain.
 pub(crate) fn read<'a>(
     scan: &TableScan,
     part: &DataSplit,
@@ -27,7 +27,8 @@ pub(crate) fn read<'a>(
     names.extend(scan.definition().primary_keys());
     let scan = scan.project(names)?;
     let mut next_id = parts::row_ids_of_part(part).map_or(0, |ids| ids.start);
-    let identified = scan.read(part)?.map(move |chunk| {
+    let whole = parts::with_deleted(part).map_err(scan.fault())?;
+    let identified = scan.read(&whole)?.map(move |chunk| {
         let (rows, _) = chunk?;
         let ids = identify(&scan, &rows, next_id)?;
         next_id += rows.num_rows() as i64;

@@ -15,6 +15,8 @@ use crate::metadata::snapshots::despite_expiry;
 use crate::{ReadError, Table, TableError, TableScan};
 
 const FOLDER: &str = ".takedowns";
+/// It has a file for each export, with its location.
+const EXPORTS: &str = ".exported";
 /// An empty file, which says that no row was erased before the record began.
 const BEGUN: &str = "begun";
 
@@ -42,6 +44,18 @@ impl Table {
             }
             _ => Ok(None),
         }
+    }
+
+    /// Where the exports of the table were written, sorted.
+    #[doc(hidden)]
+    pub async fn exports(&self) -> Result<Vec<String>, TableError> {
+        let mut all = Vec::new();
+        for name in self.list_own(EXPORTS).await? {
+            let location = self.read_own(&format!("{EXPORTS}/{name}")).await?;
+            all.extend(location.map(|it| String::from_utf8_lossy(&it).into_owned()));
+        }
+        all.sort_unstable();
+        Ok(all)
     }
 
     /// The record. If the table has none, it is inferred, and then also comes as a file to save.
@@ -108,7 +122,10 @@ pub(crate) fn has_erased_element(errors: &[String], rows: &RecordBatch, row: usi
 /// is taken down.
 #[derive(Debug)]
 pub struct ErasedRows {
-    errors: Vec<String>,
+    /// The error columns of the BLOBs.
+    pub errors: Vec<String>,
+    /// The other plain columns that an erasure clears.
+    pub cleared: Vec<String>,
     /// The table's record.
     pub takedowns: Takedowns,
 }
@@ -116,10 +133,8 @@ pub struct ErasedRows {
 impl ErasedRows {
     /// `whole` must have all columns.
     pub async fn of(whole: &TableScan) -> Result<Self, ReadError> {
-        Ok(Self {
-            errors: Columns::of(whole).errors,
-            takedowns: whole.address().takedowns().await?,
-        })
+        let Columns { errors, details: cleared, .. } = Columns::of(whole);
+        Ok(Self { errors, cleared, takedowns: whole.address().takedowns().await? })
     }
 
     /// The columns of `whole` that [`ErasedRows::among`] looks at.
@@ -151,5 +166,13 @@ impl blobflow_blob::takedown::TakedownRecord for Table {
         known: &Takedowns,
     ) -> Result<Option<Takedowns>, blobflow_runtime::BoxError> {
         Ok(self.newer_takedowns(known).await?)
+    }
+
+    async fn note_export(&self, location: &str) {
+        let name = format!("{EXPORTS}/{:016x}", xxhash_rust::xxh3::xxh3_64(location.as_bytes()));
+        // A reader may lack the right to write.
+        if let Err(error) = self.write_own(&name, location.into()).await {
+            tracing::debug!(%error, "an erasure will not list this export");
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use arrow_array::RecordBatch;
 use blobflow_blob::Descriptor;
-use blobflow_blob::takedown::{Digest, Takedown};
+use blobflow_blob::takedown::{Digest, MOST_COPIES, Takedown};
 use futures::{StreamExt, TryStreamExt, stream};
 use paimon::DataSplit;
 
@@ -12,10 +12,6 @@ use super::{Columns, rows};
 use crate::base::batch_size;
 use crate::base::read_error::named;
 use crate::{ReadError, TableScan, descriptors};
-
-/// A URL or body that more other rows than this have is a placeholder, such as a host's "image
-/// removed". It is not recorded, so that it does not take rows down that nobody named.
-const MOST_COPIES: u64 = 2;
 
 /// A row to erase.
 pub(super) struct Match {

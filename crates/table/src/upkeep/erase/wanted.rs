@@ -1,15 +1,11 @@
 //! The values that choose the rows to erase.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use arrow_array::{ArrayRef, RecordBatch};
-use arrow_schema::Field;
-use blobflow_blob::takedown::{Digest, Takedown, TakedownFiles, ValueColumn, ValueKind};
-use blobflow_blob::{Descriptor, SideColumn, arrays};
+use blobflow_blob::takedown::{Digest, SoughtValues, Takedown, TakedownFiles, ValueKind};
+use blobflow_blob::{Descriptor, SideColumn};
 use blobflow_columns::column;
-use blobflow_columns::convert::convert;
 
 use super::Columns;
 use super::columns::BlobColumn;
@@ -21,11 +17,9 @@ use crate::{ReadError, TableScan, descriptors, find_column};
 pub(super) type Hits = HashMap<Digest, Vec<Digest>>;
 
 pub(super) struct Wanted {
-    pub column: ValueColumn,
+    values: SoughtValues,
     /// The BLOB column that the values are hashes of.
     hashed: Option<BlobColumn>,
-    /// Each value's text, and whether a row has had it.
-    values: HashMap<Digest, (String, AtomicBool)>,
     /// Those values that the table's record has.
     recorded: HashSet<Digest>,
     /// The rows that it has for them, each with the last snapshot that holds it unerased. These
@@ -34,7 +28,6 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
-    /// Converts `values` as a list's cells would be, so that `007` finds a BIGINT 7.
     pub fn new(scan: &TableScan, name: &str, values: &[ArrayRef]) -> Result<Self, ReadError> {
         let (blobs, hashes) = (Columns::of(scan).blobs, |it: &str| SideColumn::Sha256.field(it));
         let hashed = blobs.iter().find(|blob| column::is_same(hashes(&blob.name).name(), name));
@@ -47,29 +40,17 @@ impl Wanted {
             (Err(_), Some(blob)) => hashes(&blob.name),
             (at, _) => scan.schema().field(at?).clone(),
         };
-        let kind = if blobs.iter().flat_map(|it| &it.urls).any(|it| it.name == *field.name()) {
-            ValueKind::Url
-        } else if hashed.is_some() || field.name().ends_with(hashes("").name()) {
-            ValueKind::Sha256
-        } else {
-            ValueKind::Plain
-        };
-        let (column, mut all) = (ValueColumn::new(&field, kind), HashMap::new());
-        let stored = Field::new(name, arrays::shape(&field).2.data_type().clone(), true);
-        for values in values {
-            let unfit = |error| ReadError::Invalid(format!("cannot look for the values: {error}"));
-            let values = convert(arrays::elements(values), &stored).map_err(unfit)?;
-            column.visit(&values, |_, value, text| {
-                all.insert(value, (text.to_owned(), AtomicBool::new(false)));
-            })?;
-        }
+        let kind =
+            ValueKind::of(field.name(), blobs.iter().flat_map(|it| &it.urls).map(|it| &it.name));
+        let unfit = |error| ReadError::Invalid(format!("cannot look for the values: {error}"));
+        let values = SoughtValues::new(&field, kind, values).map_err(unfit)?;
         let (recorded, known) = Default::default();
-        Ok(Self { column, hashed: hashed.cloned(), values: all, recorded, known })
+        Ok(Self { values, hashed: hashed.cloned(), recorded, known })
     }
 
     /// Adds values of the record, which keeps no text.
     pub fn add(&mut self, values: Vec<Digest>) {
-        self.values.extend(values.into_iter().map(|value| (value, Default::default())));
+        self.values.add(values);
     }
 
     /// Takes in what a file of the record says of the values.
@@ -77,8 +58,8 @@ impl Wanted {
         if takedown.column.name != self.column.name || takedown.is_inferred {
             return;
         }
-        self.recorded.extend(takedown.values.iter().filter(|it| self.values.contains_key(it)));
-        for (value, row) in takedown.rows.iter().filter(|it| self.values.contains_key(&it.0)) {
+        self.recorded.extend(takedown.values.iter().filter(|it| self.values.has(it)));
+        for (value, row) in takedown.rows.iter().filter(|it| self.values.has(&it.0)) {
             let (last, values) = self.known.entry(*row).or_default();
             *last = takedown.snapshot.max(*last);
             values.push(*value);
@@ -87,19 +68,20 @@ impl Wanted {
 
     /// The values that the record lacks.
     pub fn unrecorded(&self) -> impl Iterator<Item = Digest> {
-        self.values.keys().copied().filter(|value| !self.recorded.contains(value))
+        self.values.all().filter(|value| !self.recorded.contains(value))
     }
 
     /// The file that lifts the values, and the URLs in `found` and in the record that go with them.
     /// Only the values that it lifts count as matched afterwards.
     pub fn lift(&self, record: &TakedownFiles, found: &Takedown) -> Takedown {
         let mut wanted = Takedown::new(self.column.clone());
-        wanted.values.extend(self.values.keys());
+        wanted.values.extend(self.values.all());
         let urls = record.0.values().chain([found]).filter(|it| it.column.name == self.column.name);
         wanted.urls.extend(urls.flat_map(|it| &it.urls).filter(|it| wanted.values.contains(&it.0)));
         let lift = record.lift(&wanted);
         let lifted: HashSet<_> = lift.lifts.values().flatten().collect();
-        self.values.iter().for_each(|(value, it)| it.1.store(lifted.contains(value), Relaxed));
+        self.values.forget_sightings();
+        lifted.iter().for_each(|value| _ = self.see(**value));
         wanted.urls.iter().filter(|it| lifted.contains(&it.1)).for_each(|it| _ = self.see(it.0));
         lift
     }
@@ -152,28 +134,15 @@ impl Wanted {
         Ok(())
     }
 
-    /// Notes that the table has this value, and tells whether it is wanted.
-    pub fn see(&self, value: Digest) -> bool {
-        self.values.get(&value).inspect(|(_, seen)| seen.store(true, Relaxed)).is_some()
-    }
-
     pub fn known(&self, row: &Digest) -> Option<&(i64, Vec<Digest>)> {
         self.known.get(row)
     }
+}
 
-    pub fn has_matched(&self) -> bool {
-        self.values.values().any(|(_, seen)| seen.load(Relaxed))
-    }
+impl std::ops::Deref for Wanted {
+    type Target = SoughtValues;
 
-    pub fn count(&self) -> usize {
-        self.values.len()
-    }
-
-    /// The values that no row has had so far, sorted.
-    pub fn unmatched(&self) -> Vec<String> {
-        let unseen = self.values.values().filter(|(_, seen)| !seen.load(Relaxed));
-        let mut texts: Vec<_> = unseen.map(|(text, _)| text.clone()).collect();
-        texts.sort_unstable();
-        texts
+    fn deref(&self) -> &SoughtValues {
+        &self.values
     }
 }

@@ -8,8 +8,9 @@ use blobflow_runtime::BoxError;
 use blobflow_storage::{Object, rejects_the_condition};
 use opendal::{ErrorKind, Metadata};
 
+use crate::Table;
+use crate::commit::turn::Turn;
 use crate::metadata::snapshots;
-use crate::{Table, Turn};
 
 impl Table {
     /// Makes `id` the earliest snapshot, unless a later one is already.

@@ -1,12 +1,12 @@
 //! Rewrites the `.blob` files of an append table.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use blobflow_runtime::BoxError;
 use futures::future::try_join_all;
 use paimon::spec::DataFileMeta;
+use roaring::RoaringTreemap;
 
 use super::blob_files::{BlobFiles, Slot, Slots};
 use super::{READS_AT_ONCE, Replacement, Rewriter, with_sequences_of};
@@ -23,6 +23,13 @@ pub(crate) struct BlobRun {
     pub files: Vec<DataFileMeta>,
 }
 
+/// Those of the row ids in `all` that lie in `range`.
+pub(crate) fn among(all: &RoaringTreemap, range: &Range<i64>) -> impl Iterator<Item = i64> {
+    let mut ids = all.iter();
+    ids.advance_to(range.start.cast_unsigned());
+    ids.map(u64::cast_signed).take_while(|id| *id < range.end)
+}
+
 impl Rewriter {
     /// Replaces one `.blob` file with a copy that has NULL in place of the records at `row_ids`.
     /// It writes nothing if it has none there.
@@ -30,14 +37,14 @@ impl Rewriter {
         &self,
         into: &mut Replacement,
         file: &DataFileMeta,
-        row_ids: &BTreeSet<i64>,
+        row_ids: &RoaringTreemap,
     ) -> Result<(), ReadError> {
         let rewrite = async {
             let rows = parts::row_ids(file).ok_or(NO_ROW_IDS)?;
             let io = self.scan.table().file_io();
             let mut slots: Vec<_> = Slots::of(io, &into.files.folder, file).await?.iter().collect();
             let mut has_changed = false;
-            for id in row_ids.range(rows.clone()) {
+            for id in among(row_ids, &rows) {
                 if let slot @ Slot::Record(_) = &mut slots[(id - rows.start) as usize] {
                     (*slot, has_changed) = (Slot::Null, true);
                 }
@@ -52,12 +59,14 @@ impl Rewriter {
     }
 
     /// Replaces the files of `run` with ones that have no layers and no placeholders. A file of at
-    /// least `large` bytes stays if no layer changes any of its rows. Rows in no file become NULL.
+    /// least `large` bytes stays if no layer changes any of its rows. Rows in no file become NULL,
+    /// and so do the `deleted` ones.
     pub(crate) async fn merge_blobs(
         &self,
         into: &mut Replacement,
         run: &BlobRun,
         large: i64,
+        deleted: &RoaringTreemap,
     ) -> Result<(), BoxError> {
         let (io, folder) = (self.scan.table().file_io(), into.files.folder.clone());
         let mut newest_first: Vec<_> = run.files.iter().collect();
@@ -84,6 +93,8 @@ impl Rewriter {
         }
         values.iter_mut().filter(|it| **it == Slot::Placeholder).for_each(|it| *it = Slot::Null);
 
+        among(deleted, &run.rows)
+            .for_each(|id| values[(id - run.rows.start) as usize] = Slot::Null);
         let like = DataFileMeta {
             write_cols: Some(vec![run.column.clone()]),
             schema_id: self.scan.definition().id(),

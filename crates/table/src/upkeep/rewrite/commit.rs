@@ -8,16 +8,27 @@ use paimon::spec::{CommitKind, FileKind, ManifestEntry};
 
 use super::{Replacement, Rewriter};
 use crate::base::io::sync_folder;
-use crate::base::names::{PACK_MOVER, UPKEEP_USER};
+use crate::base::names::{PACK_MOVER, UPKEEP_USER, is_rival};
 use crate::base::parts::row_ids_of_part;
+use crate::commit::committer::RENAME_GRACE;
+use crate::commit::turn::Turn;
 use crate::metadata::manifests::{self, Delta, FULL};
 use crate::metadata::snapshots;
-use crate::{Permit, ReadError, Revocable, Turn};
+use crate::{Permit, ReadError, Revocable};
 
 /// That of a manifest entry.
 const VERSION: i32 = 2;
 /// How often a merge of manifests is tried, since other writers may merge or expire them meanwhile.
 const MERGE_TRIES: usize = 3;
+
+/// How a try at publishing a snapshot ended.
+enum Published {
+    Yes,
+    /// A replacement no longer fits, or may not go in.
+    No,
+    /// Other writers have changed its rows since, and perhaps after it went in.
+    Unknown,
+}
 
 impl Rewriter {
     /// Commits replacements of different files in one snapshot, and tells for each whether it went
@@ -54,6 +65,9 @@ impl Rewriter {
                 return Ok(vec![false; all.len()]);
             }
             let fits: Vec<_> = all.iter().map(|it| self.is_current(&it.parts)).collect();
+            if !fits.contains(&true) || (self.job.is_some() && fits.contains(&false)) {
+                return Ok(vec![false; all.len()]);
+            }
             let chosen = all.iter_mut().zip(&fits).filter(|it| *it.1);
             let mut chosen: Vec<_> = chosen.map(|it| it.0).collect();
             let (added, removed) =
@@ -68,14 +82,21 @@ impl Rewriter {
             let rows =
                 |all: &[ManifestEntry]| all.iter().map(|it| it.file().row_count).sum::<i64>();
             let moves_packs = chosen.iter().any(|it| !it.packs.is_empty());
+            let own = if moves_packs { PACK_MOVER } else { UPKEEP_USER };
+            let user = self.job.as_ref().map_or(own, |job| &job.commit_user).to_owned();
             let delta = Delta {
-                user: if moves_packs { PACK_MOVER } else { UPKEEP_USER },
                 kind: kind.clone(),
                 manifests: &written,
                 rows: rows(&added) - rows(&removed),
+                ..Delta::nothing(&user)
             };
-            if written.is_empty() || self.publish(&mut chosen, &delta).await? {
+            if written.is_empty() && chosen.iter().all(|it| it.deleted.is_empty()) {
                 return Ok(fits);
+            }
+            match self.publish(&mut chosen, delta).await? {
+                Published::Yes => return Ok(fits),
+                Published::Unknown => return Ok(vec![false; fits.len()]),
+                Published::No => {}
             }
             manifests::delete(&table, &written).await?;
         }
@@ -103,12 +124,12 @@ impl Rewriter {
     }
 
     /// Publishes `delta`. Lost races are retried without limit, since each means that another
-    /// commit succeeded. Returns false once one of the replacements no longer fits, or may not go in.
+    /// commit succeeded.
     async fn publish(
         &mut self,
         all: &mut [&mut Replacement],
-        delta: &Delta<'_>,
-    ) -> Result<bool, BoxError> {
+        delta: Delta<'_>,
+    ) -> Result<Published, BoxError> {
         let (table, mut is_unknown) = (self.scan.table().clone(), false);
         loop {
             let (turn, started) = (Turn::take(self.scan.address()).await?, Instant::now());
@@ -116,27 +137,81 @@ impl Rewriter {
             // The last try may have succeeded unnoticed, if its snapshot has expired already. Even
             // once its files are replaced in turn, a later snapshot may need them or their packs.
             if is_unknown && !all.iter().any(|it| self.is_current(&it.parts)) {
-                return Ok(true);
+                return Ok(Published::Unknown);
             }
             all.iter_mut().for_each(|it| it.files.is_kept = false);
             let fits = all.iter().all(|it| self.is_current(&it.parts));
-            let Some(latest) = latest.filter(|_| fits) else { return Ok(false) };
-            if self.permit.is_revoked(self.scan.address()).await? {
-                return Ok(false);
+            let Some(latest) = latest.filter(|_| fits) else { return Ok(Published::No) };
+            if let Some(job) = &self.job {
+                job.permit.confirm(self.scan.address()).await.map_err(ReadError::from)?;
             }
+            if self.permit.is_revoked(self.scan.address()).await? {
+                return Ok(Published::No);
+            }
+            let index = match self.carry_vectors(&latest, all).await {
+                Err(_) if self.scan.has_expired(latest.id()).await => continue,
+                index => index?,
+            };
+            let delta = Delta {
+                index: index.as_ref().map(|it| &*it.manifest),
+                kind: delta.kind.clone(),
+                ..delta
+            };
             // After an error or a cancellation the outcome is unknown, so nothing may be deleted.
             all.iter_mut().for_each(|it| it.files.is_kept = true);
-            match manifests::publish(&table, &latest, self.live.manifests(), delta).await {
-                Ok(true) => return Ok(true),
+            match manifests::publish(&table, &latest, self.live.manifests(), &delta).await {
+                Ok(true) => {
+                    self.published.push(latest.id() + 1);
+                    self.has_rivals |= is_rival(latest.commit_user());
+                    drop(turn);
+                    self.merge_if_due().await;
+                    return Ok(Published::Yes);
+                }
+                Ok(false) => {
+                    is_unknown = false;
+                    for path in index.iter().flat_map(|it| &it.paths) {
+                        table.file_io().delete_file(path).await?;
+                    }
+                }
                 // It is only a lost race if the snapshot that this try built on has expired.
                 Err(error) if !self.scan.has_expired(latest.id()).await => {
                     return Err(error.into());
                 }
-                lost => is_unknown = lost.is_err(),
+                Err(_) => is_unknown = true,
             }
             drop(turn);
             tokio::time::sleep(started.elapsed().mul_f64(fastrand::f64())).await;
         }
+    }
+
+    /// Keeps the list of manifests short through a long series of edits.
+    async fn merge_if_due(&mut self) {
+        let with_removals = self.live.manifests().iter().filter(|it| it.num_deleted_files() > 0);
+        let merged = match (with_removals.count(), self.published.last()) {
+            (manifests::MERGE_AT.., _) => self.try_merging_manifests().await.map(drop),
+            (_, Some(id)) => {
+                manifests::merge_if_due(self.scan.table(), *id).await.map_err(Into::into)
+            }
+            _ => Ok(()),
+        };
+        // The rows are committed, and a later commit tries it again.
+        if let Err(error) = merged {
+            tracing::debug!(%error, "cannot merge the table's manifests");
+        }
+    }
+
+    /// Whether another engine has put its own snapshot in the place of one of this rewriter's.
+    pub(crate) async fn has_lost_a_commit(&self) -> Result<bool, ReadError> {
+        if self.has_rivals {
+            tokio::time::sleep(RENAME_GRACE).await;
+        }
+        for id in &self.published {
+            let found = snapshots::read(self.scan.table(), *id).await.map_err(self.scan.fault())?;
+            if found.is_some_and(|snapshot| is_rival(snapshot.commit_user())) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether the files of `parts` are all live, and no other file has been laid over their rows.

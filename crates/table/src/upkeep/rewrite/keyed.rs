@@ -13,14 +13,18 @@ use paimon::spec::{DataField, DataFileMeta};
 
 use super::blob_files::{BlobFiles, Slot};
 use super::new_files::NewFiles;
-use super::{Edit, Replacement, Rewriter, size_of, with_sequences_of};
+use super::{Replacement, Rewriter, size_of, with_sequences_of};
 use crate::base::blob_cells::has_blob_files;
 use crate::base::names::{PACK, SIDECAR, name_of};
 use crate::base::{parts, sidecar};
 use crate::read::key_merge::{self, SYSTEM_COLUMNS};
 use crate::read::pack_folder::PackFolder;
-use crate::write::key_file::{KeyFile, are_values};
-use crate::{TableScan, descriptors};
+use crate::write::key_file::{KeyFile, are_values, with_tombstones};
+use crate::{ReadError, TableScan, descriptors};
+
+/// Changes rows as they are rewritten, and gives the positions of those that become tombstones.
+type Edit<'a> =
+    &'a mut (dyn FnMut(RecordBatch) -> Result<(RecordBatch, Vec<usize>), ReadError> + Send);
 
 /// Files of one bucket that become one sorted run.
 pub(crate) struct KeyMerge {
@@ -52,9 +56,9 @@ impl Rewriter {
             }
             let (schema, mut columns, _) = versions.into_parts();
             let own = columns.split_off(SYSTEM_COLUMNS);
-            columns.extend(
-                edit(RecordBatch::try_new(self.scan.schema().clone(), own)?)?.into_parts().1,
-            );
+            let (edited, deleted) = edit(RecordBatch::try_new(self.scan.schema().clone(), own)?)?;
+            columns[1] = with_tombstones(&columns[1], &deleted);
+            columns.extend(edited.into_parts().1);
             run.write(RecordBatch::try_new(schema, columns)?, into).await?;
             // Decoding seldom awaits, so yield to the other tasks of this thread.
             tokio::task::yield_now().await;

@@ -1,4 +1,4 @@
-//! Replaces data files with new ones, beside running jobs. Compaction and erasure build on this.
+//! Replaces data files with new ones, beside running jobs. Compaction, erasure and edits build on it.
 //!
 //! A [`Rewriter`] writes new files into a [`Replacement`], and commits that unless another writer
 //! has changed the files that it was made from. Old files stay until their snapshots expire.
@@ -10,31 +10,29 @@ mod keyed;
 mod lease;
 mod new_files;
 mod rows;
+mod vectors;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow_array::RecordBatch;
 use blobflow_runtime::BoxError;
 use paimon::DataSplit;
 use paimon::spec::DataFileMeta;
+use roaring::RoaringBitmap;
 
 use self::lease::Lease;
 use self::new_files::NewFiles;
 use crate::base::{options, parts};
 use crate::metadata::live_files::{LiveFiles, READ_TRIES};
-use crate::{Permit, ReadError, Revocable, Table, TableScan};
+use crate::{CommittingJob, Permit, ReadError, Revocable, Table, TableScan};
 
 pub(super) use blob_files::{Slot, Slots};
-pub(super) use blobs::BlobRun;
+pub(super) use blobs::{BlobRun, among};
 pub(super) use keyed::{KeyMerge, packs_of};
 
 /// How many files or ranges are read at once.
 const READS_AT_ONCE: usize = 8;
-
-/// Changes rows as they are rewritten.
-type Edit<'a> = &'a mut (dyn FnMut(RecordBatch) -> Result<RecordBatch, ReadError> + Send);
 
 /// Writes and commits replacements for one table.
 pub struct Rewriter {
@@ -43,6 +41,11 @@ pub struct Rewriter {
     permit: Permit,
     live: LiveFiles,
     bytes_read: Arc<AtomicU64>,
+    /// If it commits for a job, its replacements go in together or not at all.
+    pub(super) job: Option<CommittingJob>,
+    /// The ids of its snapshots, and whether one of them followed another engine's.
+    pub(super) published: Vec<i64>,
+    has_rivals: bool,
 }
 
 /// New files, and the ones that they replace. Dropping it uncommitted deletes the new files.
@@ -50,7 +53,9 @@ pub struct Replacement {
     /// What it is made from: neighbours in one bucket, and at least one.
     parts: Vec<DataSplit>,
     removed: Vec<DataFileMeta>,
-    added: Vec<DataFileMeta>,
+    pub(super) added: Vec<DataFileMeta>,
+    /// The positions of the rows that it deletes from its one part of an append table.
+    pub(super) deleted: RoaringBitmap,
     /// The sizes of its new packs, which no manifest lists.
     packs: Vec<u64>,
     files: NewFiles,
@@ -64,12 +69,18 @@ impl Rewriter {
         table.check_exclusive().await?;
         let lease = Lease::take(table).await?;
         let permit = Permit::take(table, Revocable::Rewrites).await?;
-        Ok(Self { scan, lease, permit, live: LiveFiles::default(), bytes_read: Arc::default() })
+        let (live, bytes_read, job, published, has_rivals) = Default::default();
+        Ok(Self { scan, lease, permit, live, bytes_read, job, published, has_rivals })
     }
 
     /// All columns of the table.
     pub fn scan(&self) -> &TableScan {
         &self.scan
+    }
+
+    /// Has later snapshots record the schema of `scan`.
+    pub(super) fn adopt_schema(&mut self, scan: TableScan) {
+        self.scan = scan;
     }
 
     /// The files of the latest snapshot. An append table has a part for each range of row ids, and
@@ -93,7 +104,8 @@ impl Rewriter {
 
     pub(super) fn start_over(&self, parts: Vec<DataSplit>) -> Replacement {
         let files = NewFiles::new(self.scan.table(), parts[0].bucket_path());
-        Replacement { parts, removed: Vec::new(), added: Vec::new(), packs: Vec::new(), files }
+        let (removed, added, deleted, packs) = Default::default();
+        Replacement { parts, removed, added, deleted, packs, files }
     }
 
     /// Ends the rewriting, so that [`Table::is_being_rewritten`] no longer counts it.
@@ -148,8 +160,8 @@ fn with_sequences_of<'a>(
 pub(super) fn check_rewritable(scan: &TableScan) -> Result<(), ReadError> {
     options::check_writable(scan.definition()).map_err(ReadError::Invalid)?;
     let options = scan.definition().core_options();
-    let option = if options.deletion_vectors_enabled() {
-        "deletion-vectors.enabled"
+    let option = if options.deletion_vectors_enabled() && !options.data_evolution_enabled() {
+        "deletion-vectors.enabled and without data-evolution.enabled"
     } else if options.row_tracking_enabled() && !options.data_evolution_enabled() {
         "row-tracking.enabled and without data-evolution.enabled"
     } else {
