@@ -1,11 +1,13 @@
 """Fetches URLs into an Apache Paimon table or into dataset shards, exactly once.
 
 `ingest` and `download` run on this machine, and their namesakes in `blobflow.ray` on a Ray
-cluster. `Loader` trains from what they wrote, and `scan` reads it as Arrow.
+cluster. `Loader` trains from what they wrote, and `scan` reads it as Arrow. `compute`, `update`,
+`dedupe` and `delete` curate a table in place.
 """
 
 from ._command import Option
 from ._compact import Compaction, compact
+from ._curate import Deletion, Duplicates, Update, compute, dedupe, delete, update
 from ._inspect import (
     ColumnStatus,
     JobStatus,
@@ -21,6 +23,7 @@ from ._inspect import (
 from ._loader import Loader
 from ._local import download, export, ingest, retry
 from ._options import (
+    ComputeOptions,
     DownloadOptions,
     ExportOptions,
     IngestOptions,
@@ -34,6 +37,14 @@ from ._rows import Inputs
 from ._scan import Rows, get, scan
 
 __all__ = [
+    "ComputeOptions",
+    "Deletion",
+    "Duplicates",
+    "Update",
+    "compute",
+    "dedupe",
+    "delete",
+    "update",
     "ColumnStatus",
     "Compaction",
     "DownloadOptions",

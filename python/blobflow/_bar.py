@@ -12,7 +12,7 @@ OnProgress = Callable[[Progress], object]
 
 @contextmanager
 def with_bar(
-    title: str, wanted: bool | None, on_progress: OnProgress | None
+    title: str, wanted: bool | None, on_progress: OnProgress | None, unit: str = " rows"
 ) -> Iterator[OnProgress | None]:
     """Gives a callback that moves a bar and then calls `on_progress`."""
     if wanted is None:
@@ -23,13 +23,15 @@ def with_bar(
     # Imported late, because in a notebook without ipywidgets the import itself warns.
     from tqdm.auto import tqdm
 
-    bar: Any = tqdm(desc=title, unit=" rows", dynamic_ncols=True, miniters=0)
+    bar: Any = tqdm(desc=title, unit=unit, dynamic_ncols=True, miniters=0)
 
     def show(progress: Progress) -> None:
         if progress.expected_rows and progress.expected_rows != bar.total:
             _set_total(bar, max(progress.expected_rows, progress.written_rows))
         size, failed = tqdm.format_sizeof(progress.bytes, "B"), sum(progress.nulls.values())
-        bar.set_postfix_str(f"{size} committed, {failed} failed", refresh=False)
+        if progress.bytes or failed:
+            stored = f"{size} committed, " if progress.bytes else ""
+            bar.set_postfix_str(f"{stored}{failed} failed", refresh=False)
         bar.update(progress.written_rows - bar.n)
         if on_progress:
             on_progress(progress)

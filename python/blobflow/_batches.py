@@ -1,10 +1,10 @@
-"""Reads a loader's batches from the command. Its side of this is `src/cli/commands/load.rs`."""
+"""Reads batches from the command. Its side of this is `src/cli/output/batches.rs`."""
 
 import ctypes
 import json
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._pipe import Pipe
@@ -19,6 +19,12 @@ def read_line(pipe: Pipe) -> Any:
     if not line.endswith(b"\n"):
         raise pipe.cut_short()
     return json.loads(line)
+
+
+def side_of(options: Mapping[str, Any]) -> int | None:
+    """The side of all pixels that these options give, if they are squares."""
+    is_square = options.get("resize_mode") in (None, "crop", "pad") or options.get("random_crop")
+    return int(options["resize"]) if is_square and options.get("resize") else None
 
 
 class Ring:
@@ -48,7 +54,7 @@ class Ring:
 
 
 class Batches:
-    """Gives each batch, how many rows all ranks have taken after it, and its rows that failed."""
+    """Gives each batch, what the command says at its end, and its rows that failed."""
 
     def __init__(self, pipe: Pipe, ring: Ring, most_rows: int, side: int | None) -> None:
         """`side` is given if all pixels are squares of that side."""
@@ -65,7 +71,7 @@ class Batches:
         self.count: int = about["batches"]
         self._blobs, self._pixels = about["blobs"], about["pixels"]
 
-    def __iter__(self) -> Iterator[tuple[Batch, int, list[str]]]:
+    def __iter__(self) -> Iterator[tuple[Batch, Any, list[str]]]:
         batch: Batch = {}
         rows, failures = 0, []
         while (step := read_line(self._pipe)) is not None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from ._bar import OnProgress, with_bar
 from ._child import error_message, forward_log
 from ._command import Command, Path
 from ._options import StatusOptions, TableOptions, with_keywords
-from ._results import IngestError
+from ._results import IngestError, Progress
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -153,14 +156,30 @@ def _record(kind: type[Record], values: Mapping[str, Any]) -> Record:
     )
 
 
-def _ask(command: Command, *, allow_failure: bool = True) -> Any:
+def _ask_with_bar(
+    command: Command, wanted: bool | None, on_progress: OnProgress | None, unit: str = " rows"
+) -> Any:
+    with with_bar(command.name, wanted, on_progress, unit) as show:
+        return _ask(command, show, allow_failure=False)
+
+
+def _ask(
+    command: Command, on_progress: OnProgress | None = None, *, allow_failure: bool = True
+) -> Any:
     """The command's JSON result. `verify` gives one even when it exits with an error."""
-    with command.start() as process:
+    result, command = None, command.with_flag(f"--parent={os.getpid()}")
+    with command.start() as process, ThreadPoolExecutor(1) as reader:
         try:
-            result, log = process.communicate()
+            log = reader.submit(lambda: [it for it in process.stderr or () if not forward_log(it)])
+            for report in (json.loads(it) for it in process.stdout or () if it.endswith("\n")):
+                if "event" not in report:
+                    result = report
+                elif on_progress:
+                    done, total = report["done"], report["total"]
+                    on_progress(Progress(written_rows=done, expected_rows=total))
+            process.wait()
         finally:
             process.kill()
-    complaint = [line for line in log.splitlines(keepends=True) if not forward_log(line)]
-    if not result.endswith("\n") or (process.returncode and not allow_failure):
-        raise IngestError(error_message(complaint, process.returncode))
-    return json.loads(result)
+    if result is None or (process.returncode and not allow_failure):
+        raise IngestError(error_message(log.result(), process.returncode))
+    return result

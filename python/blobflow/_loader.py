@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import logging
 import operator
@@ -11,12 +10,11 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ._batches import Batch, Batches, Ring, read_line
+from ._batches import Batch, Batches, Ring, read_line, side_of
 from ._command import Command, Path
-from ._options import LoaderOptions, with_keywords
+from ._options import LoaderOptions, check_names, with_keywords
 from ._pipe import Pipe
 from ._results import IngestError
 
@@ -68,7 +66,7 @@ class Loader:
         **options: Unpack[LoaderOptions],
     ) -> None:
         self.rank, self.world_size = _ranks(rank, world_size)
-        _check_names(options)
+        check_names(Loader, options)
         if shuffle not in (False, True):
             raise TypeError("shuffle takes True or False; give a number as seed")
         self.batch_size, self.seed = operator.index(batch_size), operator.index(seed)
@@ -176,15 +174,13 @@ class Loader:
     def _read(self) -> Iterator[Batch]:
         epoch, failed_before = self.epoch, self.failed
         least_step = self.batch_size * self.world_size if self.drop_last else 1
-        is_square = self._flags.get("resize_mode") in (None, "crop", "pad")
-        side = self._flags.get("resize") if is_square or self._flags.get("random_crop") else None
         with (
             Ring() as ring,
             Pipe(self._command({"read": [self._pin, *ring.paths]}), self._cwd, ring.shared) as pipe,
         ):
             self._pipes.add(pipe)
             # With batches of one, the last may have two.
-            batches = Batches(pipe, ring, max(self.batch_size, 2), side and int(side))
+            batches = Batches(pipe, ring, max(self.batch_size, 2), side_of(self._flags))
             self._rows, self._batches = batches.rows, batches.count
             for batch, self._position, failures in batches:
                 self._has_given_a_row |= any(map(len, batch.values()))
@@ -262,13 +258,6 @@ class Loader:
 
         self._release = release
         self._release_at_exit = weakref.finalize(self, release)
-
-
-def _check_names(options: Mapping[str, object]) -> None:
-    known = list(inspect.signature(Loader).parameters)
-    for name in options.keys() - known:
-        guesses = "".join(f"; did you mean {it!r}?" for it in get_close_matches(name, known, 1))
-        raise TypeError(f"Loader() has no option {name!r}{guesses}")
 
 
 def _process_group() -> Any:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from difflib import get_close_matches
 from typing import Literal, TypeAlias, TypedDict, TypeVar
 
 from ._command import Path, Value
@@ -67,12 +68,15 @@ class FetchOptions(TypedDict, total=False):
     keep_encoding: bool | None
 
 
-class InputOptions(TypedDict, total=False):
+class ListOptions(TypedDict, total=False):
     columns: Names | None
     format: Literal["txt", "csv", "tsv", "json", "jsonl", "parquet"] | None
     tsv_quotes: bool | None
     escape: str | None
     bad_records: Path | None
+
+
+class InputOptions(ListOptions, total=False):
     follow: bool | None
     shard: str | None
     shard_by_host: bool | None
@@ -158,18 +162,59 @@ class GetOptions(VersionOptions, total=False):
     select: str | None
 
 
-class LoaderOptions(VersionOptions, ImageOptions, total=False):
-    """The flags of `blobflow scan --help` that a loader does not set itself."""
+class BudgetOptions(TypedDict, total=False):
+    memory: Size | None
+    spill_dir: Path | None
 
+
+class BatchOptions(BudgetOptions, ImageOptions, total=False):
     select: Names | None
     where: str | None
     limit: int | None
-    shuffle_block: int | None
-    memory: Size | None
-    spill_dir: Path | None
     pixels: bool | None
+
+
+class LoaderOptions(VersionOptions, BatchOptions, total=False):
+    """The flags of `blobflow scan --help` that a loader does not set itself."""
+
+    shuffle_block: int | None
     random_crop: bool | float | None
     random_flip: bool | None
+
+
+class ComputeOptions(TableOptions, BatchOptions, total=False):
+    """The flags of `blobflow scan --help` that choose rows and images, and those of the job."""
+
+    version: str | int | None
+    retry_failed: bool | None
+    checkpoint_interval: Time | None
+    max_failure_ratio: float | None
+    shard: str | None
+
+
+class UpdateOptions(TableOptions, ListOptions, BudgetOptions, total=False):
+    """The flags of `blobflow update --help`."""
+
+    on: Names | None
+    select: Names | None
+    add_columns: bool | None
+    details: Detail | Sequence[Detail] | None
+    images: bool | None
+    column: str | None
+
+
+class DedupeOptions(TableOptions, BudgetOptions, total=False):
+    """The flags of `blobflow dedupe --help`."""
+
+    near: int | None
+    column: str | None
+
+
+class DeleteOptions(TableOptions, total=False):
+    """The flags of `blobflow delete --help`."""
+
+    where: str | None
+    dry_run: bool | None
 
 
 class ScanOptions(LoaderOptions, total=False):
@@ -242,3 +287,11 @@ def with_keywords(options: type) -> Callable[[Function], Function]:
         return function
 
     return spell_out
+
+
+def check_names(function: Callable[..., object], options: Mapping[str, object]) -> None:
+    """For a function whose command has flags that are not for users."""
+    known = list(inspect.signature(function).parameters)
+    for name in options.keys() - known:
+        guesses = "".join(f"; did you mean {it!r}?" for it in get_close_matches(name, known, 1))
+        raise TypeError(f"{function.__name__}() has no option {name!r}{guesses}")

@@ -1,17 +1,16 @@
-"""The commands that remove history or BLOBs from a table."""
+"""The commands that remove history or BLOBs from a dataset."""
 
 from __future__ import annotations
 
-import json
-import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from ._bar import OnProgress
 from ._command import Command, Path
-from ._inspect import _ask, _record
+from ._inspect import _ask, _ask_with_bar, _record
 from ._options import EraseOptions, ExpireOptions, with_keywords
+from ._rows import values_file
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -70,6 +69,10 @@ class Erasure:
     lifted: int
     """The values that `lift=True` has lifted."""
     purge: Purge | None
+    exports: Sequence[str]
+    """The folders that were exported from the table, which may hold the rows too."""
+    shards: int
+    """The shards of a folder that were rewritten."""
 
 
 @with_keywords(ExpireOptions)
@@ -84,26 +87,26 @@ def expire(
 
 @with_keywords(EraseOptions)
 def erase(
+    folder: Path | None = None,
     *,
     warehouse: Path | None = None,
-    table: str,
+    table: str | None = None,
     column: str,
     values: Path | Iterable[object],
+    progress_bar: bool | None = None,
+    on_progress: OnProgress | None = None,
     **options: Unpack[EraseOptions],
 ) -> Erasure:
-    """Makes the BLOBs NULL in each row of `table` whose `column` holds one of `values`.
+    """Takes down the BLOBs of each row of `table` or `folder` whose `column` holds one of `values`.
 
     A text or a path names a list of values. With `purge=True`, the bytes are in no file of the
     table once this returns. Later jobs do not store them again, until a call with `lift=True`.
+    Its progress counts steps, not rows.
     """
-    with tempfile.NamedTemporaryFile("w", suffix=".jsonl", encoding="utf-8") as file:
-        if not isinstance(values, str | os.PathLike):
-            texts = (str(value) for value in values if value is not None)
-            file.writelines(json.dumps({column: text}) + "\n" for text in texts)
-            file.flush()
-            values = file.name
-        flags = {"warehouse": warehouse, "table": table, "column": column, "values": values}
-        found = _ask(Command.of("erase", [], {**flags, **options}), allow_failure=False)
+    with values_file(column, values) as path:
+        flags = {"warehouse": warehouse, "table": table, "column": column, "values": path}
+        command = Command.of("erase", [folder], {**flags, **options})
+        found = _ask_with_bar(command, progress_bar, on_progress, " steps")
     if purge := found["purge"]:
         purge["held_by"] = [_record(Hold, hold) for hold in purge["held_by"]]
         found["purge"] = _record(Purge, purge)

@@ -1,7 +1,7 @@
 """What a job reports, and how the reports of its shards add up."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -23,7 +23,7 @@ class Progress:
     bytes: int = 0
     """The bytes of the committed BLOBs."""
     nulls: Mapping[str, int] = field(default_factory=dict)
-    """Committed elements that are NULL for a dead link, by reason."""
+    """Committed elements that are NULL for a dead link, or failed rows of `compute`, by reason."""
     bad_records: int = 0
     """Records of the lists that were set aside."""
     snapshot: int | None = None
@@ -46,9 +46,12 @@ class Summary(Progress):
     shards: int = 0
     """`download` and `export`: the shards that were written."""
     skipped: int = 0
-    """Rows without a sample in `download` and `export`, and NULLs that `retry` left alone."""
+    """Rows without a sample in `download` and `export`, NULLs that `retry` left alone, and rows
+    that changed while `compute` worked on them."""
     filled: int = 0
     """`retry`: the NULLs that now have their bytes."""
+    columns: Sequence[str] = ()
+    """`compute`: the columns that the function gives."""
 
 
 FINAL_COUNTS = ("samples", "shards", "skipped", "filled")

@@ -40,6 +40,18 @@ class Rows:
         is_frame = self.extension == "parquet"
         return command.with_default_job(f"rows-{self.digest}") if is_frame else command
 
+    @contextmanager
+    def as_file(self) -> Iterator[str]:
+        """A copy with a name, for a command that keeps no place in it."""
+        with _cache() as folder:
+            copy = tempfile.NamedTemporaryFile(dir=folder, suffix=f".{self.extension}")  # noqa: SIM115
+        with copy:
+            with _cache():
+                self.file.seek(0)
+                shutil.copyfileobj(self.file, copy)
+                copy.flush()
+            yield copy.name
+
     def keep_for(self, owner: str) -> pathlib.Path:
         """Stores the list, unless an earlier run has. Each `owner` gets a copy of its own."""
         tag = hashlib.sha256(os.fsencode(owner)).hexdigest()[:16]
@@ -77,6 +89,21 @@ def open_inputs(inputs: Inputs) -> Iterator[Rows | list[Path]]:
             yield Rows(file, _write_frame(inputs, file)[:32], "parquet")
         else:
             yield Rows(file, _write_urls(items, file)[:32], "jsonl")
+
+
+@contextmanager
+def values_file(
+    column: str | None, values: Path | Iterable[object] | None
+) -> Iterator[Path | None]:
+    """Gives the list that `values` names, or else one that holds them."""
+    if values is None or isinstance(values, str | os.PathLike):
+        yield values
+        return
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl", encoding="utf-8") as file:
+        texts = (str(value) for value in values if value is not None)
+        file.writelines(json.dumps({column: text}) + "\n" for text in texts)
+        file.flush()
+        yield file.name
 
 
 def _items(inputs: object) -> list[object]:

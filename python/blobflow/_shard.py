@@ -5,11 +5,13 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ._child import Child
 from ._command import Command
+from ._computation import Computation
 from ._orders import Order
 from ._results import IngestError, Progress, Summary
 from ._rows import Rows
@@ -73,8 +75,12 @@ ShippedRows = tuple[bytes, str, str]
 """The content, digest and extension of a list that the driver holds in memory."""
 
 
+Start = Callable[[Command, str | None, str], Child | Computation]
+"""Starts a command in a working folder, with a prefix for its log."""
+
+
 def run_shard(
-    command: Command, rows: ShippedRows | None, attempt: Attempt, site: Site, board: Any
+    start: Start, command: Command, rows: ShippedRows | None, attempt: Attempt, site: Site, board: Any
 ) -> End:
     prefix, kept = f"shard {attempt[0]}: ", None
     try:
@@ -84,18 +90,18 @@ def run_shard(
             command = command.with_inputs([kept])
     except IngestError as error:
         return End(error.summary, str(error))
-    end = _run_when_unlocked(command, attempt, site, board, prefix)
+    end = _run_when_unlocked(start, command, attempt, site, board, prefix)
     if kept is not None and end.summary.outcome == "finished":
         kept.unlink(missing_ok=True)
     return end
 
 
 def _run_when_unlocked(
-    command: Command, attempt: Attempt, site: Site, board: Any, prefix: str
+    start: Start, command: Command, attempt: Attempt, site: Site, board: Any, prefix: str
 ) -> End:
     give_up_at = time.monotonic() + _LOCK_SECONDS
     while _post(board, attempt, Progress()) is Order.RUN:
-        with Child(command, site.cwd, prefix) as child:
+        with start(command, site.cwd, prefix) as child:
             _relay(child, attempt, board)
         try:
             return End(child.result())
@@ -107,7 +113,7 @@ def _run_when_unlocked(
     return End(Summary(outcome="stopped"))
 
 
-def _relay(child: Child, attempt: Attempt, board: Any) -> None:
+def _relay(child: Child | Computation, attempt: Attempt, board: Any) -> None:
     order, posted, posted_at = Order.RUN, Progress(), time.monotonic()
     while not child.step(order):
         progress = child.progress

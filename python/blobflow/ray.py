@@ -17,8 +17,11 @@ from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ._bar import OnProgress, with_bar
+from ._child import Child
 from ._command import Command, Path
-from ._options import DownloadOptions, IngestOptions, with_keywords
+from ._curate import plan_computation, warn_of_failures
+from ._function import Function
+from ._options import ComputeOptions, DownloadOptions, IngestOptions, with_keywords
 from ._orders import Order, supervise
 from ._results import (
     FINAL_COUNTS,
@@ -31,12 +34,12 @@ from ._results import (
     join_attempts,
 )
 from ._rows import Inputs, Rows, open_inputs
-from ._shard import Attempt, Board, End, ShippedRows, Site, run_shard
+from ._shard import Attempt, Board, End, ShippedRows, Site, Start, run_shard
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["download", "ingest"]
+__all__ = ["compute", "download", "ingest"]
 
 _log = logging.getLogger("blobflow")
 _STEP_SECONDS = 0.2
@@ -90,7 +93,7 @@ def ingest(
     """
     flags = {"warehouse": warehouse, "table": table, **options}
     with with_bar("ingest", progress_bar, on_progress) as show:
-        return _run("ingest", inputs, flags, shards, max_restarts, ray_options, show, stop)
+        return _fetch("ingest", inputs, flags, shards, max_restarts, ray_options, show, stop)
 
 
 @with_keywords(DownloadOptions)
@@ -112,10 +115,52 @@ def download(
     """
     flags = {"output": output, **options}
     with with_bar("download", progress_bar, on_progress) as show:
-        return _run("download", inputs, flags, shards, max_restarts, ray_options, show, stop)
+        return _fetch("download", inputs, flags, shards, max_restarts, ray_options, show, stop)
 
 
-def _run(
+@with_keywords(ComputeOptions)
+def compute(
+    function: Function,
+    *,
+    warehouse: Path | None = None,
+    table: str,
+    shards: int,
+    batch_size: int = 64,
+    max_restarts: int = 10,
+    ray_options: Mapping[str, Any] | None = None,
+    progress_bar: bool | None = None,
+    on_progress: OnProgress | None = None,
+    stop: threading.Event | None = None,
+    **options: Unpack[ComputeOptions],
+) -> Summary:
+    """Does what `blobflow.compute` does, as `shards` Ray tasks that each take a share of the rows.
+
+    Give a class, and each task makes one instance of it, which loads the model. `ray_options` may
+    be `{"num_gpus": 1}`. A later call may have other `shards`. Lost workers and failures are as for
+    `blobflow.ray.ingest`.
+    """
+    flags = {"warehouse": warehouse, "table": table, **options}
+    task = _task_options(flags, shards, ray_options)
+    command, start = plan_computation(function, batch_size, flags)
+    with with_bar("compute", progress_bar, on_progress) as show, ExitStack() as cleanup:
+        site = _mark_site(command, flags, cleanup)
+        job = _Shards(start, command, None, shards, site, task, max_restarts)
+        cleanup.callback(job.close)
+        return warn_of_failures(supervise(job, show, stop))
+
+
+def _task_options(
+    options: Mapping[str, object], shards: int, ray_options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    if shards < 1:
+        raise ValueError(f"shards must be 1 or more, not {shards}")
+    if "shard" in options:
+        raise TypeError("'shard' is not an option here; shards=N runs them all")
+    # Ray would resume a lost task by itself, but unseen, and its counts would be lost.
+    return {"num_cpus": 1, "scheduling_strategy": "SPREAD", **(ray_options or {}), "max_retries": 0}
+
+
+def _fetch(
     name: str,
     inputs: Inputs,
     options: Mapping[str, object],
@@ -125,12 +170,7 @@ def _run(
     on_progress: OnProgress | None,
     stop: threading.Event | None,
 ) -> Summary:
-    if shards < 1:
-        raise ValueError(f"shards must be 1 or more, not {shards}")
-    if "shard" in options:
-        raise TypeError("'shard' is not an option here; shards=N runs them all")
-    # Ray would resume a lost task by itself, but unseen, and its counts would be lost.
-    task = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **(ray_options or {}), "max_retries": 0}
+    task = _task_options(options, shards, ray_options)
     command, rows = Command.of(name, [], options), None
     if name == "ingest" and options.get("parallelism") is None:
         command = command.with_flag(f"--parallelism={min(max(math.ceil(task['num_cpus']), 1), 8)}")
@@ -143,7 +183,7 @@ def _run(
             command = command.with_inputs(source)
     with ExitStack() as cleanup:
         site = _mark_site(command, options, cleanup)
-        job = _Shards(command, rows, shards, site, task, max_restarts)
+        job = _Shards(Child, command, rows, shards, site, task, max_restarts)
         cleanup.callback(job.close)
         return supervise(job, on_progress, stop)
 
@@ -178,6 +218,7 @@ class _Shards:
 
     def __init__(
         self,
+        start: Start,
         command: Command,
         rows: ShippedRows | None,
         count: int,
@@ -192,7 +233,7 @@ class _Shards:
         self._task_options = task
         if not ray.is_initialized():
             ray.init()
-        self._rows = rows and ray.put(rows)
+        self._start, self._rows = ray.put(start), rows and ray.put(rows)
         # The driver's node is the one node whose loss ends the job anyway.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         board: Any = ray.remote(Board)
@@ -252,6 +293,7 @@ class _Shards:
             outcome=outcome if self._error is None else "failed",
             seconds=time.monotonic() - self._started_at,
             failing_hosts=add_counts(summary.failing_hosts for summary in summaries),
+            columns=next((it.columns for it in summaries if it.columns), ()),
             restarts=sum(losses > 0 for _, losses in self._ends),
         )
         if self._error is not None:
@@ -267,7 +309,8 @@ class _Shards:
         shard = f"{attempt[0]}/{self._count}"
         command = self._command.with_flag(f"--shard={shard}")
         task = self._task.options(**{"name": f"blobflow shard {shard}", **self._task_options})
-        self._running[task.remote(command, self._rows, attempt, self._site, self._board)] = attempt
+        arguments = (self._start, command, self._rows, attempt, self._site, self._board)
+        self._running[task.remote(*arguments)] = attempt
 
     def _drop_unstarted(self) -> None:
         """A task posts before it starts a child, so one that has not will see the order first."""

@@ -14,7 +14,11 @@ from blobflow._command import _RESERVED, _THREE_WAY, _executable
 PYTHON_ONLY = {"folder", "inputs", "progress_bar", "on_progress", "stop"}
 
 
-@pytest.mark.parametrize("command", [name for name in blobflow.__all__ if name.islower()])
+# Only Python can run `compute`, whose help is not for users.
+COMMANDS = [name for name in blobflow.__all__ if name.islower() and name != "compute"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 def test_each_flag_is_a_keyword(command):
     text = subprocess.check_output([_executable(), command, "--help"], text=True)
     found = re.findall(

@@ -116,7 +116,7 @@ pub(crate) fn main() -> ExitCode {
     if driver::piped_count().is_some() { Spelling::Keyword } else { Spelling::Flag }.adopt();
     let arguments = arguments();
     allocator::tune(arguments.command.runs_upkeep());
-    let terminal = Terminal::start(arguments.verbose, arguments.quiet);
+    let terminal = Terminal::start(arguments.verbose, arguments.quiet, arguments.parent.is_some());
     raise_descriptor_limit();
     arguments.parent.into_iter().for_each(driver::end_with_parent);
     let ending = tokio::runtime::Runtime::new().map_err(Exit::failed).and_then(|runtime| {

@@ -1,5 +1,6 @@
 //! `blobflow erase`
 
+pub mod folders;
 mod keyed;
 mod record;
 

@@ -6,6 +6,7 @@ mod choosing;
 mod command;
 mod compact;
 mod conformance;
+mod curate;
 mod damage;
 mod defaults;
 mod download;

@@ -1,13 +1,15 @@
-//! Random mixes of ingest, retry, compact, expire, erase, clean, kills, pauses and takeovers,
-//! checked against a model.
+//! Random mixes of ingest, retry, compact, expire, erase, clean, update, compute, dedupe, delete,
+//! kills, pauses and takeovers, checked against a model.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Poll;
 use std::time::Duration;
 
+use blobflow::curate::{Compute, Dedupe, Delete, Update};
 use blobflow::inspect::Inspector;
 use blobflow::prelude::*;
+use blobflow::scan::Scan;
 use blobflow::testing::Behaviour::{DownOnce, Ok as Good};
 use blobflow::testing::Origin;
 use blobflow::upkeep::{Compact, Erase, Erasure, Expire};
@@ -17,25 +19,28 @@ use futures::{FutureExt, StreamExt};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use crate::curate::digests;
 use crate::erase::is_stored;
 use crate::pauses::{self, DEPTH, Lake, Pause, Remote};
 use crate::recovery::{STEPS, seeds};
 use crate::s3::mock::Request;
-use crate::support::{Cell, Feed, Scratch, batch, in_time, python, text};
+use crate::support::{Cell, Feed, Row, Scratch, batch, in_time, python, text};
 
 const SIZE: u64 = 40;
 const KEYS: usize = 5;
 /// One seed in this many has its table in a bucket, which is slower.
 const BUCKET_EVERY: u64 = 16;
 /// What may end a job that overlaps with a paused process.
-const REFUSALS: [&str; 6] = [
+const REFUSALS: [&str; 5] = [
     "run of this job",
     "another job writes",
-    "is running or has a commit pending",
     "another command has discarded",
     "changed old rows",
     "has expired",
 ];
+
+/// What an update, a computation and a search for duplicates fill.
+const CURATED: [&str; 3] = ["note", "digest", "blob_duplicate"];
 
 /// What a row's BLOB may be. It only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -54,6 +59,23 @@ struct Version {
     may_be_erased: bool,
     is_seen: bool,
     was_seen_whole: bool,
+    may_be_deleted: bool,
+    is_deleted: bool,
+    /// The curated columns that it has a value in, until it is erased.
+    filled: BTreeSet<&'static str>,
+}
+
+impl Version {
+    /// Each curated column has this row's value or none, and a job that has finished left it.
+    fn check_curated(&self, row: &Row, found: Blob, digest: Option<&str>) {
+        let (note, no) =
+            (Some(&*self.name).filter(|_| found < Blob::Erased), digest.and(Some("false")));
+        for (column, right) in CURATED.into_iter().zip([note, digest, no]) {
+            let value = row.get(column).filter(|it| **it != Cell::Null).map(Cell::text);
+            let may_lack = value.is_none() && !self.filled.contains(column);
+            assert!(may_lack || value == right, "{column} of {} in {row:?}", self.name);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -62,6 +84,10 @@ enum Upkeep {
     Expire { keep: u32 },
     Erase { versions: Vec<usize>, purge: bool },
     Clean,
+    Update { versions: Vec<usize> },
+    Compute,
+    Dedupe,
+    Delete { versions: Vec<usize> },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -148,6 +174,9 @@ impl World {
                 may_be_erased: false,
                 is_seen: false,
                 was_seen_whole: false,
+                may_be_deleted: false,
+                is_deleted: false,
+                filled: BTreeSet::new(),
             });
         }
         let new = versions[first..].iter();
@@ -208,9 +237,7 @@ impl World {
 
     async fn retry(&self, process: &Process) {
         let ending = pauses::retry(&process.scratch, self.fetcher()).await;
-        // It does not start beside a pending commit.
-        let is_busy = ending.as_ref().is_err_and(|it| it.contains("has a commit pending"));
-        if !is_busy && process.expect_only_faults(ending).is_some() {
+        if process.expect_only_faults(ending).is_some() {
             let Model { reached, versions, .. } = &mut *self.model();
             for number in reached.values() {
                 let least = &mut versions[*number].least;
@@ -222,10 +249,14 @@ impl World {
     fn choose_upkeep(&self) -> Upkeep {
         let Model { random, versions, .. } = &mut *self.model();
         let seen = (0..versions.len()).filter(|number| versions[*number].is_seen);
-        match random.u8(..7) {
+        match random.u8(..12) {
             0 | 1 => Upkeep::Compact { blobs: random.bool() },
             2 | 3 => Upkeep::Expire { keep: random.u32(1..3) },
             4 => Upkeep::Clean,
+            5 => Upkeep::Update { versions: random.choose_multiple(seen, 3) },
+            6 | 7 => Upkeep::Compute,
+            8 => Upkeep::Dedupe,
+            9 => Upkeep::Delete { versions: random.choose_multiple(seen, 1) },
             _ => Upkeep::Erase { versions: random.choose_multiple(seen, 2), purge: random.bool() },
         }
     }
@@ -243,6 +274,24 @@ impl World {
         };
     }
 
+    /// Runs a job that fills `column` in these rows, or else in all that are known to be whole.
+    async fn fill<T>(
+        &self,
+        column: &'static str,
+        versions: Option<Vec<usize>>,
+        job: BoxFuture<'_, Result<T, blobflow::Error>>,
+    ) {
+        let whole = (0..)
+            .zip(&self.model().versions)
+            .filter(|it| it.1.was_seen_whole)
+            .map(|it| it.0)
+            .collect();
+        job.await.unwrap();
+        for number in versions.unwrap_or(whole) {
+            self.model().versions[number].filled.insert(column);
+        }
+    }
+
     /// Returns false if something holds back a purge.
     async fn perform(&self, process: &Process, upkeep: Upkeep) -> bool {
         let table = process.scratch.table();
@@ -254,6 +303,35 @@ impl World {
                 Expire::new(table).retain(Duration::ZERO).keep(keep).run(|_, _| {}).await.unwrap();
             }
             Upkeep::Clean => drop(Inspector::new(table).clean().await.unwrap()),
+            Upkeep::Update { versions } => {
+                let line = |number: &usize| {
+                    let version = &self.model().versions[*number];
+                    format!("{},{}\n", version.url, version.name)
+                };
+                let lines: String = versions.iter().map(line).collect();
+                let name = format!("{}.csv", self.random().u64(..));
+                let list = Files::new(self.scratch.write(&name, format!("url,note\n{lines}")));
+                let update = Update::new(table, list, ["url"]).add_columns(true);
+                self.fill(CURATED[0], Some(versions), update.run(|_, _| {}).boxed()).await;
+            }
+            Upkeep::Compute => {
+                let compute = Compute::new("digests", Scan::new(table)).batch_size(2);
+                let compute = compute.checkpoint_every(Duration::from_millis(5));
+                self.fill(CURATED[1], None, compute.run(digests, |_, _| {}).boxed()).await;
+            }
+            Upkeep::Dedupe => {
+                self.fill(CURATED[2], None, Dedupe::new(table).run(|_, _| {}).boxed()).await
+            }
+            Upkeep::Delete { versions } => {
+                let choose = |number: &usize| {
+                    let version = &mut self.model().versions[*number];
+                    version.may_be_deleted = true;
+                    version.url.clone()
+                };
+                let delete = Delete::by_column(table, "url").values(versions.iter().map(choose));
+                delete.run(|_, _| {}).boxed().await.unwrap();
+                versions.into_iter().for_each(|it| self.model().versions[it].is_deleted = true);
+            }
             Upkeep::Erase { versions, purge } => {
                 let choose = |number: &usize| {
                     let version = &mut self.model().versions[*number];
@@ -367,20 +445,28 @@ impl World {
             let is_recorded = takedowns.has_url(&version.url)
                 && (!version.was_seen_whole || takedowns.has_body(&body));
             assert!(found < Blob::Erased || is_recorded, "{} is not recorded", version.name);
+            assert!(!version.is_deleted, "{} is back", version.name);
+            version.check_curated(&row, found, digest.as_deref());
             (version.least, version.is_seen) = (found, true);
             version.was_seen_whole |= found == Blob::Whole;
             assert_eq!(row["id"].text(), version.id.to_string());
             assert!(reached.insert(version.id, number) <= Some(number), "an old row has won");
             ids.insert(version.id);
-            rows.push(json!([version.url, digest, found == Blob::Erased]));
+            let curated =
+                CURATED.map(|it| row.get(it).filter(|it| **it != Cell::Null).map(Cell::text));
+            rows.push(json!([version.url, digest, found == Blob::Erased, curated]));
         }
-        assert_eq!(ids.len(), reached.len(), "a row is lost");
+        for (_, number) in reached.iter().filter(|it| !ids.contains(it.0)) {
+            let version = &mut versions[*number];
+            assert!(version.may_be_deleted, "{} is lost", version.name);
+            version.is_deleted = true;
+        }
         rows
     }
 
     /// Returns the rows that the table ends with.
     async fn run(&self) -> Vec<Value> {
-        for _ in 0..self.random().usize(3..7) {
+        for _ in 0..self.random().usize(4..8) {
             self.step(&[]).await;
             self.check().await;
         }
@@ -431,7 +517,9 @@ async fn pypaimon_reads_the_rows_of_the_model() {
             let shown = |row: Value| {
                 let is_erased =
                     row["blob_error"].as_str().is_some_and(|it| it.starts_with("erased"));
-                json!([row["url"], row["blob"], is_erased])
+                let as_text =
+                    |it: &Value| it.as_bool().map_or(it.clone(), |it| it.to_string().into());
+                json!([row["url"], row["blob"], is_erased, CURATED.map(|it| as_text(&row[it]))])
             };
             let rows = serde_json::from_str::<Vec<Value>>(line).unwrap().into_iter().map(shown);
             assert_eq!(rows.collect::<Vec<_>>(), expected, "seed {}", world.seed);

@@ -2,7 +2,7 @@
 //!
 //! The two sides ship in one wheel, so this is no public interface. Batches go out as a loader's do, and
 //! each ends with the counts if those are news. An answer is a byte for its kind, a u64 size, and an Arrow
-//! stream or the text of an error. Python stops the job by closing that pipe.
+//! stream or the text of an error. Python stops the job with an answer of its own kind, or by hanging up.
 
 use std::fs::File;
 use std::io::{BufReader, Read};
@@ -107,7 +107,7 @@ fn send_all(
     Ok(())
 }
 
-/// `None` once Python has hung up, also in the middle of an answer.
+/// `None` once Python has stopped, also in the middle of an answer.
 fn read_answer(pipe: &mut impl Read) -> Option<Answer> {
     let mut head = [0; 9];
     pipe.read_exact(&mut head).ok()?;
@@ -117,8 +117,9 @@ fn read_answer(pipe: &mut impl Read) -> Option<Answer> {
     let values = || {
         Ok::<_, BoxError>(StreamReader::try_new(&body[..], None)?.next().ok_or("it gave no rows")??)
     };
-    Some(match kind {
-        b'v' => values().map_or_else(Answer::Fatal, Answer::Values),
-        _ => Answer::Failed(String::from_utf8_lossy(&body).into_owned()),
-    })
+    match kind {
+        b'v' => Some(values().map_or_else(Answer::Fatal, Answer::Values)),
+        b'f' => Some(Answer::Failed(String::from_utf8_lossy(&body).into_owned())),
+        _ => None,
+    }
 }

@@ -14,8 +14,8 @@ Examples:
   blobflow dedupe --warehouse lake --table images
   blobflow dedupe --warehouse lake --table images --near 4
 
-It removes nothing. A group's rows share blob_group, and blob_duplicate is false for the one with the
-most pixels. So --where \"NOT blob_duplicate\" gives a clean set.";
+It removes nothing. A group's rows share blob_group, and blob_duplicate is false for the one with
+the most pixels. So --where \"NOT blob_duplicate\" gives a clean set.";
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {

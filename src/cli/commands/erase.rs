@@ -20,7 +20,7 @@ Examples:
   blobflow erase shards --column url --values takedown.txt
 
 The dataset remembers a takedown, and no later job stores it again. Without --purge, a table's older
-snapshots hold the bytes until they expire. With it, the command exits with 1 if anything still does.";
+snapshots hold the bytes until they expire. With it, the command exits with 1 if any still does.";
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {

@@ -1,4 +1,4 @@
-//! Shows how far any work has got: as a bar on a terminal, or else as a log line now and then.
+//! Shows how far any work has got: as a bar on a terminal, in JSON lines to Python, or else as a log line now and then.
 
 use std::fmt::Display;
 use std::sync::Mutex;
@@ -7,22 +7,27 @@ use std::time::{Duration, Instant};
 use blobflow::runtime::lock;
 use bytesize::ByteSize;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use serde_json::json;
 
 use super::terminal::Terminal;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Dropping it clears the bar.
 pub(crate) struct Meter {
     bar: Option<ProgressBar>,
     started: Instant,
     logged_at: Mutex<Instant>,
+    /// For Python, with the time at which the next report is due.
+    reports: Option<(Terminal, Mutex<Instant>)>,
 }
 
 impl Meter {
     pub(crate) fn new(terminal: &Terminal) -> Self {
         let (bar, now) = (terminal.show_bar(), Instant::now());
-        Self { bar, started: now, logged_at: Mutex::new(now) }
+        let reports = terminal.has_parent.then(|| (terminal.clone(), Mutex::new(now)));
+        Self { bar, started: now, logged_at: Mutex::new(now), reports }
     }
 
     pub fn has_bar(&self) -> bool {
@@ -49,6 +54,14 @@ impl Meter {
     /// `share` is what is done and the total, if that is known. `text` may have several lines.
     #[expect(clippy::literal_string_with_formatting_args, reason = "these are the bar's templates")]
     pub(crate) fn show(&self, share: Option<(u64, u64)>, text: &str) {
+        if let (Some((terminal, due)), Some((done, total))) = (&self.reports, share)
+            && let mut due = lock(due)
+            && (*due <= Instant::now() || done == total)
+        {
+            *due = Instant::now() + REPORT_INTERVAL;
+            // The write fails only if Python has died, which ends this process.
+            let _ = terminal.result(json!({ "event": "progress", "done": done, "total": total }));
+        }
         if let Some(bar) = &self.bar {
             let shape =
                 if share.is_some() { "{wide_bar} {percent:>3}%" } else { "{spinner} {elapsed}" };

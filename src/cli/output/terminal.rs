@@ -16,11 +16,13 @@ pub(crate) struct Terminal {
     /// Hidden until a job shows it. It is cleared while other output is printed.
     bar: ProgressBar,
     quiet: bool,
+    /// Whether Python runs the command, and shows its progress.
+    pub has_parent: bool,
 }
 
 impl Terminal {
-    pub(crate) fn start(verbose: bool, quiet: bool) -> Self {
-        let terminal = Self { bar: ProgressBar::hidden(), quiet };
+    pub(crate) fn start(verbose: bool, quiet: bool, has_parent: bool) -> Self {
+        let terminal = Self { bar: ProgressBar::hidden(), quiet, has_parent };
         let level = match (verbose, quiet) {
             (true, _) => Level::DEBUG,
             (_, true) => Level::WARN,

@@ -1,20 +1,23 @@
 //! `status`, `clean`, `expire` and `erase` in a bucket.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use blobflow::prelude::*;
 use blobflow::testing::Behaviour::{Held, Ok as Good};
 use blobflow::upkeep::{Erase, Hold};
 use serde_json::{Value, json};
+use tokio::sync::mpsc::unbounded_channel;
 
 use super::faults::{hold_at, publishes_snapshot, saves_checkpoint, sends_part_2};
 use super::store::{Folder, Relay};
 use super::{INGEST, run};
 use crate::download::names_in;
+use crate::erase::folders::holds;
 use crate::erase::is_stored;
 use crate::expire::expire_all;
-use crate::support::{Cell, Scratch, finish, in_time};
+use crate::scan::{bare, mixed};
+use crate::support::{Cell, Scratch, eventually, finish, in_time};
 
 async fn report(folder: &Folder, scratch: &Scratch, arguments: &[&str]) -> Value {
     let (json, _) = run(folder, scratch, &[arguments, &["--json"]].concat(), 0).await;
@@ -183,4 +186,51 @@ async fn an_export_holds_its_snapshot_and_finishes_after_a_purge_without_the_rig
     let mut export = folder.command(&scratch, &["export", "out", "--key", "id"]);
     finish(export.env("AWS_ENDPOINT_URL", endpoint).spawn().unwrap(), 0).await;
     assert_eq!(names_in(&scratch.path("out"), ".bin"), ["0.bin", "2.bin"]);
+}
+
+/// Each kill comes one write later, until an erasure gets to its end.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs an S3 server"]
+async fn a_kill_at_each_write_of_a_folders_erasure_leaves_it_whole_and_the_same_call_finishes() {
+    let (scratch, folder) = (mixed(12, &[]).await, Folder::new());
+    let command = |arguments: String, endpoint: &str| {
+        bare(&scratch, &arguments).env("AWS_ENDPOINT_URL", endpoint).spawn().unwrap()
+    };
+    let run = async |arguments| finish(command(arguments, &folder.endpoint), 0).await.0;
+    scratch.write("ids.txt", "1\n10\n");
+    for writes in 0.. {
+        let out = folder.url(&format!("warehouse/{writes}"));
+        run(format!("download urls.csv --output {out} --shard-samples 4 --concurrency 1")).await;
+        let (left, (arrive, mut arrived)) = (AtomicIsize::new(writes), unbounded_channel());
+        let endpoint = folder.relay(move |head| {
+            let is_write = !head.starts_with("GET") && !head.starts_with("HEAD");
+            match left.fetch_sub(is_write.into(), SeqCst) - isize::from(is_write) {
+                0.. => Relay::Pass,
+                _ => {
+                    let _ = arrive.send(());
+                    Relay::Answer(503)
+                }
+            }
+        });
+        let erase = format!("erase {out} --column id --values ids.txt");
+        let mut child = command(erase.clone(), &endpoint);
+        let child = Mutex::new(&mut child);
+        let is_killed = tokio::select! {
+            _ = arrived.recv() => true,
+            () = eventually(|| child.lock().unwrap().try_wait().unwrap().is_some()) => false,
+        };
+        let _ = child.lock().map(|mut it| (it.kill(), it.wait()));
+        let samples =
+            async || run(format!("scan {out} --output-format jsonl")).await.lines().count();
+        assert!((9..=11).contains(&samples().await), "after {writes} writes");
+        run(erase).await;
+        run(format!("verify {out}")).await;
+        assert_eq!(samples().await, 9, "after {writes} writes");
+        if !is_killed {
+            assert!(writes > 5);
+            break;
+        }
+    }
+    folder.download(&scratch);
+    assert_eq!([0, 1, 10].map(|id| holds(&scratch.path("warehouse"), id)), [true, false, false]);
 }

@@ -13,6 +13,11 @@ use crate::finding::ListFile;
 
 /// The records of one open list that belong to this shard.
 pub(crate) trait Rows: Send {
+    /// False if its format has only text.
+    fn has_types(&self) -> bool {
+        false
+    }
+
     /// All of the file's columns, as it names them.
     fn fields(&self) -> io::Result<Vec<Field>>;
 

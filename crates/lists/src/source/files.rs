@@ -52,6 +52,7 @@ pub struct Files {
     schema: Option<SchemaRef>,
     /// Pipes that [`Files::schema`] has begun to read.
     pipes: VecDeque<List>,
+    has_types: bool,
     /// `None` until it has been opened.
     position: Option<SharedPosition>,
     run: Option<Run>,
@@ -80,8 +81,8 @@ impl Files {
     }
 
     fn with(settings: ListSettings, taking: Taking) -> Self {
-        let (schema, pipes, position, run) = Default::default();
-        Self { settings, taking, schema, pipes, position, run }
+        let (schema, pipes, has_types, position, run) = Default::default();
+        Self { settings, taking, schema, pipes, has_types, position, run }
     }
 
     fn check(&self) -> Result<(), ListError> {
@@ -373,6 +374,12 @@ impl Files {
         self
     }
 
+    /// Whether the [schema](Self::schema) has come from a format with types, and not from text alone.
+    #[doc(hidden)]
+    pub fn has_types(&self) -> bool {
+        self.has_types
+    }
+
     /// The schema of every batch, from the first 32 files. Call it after the other settings.
     ///
     /// This blocks: on a pipe until its header or JSON sample has arrived, and when following
@@ -386,8 +393,8 @@ impl Files {
                 return Ok(Arc::new(Schema::new(fields)));
             }
             match Prepared::new(&self.settings, &self.taking)? {
-                Some(Prepared { schema, pipes }) => {
-                    (self.schema, self.pipes) = (Some(schema), pipes)
+                Some(Prepared { schema, pipes, has_types }) => {
+                    (self.schema, self.pipes, self.has_types) = (Some(schema), pipes, has_types)
                 }
                 None => std::thread::sleep(self.settings.inputs.follow.unwrap_or_default()),
             }
@@ -443,7 +450,8 @@ impl Source for Files {
         let position = SharedPosition::new(position);
         let is_restart = self.position.replace(position.clone()).is_some();
         let pipes = std::mem::take(&mut self.pipes);
-        let prepared = self.schema.clone().map(|schema| Prepared { schema, pipes });
+        let prepared =
+            self.schema.clone().map(|schema| Prepared { schema, pipes, has_types: self.has_types });
         let stop = context.token().child_token();
         let mut run = Run {
             context: context.clone(),

@@ -147,7 +147,7 @@ impl Reader {
         if let Some(open) = self.open.take() {
             return self.read(open);
         }
-        let Some(Prepared { schema, pipes }) = &mut self.prepared else {
+        let Some(Prepared { schema, pipes, .. }) = &mut self.prepared else {
             self.prepared = Prepared::new(&self.settings, &self.taking)?;
             return Ok(match &self.prepared {
                 Some(prepared) => Step::Schema(prepared.schema.clone()),

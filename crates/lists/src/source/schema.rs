@@ -18,6 +18,8 @@ use crate::{ListError, SAMPLE_FILES};
 pub(crate) struct Prepared {
     pub schema: SchemaRef,
     pub pipes: VecDeque<List>,
+    /// Whether any of those lists is in a format that has types.
+    pub has_types: bool,
 }
 
 impl Prepared {
@@ -35,7 +37,7 @@ impl Prepared {
         let handed_over = taking.handover().pipes.as_mut().map(std::mem::take);
         let open = || settings.inputs.pipes().map(|path| opener.pipe(path)).collect();
         let pipes: VecDeque<_> = handed_over.map_or_else(open, Ok)?;
-        let (mut fields, mut unread) = (Vec::new(), BTreeSet::new());
+        let (mut fields, mut unread, mut has_types) = (Vec::new(), BTreeSet::new(), false);
         for pipe in &pipes {
             merge(&mut fields, &pipe.fields);
             unread.extend(pipe.unread.values().cloned());
@@ -43,6 +45,7 @@ impl Prepared {
         for file in listing.files.iter().filter(|file| settings.is_ready(file)).take(SAMPLE_FILES) {
             let list = opener.file(file)?;
             merge(&mut fields, &list.fields);
+            has_types |= list.rows.has_types();
             unread.extend(list.unread.into_values());
             check_width(fields.len()).map_err(ListError::unreadable(&file.name()))?;
         }
@@ -53,7 +56,7 @@ impl Prepared {
             return Ok(None);
         }
         settings.check_choice(&schema, &Vec::from_iter(unread))?;
-        Ok(Some(Self { schema, pipes }))
+        Ok(Some(Self { schema, pipes, has_types }))
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_cast::display::array_value_to_string;
-use arrow_schema::{ArrowError, Field, Schema, SchemaRef};
+use arrow_schema::{ArrowError, Field, FieldRef, Schema, SchemaRef};
 use blobflow_columns::batch::row_keys;
 use blobflow_columns::codec::Codec;
 use blobflow_columns::column;
@@ -16,7 +16,8 @@ use blobflow_columns::secrets::without_secrets;
 use blobflow_lists::{ValueHash, ValueIndex, ValueIndexBuilder};
 use blobflow_runtime::{CancellationToken, lock};
 
-use crate::jobs::curate::types::{fitted, new_field};
+use super::new_column::NewColumn;
+use crate::jobs::curate::types::fitted;
 use crate::jobs::error::Error;
 
 /// Rows are taken from the store up to this size and this number at a time.
@@ -28,8 +29,8 @@ pub(super) struct ListBuilder {
     keys: usize,
     rows: RowStore,
     index: ValueIndexBuilder,
-    /// For each column, the type that its first values would give it in a table.
-    pub new_fields: Vec<Option<Field>>,
+    /// For each column, unless the table has it.
+    new_columns: Vec<Option<NewColumn>>,
 }
 
 pub(super) struct KeyedList {
@@ -61,33 +62,42 @@ impl ListBuilder {
     /// The first `keys` of the `fields` are the key.
     pub fn new(
         fields: Vec<Field>,
+        new_columns: Vec<Option<NewColumn>>,
         keys: usize,
         memory: u64,
         folder: &Path,
         stop: CancellationToken,
     ) -> Self {
-        let (new_fields, schema) = (vec![None; fields.len()], SchemaRef::new(Schema::new(fields)));
+        let schema = SchemaRef::new(Schema::new(fields));
         let rows = RowStore::new(schema.clone(), memory / 8 * 3, folder.into());
         Self {
             schema,
             keys,
             rows,
             index: ValueIndexBuilder::new(memory / 8 * 3, folder.into(), stop),
-            new_fields,
+            new_columns,
         }
     }
 
     pub fn push(&mut self, rows: &RecordBatch) -> Result<(), Error> {
         let mut columns = Vec::new();
-        for (field, new) in self.schema.fields().iter().zip(&mut self.new_fields) {
+        for (field, new) in self.schema.fields().iter().zip(&mut self.new_columns) {
             let values = rows.column(column::find(rows.schema_ref(), field.name())?.0);
-            *new = new.take().or_else(|| new_field(field.name(), values));
+            new.iter_mut().for_each(|new| new.see(values));
             columns.push(fitted(values, field)?);
         }
         for (number, hash) in (self.rows.rows()..).zip(hashes(&columns[..self.keys])?) {
             hash.map_or(Ok(()), |hash| self.index.insert(hash, number)).map_err(Error::Spill)?;
         }
         self.rows.push(RecordBatch::try_new(self.schema.clone(), columns)?).map_err(on_disk)
+    }
+
+    /// The columns that the table lacks, in the types that it should get.
+    pub fn new_fields(&self) -> Vec<Field> {
+        let typed = |(field, new): (&FieldRef, &Option<NewColumn>)| {
+            Some(new.as_ref()?.field(field.name()).unwrap_or(field.as_ref().clone()))
+        };
+        self.schema.fields().iter().zip(&self.new_columns).filter_map(typed).collect()
     }
 
     /// Fails if a key is repeated with different values.

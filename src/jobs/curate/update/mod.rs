@@ -1,6 +1,7 @@
 //! Sets columns from a list, on the rows that have its keys.
 
 mod list;
+mod new_column;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -16,6 +17,7 @@ use serde::Serialize;
 use tokio::task::spawn_blocking;
 
 use self::list::{KeyedList, ListBuilder};
+use self::new_column::NewColumn;
 use super::compute::Recorded;
 use super::types::{field_for, fitted};
 use super::{DEFAULT_MEMORY, edit_error};
@@ -68,6 +70,7 @@ impl Update {
 
     /// Adds the list's columns that the table lacks. Otherwise they are refused.
     ///
+    /// A column of a text format becomes numbers or booleans if all its values are such.
     /// Lists of doubles become `ARRAY<FLOAT>`, which Paimon can index, unless they have fewer than 16
     /// numbers and would lose digits.
     pub fn add_columns(self, adds_columns: bool) -> Self {
@@ -98,14 +101,11 @@ impl Update {
         let (scratch, stop) =
             (Job::builder("").spill_root(spill_dir).build().spill_dir()?, CancellationToken::new());
         let _stops_when_dropped = stop.clone().drop_guard();
-        let builder = ListBuilder::new(fields.clone(), keys.len(), memory, scratch.path(), stop);
-        let (list, firsts) = read(list, builder, &scratch, &progress).await?;
-
-        let added = fields
-            .into_iter()
-            .zip(firsts)
-            .filter(|it| scan.schema().index_of(it.0.name()).is_err());
-        let added: Vec<_> = added.map(|(field, first)| first.unwrap_or(field)).collect();
+        let is_new = |name: &String| scan.schema().index_of(name).is_err();
+        let new = names.iter().map(|it| is_new(it).then(|| NewColumn::new(!list.has_types())));
+        let builder =
+            ListBuilder::new(fields, new.collect(), keys.len(), memory, scratch.path(), stop);
+        let (list, added) = read(list, builder, &scratch, &progress).await?;
         let erasable: Vec<_> = added.iter().map(|field| field.name().clone()).collect();
         let options = &|table: &_| Recorded::with_foreign_values(table, sets);
         let scan =
@@ -189,13 +189,13 @@ async fn fields_of(
     Ok(fields)
 }
 
-/// Also gives each column's type in a table, if it has a value.
+/// Also gives the columns to add to the table.
 async fn read(
     list: Files,
     builder: ListBuilder,
     scratch: &blobflow_runtime::SpillDir,
     progress: &(dyn Fn(u64, u64) + Send + Sync),
-) -> Result<(Arc<KeyedList>, Vec<Option<Field>>), Error> {
+) -> Result<(Arc<KeyedList>, Vec<Field>), Error> {
     let (shared, (counts, mut count)) =
         (Arc::new(Mutex::new(Some(builder))), tokio::sync::watch::channel(0));
     let builder = shared.clone();
@@ -218,8 +218,8 @@ async fn read(
         other => other.into(),
     })?;
     let builder = lock(&shared).take().ok_or(JobError::Ended)?;
-    let firsts = builder.new_fields.clone();
-    Ok((spawn_blocking(move || builder.finish()).await??.into(), firsts))
+    let added = builder.new_fields();
+    Ok((spawn_blocking(move || builder.finish()).await??.into(), added))
 }
 
 async fn edit_of(

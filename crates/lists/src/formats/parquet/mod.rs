@@ -99,6 +99,10 @@ impl ParquetList {
 }
 
 impl Rows for ParquetList {
+    fn has_types(&self) -> bool {
+        true
+    }
+
     fn fields(&self) -> io::Result<Vec<Field>> {
         let schema = decoding(|| self.schema_of_group(0, INT96_SAMPLE))?;
         Ok(schema.fields().iter().map(|field| Field::clone(field)).collect())
