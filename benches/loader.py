@@ -23,7 +23,14 @@ from PIL import Image, ImageOps
 from workloads import HOME
 
 CORES = os.cpu_count() or 1
-PACKAGES = ["webdataset==1.0.2", "pylance==15.0.0", "pypaimon==2.1.0", "pillow", "tqdm"]
+PACKAGES = [
+    "webdataset==1.0.2",
+    "pylance==15.0.0",
+    "pypaimon==2.1.0",
+    "pillow",
+    "tqdm",
+    "daft==0.7.26",
+]
 DELAY = 0.02
 Flags = dict[str, object]
 
@@ -63,7 +70,7 @@ def environment() -> Path:
     if not (prefix / "ready").exists():
         channel = ["--override-channels", "--channel", "conda-forge"]
         create = ["micromamba", "create", "-qy", "--prefix", str(prefix), *channel]
-        subprocess.run([*create, "python=3.11", "pytorch-cpu", "pip"], check=True)
+        subprocess.run([*create, "python=3.11", "pytorch-cpu", "timm", "pip"], check=True)
         subprocess.run([prefix / "bin/pip", "install", "--quiet", *PACKAGES], check=True)
         (prefix / "ready").touch()
     return prefix / "bin/python"
@@ -85,14 +92,13 @@ class Bench:
     def blobflow(self, *arguments: object) -> None:
         measure.run([self.binary, *map(str, arguments)])
 
-    def reader(self, name: str, place: object, flags: Flags) -> str:
+    def reader(self, name: str, place: object, flags: Flags, script: str = "loader_readers") -> str:
         words = [
             f"--{key}" if it is True else f"--{key}={it}"
             for key, it in flags.items()
             if it is not False
         ]
-        script = str(Path(__file__).with_name("loader_readers.py"))
-        command = [str(self.python), "-B", script, name, str(place)]
+        command = [str(self.python), "-B", f"{Path(__file__).parent}/{script}.py", name, str(place)]
         return subprocess.check_output([*command, *words], env=self.variables, text=True)
 
     def write_list(self, name: str, late_every: int = 0) -> Path:
@@ -223,21 +229,21 @@ class Bench:
             self.variables["AWS_ENDPOINT_URL"] = server
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_for(description: str, usual: list[str], others: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("binary", type=Path)
-    parser.add_argument(
-        "cases",
-        nargs="*",
-        default=[*CASES, "commits"],
-        help=f"{[*CASES, 'commits', *BUCKET_CASES]}",
-    )
+    parser.add_argument("cases", nargs="*", default=usual, help=f"{usual + others}")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=8, help="a reader stops after this long")
     parser.add_argument("--alone", action="store_true", help="run no peer")
     parser.add_argument(
         "--keep", type=Path, help="keep the datasets in this folder, for later runs"
     )
+    return parser
+
+
+def main() -> None:
+    parser = parser_for(__doc__, [*CASES, "commits"], [*BUCKET_CASES])
     flags = parser.parse_intermixed_args()
     with measure.scratch() as scratch:
         bench = Bench(flags, flags.keep or scratch)

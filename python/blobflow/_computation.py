@@ -131,7 +131,9 @@ class Computation:
     def _count(self, counts: dict[str, Any]) -> None:
         if counts:
             self._counts = counts
-            self.progress = Progress(**{it: counts[it] for it in vars(self.progress) if it in counts})
+            self.progress = Progress(
+                **{it: counts[it] for it in vars(self.progress) if it in counts}
+            )
 
     def _read(self, ring: Ring, shape: tuple[int, int | None]) -> None:
         try:

@@ -80,7 +80,12 @@ Start = Callable[[Command, str | None, str], Child | Computation]
 
 
 def run_shard(
-    start: Start, command: Command, rows: ShippedRows | None, attempt: Attempt, site: Site, board: Any
+    start: Start,
+    command: Command,
+    rows: ShippedRows | None,
+    attempt: Attempt,
+    site: Site,
+    board: Any,
 ) -> End:
     prefix, kept = f"shard {attempt[0]}: ", None
     try:

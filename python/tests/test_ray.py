@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -256,6 +257,48 @@ def test_shards_resize_images(scratch):
 def test_the_recipe_for_ray_data(gallery):
     sizes = {row["id"]: row["bytes"] for row in run_recipe("Ray Data")["sizes"]}
     assert sizes == {str(n): len(picture(n)) for n in range(20)}
+
+
+def test_a_computation_on_s3_outlives_a_node_and_loads_one_model_for_each_task(
+    scratch, bucket, cluster
+):
+    blobflow.ingest(**scratch.job(free=300) | {"warehouse": bucket})
+    node, folder = cluster.add_node(**NODE), scratch.folder
+    raylet = node.all_processes["raylet"][0].process.pid
+
+    class Model:
+        def __init__(self):
+            (folder / f"loaded-{os.getpid()}").touch()
+            self.calls = 0
+
+        def __call__(self, batch):
+            self.calls += 1
+            while self.calls > 1 and not (folder / "go").exists():
+                time.sleep(0.05)
+            with open(folder / "seen", "a") as seen:
+                seen.write(" ".join(batch["id"]) + " ")
+            return {"size": [len(it) for it in batch["blob"]]}
+
+    def lose_node():
+        count = lambda: sum(bool(row.get("size")) for row in scratch.rows(bucket))  # noqa: E731
+        wait_until(lambda: count() == 6 * 4)
+        doomed = {pid for pid in commands_in(folder) if parent_of(parent_of(pid)) == raylet}
+        cluster.remove_node(node, allow_graceful=False)
+        wait_until(lambda: not doomed & commands_in(folder).keys())
+        (folder / "go").touch()
+        return len(doomed)
+
+    job = {"warehouse": bucket, "table": "t", "batch_size": 4, "checkpoint_interval": "100ms"}
+    # A relative path has each command work in the scratch folder.
+    job["spill_dir"] = "."
+    with ThreadPoolExecutor() as pool:
+        lost = pool.submit(lose_node)
+        summary = blobflow.ray.compute(Model, **job, shards=6)
+    assert (summary.outcome, summary.restarts, lost.result()) == ("finished", 2, 2)
+    assert len(list(folder.glob("loaded-*"))) <= 8
+    assert sorted(map(int, (folder / "seen").read_text().split())) == list(range(300))
+    assert all(row["size"] == len(row["blob"]) for row in scratch.rows(bucket))
+    assert blobflow.ray.compute(Model, **job, shards=2).rows == 0
 
 
 # Last, because it leaves the cluster with one node.

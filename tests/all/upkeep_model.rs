@@ -306,11 +306,14 @@ impl World {
             Upkeep::Update { versions } => {
                 let line = |number: &usize| {
                     let version = &self.model().versions[*number];
-                    format!("{},{}\n", version.url, version.name)
+                    format!(
+                        "{}\n",
+                        json!({ "url": version.url, "note": version.name, "vector": [0.5] })
+                    )
                 };
                 let lines: String = versions.iter().map(line).collect();
-                let name = format!("{}.csv", self.random().u64(..));
-                let list = Files::new(self.scratch.write(&name, format!("url,note\n{lines}")));
+                let name = format!("{}.jsonl", self.random().u64(..));
+                let list = Files::new(self.scratch.write(&name, lines));
                 let update = Update::new(table, list, ["url"]).add_columns(true);
                 self.fill(CURATED[0], Some(versions), update.run(|_, _| {}).boxed()).await;
             }

@@ -21,7 +21,11 @@ if action == "delete":
     builder.new_commit().commit(builder.new_update().delete_by_row_id(list(map(int, arguments))))
 else:
     table, (column, *numbers) = catalog.get_table("default.t"), arguments
-    options = {"ivf-flat.dimension": len(numbers), "ivf-flat.nlist": 1, "ivf-flat.distance.metric": "l2"}
+    options = {
+        "ivf-flat.dimension": len(numbers),
+        "ivf-flat.nlist": 1,
+        "ivf-flat.distance.metric": "l2",
+    }
     create_global_index(table, column, "ivf-flat", options=options)
     search = table.new_vector_search_builder().with_vector_column(column).with_limit(1)
     found = search.with_query_vector(list(map(float, numbers))).execute_local()

@@ -93,14 +93,16 @@ async fn pypaimon_indexes_an_embedding_which_then_cannot_go_stale() {
     let scratch = mixed(60, &[]).await;
     let line =
         |id| format!("{}\n", json!({ "id": id, "embedding": vec![f64::from(id) / 3.0; 16] }));
-    scratch.write("a.jsonl", (0..60).map(line).collect::<String>());
+    scratch.write("a.jsonl", (30..60).map(line).collect::<String>());
     done(&scratch, "update a.jsonl --on id --add-columns").await;
+    done(&scratch, "expire --retain 0s --keep 1").await;
+    assert_eq!(done(&scratch, "verify").await["rows"], 60);
     let warehouse = scratch.path("warehouse");
     let search =
         [warehouse.to_str().unwrap(), "nearest", "embedding"].into_iter().chain(["11.1"; 16]);
     assert_eq!(python("edit_table.py", search).trim(), "33");
 
-    scratch.write("b.jsonl", json!({ "id": 3, "embedding": vec![0.5; 16] }).to_string());
+    scratch.write("b.jsonl", json!({ "id": 34, "embedding": vec![0.5; 16] }).to_string());
     assert_refused(&scratch, "update b.jsonl --on id", "drop_global_index").await;
     assert_eq!(done(&scratch, "dedupe").await["rows"], 54);
 }

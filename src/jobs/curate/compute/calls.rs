@@ -1,5 +1,6 @@
 //! The batches that go to a function, and its answers.
 
+use std::collections::VecDeque;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
@@ -14,13 +15,24 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use crate::jobs::error::Error;
 use crate::jobs::scan::plan::Made;
 
+/// How many calls wait for the function, as far as the memory allows.
+const CALLS_AHEAD: usize = 16;
+
 /// The rows for one call of a function.
 #[derive(Default)]
 pub struct Call {
     /// Parts of a scan's steps, with their stamps.
     pieces: Vec<(Made, RecordBatch)>,
     pub(super) rows: usize,
-    pub(super) bytes: u64,
+    bytes: u64,
+}
+
+/// The call that is being filled, those that are full, and those that the function has.
+#[derive(Default)]
+pub(super) struct Calls {
+    filling: Call,
+    ready: VecDeque<Call>,
+    sent: VecDeque<Arc<Call>>,
 }
 
 /// What a function made of a [`Call`].
@@ -35,18 +47,18 @@ pub enum Answer {
 
 /// Where a function runs. It answers the calls in their order, and stops the job by hanging up.
 pub struct Worker {
-    pub(super) calls: mpsc::Sender<Arc<Call>>,
+    calls: mpsc::Sender<Arc<Call>>,
     pub(super) answers: UnboundedReceiver<Answer>,
 }
 
 impl Call {
-    pub(super) fn push(&mut self, made: Made, stamps: RecordBatch) {
+    fn push(&mut self, made: Made, stamps: RecordBatch) {
         self.rows += made.rows.num_rows();
         self.bytes += made.bodies().map(|body| body.len() as u64).sum::<u64>();
         self.pieces.push((made, stamps));
     }
 
-    pub(super) fn halves(&self) -> [Self; 2] {
+    fn halves(&self) -> [Self; 2] {
         let mut halves = [Self::default(), Self::default()];
         for (made, stamps) in &self.pieces {
             let count = made.rows.num_rows();
@@ -82,6 +94,58 @@ impl Call {
     ) -> impl ExactSizeIterator<Item = (Result<RecordBatch, Error>, impl Iterator<Item = &Bytes>)>
     {
         self.pieces.iter().map(|(made, _)| (made.with_sizes(), made.bodies()))
+    }
+}
+
+impl Calls {
+    pub fn push(&mut self, made: &Made, stamps: &RecordBatch, batch_size: usize) {
+        let mut start = 0;
+        while start < stamps.num_rows() {
+            let count = (stamps.num_rows() - start).min(batch_size - self.filling.rows);
+            self.filling.push(made.slice(start, count), stamps.slice(start, count));
+            start += count;
+            if self.filling.rows == batch_size {
+                self.close_last();
+            }
+        }
+    }
+
+    /// Waits for no more rows to fill the last call.
+    pub fn close_last(&mut self) {
+        if self.filling.rows > 0 {
+            self.ready.push_back(std::mem::take(&mut self.filling));
+        }
+    }
+
+    /// Sends the calls that there is room for in `memory`, and returns whether there is more.
+    pub fn send(&mut self, worker: &Worker, one_at_a_time: bool, memory: u64) -> bool {
+        let most = if one_at_a_time { 1 } else { CALLS_AHEAD };
+        loop {
+            let bytes: u64 = self.sent.iter().map(|call| call.bytes).sum();
+            if self.sent.len() >= most || (self.sent.len() > 1 && bytes > memory) {
+                return false;
+            }
+            let Some(call) = self.ready.pop_front().map(Arc::new) else { return true };
+            self.sent.push_back(call.clone());
+            // If the function has gone, its answers end.
+            let _ = worker.calls.send(call);
+        }
+    }
+
+    /// The call to which the next answer belongs.
+    pub fn answered(&mut self) -> Option<Arc<Call>> {
+        self.sent.pop_front()
+    }
+
+    /// Makes the halves of a call that has failed the next to be sent.
+    pub fn split(&mut self, call: &Call) {
+        call.halves().into_iter().rev().for_each(|half| self.ready.push_front(half));
+    }
+
+    /// The rows that have no answer yet.
+    pub fn rows(&self) -> usize {
+        let full = self.ready.iter().chain(self.sent.iter().map(|it| &**it));
+        full.chain([&self.filling]).map(|it| it.rows).sum()
     }
 }
 

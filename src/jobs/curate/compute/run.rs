@@ -1,6 +1,5 @@
 //! Keeps a scan, a function and the commits all busy at once.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +15,7 @@ use futures::future::{BoxFuture, OptionFuture};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::calls::{Answer, Call, Worker};
+use super::calls::{Answer, Call, Calls, Worker};
 use super::failures::{Failures, reason_of};
 use super::outputs::Outputs;
 use super::store::{Outcome, Store};
@@ -27,8 +26,6 @@ use crate::jobs::scan::chosen::Cursor;
 use crate::jobs::scan::view::Run;
 use crate::jobs::scan::{ScanBatch, ScanReader};
 
-/// How many calls wait for the function, as far as the memory allows.
-const CALLS_AHEAD: usize = 16;
 /// It moves on to the latest snapshot this often, so as not to keep old ones from expiring.
 const REOPEN_EVERY: Duration = Duration::from_secs(1800);
 
@@ -56,10 +53,7 @@ pub(super) struct Computation<'a> {
     /// The BLOB columns that are read.
     blobs: Vec<String>,
     cursor: Cursor,
-    /// The call that is being filled, those that are full, and those that the function has.
-    filling: Call,
-    ready: VecDeque<Call>,
-    sent: VecDeque<Arc<Call>>,
+    calls: Calls,
     failures: Failures,
     /// What has been computed since the last checkpoint, and its size.
     outcomes: Vec<Outcome>,
@@ -86,44 +80,30 @@ impl<'a> Computation<'a> {
             // Rows that have failed before are expected to fail again.
             let max_ratio =
                 if settings.function.retries_failed { 1.0 } else { settings.max_failure_ratio };
-            let (
-                blobs,
-                cursor,
-                filling,
-                ready,
-                sent,
-                outcomes,
-                outcome_bytes,
-                store,
-                saving,
-                counts,
-            ) = Default::default();
-            let (outputs, is_confirmed, failures) =
-                (outputs.map(Arc::new), settings.facts.is_some(), Failures::new(max_ratio));
             let mut this = Self {
                 settings,
                 table,
                 worker,
                 progress,
-                outputs,
-                is_confirmed,
-                blobs,
-                cursor,
-                filling,
-                ready,
-                sent,
-                failures,
-                outcomes,
-                outcome_bytes,
-                store,
-                saving,
-                counts,
+                outputs: outputs.map(Arc::new),
+                is_confirmed: settings.facts.is_some(),
+                blobs: Vec::new(),
+                cursor: Cursor::default(),
+                calls: Calls::default(),
+                failures: Failures::new(max_ratio),
+                outcomes: Vec::new(),
+                outcome_bytes: 0,
+                store: None,
+                saving: None,
+                counts: Computed::default(),
             };
             let ended = this.compute_all().await;
             // What was computed before a failure is good.
             let saved = this.commit_all().await;
             this.counts.is_finished = ended?;
-            saved.map(|()| this.counts)
+            saved?;
+            Editor::new(&this.table).make_indexable(&this.counts.columns).await?;
+            Ok(this.counts)
         };
         run.boxed()
     }
@@ -209,12 +189,12 @@ impl<'a> Computation<'a> {
         let (opened, memory, mut end) = (Instant::now(), self.settings.scan.memory, None);
         let mut due = Box::pin(sleep(self.settings.checkpoint_interval));
         loop {
-            if end.is_some() && self.filling.rows > 0 {
-                self.ready.push_back(std::mem::take(&mut self.filling));
+            if end.is_some() {
+                self.calls.close_last();
             }
-            let has_room = self.send();
-            if self.sent.is_empty()
-                && self.ready.is_empty()
+            // The first answer may show that other rows are due.
+            let has_room = self.calls.send(&self.worker, !self.is_confirmed, memory / 8);
+            if self.calls.rows() == 0
                 && let Some(end) = end
             {
                 return Ok(end);
@@ -222,10 +202,7 @@ impl<'a> Computation<'a> {
             if self.outcome_bytes > memory / 16 {
                 self.start_checkpoint();
             }
-            let reads = end.is_none()
-                && has_room
-                && self.ready.is_empty()
-                && self.outcome_bytes <= memory / 8;
+            let reads = end.is_none() && has_room && self.outcome_bytes <= memory / 8;
             let may_save = self.saving.is_none();
             tokio::select! {
                 biased;
@@ -236,9 +213,9 @@ impl<'a> Computation<'a> {
                     due = Box::pin(sleep(self.settings.checkpoint_interval));
                 }
                 answer = self.worker.answers.recv() => {
-                    let (Some(answer), Some(call)) = (answer, self.sent.pop_front()) else { return Ok(End::Stopped) };
+                    let (Some(answer), Some(call)) = (answer, self.calls.answered()) else { return Ok(End::Stopped) };
                     if self.take_answer(&call, answer, table).await? {
-                        (self.filling, self.ready) = Default::default();
+                        self.calls = Calls::default();
                         return Ok(End::OtherOutputs);
                     }
                 }
@@ -253,24 +230,6 @@ impl<'a> Computation<'a> {
                 },
             }
             self.show(scan.total_rows());
-        }
-    }
-
-    /// Sends the calls that there is room for, and returns whether there is more.
-    fn send(&mut self) -> bool {
-        loop {
-            let bytes: u64 = self.sent.iter().map(|call| call.bytes).sum();
-            // The first answer may show that other rows are due.
-            let most = if self.is_confirmed { CALLS_AHEAD } else { 1 };
-            if self.sent.len() >= most
-                || (self.sent.len() > 1 && bytes > self.settings.scan.memory / 8)
-            {
-                return false;
-            }
-            let Some(call) = self.ready.pop_front().map(Arc::new) else { return true };
-            self.sent.push_back(call.clone());
-            // If the function has gone, its answers end.
-            let _ = self.worker.calls.send(call);
         }
     }
 
@@ -293,16 +252,10 @@ impl<'a> Computation<'a> {
             }
             stamps = filter_record_batch(&stamps, &BooleanArray::from(stays))?;
         }
-        let mut start = 0;
-        while start < stamps.num_rows() {
-            let count =
-                (stamps.num_rows() - start).min(self.settings.batch_size - self.filling.rows);
-            self.filling.push(made.slice(start, count), stamps.slice(start, count));
-            start += count;
-            // Facts need no full batches, and their BLOBs may be large.
-            if self.filling.rows == self.settings.batch_size || self.settings.facts.is_some() {
-                self.ready.push_back(std::mem::take(&mut self.filling));
-            }
+        self.calls.push(&made, &stamps, self.settings.batch_size);
+        // Facts need no full batches, and their BLOBs may be large.
+        if self.settings.facts.is_some() {
+            self.calls.close_last();
         }
         Ok(())
     }
@@ -318,7 +271,7 @@ impl<'a> Computation<'a> {
             Answer::Values(values) => values,
             Answer::Fatal(cause) => return Err(Error::Function(cause)),
             Answer::Failed(_) if call.rows > 1 => {
-                call.halves().into_iter().rev().for_each(|half| self.ready.push_front(half));
+                self.calls.split(call);
                 return Ok(false);
             }
             Answer::Failed(message) => {
@@ -413,17 +366,10 @@ impl<'a> Computation<'a> {
     }
 
     fn show(&mut self, total_rows: u64) {
-        let under_way = self.filling.rows
-            + self
-                .ready
-                .iter()
-                .map(|it| it.rows)
-                .chain(self.sent.iter().map(|it| it.rows))
-                .sum::<usize>();
         let choice = &self.settings.scan.choice;
         let unread =
             total_rows.saturating_sub(self.cursor.passed) / choice.shard.map_or(1, |it| it.1);
-        let expected = self.counts.written_rows + under_way as u64 + unread;
+        let expected = self.counts.written_rows + self.calls.rows() as u64 + unread;
         self.counts.expected_rows =
             expected.min(choice.limit.unwrap_or(u64::MAX)).max(self.counts.written_rows);
         (self.progress)(&self.counts);

@@ -121,6 +121,7 @@ impl Update {
             Some(0) => Default::default(),
             _ => editor.run(&edit, &progress).await.map_err(edit_error)?,
         };
+        editor.make_indexable(sets).await?;
         let (matched, unmatched, unmatched_values) =
             spawn_blocking(move || list.tally(MOST_NAMED)).await??;
         let (rows, snapshot) = (counted.unwrap_or(edited.rows), edited.snapshot);

@@ -29,7 +29,7 @@ const BATCHES_AHEAD: usize = 2;
 
 /// Applies [`Edit`]s to a table.
 #[derive(Clone, Debug)]
-pub struct Editor(Table);
+pub struct Editor(pub(super) Table);
 
 /// What an edit did.
 #[derive(Clone, Copy, Debug, Default)]

@@ -12,6 +12,7 @@
 
 mod columns;
 mod editor;
+mod indexable;
 mod pending;
 mod plan;
 mod scope;

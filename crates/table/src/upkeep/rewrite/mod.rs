@@ -52,7 +52,7 @@ pub struct Rewriter {
 pub struct Replacement {
     /// What it is made from: neighbours in one bucket, and at least one.
     parts: Vec<DataSplit>,
-    removed: Vec<DataFileMeta>,
+    pub(super) removed: Vec<DataFileMeta>,
     pub(super) added: Vec<DataFileMeta>,
     /// The positions of the rows that it deletes from its one part of an append table.
     pub(super) deleted: RoaringBitmap,

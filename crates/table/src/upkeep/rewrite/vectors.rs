@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use blobflow_runtime::BoxError;
 use paimon::spec::{
-    DeletionVectorMeta, FileKind, IndexFileMeta, IndexManifest, IndexManifestEntry, Snapshot,
+    DataFileMeta, DeletionVectorMeta, FileKind, IndexFileMeta, IndexManifest, IndexManifestEntry,
+    Snapshot,
 };
 use roaring::RoaringBitmap;
 
@@ -60,8 +61,9 @@ impl Rewriter {
             let Some(first) = anchors.first().filter(|it| it.first_row_id.is_some()) else {
                 continue;
             };
-            let anchor = match replacement.removed.iter().any(|it| it.file_name == first.file_name)
-            {
+            let is_in =
+                |files: &[DataFileMeta]| files.iter().any(|it| it.file_name == first.file_name);
+            let anchor = match is_in(&replacement.removed) && !is_in(&replacement.added) {
                 true => replacement.added.iter().find(|file| !is_blob_file(file)),
                 false => Some(*first).filter(|_| !replacement.deleted.is_empty()),
             };
