@@ -32,8 +32,8 @@ def linked_copy(source: Path, target: Path) -> Path:
     """No job changes a file in place, but for hints."""
     shutil.rmtree(target, ignore_errors=True)
 
-    def link(old: str, new: str) -> object:
-        return shutil.copy(old, new) if os.path.getsize(old) < 4096 else os.link(old, new)
+    def link(old: str, new: str) -> None:
+        (shutil.copy if os.path.getsize(old) < 4096 else os.link)(old, new)
 
     return Path(shutil.copytree(source, target, copy_function=link))
 

@@ -44,8 +44,8 @@ class Computation:
         # The first error that may be a row's, and the one that has ended the job.
         self._example: Exception | None = None
         self._fatal: tuple[str, Exception] | None = None
-        # With one batch ready, a model that frees the GIL never waits for the copying.
-        self._batches: queue.Queue[Any] = queue.Queue(1)
+        # A model that frees the GIL never waits for the copying. The command limits how many wait.
+        self._batches: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with ExitStack() as stack, ExitStack() as theirs:
             ring = stack.enter_context(Ring())
             (answers, answering), (results, result) = os.pipe(), os.pipe()
@@ -68,10 +68,7 @@ class Computation:
         with self._cleanup:
             self._pipe.close()
             # It must not use the ring once that is closed.
-            while self._reader.is_alive():
-                with suppress(queue.Empty):
-                    self._batches.get_nowait()
-                self._reader.join(0.01)
+            self._reader.join()
 
     @property
     def was_killed(self) -> bool:

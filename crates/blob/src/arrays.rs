@@ -68,11 +68,16 @@ pub fn positions(column: &ArrayRef, row: usize) -> Result<BlobValue<usize>, Arro
 
 /// The indexes in the [`elements`] array of a row's elements that are not NULL.
 pub fn present(column: &ArrayRef, row: usize) -> impl Iterator<Item = usize> {
-    let offsets = column.as_list_opt::<i32>().map(ListArray::value_offsets);
-    let offsets = offsets.or(column.as_map_opt().map(MapArray::value_offsets));
-    let span = offsets.map_or(row..row + 1, |it| it[row] as usize..it[row + 1] as usize);
-    let (is_valid, all) = (column.is_valid(row), elements(column));
-    span.filter(move |at| is_valid && all.is_valid(*at))
+    let between = |offsets: &[i32]| offsets[row] as usize..offsets[row + 1] as usize;
+    let (span, nulls) = match column.data_type() {
+        _ if column.is_null(row) => (0..0, None),
+        DataType::List(_) => {
+            (between(column.as_list::<i32>().value_offsets()), elements(column).nulls())
+        }
+        DataType::Map(..) => (between(column.as_map().value_offsets()), elements(column).nulls()),
+        _ => (row..row + 1, None),
+    };
+    span.filter(move |at| nulls.is_none_or(|nulls| nulls.is_valid(*at)))
 }
 
 /// A column with the same shape, whose [`elements`] array is `values`. They may be NULL.

@@ -53,8 +53,8 @@ impl<'a> Stamps<'a> {
         names.map(|name| Digest(name.cast_unsigned()))
     }
 
-    pub fn place(&self, row: usize) -> u64 {
-        self.0.column(1).as_primitive::<UInt64Type>().value(row)
+    pub fn places(&self) -> &'a [u64] {
+        self.0.column(1).as_primitive::<UInt64Type>().values()
     }
 
     pub fn content(&self, row: usize) -> u64 {

@@ -68,7 +68,7 @@ impl KeyFile {
         let stored: Fields =
             build_target_arrow_schema(fields)?.fields().iter().map(stored).collect();
         let stored_schema = Arc::new(Schema::new(stored));
-        let table = &with_defaults(table, width(&stored_schema));
+        let table = &with_defaults(table, &stored_schema);
         let dictionary = table.schema().options().get(DICTIONARY);
         let properties = WriterProperties::builder()
             .set_compression(compression(table))

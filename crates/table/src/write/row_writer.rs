@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use arrow_array::RecordBatch;
+use arrow_schema::{DataType, Schema};
 use futures::future::BoxFuture;
 use paimon::{CommitMessage, TableWrite};
 use tokio::sync::Semaphore;
@@ -23,11 +24,19 @@ pub(crate) fn row_group_bytes(columns: usize) -> usize {
     (columns * (8 << 10)).max(4 << 20)
 }
 
-/// `table` with the defaults for a file of this many columns.
-pub(crate) fn with_defaults(table: &paimon::Table, columns: usize) -> paimon::Table {
+/// Whether a column is an `ARRAY<FLOAT>`.
+pub(crate) fn is_vector(kind: &DataType) -> bool {
+    matches!(kind, DataType::List(item) if *item.data_type() == DataType::Float32)
+}
+
+/// `table` with the defaults for a file of these columns.
+pub(crate) fn with_defaults(table: &paimon::Table, schema: &Schema) -> paimon::Table {
+    let columns = width(schema);
+    // Embeddings outweigh the other columns, never repeat and hardly shrink.
+    let has_vectors = schema.fields().iter().any(|field| is_vector(field.data_type()));
     // Statistics go into the manifests, and a plan holds those of every file.
     let mut options = vec![("metadata.stats-keep-first-n-columns", "128".to_owned())];
-    if columns > WIDE {
+    if columns > WIDE || has_vectors {
         options.extend([(DICTIONARY, "false".into()), ("file.compression", "snappy".into())]);
     }
     if table.schema().primary_keys().is_empty() {
@@ -77,7 +86,7 @@ impl RowWriter {
             let mut writer = match self.open.take() {
                 Some(writer) => writer,
                 None => {
-                    let table = with_defaults(&self.table, width(rows.schema_ref()));
+                    let table = with_defaults(&self.table, rows.schema_ref());
                     let mut writer = table.new_write_builder().new_write()?;
                     if !self.has_key() {
                         let names = rows.schema_ref().fields().iter().map(|it| it.name().clone());

@@ -16,7 +16,7 @@ use crate::jobs::error::Error;
 use crate::jobs::scan::plan::Made;
 
 /// How many calls wait for the function, as far as the memory allows.
-const CALLS_AHEAD: usize = 16;
+const CALLS_AHEAD: usize = 64;
 
 /// The rows for one call of a function.
 #[derive(Default)]

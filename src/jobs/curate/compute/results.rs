@@ -1,11 +1,12 @@
 //! Writes computed values to those rows that still have the bytes which they were computed from.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatch, StringArray, UInt64Array};
+use arrow_array::{Array, ArrayRef, LargeBinaryArray, RecordBatch, StringArray, UInt64Array};
 use arrow_select::interleave::interleave;
 use arrow_select::take::take;
 use blobflow_blob::takedown::Digest;
@@ -31,7 +32,8 @@ pub(super) struct Results {
     blobs: Vec<String>,
     /// The stamps, and then the columns to set but for the version.
     batch: RecordBatch,
-    by_name: HashMap<Digest, usize>,
+    /// Each row's name with the position of its last result, sorted.
+    by_name: Vec<(u128, usize)>,
     is_stored: Vec<AtomicBool>,
     /// Whether BLOBs in another place have the same bytes, and those for which that is not known yet.
     verdicts: Mutex<HashMap<Moved, bool>>,
@@ -40,7 +42,9 @@ pub(super) struct Results {
 
 impl Results {
     pub fn new(outputs: Arc<Outputs>, blobs: Vec<String>, batch: RecordBatch) -> Arc<Self> {
-        let by_name = Stamps(&batch).names().zip(0..).collect();
+        let mut by_name: Vec<_> = Stamps(&batch).names().map(|it| it.0).zip(0..).collect();
+        by_name.sort_unstable_by_key(|(name, result)| (*name, Reverse(*result)));
+        by_name.dedup_by_key(|it| it.0);
         let is_stored = (0..batch.num_rows()).map(|_| AtomicBool::new(false)).collect();
         let (verdicts, unknown) = Default::default();
         Arc::new(Self { outputs, blobs, batch, by_name, is_stored, verdicts, unknown })
@@ -74,7 +78,7 @@ impl Results {
         }
         let errors = self.outputs.marks().next().and_then(|name| self.batch.column_by_name(name));
         let errors = errors.and_then(|it| it.as_string_opt::<i32>());
-        for row in self.by_name.values().copied() {
+        for row in self.by_name.iter().map(|it| it.1) {
             let is_stored = self.is_stored[row].load(Relaxed);
             *(if is_stored { &mut counts.rows } else { &mut counts.skipped }) += 1;
             let error = errors.filter(|it| is_stored && it.is_valid(row)).map(|it| it.value(row));
@@ -86,13 +90,14 @@ impl Results {
     }
 
     fn choose(&self, StoredRows { rows, names, .. }: &StoredRows) -> Result<Chosen, BoxError> {
-        let blobs: Vec<_> =
-            self.blobs.iter().filter_map(|name| rows.column_by_name(name)).collect();
+        let blobs = self.blobs.iter().filter_map(|name| rows.column_by_name(name));
+        let blobs: Vec<_> = blobs.map(|it| (it, arrays::elements(it).as_binary())).collect();
+        let (places, mut next) = (Stamps(&self.batch).places(), 0);
         let (are_due, mut chosen, mut results) =
             (self.outputs.are_due(rows), Vec::new(), Vec::new());
         for (row, name) in names.iter().enumerate().filter(|it| are_due[it.0]) {
-            let Some(&result) = self.by_name.get(name) else { continue };
-            if self.has_same_bytes(result, &blobs, row)? {
+            let Some(result) = self.find(*name, &mut next) else { continue };
+            if self.has_same_bytes((result, places[result]), &blobs, row)? {
                 self.is_stored[result].store(true, Relaxed);
                 chosen.push(row);
                 results.push(result);
@@ -122,15 +127,28 @@ impl Results {
         Ok(Chosen { rows: chosen, values })
     }
 
+    /// The result for a row. It looks at `next` first, since an append table's names ascend.
+    fn find(&self, Digest(name): Digest, next: &mut usize) -> Option<usize> {
+        let name_at = |at: usize| self.by_name.get(at).map(|it| it.0);
+        let is_next = name_at(*next).is_none_or(|it| name <= it)
+            && next.checked_sub(1).and_then(name_at) < Some(name);
+        if !is_next {
+            *next = self.by_name.partition_point(|it| it.0 < name);
+        }
+        let (_, result) = self.by_name.get(*next).filter(|it| it.0 == name)?;
+        *next += 1;
+        Some(*result)
+    }
+
+    /// `blobs` has each column with its elements.
     fn has_same_bytes(
         &self,
-        result: usize,
-        blobs: &[&ArrayRef],
+        (result, place_then): (usize, u64),
+        blobs: &[(&ArrayRef, &LargeBinaryArray)],
         row: usize,
     ) -> Result<bool, BoxError> {
         let stored = || {
-            blobs.iter().flat_map(move |column| {
-                let descriptors = arrays::elements(column).as_binary::<i64>();
+            blobs.iter().flat_map(move |(column, descriptors)| {
                 arrays::present(column, row).map(move |at| descriptors.value(at))
             })
         };
@@ -139,7 +157,7 @@ impl Results {
             let (uri, offset, _) = Descriptor::parts_of(descriptor)?;
             place = stamps::add_place(place, uri, offset);
         }
-        if place == Stamps(&self.batch).place(result) {
+        if place == place_then {
             return Ok(true);
         }
         let verdict = lock(&self.verdicts).get(&(result, place)).copied();

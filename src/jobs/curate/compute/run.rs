@@ -199,7 +199,7 @@ impl<'a> Computation<'a> {
             {
                 return Ok(end);
             }
-            if self.outcome_bytes > memory / 16 {
+            if self.outcome_bytes > memory / 8 {
                 self.start_checkpoint();
             }
             let reads = end.is_none() && has_room && self.outcome_bytes <= memory / 8;

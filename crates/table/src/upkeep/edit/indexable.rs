@@ -8,21 +8,20 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow_schema::DataType;
+use arrow_schema::Field;
 use paimon::spec::{CommitKind, DataFileMeta, TableSchema};
 
 use super::Editor;
+use crate::write::row_writer::is_vector;
 use crate::{ReadError, Rewriter, TableScan};
 
 impl Editor {
     /// Does so if any of `columns` is an `ARRAY<FLOAT>` of an append table. It changes no data file.
     pub async fn make_indexable(&self, columns: &[String]) -> Result<(), ReadError> {
         let scan = TableScan::open(&self.0).await?;
-        let is_vector = |name: &&String| {
-            let kind = scan.schema().field_with_name(name).map(|it| it.data_type());
-            matches!(kind, Ok(DataType::List(item)) if *item.data_type() == DataType::Float32)
-        };
-        let vectors: Vec<_> = columns.iter().filter(is_vector).collect();
+        let fields = columns.iter().filter_map(|name| scan.schema().field_with_name(name).ok());
+        let vectors: Vec<_> =
+            fields.filter(|it| is_vector(it.data_type())).map(Field::name).collect();
         let mut is_done = vectors.is_empty() || scan.has_primary_key();
         while !is_done {
             let mut rewriter = Rewriter::open(&self.0).await?;
