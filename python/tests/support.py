@@ -80,12 +80,17 @@ def samples_in(output):
     return samples
 
 
-def run_recipe(title, page="guides/reading.md"):
-    """Runs the Python of a page's section, or of its start, and gives the variables."""
+def recipe(title, page):
+    """The Python of a page's section, or of its start."""
     sections = Path(os.environ["BLOBFLOW_DOCS"], page).read_text().split("\n## ")
     (section,) = (text for text in sections if text.removeprefix("# ").startswith(title + "\n"))
+    return "".join(re.findall(r"```python\n(.*?)```", section, re.S))
+
+
+def run_recipe(title, page="guides/reading.md"):
+    """Gives the variables that it leaves."""
     variables = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", section, re.S)), variables)
+    exec(recipe(title, page), variables)
     return variables
 
 

@@ -12,7 +12,7 @@ import pandas
 import polars
 import pyarrow
 import pytest
-from support import body, commands_in, picture, samples_in, wait_until, when_committed
+from support import body, commands_in, picture, recipe, samples_in, wait_until, when_committed
 
 import blobflow
 
@@ -200,6 +200,36 @@ def test_tensors(table):
     said = subprocess.check_output([os.environ["BLOBFLOW_TORCH"], "-c", code], text=True)
     assert ast.literal_eval(said) == {}
     assert [column(table, it)[0] for it in ("pair", "each", "sum")] == [[0.5, 0.5], [1, 1], 2]
+
+
+TINY_TIMM = """
+import torch
+
+class Model(torch.nn.Module):
+    pretrained_cfg = {"mean": (0.5, 0.5, 0.5), "std": (0.25, 0.25, 0.25)}
+
+    def forward_features(self, pixels):
+        return pixels.mean((2, 3))
+
+    def forward_head(self, features, pre_logits=False):
+        return features
+
+def create_model(name, pretrained):
+    return Model()
+"""
+
+
+def test_the_guide_gives_a_scored_and_deduplicated_set(gallery, scratch):
+    """With a stand-in for the model, which would need a download."""
+    (scratch.folder / "timm.py").write_text(TINY_TIMM)
+    code = recipe("Curate a table", "guides/curating.md")
+    subprocess.run([os.environ["BLOBFLOW_TORCH"], "-c", code], check=True)
+    rows = pyarrow.table(blobflow.scan(warehouse="lake", table="images", where="score > 0.1"))
+    assert (len(rows), len(rows["embedding"][0])) == (20, 3)
+    kept = [it["blob"] for it in rows.to_pylist() if not it["blob_duplicate"]]
+    parts = {tar.parent for tar in scratch.folder.glob("sets/*/*.tar")}
+    exported = [it for part in parts for it in blobflow.scan(part).to_pandas()["blob"]]
+    assert 0 < len(kept) < 20 and sorted(kept) == sorted(exported)
 
 
 def test_a_mistyped_option_or_table_is_named(table):
