@@ -66,6 +66,36 @@ def test_a_class_is_made_once_and_only_if_a_row_is_due(table):
     assert blobflow.compute(functools.partial(Model, "other"), **TABLE).rows == 40
 
 
+def giving(*batches):
+    """A function whose rows get each of these values for one batch, and from then on the last."""
+    left = list(batches)
+    return lambda it: {"value": [left.pop(0) if left[1:] else left[0]] * len(it["id"])}
+
+
+@pytest.mark.parametrize(
+    "first, later, stored",
+    [
+        ([], [3, 7], [[], [3, 7]]),
+        ([], [[0.5, 1]], [[], [[0.5, 1.0]]]),
+        ({"cat": 1}, {"dog": 0.5}, [{"cat": 1, "dog": None}, {"cat": None, "dog": 0.5}]),
+        ([{"box": None}], [{"box": [1]}], [[{"box": None}], [{"box": [1]}]]),
+    ],
+)
+def test_a_column_gets_a_type_for_all_its_first_batches(table, first, later, stored):
+    blobflow.compute(giving(first, later), **TABLE, batch_size=10)
+    values = column(table, "value")
+    assert [values.count(it) for it in stored] == [10, 30]
+
+
+def test_no_type_is_guessed_and_no_field_is_taken_for_another(table):
+    with pytest.raises(blobflow.IngestError, match="no type yet"):
+        blobflow.compute(giving([]), **TABLE)
+    blobflow.compute(giving({"cat": 1}), **TABLE)
+    with pytest.raises(blobflow.IngestError, match="keeps the type of its first values"):
+        blobflow.compute(giving({"dog": 2}), **TABLE, version=2)
+    assert column(table, "value").count({"cat": 1}) == 40
+
+
 def test_functions_of_one_name_keep_their_own_columns(table):
     for number in range(2):
         done = blobflow.compute(lambda it: {f"n{number}": [number] * len(it["id"])}, **TABLE)  # noqa: B023

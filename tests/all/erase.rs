@@ -26,7 +26,7 @@ pub fn is_stored(scratch: &Scratch, name: impl ToString) -> bool {
     files_in(scratch.path("warehouse")).iter().any(|path| fs::read(path).is_ok_and(holds))
 }
 
-fn url(scratch: &Scratch, name: &str) -> String {
+pub fn url(scratch: &Scratch, name: &str) -> String {
     scratch.origin.url(Good, SIZE, name)
 }
 

@@ -281,14 +281,13 @@ impl World {
         versions: Option<Vec<usize>>,
         job: BoxFuture<'_, Result<T, blobflow::Error>>,
     ) {
-        let whole = (0..)
-            .zip(&self.model().versions)
-            .filter(|it| it.1.was_seen_whole)
-            .map(|it| it.0)
-            .collect();
+        let whole: Vec<_> = self.model().versions.iter().map(|it| it.was_seen_whole).collect();
         job.await.unwrap();
-        for number in versions.unwrap_or(whole) {
-            self.model().versions[number].filled.insert(column);
+        let all = &mut self.model().versions;
+        // An erasure that is killed may have hidden a row's bytes by its record alone.
+        let readable = (0..whole.len()).filter(|it| whole[*it] && !all[*it].may_be_erased);
+        for number in versions.unwrap_or_else(|| readable.collect()) {
+            all[number].filled.insert(column);
         }
     }
 

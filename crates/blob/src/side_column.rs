@@ -12,6 +12,9 @@ pub const SOURCE_OPTION: &str = "blobflow.source.";
 pub const HASH_OPTION: &str = "blobflow.hash.";
 /// The prefix of the table option that holds the settings of a BLOB column's transform.
 pub const TRANSFORM_OPTION: &str = "blobflow.transform.";
+/// The prefix of the table option that records a computation. Its name follows, after which it has
+/// the columns `NAME_error` and `NAME_version`.
+pub const COMPUTED_OPTION: &str = "blobflow.computed.";
 
 /// The facts that a fetch can note of a body: three of any, and then those of an image.
 pub const FACTS: [&str; 10] = [

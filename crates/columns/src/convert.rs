@@ -10,7 +10,7 @@ use arrow_cast::can_cast_types;
 use arrow_schema::{ArrowError, DataType, Field, FieldRef, Fields, TimeUnit};
 
 use crate::batch::{cast_strictly, row_keys};
-use crate::column::ColumnError;
+use crate::column::{ColumnError, is_same};
 
 /// A duration is stored as seconds. This holds any 64-bit count of seconds or of nanoseconds.
 const SECONDS: DataType = DataType::Decimal128(28, 9);
@@ -72,15 +72,25 @@ pub fn storable(data_type: &DataType) -> DataType {
 /// Whether `from` can be converted to `to` safely: each value keeps its meaning or fails the cast.
 pub fn fits(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
+    let field_fits = |(from, to): (&FieldRef, &FieldRef)| fits(from.data_type(), to.data_type());
     let same_meaning = match (&storable(from), &storable(to)) {
         (from, to) if from == to => true,
         (Utf8, _) => true,
-        (List(from), List(to)) | (Map(from, _), Map(to, _)) => {
-            fits(from.data_type(), to.data_type())
-        }
-        (Struct(from), Struct(to)) => {
-            from.len() == to.len()
-                && from.iter().zip(to).all(|(a, b)| fits(a.data_type(), b.data_type()))
+        (List(from), List(to)) => fits(from.data_type(), to.data_type()),
+        (Map(from, _), Map(to, _)) => match (from.data_type(), to.data_type()) {
+            (Struct(from), Struct(to)) => from.iter().zip(to).all(field_fits),
+            _ => false,
+        },
+        // Arrow pairs the fields by name if it finds every name, and otherwise by position.
+        (Struct(from), Struct(to)) if from.len() == to.len() => {
+            let namesakes = to.iter().map(|it| Some((from.find(it.name())?.1, it)));
+            match namesakes.collect::<Option<Vec<_>>>() {
+                Some(pairs) => pairs.into_iter().all(field_fits),
+                None => from
+                    .iter()
+                    .zip(to)
+                    .all(|it| is_same(it.0.name(), it.1.name()) && field_fits(it)),
+            }
         }
         (Decimal128(_, from), Decimal128(_, to)) => from <= to,
         (Timestamp(_, from), Timestamp(_, to)) => from.is_some() == to.is_some(),

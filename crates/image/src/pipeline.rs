@@ -58,7 +58,8 @@ pub(crate) fn run(
     // Pixels take about the memory of a PNG.
     let encode = as_pixels.map(|_| Encode::Png).or(recipe.encode);
     let output = output_format(encode, format, is_changed).or_else(|| {
-        output_format(Some(Encode::Same), format, !is_portable(format, bytes, exif.as_deref()))
+        let stays = recipe.keeps_bytes || is_portable(format, bytes, exif.as_deref());
+        output_format(Some(Encode::Same), format, !stays)
     });
 
     let for_output = output.map(|_| layout.reduction(size));

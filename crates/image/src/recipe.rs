@@ -78,6 +78,9 @@ pub(crate) struct Recipe {
     pub exif: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub phash: bool,
+    /// Whether it only describes an image, even one that would otherwise be written again.
+    #[serde(skip)]
+    pub keeps_bytes: bool,
 }
 
 impl Default for Recipe {
@@ -93,6 +96,7 @@ impl Default for Recipe {
             blur_boxes: None,
             exif: false,
             phash: false,
+            keeps_bytes: false,
         }
     }
 }

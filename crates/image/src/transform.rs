@@ -21,6 +21,12 @@ impl Images {
         Recipe::from_text(recipe).map(Self)
     }
 
+    /// Only fills the columns of an image that is stored already.
+    #[doc(hidden)]
+    pub fn describing(exif: bool, phash: bool) -> Self {
+        Self(Recipe { exif, phash, keeps_bytes: true, ..Recipe::default() })
+    }
+
     /// With `as_pixels`, the bytes are RGB pixels and no file.
     pub(crate) fn process(
         &self,

@@ -36,6 +36,8 @@ pub const KEY: &str = "__key__";
 pub const SHARD: &str = "__shard__";
 /// The field metadata that marks a column of file names. Its value is the URL column's name.
 pub const FILES_FROM: &str = "blobflow.files_from";
+/// In an export, such a column's metadata that says whether its files may differ from the served bytes.
+pub const TRANSFORMED: &str = "blobflow.transformed";
 /// The metadata of [`KEY`] that names the column whose text the samples have as `txt`.
 pub(crate) const CAPTION_FROM: &str = "blobflow.caption_from";
 /// A row group ends at this encoded size, which bounds the writer's memory.
@@ -61,8 +63,10 @@ pub(crate) fn file_names(blob: &Field, urls: Option<&str>, names: ListArray) -> 
         )),
         false => Arc::new(names.clone()),
     };
-    let mark = [(FILES_FROM.to_owned(), urls.unwrap_or_default().to_owned())];
-    (Field::new(blob.name(), column.data_type().clone(), true).with_metadata(mark.into()), column)
+    let mut marks = blob.metadata().clone();
+    marks.retain(|key, _| key == TRANSFORMED);
+    marks.insert(FILES_FROM.to_owned(), urls.unwrap_or_default().to_owned());
+    (Field::new(blob.name(), column.data_type().clone(), true).with_metadata(marks), column)
 }
 
 pub(crate) fn holds_file_names(field: &Field) -> bool {

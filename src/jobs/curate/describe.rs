@@ -175,8 +175,7 @@ impl Describe {
 
 #[cfg(feature = "image")]
 fn images(exif: bool, phash: bool) -> Result<Box<dyn Transform>, Error> {
-    let images = blobflow_image::Images::builder().exif(exif).phash(phash).build();
-    Ok(Box::new(images.map_err(|error| Error::Invalid(error.to_string()))?))
+    Ok(Box::new(blobflow_image::Images::describing(exif, phash)))
 }
 
 #[cfg(not(feature = "image"))]
@@ -204,7 +203,7 @@ impl Transform for Describer {
 
     fn apply(&self, input: &TransformInput) -> Result<Transformed, Rejection> {
         let mut facts = match self.images.as_ref().map(|images| images.apply(input)) {
-            Some(Ok(image)) => image.with_same_bytes(),
+            Some(Ok(image)) => image,
             Some(Err(rejection)) if !rejection.is_of_body() => return Err(rejection),
             _ => Transformed::same(),
         };

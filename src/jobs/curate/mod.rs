@@ -25,7 +25,7 @@ mod describe;
 mod types;
 mod update;
 
-use blobflow_table::ReadError;
+use blobflow_table::{ErasedRows, ReadError, TableScan};
 
 #[doc(hidden)]
 pub use self::compute::{Answer, Call, Worker};
@@ -35,6 +35,7 @@ pub use self::delete::{Delete, Deletion};
 pub use self::describe::{Describe, Fact};
 pub use self::update::{Update, Updated};
 use crate::jobs::error::Error;
+use crate::jobs::scan::Scan;
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
 
@@ -46,4 +47,22 @@ fn edit_error(error: ReadError) -> Error {
         }
         other => other.into(),
     }
+}
+
+/// Those of `names` that no list has filled: the table lacks them, an erasure clears them already, or
+/// they have no value.
+async fn not_from_lists(table: &TableScan, names: &[String]) -> Result<Vec<String>, Error> {
+    let (cleared, mut found) = (ErasedRows::of(table).await?.cleared, Vec::new());
+    for name in names {
+        let mut has_value = false;
+        if table.schema().index_of(name).is_ok() && !cleared.contains(name) {
+            let mut scan = Scan::new(table.address().clone()).select([name]).open().await?;
+            while !has_value && let Some(rows) = scan.next().await? {
+                has_value = rows.column(0).null_count() < rows.num_rows();
+            }
+            scan.close().await;
+        }
+        found.extend((!has_value).then(|| name.clone()));
+    }
+    Ok(found)
 }

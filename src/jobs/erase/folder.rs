@@ -8,7 +8,7 @@ use arrow_array::{Array, ArrayRef, RecordBatch};
 use blobflow_blob::takedown::{
     Digest, ERASED, MOST_COPIES, SoughtValues, Takedown, ValueColumn, ValueKind,
 };
-use blobflow_blob::{Place, PlaceKind, SideColumn, side_column};
+use blobflow_blob::{Place, PlaceKind, SideColumn};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::secrets::column_without_secrets;
 use blobflow_runtime::{CancellationToken, TaskError};
@@ -246,8 +246,7 @@ impl Search {
         let (owners, blobs): (Vec<_>, _) = unhashed
             .flat_map(|row| StoredBlob::all_in(column, row).map(move |it| (row, it)))
             .unzip();
-        let is_transformed =
-            self.view.schema.index_of(&side_column::name(blob, "original_width")).is_ok();
+        let is_transformed = self.view.blobs.iter().any(|it| it.name == *blob && it.is_transformed);
         for (row, hash) in owners.into_iter().zip(self.hashes_of(blobs).await) {
             self.done.unchecked += u64::from(!look_up(row, hash?) && is_transformed);
         }

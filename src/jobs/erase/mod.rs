@@ -81,7 +81,8 @@ pub struct Erasure {
     pub lifted: u64,
     /// What [`Erase::purge`] did. The bytes are gone only if its `held_by` is empty.
     pub purge: Option<Purge>,
-    /// Where exports of the table were written, if any row matches. Each needs an erasure of its own.
+    /// Where exports of the table were written. Each needs an erasure of its own, and may hold a row that
+    /// the table has lost since.
     pub exports: Vec<String>,
     /// The shards of a folder that were rewritten.
     pub shards: u64,
@@ -182,9 +183,7 @@ impl Erase {
             let Matches { rows, erased, bytes, unchecked, copies } = eraser.run(progress).await?;
             let (copies, copied_hashes) = (copies.rows, copies.hashes.into_iter().collect());
             done = Erasure { rows, erased, bytes, unchecked, copies, copied_hashes, ..done };
-            if rows > 0 {
-                done.exports = table.exports().await?;
-            }
+            done.exports = table.exports().await?;
             if self.purge {
                 done.purge =
                     Some(self.remove_remains(inspector, eraser.remains().await?, progress).await?);

@@ -8,7 +8,7 @@ use blobflow_blob::{Place, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{ColumnReader, ColumnTransform, Transformer};
 use blobflow_runtime::{TaskContext, TaskError};
-use blobflow_shards::index::KEY;
+use blobflow_shards::index::{KEY, TRANSFORMED};
 use blobflow_shards::sample::key::{KeyColumn, numbered};
 use blobflow_shards::sample::naming::{Blob, Media, SampleMaker, expect_text};
 use blobflow_shards::sample::{self, Content, HEAD_BYTES, kind_of};
@@ -77,7 +77,11 @@ impl Shape {
             let urls = blob.urls.as_ref().and_then(|name| {
                 Some((place(name), ColumnReader::new(field(name).ok()?, own, false).ok()?))
             });
-            media.push(Media::new(own, place(&blob.name), urls));
+            let is_transformed = blob.is_transformed
+                || export.transforms.iter().any(|it| column::is_same(&it.0, &blob.name));
+            let mut marked = own.clone();
+            marked.metadata_mut().insert(TRANSFORMED.to_owned(), is_transformed.to_string());
+            media.push(Media::new(&marked, place(&blob.name), urls));
         }
         if media.is_empty() {
             return Err(ExportError::Refused("the table has no BLOB column to export".into()));

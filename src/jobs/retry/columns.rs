@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicI64;
 use arrow_array::RecordBatch;
 use arrow_schema::{ArrowError, Field, Schema};
 use blobflow_blob::arrays;
+use blobflow_blob::side_column::{self, COMPUTED_OPTION};
 use blobflow_columns::codec::Codec;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{FetchedColumn, FetchedColumns, Reason};
@@ -95,6 +96,20 @@ impl RetryPlan {
         let stored = |row| arrays::present(rows.column(columns.blob), row).count() as u64;
         let stamp = |(row, values): (usize, &[u8])| xxh3_64_with_seed(values, stored(row));
         Ok(codec.pick(rows.columns())?.iter().map(|it| it.data()).enumerate().map(stamp).collect())
+    }
+
+    /// The version columns of the table's computations, if it fills a collection. Otherwise a row that it
+    /// fills had no BLOB to compute from.
+    pub(super) async fn versions_of_computations(&self) -> Result<Vec<String>, ReadError> {
+        if !self.targets.iter().any(|it| self.scan.schema().field(it.blob).data_type().is_nested())
+        {
+            return Ok(Vec::new());
+        }
+        let table = TableScan::open(self.scan.address()).await?;
+        let names =
+            table.definition().options().keys().filter_map(|it| it.strip_prefix(COMPUTED_OPTION));
+        let names = names.map(|name| side_column::name(name, "version"));
+        Ok(names.filter(|name| table.schema().index_of(name).is_ok()).collect())
     }
 
     /// Whether to fetch an element that is NULL for the reason with this code.

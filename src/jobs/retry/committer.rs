@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use arrow_array::{RecordBatch, UInt64Array};
+use arrow_array::{RecordBatch, StringArray, UInt64Array};
 use arrow_select::take::take_record_batch;
 use blobflow_blob::takedown::{Digest, ERASED};
 use blobflow_operators::sink::{TakedownWatch, follow_takedowns};
@@ -24,6 +24,9 @@ use super::patches::{NewCell, Patched, with_cells};
 use super::sealed::{Handover, Sealed};
 use super::writer::RetryWriter;
 use crate::jobs::error::Error;
+
+/// Stands for the version of a computed value whose row has got more BLOBs since.
+const OUTDATED: &str = "outdated";
 
 pub(super) struct RetrySink {
     plan: Arc<RetryPlan>,
@@ -49,6 +52,8 @@ impl RetrySink {
 struct Cells {
     plan: Arc<RetryPlan>,
     by_name: HashMap<Digest, Vec<FoundCell>>,
+    /// The version columns of computations that may have seen a part of a row's collection.
+    versions: Vec<String>,
 }
 
 struct FoundCell {
@@ -92,7 +97,16 @@ impl Cells {
                 }
             }
         }
-        let values = with_cells(&self.plan, &rows, &cells)?;
+        let mut values = with_cells(&self.plan, &rows, &cells)?;
+        let mut is_filled = vec![false; found.len()];
+        cells.iter().for_each(|(nth, cell)| is_filled[*nth] |= cell.is_filled);
+        for old in self.versions.iter().map(|name| stored.rows.column_by_name(name).cloned()) {
+            let version = |(row, is_filled): (usize, &bool)| {
+                text_at(&old, row).map(|old| if *is_filled { OUTDATED } else { old })
+            };
+            let new = found.iter().map(|it| it.0).zip(&is_filled).map(version);
+            values.push(Arc::new(new.collect::<StringArray>()));
+        }
         Ok(Chosen { rows: found.iter().map(|it| it.0).collect(), values })
     }
 
@@ -136,10 +150,11 @@ impl Attempt {
                 });
             }
         }
-        let cells = Arc::new(Cells { plan: plan.clone(), by_name });
+        let versions = plan.versions_of_computations().await?;
+        let cells = Arc::new(Cells { plan: plan.clone(), by_name, versions });
         let reads: Vec<_> =
             plan.scan.schema().fields().iter().map(|it| it.name().clone()).collect();
-        let (sets, chooser) = (reads[..plan.rewritten].to_vec(), cells.clone());
+        let (sets, chooser) = ([&reads[..plan.rewritten], &cells.versions].concat(), cells.clone());
         let mut edit = Edit::set(reads, sets, move |stored| chooser.choose(stored));
         (edit.scope, edit.blob_layers) = (scope, blob_layers);
         let review = || match cells.has_conflict() {

@@ -43,6 +43,8 @@ type Test = dyn Fn(&Run) -> Vec<bool> + Send + Sync;
 #[derive(Clone)]
 pub(crate) struct RowTest {
     pub reads: Vec<String>,
+    /// The plain columns that a wanted row's stamp covers.
+    pub stamped: Vec<String>,
     pub test: Arc<Test>,
 }
 

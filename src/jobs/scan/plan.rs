@@ -38,6 +38,7 @@ pub(super) struct ScanPlan {
     /// Whether a row goes if a transform leaves it without one of its BLOBs.
     drops_failed: bool,
     pub gives_stamps: bool,
+    stamped: Vec<String>,
     memory: WorkingMemory,
 }
 
@@ -79,7 +80,8 @@ impl ScanPlan {
             }
         }
         kept.extend(view.leading_key().filter(|_| choice.to_compute.is_some()));
-        let kept = each_once(kept);
+        let stamped: Vec<_> = choice.to_compute.iter().flat_map(|it| it.stamped.clone()).collect();
+        let kept = each_once([kept, stamped.clone()].concat());
         let read = |(at, name): (usize, &String)| {
             let transform = transformed.iter().find(|it| it.name() == name).cloned();
             let is_read = transform.is_some()
@@ -99,6 +101,7 @@ impl ScanPlan {
             memory: WorkingMemory::within(settings.memory / 2),
             with_bytes: Schema::empty().into(),
             view,
+            stamped,
             kept,
             output,
         };
@@ -165,7 +168,7 @@ impl ScanPlan {
             }
         }
         let keys = self.view.leading_key().and_then(|name| rows.column_by_name(&name)).cloned();
-        Ok(stamps::batch(names, (places, contents), keys)?)
+        Ok(stamps::batch(names, [places, contents, stamps::cells(rows, &self.stamped)?], keys)?)
     }
 
     /// `bodies` are those of [`Self::blobs_of`]. It blocks if there are transforms.

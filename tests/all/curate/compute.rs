@@ -2,17 +2,19 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use blobflow::arrow::array::cast::AsArray;
 use blobflow::curate::{Compute, Computed};
 use blobflow::prelude::*;
 use blobflow::runtime::{BoxError, Cancelled};
 use blobflow::scan::Scan;
-use blobflow::testing::Behaviour::{DownOnce, Ok as Good};
+use blobflow::testing::Behaviour::{DownOnce, NotFound, Ok as Good};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::watch;
 
 use super::{digests, done, shown};
-use crate::erase::{KINDS, SIZE, erase, hash_of, ingest_rows};
+use crate::erase::{KINDS, SIZE, erase, hash_of, ingest_rows, url};
 use crate::retry::ingest;
 use crate::scan::mixed;
 use crate::support::{Cell, Scratch, batch, files_in, in_time, rows_of, text};
@@ -37,6 +39,23 @@ async fn run(job: Compute) -> (Computed, Vec<usize>) {
     };
     let done = in_time(job.run(function, |_, _| {})).await.unwrap();
     (done, crate::scan::sorted(std::mem::take(&mut *seen.lock().unwrap())))
+}
+
+/// Computes the digests, and holds the function's first call for as long as `meanwhile` takes.
+async fn run_around(scratch: &Scratch, meanwhile: impl Future) -> Computed {
+    let ((arrive, mut arrived), (go_on, gate)) =
+        (unbounded_channel(), std::sync::mpsc::channel::<()>());
+    let function = move |rows: &RecordBatch| {
+        let _ = (arrive.send(()), gate.recv());
+        digests(rows)
+    };
+    let meanwhile = async {
+        arrived.recv().await;
+        meanwhile.await;
+        drop(go_on);
+    };
+    let compute = job(scratch);
+    in_time(async { tokio::join!(compute.run(function, |_, _| {}), meanwhile) }).await.0.unwrap()
 }
 
 async fn assert_complete(scratch: &Scratch) {
@@ -140,14 +159,7 @@ async fn a_value_of_replaced_or_erased_bytes_is_not_stored_but_one_of_moved_byte
         let scratch = Scratch::new();
         ingest_rows(&scratch, &[(0, "a"), (1, "b")], kind).await;
         ingest_rows(&scratch, &[(2, "c"), (3, "d")], kind).await;
-        let ((arrive, mut arrived), (go_on, gate)) =
-            (unbounded_channel(), std::sync::mpsc::channel::<()>());
-        let function = move |rows: &RecordBatch| {
-            let _ = (arrive.send(()), gate.recv());
-            digests(rows)
-        };
         let meanwhile = async {
-            arrived.recv().await;
             erase(&scratch, "id", "1", &[], 0).await;
             done(&scratch, "delete --where id='3'").await;
             if has_key {
@@ -155,12 +167,9 @@ async fn a_value_of_replaced_or_erased_bytes_is_not_stored_but_one_of_moved_byte
             }
             done(&scratch, "compact --blobs").await;
             done(&scratch, "expire --retain 0s --keep 1").await;
-            drop(go_on);
         };
-        let compute = job(&scratch);
-        let (done, ()) =
-            in_time(async { tokio::join!(compute.run(function, |_, _| {}), meanwhile) }).await;
-        assert_eq!(done.unwrap().skipped, 2 + u64::from(has_key));
+        let done = run_around(&scratch, meanwhile).await;
+        assert_eq!(done.skipped, 2 + u64::from(has_key));
         let third = if has_key { "-".to_owned() } else { hash_of("c") };
         assert_eq!(shown(&scratch, "digest").await, [hash_of("a"), "-".into(), third]);
         run(job(&scratch)).await;
@@ -168,26 +177,81 @@ async fn a_value_of_replaced_or_erased_bytes_is_not_stored_but_one_of_moved_byte
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn an_upsert_with_the_same_bytes_does_not_get_the_value_of_the_row_before() {
+    let scratch = Scratch::new();
+    let list =
+        |caption| format!("id,url,caption\n0,{0},same\n1,{0},{caption}\n", url(&scratch, "a"));
+    scratch.write("a.csv", list("a cat"));
+    scratch.write("b.csv", list("a dog"));
+    ingest(&scratch, &["a.csv", "--primary-key", "id"]).await;
+    run_around(&scratch, ingest(&scratch, &["b.csv"])).await;
+    assert_eq!(shown(&scratch, "digest").await, [hash_of("a"), "-".into()]);
+    assert_eq!(run(job(&scratch)).await.1, [1]);
+}
+
+#[tokio::test]
+async fn a_row_is_due_again_once_a_retry_has_added_to_its_collection() {
+    for kind in KINDS {
+        let scratch = Scratch::new();
+        let row = |(id, second): (usize, _)| {
+            let urls = [url(&scratch, "a"), scratch.origin.url(second, SIZE, "b")];
+            format!("{}\n", json!({ "id": id, "urls": urls }))
+        };
+        scratch.write("a.jsonl", (0..).zip([DownOnce, NotFound]).map(row).collect::<String>());
+        ingest(&scratch, &[&["a.jsonl", "--fetch", "urls:blob"], kind].concat()).await;
+        let count = |rows: &RecordBatch| {
+            let lists = rows["blob"].as_list::<i32>().iter().flatten();
+            Ok(batch([("count", text(lists.map(|it| it.len() - it.null_count())))]))
+        };
+        job(&scratch).run(count, |_, _| {}).await.unwrap();
+        done(&scratch, "retry").await;
+        assert_eq!(shown(&scratch, "count_version").await, ["outdated", "1"]);
+        assert_eq!(job(&scratch).run(count, |_, _| {}).await.unwrap().rows, 1);
+        assert_eq!(shown(&scratch, "count").await, ["2", "1"]);
+    }
+}
+
+#[tokio::test]
+async fn an_erasure_clears_the_columns_that_were_empty_until_a_job_filled_them() {
+    let scratch = Scratch::new();
+    let row = |id| format!("{id},{},old,,\n", url(&scratch, id));
+    scratch.write("a.csv", format!("id,url,label,digest,face\n{}{}", row("0"), row("1")));
+    ingest(&scratch, &["a.csv"]).await;
+    scratch.write("b.csv", "id,label,face\n0,new,Ann\n1,new,Bo\n");
+    done(&scratch, "update b.csv --on id").await;
+    run(job(&scratch)).await;
+    erase(&scratch, "id", "1", &[], 0).await;
+    assert_eq!(shown(&scratch, "digest").await, [hash_of("0"), "-".into()]);
+    assert_eq!(shown(&scratch, "face").await, ["Ann", "-"]);
+    assert_eq!(shown(&scratch, "label").await, ["new"; 2]);
+}
+
 /// With small data files, each commit counts as large, and later results wait in pending files.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_kill_loses_no_checkpoint_whether_it_was_committed_or_is_pending() {
-    for is_pending in [false, true] {
+    for (is_pending, erases) in [(false, false), (true, false), (true, true)] {
         let scratch = Scratch::new();
-        scratch.url_list(&[(Good, 1); 200]);
+        scratch.url_list(&[(Good, SIZE); 200]);
         let option = if is_pending { "target-file-size=8kb" } else { "target-file-size=1gb" };
         ingest(&scratch, &["urls.csv", "--table-option", option]).await;
         let ((allow, gate), (count, mut counted)) = (std::sync::mpsc::channel(), watch::channel(0));
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let shared = seen.clone();
         let function = move |rows: &RecordBatch| {
-            gate.recv().map_err(|_| Cancelled.into()).and_then(|()| digests(rows))
+            gate.recv().map_err(|_| Cancelled)?;
+            shared.lock().unwrap().extend(ids_in(rows));
+            digests(rows)
         };
+        let is_erased = |id: &usize| erases && id.is_multiple_of(2);
         let compute = job(&scratch).checkpoint_every(Duration::from_millis(1));
         let pending = || files_in(scratch.in_table("blobflow/.pending")).len();
         let stored = async || {
             scratch.rows().await.iter().filter(|it| it.get("digest") > Some(&Cell::Null)).count()
         };
         let mut batches = 0;
-        let steps = async {
-            while batches < 3 || (is_pending && pending() == 0) {
+        let mut steps = async |least| {
+            while batches < least || (is_pending && pending() == 0) {
                 let before = (stored().await, pending());
                 batches += 1;
                 allow.send(()).unwrap();
@@ -195,11 +259,30 @@ async fn a_kill_loses_no_checkpoint_whether_it_was_committed_or_is_pending() {
                 while stored().await == before.0 && !(is_pending && pending() > before.1) {}
             }
         };
+        let steps = async {
+            steps(3).await;
+            if !erases {
+                return;
+            }
+            // The rows that have been read ahead are among them.
+            let ids: Vec<_> = (0..200).filter(is_erased).map(|id| id.to_string()).collect();
+            erase(&scratch, "id", &ids.join("\n"), &[], 0).await;
+            let kept = seen.lock().unwrap().iter().filter(|id| !is_erased(id)).count();
+            while stored().await < kept {}
+            steps(0).await;
+            for file in files_in(scratch.in_table("blobflow/.pending")) {
+                let text = String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned();
+                let held: Vec<_> =
+                    (0..200).filter(|id| text.contains(&hash_of(&id.to_string()))).collect();
+                assert!(!held.is_empty() && !held.iter().any(is_erased), "{held:?}");
+            }
+        };
         tokio::select! {
             ended = compute.run(function, |rows, _| _ = count.send(rows)) => panic!("{ended:?}"),
             () = in_time(steps) => {}
         }
-        assert_eq!(run(job(&scratch)).await.1.len() as u64, 200 - batches * 8);
+        let left = (0..200).filter(|id| !is_erased(id) && !seen.lock().unwrap().contains(id));
+        assert_eq!(run(job(&scratch)).await.1, left.collect::<Vec<_>>());
         assert_complete(&scratch).await;
     }
 }

@@ -79,3 +79,16 @@ async fn near_images_are_grouped_and_the_largest_is_kept() {
     assert_eq!(shown(&scratch, "blob_width").await, ["64", "128", "64", "96", "-", "-"]);
     assert_eq!(done(&scratch, "dedupe").await["snapshot"], json!(null));
 }
+
+#[cfg(feature = "image")]
+#[tokio::test]
+async fn an_image_that_an_ingest_would_write_again_is_described_as_it_is_stored() {
+    let (scratch, mut image) = (Scratch::new(), crate::images::bmp(8, 8));
+    // Few programs open a BMP with 2 bits for each pixel.
+    image[28] = 2;
+    image[10] += 16;
+    scratch.write("urls.csv", format!("id,url\n0,{}\n", scratch.write("in/0", image).display()));
+    done(&scratch, "ingest urls.csv --allow-files in").await;
+    done(&scratch, "dedupe --near 4").await;
+    assert_eq!(shown(&scratch, "blob_format").await, ["bmp"]);
+}

@@ -106,4 +106,30 @@ async fn a_tables_erasure_lists_its_exports() {
     run(&scratch, &format!("{EXPORT} out"), 0).await;
     let exports = &erase(&scratch, "id", "3", &[], 0).await["exports"];
     assert_eq!(*exports, json!([scratch.path("out")]));
+    // An export may have a row that the table has lost.
+    assert_eq!(erase(&scratch, "id", "77", &[], 0).await["exports"], *exports);
+}
+
+#[cfg(feature = "image")]
+#[tokio::test]
+async fn an_export_knows_whether_its_bytes_are_the_served_ones_whatever_its_columns() {
+    for (ingest, export, unchecked) in
+        [(" --resize 4", " --columns id", 1), ("", " --columns id --resize 4", 1), ("", "", 0)]
+    {
+        let scratch = Scratch::new();
+        let image = scratch.write("in/0", crate::images::bmp(8, 8));
+        scratch.write("urls.csv", format!("id,url\n0,{}\n", image.display()));
+        scratch.write("hashes.txt", hash_of("other"));
+        let table = "--warehouse warehouse --table t";
+        run(&scratch, &format!("ingest urls.csv {table} --allow-files in{ingest}"), 0).await;
+        run(&scratch, &format!("update {table} --images"), 0).await;
+        run(&scratch, &format!("{EXPORT} out{export}"), 0).await;
+        run(&scratch, "export again --source out --columns id", 0).await;
+        for out in ["out", "again"] {
+            let erase = format!("erase {out} --column blob_sha256 --values hashes.txt --json");
+            let said = run(&scratch, &erase, unchecked).await;
+            let done: Value = said.lines().next().unwrap().parse().unwrap();
+            assert_eq!(done["unchecked"], unchecked, "{out}{ingest}{export}");
+        }
+    }
 }

@@ -143,7 +143,7 @@ async fn it_says_that_an_upsert_of_a_copy_will_store_erased() {
     ingest_rows(&scratch, &[(1, "same"), (2, "same")], KEY).await;
     scratch.write("one.txt", "1");
     let (said, _) = scratch.run(&["erase", "--column", "id", "--values", "one.txt"], 0).await;
-    assert!(said.contains("1 other row") && said.contains("an upsert of one stores"), "{said}");
+    assert!(said.contains("1 other row") && said.contains("again stores `erased`"), "{said}");
     assert_eq!(scratch.column("blob").await, [Cell::Null, Cell::body("same", SIZE)]);
     ingest_rows(&scratch, &[(2, "same")], KEY).await;
     assert_eq!(scratch.column("blob_error").await[1], "erased: taken down".into());

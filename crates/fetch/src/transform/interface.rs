@@ -190,12 +190,6 @@ impl Transformed {
         self.values.push((column, value.to_string()));
         self
     }
-
-    /// Its values, with the bytes as served.
-    #[doc(hidden)]
-    pub fn with_same_bytes(self) -> Self {
-        Self { bytes: None, ..self }
-    }
 }
 
 /// Why a transform stores nothing for an element.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
-use blobflow_blob::{SideColumn, arrays};
+use blobflow_blob::{SideColumn, arrays, side_column};
 use blobflow_runtime::BoxError;
 use blobflow_storage::{Folder, RangeReader};
 use parquet::arrow::ProjectionMask;
@@ -145,6 +145,13 @@ impl ShardFolder {
             .fields()
             .iter()
             .filter_map(|it| Some((it.name(), it.metadata().get(index::FILES_FROM)?)))
+    }
+
+    /// Whether a BLOB column's files may differ from the bytes that were served.
+    pub fn is_transformed(&self, blob: &str) -> bool {
+        let has_facts = self.listed.index_of(&side_column::name(blob, "original_width")).is_ok();
+        let marks = self.listed.field_with_name(blob).map(Field::metadata).ok();
+        marks.and_then(|it| it.get(index::TRANSFORMED)).map_or(has_facts, |it| it == "true")
     }
 
     pub fn shards(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, RecordBatch};
-use blobflow_blob::{SideColumn, side_column};
+use blobflow_blob::side_column::{self, COMPUTED_OPTION, SideColumn};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_runtime::Setting;
 use blobflow_table::{ErasedRows, TableScan};
@@ -11,8 +11,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::jobs::error::Error;
 
-/// The prefix of the table options that hold a [`Recorded`] each.
-const OPTION: &str = "blobflow.computed.";
 const FIRST_VERSION: &str = "1";
 const VERSION: Setting = Setting { method: "Compute::version", flag: "version" };
 
@@ -31,12 +29,12 @@ pub(crate) struct Recorded {
 
 impl Recorded {
     fn all(table: &TableSchema) -> impl Iterator<Item = Self> {
-        let options = table.options().iter().filter(|it| it.0.starts_with(OPTION));
+        let options = table.options().iter().filter(|it| it.0.starts_with(COMPUTED_OPTION));
         options.filter_map(|(_, json)| serde_json::from_str(json).ok())
     }
 
     fn to_option(&self) -> (String, String) {
-        (format!("{OPTION}{}", self.name), serde_json::json!(self).to_string())
+        (format!("{COMPUTED_OPTION}{}", self.name), serde_json::json!(self).to_string())
     }
 
     /// The options that keep computations off the values that another job puts into `columns`.

@@ -22,14 +22,14 @@ use super::Computed;
 use super::outputs::Outputs;
 use crate::jobs::curate::edit_error;
 use crate::jobs::error::Error;
-use crate::jobs::scan::stamps::{self, Stamps};
+use crate::jobs::scan::stamps::{self, Inputs, Stamps};
 
 /// A result's position, and the place of the BLOBs that its row has now.
 type Moved = (usize, u64);
 
 pub(super) struct Results {
     outputs: Arc<Outputs>,
-    blobs: Vec<String>,
+    inputs: Inputs,
     /// The stamps, and then the columns to set but for the version.
     batch: RecordBatch,
     /// Each row's name with the position of its last result, sorted.
@@ -41,13 +41,13 @@ pub(super) struct Results {
 }
 
 impl Results {
-    pub fn new(outputs: Arc<Outputs>, blobs: Vec<String>, batch: RecordBatch) -> Arc<Self> {
+    pub fn new(outputs: Arc<Outputs>, inputs: Inputs, batch: RecordBatch) -> Arc<Self> {
         let mut by_name: Vec<_> = Stamps(&batch).names().map(|it| it.0).zip(0..).collect();
         by_name.sort_unstable_by_key(|(name, result)| (*name, Reverse(*result)));
         by_name.dedup_by_key(|it| it.0);
         let is_stored = (0..batch.num_rows()).map(|_| AtomicBool::new(false)).collect();
         let (verdicts, unknown) = Default::default();
-        Arc::new(Self { outputs, blobs, batch, by_name, is_stored, verdicts, unknown })
+        Arc::new(Self { outputs, inputs, batch, by_name, is_stored, verdicts, unknown })
     }
 
     fn values(&self) -> impl Iterator<Item = (&String, &ArrayRef)> {
@@ -65,7 +65,8 @@ impl Results {
         let sets =
             self.values().map(|it| it.0).chain(self.outputs.marks().nth(1)).cloned().collect();
         let (this, stamps) = (self.clone(), Stamps(&self.batch));
-        let mut edit = Edit::set(self.blobs.clone(), sets, move |stored| this.choose(stored));
+        let reads = [&self.inputs.blobs[..], &self.inputs.plain].concat();
+        let mut edit = Edit::set(reads, sets, move |stored| this.choose(stored));
         edit.scope = Scope::of(table, stamps.names(), std::slice::from_ref(stamps.keys()))?;
         let mut edited;
         loop {
@@ -90,14 +91,18 @@ impl Results {
     }
 
     fn choose(&self, StoredRows { rows, names, .. }: &StoredRows) -> Result<Chosen, BoxError> {
-        let blobs = self.blobs.iter().filter_map(|name| rows.column_by_name(name));
+        let blobs = self.inputs.blobs.iter().filter_map(|name| rows.column_by_name(name));
         let blobs: Vec<_> = blobs.map(|it| (it, arrays::elements(it).as_binary())).collect();
         let (places, mut next) = (Stamps(&self.batch).places(), 0);
+        let (cells, cells_then) =
+            (stamps::cells(rows, &self.inputs.plain)?, Stamps(&self.batch).cells());
         let (are_due, mut chosen, mut results) =
             (self.outputs.are_due(rows), Vec::new(), Vec::new());
         for (row, name) in names.iter().enumerate().filter(|it| are_due[it.0]) {
             let Some(result) = self.find(*name, &mut next) else { continue };
-            if self.has_same_bytes((result, places[result]), &blobs, row)? {
+            if cells[row] == cells_then[result]
+                && self.has_same_bytes((result, places[result]), &blobs, row)?
+            {
                 self.is_stored[result].store(true, Relaxed);
                 chosen.push(row);
                 results.push(result);

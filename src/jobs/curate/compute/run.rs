@@ -9,7 +9,7 @@ use blobflow_blob::takedown::Digest;
 use blobflow_columns::batch::row_weight;
 use blobflow_columns::column;
 use blobflow_fetch::Failure;
-use blobflow_table::{Editor, ReadError, Table, TableScan};
+use blobflow_table::{Editor, ErasedRows, ReadError, Table, TableScan};
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use tokio::time::sleep;
@@ -23,6 +23,7 @@ use super::{Compute, Computed, OnProgress};
 use crate::jobs::error::Error;
 use crate::jobs::scan::choice::RowTest;
 use crate::jobs::scan::chosen::Cursor;
+use crate::jobs::scan::stamps::Inputs;
 use crate::jobs::scan::view::Run;
 use crate::jobs::scan::{ScanBatch, ScanReader};
 
@@ -50,8 +51,7 @@ pub(super) struct Computation<'a> {
     outputs: Option<Arc<Outputs>>,
     /// Whether the outputs are the function's own, and not just those of its namesake.
     is_confirmed: bool,
-    /// The BLOB columns that are read.
-    blobs: Vec<String>,
+    inputs: Inputs,
     cursor: Cursor,
     calls: Calls,
     failures: Failures,
@@ -87,7 +87,10 @@ impl<'a> Computation<'a> {
                 progress,
                 outputs: outputs.map(Arc::new),
                 is_confirmed: settings.facts.is_some(),
-                blobs: Vec::new(),
+                inputs: Inputs {
+                    blobs: Vec::new(),
+                    plain: upserted_inputs(settings, &scan).await?,
+                },
                 cursor: Cursor::default(),
                 calls: Calls::default(),
                 failures: Failures::new(max_ratio),
@@ -153,7 +156,8 @@ impl<'a> Computation<'a> {
             }
             are_due
         };
-        settings.choice.to_compute = Some(RowTest { reads, test: Arc::new(test) });
+        settings.choice.to_compute =
+            Some(RowTest { reads, stamped: self.inputs.plain.clone(), test: Arc::new(test) });
         if let (None, Some(outputs)) = (&settings.columns, &self.outputs) {
             let is_own = |name: &String| {
                 outputs.columns.contains(name) || outputs.marks().any(|it| it == name)
@@ -165,7 +169,7 @@ impl<'a> Computation<'a> {
             settings.columns = Some(all);
         }
         let mut scan = ScanReader::resume(&settings, None, self.cursor.clone()).await?;
-        self.blobs = scan.read_blobs();
+        self.inputs.blobs = scan.read_blobs();
         if self.store.is_none() && self.saving.is_none() && self.open_store().await? {
             // The values that were pending have just gone into their rows.
             scan.close().await;
@@ -178,7 +182,7 @@ impl<'a> Computation<'a> {
     async fn open_store(&mut self) -> Result<bool, Error> {
         let Some(outputs) = self.outputs.clone() else { return Ok(false) };
         let store =
-            Store::open(&self.table, outputs, self.blobs.clone(), self.settings.scan.memory / 2)
+            Store::open(&self.table, outputs, self.inputs.clone(), self.settings.scan.memory / 2)
                 .await?;
         let has_stored = store.counts.rows > 0;
         self.take_back(store);
@@ -388,4 +392,21 @@ fn share_of(Digest(name): Digest, has_key: bool, count: u64) -> u64 {
         }
     };
     ((name >> run_bits) % u128::from(count)) as u64
+}
+
+/// The list's columns that the function gets. An upsert may change them and keep the bytes, and its row
+/// must not get the value of the row before.
+async fn upserted_inputs(settings: &Compute, table: &TableScan) -> Result<Vec<String>, Error> {
+    if !table.has_primary_key() {
+        return Ok(Vec::new());
+    }
+    let (ErasedRows { errors, cleared, .. }, blobs) =
+        (ErasedRows::of(table).await?, table.blob_columns());
+    let is_given = |name: &String| {
+        let selected = settings.scan.columns.as_ref();
+        selected.is_none_or(|all| all.iter().any(|it| column::is_same(it.trim(), name)))
+    };
+    let plain = table.schema().fields().iter().enumerate().filter(|it| !blobs.contains(&it.0));
+    let names = plain.map(|it| it.1.name().clone());
+    Ok(names.filter(|it| is_given(it) && !errors.contains(it) && !cleared.contains(it)).collect())
 }

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use arrow_select::concat::concat_batches;
+use arrow_select::filter::filter_record_batch;
+use blobflow_blob::Takedowns;
 use blobflow_columns::batch::SavedRows;
 use blobflow_columns::column;
 use blobflow_table::{Addition, Edited, Table, TableScan};
@@ -18,9 +20,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Computed;
 use super::outputs::Outputs;
 use super::results::Results;
-use crate::jobs::curate::types::{fitted, new_field};
+use crate::jobs::curate::not_from_lists;
+use crate::jobs::curate::types::{TYPED, common_field, fitted};
 use crate::jobs::error::Error;
-use crate::jobs::scan::stamps;
+use crate::jobs::scan::stamps::{self, Inputs, Stamps};
 
 /// A commit that writes less than this part of the table's `target-file-size` is small.
 const SMALL: u64 = 4;
@@ -38,7 +41,8 @@ pub(super) struct Outcome {
 pub(super) struct Store {
     table: TableScan,
     outputs: Arc<Outputs>,
-    blobs: Vec<String>,
+    inputs: Inputs,
+    takedowns: Takedowns,
     memory: u64,
     /// Results that are not in the rows yet, and the files that hold them.
     waiting: Vec<RecordBatch>,
@@ -53,7 +57,7 @@ impl Store {
     pub async fn open(
         table: &Table,
         outputs: Arc<Outputs>,
-        blobs: Vec<String>,
+        inputs: Inputs,
         memory: u64,
     ) -> Result<Self, Error> {
         let (waiting, files, mut counts): (_, _, Computed) = Default::default();
@@ -62,7 +66,8 @@ impl Store {
         let mut this = Self {
             table: TableScan::open(table).await?,
             outputs,
-            blobs,
+            inputs,
+            takedowns: table.takedowns().await?,
             memory,
             waiting,
             files,
@@ -89,13 +94,17 @@ impl Store {
     /// How the names of the pending files start: of these columns, and of this version of them.
     fn prefixes(&self) -> (String, String) {
         let own = format!("{:016x}", xxh3_64(self.outputs.columns[0].as_bytes()));
-        let exact = format!("{:?}", (&self.outputs.columns, self.outputs.version(), &self.blobs));
+        let exact = format!("{:?}", (&self.outputs.columns, self.outputs.version(), &self.inputs));
         let exact = format!("{own}{:016x}", xxh3_64(exact.as_bytes()));
         (own, exact)
     }
 
     /// Once it returns, a kill loses none of the `outcomes`. With `commits`, all are in their rows.
-    pub async fn checkpoint(&mut self, outcomes: Vec<Outcome>, commits: bool) -> Result<(), Error> {
+    pub async fn checkpoint(
+        &mut self,
+        outcomes: Vec<Outcome>,
+        mut commits: bool,
+    ) -> Result<(), Error> {
         let (last, at) = self.last_commit;
         let is_large = last.bytes_written
             > self.table.definition().core_options().target_file_size().cast_unsigned() / SMALL;
@@ -105,15 +114,27 @@ impl Store {
             let batches = outcomes.into_iter().map(|it| self.fit(it, &schema));
             let batch = concat_batches(&schema, &batches.collect::<Result<Vec<_>, _>>()?)?;
             if is_large {
-                let bytes = SavedRows::encode([&batch])?.into();
-                self.files
-                    .push(self.table.address().save_pending(&self.prefixes().1, bytes).await?);
+                self.save(&batch).await?;
             }
             self.waiting.push(batch);
+        }
+        // An erasure removes all pending files, and may have missed the last.
+        if !self.files.is_empty()
+            && let Some(newer) = self.table.address().newer_takedowns(&self.takedowns).await?
+        {
+            (self.takedowns, commits) = (newer, true);
         }
         let rows: usize = self.waiting.iter().map(RecordBatch::num_rows).sum();
         let is_due = rows as u64 * GROWTH >= last.rows_written || at.elapsed() > LONGEST_WAIT;
         if commits || !is_large || is_due || self.is_full() { self.commit().await } else { Ok(()) }
+    }
+
+    /// Writes a pending file, without the rows that may have been erased since they were read.
+    async fn save(&mut self, results: &RecordBatch) -> Result<(), Error> {
+        let stays = Stamps(results).names().map(|name| Some(!self.takedowns.has_row(name, 0)));
+        let bytes = SavedRows::encode([&filter_record_batch(results, &stays.collect())?])?.into();
+        self.files.push(self.table.address().save_pending(&self.prefixes().1, bytes).await?);
+        Ok(())
     }
 
     fn is_full(&self) -> bool {
@@ -129,7 +150,7 @@ impl Store {
                 with_columns(&schema, it.num_rows(), |name| it.column_by_name(name).cloned())
             });
             let batch = concat_batches(&schema, &all.collect::<Result<Vec<_>, _>>()?)?;
-            let results = Results::new(self.outputs.clone(), self.blobs.clone(), batch);
+            let results = Results::new(self.outputs.clone(), self.inputs.clone(), batch);
             self.last_commit =
                 (results.commit(&self.table, &mut self.counts).await?, Instant::now());
         }
@@ -142,28 +163,18 @@ impl Store {
             self.outputs.columns.iter().filter(|it| self.table.schema().index_of(it).is_err())
         {
             let values = outcomes.iter().filter_map(|it| named(it.values.as_ref().ok()?, name));
-            let mut kinds = values.filter_map(|values| new_field(name, &values));
-            // Python gives 0 and 0.5 in the same column.
-            let first = kinds.next();
-            let wider = kinds
-                .find(|it| it.data_type().is_floating())
-                .filter(|_| first.as_ref().is_some_and(|it| it.data_type().is_integer()));
-            fields.extend(wider.or(first));
+            fields.extend(common_field(name, &values.collect::<Vec<_>>())?);
         }
         fields.extend(self.outputs.marks().map(|name| Field::new(name, DataType::Utf8, true)));
-        // The columns that the table began with are a list's own.
+        // Only a column that the table began with may be a list's own.
         let first = address.first_schema(self.table.table()).await?;
-        let is_new = |name: &&String| {
-            self.outputs.version().is_none() || first.fields().iter().all(|it| it.name() != *name)
-        };
-        let erasable: Vec<_> = self
-            .outputs
-            .columns
-            .iter()
-            .chain(self.outputs.marks())
-            .filter(is_new)
-            .cloned()
-            .collect();
+        let all = self.outputs.columns.iter().chain(self.outputs.marks()).cloned();
+        let (old, mut erasable): (Vec<_>, _) = all.partition(|name| {
+            self.outputs.version().is_some() && first.fields().iter().any(|it| it.name() == name)
+        });
+        if !old.is_empty() {
+            erasable.extend(not_from_lists(&self.table, &old).await?);
+        }
         let options = &|table: &_| self.outputs.options(table);
         self.table = address
             .add_to_schema(Addition { fields: &fields, erasable: &erasable, options })
@@ -210,7 +221,10 @@ fn with_columns(
     for field in schema.fields() {
         columns.push(match find(field.name()) {
             Some(values) if values.data_type() == field.data_type() => values,
-            Some(values) => fitted(&values, field)?,
+            Some(values) => fitted(&values, field).map_err(|error| {
+                let remedy = format!("a column keeps the type of its first values, so {TYPED}, under a new name if need be");
+                Error::Invalid(format!("{error}; {remedy}"))
+            })?,
             None => new_null_array(field.data_type(), rows),
         });
     }

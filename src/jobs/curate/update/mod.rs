@@ -106,7 +106,7 @@ impl Update {
         let builder =
             ListBuilder::new(fields, new.collect(), keys.len(), memory, scratch.path(), stop);
         let (list, added) = read(list, builder, &scratch, &progress).await?;
-        let erasable: Vec<_> = added.iter().map(|field| field.name().clone()).collect();
+        let erasable = super::not_from_lists(&scan, sets).await?;
         let options = &|table: &_| Recorded::with_foreign_values(table, sets);
         let scan =
             table.add_to_schema(Addition { fields: &added, erasable: &erasable, options }).await?;

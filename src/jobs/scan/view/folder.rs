@@ -53,6 +53,7 @@ impl FolderView {
         let blob = |(name, urls): (&String, &String)| BlobColumn {
             name: name.clone(),
             urls: schema.index_of(urls).is_ok().then(|| urls.clone()),
+            is_transformed: shards.is_transformed(name),
         };
         let files = (0..shards.shards()).map(|shard| shards.file(shard).into()).collect();
         Ok(View {

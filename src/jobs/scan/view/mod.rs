@@ -55,6 +55,8 @@ pub(crate) struct BlobColumn {
     pub name: String,
     /// The column of its URLs.
     pub urls: Option<String>,
+    /// Whether its bytes may differ from those that were served.
+    pub is_transformed: bool,
 }
 
 pub(crate) struct View {

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_select::filter::filter_record_batch;
-use blobflow_blob::{Descriptor, Place, PlaceKind, SOURCE_OPTION, arrays, has_records};
+use blobflow_blob::{
+    Descriptor, Place, PlaceKind, SOURCE_OPTION, TRANSFORM_OPTION, arrays, has_records,
+};
 use blobflow_runtime::lock;
 use blobflow_storage::{Folder, RangeReader};
 use blobflow_table::{
@@ -84,8 +86,10 @@ impl TableView {
         });
         let blob = |at: usize| {
             let name = scan.schema().field(at).name().clone();
-            let urls = scan.definition().options().get(&format!("{SOURCE_OPTION}{name}"));
-            BlobColumn { urls: urls.filter(|it| scan.schema().index_of(it).is_ok()).cloned(), name }
+            let option = |prefix| scan.definition().options().get(&format!("{prefix}{name}"));
+            let urls =
+                option(SOURCE_OPTION).filter(|it| scan.schema().index_of(it).is_ok()).cloned();
+            BlobColumn { urls, is_transformed: option(TRANSFORM_OPTION).is_some(), name }
         };
         let identity = match scan.has_primary_key() {
             true => scan.definition().primary_keys().to_vec(),
