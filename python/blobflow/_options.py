@@ -207,6 +207,7 @@ class DedupeOptions(TableOptions, BudgetOptions, total=False):
     """The flags of `blobflow dedupe --help`."""
 
     near: int | None
+    regroup: bool | None
     column: str | None
 
 

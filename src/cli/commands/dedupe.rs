@@ -24,6 +24,9 @@ pub(crate) struct Flags {
     /// Also group images whose perceptual hashes differ in at most this many of 64 bits, such as 4
     #[arg(long, value_name = "BITS", help_heading = "Duplicates")]
     near: Option<u32>,
+    /// Forget the earlier groups, as after too wide a --near
+    #[arg(long, help_heading = "Duplicates")]
+    regroup: bool,
     /// The BLOB column [default: the only one]
     #[arg(long, value_name = "NAME", help_heading = "Duplicates")]
     column: Option<String>,
@@ -34,6 +37,7 @@ pub(crate) struct Flags {
 pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
     let dedupe = Dedupe::new(flags.common.table.table()?)
         .given(flags.near, Dedupe::near)
+        .regroup(flags.regroup)
         .given(flags.column, Dedupe::column)
         .given(flags.budget.memory.map(|size| size.0), Dedupe::memory)
         .given(flags.budget.spill_dir, Dedupe::spill_dir);

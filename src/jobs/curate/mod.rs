@@ -35,7 +35,7 @@ pub use self::delete::{Delete, Deletion};
 pub use self::describe::{Describe, Fact};
 pub use self::update::{Update, Updated};
 use crate::jobs::error::Error;
-use crate::jobs::scan::Scan;
+use crate::jobs::scan::{Scan, ScanReader};
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
 
@@ -54,15 +54,35 @@ fn edit_error(error: ReadError) -> Error {
 async fn not_from_lists(table: &TableScan, names: &[String]) -> Result<Vec<String>, Error> {
     let (cleared, mut found) = (ErasedRows::of(table).await?.cleared, Vec::new());
     for name in names {
-        let mut has_value = false;
-        if table.schema().index_of(name).is_ok() && !cleared.contains(name) {
-            let mut scan = Scan::new(table.address().clone()).select([name]).open().await?;
-            while !has_value && let Some(rows) = scan.next().await? {
-                has_value = rows.column(0).null_count() < rows.num_rows();
-            }
-            scan.close().await;
+        let may_be_own = table.schema().index_of(name).is_ok() && !cleared.contains(name);
+        if !may_be_own || !has_value(Scan::new(table.address().clone()).select([name])).await? {
+            found.push(name.clone());
         }
-        found.extend((!has_value).then(|| name.clone()));
     }
     Ok(found)
+}
+
+/// Whether the first column of `rows` is anything but NULL in any row.
+async fn has_value(rows: Scan) -> Result<bool, Error> {
+    despite_expiry(|| async {
+        let (mut scan, mut found) = (ScanReader::start(&rows.settings).await?, false);
+        while !found && let Some(rows) = scan.next().await? {
+            found = rows.column(0).null_count() < rows.num_rows();
+        }
+        scan.close().await;
+        Ok(found)
+    })
+    .await
+}
+
+/// Reads the latest snapshot again for as long as it expires under `read`.
+async fn despite_expiry<T, F: Future<Output = Result<T, Error>>>(
+    read: impl Fn() -> F,
+) -> Result<T, Error> {
+    loop {
+        match read().await {
+            Err(Error::Read(ReadError::Expired { .. })) => {}
+            read => return read,
+        }
+    }
 }

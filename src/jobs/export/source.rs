@@ -117,7 +117,10 @@ impl Source for Samples {
         let columns = shape.view.own_columns();
         // A job that has read no row starts afresh, at the latest snapshot and with any settings.
         let saved = at.map(|at| at.into_parts(&columns));
-        let earlier = saved.clone().filter(|it| it.1.rows > 0);
+        let is_empty_part = |(start, progress): &(Start, ExportProgress)| {
+            export.choice.part.is_some() && progress.is_complete && start.settings == shape.settings
+        };
+        let earlier = saved.clone().filter(|it| it.1.rows > 0 || is_empty_part(it));
         if earlier.as_ref().is_some_and(|it| it.0.settings != shape.settings) {
             let reason = "this export began with another table, other columns, other rows or other image \
                           settings; repeat those, or export into a new folder";

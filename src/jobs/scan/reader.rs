@@ -83,7 +83,7 @@ impl Scan {
 }
 
 impl ScanReader {
-    pub(super) async fn start(settings: &ScanSettings) -> Result<Self, Error> {
+    pub(crate) async fn start(settings: &ScanSettings) -> Result<Self, Error> {
         Self::resume(settings, None, Cursor::default()).await
     }
 

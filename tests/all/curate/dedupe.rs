@@ -61,8 +61,18 @@ async fn near_images_are_grouped_and_the_largest_is_kept() {
         }
         image
     };
+    let plain = |grey| [&picture(1, 64)[..54], &[grey; 64 * 64 * 3]].concat();
     let page = || b"<html>".to_vec();
-    let bodies = [picture(1, 64), picture(1, 128), picture(2, 64), picture(1, 96), page(), page()];
+    let bodies = [
+        picture(1, 64),
+        picture(1, 128),
+        picture(2, 64),
+        picture(1, 96),
+        page(),
+        page(),
+        plain(60),
+        plain(200),
+    ];
     let scratch = Scratch::new();
     let line =
         |(id, body)| format!("{id},{}\n", scratch.write(&format!("in/{id}"), body).display());
@@ -70,14 +80,17 @@ async fn near_images_are_grouped_and_the_largest_is_kept() {
         .write("urls.csv", format!("id,url\n{}", (0..).zip(bodies).map(line).collect::<String>()));
     done(&scratch, "ingest urls.csv --allow-files in").await;
     done(&scratch, "dedupe").await;
-    assert_eq!(groups(&scratch).await, [0, 1, 2, 3, 4, 4]);
+    assert_eq!(groups(&scratch).await, [0, 1, 2, 3, 4, 4, 6, 7]);
 
     assert_eq!(done(&scratch, "dedupe --near 4").await["regrouped"], 2);
-    assert_eq!(groups(&scratch).await, [0, 0, 2, 0, 4, 4]);
+    assert_eq!(groups(&scratch).await, [0, 0, 2, 0, 4, 4, 6, 7]);
     let marks = shown(&scratch, "blob_duplicate").await;
     assert!(marks[..4] == ["true", "false", "false", "true"] && marks[4] != marks[5], "{marks:?}");
-    assert_eq!(shown(&scratch, "blob_width").await, ["64", "128", "64", "96", "-", "-"]);
+    assert_eq!(shown(&scratch, "blob_width").await[..6], ["64", "128", "64", "96", "-", "-"]);
+    assert_eq!(done(&scratch, "update --images").await["rows"], 0);
     assert_eq!(done(&scratch, "dedupe").await["snapshot"], json!(null));
+    assert_eq!(done(&scratch, "dedupe --regroup").await["duplicates"], 1);
+    assert_eq!(groups(&scratch).await, [0, 1, 2, 3, 4, 4, 6, 7]);
 }
 
 #[cfg(feature = "image")]

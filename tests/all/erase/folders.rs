@@ -47,7 +47,7 @@ async fn assert_lacks(scratch: &Scratch, out: &str, gone: &[usize]) {
 async fn only_the_shards_with_a_match_are_rewritten_in_each_format_also_without_an_index() {
     let scratch = mixed(30, &[]).await;
     scratch.write("ids.txt", "3\n77\n");
-    scratch.write("hashes.txt", hash_of("20"));
+    scratch.write("hashes.txt", format!("{}  pics/20.jpg\n", hash_of("20")));
     for (nth, format) in FORMATS.into_iter().enumerate() {
         let outs = ["download", "export", "old"].map(|kind| format!("{kind}{nth}"));
         run(
@@ -132,4 +132,13 @@ async fn an_export_knows_whether_its_bytes_are_the_served_ones_whatever_its_colu
             assert_eq!(done["unchecked"], unchecked, "{out}{ingest}{export}");
         }
     }
+}
+
+#[tokio::test]
+async fn a_finished_split_with_an_empty_part_stays_finished_after_a_purge() {
+    let scratch = mixed(4, &[]).await;
+    let export = format!("{EXPORT} out --shuffle 1 --split train=9999,val=1 --split-by id");
+    assert_eq!(json_of(&scratch, &export).await["parts"], json!({ "train": 4, "val": 0 }));
+    erase(&scratch, "id", "3", &["--purge"], 0).await;
+    assert!(run(&scratch, &export, 0).await.contains("holds this snapshot already"));
 }

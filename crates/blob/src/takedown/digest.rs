@@ -34,7 +34,10 @@ impl Digest {
 
     /// For the body with this SHA-256 in hex.
     pub fn of_hex(sha256: &str) -> Self {
-        let half = sha256.get(..32).filter(|_| sha256.len() == 64);
+        // `sha256sum` puts the file's name after it.
+        let is_whole =
+            sha256.len() == 64 || sha256.as_bytes().get(64).is_some_and(u8::is_ascii_whitespace);
+        let half = sha256.get(..32).filter(|_| is_whole);
         let parsed = half.and_then(|half| u128::from_str_radix(half, 16).ok());
         parsed.map_or_else(|| Self::of(&sha256.to_ascii_lowercase()), Self)
     }

@@ -136,6 +136,12 @@ impl Outputs {
             columns.first().ok_or(Error::Invalid("the function gives no column".into()))?.clone();
         let version = function.version.clone().unwrap_or(FIRST_VERSION.to_owned());
         let foreign = new.is_empty().then(|| version.clone());
+        if foreign.is_some() {
+            tracing::warn!(
+                "the table has {columns:?} already, so only rows without a value get one; a later run \
+                 with a new {VERSION} replaces all values, and another name keeps both"
+            );
+        }
         let outputs = Self::of(
             Recorded { name, columns, function: String::new(), version, foreign },
             function,

@@ -96,10 +96,19 @@ impl Results {
         let (places, mut next) = (Stamps(&self.batch).places(), 0);
         let (cells, cells_then) =
             (stamps::cells(rows, &self.inputs.plain)?, Stamps(&self.batch).cells());
+        // A BLOB that is no image is due each time, and gets no new fact.
+        let adds = |row, result| {
+            let is_new = |(name, new): (&String, &ArrayRef)| {
+                new.is_valid(result) && rows.column_by_name(name).is_some_and(|it| it.is_null(row))
+            };
+            self.outputs.version().is_some() || self.values().any(is_new)
+        };
         let (are_due, mut chosen, mut results) =
             (self.outputs.are_due(rows), Vec::new(), Vec::new());
         for (row, name) in names.iter().enumerate().filter(|it| are_due[it.0]) {
-            let Some(result) = self.find(*name, &mut next) else { continue };
+            let Some(result) = self.find(*name, &mut next).filter(|it| adds(row, *it)) else {
+                continue;
+            };
             if cells[row] == cells_then[result]
                 && self.has_same_bytes((result, places[result]), &blobs, row)?
             {

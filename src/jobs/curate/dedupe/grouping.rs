@@ -72,6 +72,8 @@ impl Columns {
             let [body, picture] = [bodies, pictures]
                 .map(|it| it.filter(|it| it.is_valid(row)).map(|it| it.value(row)));
             let picture = picture.and_then(|hex| u64::from_str_radix(hex, 16).ok());
+            // All images of one plain colour have the same hash, but for its first bit.
+            let picture = picture.filter(|bits| bits << 1 != 0 || body.is_none());
             picture.map(Likeness::Picture).or(body.map(|hex| Likeness::Body(Digest::of_hex(hex))))
         };
         Ok((0..rows.num_rows()).map(of_row).collect())

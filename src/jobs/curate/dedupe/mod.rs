@@ -9,16 +9,14 @@ use arrow_array::{BooleanArray, Int64Array};
 use arrow_schema::{DataType, Field};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_runtime::{CancellationToken, Job, ahead};
-use blobflow_table::{
-    Addition, Chosen, Edit, Editor, ErasedRows, ReadError, Table, TableScan, rows_in,
-};
+use blobflow_table::{Addition, Chosen, Edit, Editor, ErasedRows, Table, TableScan, rows_in};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tokio::task::spawn_blocking;
 
 use self::grouping::{Columns, Grouped, Grouper, row_bytes};
 use super::describe::{Describe, Described, Fact};
-use super::{DEFAULT_MEMORY, edit_error};
+use super::{DEFAULT_MEMORY, despite_expiry, edit_error, has_value};
 use crate::jobs::error::Error;
 use crate::jobs::scan::Scan;
 
@@ -47,6 +45,7 @@ type OnProgress<'a> = &'a (dyn Fn(u64, u64) + Send + Sync);
 pub struct Dedupe {
     table: Table,
     near: Option<u32>,
+    regroups: bool,
     column: Option<String>,
     memory: u64,
     spill_dir: PathBuf,
@@ -78,6 +77,7 @@ impl Dedupe {
         Self {
             table,
             near: None,
+            regroups: false,
             column: None,
             memory: DEFAULT_MEMORY,
             spill_dir: std::env::temp_dir(),
@@ -88,6 +88,11 @@ impl Dedupe {
     /// images that are near a third are in its group.
     pub fn near(self, bits: u32) -> Self {
         Self { near: Some(bits), ..self }
+    }
+
+    /// Forgets the earlier groups, as after a search that was too wide.
+    pub fn regroup(self, regroups: bool) -> Self {
+        Self { regroups, ..self }
     }
 
     /// Looks at this BLOB column.
@@ -133,7 +138,8 @@ impl Dedupe {
             .into());
         }
         table.check_editable(Some(&names))?;
-        self.check_memory(rows_in(&table.plan_whole(table.latest().await?.id).await?))?;
+        let parts = || async { Ok(table.plan_whole(table.latest().await?.id).await?) };
+        self.check_memory(rows_in(&despite_expiry(parts).await?))?;
 
         let (sha256, hashed) = self.hash(&table, &blob, &progress).await?;
         let addition = Addition { fields: &fields, erasable: &names, options: &|_| Vec::new() };
@@ -148,12 +154,7 @@ impl Dedupe {
             group,
             duplicate,
         };
-        let (grouped, found) = loop {
-            match self.group(&table, &columns, &progress).await {
-                Err(Error::Read(ReadError::Expired { .. })) => {}
-                grouped => break grouped?,
-            }
-        };
+        let (grouped, found) = despite_expiry(|| self.group(&table, &columns, &progress)).await?;
         let edit = Edit::set(columns.hashes(), names.into(), move |stored| {
             let (mut rows, mut groups, mut duplicates) = (Vec::new(), Vec::new(), Vec::new());
             for (row, likeness) in columns.likenesses(&stored.rows)?.into_iter().enumerate() {
@@ -206,12 +207,9 @@ impl Dedupe {
             let quoted = |name: &str| format!("\"{}\"", name.replace('"', "\"\""));
             let lacking =
                 format!("{} IS NOT NULL AND {} IS NULL", quoted(&blob.name), quoted(&served));
-            let scan =
-                Scan::new(self.table.clone()).select([&served]).filter(lacking.parse()?).limit(1);
-            let mut rows = scan.open().await?;
-            let is_complete = rows.next().await?.is_none();
-            rows.close().await;
-            if is_complete {
+            let lacking =
+                Scan::new(self.table.clone()).select([&blob.name]).filter(lacking.parse()?);
+            if !has_value(lacking.blob_sizes(true)).await? {
                 return Ok((served, 0));
             }
         }
@@ -235,7 +233,9 @@ impl Dedupe {
             vec![columns.group.clone(), columns.duplicate.clone()],
         ]
         .concat();
-        let names = names.iter().filter(|name| table.schema().index_of(name).is_ok());
+        let is_forgotten = |name: &String| self.regroups && *name == columns.group;
+        let names =
+            names.iter().filter(|it| table.schema().index_of(it).is_ok() && !is_forgotten(it));
         let scan = table.project(names.chain(table.definition().primary_keys()))?;
         let parts = scan.plan_whole(scan.latest().await?.id).await?;
         let (total, mut done) = (rows_in(&parts), 0);

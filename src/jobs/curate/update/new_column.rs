@@ -50,6 +50,10 @@ impl NewColumn {
     fn see_text(&mut self, text: &str) {
         self.may_be_boolean &= ["true", "false"].iter().any(|it| text.eq_ignore_ascii_case(it));
         let unsigned = text.strip_prefix('-').unwrap_or(text);
+        if ["nan", "inf", "infinity"].iter().any(|it| unsigned.eq_ignore_ascii_case(it)) {
+            self.may_be_integer = false;
+            return;
+        }
         let (digits, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "+0"));
         let (whole, decimals) = digits.split_once('.').unwrap_or((digits, ""));
         let is_plain = matches!(whole.as_bytes(), [b'0'] | [b'1'..=b'9', ..]);
@@ -66,7 +70,7 @@ impl NewColumn {
         let first = self.first.as_ref()?;
         let keeps_meaning = !self.is_padded || self.decimals.0 == self.decimals.1;
         let kind = match first.data_type() {
-            // It has had no text.
+            // It has had no digit or other text.
             _ if self.decimals.0 == usize::MAX => None,
             _ if self.may_be_boolean => Some(DataType::Boolean),
             _ if self.may_be_integer => Some(DataType::Int64),
@@ -107,6 +111,8 @@ mod tests {
             ("0.5 12345678901234567", Utf8),
             ("1 123456789012345678901", Utf8),
             ("1 true", Utf8),
+            ("1 NaN -inf Infinity", Float64),
+            ("Nan", Utf8),
         ] {
             for (is_text, kind) in [(true, kind), (false, Utf8)] {
                 let mut column = NewColumn::new(is_text);
