@@ -124,6 +124,9 @@ def main() -> None:
     flags = parser.parse_intermixed_args()
     with measure.scratch() as scratch:
         bench = Bench(flags, flags.keep or scratch)
+        # The model's hub needs the usual certificates.
+        bench.variables["SSL_CERT_FILE"] = os.environ.get("SSL_CERT_FILE", "")
+        bench.variables["HF_HUB_DISABLE_TELEMETRY"] = "1"
         for case in flags.cases:
             print(case, flush=True)
             if case == "update":

@@ -115,7 +115,7 @@ fn arguments() -> Arguments {
 pub(crate) fn main() -> ExitCode {
     if driver::piped_count().is_some() { Spelling::Keyword } else { Spelling::Flag }.adopt();
     let arguments = arguments();
-    allocator::tune(arguments.command.runs_upkeep());
+    allocator::tune(arguments.command.frees_in_bursts());
     let terminal = Terminal::start(arguments.verbose, arguments.quiet, arguments.parent.is_some());
     raise_descriptor_limit();
     arguments.parent.into_iter().for_each(driver::end_with_parent);

@@ -94,8 +94,9 @@ pub(super) enum Command {
 }
 
 impl Command {
-    pub(super) fn runs_upkeep(&self) -> bool {
+    pub(super) fn frees_in_bursts(&self) -> bool {
         matches!(self, Self::Ingest(flags) if flags.sink.upkeep)
+            || matches!(self, Self::Update(_) | Self::Dedupe(_))
     }
 
     pub(super) async fn run(self, terminal: &Terminal) -> Result<(), Exit> {
