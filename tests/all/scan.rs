@@ -1,6 +1,6 @@
 //! `blobflow scan`, `get` and `tables`, and the scan as a source.
 
-mod folders;
+pub mod folders;
 #[cfg(feature = "image")]
 mod pixels;
 mod text;

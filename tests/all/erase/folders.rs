@@ -9,6 +9,7 @@ use blobflow::testing::Origin;
 use serde_json::{Value, json};
 
 use super::{erase, hash_of};
+use crate::scan::folders::index_of;
 use crate::scan::{ids, mixed, run, sorted};
 use crate::support::{Scratch, files_in};
 
@@ -59,7 +60,7 @@ async fn only_the_shards_with_a_match_are_rewritten_in_each_format_also_without_
         for out in &outs[1..] {
             run(&scratch, &format!("{EXPORT} {out} --format {format}"), 0).await;
         }
-        fs::remove_dir_all(scratch.path(&outs[2]).join("__index__")).unwrap();
+        fs::remove_dir_all(index_of(&scratch.path(&outs[2]))).unwrap();
         let _ = fs::remove_file(scratch.path(&outs[2]).join("sizes.json"));
         for out in &outs {
             let (before, by_id) =

@@ -22,6 +22,12 @@ fn by_id(mut rows: Vec<Row>) -> Vec<Row> {
     rows
 }
 
+pub fn index_of(folder: &std::path::Path) -> std::path::PathBuf {
+    Some(folder.join(".blobflow-index"))
+        .filter(|it| it.exists())
+        .unwrap_or(folder.join("__index__"))
+}
+
 #[tokio::test]
 async fn downloads_and_exports_in_each_format_give_the_tables_samples_also_without_an_index() {
     let scratch = mixed(30, &["--details", "size"]).await;
@@ -60,7 +66,7 @@ async fn downloads_and_exports_in_each_format_give_the_tables_samples_also_witho
         }
         let shuffled = || ids(Scan::new(Dataset::folder(scratch.path(&export))).shuffle(1));
         let order = shuffled().await;
-        fs::remove_dir_all(scratch.path(&export).join("__index__")).unwrap();
+        fs::remove_dir_all(index_of(&scratch.path(&export))).unwrap();
         assert_eq!(by_id(rows_of_folder(&scratch.path(&export)).await), wanted, "{format}");
         assert_eq!(shuffled().await, order, "{format}");
         assert!(run(&scratch, &format!("verify {export}"), 0).await.contains("no CRC    27"));
@@ -93,7 +99,7 @@ async fn collections_and_large_blobs_come_back_from_a_table_and_from_each_format
         for _ in ["with an index", "without"] {
             let scan = Scan::new(Dataset::folder(scratch.path(format))).select(columns).shuffle(1);
             assert!(by_id(all_rows(scan).await.unwrap()) == wanted, "{format}");
-            let _ = fs::remove_dir_all(scratch.path(format).join("__index__"));
+            let _ = fs::remove_dir_all(index_of(&scratch.path(format)));
         }
     }
 }
@@ -129,7 +135,7 @@ async fn damage_fails_a_scan_and_verify_names_each_file_and_row() {
                 .contains("CRC")
         );
 
-        let index = out.join("__index__/shard-000001.parquet");
+        let index = index_of(&out).join("shard-000001.parquet");
         let mut bytes = fs::read(&index).unwrap();
         bytes[30] ^= 1;
         fs::write(&index, bytes).unwrap();
@@ -191,6 +197,7 @@ async fn a_flat_folder_that_lacks_its_last_index_still_gives_every_sample() {
     for limit in ["5", "99"] {
         scratch.run(&["export", "out", "--limit", limit], 0).await;
     }
-    fs::remove_file(scratch.path("out/__index__/shard-000001.parquet")).unwrap();
+    assert!(!scratch.path("out/__index__").exists(), "a plain listing would take it for a sample");
+    fs::remove_file(scratch.path("out/.blobflow-index/shard-000001.parquet")).unwrap();
     assert_eq!(rows_of_folder(&scratch.path("out")).await.len(), 18);
 }

@@ -3,6 +3,8 @@
 /// Where the index files lie if they would get in a loader's way. Hugging Face `datasets` and
 /// pyarrow both pass over a folder with such a name.
 pub const INDEX_FOLDER: &str = "__index__";
+/// The index of an export of plain files, in which users take each visible entry for a sample's file.
+pub(crate) const HIDDEN_INDEX: &str = ".blobflow-index";
 pub(crate) const SKIPPED_FOLDER: &str = "__skipped__";
 /// The Ray driver leaves such a file, by which its workers see that they share the folder.
 const DRIVER_MARKER: &str = ".blobflow-driver-";
@@ -104,10 +106,10 @@ impl Layout {
 
     /// The index of a shard's samples. An export lists its skipped rows apart from them.
     pub(crate) fn sample_index(&self, stem: &str) -> String {
-        if self.lists_every_row {
-            self.index(stem)
-        } else {
-            format!("{INDEX_FOLDER}/{stem}.parquet")
+        match self.format() {
+            _ if self.lists_every_row => self.index(stem),
+            OutputFormat::Files => format!("{HIDDEN_INDEX}/{stem}.parquet"),
+            _ => format!("{INDEX_FOLDER}/{stem}.parquet"),
         }
     }
 

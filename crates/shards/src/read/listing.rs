@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use blobflow_storage::Folder;
 
 use super::{Unreadable, unreadable};
-use crate::format::layout::{INDEX_FOLDER, METADATA, PIECES, SKIPPED_FOLDER};
+use crate::format::layout::{HIDDEN_INDEX, INDEX_FOLDER, METADATA, PIECES, SKIPPED_FOLDER};
 
 /// The folders that hold the state of an export of plain files.
 const FLAT_EXPORTS: [&str; 2] = [".blobflow-files", ".blobflow-folder"];
@@ -50,6 +50,10 @@ impl Listing {
             Ok::<Vec<_>, Unreadable>(names.map(|name| format!("{subfolder}/{name}")).collect())
         };
         let (mut indexes, mut skipped) = (in_folder(INDEX_FOLDER)?, in_folder(SKIPPED_FOLDER)?);
+        let home = if indexes.is_empty() { HIDDEN_INDEX } else { INDEX_FOLDER };
+        if indexes.is_empty() {
+            indexes = in_folder(home)?;
+        }
         let stem_of = |path: &str| {
             path.rsplit('/').next().unwrap_or(path).trim_end_matches(".parquet").to_owned()
         };
@@ -67,7 +71,7 @@ impl Listing {
         let has_pieces = !pieces.is_empty() || has(METADATA)?;
         // Such a folder may hold millions of files, so it is listed only if its index will not do.
         let has_index =
-            |stem: &str| indexes.binary_search(&format!("{INDEX_FOLDER}/{stem}.parquet")).is_ok();
+            |stem: &str| indexes.binary_search(&format!("{home}/{stem}.parquet")).is_ok();
         let is_indexed =
             has_pieces && has_index("shard-000000") && pieces.iter().all(|it| has_index(it));
         let top = if is_indexed { Vec::new() } else { list("")? };
