@@ -122,7 +122,8 @@ async fn a_failing_row_is_found_and_taken_again_only_on_request() {
 
 #[tokio::test]
 async fn neither_a_broken_function_nor_a_local_fault_is_a_rows_failure() {
-    let errors: [(fn() -> BoxError, &str); 4] = [
+    type MakeError = fn() -> BoxError;
+    let errors: [(MakeError, &str); 4] = [
         (|| "the model is gone".into(), "the model is gone"),
         (|| io::Error::from(io::ErrorKind::OutOfMemory).into(), "out of memory"),
         (|| Cancelled.into(), "cancel"),

@@ -168,7 +168,7 @@ async fn fields_of(
     for (nth, name) in fields.iter().map(Field::name).enumerate() {
         let is_blob = scan.blob_columns().iter().any(|at| table.field(*at).name() == name);
         let is_key = name.eq_ignore_ascii_case("_ROW_ID")
-            || scan.check_editable(Some(&[name.clone()])).is_err();
+            || scan.check_editable(Some(std::slice::from_ref(name))).is_err();
         let problem = if is_blob || (nth >= on.len() && errors.contains(name)) {
             format!("only a fetch fills it; leave it out with {SELECT}")
         } else if nth >= on.len() && is_key {

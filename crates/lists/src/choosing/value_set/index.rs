@@ -107,7 +107,7 @@ impl ValueIndex {
     }
 
     /// Each number whose value a lesser one has too, after the least of those.
-    pub fn repeats(&self) -> io::Result<Box<dyn Iterator<Item = io::Result<(u64, u64)>> + '_>> {
+    pub fn repeats(&self) -> io::Result<impl Iterator<Item = io::Result<(u64, u64)>>> {
         let entries: Box<dyn Iterator<Item = _>> = match &self.0 {
             Store::Disk(run) => run.entries()? as Entries,
             Store::Memory(entries, _) => Box::new(entries.iter().copied().map(Ok)),
@@ -118,7 +118,7 @@ impl ValueIndex {
             Some(first) => Some(((first & NUMBER) as u64, (entry & NUMBER) as u64)),
             None => first.replace(entry).and(None),
         };
-        Ok(Box::new(entries.filter_map(move |entry| entry.map(&mut repeat).transpose())))
+        Ok(entries.filter_map(move |entry| entry.map(&mut repeat).transpose()))
     }
 }
 
