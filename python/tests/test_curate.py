@@ -252,14 +252,17 @@ def create_model(name, pretrained):
 def test_the_guide_gives_a_scored_and_deduplicated_set(gallery, scratch):
     """With a stand-in for the model, which would need a download."""
     (scratch.folder / "timm.py").write_text(TINY_TIMM)
+    copies = [f"{30 + n},{url},a copy\n" for n, url in enumerate(scratch.columns()["url"][:3])]
+    (scratch.folder / "copies.csv").write_text("id,url,caption\n" + "".join(copies))
+    blobflow.ingest("copies.csv", warehouse="lake", table="images")
     code = recipe("Curate a table", "guides/curating.md")
     subprocess.run([os.environ["BLOBFLOW_TORCH"], "-c", code], check=True)
     rows = pyarrow.table(blobflow.scan(warehouse="lake", table="images", where="score > 0.1"))
-    assert (len(rows), len(rows["embedding"][0])) == (20, 3)
+    assert (len(rows), len(rows["embedding"][0])) == (23, 3)
     kept = [it["blob"] for it in rows.to_pylist() if not it["blob_duplicate"]]
     parts = {tar.parent for tar in scratch.folder.glob("sets/*/*.tar")}
     exported = [it for part in parts for it in blobflow.scan(part).to_pandas()["blob"]]
-    assert 0 < len(kept) < 20 and sorted(kept) == sorted(exported)
+    assert len(kept) == 20 and sorted(kept) == sorted(exported)
 
 
 def test_a_mistyped_option_or_table_is_named(table):
