@@ -25,7 +25,7 @@ mod describe;
 mod types;
 mod update;
 
-use blobflow_table::{ErasedRows, ReadError, TableScan};
+use blobflow_table::ReadError;
 
 #[doc(hidden)]
 pub use self::compute::{Answer, Call, Worker};
@@ -47,19 +47,6 @@ fn edit_error(error: ReadError) -> Error {
         }
         other => other.into(),
     }
-}
-
-/// Those of `names` that no list has filled: the table lacks them, an erasure clears them already, or
-/// they have no value.
-async fn not_from_lists(table: &TableScan, names: &[String]) -> Result<Vec<String>, Error> {
-    let (cleared, mut found) = (ErasedRows::of(table).await?.cleared, Vec::new());
-    for name in names {
-        let may_be_own = table.schema().index_of(name).is_ok() && !cleared.contains(name);
-        if !may_be_own || !has_value(Scan::new(table.address().clone()).select([name])).await? {
-            found.push(name.clone());
-        }
-    }
-    Ok(found)
 }
 
 /// Whether the first column of `rows` is anything but NULL in any row.

@@ -214,10 +214,13 @@ async fn a_row_is_due_again_once_a_retry_has_added_to_its_collection() {
 }
 
 #[tokio::test]
-async fn an_erasure_clears_the_columns_that_were_empty_until_a_job_filled_them() {
+async fn an_erasure_clears_what_a_function_wrote_and_what_an_update_was_first_to_fill() {
     let scratch = Scratch::new();
-    let row = |id| format!("{id},{},old,,\n", url(&scratch, id));
-    scratch.write("a.csv", format!("id,url,label,digest,face\n{}{}", row("0"), row("1")));
+    let row = |id, digest| format!("{id},{},old,{digest},\n", url(&scratch, id));
+    scratch.write(
+        "a.csv",
+        format!("id,url,label,digest,face\n{}{}", row("0", hash_of("0")), row("1", String::new())),
+    );
     ingest(&scratch, &["a.csv"]).await;
     scratch.write("b.csv", "id,label,face\n0,new,Ann\n1,new,Bo\n");
     done(&scratch, "update b.csv --on id").await;

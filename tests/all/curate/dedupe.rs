@@ -105,3 +105,17 @@ async fn an_image_that_an_ingest_would_write_again_is_described_as_it_is_stored(
     done(&scratch, "dedupe --near 4").await;
     assert_eq!(shown(&scratch, "blob_format").await, ["bmp"]);
 }
+
+#[cfg(feature = "image")]
+#[tokio::test]
+async fn plain_images_stay_apart_where_no_body_is_hashed() {
+    let scratch = Scratch::new();
+    let line = |grey: u8| {
+        let image = [&crate::images::bmp(64, 64)[..54], &[grey; 64 * 64 * 3]].concat();
+        format!("{grey},{}\n", scratch.write(&format!("in/{grey}"), image).display())
+    };
+    scratch.write("urls.csv", format!("id,url\n{}{}", line(60), line(200)));
+    done(&scratch, "ingest urls.csv --allow-files in --images --details phash").await;
+    done(&scratch, "dedupe --near 4").await;
+    assert_eq!(shown(&scratch, "blob_duplicate").await, ["false"; 2]);
+}

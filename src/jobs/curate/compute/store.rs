@@ -20,7 +20,6 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Computed;
 use super::outputs::Outputs;
 use super::results::Results;
-use crate::jobs::curate::not_from_lists;
 use crate::jobs::curate::types::{TYPED, common_field, fitted};
 use crate::jobs::error::Error;
 use crate::jobs::scan::stamps::{self, Inputs, Stamps};
@@ -166,15 +165,9 @@ impl Store {
             fields.extend(common_field(name, &values.collect::<Vec<_>>())?);
         }
         fields.extend(self.outputs.marks().map(|name| Field::new(name, DataType::Utf8, true)));
-        // Only a column that the table began with may be a list's own.
-        let first = address.first_schema(self.table.table()).await?;
-        let all = self.outputs.columns.iter().chain(self.outputs.marks()).cloned();
-        let (old, mut erasable): (Vec<_>, _) = all.partition(|name| {
-            self.outputs.version().is_some() && first.fields().iter().any(|it| it.name() == name)
-        });
-        if !old.is_empty() {
-            erasable.extend(not_from_lists(&self.table, &old).await?);
-        }
+        // Whatever a function makes of a BLOB goes with it, also in a list's own column.
+        let erasable =
+            Vec::from_iter(self.outputs.columns.iter().chain(self.outputs.marks()).cloned());
         let options = &|table: &_| self.outputs.options(table);
         self.table = address
             .add_to_schema(Addition { fields: &fields, erasable: &erasable, options })

@@ -52,6 +52,11 @@ impl Likeness {
     }
 }
 
+/// All images of one plain colour have the same hash, but for its first bit.
+fn is_plain(phash: u64) -> bool {
+    phash << 1 == 0
+}
+
 impl Columns {
     pub fn hashes(&self) -> Vec<String> {
         self.phash.iter().chain([&self.sha256]).cloned().collect()
@@ -72,8 +77,7 @@ impl Columns {
             let [body, picture] = [bodies, pictures]
                 .map(|it| it.filter(|it| it.is_valid(row)).map(|it| it.value(row)));
             let picture = picture.and_then(|hex| u64::from_str_radix(hex, 16).ok());
-            // All images of one plain colour have the same hash, but for its first bit.
-            let picture = picture.filter(|bits| bits << 1 != 0 || body.is_none());
+            let picture = picture.filter(|bits| !is_plain(*bits) || body.is_none());
             picture.map(Likeness::Picture).or(body.map(|hex| Likeness::Body(Digest::of_hex(hex))))
         };
         Ok((0..rows.num_rows()).map(of_row).collect())
@@ -181,6 +185,7 @@ impl Grouper {
                     Likeness::Body(digest) => {
                         self.by_body.insert(ValueHash::of_key(&digest.0.to_le_bytes(), 0), own)?
                     }
+                    Likeness::Picture(bits) if is_plain(bits) => {}
                     Likeness::Picture(bits) => self.pictures.push(Hashed { bits, row: own as u32 }),
                 }
                 Ok(())

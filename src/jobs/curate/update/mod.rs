@@ -20,9 +20,10 @@ use self::list::{KeyedList, ListBuilder};
 use self::new_column::NewColumn;
 use super::compute::Recorded;
 use super::types::{field_for, fitted};
-use super::{DEFAULT_MEMORY, edit_error};
+use super::{DEFAULT_MEMORY, edit_error, has_value};
 use crate::jobs::error::Error;
 use crate::jobs::pass;
+use crate::jobs::scan::Scan;
 
 const ADD_COLUMNS: Setting = Setting { method: "Update::add_columns", flag: "add-columns" };
 const ON: Setting = Setting { method: "Update::new", flag: "on" };
@@ -106,7 +107,7 @@ impl Update {
         let builder =
             ListBuilder::new(fields, new.collect(), keys.len(), memory, scratch.path(), stop);
         let (list, added) = read(list, builder, &scratch, &progress).await?;
-        let erasable = super::not_from_lists(&scan, sets).await?;
+        let erasable = not_from_lists(&scan, sets).await?;
         let options = &|table: &_| Recorded::with_foreign_values(table, sets);
         let scan =
             table.add_to_schema(Addition { fields: &added, erasable: &erasable, options }).await?;
@@ -188,6 +189,19 @@ async fn fields_of(
         )));
     }
     Ok(fields)
+}
+
+/// Those of `names` that no list has filled: the table lacks them, an erasure clears them already, or
+/// they have no value.
+async fn not_from_lists(table: &TableScan, names: &[String]) -> Result<Vec<String>, Error> {
+    let (cleared, mut found) = (ErasedRows::of(table).await?.cleared, Vec::new());
+    for name in names {
+        let may_be_own = table.schema().index_of(name).is_ok() && !cleared.contains(name);
+        if !may_be_own || !has_value(Scan::new(table.address().clone()).select([name])).await? {
+            found.push(name.clone());
+        }
+    }
+    Ok(found)
 }
 
 /// Also gives the columns to add to the table.
