@@ -29,6 +29,8 @@ pub use blobflow_columns::column::ColumnError;
 pub use blobflow_image as image;
 #[cfg(feature = "kafka")]
 pub use blobflow_kafka as kafka;
+#[cfg(feature = "media")]
+pub use blobflow_media as media;
 #[cfg(feature = "table")]
 pub use blobflow_operators::lookup;
 pub use blobflow_operators::router;
@@ -46,6 +48,7 @@ pub use jobs::{error::Error as IngestError, ingest::Ingest, inspect, retry};
 pub use jobs::{
     error::Error,
     progress::Progress,
+    recipes::built_in_transform,
     summary::{RetryCounts, SampleCounts, Summary, by_count},
 };
 
@@ -85,9 +88,9 @@ pub mod export {
 #[cfg(feature = "fetch")]
 pub mod fetch {
     pub use blobflow_fetch::{
-        ByteRange, ByteStream, Fetch, FetchError, Fetcher, FetcherBuilder, LinkError, LocalFault,
-        NullPolicy, Opener, Reason, Rejection, SettingError, StreamError, Transform,
-        TransformInput, Transformed,
+        BodyReader, ByteRange, ByteStream, Fetch, FetchError, Fetcher, FetcherBuilder, LinkError,
+        LocalFault, NullPolicy, Opener, Reason, Rejection, RepeatedBody, SettingError, StreamError,
+        Transform, TransformInput, Transformed,
     };
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Each module uses only those on the lines above it:
 //!
-//! 1. `error`, `summary` and `samples`
+//! 1. `error`, `recipes`, `summary` and `samples`
 //! 2. `pass`, `progress` and `values`
 //! 3. `scan`
 //! 4. `inspect`
@@ -23,6 +23,7 @@ pub(crate) mod ingest;
 pub mod inspect;
 mod pass;
 pub(crate) mod progress;
+pub(crate) mod recipes;
 #[cfg(all(feature = "shards", feature = "table"))]
 pub mod report;
 #[cfg(feature = "table")]

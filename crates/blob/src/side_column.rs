@@ -16,8 +16,8 @@ pub const TRANSFORM_OPTION: &str = "blobflow.transform.";
 /// the columns `NAME_error` and `NAME_version`.
 pub const COMPUTED_OPTION: &str = "blobflow.computed.";
 
-/// The facts that a fetch can note of a body: three of any, and then those of an image.
-pub const FACTS: [&str; 10] = [
+/// The facts that a fetch can note of a body: three of any, seven of an image, and then others.
+pub const FACTS: [&str; 16] = [
     "size",
     "content_type",
     "sha256",
@@ -28,6 +28,12 @@ pub const FACTS: [&str; 10] = [
     "original_width",
     "original_height",
     "format",
+    "final_url",
+    "duration",
+    "codec",
+    "sample_rate",
+    "channels",
+    "pages",
 ];
 
 /// Names the side column that holds `fact` about the BLOB column `blob`, such as `image_size`.
@@ -46,6 +52,8 @@ pub enum SideColumn {
     ContentType,
     /// The hash of the bytes as served, in hex.
     Sha256,
+    /// The URL that gave the bytes, after any redirects.
+    FinalUrl,
 }
 
 impl SideColumn {
@@ -56,6 +64,7 @@ impl SideColumn {
             Self::Size => ("size", DataType::Int64),
             Self::ContentType => ("content_type", DataType::Utf8),
             Self::Sha256 => ("sha256", DataType::Utf8),
+            Self::FinalUrl => ("final_url", DataType::Utf8),
         };
         Field::new(name(blob, fact), data_type, true)
     }

@@ -31,3 +31,5 @@ pub mod order;
 pub mod pending;
 pub mod row_store;
 pub mod secrets;
+pub mod sorter;
+pub mod url_source;

@@ -43,17 +43,19 @@ pub use base::{
     SettingError, StreamError,
 };
 pub use operator::{Fetch, FetchPlan, FetchTask};
-pub use queue::{Fetcher, FetcherBuilder};
-pub use transform::{Rejection, Transform, TransformInput, Transformed};
+pub use queue::{Fetcher, FetcherBuilder, RepeatedBody};
+pub use transform::{BodyReader, Rejection, Transform, TransformInput, Transformed};
 
+pub use self::http::ServedList;
 pub use backlog::Backlog;
+pub use base::split_urls;
 pub use fetched::{
     ColumnReader, Detail, Facts, FetchSettings, FetchedColumn, FetchedColumns, Record, RuleError,
-    Transformer,
+    Transformer, attachment,
 };
 pub use queue::{
-    Body, Element, Event, Failure, FetchedRow, Guards, Location, QueueSettings, Row, RowQueue,
-    Session,
+    Body, Element, Event, Failure, FetchedRow, Guards, InputPlaces, Location, QueueSettings, Row,
+    RowQueue, Session,
 };
 pub use staging::{Content, OWN_FILE_SIZE, SPILL_HEADER, Staged, Values};
 pub use transform::{Call, ColumnTransform, WorkingMemory, parse_column};

@@ -8,6 +8,7 @@ pub(crate) enum Format {
     Gif,
     Bmp,
     Tiff,
+    Avif,
 }
 
 impl Format {
@@ -19,6 +20,10 @@ impl Format {
             [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Self::Webp,
             [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Self::Gif,
             [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => Self::Tiff,
+            _ if infer::image::is_avif(bytes) && cfg!(feature = "avif") => Self::Avif,
+            _ if infer::image::is_avif(bytes) => {
+                return Err("the body is AVIF, which needs the feature `avif`".into());
+            }
             _ if is_bmp(bytes) => Self::Bmp,
             [] => return Err("the body is empty".into()),
             _ => {
@@ -37,6 +42,7 @@ impl Format {
             Self::Gif => "gif",
             Self::Bmp => "bmp",
             Self::Tiff => "tiff",
+            Self::Avif => "avif",
         }
     }
 }

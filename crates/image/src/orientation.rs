@@ -14,7 +14,11 @@ pub(crate) struct Orientation {
 impl Orientation {
     /// Broken EXIF counts as upright. A TIFF file has the same structure, and can be passed whole.
     pub fn in_exif(exif: &[u8]) -> Self {
-        let tag = libjpeg_turbo_rs::common::exif::parse_orientation(exif).unwrap_or(1);
+        Self::of_tag(libjpeg_turbo_rs::common::exif::parse_orientation(exif).unwrap_or(1))
+    }
+
+    /// `tag` is from 1 to 8, as in EXIF.
+    pub fn of_tag(tag: u8) -> Self {
         Self {
             flips_x: matches!(tag, 2 | 3 | 7 | 8),
             flips_y: matches!(tag, 3 | 4 | 6 | 7),

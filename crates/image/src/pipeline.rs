@@ -42,9 +42,9 @@ pub(crate) fn run(
     reserve: impl FnOnce(u64) -> Result<(), Rejection>,
 ) -> Result<Processed, Rejection> {
     let format = Format::of(bytes).map_err(|what| Rejection::because(Reason::NotImage, what))?;
-    let Opened { size, color, profile, exif, memory, can_shrink, decode } =
+    let Opened { size, color, profile, exif, orientation, memory, can_shrink, decode } =
         decoding(format, || decode::open(format, bytes))?;
-    let orientation = exif.as_deref().map(Orientation::in_exif).unwrap_or_default();
+    let orientation = orientation.or(exif.as_deref().map(Orientation::in_exif)).unwrap_or_default();
     filter(recipe, orientation.shown(size))?;
 
     let mut layout = match recipe.resize {
@@ -152,6 +152,7 @@ fn output_format(encode: Option<Encode>, input: Format, is_changed: bool) -> Opt
     Some(match encode {
         None | Some(Encode::Same) if !is_changed => return None,
         None | Some(Encode::Jpeg) => Format::Jpeg,
+        Some(Encode::Same) if input == Format::Avif => Format::Jpeg,
         Some(Encode::Webp) => Format::Webp,
         Some(Encode::Same) if matches!(input, Format::Jpeg | Format::Webp) => input,
         Some(Encode::Png | Encode::Same) => Format::Png,

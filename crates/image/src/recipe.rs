@@ -39,7 +39,7 @@ pub enum Encode {
     /// Lossy WebP.
     Webp,
     /// The very bytes, if no pixel changes and strict loaders can read them. Otherwise the same format,
-    /// or PNG for GIF, BMP and TIFF.
+    /// PNG for GIF, BMP and TIFF, or JPEG for AVIF.
     Same,
 }
 

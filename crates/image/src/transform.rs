@@ -10,7 +10,7 @@ use crate::{boxes, pipeline};
 
 /// Requires each body to be an image that decodes whole, and can resize and re-encode it.
 ///
-/// It reads JPEG, PNG, WebP, GIF, BMP and TIFF. Beside the BLOB column `NAME` it fills `NAME_width`,
+/// It reads JPEG, PNG, WebP, GIF, BMP and TIFF, and AVIF with the feature `avif`. Beside the BLOB column `NAME` it fills `NAME_width`,
 /// `NAME_height`, `NAME_original_width`, `NAME_original_height` and `NAME_format`.
 #[derive(Clone, Debug)]
 pub struct Images(pub(crate) Recipe);

@@ -7,7 +7,8 @@ use blobflow_runtime::job_setting::{JOB_NAME, SPILL_ROOT};
 use blobflow_runtime::{BoxError, CancellationToken};
 
 use crate::setting::{
-    ADD_COLUMNS, BAD_RECORDS, COLUMNS, DISTINCT, FETCH, FORMAT, SELECT, SHARD, SKIP_EXISTING,
+    ADD_COLUMNS, ALLOW_FILES, BAD_RECORDS, COLUMNS, DISTINCT, FETCH, FORMAT, SELECT, SHARD,
+    SKIP_EXISTING,
 };
 use crate::{COLUMN_LIMIT, SAMPLE_FILES};
 
@@ -23,10 +24,22 @@ pub enum ListError {
     /// An input names no list.
     #[error(
         "found no list at {input}; check the path. In a folder, files with other extensions than \
-         .txt, .csv, .tsv, .json, .jsonl and .parquet are read only if {FORMAT} is given"
+         .txt, .csv, .tsv, .json, .jsonl and .parquet are read only if {FORMAT} is given. Set it \
+         to files to store the files themselves, or to webdataset for the samples in tars"
     )]
     #[non_exhaustive]
     NoFiles { input: String },
+    /// An input whose files are to be stored has none.
+    #[error("found no file at {input}; check the path. Hidden and unfinished files are left out")]
+    #[non_exhaustive]
+    NothingToStore { input: String },
+    /// A link in a folder of files leads out of it.
+    #[error(
+        "{link} is a link to {target}, which is outside the input; remove it, or allow its folder \
+         with {ALLOW_FILES}"
+    )]
+    #[non_exhaustive]
+    LinkLeadsOut { link: String, target: String },
     /// A file could not be read, or is damaged or of another format.
     #[error("cannot read {file}: {cause}")]
     #[non_exhaustive]
@@ -70,7 +83,7 @@ pub enum ListError {
     )]
     #[non_exhaustive]
     BadRecord { file: String, line: u64, problem: String },
-    /// A row of a Parquet file cannot be used, and there is no file to set it aside in.
+    /// A row of a Parquet file, a tar or a folder cannot be used, and there is no file to set it aside in.
     #[error(
         "{file}, row {row}: {problem}. To set such rows aside and go on, name a file for them in {BAD_RECORDS}"
     )]

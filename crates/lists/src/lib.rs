@@ -1,4 +1,4 @@
-//! Reads lists of URLs in txt, CSV, TSV, JSON, JSON Lines or Parquet.
+//! Reads lists of URLs in txt, CSV, TSV, JSON, JSON Lines or Parquet, and folders and tars of media.
 //!
 //! [`Files`] is the source that streams them as Arrow batches. A [`Format`] says how a file is read,
 //! and a [`FilesPosition`] is how far a job has got. A [`RowFilter`] chooses rows with a SQL condition.
@@ -21,7 +21,7 @@
 //! | Folder | Job |
 //! |---|---|
 //! | `filter` | SQL conditions over batches |
-//! | `finding` | Paths, folders, globs and buckets, as files that can be opened |
+//! | `finding` | Paths, folders, globs, buckets and URLs, as files that can be opened |
 //! | `formats` | One file or pipe, as batches. A new format goes here |
 //! | `choosing` | Which rows and columns a job wants |
 //! | `taken` | What a job has read, and what a dataset has taken |

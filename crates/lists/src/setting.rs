@@ -16,5 +16,6 @@ blobflow_runtime::settings! {
     TOPIC_BAD_RECORDS = "KafkaRows::bad_records", "bad-records";
     TOPIC_COLUMNS = "KafkaRows::columns", "columns";
     ADD_COLUMNS = "add_columns", "add-columns";
+    ALLOW_FILES = "FetcherBuilder::allow_files", "allow-files";
     FETCH = "fetch", "fetch";
 }

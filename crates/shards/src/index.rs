@@ -30,6 +30,7 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 
 use crate::error::ExportError;
+use crate::format::floats::PlainFloats;
 
 pub const KEY: &str = "__key__";
 /// The column that names the file or folder with the row's sample. It is NULL for a skipped row.
@@ -142,7 +143,8 @@ pub fn json_lines(columns: &[(Field, ArrayRef)]) -> Result<Bytes, TaskError> {
         let values = cast_strictly(values, &kind).map_err(ColumnError::at(field.name()))?;
         cast.push((field.name(), values));
     }
-    let builder = WriterBuilder::new().with_explicit_nulls(true);
+    let builder =
+        WriterBuilder::new().with_explicit_nulls(true).with_encoder_factory(Arc::new(PlainFloats));
     let mut writer = builder.build::<_, LineDelimited>(Vec::new());
     writer.write(&RecordBatch::try_from_iter(cast)?)?;
     writer.finish()?;

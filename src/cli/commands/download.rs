@@ -6,10 +6,12 @@ use std::time::Instant;
 
 use blobflow::download::Download;
 use blobflow::export::OutputFormat;
+use blobflow::source::Files;
 
 use crate::cli::flags::fetch::FetchFlags;
 use crate::cli::flags::image::ImageFlags;
 use crate::cli::flags::input::{InputFlags, resolved};
+use crate::cli::flags::media::MediaFlags;
 use crate::cli::flags::run::{RunFlags, parse_parallelism};
 use crate::cli::flags::sample::{FormatFlag, SampleFlags};
 use crate::cli::flags::table::{DetailFlag, STORAGE, fetch_pairs, hash_pairs, storage_with};
@@ -23,6 +25,7 @@ Examples:
   blobflow download 'lists/*.parquet' --output s3://lake/shards --fetch URL --caption TEXT \\
       --resize 256
   blobflow download urls.csv --output shards --retry-failed
+  blobflow download photos --format files --output shards --resize 256
 
 Dead links are skipped. Parquet files in the output list every row, with the reason for each
 failure. The same command resumes, and adds the rows of new lists. The folder remembers its
@@ -38,7 +41,8 @@ pub(crate) struct Flags {
     /// What to write [default: the folder's, else webdataset]
     #[arg(long, value_name = "FORMAT")]
     output_format: Option<FormatFlag>,
-    /// Fetch this column under that name. A list or map of URLs gives several files. Repeatable
+    /// Fetch this column under that name. A list or map of URLs gives several files. It may be a path,
+    /// as image.url, or a template, as 'https://host/{id}.jpg'. Repeatable
     /// [default: the folder's, else url:blob]
     #[arg(long, value_name = "URL_COLUMN[:BLOB_COLUMN]")]
     fetch: Vec<String>,
@@ -60,6 +64,8 @@ pub(crate) struct Flags {
     fetching: FetchFlags,
     #[command(flatten)]
     images: ImageFlags,
+    #[command(flatten)]
+    media: MediaFlags,
     /// A setting of the object store, such as endpoint=http://minio:9000. Repeatable
     #[arg(long, value_name = "KEY=VALUE", help_heading = STORAGE)]
     storage_option: Vec<String>,
@@ -116,7 +122,11 @@ impl Flags {
             .given(&self.samples.extension, Download::extension)
             .given(self.parallelism, Download::parallelism);
         let (blobs, format) = download.inherit().await?;
-        for (blob, transform) in self.images.transforms(&blobs, &self.details)? {
+        let images = self.images.transforms(&blobs, &self.details)?;
+        for (blob, transform) in self.media.transforms(&blobs, &images)? {
+            download = download.transform(blob, transform);
+        }
+        for (blob, transform) in images {
             if let Some(extension) = self.images.extension(format) {
                 download = download.extension_of(&blob, extension);
             }
@@ -147,6 +157,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         sink.expect_empty().await?;
     }
     let lists = flags.input.files().memory(value_memory).storage(storage);
+    let lists = lists.given(flags.run.spill_dir.first(), Files::spill_root);
     let (download, format) = flags.configure(Download::new(lists, fetcher.clone(), sink)).await?;
     let verb = if is_resumed { "resuming" } else { "starting" };
     tracing::info!("{verb} the download into {}", flags.output.display());

@@ -53,9 +53,7 @@ pub(super) async fn run(flags: Flags, terminal: &Terminal) -> Result<(), Exit> {
         .given(flags.reason, Retry::reason)
         .given(fetch_pairs(&flags.fetch)?, |retry, (source, target)| retry.fetch(source, target))
         .given(hash_pairs(&flags.verify_hash), |it, (hash, blob)| it.verify_hash(Some(blob), hash));
-    #[cfg(feature = "image")]
-    let retry =
-        retry.rebuild_transforms(|recipe| blobflow::image::Images::from_recipe(recipe).ok());
+    let retry = retry.rebuild_transforms(blobflow::built_in_transform);
     let job = flags.run.job(retry.state_dir()).build();
     let start = async {
         retry.start(job).await.map_err(|error| match error {

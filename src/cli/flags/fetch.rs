@@ -70,7 +70,7 @@ pub(crate) struct FetchFlags {
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_name = "BOOL", hide_possible_values = true, help_heading = "Network")]
     public_only: Option<bool>,
-    /// Refuse the names, addresses and ranges in this file, one on each line. '' for none. Repeatable
+    /// Refuse the names, addresses, ranges, url:URLs and SHA-256s in this file, one on each line. '' for none. Repeatable
     #[arg(long, value_name = "FILE", help_heading = "Network")]
     #[arg(value_parser = OsStringValueParser::new().map(PathBuf::from))]
     deny_hosts: Vec<PathBuf>,

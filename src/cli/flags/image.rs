@@ -80,7 +80,7 @@ pub(crate) struct PixelFlags {
 }
 
 /// Pairs of a BLOB column and its transform.
-type Transforms = Vec<(String, Arc<dyn Transform>)>;
+pub(crate) type Transforms = Vec<(String, Arc<dyn Transform>)>;
 
 impl ImageFlags {
     /// The transform for each image column among the job's BLOB `columns`. There is none if no

@@ -16,13 +16,13 @@ const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
 pub(crate) struct ListFlags {
-    /// List files, folders, quoted globs, the same as s3:// URLs, or - for standard input
+    /// List files, folders, quoted globs, the same as s3:// URLs, lists at https:// URLs, or - for standard input
     #[arg(required = true, value_name = "INPUT", help_heading = "Arguments")]
     inputs: Vec<PathBuf>,
     /// Column names for a file without a header, or further keys of JSON records
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     columns: Vec<String>,
-    /// txt, csv, tsv, json, jsonl or parquet [default: from the file's name]
+    /// txt, csv, tsv, json, jsonl, parquet, webdataset, or files to store the files themselves [default: from the file's name]
     #[arg(long)]
     format: Option<Format>,
     /// Whether quotes enclose cells in TSV [default: where pandas or Excel wrote them]
@@ -141,7 +141,7 @@ impl InputFlags {
         let hash = xxhash_rust::xxh3::xxh3_64(&paths.join(&0));
         let first = inputs.first().and_then(|path| path.file_name()).unwrap_or_default();
         let first = first.to_string_lossy();
-        // The query of a web address may hold a secret. Such an input is refused later.
+        // The query of a web address may hold a secret.
         let is_web = paths.first().is_some_and(|path| path.starts_with(b"http"));
         let plain =
             if is_web { "" } else { &first }.replace(|it: char| !it.is_ascii_alphanumeric(), "-");

@@ -5,6 +5,7 @@ pub(super) mod fetch;
 pub(super) mod image;
 pub(super) mod input;
 pub(super) mod kafka;
+pub(super) mod media;
 pub(super) mod run;
 pub(super) mod sample;
 pub(super) mod secrets;

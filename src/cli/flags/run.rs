@@ -23,7 +23,7 @@ pub(crate) struct RunFlags {
     checkpoint_interval: Duration,
     /// A folder for spill files. Repeatable [default: the temp directory]
     #[arg(long, value_name = "DIR")]
-    spill_dir: Vec<PathBuf>,
+    pub spill_dir: Vec<PathBuf>,
     /// Serve Prometheus metrics here, such as 127.0.0.1:9100
     #[arg(long, value_name = "IP:PORT", help_heading = "Output")]
     metrics_addr: Option<SocketAddr>,

@@ -125,6 +125,7 @@ pub(crate) enum DetailFlag {
     Size,
     ContentType,
     Sha256,
+    FinalUrl,
     Exif,
     Phash,
 }
@@ -136,6 +137,7 @@ impl DetailFlag {
             Self::Size => Some(Detail::Size),
             Self::ContentType => Some(Detail::ContentType),
             Self::Sha256 => Some(Detail::Sha256),
+            Self::FinalUrl => Some(Detail::FinalUrl),
             Self::Exif | Self::Phash => None,
         }
     }
@@ -153,7 +155,8 @@ const UNITS: [(&str, TimeUnit); 5] = [
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table")]
 pub(crate) struct SinkFlags {
-    /// Fetch this column into that one. A list or map of URLs gives ARRAY or MAP. Repeatable
+    /// Fetch this column into that one. A list or map of URLs gives ARRAY or MAP. It may be a path, as
+    /// image.url, or a template, as 'https://host/{id}.jpg'. Repeatable
     /// [default: the table's, else url:blob]
     #[arg(long, value_name = "URL_COLUMN[:BLOB_COLUMN]")]
     fetch: Vec<String>,
@@ -259,7 +262,7 @@ impl SinkFlags {
 /// The URL column and the BLOB column of each `--fetch`.
 pub(crate) fn fetch_pairs(fetch: &[String]) -> Result<Vec<(&str, &str)>, Exit> {
     let pair = |text| match with_blob_column(text) {
-        (source, target) if source.is_empty() || (target.is_empty() && text.contains(':')) => {
+        (source, _) if source.is_empty() || text.trim_end().ends_with(':') => {
             Err(Exit::usage("--fetch needs column names, as in --fetch url:image"))
         }
         pair => Ok(pair),
@@ -274,7 +277,10 @@ pub(crate) fn hash_pairs(verify_hash: &[String]) -> impl Iterator<Item = (&str, 
 
 /// Splits `COLUMN[:BLOB_COLUMN]`. The library chooses the BLOB column that an empty name stands for.
 fn with_blob_column(text: &str) -> (&str, &str) {
-    let (column, blob) = text.rsplit_once(':').unwrap_or((text, ""));
+    // A template has colons of its own.
+    let is_name =
+        |(_, end): &(_, &str)| !text.contains('{') || !end.contains(['/', '{', '}', '.', '&']);
+    let (column, blob) = text.rsplit_once(':').filter(is_name).unwrap_or((text, ""));
     (column.trim(), blob.trim())
 }
 

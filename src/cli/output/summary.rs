@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use blobflow::Summary;
 use blobflow::export::OutputFormat;
-use blobflow::fetch::Fetcher;
+use blobflow::fetch::{Fetcher, RepeatedBody};
 use blobflow::runtime::{JobError, Metrics, Outcome};
 use bytesize::ByteSize;
 use serde_json::Value;
@@ -64,6 +64,14 @@ impl JobReport {
         let hosts = fetcher.top_failing_hosts(5);
         self.text += &failing_hosts(hosts.iter().map(|(host, failures)| (host, failures)));
         self.json["failing_hosts"] = hosts.into_iter().collect();
+        let repeated = fetcher.most_repeated_body();
+        if let Some(RepeatedBody { count, sha256, url, .. }) = &repeated {
+            self.text += &format!("\nrepeated  {count} times {sha256}\n{:10}as from {url}", "");
+            tracing::warn!(
+                "one body came {count} times. If it is a placeholder, put its hash in the file of --deny-hosts"
+            );
+        }
+        self.json["most_repeated"] = serde_json::json!(repeated);
         self
     }
 

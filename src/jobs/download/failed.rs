@@ -11,13 +11,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, BooleanArray, RecordBatch};
+use arrow_array::{Array, BooleanArray, RecordBatch, new_null_array};
 use arrow_select::filter::filter_record_batch;
 use blobflow_blob::ErrorLine;
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column;
 use blobflow_columns::secrets::{is_masked, map_texts};
-use blobflow_fetch::{FetchedColumn, Reason};
+use blobflow_fetch::{FetchedColumn, Reason, attachment};
 use blobflow_lists::Files;
 use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
 use blobflow_shards::error::until_settled;
@@ -229,7 +229,9 @@ impl Indexes {
     fn is_worth_retrying(&self, rows: &RecordBatch) -> Result<BooleanArray, column::ColumnError> {
         let named = |name: &str| column::find(rows.schema_ref(), name).map(|it| rows.column(it.0));
         let (shards, mut wanted) = (named(index::SHARD)?, vec![false; rows.num_rows()]);
-        for (column, spared) in self.plan.fetched.columns.iter().zip(&self.spared) {
+        let columns = self.plan.fetched.columns.iter().zip(&self.spared);
+        // Without a URL there is nothing to try.
+        for (column, spared) in columns.filter(|it| !attachment::is_column(&it.0.source)) {
             let errors = named(column.error_field().name())?.as_string_opt::<i32>();
             for (row, error) in errors.into_iter().flatten().enumerate() {
                 let mut lines = ErrorLine::all_in(error.unwrap_or_default());
@@ -289,6 +291,10 @@ impl Indexes {
                 rows = filter_record_batch(&rows, &kept)?;
             }
             for field in self.plan.working.fields() {
+                if attachment::is_column(field.name()) {
+                    columns.push(new_null_array(field.data_type(), rows.num_rows()));
+                    continue;
+                }
                 let values = rows.column(column::find(rows.schema_ref(), field.name())?.0);
                 let values = map_texts(values, &|text| {
                     self.secret_urls.get(text).map_or(Cow::Borrowed(text), |url| url.clone().into())

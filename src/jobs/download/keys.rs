@@ -8,6 +8,7 @@ use arrow_cast::display::array_value_to_string;
 use arrow_schema::ArrowError;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::secrets::without_secrets;
+use blobflow_columns::url_source::position_of;
 use blobflow_lists::{ListError, ValueHash, ValueSet};
 use blobflow_runtime::{BoxError, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
 use blobflow_shards::index;
@@ -56,7 +57,9 @@ impl TakenKeys {
     fn keys_and_urls<'a>(&self, rows: &'a RecordBatch) -> Result<Vec<(&'a str, u64)>, ArrowError> {
         let named = |name| column::position(rows.schema_ref(), name).map(|at| rows.column(at));
         let keys = named(index::KEY).and_then(|keys| keys.as_string_opt::<i32>());
-        let (Some(keys), Some(urls)) = (keys, named(&self.url_column)) else { return Ok(vec![]) };
+        // A file that was stored as it is has only its path.
+        let urls = position_of(rows.schema_ref(), &self.url_column).map(|at| rows.column(at));
+        let (Some(keys), Some(urls)) = (keys, urls.or(named("path"))) else { return Ok(vec![]) };
         let seed = |row| {
             array_value_to_string(urls, row).map(|url| xxh3_64(without_secrets(&url).as_bytes()))
         };

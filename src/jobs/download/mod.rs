@@ -26,6 +26,7 @@ mod secret_urls;
 
 use std::sync::Arc;
 
+use blobflow_columns::column::is_same;
 use blobflow_fetch::{
     ColumnTransform, Detail, FetchSettings, FetchTask, Fetcher, Record, Transform,
 };
@@ -46,6 +47,7 @@ use self::recording::RecordRules;
 use crate::jobs::error::Error;
 pub use crate::jobs::error::Error as DownloadError;
 use crate::jobs::pass;
+use crate::jobs::recipes::built_in_transform;
 use crate::jobs::samples::sample_methods;
 
 /// The pipeline behind `blobflow download`. The [module's example](self) runs one.
@@ -158,8 +160,7 @@ impl Download {
 
     /// Reads the lists' columns, adds the pipeline to `job`, and starts it.
     pub async fn start(mut self, job: Job) -> Result<JobHandle, Error> {
-        #[cfg(feature = "image")]
-        self.fetch.rebuild_transforms(|recipe| blobflow_image::Images::from_recipe(recipe).ok());
+        self.fetch.rebuild_transforms(built_in_transform);
         let record = self.follow_record().await?;
         let Self { mut files, mut sink, mut fetch, samples, parallelism } = self;
         let options = record::sample_options(&fetch, &samples, &sink.settings);
@@ -168,7 +169,11 @@ impl Download {
 
         let (key, share) = (samples.key.clone(), sink.settings.layout.share);
         let sources: Vec<_> = fetch.pairs().map(|it| it.0.to_owned()).collect();
-        files = sources.iter().fold(files, Files::require);
+        // The samples' JSON spells a column as the folder's first list did.
+        let recorded = |name: &String| record.sources().map(|it| it.1).find(|it| is_same(it, name));
+        let spelled = sources.iter().map(|name| recorded(name).unwrap_or(name));
+        files = spelled.fold(files, Files::require).keep_spelling(record == Record::default());
+        files = files.feeding(&mut fetch, &record, sink.folder().root())?;
         if let Some((index, count)) = share.filter(|_| sink.settings.layout.is_by_host) {
             files = files.shard_by_host(index, count, &sources[0]);
         }

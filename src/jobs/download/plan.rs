@@ -9,11 +9,12 @@ use blobflow_blob::BlobValue;
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_fetch::{
     Backlog, Body, ColumnReader, Detail, Facts, FetchPlan, FetchSettings, FetchedColumn,
-    FetchedColumns, QueueSettings, Record,
+    FetchedColumns, QueueSettings, Record, attachment,
 };
 use blobflow_lists::setting::SELECT;
 use blobflow_runtime::TaskError;
 use blobflow_shards::sample::Content;
+use blobflow_shards::sample::kind::Kind;
 use blobflow_shards::sample::naming::{Blob, Media, SampleMaker, SampleSettings, expect_text};
 use blobflow_shards::{ExportError, Sample, index};
 
@@ -45,8 +46,9 @@ impl DownloadPlan {
     ) -> Result<Self, Error> {
         // The index's columns come in this order, however the details were given.
         let given = std::mem::take(&mut fetch.details);
-        let details =
-            [Detail::ContentType, Detail::Sha256].into_iter().filter(|it| given.contains(it));
+        let details = [Detail::ContentType, Detail::Sha256, Detail::FinalUrl]
+            .into_iter()
+            .filter(|it| given.contains(it));
         fetch.details = [Detail::Size].into_iter().chain(details).collect();
         let mut fetched = FetchedColumns::new(&fetch, &record)?;
         for column in &mut fetched.columns {
@@ -82,7 +84,10 @@ impl DownloadPlan {
         let media = |it: &FetchedColumn| {
             let (at, urls) = column::find(input, &it.source)?;
             let reader = ColumnReader::new(urls, &it.field, false).ok();
-            Ok(Media::new(&it.field, at, reader.map(|reader| (at, reader))))
+            let reader = reader.filter(|_| !attachment::is_column(urls.name()));
+            let has_attachments = attachment::columns_in(input).next().is_some();
+            let paths = column::position(input, "path").filter(|_| has_attachments);
+            Ok(Media::new(&it.field, at, reader.map(|reader| (at, reader))).with_paths(paths))
         };
         let media = fetched.columns.iter().map(media).collect::<Result<_, ColumnError>>()?;
         let maker = SampleMaker::new(media, caption, samples)?;
@@ -143,6 +148,7 @@ impl FetchPlan for DownloadPlan {
         backlog: Option<&Arc<Backlog>>,
     ) -> Result<Vec<Sample>, TaskError> {
         let mut record: Vec<_> = index::columns_of(rows).collect();
+        record.retain(|(field, _)| !attachment::is_column(field.name()));
         let keys = record.pop().ok_or_else(|| column::lacking(&self.working, index::KEY))?.1;
         let keys = keys.as_string::<i32>().iter().map(|it| it.unwrap_or_default().into()).collect();
         let mut failures = vec![Vec::new(); bodies.len()];
@@ -179,7 +185,7 @@ fn blobs_in(
         Some(())
     });
     let blob = |(position, content): (usize, Content)| {
-        let kind = if media.has_fixed_extension() { None } else { content.kind()? };
+        let kind = if media.has_fixed_extension() { Kind::default() } else { content.kind()? };
         Ok(Blob { position, kind, content })
     };
     contents.into_iter().map(blob).collect()

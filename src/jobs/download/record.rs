@@ -23,8 +23,11 @@ const FORMATS: [(&str, OutputFormat); 4] = [
     ("files", OutputFormat::Files),
     ("folders", OutputFormat::Folders),
 ];
-const DETAILS: [(&str, Detail); 2] =
-    [("content-type", Detail::ContentType), ("sha256", Detail::Sha256)];
+const DETAILS: [(&str, Detail); 3] = [
+    ("content-type", Detail::ContentType),
+    ("sha256", Detail::Sha256),
+    ("final-url", Detail::FinalUrl),
+];
 
 pub(super) type Options = BTreeMap<String, String>;
 

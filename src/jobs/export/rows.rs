@@ -10,8 +10,9 @@ use blobflow_fetch::{ColumnReader, ColumnTransform, Transformer};
 use blobflow_runtime::{TaskContext, TaskError};
 use blobflow_shards::index::{KEY, TRANSFORMED};
 use blobflow_shards::sample::key::{KeyColumn, numbered};
+use blobflow_shards::sample::kind::Kind;
 use blobflow_shards::sample::naming::{Blob, Media, SampleMaker, expect_text};
-use blobflow_shards::sample::{self, Content, HEAD_BYTES, kind_of};
+use blobflow_shards::sample::{self, Content, HEAD_BYTES};
 use blobflow_shards::{ExportError, Sample};
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -232,7 +233,7 @@ impl Shape {
         let mut bodies = bodies.into_iter();
         let mut blob_of = |(position, blob): (usize, StoredBlob)| {
             let (bytes, size) = (bodies.next().unwrap_or_default(), blob.size());
-            let kind = kind_of(&bytes);
+            let kind = Kind::of(&bytes, None);
             let content = match size > bytes.len() as u64 {
                 true => Content::Stored(Arc::new(InDataset(self.view.clone(), blob)), size),
                 false => Content::Bytes(bytes),

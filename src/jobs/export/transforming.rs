@@ -45,7 +45,11 @@ pub(super) async fn transform_column(
             let body = verdict.map_err(|failure| facts.failures.push(failure)).ok()?;
             *facts.size.get_or_insert(0) += body.len();
             let values = body.values().clone();
-            blobs[row].push(Blob { position, kind: None, content: Content::staged(body, None) });
+            blobs[row].push(Blob {
+                position,
+                kind: Default::default(),
+                content: Content::staged(body, None),
+            });
             Some(values)
         });
         facts.transformed = Some(values.into());

@@ -11,6 +11,7 @@ use blobflow_runtime::{Job, JobHandle};
 
 use self::dataset::TableDataset;
 use super::pass;
+use super::recipes::built_in_transform;
 use crate::jobs::error::Error;
 
 /// The pipeline behind `blobflow ingest`. Its nodes are named `input`, or `kafka` for a topic, and
@@ -111,13 +112,11 @@ impl Ingest {
 
     async fn read_columns(self) -> Result<(Self, SchemaRef), Error> {
         let Self { input, sink, parallelism } = self;
-        #[cfg(feature = "image")]
-        let sink =
-            sink.rebuild_transforms(|recipe| blobflow_image::Images::from_recipe(recipe).ok());
-        #[cfg_attr(not(feature = "kafka"), expect(unused_mut))]
+        let sink = sink.rebuild_transforms(built_in_transform);
         let mut sink = sink.inherit(None).await.map_err(Error::Create)?;
         let (input, schema) = match input {
             Input::Lists(files) => {
+                let files = sink.take_from(*files).await.map_err(Error::Create)?;
                 let mut files = files.dataset(TableDataset::of(&sink));
                 if let Some(columns) = sink.table_columns().await? {
                     files = files.fit_to(columns);

@@ -1,4 +1,4 @@
-//! The hosts that the user has forbidden, read from files with one host on each line.
+//! The hosts, URLs and bodies that the user has forbidden, read from files with one on each line.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -6,17 +6,20 @@ use std::path::{Path, PathBuf};
 
 use encoding_rs::UTF_8;
 use ipnet::IpNet;
-use url::{Host, Url};
+use url::{Host, Position, Url};
 
 use super::addresses::unwrap_v4;
 use super::error::LinkError;
-use super::urls::{port, split_port};
+use super::urls::{is_http, port, split_port};
 
 #[derive(Clone, Default)]
 pub(crate) struct DenyList {
     /// Each is `HOST` or `HOST:PORT`. A name also covers its subdomains.
     hosts: HashSet<Box<str>>,
     ranges: Vec<IpNet>,
+    /// Each is without its scheme.
+    urls: HashSet<Box<str>>,
+    bodies: HashSet<[u8; 32]>,
 }
 
 impl DenyList {
@@ -36,7 +39,7 @@ impl DenyList {
             self.add_line(line).ok_or_else(|| {
                 let shown: String = line.chars().take(80).collect();
                 format!(
-                    "line {} is {shown:?}; give one name, address, range or URL on each line, \
+                    "line {} is {shown:?}; give one name, address, range, URL or SHA-256 on each line, \
                      and start a comment with #",
                     index + 1
                 )
@@ -53,6 +56,17 @@ impl DenyList {
             |word: &&str| word.split('%').next().is_some_and(|it| it.parse::<IpAddr>().is_ok());
         match &words.filter(|word| !word.is_empty()).collect::<Vec<_>>()[..] {
             [] => Some(()),
+            // `sha256sum` writes the file's name behind it.
+            [first, ..] if let Ok(hash) = hex::FromHex::from_hex(first) => {
+                self.bodies.insert(hash);
+                Some(())
+            }
+            &["url:", url] => self.add_url(url),
+            [entry]
+                if let Some(url) = entry.strip_prefix("url:").filter(|it| it.contains("://")) =>
+            {
+                self.add_url(url)
+            }
             [entry] => self.add(entry),
             // Block lists often have the form of a hosts file: `0.0.0.0 NAME...`.
             [address, names @ ..] if is_address(address) => {
@@ -61,6 +75,34 @@ impl DenyList {
                 names.try_for_each(|name| self.add(name).filter(|()| !is_address(name)))
             }
             _ => None,
+        }
+    }
+
+    fn add_url(&mut self, text: &str) -> Option<()> {
+        self.urls.insert(without_scheme(&Url::parse(text).ok().filter(is_http)?).into());
+        Some(())
+    }
+
+    /// Refuses a URL that is listed itself.
+    pub fn check_whole(&self, url: &Url) -> Result<(), LinkError> {
+        let is_denied = !self.urls.is_empty() && self.urls.contains(without_scheme(url));
+        if is_denied {
+            Err(LinkError::denied("the URL is on the deny list".into()))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn has_bodies(&self) -> bool {
+        !self.bodies.is_empty()
+    }
+
+    pub fn check_body(&self, sha256: Option<[u8; 32]>) -> Result<(), LinkError> {
+        let is_denied = sha256.is_some_and(|hash| self.bodies.contains(&hash));
+        if is_denied {
+            Err(LinkError::denied("the body is on the deny list".into()))
+        } else {
+            Ok(())
         }
     }
 
@@ -128,6 +170,10 @@ impl DenyList {
         !self.hosts.is_empty()
             && (self.hosts.contains(host) || self.hosts.contains(&*format!("{host}:{port}")))
     }
+}
+
+fn without_scheme(url: &Url) -> &str {
+    &url[Position::BeforeHost..Position::AfterQuery]
 }
 
 fn address_key(address: IpAddr) -> String {

@@ -95,6 +95,13 @@ reasons! {
     Erased = "erased",
     /// The URL names a binary file, such as a `.jpg`, and the answer is a page, JSON or empty.
     NotMedia = "not_media",
+    /// The body is not the video, audio or PDF that is expected, or is in a container that blobflow
+    /// does not read.
+    WrongKind = "wrong_kind",
+    /// The body starts as the expected kind of media, but is cut short or damaged.
+    BadMedia = "bad_media",
+    /// A filter: the video or audio is shorter or longer than the limits.
+    Duration = "duration",
 }
 
 impl Reason {
@@ -107,6 +114,7 @@ impl Reason {
                 | Self::TooSmall
                 | Self::AspectRatio
                 | Self::TooManyPixels
+                | Self::Duration
                 | Self::Erased
         )
     }
@@ -286,8 +294,9 @@ pub enum FetchError {
     },
     /// Many values were read, and none was a URL.
     #[error(
-        "no value was a URL, the latest being \"{url}\" ({error}). Check that {FETCH} names the \
-         column of URLs, or set {MAX_FAILURE_RATIO} to 1 to store NULL for these rows"
+        "no value was a URL that lists may name, the latest being \"{url}\" ({error}). {}Check that {FETCH} names the \
+         column of URLs, or set {MAX_FAILURE_RATIO} to 1 to store NULL for these rows",
+        error.remedy_for_value().unwrap_or_default()
     )]
     #[non_exhaustive]
     NoUrls {
@@ -300,6 +309,8 @@ pub enum FetchError {
 
 pub(crate) const NOT_PUBLIC: &str = "has no public address";
 pub(crate) const FOLDER_NOT_ALLOWED: &str = "the path is not under a folder that lists may name";
+pub(crate) const NO_SCHEME: &str = "no scheme such as https://";
+pub(crate) const SEVERAL_URLS: &str = "it holds several URLs";
 pub(crate) const OVER_BUDGET: &str = "which takes a memory budget of";
 pub(crate) const BUCKET_NOT_ALLOWED: &str = "the object is not in a bucket that lists may name";
 
@@ -307,13 +318,28 @@ impl LinkError {
     pub(crate) fn is_over_budget(&self) -> bool {
         self.reason == Reason::TooLarge && self.detail.contains(OVER_BUDGET)
     }
+
+    /// A sentence on the setting that would let the job read a value which it has not even asked for.
+    pub(crate) fn remedy_for_value(&self) -> Option<String> {
+        Some(match (self.reason, self.detail.as_str()) {
+            (Reason::Refused, FOLDER_NOT_ALLOWED) => format!("To read it, set {ALLOW_FILES}. "),
+            (Reason::Refused, BUCKET_NOT_ALLOWED) => format!("To read it, set {ALLOW_BUCKET}. "),
+            (Reason::InvalidUri, NO_SCHEME) => format!("If it is a path, set {ALLOW_FILES}. "),
+            (Reason::InvalidUri, SEVERAL_URLS) => {
+                format!("To fetch each, put [] after the column's name in {FETCH}. ")
+            }
+            _ => return None,
+        })
+    }
 }
 
 /// Details are stored in tables and name no setting, so a job's error adds those that would help.
 fn remedies(error: &LinkError, policy: NullPolicy) -> String {
     let fetch = match (error.reason, error.detail.as_str()) {
-        (Reason::Refused, FOLDER_NOT_ALLOWED) => format!("To read it, set {ALLOW_FILES}. "),
-        (Reason::Refused, BUCKET_NOT_ALLOWED) => format!("To read it, set {ALLOW_BUCKET}. "),
+        // A NULL would hide a list that is fine.
+        _ if let Some(remedy) = error.remedy_for_value() => {
+            return format!("{remedy}If it is a stray value, set {NULL_ON_FETCH_FAILURE}");
+        }
         (Reason::Refused, detail) if detail.ends_with(NOT_PUBLIC) => {
             format!("If you trust the list, set {PUBLIC_ONLY} to false. ")
         }

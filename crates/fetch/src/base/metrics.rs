@@ -4,6 +4,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use blobflow_runtime::{Counter, Latency, TaskContext};
 
+/// The default belongs to no job.
+#[derive(Default)]
 pub(crate) struct Metrics {
     pub total: Counter,
     pub success: Counter,

@@ -20,7 +20,8 @@ pub(crate) use config::{
 };
 pub(crate) use deny_list::DenyList;
 pub(crate) use error::{
-    BUCKET_NOT_ALLOWED, BoxError, FOLDER_NOT_ALLOWED, Fault, NOT_PUBLIC, OVER_BUDGET, cut_short,
+    BUCKET_NOT_ALLOWED, BoxError, FOLDER_NOT_ALLOWED, Fault, NO_SCHEME, NOT_PUBLIC, OVER_BUDGET,
+    SEVERAL_URLS, cut_short,
 };
 pub use error::{FetchError, LinkError, LocalFault, NullPolicy, Reason};
 pub(crate) use limits::{
@@ -31,5 +32,8 @@ pub use opener::{ByteRange, ByteStream, Opener, StreamError};
 #[cfg(test)]
 pub(crate) use threads::MOST_FILE_READS;
 pub(crate) use threads::{Threads, event_loops};
-pub(crate) use urls::{authority, is_http, port, redact, redact_message, redact_text, split_port};
+pub use urls::split_urls;
+pub(crate) use urls::{
+    authority, is_http, port, redact, redact_message, redact_text, split_port, unescaped,
+};
 pub(crate) use watch::{Watch, jittered};

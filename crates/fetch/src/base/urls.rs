@@ -23,6 +23,39 @@ pub(crate) fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
     }
 }
 
+/// The URL that was meant, if this one has kept the `&amp;` of the page that it was taken from.
+pub(crate) fn unescaped(url: &str) -> Option<String> {
+    let mut meant = url.contains("&amp;").then(|| url.to_owned())?;
+    // Some were escaped more than once.
+    while meant.contains("&amp;amp;") {
+        meant = meant.replace("amp;amp;", "amp;");
+    }
+    Some(meant.replace("&amp;", "&"))
+}
+
+/// Splits text in which spaces, bars, commas or semicolons stand between HTTP URLs.
+///
+/// After a `?` only a space or a bar counts, since a query may list URLs of its own.
+pub fn split_urls(text: &str) -> impl Iterator<Item = &str> {
+    let is_gap = |it: char| it.is_whitespace() || "|,;".contains(it);
+    let (mut rest, mut searched) = (text.trim_matches(is_gap), 0);
+    std::iter::from_fn(move || {
+        while let Some(found) = rest[searched..].find("://").map(|at| searched + at) {
+            searched = found + 3;
+            let before = rest[..found].strip_suffix("https").or(rest[..found].strip_suffix("http"));
+            let Some(before) = before else { continue };
+            let url = before.trim_end_matches(is_gap);
+            let gap = &before[url.len()..];
+            if !gap.is_empty() && (!url.contains('?') || !matches!(gap, "," | ";")) {
+                (rest, searched) = (&rest[before.len()..], 0);
+                return Some(url);
+            }
+        }
+        searched = 0;
+        Some(std::mem::take(&mut rest)).filter(|url| !url.is_empty())
+    })
+}
+
 pub(crate) fn redact(url: &Url) -> String {
     shorten(&format!("{}://{}{}", url.scheme(), authority(url), url.path()))
 }

@@ -8,11 +8,13 @@ use arrow_schema::{DataType, Field, Schema};
 use blobflow_blob::{BlobValue, Layout, SideColumn, arrays};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::column::{self, ColumnError};
+use blobflow_columns::url_source::position_of;
 
+use super::attachment;
 use super::facts::{Detail, Facts};
 use super::reader::ColumnReader;
 use crate::base::Reason;
-use crate::queue::{Element, Guards};
+use crate::queue::{Element, Guards, Location};
 use crate::setting::VERIFY_HASH;
 use crate::transform::{ColumnTransform, parse_column};
 
@@ -21,8 +23,10 @@ use crate::transform::{ColumnTransform, parse_column};
 pub struct FetchedColumn {
     /// Its name, and after [`FetchedColumn::fit`] its shape.
     pub field: Field,
-    /// The column of its URLs or descriptors.
+    /// The column of its URLs or descriptors. If the rows have only attachments, it is theirs.
     pub source: String,
+    /// The column of attachments that come before the URLs.
+    attachments: Option<String>,
     /// Whether `source` holds the bytes themselves.
     pub is_inline: bool,
     /// The columns of expected hashes. A row's first that is not blank counts.
@@ -44,6 +48,7 @@ impl FetchedColumn {
         Self {
             field,
             source,
+            attachments: None,
             is_inline,
             hashes,
             transform,
@@ -69,12 +74,20 @@ impl FetchedColumn {
     /// Checks the column against the columns of its rows, and takes their spelling. Its shape is
     /// that of the `stored` column, or else that of its source.
     pub fn fit(&mut self, input: &Schema, stored: Option<&Field>) -> Result<(), ColumnError> {
-        let source = column::find(input, &self.source)?.1;
+        let attached = column::position(input, attachment::field(&self.source).name());
+        let urls = position_of(input, &self.source);
+        let source =
+            input.field(urls.or(attached).ok_or_else(|| column::lacking(input, &self.source))?);
         let like_source =
             Field::new(self.name(), arrays::with_elements(source, DataType::LargeBinary), true);
         self.field = stored.cloned().unwrap_or(like_source);
         self.source.clone_from(source.name());
         self.reader(source)?;
+        // Rows from a checkpoint or an index have the URLs under the name of their column.
+        let known = self.attachments.as_ref().and_then(|name| column::position(input, name));
+        let attached = urls.and(attached.or(known)).map(|at| input.field(at));
+        attached.map(|field| self.reader(field)).transpose()?;
+        self.attachments = attached.map(|field| field.name().clone());
         if !self.hashes.is_empty() && self.layout() != Layout::Scalar {
             return Err(ColumnError::new(self.name(), "one hash cannot verify a collection"));
         }
@@ -107,7 +120,7 @@ impl FetchedColumn {
 
     /// The columns of the row that decide its value: the source first.
     pub fn reads(&self) -> Vec<String> {
-        let own = [&self.source].into_iter().chain(&self.hashes).cloned();
+        let own = [&self.source].into_iter().chain(&self.attachments).chain(&self.hashes).cloned();
         own.chain(self.transform.iter().flat_map(|transform| transform.reads())).collect()
     }
 
@@ -118,8 +131,23 @@ impl FetchedColumn {
 
     /// Each row's URLs or bytes, with nothing asked of them.
     pub fn locations(&self, rows: &RecordBatch) -> Result<Vec<BlobValue<Element>>, ColumnError> {
-        let (at, source) = column::find(rows.schema_ref(), &self.source)?;
-        self.reader(source)?.read(rows.column(at)).map_err(ColumnError::at(source.name()))
+        let read = |name: &str| {
+            let (at, source) = column::find(rows.schema_ref(), name)?;
+            self.reader(source)?.read(rows.column(at)).map_err(ColumnError::at(source.name()))
+        };
+        let (mut values, takedowns) = (read(&self.source)?, self.guards.takedowns());
+        let is_taken_down = |element: &Element| match (&takedowns, &element.location) {
+            (Some(takedowns), Location::Url(url)) => takedowns.has_url(url),
+            _ => false,
+        };
+        let attached = self.attachments.as_deref().map(read).transpose()?.unwrap_or_default();
+        for (value, attached) in values.iter_mut().zip(attached) {
+            // Such a URL stays, and is refused as any other is.
+            if !matches!(attached, BlobValue::Null) && !value.elements().any(is_taken_down) {
+                *value = attached;
+            }
+        }
+        Ok(values)
     }
 
     /// What to fetch for each row, with its hash, its transform and any takedown of the row.
@@ -157,8 +185,8 @@ impl FetchedColumn {
         can_fail.then_some(SideColumn::Error).into_iter().chain(details)
     }
 
-    pub(super) fn wants_sha256(&self) -> bool {
-        self.sides().any(|side| side == SideColumn::Sha256)
+    pub(super) fn fills(&self, wanted: SideColumn) -> bool {
+        self.sides().any(|side| side == wanted)
     }
 
     /// The column that says why a value is NULL. A table need not have it.

@@ -5,18 +5,22 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
-use blobflow_blob::{BlobValue, HASH_OPTION, SOURCE_OPTION, TRANSFORM_OPTION};
+use blobflow_blob::{BlobValue, HASH_OPTION, SOURCE_OPTION, SideColumn, TRANSFORM_OPTION};
 use blobflow_columns::column::{self, ColumnError};
+use blobflow_columns::url_source::{Recipe, UrlSource, is_column_of, position_of};
 use blobflow_runtime::{BoxError, TaskContext, TaskError};
 use futures::future::BoxFuture;
 
+use super::attachment;
 use super::column::FetchedColumn;
 use super::facts::Detail;
 use super::record::{Record, option};
 use super::rules;
 use super::rules::recorded;
 use crate::base::{NullPolicy, PUBLIC_ONLY_RULE, SettingError};
-use crate::queue::{Element, Fetcher, Guards, ListKind, Location, QueueSettings, Session};
+use crate::queue::{
+    Element, Fetcher, Guards, InputPlaces, ListKind, Location, QueueSettings, Session,
+};
 use crate::setting::{ADD_COLUMNS, FETCH};
 use crate::transform::{ColumnTransform, Transform};
 
@@ -60,6 +64,8 @@ pub struct FetchSettings {
     pub null_on_fetch_failure: Option<bool>,
     /// The first rows of all shards, by which they judge their hosts alike.
     pub first_rows: Vec<RecordBatch>,
+    /// Where the rows' attachments may lie.
+    pub inputs: InputPlaces,
     columns: Vec<FetchedColumn>,
     rebuilders: Vec<Arc<Rebuild>>,
 }
@@ -91,6 +97,19 @@ impl FetchSettings {
             .iter()
             .filter(|column| !column.is_optional)
             .map(|column| column.source.as_str())
+    }
+
+    /// Those of them that do not hold the bytes themselves.
+    pub fn required_urls(&self) -> impl Iterator<Item = &str> {
+        let fetched = self.columns.iter().filter(|column| !column.is_optional && !column.is_inline);
+        fetched.map(|column| column.source.as_str())
+    }
+
+    /// The names of the BLOB columns, and of those beside them.
+    pub fn filled_columns(&self, record: &Record) -> Result<Vec<String>, ColumnError> {
+        let columns = self.columns(record)?.into_iter();
+        let fields = columns.flat_map(|it| it.beside().into_iter().chain([it.field]));
+        Ok(fields.map(|field| field.name().clone()).collect())
     }
 
     /// Takes the columns of `record` if it has none, and names each BLOB column.
@@ -159,11 +178,16 @@ impl FetchSettings {
         for nth in 0..columns.len() {
             if columns[nth].name().is_empty() {
                 let source = &columns[nth].source;
-                let known = recorded.iter().find(|it| column::is_same(it.1, source));
+                let known = recorded.iter().find(|it| is_column_of(source, it.1));
                 let name = match (known, &recorded[..], columns.len()) {
                     (Some((blob, _)), ..) | (None, [(blob, _)], 1) => (*blob).to_owned(),
                     (None, _, 1) => "blob".to_owned(),
-                    _ => format!("{source}_blob"),
+                    _ => match UrlSource::parse(source) {
+                        Some(it) if it.recipe != Recipe::Path(source) => {
+                            format!("{}_blob", it.name)
+                        }
+                        _ => format!("{source}_blob"),
+                    },
                 };
                 columns[nth].field.set_name(name);
             }
@@ -209,7 +233,8 @@ impl FetchedColumns {
             (None, Some(false)) if record.has_rows => ListKind::Internal,
             (None, _) => ListKind::Unknown,
         };
-        let (guards, mut columns) = (Arc::new(Guards::new(hosts)), settings.columns(record)?);
+        let guards = Arc::new(Guards::new(hosts, settings.inputs.clone()));
+        let mut columns = settings.columns(record)?;
         for column in &mut columns {
             column.guards = guards.clone();
             column.obeys_robots_txt = fetcher.0.settings.robots_txt;
@@ -232,7 +257,7 @@ impl FetchedColumns {
 
     /// Leaves out the columns that only the dataset asks for, if `input` lacks their sources.
     pub fn within(mut self, input: &Schema) -> Self {
-        self.columns.retain(|it| !it.is_optional || column::position(input, &it.source).is_some());
+        self.columns.retain(|it| !it.is_optional || position_of(input, &it.source).is_some());
         self
     }
 
@@ -241,7 +266,9 @@ impl FetchedColumns {
         let (mut options, settings) = (record.lasting(), &self.settings);
         for column in &self.columns {
             let earlier = |prefix| record.of_column(prefix, column.name());
-            let is_stored = !column.is_inline && column.source != column.name();
+            let is_stored = !column.is_inline
+                && column.source != column.name()
+                && !attachment::is_column(&column.source);
             let source = is_stored.then(|| earlier(SOURCE_OPTION).unwrap_or(&column.source));
             let hashes = earlier(HASH_OPTION).unwrap_or_default().lines();
             let hashes = rules::union(hashes.chain(column.hashes.iter().map(|it| &**it)), "\n");
@@ -330,7 +357,7 @@ impl FetchedColumns {
 
     /// Whether a column of SHA-256 hashes is filled.
     pub fn wants_sha256(&self) -> bool {
-        self.columns.iter().any(FetchedColumn::wants_sha256)
+        self.columns.iter().any(|column| column.fills(SideColumn::Sha256))
     }
 
     /// One task's handle on the fetcher.
@@ -341,7 +368,13 @@ impl FetchedColumns {
     /// Staged fetching under these guards, with no backlog, for up to `rows` rows.
     pub fn queue_with_room_for(&self, rows: usize) -> QueueSettings {
         let (wants_sha256, guards) = (self.wants_sha256(), self.guards.clone());
-        QueueSettings { wants_sha256, guards, ..QueueSettings::with_room_for(rows) }
+        let wants_final_url = self.columns.iter().any(|it| it.fills(SideColumn::FinalUrl));
+        QueueSettings {
+            wants_sha256,
+            wants_final_url,
+            guards,
+            ..QueueSettings::with_room_for(rows)
+        }
     }
 }
 
@@ -350,14 +383,16 @@ impl FetchedColumn {
     pub fn check_source(&self, record: &Record) -> Result<(), ColumnError> {
         let (blob, source) = (self.name(), &self.source);
         match record.of_column(SOURCE_OPTION, blob) {
-            Some(earlier) if !column::is_same(earlier, source) => Err(ColumnError::new(
-                blob,
-                format!(
-                    "it is filled from `{earlier}`, and `{source}` would mix two sources in one \
+            Some(earlier) if !is_column_of(source, earlier) && !attachment::is_column(source) => {
+                Err(ColumnError::new(
+                    blob,
+                    format!(
+                        "it is filled from `{earlier}`, and `{source}` would mix two sources in one \
                      column; go on with {FETCH} {earlier}:{blob}, or use a new table or folder. To fill \
                      only a table's NULLs from `{source}`, run a retry with that column"
-                ),
-            )),
+                    ),
+                ))
+            }
             _ => Ok(()),
         }
     }

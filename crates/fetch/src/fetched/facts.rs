@@ -15,16 +15,19 @@ pub enum Detail {
     ContentType,
     /// `NAME_sha256`, in hex. Scalar columns only.
     Sha256,
+    /// `NAME_final_url`: where the redirects led, without passwords and signatures. Scalar columns only.
+    FinalUrl,
 }
 
 impl Detail {
-    pub(super) const ALL: [Self; 3] = [Self::Size, Self::ContentType, Self::Sha256];
+    pub(super) const ALL: [Self; 4] = [Self::Size, Self::ContentType, Self::Sha256, Self::FinalUrl];
 
     pub(super) fn side(self) -> SideColumn {
         match self {
             Self::Size => SideColumn::Size,
             Self::ContentType => SideColumn::ContentType,
             Self::Sha256 => SideColumn::Sha256,
+            Self::FinalUrl => SideColumn::FinalUrl,
         }
     }
 }
@@ -39,6 +42,7 @@ pub struct Facts {
     /// The hash of the bytes as served.
     pub sha256: Option<Box<[u8; 32]>>,
     content_type: Option<Box<str>>,
+    final_url: Option<Box<str>>,
     /// The values of a transform's columns, for each element.
     pub transformed: Option<Box<BlobValue<Values>>>,
 }
@@ -56,6 +60,7 @@ impl Facts {
         }
         if let BlobValue::Scalar(Body::Staged(staged)) = value {
             facts.content_type = staged.content_type().map(Box::from);
+            facts.final_url = staged.final_url().map(Box::from);
             facts.sha256 = staged.sha256().map(Box::new);
         }
         if value.elements().any(|body| body.values().is_some_and(|values| !values.is_empty())) {
@@ -71,6 +76,7 @@ impl Facts {
             SideColumn::Size => self.size.map(|size| size.to_string()),
             SideColumn::ContentType => self.content_type.as_deref().map(str::to_owned),
             SideColumn::Sha256 => self.sha256.as_deref().map(hex::encode),
+            SideColumn::FinalUrl => self.final_url.as_deref().map(str::to_owned),
         };
         text.map_or(BlobValue::Null, BlobValue::Scalar)
     }

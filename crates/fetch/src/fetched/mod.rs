@@ -4,6 +4,7 @@
 //! [`FetchedColumn`] turns rows into elements for a [`RowQueue`](crate::RowQueue), and the [`Facts`]
 //! of what came back into the columns beside it.
 
+pub mod attachment;
 mod column;
 mod columns;
 mod facts;

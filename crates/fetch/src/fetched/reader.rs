@@ -12,12 +12,13 @@ use blobflow_blob::{BlobValue, Descriptor, arrays};
 use blobflow_columns::batch::cast_strictly;
 use bytes::Bytes;
 
+use super::attachment;
 use crate::queue::{Element, Location};
 
 /// Reads one column's values.
 #[derive(Clone, Debug)]
 pub struct ColumnReader {
-    /// The column is cast to this, with `Utf8` or `LargeBinary` elements.
+    /// The column is cast to this, whose elements are `Utf8`, `LargeBinary` or attachments.
     data_type: DataType,
     key_type: Option<Arc<DataType>>,
     inline: bool,
@@ -34,7 +35,8 @@ impl ColumnReader {
             plain => plain,
         };
         let is_text = element.is_string() || element.is_null();
-        if !is_text && !element.is_binary() {
+        let is_attached = attachment::is_column(source.name());
+        if !is_text && !element.is_binary() && !is_attached {
             let expected = if inline { "bytes" } else { "URLs or descriptors" };
             return Err(format!("it holds {}, not {expected}", source.data_type()));
         }
@@ -47,7 +49,11 @@ impl ColumnReader {
         if let Some(key) = key_type.filter(|key| !arrays::is_key_type(key)) {
             return Err(format!("Paimon has no MAP of BLOBs with {key} keys"));
         }
-        let element = if is_text && !inline { DataType::Utf8 } else { DataType::LargeBinary };
+        let element = match is_text && !inline {
+            _ if is_attached => attachment::field("").data_type().clone(),
+            true => DataType::Utf8,
+            false => DataType::LargeBinary,
+        };
         let data_type = arrays::with_elements(target, element);
         Ok(Self { data_type, key_type: key_type.cloned().map(Arc::new), inline })
     }
@@ -72,13 +78,13 @@ impl ColumnReader {
             let url = trim_invisible(urls.value(at));
             return (!url.is_empty()).then(|| Location::Url(url.to_owned()));
         }
-        let binary = elements.as_binary::<i64>();
+        if let Some(attachments) = elements.as_struct_opt() {
+            return attachment::location(attachments, at, shared);
+        }
         Some(if self.inline {
-            let start = binary.value_offsets()[at] as usize;
-            let shared = binary.values().slice_with_length(start, binary.value(at).len());
-            Location::Inline(Bytes::from_owner(ArrowBytes(shared)))
+            Location::Inline(shared(elements, at))
         } else {
-            match Descriptor::from_bytes(binary.value(at)) {
+            match Descriptor::from_bytes(elements.as_binary::<i64>().value(at)) {
                 Ok(descriptor) => Location::Descriptor(descriptor),
                 Err(error) => Location::Malformed(error.to_string()),
             }
@@ -105,6 +111,13 @@ impl ColumnReader {
         };
         (0..keys.len()).map(label).collect()
     }
+}
+
+/// One `LargeBinary` value, which is not copied.
+fn shared(values: &ArrayRef, at: usize) -> Bytes {
+    let binary = values.as_binary::<i64>();
+    let start = binary.value_offsets()[at] as usize;
+    Bytes::from_owner(ArrowBytes(binary.values().slice_with_length(start, binary.value(at).len())))
 }
 
 struct ArrowBytes(Buffer);

@@ -63,7 +63,7 @@ pub(super) fn obeying(own: &Fetcher, record: &Record) -> Result<Fetcher, Setting
         );
         SettingError::new(DENY_HOSTS, problem)
     })?;
-    Fetcher::new(builder.0, own.0.web.hosts.failures.clone())
+    Fetcher::new(builder.0, Some(own))
 }
 
 /// The recorded deny lists that apply besides the job's own, which replace only those that are gone.

@@ -45,7 +45,7 @@ impl Transformer {
         let transformed = async {
             if let Some(call) = &call {
                 check_size(len, call.transform.largest_input())?;
-                self.pool.memory.check(len)?;
+                self.pool.memory.check(call.memory_for(len))?;
             }
             let mut stage = Stage::new(&self.staging);
             while let Some(chunk) = chunks.next().await {

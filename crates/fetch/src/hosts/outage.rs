@@ -96,7 +96,9 @@ impl OutageGuard {
 
     /// Whether no value so far was a URL, and `error` is about one of them.
     pub fn doubts_column(&self, error: &LinkError) -> bool {
-        error.reason() == Reason::InvalidUri && self.is_on() && !self.has_seen_url.load(SeqCst)
+        self.is_on()
+            && !self.has_seen_url.load(SeqCst)
+            && (error.reason() == Reason::InvalidUri || error.remedy_for_value().is_some())
     }
 
     /// The fault of the set-up that `error` comes from, if the results so far are enough to show it.

@@ -13,6 +13,7 @@ mod transport;
 mod web;
 mod wire;
 
-pub(crate) use download::download;
+pub use download::ServedList;
+pub(crate) use download::{download, read_list};
 pub(crate) use request::Requester;
 pub(crate) use web::{Site, Web, is_public_list};

@@ -24,6 +24,8 @@ const LINGER: Duration = Duration::from_millis(5);
 /// A batch ends at either limit, which keeps a barrier from waiting long behind it.
 const BATCH_BYTES: u64 = 8 << 20;
 const BATCH_ROWS: usize = 1024;
+/// The memory, over all tasks, for rows that wait. Only rows that hold their bodies come near it.
+const ROW_MEMORY: u64 = 48 << 20;
 /// After this many rows, finished rows are freed from the batches that slow rows keep alive.
 const COMPACT_EVERY: u64 = 1 << 16;
 
@@ -144,8 +146,18 @@ impl<P: FetchPlan> FetchTask<P> {
                 rows.map(|(ticket, values)| Row { ticket, values, key: keys.next().flatten() }),
             );
         }
-        queue.start_rows(self.input_ended);
+        self.start_rows();
         Ok(())
+    }
+
+    fn is_too_heavy(&self) -> bool {
+        let tasks = self.context.as_ref().map_or(1, TaskContext::parallelism);
+        self.pending.weight() > ROW_MEMORY / tasks.min(8) as u64
+    }
+
+    fn start_rows(&mut self) {
+        let is_cut_off = self.input_ended || self.is_too_heavy();
+        self.running.iter_mut().for_each(|running| running.queue.start_rows(is_cut_off));
     }
 
     fn note(&mut self, event: Event<RowId>) {
@@ -189,12 +201,13 @@ impl<P: FetchPlan> Operator for FetchTask<P> {
     }
 
     fn load(&self) -> Load {
-        self.running.as_ref().map_or(Load::Idle, |running| running.queue.load())
+        let queue = self.running.as_ref().map_or(Load::Idle, |running| running.queue.load());
+        if self.is_too_heavy() { Load::Full } else { queue }
     }
 
     fn end_of_input(&mut self) {
         self.input_ended = true;
-        self.running.iter_mut().for_each(|running| running.queue.start_rows(true));
+        self.start_rows();
     }
 
     async fn ready(&mut self) {
@@ -229,20 +242,18 @@ impl<P: FetchPlan> Operator for FetchTask<P> {
             size += bytes;
             self.emitted += 1;
         }
-        let (Some(running), Some(context)) = (&mut self.running, &self.context) else {
+        let (Some(running), Some(context)) = (&mut self.running, self.context.clone()) else {
             return Ok(Vec::new());
         };
         running.queue.finish(ids.len());
-        running.queue.start_rows(self.input_ended);
-        if ids.is_empty() {
-            return Ok(Vec::new());
-        }
-        let rows = self.pending.gather(&ids)?;
+        let (plan, backlog) = (running.plan.clone(), running.backlog.clone());
+        let rows = (!ids.is_empty()).then(|| self.pending.gather(&ids)).transpose()?;
         self.pending.remove(ids);
+        self.start_rows();
+        let Some(rows) = rows else { return Ok(Vec::new()) };
         if self.emitted / COMPACT_EVERY > before / COMPACT_EVERY {
             self.pending.compact()?;
         }
-        let (plan, backlog) = (running.plan.clone(), running.backlog.clone());
         context.blocking(move || plan.join(&rows, bodies, backlog.as_ref())).await?
     }
 }

@@ -38,11 +38,18 @@ impl Element {
         Failure::new(self.label.as_deref(), error)
     }
 
-    /// Inline bytes pass straight through, unless they are to be transformed or checked.
-    pub(crate) fn is_fetched(&self) -> bool {
-        self.transform.is_some()
-            || self.is_erased.is_some()
-            || !matches!(self.location, Location::Inline(_))
+    /// Its result, if that needs no fetch. Inline bytes pass straight through, unless they are to be
+    /// transformed or checked.
+    pub(crate) fn settled(&self) -> Option<Body> {
+        match &self.location {
+            Location::Inline(bytes) if self.transform.is_none() && self.is_erased.is_none() => {
+                Some(Body::Inline(bytes.clone()))
+            }
+            Location::Failed(error) if self.is_erased != Some(true) => {
+                Some(Body::Null(self.failure(error)))
+            }
+            _ => None,
+        }
     }
 }
 

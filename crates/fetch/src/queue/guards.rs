@@ -9,8 +9,8 @@ use blobflow_runtime::{TaskError, lock};
 use url::Url;
 
 use super::element::Element;
-use super::fetcher::{Fetcher, Location, taken_down};
-use crate::base::{LinkError, NOT_PUBLIC, Network, Reason, SettingError, is_http};
+use super::fetcher::{Fetcher, InputPlaces, Location, taken_down};
+use crate::base::{LinkError, NOT_PUBLIC, Network, Reason, SettingError, is_http, unescaped};
 use crate::setting::PUBLIC_ONLY;
 
 /// Fewer URLs than this may be strays, as may one in this many.
@@ -38,12 +38,13 @@ pub struct Guards {
     /// Spares the fetches of most datasets the lock.
     has_takedowns: AtomicBool,
     takedowns: Mutex<Arc<Takedowns>>,
+    pub(crate) inputs: InputPlaces,
 }
 
 impl Guards {
-    pub(crate) fn new(hosts: ListKind) -> Self {
+    pub(crate) fn new(hosts: ListKind, inputs: InputPlaces) -> Self {
         let is_public = matches!(hosts, ListKind::ExpectedPublic | ListKind::Public).into();
-        Self { hosts: hosts.into(), is_public, ..Self::default() }
+        Self { hosts: hosts.into(), is_public, inputs, ..Self::default() }
     }
 
     /// Keeps these rows, URLs and bodies out from now on, in place of the earlier ones.
@@ -73,7 +74,9 @@ impl Guards {
             Location::Http(url, None) => Some(url.as_str()),
             _ => None,
         };
-        let is_listed = self.takedowns().zip(url).is_some_and(|(all, url)| all.has_url(url));
+        let is_listed = self.takedowns().zip(url).is_some_and(|(all, url)| {
+            all.has_url(url) || unescaped(url).is_some_and(|it| all.has_url(&it))
+        });
         if is_listed || element.is_erased == Some(true) {
             return Some(taken_down());
         }

@@ -12,7 +12,7 @@ mod workers;
 pub use element::{Body, Element, Failure};
 #[cfg(test)]
 pub(crate) use fetcher::{Admitted, Outcome};
-pub use fetcher::{Fetcher, FetcherBuilder, Location, Session};
+pub use fetcher::{Fetcher, FetcherBuilder, InputPlaces, Location, RepeatedBody, Session};
 pub use guards::Guards;
 pub(crate) use guards::ListKind;
 pub use row::{Event, FetchedRow, QueueSettings};

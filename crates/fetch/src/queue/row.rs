@@ -50,6 +50,8 @@ pub struct QueueSettings {
     pub backlog: Option<Arc<Backlog>>,
     /// Computes each body's SHA-256.
     pub wants_sha256: bool,
+    /// Notes where each request's redirects have led.
+    pub wants_final_url: bool,
     /// Fetches one row at a time, and delivers it before its bodies, which stream in afterwards.
     pub is_direct: bool,
     /// Looked at as each fetch starts.
@@ -64,6 +66,7 @@ impl QueueSettings {
             most_rows: rows,
             backlog: None,
             wants_sha256: false,
+            wants_final_url: false,
             is_direct: false,
             guards: Arc::default(),
         }
@@ -120,9 +123,9 @@ impl<T> RowFetcher<T> {
         values: Vec<BlobValue<Element>>,
     ) -> Result<(), TaskError> {
         let mut downloads = Vec::new();
-        let mut pipe = |element: Element| match element.location {
-            Location::Inline(bytes) if !element.is_fetched() => Body::Inline(bytes),
-            _ => {
+        let mut pipe = |element: Element| match element.settled() {
+            Some(body) => body,
+            None => {
                 let ((chunks, arriving), (end, ending)) = (mpsc::channel(8), oneshot::channel());
                 downloads.push((element, chunks, end));
                 Body::Streamed(arriving, ending)
@@ -163,8 +166,8 @@ impl<T> RowFetcher<T> {
     }
 
     async fn fetch(&self, mut element: Element) -> Result<Body, TaskError> {
-        if let (Location::Inline(bytes), false) = (&element.location, element.is_fetched()) {
-            return Ok(Body::Inline(bytes.clone()));
+        if let Some(body) = element.settled() {
+            return Ok(body);
         }
         let label = element.label.take();
         let staging = self.admit(element).await?.stage();
@@ -183,7 +186,10 @@ impl<T> RowFetcher<T> {
         if let Some(objection) = guards.objection(&element) {
             return Ok(self.session.admit(Location::Barred(objection.into())).await?);
         }
+        let is_input = matches!(element.location, Location::Input(_));
         let mut admitted = self.session.admit(element.location).await?;
+        admitted.inputs = is_input.then(|| guards.inputs.clone().into());
+        admitted.wants_final_url = self.settings.wants_final_url;
         if let Some(takedowns) = guards.takedowns().filter(|takedowns| takedowns.has_bodies()) {
             admitted = admitted.unless_taken_down(takedowns);
         }

@@ -86,7 +86,7 @@ impl<T: Send + 'static, G: Clone + Eq + Hash> RowQueue<T, G> {
         if !self.is_direct {
             let elements =
                 queue.range(before..).flat_map(|row| &row.values).flat_map(BlobValue::elements);
-            self.holding.expect(elements.filter(|element| element.is_fetched()).count());
+            self.holding.expect(elements.filter(|element| element.settled().is_none()).count());
         }
     }
 

@@ -25,6 +25,8 @@ pub(crate) struct Destination<'a, 'task> {
     /// Set if the bytes come with the record around them.
     pub frame: Option<Box<Frame>>,
     pub content_type: Option<Box<str>>,
+    /// It starts as an empty text if it is wanted.
+    pub final_url: Option<Box<str>>,
     /// Whether a transform will judge the body, and may know a more exact reason than `objection`.
     pub is_transformed: bool,
     pub objection: Option<LinkError>,
@@ -43,6 +45,7 @@ impl<'a, 'task> Destination<'a, 'task> {
             len,
             declared,
             frame: None,
+            final_url: None,
             content_type,
             is_transformed,
             objection,
@@ -62,6 +65,12 @@ impl<'a, 'task> Destination<'a, 'task> {
         let length = self.frame.as_ref().map_or(length, |frame| frame.length);
         self.declared = Some(length);
         check_size(length, self.max_size)
+    }
+
+    /// Takes a body that is in memory already.
+    pub async fn push_whole(&mut self, body: Bytes) -> Result<(), Fault> {
+        self.declare(body.len() as u64)?;
+        self.push(body).await
     }
 
     pub async fn push(&mut self, mut chunk: Bytes) -> Result<(), Fault> {
@@ -131,6 +140,7 @@ impl<'a, 'task> Destination<'a, 'task> {
         self.digests.verify()?;
         Ok(Traits {
             content_type: self.content_type.take(),
+            final_url: self.final_url.take().filter(|url| !url.is_empty()),
             sha256: self.digests.sha256(),
             ..Traits::default()
         })

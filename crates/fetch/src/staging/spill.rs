@@ -87,9 +87,13 @@ impl SpillFile {
         }
     }
 
+    pub fn open_to_read(&self) -> Result<File, Fault> {
+        self.open("read", OpenOptions::new().read(true))
+    }
+
     /// The next piece of the payload from `position`, which must lie inside it.
     pub fn read(&self, position: u64) -> Result<Bytes, Fault> {
-        let file = self.open("read", OpenOptions::new().read(true))?;
+        let file = self.open_to_read()?;
         let mut piece = vec![0; (self.payload - position).min(READ_SIZE) as usize];
         file.read_exact_at(&mut piece, SPILL_HEADER + position)
             .map_err(|error| self.fault("read", error))?;

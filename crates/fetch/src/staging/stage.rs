@@ -2,6 +2,7 @@
 //!
 //! Only whole bodies reach the table, so a download that fails halfway can still become NULL.
 
+use std::fs::File;
 use std::mem::take;
 use std::path::Path;
 use std::sync::Arc;
@@ -209,6 +210,7 @@ pub type Values = Vec<(&'static str, String)>;
 #[derive(Default)]
 pub(crate) struct Traits {
     pub content_type: Option<Box<str>>,
+    pub final_url: Option<Box<str>>,
     pub sha256: Option<Sha256Sum>,
     pub values: Values,
 }
@@ -260,6 +262,10 @@ impl Staged {
         self.traits.content_type.as_deref()
     }
 
+    pub(crate) fn final_url(&self) -> Option<&str> {
+        self.traits.final_url.as_deref()
+    }
+
     /// Present if it was asked for before the fetch.
     pub fn sha256(&self) -> Option<[u8; 32]> {
         self.traits.sha256
@@ -288,6 +294,11 @@ impl Staged {
             (None, [chunk]) => Ok(chunk.clone()),
             (None, chunks) => Ok(chunks.concat().into()),
         }
+    }
+
+    /// Its spill file, if it has one. Blocks.
+    pub(crate) fn open_spilled(&self) -> Result<Option<File>, Fault> {
+        self.spill.as_ref().map(|file| file.open_to_read()).transpose()
     }
 
     /// Takes a transform's output. The hash stays that of the bytes as served. Blocks.

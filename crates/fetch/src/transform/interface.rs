@@ -13,6 +13,7 @@ use blobflow_columns::column::{self, ColumnError};
 use blobflow_runtime::BoxError;
 use bytes::Bytes;
 
+use super::body_reader::BodyReader;
 use super::working_memory::{Reservation, WorkingMemory};
 use crate::base::{Fault, LinkError, LocalFault, Reason};
 use crate::staging::Values;
@@ -73,6 +74,12 @@ pub trait Transform: Send + Sync + 'static {
         1 << 30
     }
 
+    /// Whether it reads only through [`TransformInput::reader`]. A spilled body then stays on disk,
+    /// and no memory budget limits its size. The default is false.
+    fn reads_in_place(&self) -> bool {
+        false
+    }
+
     /// About how many bytes it makes of a body, if that is far more than the body. A scan then
     /// transforms fewer at a time.
     fn usual_output(&self) -> u64 {
@@ -104,6 +111,10 @@ impl<T: Transform + ?Sized> Transform for Arc<T> {
         T::largest_input(self)
     }
 
+    fn reads_in_place(&self) -> bool {
+        T::reads_in_place(self)
+    }
+
     fn usual_output(&self) -> u64 {
         T::usual_output(self)
     }
@@ -115,7 +126,7 @@ impl<T: Transform + ?Sized> Transform for Arc<T> {
 
 /// One whole body, and its row.
 pub struct TransformInput<'a> {
-    bytes: Bytes,
+    body: BodyReader,
     content_type: Option<&'a str>,
     call: &'a Call,
     memory: &'a WorkingMemory,
@@ -123,9 +134,15 @@ pub struct TransformInput<'a> {
 }
 
 impl TransformInput<'_> {
-    /// The bytes as served.
+    /// The bytes as served. They may be empty for a transform that
+    /// [reads in place](Transform::reads_in_place).
     pub fn bytes(&self) -> &Bytes {
-        &self.bytes
+        &self.body.bytes
+    }
+
+    /// A reader of those bytes. If their disk fails, so does the job, whatever the transform returns.
+    pub fn reader(&self) -> BodyReader {
+        self.body.clone()
     }
 
     /// What the server declared.
@@ -160,7 +177,7 @@ impl TransformInput<'_> {
 
     /// Like [`Self::reserve`], but rejects the element as `too_large` if the budget cannot hold it.
     pub fn try_reserve(&self, bytes: u64) -> Result<(), Rejection> {
-        let checked = self.memory.check(bytes.saturating_add(self.bytes.len() as u64));
+        let checked = self.memory.check(bytes.saturating_add(self.bytes().len() as u64));
         checked.map(|()| self.reserve(bytes)).map_err(|error| Rejection(Ok(error)))
     }
 }
@@ -250,22 +267,30 @@ impl Call {
         bytes: Bytes,
         memory: &WorkingMemory,
     ) -> Result<Result<(Bytes, Values), LinkError>, LocalFault> {
-        match self.apply(bytes.clone(), None, memory) {
+        match self.apply(bytes.clone().into(), None, memory) {
             Ok(output) => Ok(Ok((output.bytes.unwrap_or(bytes), output.values))),
             Err(Rejection(Ok(error))) => Ok(Err(error)),
             Err(Rejection(Err(fault))) => Err(fault),
         }
     }
 
+    /// The memory that a staged body of this size takes once it is loaded.
+    pub(crate) fn memory_for(&self, size: u64) -> u64 {
+        if self.transform.reads_in_place() { 0 } else { size }
+    }
+
     pub(crate) fn apply(
         &self,
-        bytes: Bytes,
+        body: BodyReader,
         content_type: Option<&str>,
         memory: &WorkingMemory,
     ) -> Result<Transformed, Rejection> {
         let input =
-            TransformInput { bytes, content_type, call: self, memory, reserved: Cell::new(None) };
+            TransformInput { body, content_type, call: self, memory, reserved: Cell::new(None) };
         let applied = catch_unwind(AssertUnwindSafe(|| self.transform.apply(&input)));
+        if let Some(fault) = input.body.disk_fault() {
+            return Err(Rejection::local(format!("its spill file cannot be read: {fault}")));
+        }
         applied.unwrap_or_else(|_| Err(Rejection::failed("the transform panicked")))
     }
 }

@@ -6,6 +6,7 @@ use blobflow_runtime::lock;
 use crossbeam_channel::Sender;
 use tokio::sync::oneshot;
 
+use super::body_reader::BodyReader;
 use super::interface::Call;
 use super::working_memory::WorkingMemory;
 use crate::backlog::Backlog;
@@ -72,11 +73,16 @@ impl TransformPool {
 }
 
 fn apply(call: &Call, mut body: Staged, memory: &WorkingMemory) -> Result<Staged, Fault> {
-    if let Err(error) = memory.check(body.len()) {
+    if let Err(error) = memory.check(call.memory_for(body.len())) {
         return body.release().map_err(Fault::from).and(Err(error.into()));
     }
-    let _held = memory.bodies.reserve(body.len());
-    match call.apply(body.read()?, body.content_type(), memory) {
+    let _held = memory.bodies.reserve(call.memory_for(body.len()));
+    let spilled = if call.transform.reads_in_place() { body.open_spilled()? } else { None };
+    let reader = match spilled {
+        Some(file) => BodyReader::of_spill_file(file, body.len()),
+        None => body.read()?.into(),
+    };
+    match call.apply(reader, body.content_type(), memory) {
         Ok(output) => Ok(body.replace(output.bytes, output.values).map(|()| body)?),
         Err(rejection) => body.release().map_err(Fault::from).and(Err(rejection.into())),
     }

@@ -32,6 +32,7 @@ pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
     // The planes and the pixels, or for other kinds those at 16 bits and then again at 8.
     let copies = if is_plain { 2 } else { 6 };
     Ok(Opened {
+        orientation: None,
         size,
         color,
         profile: decoder.icc_profile()?,

@@ -1,5 +1,7 @@
 //! Reads each format in two steps: the header, and then the pixels of the first frame.
 
+#[cfg(feature = "avif")]
+mod avif;
 mod bmp;
 mod gif;
 mod jpeg;
@@ -12,6 +14,7 @@ use std::error::Error;
 
 use crate::format::Format;
 use crate::layout::Size;
+use crate::orientation::Orientation;
 use crate::pixels::{Color, Pixels};
 
 /// What a codec says is wrong.
@@ -27,6 +30,8 @@ pub(crate) struct Opened<'a> {
     /// The ICC profile.
     pub profile: Option<Vec<u8>>,
     pub exif: Option<Cow<'a, [u8]>>,
+    /// For a format that does not leave it to EXIF.
+    pub orientation: Option<Orientation>,
     pub memory: Memory,
     /// Whether it can be decoded at 1/2, 1/4 or 1/8 scale.
     pub can_shrink: bool,
@@ -51,7 +56,16 @@ impl<'a> Opened<'a> {
     ) -> Self {
         let memory = Memory { fixed: bytes, at_full_scale: 0 };
         let decode = Box::new(|_| decode());
-        Self { size, color, profile: None, exif: None, memory, can_shrink: false, decode }
+        Self {
+            size,
+            color,
+            profile: None,
+            exif: None,
+            orientation: None,
+            memory,
+            can_shrink: false,
+            decode,
+        }
     }
 }
 
@@ -63,6 +77,10 @@ pub(crate) fn open(format: Format, bytes: &[u8]) -> Result<Opened<'_>, Problem> 
         Format::Gif => gif::open(bytes),
         Format::Bmp => bmp::open(bytes),
         Format::Tiff => tiff::open(bytes),
+        #[cfg(feature = "avif")]
+        Format::Avif => avif::open(bytes),
+        #[cfg(not(feature = "avif"))]
+        Format::Avif => Err("this build has no decoder for it".into()),
     }?;
     if opened.size.area() == 0 { Err("it has no pixels".into()) } else { Ok(opened) }
 }

@@ -107,7 +107,7 @@ fn read(
     Ok(())
 }
 
-fn divide_by_alpha([colors @ .., alpha]: &mut [u8; 4]) {
+pub(super) fn divide_by_alpha([colors @ .., alpha]: &mut [u8; 4]) {
     let divide = |color: u8| (u32::from(color) * 255 / u32::from(*alpha).max(1)).min(255) as u8;
     *colors = colors.map(divide);
 }

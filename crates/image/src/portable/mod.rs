@@ -27,6 +27,8 @@ pub(crate) fn is_portable(format: Format, file: &[u8], exif: Option<&[u8]>) -> b
         Format::Png => png::is_sound(file),
         Format::Webp => webp::is_sound(file),
         Format::Gif => true,
+        // Pillow reads it only from 11.3 on, and OpenCV and torchvision mostly not at all.
+        Format::Avif => false,
         Format::Bmp => is_common_bmp(file),
         Format::Tiff => return is_common_tiff(file).unwrap_or(false),
     };

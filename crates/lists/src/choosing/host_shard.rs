@@ -6,7 +6,7 @@
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::DataType;
-use blobflow_columns::column;
+use blobflow_columns::url_source::position_of;
 use serde::{Deserialize, Serialize};
 use url::Url;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -31,7 +31,7 @@ impl HostShard {
         if batch.num_rows() == 0 {
             return Ok(Vec::new());
         }
-        let urls = column::position(batch.schema_ref(), &self.column).map(|at| batch.column(at));
+        let urls = position_of(batch.schema_ref(), &self.column).map(|at| batch.column(at));
         let hashes = urls.and_then(|urls| host_hashes(urls)).ok_or_else(|| ListError::Setting {
             problem: format!("{SHARD_BY_HOST} needs URLs as text in the column {:?}", self.column),
         })?;

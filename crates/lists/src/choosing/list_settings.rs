@@ -5,13 +5,15 @@ use std::time::Duration;
 use arrow_schema::{Schema, SchemaRef};
 use blobflow_columns::column;
 use blobflow_columns::secrets::without_secrets;
+use blobflow_columns::url_source::{is_column_of, position_of};
+use blobflow_fetch::attachment;
 use blobflow_runtime::CancellationToken;
 use blobflow_storage::as_url;
 
 use super::host_shard::HostShard;
 use super::{Choice, position};
 use crate::ListError;
-use crate::finding::{Inputs, ListFile, Listing, Writers};
+use crate::finding::{Inputs, Inventories, ListFile, Listing, Writers};
 use crate::formats::{Format, Opener, Part, Shard, Sniffer, Syntax, is_compressed};
 use crate::names::same_name;
 use crate::setting::{BAD_RECORDS, ESCAPE, FILTER, SELECT, SKIP_EXISTING};
@@ -33,12 +35,24 @@ pub(crate) struct ListSettings {
     pub host_shard: Option<HostShard>,
     pub sniffer: Sniffer,
     pub writers: Writers,
+    pub inventories: Inventories,
     /// Interrupts every read. Each run sets it in its own copy.
     pub stop: CancellationToken,
 }
 
 impl ListSettings {
+    /// Whether the inputs are the files to store, and no lists.
+    pub fn stores_files(&self) -> bool {
+        self.syntax.format == Some(Format::Files)
+    }
+
+    /// For files that are to be stored, it gives only lists of examples.
     pub fn list(&self) -> Result<Listing, ListError> {
+        if self.stores_files() {
+            let all = self.inventories.get(&self.inputs, &self.stop)?;
+            let files = all.iter().filter_map(|it| it.examples(&self.stop)).collect();
+            return Ok(Listing { files, ..Listing::default() });
+        }
         self.sniffer.begin_listing();
         self.inputs.list(&|file| self.sniffer.is_list(file, &self.syntax, &self.stop), &self.stop)
     }
@@ -78,7 +92,12 @@ impl ListSettings {
     pub fn emits(&self, column: &str) -> bool {
         let selected = &self.choice.select;
         selected.is_empty()
-            || selected.iter().chain(&self.syntax.required).any(|it| same_name(it, column))
+            || selected.iter().any(|it| same_name(it, column))
+            || self
+                .syntax
+                .required
+                .iter()
+                .any(|it| same_name(it, column) || is_column_of(it, column))
     }
 
     /// The indexes in `schema` of the emitted columns: those selected, then other required ones.
@@ -88,8 +107,10 @@ impl ListSettings {
         }
         let mut indexes = Vec::new();
         for name in self.choice.select.iter().chain(&self.syntax.required) {
-            indexes.extend(position(schema, name).filter(|index| !indexes.contains(index)));
+            let index = position(schema, name).or_else(|| position_of(schema, name));
+            indexes.extend(index.filter(|index| !indexes.contains(index)));
         }
+        indexes.extend(attachment::columns_in(schema));
         indexes
     }
 
@@ -135,6 +156,7 @@ impl ListSettings {
         let is_absent = |(_, name): &(_, &String)| position(schema, name).is_none();
         if let Some((setting, name)) = self.choice.named_columns().find(is_absent) {
             let found = schema.fields().iter().map(|field| field.name()).chain(unread);
+            let found = found.filter(|name| !attachment::is_column(name));
             let found: Vec<_> = found.take(50).map(|name| without_secrets(name)).collect();
             let hint =
                 if setting == FILTER { ". If it is a text, put it in single quotes" } else { "" };

@@ -75,10 +75,7 @@ impl Census<'_> {
         if let (Some(runs), None) = (&runs, &settings.choice.filter) {
             return Ok(runs.iter().map(|run| run.end - run.start).collect());
         }
-        let digest = match is_by_position && runs.is_none() {
-            true => file.digest(std::iter::once(0..file.stat.size), stop).map_err(&unreadable)?,
-            false => 0,
-        };
+        let mut digest = None;
         let mut counts = vec![0; shards as usize];
         while counts.iter().any(|count| *count < enough)
             && let Some((batch, _)) = list.read(&arrangement, usize::MAX)?
@@ -92,7 +89,13 @@ impl Census<'_> {
                     (_, Some(runs)) => {
                         runs.iter().take_while(|run| !run.contains(&record)).count() as u64
                     }
-                    _ if is_by_position => record + shards - digest % shards,
+                    _ if is_by_position && let Some(deal) = list.rows.deal_of(row) => deal,
+                    _ if is_by_position => {
+                        let hash = || file.digest(std::iter::once(0..file.stat.size), stop);
+                        let digest =
+                            *digest.insert(digest.map_or_else(hash, Ok).map_err(&unreadable)?);
+                        record + shards - digest % shards
+                    }
                     _ => value.unwrap_or_default().short(),
                 };
                 counts[(owner % shards) as usize] += 1;

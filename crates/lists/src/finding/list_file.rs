@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
@@ -14,7 +15,8 @@ use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::folders::FolderColumns;
-use super::objects::ListObject;
+use super::objects::{ListObject, Ranges};
+use super::tree::Root;
 use crate::error::check_stop;
 
 /// What can be learnt of a file without reading it.
@@ -62,6 +64,10 @@ impl Stat {
         }
     }
 
+    pub fn unstamped(self) -> Self {
+        Self { stamp: 0, ..self }
+    }
+
     /// The stamp, once any further write is sure to change it. File times are coarse.
     pub fn settled_stamp(&self) -> Option<u64> {
         self.has_rested(Duration::from_secs(2)).then_some(self.stamp)
@@ -79,12 +85,33 @@ pub(crate) struct ListFile {
     pub path: PathBuf,
     /// As of when it was listed.
     pub stat: Stat,
-    /// For a list in a bucket, whose path is its URL.
+    /// For a list that is no local file. Its path may be a URL.
     pub object: Option<ListObject>,
     pub folders: FolderColumns,
+    /// For a manifest, the folder whose files it lists.
+    pub root: Option<Arc<Root>>,
 }
 
 impl ListFile {
+    pub fn local(path: PathBuf, stat: Stat, folders: FolderColumns) -> Self {
+        Self { path, stat, object: None, folders, root: None }
+    }
+
+    pub fn remote(
+        path: PathBuf,
+        stat: Stat,
+        content: impl Ranges + 'static,
+        stop: &CancellationToken,
+    ) -> Self {
+        let object = ListObject { content: Arc::new(content), size: stat.size, stop: stop.clone() };
+        Self { object: Some(object), ..Self::local(path, stat, FolderColumns::default()) }
+    }
+
+    /// Where a fetcher finds it.
+    pub fn uri(&self) -> String {
+        self.object.as_ref().and_then(|it| it.content.url()).unwrap_or_else(|| uri_of(&self.path))
+    }
+
     /// Names the file in messages and checkpoints.
     pub fn name(&self) -> String {
         self.path.to_string_lossy().into_owned()
@@ -130,6 +157,12 @@ impl ListFile {
         }
         Ok(hasher.digest())
     }
+}
+
+/// An absolute path as text. One that is not UTF-8 needs a URL's escapes.
+pub(crate) fn uri_of(path: &Path) -> String {
+    let escaped = || url::Url::from_file_path(path).map(String::from).unwrap_or_default();
+    path.to_str().map_or_else(escaped, str::to_owned)
 }
 
 /// Identifies a file's content. Stored in checkpoints.

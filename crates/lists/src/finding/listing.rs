@@ -1,16 +1,20 @@
 //! Turns paths, folders and globs into files.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, io};
 
+use blobflow_fetch::Fetcher;
+use blobflow_runtime::lock;
 use blobflow_storage::{Storage, as_url};
 use tokio_util::sync::CancellationToken;
 
 use super::folders::FolderColumns;
 use super::list_file::{ListFile, Stat, is_pipe};
 use super::object_listing;
+use super::web::{self, is_web};
 use crate::ListError;
 use crate::error::check_stop;
 use crate::setting::BAD_RECORDS;
@@ -23,6 +27,14 @@ pub(crate) struct Inputs {
     pub follow: Option<Duration>,
     /// The file for bad records, which is never an input.
     pub bad_records: Option<PathBuf>,
+    /// The dataset's own folder, whose files are never stored in it.
+    pub output: Option<PathBuf>,
+    /// Reads lists at URLs, and says where links may lead.
+    pub fetcher: Option<Fetcher>,
+    /// The default is the temp directory.
+    pub spill_root: Option<PathBuf>,
+    /// The lists at URLs, each of which is looked up once.
+    pub on_the_web: Arc<Mutex<HashMap<String, ListFile>>>,
 }
 
 /// Tells whether a file that was found in a folder is a list.
@@ -41,13 +53,34 @@ impl Inputs {
         self.paths.iter().filter(|path| is_pipe(path))
     }
 
+    pub fn spill_root(&self) -> PathBuf {
+        let root = self.spill_root.clone().unwrap_or_else(std::env::temp_dir);
+        // The first file in it reports any fault.
+        let _ = fs::create_dir_all(&root);
+        root
+    }
+
+    fn find_on_the_web(&self, url: &str, stop: &CancellationToken) -> io::Result<ListFile> {
+        let mut known = lock(&self.on_the_web);
+        let mut file = match known.get(url) {
+            Some(file) => file.clone(),
+            None => {
+                let fetcher = self.fetcher.clone().map_or_else(|| Fetcher::builder().build(), Ok);
+                web::find(url, &fetcher.map_err(io::Error::other)?, &self.spill_root(), stop)?
+            }
+        };
+        file.object.iter_mut().for_each(|object| object.stop = stop.clone());
+        known.insert(url.to_owned(), file.clone());
+        Ok(file)
+    }
+
     /// The file or the object at `path`, if there is one.
     pub fn file_at(&self, path: &str, stop: &CancellationToken) -> Option<ListFile> {
         if let Some(url) = as_url(Path::new(path)) {
             return object_listing::find(&self.storage.object(url).ok()?, stop).ok()?;
         }
         let stat = Stat::of(&fs::metadata(path).ok().filter(fs::Metadata::is_file)?);
-        Some(ListFile { path: path.into(), stat, object: None, folders: Default::default() })
+        Some(ListFile::local(path.into(), stat, Default::default()))
     }
 
     pub fn list(&self, is_list: IsList, stop: &CancellationToken) -> Result<Listing, ListError> {
@@ -80,6 +113,11 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// Returns whether files could appear there later.
     fn add_input(&mut self, input: &Path) -> Result<bool, ListError> {
+        if let Some(url) = input.to_str().filter(|_| is_web(input)) {
+            let file = self.inputs.find_on_the_web(url, self.stop);
+            self.found.files.push(file.map_err(ListError::unreadable(&web::name_of(url)))?);
+            return Ok(false);
+        }
         if let Some(url) = as_url(input) {
             return self.add_objects(url).map(|()| true);
         }
@@ -94,12 +132,7 @@ impl Walk<'_> {
                     return Err(ListError::Setting { problem });
                 }
                 let folders = columns_around(parent(input));
-                self.found.files.push(ListFile {
-                    path,
-                    stat: Stat::of(&found),
-                    object: None,
-                    folders,
-                });
+                self.found.files.push(ListFile::local(path, Stat::of(&found), folders));
             }
             Err(_) if text.contains(['*', '?', '[']) => self.add_matches(&text)?,
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(false),
@@ -205,8 +238,7 @@ impl Walk<'_> {
         if found.is_dir() {
             self.add_folder(&path, &folders.enter(path.file_name().unwrap_or_default()))?;
         } else if found.is_file() && self.bad_records.as_ref() != Some(&path) {
-            let (stat, folders) = (Stat::of(&found), folders.clone());
-            self.add_file(ListFile { path, stat, object: None, folders }, is_named)?;
+            self.add_file(ListFile::local(path, Stat::of(&found), folders.clone()), is_named)?;
         }
         Ok(())
     }
@@ -237,7 +269,7 @@ fn columns_around(folder: &Path) -> FolderColumns {
 
 /// The canonical path of a file. The last part is kept even if it is a link, because its extension
 /// gives the format.
-fn resolve(path: &Path) -> io::Result<PathBuf> {
+pub(super) fn resolve(path: &Path) -> io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
     match (path.parent(), path.file_name()) {
         (Some(folder), Some(name)) => Ok(folder.canonicalize()?.join(name)),
@@ -245,13 +277,16 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     }
 }
 
-/// Hidden files, markers such as `_SUCCESS`, editors' leftovers and unfinished downloads.
-fn is_ignored(name: &str) -> bool {
+/// Hidden files, editors' leftovers and unfinished downloads.
+pub(super) fn is_temporary(name: &[u8]) -> bool {
     const UNFINISHED: [&str; 6] = ["~", ".tmp", ".part", ".partial", ".crdownload", ".crc"];
-    let name = name.to_ascii_lowercase();
-    // As in Spark, `_year=2024` is a partition.
-    name.starts_with('.')
-        || (name.starts_with('_') && !name.contains('='))
-        || name.starts_with("~$")
-        || UNFINISHED.iter().any(|ending| name.ends_with(ending))
+    let ends_with = |ending: &&str| {
+        name[name.len().saturating_sub(ending.len())..].eq_ignore_ascii_case(ending.as_bytes())
+    };
+    name.starts_with(b".") || name.starts_with(b"~$") || UNFINISHED.iter().any(ends_with)
+}
+
+/// Those, and markers such as `_SUCCESS`. As in Spark, `_year=2024` is a partition.
+fn is_ignored(name: &str) -> bool {
+    is_temporary(name.as_bytes()) || (name.starts_with('_') && !name.contains('='))
 }

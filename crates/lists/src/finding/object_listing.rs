@@ -7,15 +7,16 @@ use opendal::{ErrorKind, Metadata};
 use tokio_util::sync::CancellationToken;
 
 use super::list_file::{ListFile, Stat};
-use super::objects::ListObject;
+use super::objects::InBucket;
+
+pub(super) fn stat_of(metadata: &Metadata) -> Stat {
+    let modified = metadata.last_modified().map(Into::into);
+    Stat::of_object(metadata.content_length(), metadata.etag().unwrap_or_default(), modified)
+}
 
 fn list_file(object: Object, metadata: &Metadata, stop: &CancellationToken) -> ListFile {
-    let (size, version) = (metadata.content_length(), metadata.etag().map(str::to_owned));
-    let modified = metadata.last_modified().map(Into::into);
-    let stat = Stat::of_object(size, version.as_deref().unwrap_or_default(), modified);
-    let path = object.url().into();
-    let object = Some(ListObject { object, version, size, stop: stop.clone() });
-    ListFile { path, stat, object, folders: Default::default() }
+    let (path, version) = (object.url().into(), metadata.etag().map(str::to_owned));
+    ListFile::remote(path, stat_of(metadata), InBucket { object, version }, stop)
 }
 
 /// The object with exactly this key.

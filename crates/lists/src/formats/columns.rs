@@ -7,6 +7,8 @@ use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
 use arrow_schema::{ArrowError, DataType, Field, SchemaRef, TimeUnit};
 use blobflow_columns::batch::cast_strictly;
 use blobflow_columns::secrets::without_secrets;
+use blobflow_columns::url_source::UrlSource;
+use blobflow_fetch::attachment;
 
 use super::Syntax;
 use crate::error::invalid;
@@ -39,6 +41,11 @@ pub(crate) fn tidy_name(index: usize, name: &str) -> String {
     }
 }
 
+/// Whether there is a column of this name, or attachments in its place.
+pub(crate) fn has_source(fields: &[Field], name: &str) -> bool {
+    [name, attachment::field(name).name()].iter().any(|it| find(fields.iter(), it).is_some())
+}
+
 /// Trims a file's column names, spells the required ones as asked, and checks that they are there.
 pub(crate) fn tidy(
     file: &str,
@@ -50,7 +57,7 @@ pub(crate) fn tidy(
         field.with_name(name).with_nullable(true)
     };
     let mut fields: Vec<_> = fields.into_iter().enumerate().map(tidy_one).collect();
-    for column in syntax.wanted() {
+    for column in syntax.wanted().filter(|_| !syntax.keeps_spelling) {
         if fields.iter().all(|field| field.name() != column) {
             let alike = fields.iter_mut().filter(|field| same_name(field.name(), column));
             alike.for_each(|field| field.set_name(column));
@@ -58,7 +65,8 @@ pub(crate) fn tidy(
     }
     let mut names = HashSet::new();
     let repeated = fields.iter().find(|field| !names.insert(field.name()));
-    let absent = |column: &&String| fields.iter().all(|field| field.name() != *column);
+    let absent =
+        |column: &&String| !has_source(&fields, column) && UrlSource::parse(column).is_none();
     if let Some(column) = syntax.required.iter().find(absent).filter(|_| !fields.is_empty()) {
         let (file, column) = (file.to_owned(), column.clone());
         return Err(ListError::MissingColumn { file, column, found: shown_names(&fields) });

@@ -10,15 +10,30 @@ use blobflow_runtime::lock;
 use tokio_util::sync::CancellationToken;
 
 use super::text::buffer::{Text, is_line_end};
+use super::text::decode::decode;
 use super::text::delimited::has_url_cell;
 use super::{Format, Syntax};
 use crate::error::invalid;
-use crate::finding::ListFile;
+use crate::finding::{ListFile, is_web};
 use crate::names::same_name;
+use crate::setting::FORMAT;
 
 /// Where a zip file has the length of its first member's name, and that name.
 const ZIP_NAME: (usize, usize) = (26, 30);
 const SNIFFED_LINES: usize = 9;
+
+const TAR_MAGIC: (usize, &[u8]) = (257, b"ustar");
+
+/// Which reader a file needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Text,
+    Parquet,
+    Tar,
+    /// Parquet beside tars, of which only the failed rows are wanted.
+    Failures,
+    Manifest,
+}
 
 impl Format {
     pub(super) fn named(name: &str) -> Option<Self> {
@@ -29,6 +44,7 @@ impl Format {
             "json" => Self::Json,
             "jsonl" | "ndjson" => Self::JsonLines,
             "parquet" | "parq" | "pq" => Self::Parquet,
+            "tar" | "tgz" => Self::WebDataset,
             _ => return None,
         })
     }
@@ -37,6 +53,7 @@ impl Format {
     #[doc(hidden)]
     pub fn of_path(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
+        let name = name.split_once('?').filter(|_| is_web(path)).map_or(&*name, |it| it.0);
         let mut extensions = name.split_once('.')?.1.rsplit('.').map(str::trim);
         Self::named(extensions.find(|part| !is_compression(part))?)
     }
@@ -63,19 +80,22 @@ impl Syntax {
     /// truncated.
     pub fn is_cut_to_nothing(&self, file: &ListFile) -> bool {
         file.stat.size == 0
-            && (self.named_format(&file.path) == Some(Format::Parquet) || is_compressed(&file.path))
+            && (matches!(self.named_format(&file.path), Some(Format::Parquet | Format::WebDataset))
+                || is_compressed(&file.path))
     }
 
-    pub fn is_parquet(&self, file: &ListFile) -> io::Result<bool> {
+    pub fn kind(&self, file: &ListFile) -> io::Result<Kind> {
         if self.is_cut_to_nothing(file) {
             return Err(invalid("it has 0 bytes, so it was cut short; replace or remove it"));
         }
-        if let Some(format) = self.named_format(&file.path) {
-            return Ok(format == Format::Parquet);
-        }
-        let mut magic = Vec::new();
-        file.open_at(0)?.take(4).read_to_end(&mut magic)?;
-        Ok(magic == b"PAR1")
+        Ok(match (self.named_format(&file.path), Format::of_path(&file.path)) {
+            _ if file.root.is_some() => Kind::Manifest,
+            (Some(Format::WebDataset), Some(Format::Parquet)) => Kind::Failures,
+            (Some(Format::WebDataset), _) => Kind::Tar,
+            (Some(Format::Parquet), _) => Kind::Parquet,
+            (Some(_), _) => Kind::Text,
+            (None, _) => kind_by_content(file)?,
+        })
     }
 
     /// The format of the text that comes from `path`. Consumes nothing.
@@ -102,6 +122,27 @@ impl Syntax {
     }
 }
 
+fn kind_by_content(file: &ListFile) -> io::Result<Kind> {
+    let mut start = Vec::new();
+    file.open_at(0)?.take(512).read_to_end(&mut start)?;
+    if start.starts_with(b"PAR1") {
+        return Ok(Kind::Parquet);
+    }
+    if start.get(TAR_MAGIC.0..).is_some_and(|rest| rest.starts_with(TAR_MAGIC.1))
+        && start.contains(&0)
+    {
+        return Ok(Kind::Tar);
+    }
+    let is_media = start.iter().any(|byte| matches!(byte, 0..=8))
+        || [&b"%PDF-"[..], b"<svg", b"<?xml"].iter().any(|magic| start.starts_with(magic));
+    if is_media && decode(io::Cursor::new(start))?.1.is_some() {
+        return Err(invalid(format!(
+            "it is no list in UTF-8; to store such files themselves, set {FORMAT} to files"
+        )));
+    }
+    Ok(Kind::Text)
+}
+
 /// Each file's stamp, and whether it is a list.
 type Verdicts = HashMap<PathBuf, (u64, bool)>;
 
@@ -123,8 +164,14 @@ impl Sniffer {
         syntax: &Syntax,
         stop: &CancellationToken,
     ) -> io::Result<bool> {
-        if syntax.named_format(&file.path).is_some() {
-            return Ok(true);
+        match (syntax.format, Format::of_path(&file.path)) {
+            (Some(Format::WebDataset), own) => {
+                return Ok(matches!(own, Some(Format::WebDataset | Format::Parquet)));
+            }
+            // The Parquet files beside tars are lists in their own right.
+            (None, Some(Format::WebDataset)) => return Ok(false),
+            (None, None) => {}
+            _ => return Ok(true),
         }
         if has_extension(&file.path) {
             return Ok(false);

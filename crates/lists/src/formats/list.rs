@@ -7,16 +7,19 @@ use std::sync::Arc;
 
 use arrow_array::{RecordBatch, StringArray};
 use arrow_schema::{Field, SchemaRef};
+use blobflow_columns::url_source::UrlSource;
 use tokio_util::sync::CancellationToken;
 
-use super::columns::{Arrangement, find, text_field, tidy};
+use super::columns::{Arrangement, find, has_source, text_field, tidy};
+use super::derived::Derived;
 use super::parquet::ParquetList;
 use super::rows::{BadRecord, Cursor, Rows, Stretch};
+use super::samples::{SampleList, identifying_ranges};
 use super::shard::Part;
 use super::text::TextList;
 use super::text::buffer::Text;
 use super::text::pipe::Pipe;
-use super::{Format, Syntax};
+use super::{Format, Kind, Syntax};
 use crate::ListError;
 use crate::error::invalid;
 use crate::finding::{Fingerprint, FolderColumns, ListFile, pipe_name};
@@ -25,12 +28,16 @@ use crate::setting::FORMAT;
 
 pub(crate) struct List {
     pub name: String,
+    /// What a bad record is said to come from.
+    pub shown: String,
     /// The columns that are read. Empty if the list has not even a header.
     pub fields: Vec<Field>,
     /// The names of the other columns, by their index in the file.
     pub unread: BTreeMap<usize, String>,
     /// The columns from folder names, except those that the file itself has.
     pub folders: FolderColumns,
+    /// The columns of URLs that are made from the others.
+    pub derived: Vec<Derived>,
     pub rows: Box<dyn Rows>,
 }
 
@@ -50,8 +57,8 @@ impl Opener<'_> {
     pub fn first_bytes(&self, file: &ListFile, size: u64) -> Result<List, ListError> {
         let is_named_text = Format::of_path(&file.path).is_some_and(|it| it != Format::Parquet);
         let open = || -> io::Result<Box<dyn Rows>> {
-            Ok(match self.syntax.is_parquet(file)? {
-                true => match ParquetList::open(file, &self.part, self.stop) {
+            Ok(match self.syntax.kind(file)? {
+                Kind::Parquet => match self.parquet(file) {
                     Ok(rows) => Box::new(rows),
                     Err(cause) if is_named_text && !self.stop.is_cancelled() => {
                         return Err(io::Error::new(
@@ -63,50 +70,71 @@ impl Opener<'_> {
                     }
                     Err(cause) => return Err(cause),
                 },
-                false => Box::new(self.text(file, size)?),
+                Kind::Text => Box::new(self.text(file, size)?),
+                kind => Box::new(SampleList::open(kind, file, self.syntax, &self.part, self.stop)?),
             })
         };
-        let (mut list, mut folders) = (self.list(file.name(), open())?, file.folders.clone());
-        folders
-            .0
-            .retain(|(name, _)| self.part.reads(name) && find(list.fields.iter(), name).is_none());
-        list.folders = folders;
-        Ok(list)
+        let list = self.list(file.name(), open(), file.folders.clone())?;
+        let root = file.root.as_ref().map(|root| root.path.display().to_string());
+        Ok(List { shown: root.unwrap_or(list.shown), ..list })
     }
 
     pub fn pipe(&self, path: &Path) -> Result<List, ListError> {
         let open = || -> io::Result<Box<dyn Rows>> {
-            if self.syntax.named_format(path) == Some(Format::Parquet) {
-                return Err(invalid("Parquet is read from its end; save it to a file"));
+            match self.syntax.named_format(path) {
+                Some(Format::Parquet) => {
+                    return Err(invalid("Parquet is read from its end; save it to a file"));
+                }
+                Some(Format::WebDataset) => {
+                    return Err(invalid("a tar is read twice; save it to a file"));
+                }
+                _ => {}
             }
             let text = Text::of_pipe(path.to_owned(), self.stop)?;
-            Ok(Box::new(TextList::open(text, path, self.syntax, &self.part)?))
+            Ok(Box::new(TextList::open(text, path, None, self.syntax, &self.part)?))
         };
-        self.list(pipe_name(path), open())
+        self.list(pipe_name(path), open(), FolderColumns::default())
     }
 
     fn text(&self, file: &ListFile, size: u64) -> io::Result<TextList> {
-        TextList::open(Text::of_file(file, size, self.stop)?, &file.path, self.syntax, &self.part)
+        let text = Text::of_file(file, size, self.stop)?;
+        TextList::open(text, &file.path, Some((file, size)), self.syntax, &self.part)
     }
 
-    fn list(&self, name: String, rows: io::Result<Box<dyn Rows>>) -> Result<List, ListError> {
+    fn parquet(&self, file: &ListFile) -> io::Result<ParquetList> {
+        ParquetList::open(file, &self.syntax.fetched, &self.part, self.stop)
+    }
+
+    fn list(
+        &self,
+        name: String,
+        rows: io::Result<Box<dyn Rows>>,
+        mut folders: FolderColumns,
+    ) -> Result<List, ListError> {
         let rows = rows.map_err(ListError::unreadable(&name))?;
         let fields = rows.fields().map_err(ListError::unreadable(&name))?;
         let mut fields = tidy(&name, fields, self.syntax)?;
+        folders.0.retain(|(name, _)| self.part.reads(name) && find(fields.iter(), name).is_none());
+        let all: Vec<_> = fields.iter().cloned().chain(folders.names().map(text_field)).collect();
+        let is_made = |source: &&String| !fields.is_empty() && !has_source(&fields, source);
+        let sources =
+            self.syntax.required.iter().filter(is_made).filter_map(|it| UrlSource::parse(it));
+        let derived = sources.map(|it| Derived::new(&it, &name, &all, &*rows));
+        let derived = derived.collect::<Result<_, _>>()?;
         let names = fields.iter().map(|field| field.name().clone()).enumerate();
         let unread = names.filter(|(_, name)| !self.part.reads(name)).collect();
         fields.retain(|field| self.part.reads(field.name()));
-        Ok(List { fields, unread, folders: Default::default(), name, rows })
+        Ok(List { fields, unread, folders, derived, shown: name.clone(), name, rows })
     }
 
     /// Hashes all of a file that the part depends on.
     pub fn digest(&self, file: &ListFile) -> io::Result<u64> {
-        match self.syntax.is_parquet(file)? {
-            true => {
-                file.digest(ParquetList::open(file, &self.part, self.stop)?.own_bytes(), self.stop)
-            }
-            false => file.digest(std::iter::once(0..file.stat.size), self.stop),
-        }
+        let ranges = match self.syntax.kind(file)? {
+            Kind::Parquet => self.parquet(file)?.own_bytes(),
+            Kind::Tar => identifying_ranges(file.stat.size),
+            _ => std::iter::once(0..file.stat.size).collect(),
+        };
+        file.digest(ranges, self.stop)
     }
 
     /// The cursor just after the last record of the earlier version of a text file, which `known`
@@ -118,7 +146,7 @@ impl Opener<'_> {
         file: &ListFile,
         known: Fingerprint,
     ) -> io::Result<Option<Cursor>> {
-        if self.syntax.is_parquet(file)?
+        if self.syntax.kind(file)? != Kind::Text
             || file.digest(std::iter::once(0..known.size), self.stop)? != known.digest
         {
             return Ok(None);
@@ -131,19 +159,22 @@ impl Opener<'_> {
 }
 
 impl List {
+    /// Those that are read, and those that are made of them.
+    pub fn all_fields(&self) -> Vec<Field> {
+        self.fields.iter().chain(self.derived.iter().map(|it| &it.field)).cloned().collect()
+    }
+
     /// Prepares to read batches of `schema` until `stop`.
     pub fn arrange(
         &mut self,
         schema: &SchemaRef,
         stop: &CancellationToken,
     ) -> Result<Arrangement, ListError> {
-        if let Some(list) = self.rows.as_text() {
-            list.text.stop = stop.clone();
-            let mut fields: Vec<_> = schema.fields().iter().map(|it| Field::clone(it)).collect();
-            fields.retain(|field| !self.folders.names().any(|name| same_name(name, field.name())));
-            if list.parser.adopt(&fields) {
-                (self.fields, self.unread) = (fields, BTreeMap::new());
-            }
+        self.rows.as_text().into_iter().for_each(|list| list.text.stop = stop.clone());
+        let mut fields: Vec<_> = schema.fields().iter().map(|it| Field::clone(it)).collect();
+        fields.retain(|field| !self.folders.names().any(|name| same_name(name, field.name())));
+        if self.rows.adopt(&fields) {
+            (self.fields, self.unread) = (fields, BTreeMap::new());
         }
         let fields = self.fields.iter().cloned().chain(self.folders.names().map(text_field));
         Arrangement::new(&self.name, &fields.collect::<Vec<_>>(), schema)
@@ -171,14 +202,15 @@ impl List {
         else {
             return Ok(None);
         };
-        // Parquet has left the unread columns out already.
-        if self.rows.as_text().is_some() {
+        if !self.rows.leaves_out_unread() {
             let mut indexes = 0..;
             arrays.retain(|_| indexes.next().is_some_and(|at| !self.unread.contains_key(&at)));
         }
         for (_, value) in &self.folders.0 {
             arrays.push(Arc::new(StringArray::from(vec![value.as_deref(); rows])));
         }
-        Ok(Some((arrangement.batch(&arrays, rows)?, bad)))
+        let fill = |batch, column: &Derived| column.fill(batch).map_err(invalid);
+        let batch = self.derived.iter().try_fold(arrangement.batch(&arrays, rows)?, fill);
+        Ok(Some((batch.map_err(ListError::unreadable(&self.name))?, bad)))
     }
 }

@@ -49,6 +49,26 @@ pub(crate) trait Rows: Send {
         None
     }
 
+    /// The number by which a row of the last batch is dealt to a shard, unless that is its place.
+    fn deal_of(&self, _row: usize) -> Option<u64> {
+        None
+    }
+
+    /// A format without fixed columns reads into `fields` from here on, and returns true.
+    fn adopt(&mut self, _fields: &[Field]) -> bool {
+        false
+    }
+
+    /// Its first records if they are JSON, and the key that they stand under in their file.
+    fn examples(&self) -> (&[String], Option<&str>) {
+        (&[], None)
+    }
+
+    /// Whether its batches lack the columns that its part does not read.
+    fn leaves_out_unread(&self) -> bool {
+        false
+    }
+
     fn as_text(&mut self) -> Option<&mut TextList> {
         None
     }

@@ -6,6 +6,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use blobflow_columns::url_source::UrlSource;
+use blobflow_fetch::attachment;
 use serde::{Deserialize, Serialize};
 
 use crate::names::same_name;
@@ -65,6 +67,12 @@ pub(crate) struct Part {
 
 impl Part {
     pub fn reads(&self, column: &str) -> bool {
-        self.columns.is_empty() || self.columns.iter().any(|name| same_name(name, column))
+        let is_on = |path: &&str| {
+            same_name(path, column) || path.split('.').any(|key| same_name(key, column))
+        };
+        let feeds = |source: UrlSource| source.paths().iter().any(is_on);
+        let is_read =
+            |name: &String| same_name(name, column) || UrlSource::parse(name).is_some_and(feeds);
+        self.columns.is_empty() || attachment::is_column(column) || self.columns.iter().any(is_read)
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{Schema, SchemaRef};
 use async_trait::async_trait;
+use blobflow_fetch::{FetchSettings, Fetcher, InputPlaces, Record};
 use blobflow_runtime::{Cancelled, Counter, Source, TaskContext, TaskError};
 use blobflow_storage::Storage;
 use futures::future::BoxFuture;
@@ -29,6 +30,10 @@ use crate::taken::{Dataset, FilesPosition, SharedPosition, Taker, Taking};
 /// Text formats give nullable string columns, JSON also lists and maps of strings, and Parquet
 /// keeps its types. A folder such as `lang=en` gives a string column too. A resumed job reads new
 /// files and appended lines, and refuses a file that has changed in any other way.
+///
+/// Rows from [tars](Format::WebDataset) and [files](Format::Files) have a further column with their
+/// bodies, which whatever fetches takes in place of the URLs. For an `Ingest` or a `Download`, so
+/// have those of Parquet that holds bodies.
 ///
 /// | Counter | Holds |
 /// |---|---|
@@ -75,7 +80,7 @@ struct Run {
 
 impl Files {
     /// Reads a file, a folder and its subfolders, a glob, or `-` for standard input. All but the
-    /// last may be URLs, such as `s3://bucket/lists/*.csv`.
+    /// last may be in a bucket, as `s3://bucket/lists/*.csv` is, and a file may be at an HTTP URL.
     pub fn new(input: impl Into<PathBuf>) -> Self {
         Self::with(ListSettings::default(), Taking::default()).and(input)
     }
@@ -111,6 +116,15 @@ impl Files {
     /// Requires a column. Its name matches in any letter case or padding, and batches spell it as
     /// given here. The header is the first row that has the required columns, or `url` if none are
     /// required.
+    ///
+    /// If the lists have no column of this name, it may say how to make a column of URLs:
+    ///
+    /// | Text | Column | Holds |
+    /// |---|---|---|
+    /// | `image.url` | `image_url` | What lies under these keys, and a list if a list is on the way |
+    /// | `media[]` | `media_list` | A list of the URLs in a cell that has several |
+    /// | `https://host/{id}.jpg` | `url` | The text, with each cell escaped |
+    /// | `NAME=` and one of those | `NAME` | The same |
     #[must_use]
     pub fn require(mut self, column: impl Into<String>) -> Self {
         let column = column.into();
@@ -165,7 +179,7 @@ impl Files {
     /// ```
     #[must_use]
     pub fn fit_to(mut self, target: SchemaRef) -> Self {
-        self.settings.target = Some(target);
+        (self.settings.target, self.settings.syntax.has_target) = (Some(target), true);
         // The schema depends on the target, but a pipe's header cannot be read again.
         if self.pipes.is_empty() {
             self.schema = None;
@@ -289,6 +303,49 @@ impl Files {
     #[must_use]
     pub fn storage(mut self, storage: Storage) -> Self {
         self.settings.inputs.storage = storage;
+        self
+    }
+
+    /// Reads the lists at HTTP URLs, with its headers, proxy and certificates. Links among
+    /// [files](Format::Files) may lead into the folders that it allows.
+    #[must_use]
+    pub fn fetcher(mut self, fetcher: Fetcher) -> Self {
+        self.settings.inputs.fetcher = Some(fetcher);
+        self
+    }
+
+    /// A folder for the names of many [files](Format::Files), and for a list whose server gives no
+    /// ranges. The default is the temp directory.
+    #[must_use]
+    pub fn spill_root(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.inputs.spill_root = Some(folder.into());
+        self
+    }
+
+    /// Fits it to a job that fetches as `fetch` says into the dataset in `output`, and lets that job
+    /// read the bodies which the rows bring.
+    #[doc(hidden)]
+    pub fn feeding(
+        mut self,
+        fetch: &mut FetchSettings,
+        record: &Record,
+        output: &Path,
+    ) -> Result<Self, ListError> {
+        let ListSettings { inputs, syntax, .. } = &mut self.settings;
+        let setting = |cause: &dyn fmt::Display| ListError::Setting { problem: cause.to_string() };
+        syntax.filled = fetch.filled_columns(record).map_err(|cause| setting(&cause))?;
+        syntax.fetched = fetch.required_urls().map(str::to_owned).collect();
+        inputs.output = Some(output.to_owned());
+        inputs.fetcher = inputs.fetcher.take().or(fetch.fetcher.clone());
+        fetch.inputs = InputPlaces::new(inputs.places(), &inputs.storage);
+        Ok(self)
+    }
+
+    /// Leaves the required columns as the lists spell them.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn keep_spelling(mut self, keeps: bool) -> Self {
+        self.settings.syntax.keeps_spelling = keeps;
         self
     }
 

@@ -192,8 +192,21 @@ fn decodable(target: &Schema) -> Vec<Field> {
         .collect()
 }
 
+/// Confluent's serializers put a zero byte and the id of a schema before a record.
+fn unframed(bytes: &[u8]) -> &[u8] {
+    if let [0, _, _, _, _, rest @ ..] = bytes { rest } else { bytes }
+}
+
 /// The value as a JSON object, or `None` if it is blank.
 fn as_json<'a>(value: &'a [u8], url_column: &str) -> Result<Option<Cow<'a, str>>, String> {
+    let is_framed = value.len() != unframed(value).len();
+    let value = unframed(value);
+    if is_framed && !value.trim_ascii_start().starts_with(b"{") && !value.starts_with(b"\"") {
+        return Err(
+            "it has a schema's id and no JSON, as Avro and Protobuf records do; produce JSON"
+                .to_owned(),
+        );
+    }
     let text = trim(str::from_utf8(value).map_err(|_| "it is not UTF-8 text")?);
     let quoted = |text| serde_json::Value::from(text).to_string();
     let is_scheme = |it: &str| {
@@ -220,7 +233,9 @@ fn as_json<'a>(value: &'a [u8], url_column: &str) -> Result<Option<Cow<'a, str>>
 
 /// The value of each of `columns` in a message's key.
 fn key_values<'a>(key: &'a [u8], columns: &[String]) -> Option<Vec<Cow<'a, str>>> {
-    let text = str::from_utf8(key).ok()?;
+    // A binary number has zeros in front too.
+    let json = Some(unframed(key)).filter(|it| matches!(it, [b'{', .., b'}'] | [b'"', .., b'"']));
+    let text = str::from_utf8(json.unwrap_or(key)).ok()?;
     if let Ok(Members(all)) = parse(text) {
         let value_of = |column: &String| {
             let (_, value) = all.iter().find(|(Key(name), _)| same_name(name, column))?;

@@ -19,7 +19,9 @@ use crate::error::check_stop;
 use crate::finding::{Fingerprint, ListFile};
 use crate::formats::{Arrangement, List};
 use crate::names::same_name;
-use crate::taken::{Advance, Entry, Reaches, Share, SharedPosition, Stage, Taker, Taking};
+use crate::taken::{
+    Advance, Entry, Manifests, Reaches, Share, SharedPosition, Stage, Taker, Taking,
+};
 
 pub(crate) enum Step {
     /// A batch, which is empty at the end of a list, and the progress to record once it is emitted.
@@ -96,7 +98,7 @@ impl Reader {
             bad_records: BadRecords::open(settings.inputs.bad_records.as_deref(), context)?,
             context: context.clone(),
             chooser: None,
-            listed: files.clone(),
+            listed: Vec::new(),
             settings,
             taking,
             position,
@@ -111,13 +113,27 @@ impl Reader {
             bytes_total: context.counter("bytes_total").gauge(),
             bytes_skipped: context.counter("bytes_skipped").gauge(),
         };
-        reader.enqueue(files, true)?;
+        reader.listed = if reader.settings.stores_files() { reader.list()? } else { files };
+        reader.enqueue(reader.listed.clone(), true)?;
         let finished = reader.position.files();
         let finished = finished.values().filter(|entry| entry.stage == Stage::Finished);
         reader.bytes_behind = finished.map(|entry| entry.fingerprint.size).sum();
         reader.bytes_skipped.set(reader.bytes_behind);
         reader.count_bytes();
         Ok(reader)
+    }
+
+    fn list(&self) -> Result<Vec<ListFile>, ListError> {
+        let settings = &self.settings;
+        let (folder, job) = match &self.taker {
+            _ if !settings.stores_files() => return Ok(settings.list()?.files),
+            Some(taker) => taker.home(),
+            None => {
+                let own = self.context.state_dir().path().join("manifests");
+                (settings.inputs.storage.folder(own).map_err(ListError::log)?, "")
+            }
+        };
+        Manifests { folder, job, settings }.of_inputs()
     }
 
     fn survey(&self) -> Survey<'_> {
@@ -170,7 +186,7 @@ impl Reader {
                 return Ok(Step::Idle(interval));
             }
             let before = self.position.files();
-            self.enqueue(self.settings.list()?.files, false)?;
+            self.enqueue(self.list()?, false)?;
             // A finished file that has grown is counted again, at its new size.
             let again = self.queue.iter().filter_map(|file| before.get(&file.name()));
             for entry in again.filter(|entry| entry.stage == Stage::Finished) {
@@ -298,7 +314,7 @@ impl Reader {
         };
         let chooser = self.chooser.as_mut().expect("it is made before any list is opened");
         let Chosen { batch, bad, cursor } = chooser.choose(&open.list, &batch, bad)?;
-        self.bad_records.set_aside(&name, bad)?;
+        self.bad_records.set_aside(&open.list.shown, bad)?;
         self.bytes_read.set(self.bytes_behind + open.list.rows.stored_bytes_read());
         let entry =
             fingerprint.map(|fingerprint| Entry { fingerprint, stage: Stage::Reading(cursor) });

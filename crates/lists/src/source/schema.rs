@@ -1,16 +1,19 @@
 //! Learns one schema from the first lists.
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use blobflow_columns::url_source::UrlSource;
+use blobflow_fetch::attachment;
 
 use crate::choosing::ListSettings;
 use crate::error::check_width;
 use crate::finding::Listing;
-use crate::formats::{List, find, merge, text_field, tidy};
+use crate::formats::{Format, List, find, merge, of_files, text_field, tidy};
 use crate::names::same_name;
-use crate::setting::FORMAT;
+use crate::setting::{FETCH, FORMAT};
 use crate::taken::Taking;
 use crate::{ListError, SAMPLE_FILES};
 
@@ -26,28 +29,39 @@ impl Prepared {
     /// Returns `None` while a followed input has nothing to learn the schema from.
     pub fn new(settings: &ListSettings, taking: &Taking) -> Result<Option<Self>, ListError> {
         let (listing, opener) = (settings.list()?, settings.opener());
-        if let [first, rest @ ..] = &listing.passed_over[..] {
+        // Tars come with files of statistics.
+        if let ([first, rest @ ..], None) = (&listing.passed_over[..], settings.syntax.format) {
             let others =
                 if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-            tracing::warn!(
-                "not reading {}{others} of no known format; see {FORMAT}",
-                first.display()
-            );
+            let is_tar = |path: &PathBuf| Format::of_path(path) == Some(Format::WebDataset);
+            let remedy = match listing.passed_over.iter().any(is_tar) {
+                true => format!("; for the samples in tars, set {FORMAT} to webdataset"),
+                false => format!(" of no known format; see {FORMAT}"),
+            };
+            tracing::warn!("not reading {}{others}{remedy}", first.display());
         }
         let handed_over = taking.handover().pipes.as_mut().map(std::mem::take);
         let open = || settings.inputs.pipes().map(|path| opener.pipe(path)).collect();
         let pipes: VecDeque<_> = handed_over.map_or_else(open, Ok)?;
         let (mut fields, mut unread, mut has_types) = (Vec::new(), BTreeSet::new(), false);
         for pipe in &pipes {
-            merge(&mut fields, &pipe.fields);
+            merge(&mut fields, &pipe.all_fields());
             unread.extend(pipe.unread.values().cloned());
         }
         for file in listing.files.iter().filter(|file| settings.is_ready(file)).take(SAMPLE_FILES) {
             let list = opener.file(file)?;
-            merge(&mut fields, &list.fields);
+            merge(&mut fields, &list.all_fields());
             has_types |= list.rows.has_types();
             unread.extend(list.unread.into_values());
             check_width(fields.len()).map_err(ListError::unreadable(&file.name()))?;
+        }
+        if let Some(at) = of_files(&fields).next().filter(|_| !settings.syntax.fetched.is_empty())
+            && !fields.iter().any(|field| attachment::is_column(field.name()))
+        {
+            let name = fields[at].name();
+            tracing::info!(
+                "the lists hold files in {name:?}; to store those as the BLOBs, set {FETCH} to {name}"
+            );
         }
         let is_known =
             !fields.is_empty() || !settings.syntax.columns.is_empty() || !pipes.is_empty();
@@ -88,6 +102,16 @@ fn into_schema(mut fields: Vec<Field>, settings: &ListSettings) -> SchemaRef {
             .ok()
             .filter(|all| !all.is_empty())
             .unwrap_or_else(wanted);
+        for source in settings
+            .syntax
+            .required
+            .iter()
+            .filter(|it| find(fields.iter(), it).is_none())
+            .filter_map(|it| UrlSource::parse(it))
+            .collect::<Vec<_>>()
+        {
+            fields.push(text_field(&source.name));
+        }
         for (_, name) in
             settings.choice.named_columns().filter(|_| settings.syntax.columns.is_empty())
         {

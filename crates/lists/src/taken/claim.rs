@@ -68,7 +68,7 @@ pub(super) struct Claim {
     pub stored: Option<(u64, u64)>,
     /// Recognises the same untouched file without reading it.
     pub stamp: Option<u64>,
-    /// For Parquet, what the digest covers. No shard reads all of the file.
+    /// For what is no text, what the digest covers. No shard reads all of a Parquet file.
     pub part: Option<Part>,
     /// For text, which is decompressed and decoded first.
     pub text: Option<Outline>,

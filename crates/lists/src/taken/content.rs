@@ -13,7 +13,7 @@ use crate::choosing::{ListSettings, SavedChoice};
 use crate::error::invalid;
 use crate::finding::{Fingerprint, ListFile};
 use crate::formats::{
-    DENSE_MARKS, List, Opener, Outline, Outliner, Part, Pipe, Shard, decoded, is_plain,
+    DENSE_MARKS, Kind, List, Opener, Outline, Outliner, Part, Pipe, Shard, decoded, is_plain,
 };
 
 /// Up to this size, a claim on Parquet covers the rows of all shards. One shard may have none.
@@ -43,7 +43,8 @@ pub(crate) struct Content<'a> {
     pub(super) name: String,
     source: Source<'a>,
     settings: &'a ListSettings,
-    is_parquet: bool,
+    /// Whether it is no text, and so has no start that could be another list.
+    is_binary: bool,
     /// The digests of the stored bytes: of some parts of Parquet, or under `None` of all of a text.
     stored: HashMap<Option<Part>, u64>,
     pub(super) text: Option<Outline>,
@@ -61,9 +62,9 @@ impl<'a> Content<'a> {
         known: Option<Fingerprint>,
         settings: &'a ListSettings,
     ) -> io::Result<Self> {
-        let is_parquet = settings.syntax.is_parquet(file)?;
+        let is_binary = settings.syntax.kind(file)? != Kind::Text;
         let mut content =
-            Self { is_parquet, ..Self::new(file.name(), Source::File(file), settings) };
+            Self { is_binary, ..Self::new(file.name(), Source::File(file), settings) };
         content.stored.extend(known.map(|known| (content.own_part(), known.digest)));
         Ok(content)
     }
@@ -79,8 +80,8 @@ impl<'a> Content<'a> {
     }
 
     fn new(name: String, source: Source<'a>, settings: &'a ListSettings) -> Self {
-        let (is_parquet, stored, text, starts, first_record_end, waited) = Default::default();
-        Self { name, source, settings, is_parquet, stored, text, starts, first_record_end, waited }
+        let (is_binary, stored, text, starts, first_record_end, waited) = Default::default();
+        Self { name, source, settings, is_binary, stored, text, starts, first_record_end, waited }
     }
 
     pub(super) fn file(&self) -> Option<&'a ListFile> {
@@ -89,7 +90,7 @@ impl<'a> Content<'a> {
 
     fn own_part(&self) -> Option<Part> {
         let columns = || SavedChoice::new(self.settings).read_columns();
-        self.is_parquet.then(|| Part { shard: self.settings.file_shard(), columns: columns() })
+        self.is_binary.then(|| Part { shard: self.settings.file_shard(), columns: columns() })
     }
 
     /// The digest that a checkpoint holds of a file.
@@ -130,13 +131,13 @@ impl<'a> Content<'a> {
     /// The claims on files with the same stored bytes.
     pub(super) fn same_files(&mut self, log: &Log) -> io::Result<Vec<(u64, Kinship)>> {
         let Some(file) = self.file() else { return Ok(Vec::new()) };
-        let (size, is_parquet) = (file.stat.size, self.is_parquet);
-        let part_of = |claim: &Claim| claim.part.clone().filter(|_| is_parquet);
+        let (size, is_binary) = (file.stat.size, self.is_binary);
+        let part_of = |claim: &Claim| claim.part.clone().filter(|_| is_binary);
         if let Some(claim) = self.stamp().and_then(|stamp| log.with_stamp(stamp)) {
             self.stored.extend(claim.stored.map(|(_, digest)| (claim.part.clone(), digest)));
         }
         let mut same = Vec::new();
-        for part in log.parts_of_size(size).filter(|part| part.is_some() == is_parquet) {
+        for part in log.parts_of_size(size).filter(|part| part.is_some() == is_binary) {
             for (id, claim) in log.with_stored((size, self.stored_digest(part.clone())?)) {
                 if part_of(claim) == *part && self.is_in_partition_of(claim) {
                     let marked = claim.text.as_ref().filter(|text| !text.marks.is_empty());
@@ -156,7 +157,7 @@ impl<'a> Content<'a> {
         log: &Log,
         wanted: impl Fn(&Claim) -> bool,
     ) -> io::Result<Vec<(u64, Kinship)>> {
-        if self.is_parquet {
+        if self.is_binary {
             return Ok(Vec::new());
         }
         let (text, has_ended) = self.outline(log, &wanted)?;

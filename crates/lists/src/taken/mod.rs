@@ -13,6 +13,7 @@ mod content;
 mod earlier;
 mod handover;
 mod log;
+mod manifests;
 pub(crate) mod position;
 mod taker;
 
@@ -25,6 +26,7 @@ use blobflow_storage::{Folder, Storage};
 pub(crate) use self::claim::Reaches;
 pub(crate) use self::content::Content;
 pub(crate) use self::handover::Taking;
+pub(crate) use self::manifests::Manifests;
 pub use self::position::FilesPosition;
 pub(crate) use self::position::{Advance, Entry, SharedPosition, Stage};
 pub(crate) use self::taker::{Share, Taker, Verdict};

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use blobflow_runtime::{CancellationToken, StateDir, lock};
+use blobflow_storage::Folder;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::verdict::{Share, Verdict};
@@ -114,6 +115,11 @@ impl Taker {
             }
         }
         Changes { searched: vec![root], ..changes }
+    }
+
+    /// The folder of the log, and the job's name without the suffix of a shard.
+    pub fn home(&self) -> (Folder, &str) {
+        (self.dataset.log_folder(), &self.me.job)
     }
 
     fn owns(&self, claim: &Claim) -> bool {

@@ -140,6 +140,7 @@ fn only_an_unchanged_stamp_spares_the_hash() {
     let folder = Folder::new();
     let path = folder.write("a.txt", "a");
     let file = ListFile {
+        root: None,
         stat: Stat::of(&fs::metadata(&path).unwrap()),
         path,
         object: None,

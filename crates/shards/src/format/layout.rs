@@ -10,8 +10,10 @@ pub(crate) const SKIPPED_FOLDER: &str = "__skipped__";
 const DRIVER_MARKER: &str = ".blobflow-driver-";
 /// The file in which a download records its rules.
 pub const RULES: &str = ".blobflow-rules.json";
-/// The samples in each of an export's tars.
+/// The samples in each tar.
 pub(crate) const SIZES: &str = "sizes.json";
+/// The dataset card beside tars.
+pub(crate) const CARD: &str = "README.md";
 pub(crate) const METADATA: &str = "metadata.jsonl";
 /// The folder with the pieces of a flat folder's `metadata.jsonl`.
 pub(crate) const PIECES: &str = ".blobflow-metadata";
@@ -134,7 +136,8 @@ impl Layout {
     pub(crate) fn tolerates(&self, name: &str) -> bool {
         let is_siblings = |(_, count)| {
             let tag = name.split('-').find_map(|part| part.strip_suffix(&self.of(count)));
-            name == INDEX_FOLDER || tag.is_some_and(|index| index.parse::<usize>().is_ok())
+            [INDEX_FOLDER, SIZES, CARD].contains(&name)
+                || tag.is_some_and(|index| index.parse::<usize>().is_ok())
         };
         // The root of a new file system has `lost+found`, and still counts as empty.
         name == "lost+found"

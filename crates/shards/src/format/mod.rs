@@ -4,6 +4,7 @@
 
 pub(crate) mod contents;
 pub(crate) mod draft;
+pub(crate) mod floats;
 pub mod layout;
 pub(crate) mod metadata;
 pub(crate) mod parquet_copy;

@@ -32,8 +32,9 @@ use crate::format::withdrawal;
 use crate::index::{self, ROW_GROUP_BYTES};
 use crate::ranges;
 use crate::sample::Sample;
+use crate::sample::kind::feature_of;
 
-/// The key of the metadata that declares images.
+/// The key of the metadata that declares media.
 const HUGGING_FACE: &str = "huggingface";
 /// A streaming reader holds one row group in memory. Groups also end at a size in bytes.
 const ROW_GROUP_ROWS: usize = 1000;
@@ -255,18 +256,14 @@ fn with_blobs(
     Ok(index::batch_of(columns)?)
 }
 
-/// The file's schema and settings. A BLOB column is declared to hold images if one of the files in
-/// `names`, which are the first batch's, has an image's extension.
+/// The file's schema and settings. A BLOB column is declared to hold the kind of media that the first
+/// such file in `names`, which are the first batch's, has.
 fn describe(batch: &RecordBatch, names: &[(Field, ArrayRef)]) -> (SchemaRef, WriterProperties) {
-    let is_image = |name: &str| {
-        let extension = name.rsplit('.').next().unwrap_or_default();
-        ["jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff"].contains(&extension)
-    };
     let mut features = serde_json::Map::new();
     for (field, column) in names {
-        let (is_list, image) = (field.data_type().is_nested(), json!({ "_type": "Image" }));
-        if names_in(column).iter().flatten().any(is_image) {
-            features.insert(field.name().clone(), if is_list { json!([image]) } else { image });
+        if let Some(kind) = names_in(column).iter().flatten().find_map(feature_of) {
+            let (is_list, feature) = (field.data_type().is_nested(), json!({ "_type": kind }));
+            features.insert(field.name().clone(), if is_list { json!([feature]) } else { feature });
         }
     }
     let info = json!({ "info": { "features": features } }).to_string();

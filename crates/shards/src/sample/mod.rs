@@ -1,6 +1,7 @@
 //! A sample, which is a few files that share a key, and the names of those files.
 
 pub mod key;
+pub mod kind;
 pub mod naming;
 
 use std::collections::HashSet;
@@ -22,6 +23,7 @@ use futures::stream::BoxStream;
 use crate::error::ExportError;
 use crate::index;
 use crate::sample::key::escape;
+use crate::sample::kind::Kind;
 
 /// Enough of a BLOB's start to tell its type.
 pub const HEAD_BYTES: u64 = 8192;
@@ -128,10 +130,6 @@ impl Sample {
     }
 }
 
-pub fn kind_of(head: &[u8]) -> Option<&'static str> {
-    infer::get(head).map(|kind| kind.extension())
-}
-
 /// A fetched or transformed body. It counts toward its queue's backlog until the last sample with it is dropped.
 pub struct Fetched(Staged, Option<Arc<Backlog>>);
 
@@ -171,9 +169,10 @@ impl Content {
         Some((path, crc))
     }
 
-    /// The extension that a fetched body's first bytes call for. It blocks.
-    pub fn kind(&self) -> Result<Option<&'static str>, ExportError> {
-        let Self::Fetched(body) = self else { return Ok(None) };
+    /// What a fetched body is. It blocks.
+    pub fn kind(&self) -> Result<Kind, ExportError> {
+        let Self::Fetched(body) = self else { return Ok(Kind::default()) };
+        let kind_of = |head: &[u8]| Kind::of(head, body.0.content_type());
         let (wanted, mut head) = (body.0.len().min(HEAD_BYTES) as usize, Vec::new());
         match body.0.content() {
             Place::Memory([first, ..]) if first.len() >= wanted => return Ok(kind_of(first)),

@@ -17,17 +17,12 @@ use blobflow_runtime::TaskError;
 use crate::error::ExportError;
 use crate::index;
 use crate::sample::key::escape;
+use crate::sample::kind::{Kind, harmless_extension};
 use crate::sample::{Content, Sample};
 use crate::setting::EXTENSION;
 
 /// The limit in bytes on a MAP's key as part of a file name.
 const LONGEST_LABEL: usize = 48;
-
-/// The extensions that a URL may give a file. Loaders choose a decoder by extension, and some of
-/// those, such as the one for `pkl`, run what they read.
-const HARMLESS: &str = "jpg jpeg jpe jfif png gif webp avif heic heif jxl jp2 bmp tif tiff ico svg \
-    ppm pgm pbm exr hdr dng dcm mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv ogv mp3 m4a aac wav flac \
-    ogg oga opus aiff wma mid pdf epub txt md csv tsv json jsonl xml html htm srt vtt obj stl ply gltf glb";
 
 /// The settings that exports and downloads share.
 #[derive(Clone, Debug, Default)]
@@ -76,6 +71,8 @@ pub struct Media {
     /// The column that gives a MAP's keys.
     pub at: usize,
     urls: Option<(usize, ColumnReader)>,
+    /// The column with the name that a scalar's file had before.
+    paths: Option<usize>,
     /// The column's name, as part of an extension.
     label: String,
     fixed_extension: Option<String>,
@@ -91,7 +88,19 @@ impl Media {
     pub fn new(field: &Field, at: usize, urls: Option<(usize, ColumnReader)>) -> Self {
         let label = extension_part(field.name());
         let (fixed_extension, first_extension) = Default::default();
-        Self { field: field.clone(), at, urls, label, fixed_extension, first_extension }
+        Self {
+            field: field.clone(),
+            at,
+            urls,
+            paths: None,
+            label,
+            fixed_extension,
+            first_extension,
+        }
+    }
+
+    pub fn with_paths(self, paths: Option<usize>) -> Self {
+        Self { paths, ..self }
     }
 
     pub(crate) fn is_scalar(&self) -> bool {
@@ -113,6 +122,10 @@ impl Media {
 
     /// The extensions in a row's URLs, by position.
     fn url_extensions(&self, rows: &RecordBatch, row: usize) -> Vec<Option<String>> {
+        let paths = self.paths.and_then(|at| rows.column(at).as_string_opt::<i32>());
+        if let Some(extension) = paths.and_then(|paths| harmless_extension(paths.value(row))) {
+            return vec![Some(extension)];
+        }
         let mut extensions = Vec::new();
         let read = |(at, reader): &(usize, ColumnReader)| {
             reader.read(&rows.column(*at).slice(row, 1)).ok()?.pop()
@@ -132,8 +145,7 @@ impl Media {
 pub struct Blob {
     /// Its position in an ARRAY or MAP, or 0.
     pub position: usize,
-    /// The extension that its first bytes call for.
-    pub kind: Option<&'static str>,
+    pub kind: Kind,
     pub content: Content,
 }
 
@@ -191,7 +203,8 @@ impl SampleMaker {
                         let all = from_urls.get_or_init(|| media.url_extensions(rows, row));
                         all.get(position)?.as_deref()
                     };
-                    let suffix = media.fixed_extension.as_deref().or(kind).or_else(from_url);
+                    let suffix =
+                        media.fixed_extension.as_deref().or_else(|| kind.extension(from_url));
                     let label = || media.label(rows, row, position);
                     let extension = self.extension_of(media, suffix.unwrap_or("bin"), label);
                     names.values().append_value(format!("{}.{extension}", sample.key));
@@ -259,7 +272,5 @@ fn extension_part(text: &str) -> String {
 
 fn url_extension(element: Element) -> Option<String> {
     let Location::Url(url) = element.location else { return None };
-    let url = url::Url::parse(&url).ok()?;
-    let extension = std::path::Path::new(url.path()).extension()?.to_str()?;
-    Some(extension.to_ascii_lowercase()).filter(|it| HARMLESS.split(' ').any(|known| known == it))
+    harmless_extension(url::Url::parse(&url).ok()?.path())
 }

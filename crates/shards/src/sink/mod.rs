@@ -1,10 +1,10 @@
 //! The sink that publishes samples as whole shards, through a two-phase commit.
 
+mod companions;
 pub(crate) mod files;
 mod leftovers;
 mod publish;
 pub(crate) mod settings;
-mod sizes;
 mod unique;
 mod writer;
 
@@ -345,6 +345,7 @@ impl Sink for ShardSink {
             has_ended |= draft.is_none();
             drafts.extend(draft.and_then(|it| Some((self.place(it.kind(), epoch, nth)?, it))));
         }
+        let has_published = !drafts.is_empty();
         // A local rename is quick, and one at a time keeps the shards' numbers free of gaps.
         let is_rename =
             self.settings.layout.format == OutputFormat::WebDataset && !self.folder.is_remote();
@@ -356,14 +357,18 @@ impl Sink for ShardSink {
         stream::iter(drafts).map(Ok).try_for_each_concurrent(at_once, publish).await?;
         let Publisher { folder, layout, .. } = publisher;
         if has_ended && layout.format() == OutputFormat::Files {
-            let (folder, shards) = (folder.clone(), self.next);
+            let (folder, layout, shards) = (folder.clone(), layout.clone(), self.next);
             let join = move || until_settled(|| Ok(metadata::join(&folder, &layout, shards)?));
             context.blocking(join).await??;
         }
-        let is_whole_export =
-            !self.settings.layout.lists_every_row && self.settings.layout.share.is_none();
-        if has_ended && is_whole_export && self.settings.layout.format == OutputFormat::WebDataset {
-            sizes::write(&folder, &context).await?;
+        if layout.format == OutputFormat::WebDataset && self.next > 0 {
+            if layout.lists_every_row && (has_published || has_ended) {
+                let folder = folder.clone();
+                context.blocking(move || companions::write_card(&folder)).await??;
+            }
+            if has_ended {
+                companions::write_sizes(&folder, &layout, &context).await?;
+            }
         }
         self.leftovers.remove_after_commit(epoch, folder, &context).await
     }

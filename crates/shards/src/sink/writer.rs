@@ -53,6 +53,8 @@ impl ShardWriter {
             full: Vec::new(),
             unsealed: Vec::new(),
             has_ended: false,
+            usual_files: None,
+            has_warned: false,
         })));
         let restore = move |shards: &mut Shards| {
             for draft in drafts {
@@ -119,6 +121,9 @@ struct Shards {
     /// The files that were closed since the last checkpoint.
     unsealed: Vec<Unsealed>,
     has_ended: bool,
+    /// The number of files in the first sample.
+    usual_files: Option<usize>,
+    has_warned: bool,
 }
 
 impl Shards {
@@ -158,6 +163,16 @@ impl Shards {
         let refuse = |why| ExportError::Refused(format!("the sample `{}` {why}", sample.key));
         if !is_tar && sample.row.is_none() {
             return Err(refuse("comes from no row; write it with `TarSink` or `FileSink`").into());
+        }
+        if is_tar
+            && !is_skipped
+            && *self.usual_files.get_or_insert(files.len()) != files.len()
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::warn!(
+                "the samples have different numbers of files. Hugging Face `datasets` refuses such tars, or \
+                 drops the further files in silence; for it, write Parquet"
+            );
         }
         let new = || OpenShard::new(ShardDraft::default(), &self.folder, &self.outputs);
         let shard = self.open.get_or_insert_with(new);

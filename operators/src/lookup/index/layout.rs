@@ -6,8 +6,8 @@ use blobflow_columns::codec::Codec;
 use blobflow_runtime::task_for_key;
 use blobflow_table::{ReadError, Resolver, TableScan, find_column};
 
-use super::sorter::Sorter;
 use super::store::{DELETE, MOVE, POINTER, PUT, ROW};
+use blobflow_columns::sorter::Sorter;
 
 /// What tells apart the rows that share a lookup key.
 #[derive(Debug)]

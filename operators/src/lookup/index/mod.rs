@@ -1,7 +1,6 @@
 //! An index of a table's rows by key, on local disk, which follows the table's snapshots.
 
 mod layout;
-mod sorter;
 mod store;
 mod view;
 
@@ -20,8 +19,8 @@ use futures::TryStreamExt;
 use paimon::DataSplit;
 use paimon::spec::MergeEngine;
 
+use blobflow_columns::sorter::{RUN_BYTES, Sorter};
 use layout::Layout;
-use sorter::{RUN_BYTES, Sorter};
 use store::Store;
 
 pub(crate) use layout::Share;
@@ -193,6 +192,7 @@ impl TableIndex {
         let counters = &self.settings.counters;
         let files = |part: &DataSplit| part.data_files().len() as u64;
         counters.files_planned.add(parts.iter().map(files).sum());
+        // A B-tree beyond its cache rewrites a page for every key that arrives out of order.
         let mut edits = Sorter::new(self.settings.dir.clone(), RUN_BYTES);
         let (mut ordinal, mut logged) = (self.next_ordinal, Instant::now());
         for part in parts {

@@ -8,7 +8,7 @@ use blobflow_runtime::{BoxError, CancellationToken, Cancelled};
 use redb::{BackendError, Database, ReadOnlyTable, ReadableDatabase, TableDefinition};
 use tempfile::NamedTempFile;
 
-use super::sorter::Sorter;
+use blobflow_columns::sorter::Sorter;
 
 const ENTRIES: TableDefinition<&[u8], &[u8]> = TableDefinition::new("entries");
 

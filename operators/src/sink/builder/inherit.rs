@@ -4,6 +4,7 @@ use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use blobflow_columns::column;
 use blobflow_fetch::{Record, Transform};
+use blobflow_lists::Files;
 use blobflow_runtime::{BoxError, Cancelled, TaskError};
 use blobflow_table::{Table, TableError, holds_blobs};
 use paimon::arrow::build_target_arrow_schema;
@@ -34,6 +35,14 @@ impl BlobSink {
         settings.fetch.default_source = default_source.map(str::to_owned);
         settings.fetch.settle_columns(&record)?;
         Ok(self)
+    }
+
+    /// Fits `files` to the sink, and lets it read the bodies that their rows bring.
+    #[doc(hidden)]
+    pub async fn take_from(&mut self, files: Files) -> Result<Files, BoxError> {
+        let table = self.table.load().await?;
+        let record = table.map(|it| record_of(it.schema(), true)).unwrap_or_default();
+        Ok(files.feeding(&mut self.settings.fetch, &record, self.table.location().as_ref())?)
     }
 
     /// Judges whether a new table's lists are public by these rows, besides its own first ones.

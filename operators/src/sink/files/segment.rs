@@ -37,8 +37,10 @@ pub(crate) struct ClosedFile {
 pub(crate) struct Ticket {
     pub id: RowId,
     pub partition: Arc<Partition>,
-    /// The bytes of memory that the row's columns take.
+    /// The bytes of memory that the row's columns take, without its attachments.
     pub weight: u64,
+    /// Those of its attachments, which are let go once they are written.
+    pub attached_weight: u64,
 }
 
 pub(crate) struct WrittenRow {

@@ -7,7 +7,7 @@ use arrow_schema::{DataType, Field, Schema};
 use blobflow_blob::{Layout, arrays};
 use blobflow_columns::column::{self, ColumnError};
 use blobflow_columns::convert::storable;
-use blobflow_fetch::{FetchedColumns, Record};
+use blobflow_fetch::{FetchedColumns, Record, attachment};
 use blobflow_runtime::TaskError;
 use blobflow_table::{DERIVED_OPTION, Table, derived_columns};
 use paimon::arrow::arrow_to_paimon_type;
@@ -56,6 +56,7 @@ pub(crate) fn columns_of(
             added.push((field.name().clone(), paimon_type(&field)?));
         }
     }
+    consumed.extend(attachment::columns_in(input));
     if let Some(kinds) = &settings.row_kind {
         consumed.push(column::find(input, kinds)?.0);
     }

@@ -8,7 +8,7 @@ use std::task::Poll;
 use blobflow_blob::takedown::Takedowns;
 use blobflow_columns::batch::{row_keys, row_weight};
 use blobflow_columns::pending::PendingRows;
-use blobflow_fetch::Row;
+use blobflow_fetch::{Row, attachment};
 use blobflow_runtime::{Counter, Load, TaskContext, TaskError};
 use blobflow_storage::Unsealed;
 
@@ -17,6 +17,7 @@ use super::finish::{Finished, Finisher};
 use super::queue::WriteQueue;
 use super::rows;
 use crate::sink::base::overlay;
+use crate::sink::base::settings::Staging;
 use crate::sink::destination::Destination;
 use crate::sink::destination::lifecycle::{Acknowledgement, Phase, WriteTarget};
 use crate::sink::destination::partition::Partition;
@@ -36,6 +37,8 @@ pub(super) struct ActiveWriter {
     pub plan: Arc<WritePlan>,
     rules: Arc<FileRules>,
     pub pending: PendingRows,
+    /// The columns that a row can lose once it is appended, since the next barrier seals it.
+    attachments: Vec<usize>,
     queues: Vec<WriteQueue>,
     /// A report that `ready` has taken from a queue.
     received: Option<(usize, Report)>,
@@ -67,13 +70,14 @@ impl ActiveWriter {
         );
         rules.wants_sha256 = plan.fetched.wants_sha256();
         rules.wants_descriptors |= destination.settings.consumer.is_some();
-        let rules = Arc::new(rules);
+        let (rules, is_staged) = (Arc::new(rules), destination.settings.staging == Staging::Staged);
         Ok(Self {
             finisher: Finisher::new(destination, plan, &rules)?,
             destination: destination.clone(),
             plan: plan.clone(),
             rules,
             pending: PendingRows::default(),
+            attachments: attachment::columns_in(&plan.working).filter(|_| is_staged).collect(),
             queues: Vec::new(),
             received: None,
             closed: Vec::new(),
@@ -93,7 +97,9 @@ impl ActiveWriter {
         let mut values = rows::to_fetch(&self.plan, &rows)?;
         let keys =
             self.plan.has_key().then(|| row_keys(rows.project(&self.plan.key_columns)?.columns()));
-        let (keys, weight) = (keys.transpose()?, row_weight(&rows) + ROW_OVERHEAD);
+        let attached_weight = row_weight(&rows.project(&self.attachments)?);
+        let (keys, weight) =
+            (keys.transpose()?, row_weight(&rows) - attached_weight + ROW_OVERHEAD);
         let routes = self.destination.routes.borrow().clone();
         let (mut next, ids) = (0, self.pending.add(rows));
         for slice in slices {
@@ -106,7 +112,7 @@ impl ActiveWriter {
             if target == WriteTarget::Historical {
                 self.historical_rows.add(slice.rows.len() as u64);
             }
-            self.waiting_weight += weight * slice.rows.len() as u64;
+            self.waiting_weight += (weight + attached_weight) * slice.rows.len() as u64;
             if slice.partition.end.is_some() {
                 *self.unfinished.entry((target, slice.partition.clone())).or_default() +=
                     slice.rows.len() as u64;
@@ -116,6 +122,7 @@ impl ActiveWriter {
                     id: ids.start + row as u64,
                     partition: slice.partition.clone(),
                     weight,
+                    attached_weight,
                 },
                 values: std::mem::take(&mut values[row]),
                 key: keys.as_ref().map(|keys| keys.row(row).data().into()),
@@ -168,6 +175,11 @@ impl ActiveWriter {
                 self.written_rows.add(rows.len() as u64);
                 self.waiting_weight -= weight;
                 self.appended_weight += weight;
+                if !self.attachments.is_empty() {
+                    self.waiting_weight -=
+                        rows.iter().map(|row| row.ticket.attached_weight).sum::<u64>();
+                    self.pending.shed(rows.iter().map(|row| row.ticket.id), &self.attachments)?;
+                }
                 self.queues[queue].note_appended(rows);
             }
             Report::Closed(partition, files) => {

@@ -16,6 +16,7 @@ use crate::cli::flags::fetch::FetchFlags;
 use crate::cli::flags::image::ImageFlags;
 use crate::cli::flags::input::InputFlags;
 use crate::cli::flags::kafka::KafkaFlags;
+use crate::cli::flags::media::MediaFlags;
 use crate::cli::flags::run::{RunFlags, parse_parallelism, unless_signal};
 use crate::cli::flags::table::{SinkFlags, TableFlags};
 use crate::cli::output::summary::JobReport;
@@ -32,6 +33,8 @@ Examples:
       --warehouse lake --table images
   blobflow ingest inbox --follow --partition-by day --partition-retention 7d \\
       --warehouse lake --table photos
+  blobflow ingest photos --format files --warehouse lake --table photos
+  blobflow ingest clips.csv --expect video --max-duration 5m --warehouse lake --table clips
   blobflow ingest kafka://broker:9092/uploads --warehouse lake --table uploads
 
 The first Ctrl-C stops the job and commits what is done. The second cancels it.";
@@ -54,6 +57,8 @@ pub(crate) struct Flags {
     fetch: FetchFlags,
     #[command(flatten)]
     images: ImageFlags,
+    #[command(flatten)]
+    media: MediaFlags,
     /// The name under which the job resumes. A new name also adds the lists that the table has
     /// taken before [default: from the input paths and the shard]
     #[arg(long, value_name = "NAME", help_heading = "Job")]
@@ -86,7 +91,8 @@ async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Resul
         return Err(Exit::usage(reason));
     }
     let blobs: Vec<_> = sink.blob_columns().map(str::to_owned).collect();
-    for (blob, transform) in flags.images.transforms(&blobs, &flags.sink.details)? {
+    let images = flags.images.transforms(&blobs, &flags.sink.details)?;
+    for (blob, transform) in flags.media.transforms(&blobs, &images)?.into_iter().chain(images) {
         sink = sink.transform(blob, transform);
     }
     let (ingest, name) = match flags.input.topic()? {
@@ -143,6 +149,7 @@ impl Flags {
         self.kafka.expect_none()?;
         let urls: Vec<_> = sink.required_columns().map(str::to_owned).collect();
         let files = self.input.files().memory(value_memory).storage(self.table.storage()?);
+        let files = files.given(self.run.spill_dir.first(), Files::spill_root);
         let mut files = files.given(&urls, Files::require);
         let (shard, shards) = self.input.shard.unwrap_or((0, 1));
         if self.input.shard_by_host && shards > 1 {

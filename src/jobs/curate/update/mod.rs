@@ -153,6 +153,7 @@ async fn fields_of(
         .fields()
         .iter()
         .filter(|it| !on.iter().any(|name| column::is_same(name.trim(), it.name())))
+        .filter(|it| !blobflow_fetch::attachment::is_column(it.name()))
     {
         fields.push(match column::position(table, field.name()) {
             Some(at) => table.field(at).clone(),

@@ -28,6 +28,12 @@ pub(crate) struct Span {
     pub total: Option<u64>,
 }
 
+impl Span {
+    pub fn is_all(&self) -> bool {
+        self.start == 0 && self.length == self.total
+    }
+}
+
 /// One response's body, under the timeouts and the bandwidth cap.
 pub(crate) struct Reader {
     body: DecodedBody,

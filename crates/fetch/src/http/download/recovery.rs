@@ -3,8 +3,10 @@
 //!
 //! Where only the close of the connection ends a body, a second download confirms that end.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use blobflow_columns::secrets::without_secrets;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, ETAG, IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue};
@@ -13,7 +15,7 @@ use url::Url;
 
 use super::media;
 use super::reader::{Reader, Span, Stop, content_range};
-use crate::base::{ByteRange, Fault, LinkError, Reason, Watch, cut_short, jittered};
+use crate::base::{ByteRange, Fault, LinkError, Reason, Watch, cut_short, jittered, unescaped};
 use crate::http::request::{Answer, Requester, check_tags, get_with_issuers, status_error};
 use crate::http::transport::{Cut, DecodedBody, Resource, Response, codings};
 use crate::staging::Destination;
@@ -44,10 +46,19 @@ pub(crate) async fn download(
         differs_each_time: false,
         is_wrapped: false,
     };
-    let mut recoveries = 0;
+    let (mut recoveries, mut url) = (0, Cow::Borrowed(url));
     loop {
-        let cut = match download.attempt(url).await {
+        let cut = match download.attempt(&url).await {
             Ok(()) => return Ok(()),
+            Err(Stop::Failed(Fault::Link(error)))
+                if matches!(error.reason(), Reason::NotFound | Reason::Http4xx)
+                    && download.destination.len() == 0
+                    && let Some(meant) = unescaped(url.as_str()) =>
+            {
+                url = Cow::Owned(Url::parse(&meant).map_err(|_| error)?);
+                download.requester.step_aside();
+                continue;
+            }
             Err(Stop::Failed(fault)) => return Err(fault),
             Err(Stop::Cut(cut)) => cut,
         };
@@ -108,13 +119,16 @@ impl Download<'_, '_, '_, '_> {
         let codings = codings(response.headers(), settings.keep_encoding || is_packed);
         let plain = codings.as_ref().is_ok_and(Vec::is_empty);
         let confirms = self.unconfirmed_end == Some(have) && !self.differs_each_time;
-        let (length, part) = (response.length(), content_range(&response));
+        let part = content_range(&response);
+        let length =
+            response.length().or(part.as_ref().filter(|it| it.is_all()).and_then(|it| it.length));
         // Some servers send a part of the object with the status 200.
         let part_total = part.as_ref().and_then(|part| part.total).filter(|it| Some(*it) > length);
         let starts_late = part.as_ref().is_some_and(|part| part.start > 0)
             && (part_total.is_some() || part.as_ref().is_some_and(|part| part.total.is_none()));
         let status = match response.status().as_u16() {
             200 | 203 if starts_late => 206,
+            206 if headers.is_empty() && part.as_ref().is_some_and(Span::is_all) => 200,
             status => status,
         };
         let span = match status {
@@ -153,6 +167,11 @@ impl Download<'_, '_, '_, '_> {
             let content_type = response.headers().get(CONTENT_TYPE);
             let content_type = content_type.map(|value| String::from_utf8_lossy(value.as_bytes()));
             self.destination.content_type = content_type.map(Into::into);
+            if let Some(final_url) = &mut self.destination.final_url {
+                let (origin, path) = &**response.resource();
+                let whole = format!("{}{path}", origin.to_string().trim_end_matches('/'));
+                *final_url = without_secrets(&whole).into();
+            }
         }
         let mut reader = Reader::new(DecodedBody::new(response, codings?), span);
         if !continues {

@@ -145,6 +145,7 @@ impl<'a> Requester<'a> {
         trail: &mut Trail<'_>,
         headers: &HeaderMap,
     ) -> Result<Option<Answer>, Fault> {
+        self.web.settings.denied.check_whole(&trail.url)?;
         let host = self.web.hosts.of_url(&trail.url);
         let headers = trail.cookies.added_to(headers, &trail.url);
         let answer = self.persist(&host, &trail.url, &headers, &trail.trust).await?;

@@ -4,16 +4,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use blobflow_blob::takedown::Takedowns;
-use blobflow_runtime::TaskError;
+use blobflow_runtime::{TaskError, lock};
 use bytes::Bytes;
 use tokio::sync::mpsc::Sender;
 
+use super::inputs::InputPlaces;
 use super::location::{ParsedLocation, taken_down};
 use super::state::TaskState;
 use super::stream;
-use crate::base::{ByteRange, Fault, FetchError, LinkError, Reason};
+use crate::base::{ByteRange, Fault, FetchError, LinkError, LocalFault, Reason};
 use crate::hosts::{Holding, Outage, Release, Slot};
 use crate::http::{Requester, Site, download};
+use crate::setting::ALLOW_FILES;
 use crate::staging::{Destination, Digests, Frame, Output, Stage, Staged, Traits, parse_digest};
 use crate::transform::Call;
 
@@ -31,6 +33,9 @@ pub(crate) struct Admitted {
     range: Option<ByteRange>,
     slot: Slot<Site>,
     wants_sha256: bool,
+    pub wants_final_url: bool,
+    /// Set if the target is an attachment that lies there.
+    pub inputs: Option<Box<InputPlaces>>,
     /// The digest that the body must have, or nothing.
     expected: Box<[u8]>,
     transform: Option<Call>,
@@ -47,8 +52,22 @@ impl Admitted {
         range: Option<ByteRange>,
         slot: Slot<Site>,
     ) -> Self {
-        let (wants_sha256, expected, transform, objection, takedowns) = Default::default();
-        Self { task, target, range, slot, wants_sha256, expected, transform, objection, takedowns }
+        let (wants_final_url, inputs, expected, transform, objection, takedowns) =
+            Default::default();
+        let wants_sha256 = task.shared.settings.denied.has_bodies();
+        Self {
+            task,
+            target,
+            range,
+            slot,
+            wants_sha256,
+            wants_final_url,
+            inputs,
+            expected,
+            transform,
+            objection,
+            takedowns,
+        }
     }
 
     /// Asks for [`Staged::sha256`].
@@ -210,7 +229,9 @@ impl Admitted {
             // Keep the slot during pauses: elements that wait for the output could hold all the others.
             self.slot.keep_while_waiting();
             let (sent, result) = match self.target {
-                _ if self.takedowns.is_some() => (0, self.stage_then_send(&chunks).await),
+                _ if self.takedowns.is_some() || self.task.shared.settings.denied.has_bodies() => {
+                    (0, self.stage_then_send(&chunks).await)
+                }
                 ParsedLocation::Custom(..) => (0, self.stage_then_send(&chunks).await),
                 _ => {
                     let (sent, result) = self.transfer(Output::Direct(&chunks)).await;
@@ -241,25 +262,33 @@ impl Admitted {
         };
         let Some(transferred) = transferred else { return Err(self.abandon(stage).await) };
         match transferred {
-            (len, Ok(traits)) => match (stage.finish(len, traits).await?, self.transform.clone()) {
-                (staged, None) => Ok(staged),
-                (staged, Some(call)) => {
-                    self.slot.release();
-                    let charged = staged.charged();
-                    tokio::select! {
-                        biased;
-                        () = task.context.stopping() => Err(self.abandon(Stage::new(&task.staging)).await),
-                        transformed = task.cancellable(task.shared.transforms.run(call, staged)) => {
-                            let staged = transformed?;
-                            self.objection.take().map_or(Ok(()), |objection| Err(*objection))?;
-                            self.check_takedowns(|| staged.sha256_in_memory())?;
-                            task.staging.fit(staged, charged).await
-                        }
-                    }
+            (len, Ok(traits)) => {
+                let mut staged = stage.finish(len, traits).await?;
+                let repeats = &task.shared.repeats;
+                let glimpse = repeats.glimpse(&staged);
+                if let Some(call) = self.transform.clone() {
+                    staged = Box::pin(self.transformed(call, staged)).await?;
                 }
-            },
+                glimpse.into_iter().for_each(|it| repeats.count(it, || self.target.redacted()));
+                Ok(staged)
+            }
             (_, Err(Fault::Link(error))) => stage.discard().await.and(Err(error.into())),
             (_, Err(fault)) => Err(fault),
+        }
+    }
+
+    async fn transformed(&mut self, call: Call, staged: Staged) -> Result<Staged, Fault> {
+        let (task, charged) = (self.task.clone(), staged.charged());
+        self.slot.release();
+        tokio::select! {
+            biased;
+            () = task.context.stopping() => Err(self.abandon(Stage::new(&task.staging)).await),
+            transformed = task.cancellable(task.shared.transforms.run(call, staged)) => {
+                let staged = transformed?;
+                self.objection.take().map_or(Ok(()), |objection| Err(*objection))?;
+                self.check_takedowns(|| staged.sha256_in_memory())?;
+                task.staging.fit(staged, charged).await
+            }
         }
     }
 
@@ -282,7 +311,8 @@ impl Admitted {
         let largest = self.transform.as_ref().map_or(u64::MAX, |it| it.transform.largest_input());
         let mut destination = Destination::new(output, digests, settings.max_size.min(largest));
         destination.is_transformed = self.transform.is_some();
-        let to = &mut destination;
+        destination.final_url = self.wants_final_url.then(Box::default);
+        let (to, inputs) = (&mut destination, self.inputs.as_deref());
         let result = match &self.target {
             ParsedLocation::Http(url) => {
                 let TaskState { shared, metrics, public_only, .. } = task;
@@ -292,20 +322,41 @@ impl Admitted {
             }
             ParsedLocation::File(path) => {
                 to.frame = range.and_then(|_| Frame::around(path.to_str()?, &mut range));
-                task.cancellable(Box::pin(task.files.read(path, range, to))).await
+                task.cancellable(Box::pin(task.files.read(
+                    (path, inputs.map(|it| it.dirs.clone())),
+                    range,
+                    to,
+                )))
+                .await
             }
             ParsedLocation::Custom(url, uri) => {
-                let opener = &*settings.openers[url.scheme()];
+                let opener = inputs.and_then(|inputs| inputs.opener_for(uri));
+                let opener = opener.unwrap_or_else(|| &*settings.openers[url.scheme()]);
                 to.frame = Frame::around(uri, &mut range);
                 Box::pin(stream::read(task, opener, uri, range, to)).await
             }
-            ParsedLocation::Inline(bytes) => Box::pin(to.push(bytes.clone())).await,
+            ParsedLocation::Inline(bytes, content_type) => {
+                to.content_type.clone_from(content_type);
+                Box::pin(to.push_whole(bytes.clone())).await
+            }
             ParsedLocation::Invalid { error, .. } => Err(error.clone().into()),
+        };
+        let result = match result {
+            // An earlier run has left the row in its checkpoint, and a NULL would lose it.
+            Err(Fault::Link(error)) if inputs.is_some() && error.reason() == Reason::Refused => {
+                let remedy = format!(
+                    "Name its folder as an input or in {ALLOW_FILES}, as it was when the job began"
+                );
+                Err(LocalFault::new("read it", "it is outside this run's inputs", remedy).into())
+            }
+            result => result,
         };
         self.objection = destination.objection.take().map(Box::new);
         let traits = result.and_then(|()| Ok(destination.finish()?));
-        let is_allowed =
-            |traits: Traits| Ok(self.check_takedowns(|| traits.sha256).map(|()| traits)?);
+        let is_allowed = |traits: Traits| {
+            self.check_takedowns(|| traits.sha256)?;
+            Ok(settings.denied.check_body(traits.sha256).map(|()| traits)?)
+        };
         (destination.len(), traits.and_then(is_allowed))
     }
 
@@ -376,6 +427,11 @@ impl Admitted {
                 let ratio = shared.settings.max_failure_ratio;
                 return Err(FetchError::Outage { failures, ratio, url, error });
             }
+        }
+        if let Some(remedy) = error.remedy_for_value()
+            && lock(&shared.hints).insert(remedy.clone())
+        {
+            tracing::warn!("not fetching {url} ({error}). {}", remedy.trim_end());
         }
         tracing::debug!(%url, %error, "storing NULL");
         Ok(error)

@@ -138,6 +138,7 @@ impl FetcherBuilder {
     ///
     /// Each line has a name, which covers its subdomains, an IP address or a range such as
     /// `192.0.2.0/24`. URLs, the lines of a hosts file and `#` comments are understood too.
+    /// A line `url:URL` refuses that URL alone, and a SHA-256 in hex refuses that body.
     /// The lists that a dataset records apply as well, unless the only path given is empty.
     pub fn deny_hosts(mut self, file: impl Into<PathBuf>) -> Self {
         self.0.deny_files.push(file.into());
@@ -282,6 +283,6 @@ impl FetcherBuilder {
                 SettingError::new(ALLOW_FILES, format!("{}: {error}", dir.display()))
             })?;
         }
-        Fetcher::new(settings, Default::default())
+        Fetcher::new(settings, None)
     }
 }

@@ -33,13 +33,14 @@ impl Files {
         Arc::new(Self { context: context.clone(), settings: settings.clone(), latest: None.into() })
     }
 
+    /// `inputs` are allowed besides the folders of the settings.
     pub async fn read(
         self: &Arc<Self>,
-        path: &Path,
+        (path, inputs): (&Path, Option<Arc<[PathBuf]>>),
         range: Option<ByteRange>,
         destination: &mut Destination<'_, '_>,
     ) -> Result<(), Fault> {
-        let result = self.copy(path, range, destination).await;
+        let result = self.copy((path, inputs), range, destination).await;
         if result.is_err() {
             lock(&self.latest).take_if(|(open, _)| open == path);
         }
@@ -51,14 +52,14 @@ impl Files {
         result
     }
 
-    fn open(&self, path: &Path, keeps: bool) -> Result<Arc<File>, Fault> {
+    fn open(&self, path: &Path, inputs: &[PathBuf], keeps: bool) -> Result<Arc<File>, Fault> {
         if keeps
             && let Some((open, file)) = &*lock(&self.latest)
             && open == path
         {
             return Ok(file.clone());
         }
-        let file = open_allowed(&self.context, path, &self.settings.allowed_dirs)?;
+        let file = open_allowed(&self.context, path, [inputs, &self.settings.allowed_dirs])?;
         if keeps {
             *lock(&self.latest) = Some((path.to_owned(), file.clone()));
         }
@@ -67,13 +68,13 @@ impl Files {
 
     async fn copy(
         self: &Arc<Self>,
-        path: &Path,
+        (path, inputs): (&Path, Option<Arc<[PathBuf]>>),
         range: Option<ByteRange>,
         destination: &mut Destination<'_, '_>,
     ) -> Result<(), Fault> {
         let (files, path) = (self.clone(), path.to_owned());
         let open = move || -> Result<_, Fault> {
-            let file = files.open(&path, range.is_some())?;
+            let file = files.open(&path, inputs.as_deref().unwrap_or_default(), range.is_some())?;
             let metadata = file.metadata().map_err(unreadable)?;
             if !metadata.is_file() {
                 return Err(Fault::link(Reason::Unreadable, "not a regular file"));
@@ -133,10 +134,14 @@ async fn in_time<R: Send + 'static>(
     }
 }
 
-fn open_allowed(context: &TaskContext, path: &Path, dirs: &[PathBuf]) -> Result<Arc<File>, Fault> {
-    let is_allowed = |real: &Path| dirs.iter().any(|dir| real.starts_with(dir));
+fn open_allowed(
+    context: &TaskContext,
+    path: &Path,
+    dirs: [&[PathBuf]; 2],
+) -> Result<Arc<File>, Fault> {
+    let is_allowed = |real: &Path| dirs.into_iter().flatten().any(|dir| real.starts_with(dir));
     let refused = || Fault::link(Reason::Refused, FOLDER_NOT_ALLOWED);
-    if dirs.is_empty() {
+    if dirs.iter().all(|dirs| dirs.is_empty()) {
         return Err(refused());
     }
     let path = std::path::absolute(path).map_err(unreadable)?;

@@ -1,16 +1,21 @@
 //! The handle on what all the fetches of a process share.
 
 use std::fmt;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use blobflow_runtime::TaskContext;
+use bytes::Bytes;
 use tokio::sync::Semaphore;
 
+use super::repeats::RepeatedBody;
 use super::session::Session;
 use super::state::FetcherState;
 use crate::base::{FetcherConfig, Limits, NullPolicy, SettingError, default_concurrency};
-use crate::hosts::{FailuresByHost, OutageGuard};
-use crate::http::{Web, is_public_list};
+use crate::hosts::OutageGuard;
+use crate::http::{ServedList, Web, is_public_list, read_list};
 use crate::staging::Budget;
 use crate::transform::TransformPool;
 
@@ -20,10 +25,13 @@ use crate::transform::TransformPool;
 pub struct Fetcher(pub(crate) Arc<FetcherState>);
 
 impl Fetcher {
+    /// It counts failures and repeats together with its `parent`.
     pub(crate) fn new(
         settings: FetcherConfig,
-        failures: FailuresByHost,
+        parent: Option<&Self>,
     ) -> Result<Self, SettingError> {
+        let counts = parent.map(|it| (it.0.web.hosts.failures.clone(), it.0.repeats.clone()));
+        let (failures, repeats) = counts.unwrap_or_default();
         let wanted = settings.concurrency.unwrap_or(default_concurrency(settings.memory));
         let limits = Limits::of_process(wanted);
         if limits.fetches < wanted {
@@ -36,6 +44,8 @@ impl Fetcher {
             budget,
             spill_writes: Semaphore::new(limits.spill_writes).into(),
             outage: OutageGuard::new(settings.max_failure_ratio, 8 * settings.backoff).into(),
+            repeats,
+            hints: Default::default(),
             limits,
             settings,
         })))
@@ -45,6 +55,29 @@ impl Fetcher {
     /// The counts are exact for up to 4,096 failing hosts, and lower bounds beyond that.
     pub fn top_failing_hosts(&self, count: usize) -> Vec<(String, u64)> {
         self.0.web.hosts.top_failing(count)
+    }
+
+    /// The body that was fetched most often, if that was 20 times or more. It is likely to be a
+    /// placeholder. Bodies that spilled are not counted, and a rare one among many may be missed.
+    pub fn most_repeated_body(&self) -> Option<RepeatedBody> {
+        self.0.repeats.most()
+    }
+
+    /// Asks for a range of the list at `url`, and gives `to` what comes.
+    #[doc(hidden)]
+    pub async fn read_list(
+        &self,
+        url: &url::Url,
+        range: Range<u64>,
+        to: &mut (dyn FnMut(Bytes) -> io::Result<()> + Send),
+    ) -> io::Result<ServedList> {
+        read_list(&self.0.web, url, range, to).await
+    }
+
+    /// The folders that lists may name.
+    #[doc(hidden)]
+    pub fn allowed_dirs(&self) -> &[PathBuf] {
+        &self.0.settings.allowed_dirs
     }
 
     /// A handle through which one task's `RowQueue` fetches.

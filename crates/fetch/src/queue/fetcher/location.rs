@@ -4,10 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use blobflow_blob::Descriptor;
+use blobflow_storage::SCHEMES;
 use bytes::Bytes;
+use data_url::DataUrl;
 use url::{ParseError, Url};
 
-use crate::base::{ByteRange, FetcherConfig, LinkError, Reason, is_http, redact, redact_text};
+use crate::base::{
+    ByteRange, FetcherConfig, LinkError, NO_SCHEME, Reason, SEVERAL_URLS, is_http, redact,
+    redact_text, split_urls,
+};
 use crate::hosts::{Host, Hosts};
 use crate::http::Site;
 
@@ -20,6 +25,12 @@ pub enum Location {
     Descriptor(Descriptor),
     /// In the row itself.
     Inline(Bytes),
+    /// The same, but it is checked and described as a fetched body is.
+    Attached(Bytes),
+    /// Among the job's inputs.
+    Input(Descriptor),
+    /// Nowhere, because an earlier fetch failed. It is NULL under any policy.
+    Failed(Box<LinkError>),
     /// A URL or descriptor that is known to be HTTP.
     Http(Box<Url>, Option<ByteRange>),
     /// Bytes that should have been a descriptor, with what is wrong with them.
@@ -31,7 +42,8 @@ pub enum Location {
 pub(crate) enum ParsedLocation {
     Http(Url),
     File(PathBuf),
-    Inline(Bytes),
+    /// With the type that a `data:` URI declares.
+    Inline(Bytes, Option<Box<str>>),
     /// A registered scheme, with the URI as the row spells it.
     Custom(Url, String),
     Invalid {
@@ -44,7 +56,7 @@ impl Location {
     /// Parses an HTTP URL ahead of the fetch, which takes that work off the event loop.
     pub(crate) fn parse_http(&mut self) {
         let (text, range) = match &*self {
-            Self::Url(text) => (text.trim(), None),
+            Self::Url(text) if !has_several_urls(text) => (text.trim(), None),
             Self::Descriptor(descriptor) => (descriptor.uri(), Some(ByteRange::of(descriptor))),
             _ => return,
         };
@@ -61,8 +73,18 @@ impl Location {
                 Some(ByteRange::of(&descriptor)),
             ),
             Self::Http(url, range) => (ParsedLocation::Http(*url), range),
-            Self::Inline(bytes) => (ParsedLocation::Inline(bytes), None),
-            Self::Barred(error) => {
+            Self::Input(place) => {
+                let range = Some(ByteRange::of(&place)).filter(|it| *it != ByteRange::default());
+                let target = match place.uri() {
+                    path if path.starts_with('/') => ParsedLocation::File(path.into()),
+                    url => ParsedLocation::parse(url, settings),
+                };
+                (target, range)
+            }
+            Self::Inline(bytes) | Self::Attached(bytes) => {
+                (ParsedLocation::Inline(bytes, None), None)
+            }
+            Self::Barred(error) | Self::Failed(error) => {
                 (ParsedLocation::Invalid { shown: "a row's URL".into(), error: *error }, None)
             }
             Self::Malformed(problem) => {
@@ -79,7 +101,16 @@ impl ParsedLocation {
             shown: redact_text(text),
             error: LinkError::new(Reason::InvalidUri, detail),
         };
+        if let Ok(data) = DataUrl::process(text) {
+            return match data.decode_to_vec() {
+                Ok((bytes, _)) => {
+                    Self::Inline(bytes.into(), Some(data.mime_type().to_string().into()))
+                }
+                Err(_) => invalid("the data: URI has bad base64".into()),
+            };
+        }
         match Url::parse(text) {
+            _ if has_several_urls(text) => invalid(SEVERAL_URLS.into()),
             Ok(url) if is_http(&url) => Self::Http(url),
             Ok(url) if settings.openers.contains_key(url.scheme()) => {
                 Self::Custom(url, text.to_owned())
@@ -94,10 +125,22 @@ impl ParsedLocation {
                 if absolute || !settings.allowed_dirs.is_empty() {
                     Self::File(text.into())
                 } else {
-                    invalid("no scheme such as https://".into())
+                    invalid(NO_SCHEME.into())
                 }
             }
             Err(error) => invalid(error.to_string()),
+        }
+    }
+
+    /// False if the settings allow nothing of its kind.
+    pub fn may_be_read(&self, settings: &FetcherConfig) -> bool {
+        match self {
+            Self::Http(_) | Self::Inline(..) => true,
+            Self::File(_) => !settings.allowed_dirs.is_empty(),
+            Self::Custom(url, _) => {
+                !SCHEMES.contains(&url.scheme()) || !settings.allowed_buckets.is_empty()
+            }
+            Self::Invalid { .. } => false,
         }
     }
 
@@ -105,7 +148,7 @@ impl ParsedLocation {
         match self {
             Self::Http(url) | Self::Custom(url, _) => hosts.of_url(url),
             Self::File(_) => hosts.unpaced("file"),
-            Self::Inline(_) | Self::Invalid { .. } => hosts.unpaced(""),
+            Self::Inline(..) | Self::Invalid { .. } => hosts.unpaced(""),
         }
     }
 
@@ -116,10 +159,14 @@ impl ParsedLocation {
             Self::Custom(url, _) if url.has_host() => redact(url),
             Self::Custom(_, text) => redact_text(text),
             Self::File(path) => redact_text(&path.to_string_lossy()),
-            Self::Inline(_) => "an inline value".into(),
+            Self::Inline(..) => "an inline value".into(),
             Self::Invalid { shown, .. } => shown.clone(),
         }
     }
+}
+
+fn has_several_urls(text: &str) -> bool {
+    text.starts_with("http") && split_urls(text).nth(1).is_some()
 }
 
 pub(crate) fn taken_down() -> LinkError {

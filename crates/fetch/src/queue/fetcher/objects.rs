@@ -46,7 +46,7 @@ impl Objects {
         Ok(Self { allowed: allowed.map_err(|error| SettingError::new(ALLOW_BUCKET, error))? })
     }
 
-    fn find(&self, uri: &str) -> Result<Object, StreamError> {
+    pub(super) fn find(&self, uri: &str) -> Result<Object, StreamError> {
         let (scheme, bucket, key) =
             split(uri).map_err(|error| failed(Reason::InvalidUri, error))?;
         let url = format!("{scheme}://{bucket}/{key}");

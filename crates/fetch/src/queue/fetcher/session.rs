@@ -7,7 +7,7 @@ use blobflow_runtime::{Cancelled, TaskContext};
 
 use super::admitted::Admitted;
 use super::file::Files;
-use super::location::{Location, ParsedLocation};
+use super::location::Location;
 use super::state::{FetcherState, TaskState};
 use crate::base::{Metrics, NullPolicy};
 use crate::hosts::Holding;
@@ -89,8 +89,9 @@ impl Session {
     /// Waits for a slot at the location's host, and only then for one of the process's.
     pub(crate) async fn admit(&self, location: Location) -> Result<Admitted, Cancelled> {
         let shared = &self.0.shared;
+        let is_input = matches!(location, Location::Input(_));
         let (target, range) = location.parse(&shared.settings);
-        if !matches!(target, ParsedLocation::Invalid { .. }) {
+        if is_input || target.may_be_read(&shared.settings) {
             shared.outage.note_url();
         }
         let (hosts, holding) = (&shared.web.hosts, self.0.holding.get().map(Arc::as_ref));

@@ -1,12 +1,14 @@
 //! What the fetches of a process share, and those of one task.
 
+use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use blobflow_runtime::TaskContext;
 use tokio::sync::Semaphore;
 
 use super::file::Files;
+use super::repeats::Repeats;
 use crate::base::{Fault, FetcherConfig, Limits, LinkError, Metrics, NullPolicy};
 use crate::hosts::{Holding, OutageGuard};
 use crate::http::Web;
@@ -21,6 +23,9 @@ pub(crate) struct FetcherState {
     pub spill_writes: Arc<Semaphore>,
     pub transforms: TransformPool,
     pub outage: Arc<OutageGuard>,
+    pub repeats: Arc<Repeats>,
+    /// The remedies that have been logged.
+    pub hints: Mutex<HashSet<String>>,
 }
 
 pub(crate) struct TaskState {

@@ -1,21 +1,28 @@
 //! Reads this shard's rows of a Parquet file, a page at a time.
 
+mod bodies;
 mod footer;
 mod group;
 mod int96;
 mod thrift;
 mod types;
 
+pub(crate) use self::bodies::of_files;
+
 use std::io;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, RecordBatch};
 use arrow_cast::display::array_value_to_string;
-use arrow_schema::Field;
+use arrow_schema::{DataType, Field};
+use blobflow_blob::{Descriptor, arrays};
+use blobflow_fetch::attachment;
 use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use tokio_util::sync::CancellationToken;
 
+use self::bodies::BodyColumn;
 use self::group::{GroupReader, ROW_LIMIT};
 use super::columns::tidy_name;
 use super::rows::{BadRecord, Cursor, Rows, Stretch};
@@ -43,6 +50,7 @@ pub(crate) struct ParquetList {
     footer_digest: u64,
     /// The indexes of the top-level columns that are read.
     roots: Vec<usize>,
+    bodies: Vec<BodyColumn>,
     /// The first row of each row group, and the number of rows.
     edges: Vec<u64>,
     share: Range<u64>,
@@ -52,7 +60,13 @@ pub(crate) struct ParquetList {
 }
 
 impl ParquetList {
-    pub fn open(file: &ListFile, part: &Part, stop: &CancellationToken) -> io::Result<Self> {
+    /// `sources` name the columns of URLs, for which a column of bodies may stand in.
+    pub fn open(
+        file: &ListFile,
+        sources: &[String],
+        part: &Part,
+        stop: &CancellationToken,
+    ) -> io::Result<Self> {
         let (metadata, footer) = decoding(|| footer::read(file))?;
         let mut edges = vec![0_u64];
         for group in metadata.metadata().row_groups() {
@@ -60,11 +74,14 @@ impl ParquetList {
         }
         let footer_digest = file.digest([footer.clone()], stop)?;
         let share = part.shard.rotated(footer_digest).rows(&edges);
-        let names = metadata.schema().fields().iter().map(|field| field.name()).enumerate();
-        let roots = names.filter(|(index, name)| part.reads(&tidy_name(*index, name)));
-        let roots = roots.map(|(index, _)| index).collect();
-        let (file, stop) = (file.clone(), stop.clone());
-        Ok(Self {
+        let fields: Vec<_> = metadata.schema().fields().iter().map(|it| Field::clone(it)).collect();
+        if let Some(field) =
+            fields.iter().find(|field| attachment::is_column(crate::names::trim(field.name())))
+        {
+            return Err(invalid(format!("the name of its column {:?} is reserved", field.name())));
+        }
+        let (file, stop, all) = (file.clone(), stop.clone(), 0..edges[edges.len() - 1]);
+        let mut list = Self {
             records: 0,
             taken_to: 0,
             file,
@@ -72,12 +89,49 @@ impl ParquetList {
             metadata,
             footer,
             footer_digest,
-            roots,
+            roots: Vec::new(),
+            bodies: Vec::new(),
             edges,
-            share,
+            share: all,
             group: None,
             batch_start: 0,
-        })
+        };
+        let mut bodies = bodies::among(&fields, sources, |at| list.holds_bodies(at))?;
+        let is_read = |at: &usize| {
+            part.reads(&tidy_name(*at, fields[*at].name())) || bodies.iter().any(|it| it.at == *at)
+        };
+        let roots = (0..fields.len()).filter(is_read).collect();
+        bodies.iter_mut().for_each(|it| drop(it.paths.take_if(|paths| !part.reads(paths.name()))));
+        Ok(Self { roots, bodies, share, records: 0, group: None, ..list })
+    }
+
+    /// Whether the first value in a column of bytes is neither a descriptor nor a line of text, as a URL is.
+    fn holds_bodies(&mut self, column: usize) -> io::Result<bool> {
+        (self.roots, self.records, self.group) = (vec![column], 0, None);
+        while let Some(Stretch { arrays, .. }) = self.read(crate::BATCH_ROWS)? {
+            let values = arrow_cast::cast(arrays::elements(&arrays[0]), &DataType::LargeBinary);
+            let Ok(values) = values else { break };
+            if let Some(first) = values.as_binary::<i64>().iter().flatten().next() {
+                // A damaged descriptor still starts like one.
+                let is_descriptor =
+                    Descriptor::parts_of(first).is_ok() || first.starts_with(b"\x02CSED");
+                let is_line =
+                    str::from_utf8(first).is_ok_and(|it| !it.trim().contains(char::is_control));
+                return Ok(!is_descriptor && !is_line);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Turns the columns of bodies into attachments, and adds those of their paths.
+    fn with_attachments(&self, mut arrays: Vec<ArrayRef>) -> io::Result<Vec<ArrayRef>> {
+        for column in &self.bodies {
+            let at = self.roots.partition_point(|root| *root < column.at);
+            let paths;
+            (arrays[at], paths) = bodies::split(&arrays[at]).map_err(invalid)?;
+            arrays.extend(column.paths.is_some().then_some(paths));
+        }
+        Ok(arrays)
     }
 
     fn reads_leaf(&self, leaf: usize) -> bool {
@@ -105,7 +159,16 @@ impl Rows for ParquetList {
 
     fn fields(&self) -> io::Result<Vec<Field>> {
         let schema = decoding(|| self.schema_of_group(0, INT96_SAMPLE))?;
-        Ok(schema.fields().iter().map(|field| Field::clone(field)).collect())
+        let mut fields: Vec<_> = schema.fields().iter().map(|field| Field::clone(field)).collect();
+        for column in &self.bodies {
+            fields[column.at] = column.attachments.clone();
+            fields.extend(column.paths.clone());
+        }
+        Ok(fields)
+    }
+
+    fn leaves_out_unread(&self) -> bool {
+        true
     }
 
     fn begin(&mut self, _deal: u64, taken_to: u64) {
@@ -132,6 +195,7 @@ impl Rows for ParquetList {
             first.ok_or_else(|| invalid("it has fewer rows than its footer says"))
         })?;
         let (_, arrays, rows) = batch.into_parts();
+        let arrays = self.with_attachments(arrays)?;
         self.batch_start = row;
         self.records += rows as u64 + u64::from(skipped_last);
         let too_large = || {
@@ -153,10 +217,12 @@ impl Rows for ParquetList {
     /// The record is a JSON object of the row's values as text.
     fn bad_record(&self, batch: &RecordBatch, row: usize, problem: String) -> BadRecord {
         let cells = batch.schema_ref().fields().iter().zip(batch.columns());
-        let cells = cells.filter(|(_, values)| values.is_valid(row)).map(|(field, values)| {
-            let text = array_value_to_string(values, row);
-            (field.name().clone(), text.unwrap_or_else(|error| error.to_string()))
-        });
+        let cells = cells
+            .filter(|it| it.1.is_valid(row) && !attachment::is_column(it.0.name()))
+            .map(|(field, values)| {
+                let text = array_value_to_string(values, row);
+                (field.name().clone(), text.unwrap_or_else(|error| error.to_string()))
+            });
         let bytes = cells.collect::<serde_json::Value>().to_string().into();
         BadRecord { number: self.cursor_after(row).1, line: None, bytes, problem }
     }

@@ -30,6 +30,17 @@ pub(crate) struct Place {
     pub in_array: bool,
 }
 
+impl Place {
+    /// For a format that is no text: an offset of its own, with this many records before it.
+    pub fn after(records: u64, offset: u64) -> Self {
+        Self { offset, lines_before: records, ..Self::default() }
+    }
+
+    pub fn records_before(self) -> u64 {
+        self.lines_before
+    }
+}
+
 /// One record as it stands in the file.
 #[derive(Default)]
 pub(crate) struct Record {
@@ -243,12 +254,17 @@ impl Text {
         if let Feed::File { reader, plain_from: Some(from) } = &mut self.feed {
             *reader = file.open_at(*from + to.offset)?;
             (self.buffer, self.start, self.ended) = (Vec::new(), 0, false);
-        } else {
-            while self.place.offset < to.offset && (!self.pending().is_empty() || self.fill()?) {
-                let length = (to.offset - self.place.offset).min(self.pending().len() as u64);
-                self.place.offset += length;
-                self.start += length as usize;
-            }
+            self.place = to;
+        }
+        self.advance_to(to)
+    }
+
+    /// Reads on to a later place in the same text.
+    pub fn advance_to(&mut self, to: Place) -> io::Result<()> {
+        while self.place.offset < to.offset && (!self.pending().is_empty() || self.fill()?) {
+            let length = (to.offset - self.place.offset).min(self.pending().len() as u64);
+            self.place.offset += length;
+            self.start += length as usize;
         }
         self.place = to;
         Ok(())

@@ -17,12 +17,14 @@ use crate::error::{check_width, invalid};
 use crate::formats::columns::text_field;
 use crate::formats::{Format, Syntax};
 use crate::names::{same_name, trim};
-use crate::setting::{COLUMNS, ESCAPE, TSV_QUOTES};
+use crate::setting::{COLUMNS, ESCAPE, FORMAT, TSV_QUOTES};
 
 /// How many rows are searched for the header.
 const HEADER_ROWS: usize = 100;
 /// A separator that never occurs within a line.
 const WHOLE_LINE: u8 = b'\n';
+/// Starts a list for Google's transfer service, such as Open Images'. Its columns have no names.
+const TRANSFER_LIST: (&[u8], [&str; 3]) = (b"TsvHttpData-1.0", ["url", "size", "md5"]);
 const UNCLOSED: &str = "a quote is never closed; write a quote inside a cell as \"\"";
 const STRAY: &str =
     "a quoted cell does not end at its closing quote; write a quote inside it as \"\"";
@@ -148,6 +150,8 @@ impl Dialect {
             format!("; if quotes enclose cells, set {TSV_QUOTES}")
         } else if self.quotes && self.escape == b'"' && memmem::find(record, b"\\\"").is_some() {
             format!("; if \\\" stands for a quote, as Spark writes it, set {ESCAPE} to '\\'")
+        } else if self.separator == b'\t' && self.quotes && record.contains(&b'"') {
+            format!("; if its quotes are only text, read it with {FORMAT} tsv")
         } else {
             String::new()
         }
@@ -211,6 +215,18 @@ pub(crate) struct Delimited {
 impl Delimited {
     /// Reads up to the first row.
     pub fn open(text: &mut Text, format: Format, syntax: &Syntax) -> io::Result<Self> {
+        let transfer_list;
+        let (format, syntax) = if text.first_line()?.trim_ascii() == TRANSFER_LIST.0 {
+            text.read_line(&mut Record::default())?;
+            // All but the URL are optional.
+            let cells = text.first_line()?.trim_ascii().split(|byte| *byte == b'\t').count();
+            let usual = TRANSFER_LIST.1.iter().take(cells).map(|name| (*name).to_owned()).collect();
+            let columns = if syntax.columns.is_empty() { usual } else { syntax.columns.clone() };
+            transfer_list = Syntax { columns, ..syntax.clone() };
+            (Format::Tsv, &transfer_list)
+        } else {
+            (format, syntax)
+        };
         let separators = if format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
         let quotes =
             format == Format::Csv || syntax.tsv_quotes == Some(true) || syntax.escape.is_some();

@@ -42,6 +42,16 @@ pub(crate) trait Parser: Send {
         false
     }
 
+    /// See [`Rows::examples`].
+    fn examples(&self) -> (&[String], Option<&str>) {
+        (&[], None)
+    }
+
+    /// The text has been moved on by this many records from its first.
+    fn skip(&mut self, _records: u64) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Whether only a line's end shows that a record is over.
     fn needs_line_end(&self) -> bool {
         true
@@ -57,7 +67,7 @@ pub(crate) struct TextList {
     taken_to: u64,
     /// How many of those have been read.
     taken_records: u64,
-    pub parser: Box<dyn Parser>,
+    parser: Box<dyn Parser>,
     /// Where each row of the last batch came from, in case it turns out to be a bad record.
     origins: Vec<Origin>,
     origin_bytes: Vec<u8>,
@@ -72,10 +82,17 @@ struct Origin {
 }
 
 impl TextList {
-    pub fn open(mut text: Text, path: &Path, syntax: &Syntax, part: &Part) -> io::Result<Self> {
+    /// `file` has the text in its first bytes, unless that comes from a pipe.
+    pub fn open(
+        mut text: Text,
+        path: &Path,
+        file: Option<(&ListFile, u64)>,
+        syntax: &Syntax,
+        part: &Part,
+    ) -> io::Result<Self> {
         let parser: Box<dyn Parser> = match syntax.text_format(path, &mut text)? {
             format @ (Format::Json | Format::JsonLines) => {
-                Box::new(Json::open(&mut text, format, syntax, part)?)
+                Box::new(Json::open(&mut text, file, format, syntax, part)?)
             }
             format => Box::new(Delimited::open(&mut text, format, syntax)?),
         };
@@ -139,7 +156,16 @@ impl Rows for TextList {
 
     fn seek(&mut self, file: &ListFile, cursor: Cursor) -> io::Result<()> {
         self.records = cursor.records;
+        self.parser.skip(cursor.records)?;
         self.text.jump(file, cursor.place)
+    }
+
+    fn adopt(&mut self, fields: &[Field]) -> bool {
+        self.parser.adopt(fields)
+    }
+
+    fn examples(&self) -> (&[String], Option<&str>) {
+        self.parser.examples()
     }
 
     fn read(&mut self, most: usize) -> io::Result<Option<Stretch>> {

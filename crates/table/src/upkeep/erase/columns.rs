@@ -27,8 +27,7 @@ pub fn derived_columns(table: &TableSchema, blob: &str) -> Vec<String> {
     if let Some(names) = option(DERIVED_OPTION) {
         return names.lines().map(str::to_owned).collect();
     }
-    let facts =
-        side_column::FACTS.into_iter().take(option(TRANSFORM_OPTION).map_or(3, |_| usize::MAX));
+    let facts = side_column::FACTS.into_iter().take(option(TRANSFORM_OPTION).map_or(3, |_| 10));
     let later = || table.fields().iter().skip_while(|field| field.name() != blob);
     let names = facts.map(|fact| side_column::name(blob, fact));
     names.filter(|name| later().any(|field| column::is_same(field.name(), name))).collect()

@@ -4,19 +4,24 @@ use std::io;
 
 use serde::de::IgnoredAny;
 
+use super::document::{Columns, end_document};
 use crate::error::invalid;
 use crate::formats::Format;
 use crate::formats::text::buffer::{Record, Text, is_line_end};
 
 const DEPTH_LIMIT: usize = 128;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(crate) enum Layout {
     /// A record ends with its line, so a broken one harms no other.
     #[default]
     Lines,
     /// A record ends where its brackets close. Arrays around records are unwrapped.
     Values,
+    /// The records are the items of the array under this key, in which the text starts.
+    Under(String),
+    /// Each record has an item from each of several arrays. The text starts in one of them.
+    Columns(Box<Columns>),
 }
 
 impl Layout {
@@ -31,17 +36,36 @@ impl Layout {
     }
 
     /// Reads the next record. Returns false at the end.
-    pub fn read(self, text: &mut Text, record: &mut Record) -> io::Result<bool> {
+    pub fn read(&mut self, text: &mut Text, record: &mut Record) -> io::Result<bool> {
         match self {
             Self::Lines => text.read_line(record),
             Self::Values => read_value(text, record),
+            Self::Under(_) if !text.place.in_array => Ok(false),
+            Self::Under(_) => Ok(read_item(text, record)? || end_document(text).map(|()| false)?),
+            Self::Columns(columns) => columns.read(text, record),
         }
+    }
+}
+
+/// Moves past white space and commas, and returns the byte after them.
+pub(super) fn next_token(text: &mut Text) -> io::Result<Option<u8>> {
+    text.skip_while(|byte| byte.is_ascii_whitespace() || byte == b',')
+}
+
+/// Reads the next item of the array that the text is in. Returns false at its closing bracket.
+pub(super) fn read_item(text: &mut Text, record: &mut Record) -> io::Result<bool> {
+    let next = next_token(text)?;
+    text.begin(record);
+    match next {
+        None => Err(broken(record, "the file ends before its closing ]")),
+        Some(b']') => Ok(false),
+        Some(_) => read_one(text, record).map(|()| true),
     }
 }
 
 fn read_value(text: &mut Text, record: &mut Record) -> io::Result<bool> {
     loop {
-        let next = text.skip_while(|byte| byte.is_ascii_whitespace() || byte == b',')?;
+        let next = next_token(text)?;
         text.begin(record);
         match (next, text.place.in_array) {
             (None, false) => return Ok(false),
@@ -50,9 +74,13 @@ fn read_value(text: &mut Text, record: &mut Record) -> io::Result<bool> {
                 text.place.in_array ^= true;
                 text.consume(1);
             }
-            _ => break,
+            _ => return read_one(text, record).map(|()| true),
         }
     }
+}
+
+/// Reads the value that starts here into a record that has been begun.
+pub(super) fn read_one(text: &mut Text, record: &mut Record) -> io::Result<()> {
     let mut scan = TableScan::default();
     loop {
         let end = scan.advance(text.pending()).map_err(|problem| broken(record, problem))?;
@@ -60,7 +88,7 @@ fn read_value(text: &mut Text, record: &mut Record) -> io::Result<bool> {
         record.extend(&text.pending()[..length]);
         text.consume(length);
         if end.is_some() {
-            return Ok(true);
+            return Ok(());
         }
         if !text.fill()? {
             return Err(broken(record, "the file ends inside this record"));
@@ -98,7 +126,7 @@ impl TableScan {
                 continue;
             }
             match byte {
-                b',' | b']' | b'\n' | b'\r' if started && self.closers.is_empty() => {
+                b',' | b']' | b'}' | b'\n' | b'\r' if started && self.closers.is_empty() => {
                     return Ok(Some(at));
                 }
                 b'"' => self.in_string = true,

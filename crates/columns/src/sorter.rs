@@ -1,7 +1,4 @@
 //! Sorts more entries than fit in memory.
-//!
-//! A B-tree that is larger than its cache rewrites a page for every key that arrives out of order.
-//! With sorted keys it writes each page once and fills it.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -12,11 +9,11 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 /// How much is sorted in memory at a time.
-pub(super) const RUN_BYTES: usize = 32 << 20;
+pub const RUN_BYTES: usize = 32 << 20;
 const READ_BUFFER: usize = 16 << 10;
 
 /// An external merge sort. Entries with equal keys keep the order in which they were pushed.
-pub(super) struct Sorter {
+pub struct Sorter {
     dir: PathBuf,
     run_bytes: usize,
     bytes: Vec<u8>,
@@ -36,6 +33,7 @@ struct Slot {
 }
 
 impl Sorter {
+    /// Keeps about `run_bytes` in memory, and the rest in a nameless file in `dir`.
     pub fn new(dir: PathBuf, run_bytes: usize) -> Self {
         Self { dir, run_bytes, bytes: Vec::new(), slots: Vec::new(), spill: None, runs: Vec::new() }
     }
@@ -56,6 +54,7 @@ impl Sorter {
         });
     }
 
+    /// Whether it is time to [spill](Self::spill).
     pub fn is_full(&self) -> bool {
         self.bytes.len() + self.slots.len() * size_of::<Slot>() >= self.run_bytes
     }
