@@ -21,6 +21,24 @@ pub(crate) fn of_video(codec: VideoCodecId) -> Option<&'static str> {
     })
 }
 
+/// By the name that MP4 and QuickTime give it.
+pub(crate) fn of_sample_entry(kind: &[u8; 4]) -> Option<&'static str> {
+    Some(match kind {
+        b"avc1" | b"avc3" => "h264",
+        b"hvc1" | b"hev1" | b"dvh1" | b"dvhe" => "hevc",
+        b"vvc1" | b"vvi1" => "vvc",
+        b"av01" => "av1",
+        b"vp08" => "vp8",
+        b"vp09" => "vp9",
+        b"mp4v" => "mpeg4",
+        b"s263" | b"h263" => "h263",
+        b"jpeg" | b"mjpa" => "mjpeg",
+        b"png " => "png",
+        b"apcn" | b"apch" | b"apcs" | b"apco" | b"ap4h" | b"ap4x" => "prores",
+        _ => return None,
+    })
+}
+
 pub(crate) fn of_audio(codec: AudioCodecId) -> Option<&'static str> {
     Some(match codec {
         audio::CODEC_ID_AAC => "aac",

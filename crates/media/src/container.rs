@@ -1,4 +1,4 @@
-//! Tells a body's container, and whether its outermost structure is whole.
+//! Tells a body's container.
 //!
 //! The parser's own probe is not used. It searches a megabyte, and finds MP3 frames in anything.
 
@@ -21,14 +21,10 @@ pub(crate) enum Container {
 }
 
 /// Up to this many bytes at `offset`.
-fn read_at(body: &mut BodyReader, offset: u64, most: u64) -> io::Result<Vec<u8>> {
+pub(crate) fn read_at(body: &mut BodyReader, offset: u64, most: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     body.seek(SeekFrom::Start(offset))?;
     body.take(most).read_to_end(&mut bytes).map(|_| bytes)
-}
-
-fn big_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
 }
 
 impl Container {
@@ -96,68 +92,4 @@ impl Container {
     pub fn holds_video(self) -> bool {
         matches!(self, Self::Mp4 | Self::QuickTime | Self::Matroska | Self::Webm)
     }
-
-    /// Whether the body is as long as its outermost structure says. `None` if that says nothing.
-    pub fn is_whole(self, body: &mut BodyReader) -> io::Result<Option<bool>> {
-        match self {
-            Self::Mp4 | Self::QuickTime => has_whole_boxes(body),
-            Self::Matroska | Self::Webm => has_whole_segment(body),
-            Self::Ogg => has_last_page(body).map(Some),
-            _ => Ok(None),
-        }
-    }
-}
-
-fn has_whole_boxes(body: &mut BodyReader) -> io::Result<Option<bool>> {
-    let (mut offset, mut has_data, mut last) = (0, false, Vec::new());
-    while offset < body.size() {
-        let header = read_at(body, offset, 16)?;
-        let kind = header
-            .get(4..8)
-            .filter(|kind| kind.iter().all(|it| it.is_ascii_graphic() || *it == b' '));
-        // Cameras append data of their own. Fewer bytes than a header are the start of a box.
-        let Some(kind) = kind else {
-            return Ok(Some(has_data && header.len() >= 8 && last != b"moof"));
-        };
-        let size = match big_endian(&header[..4]) {
-            0 => return Ok(None),
-            1 => big_endian(&header[8..]),
-            size => size,
-        };
-        if size > body.size() - offset {
-            return Ok(Some(has_data && !matches!(kind, b"mdat" | b"moov" | b"moof" | b"free")));
-        }
-        (offset, has_data, last) =
-            (offset + size.max(8), has_data || kind == b"mdat", kind.to_vec());
-    }
-    Ok(Some(has_data && last != b"moof"))
-}
-
-/// A live recording does not know the size of its segment.
-fn has_whole_segment(body: &mut BodyReader) -> io::Result<Option<bool>> {
-    const SEGMENT: [u8; 4] = [0x18, 0x53, 0x80, 0x67];
-    let head = read_at(body, 0, 1024)?;
-    let start = head.windows(4).position(|id| id == SEGMENT).map_or(head.len(), |at| at + 4);
-    let width = head.get(start).map_or(9, |first| first.leading_zeros() as usize + 1);
-    let Some(size) = head.get(start..start + width).filter(|_| width <= 8) else {
-        return Ok(Some(false));
-    };
-    let unknown = u64::MAX >> (64 - 7 * width);
-    let size = Some(big_endian(size) & unknown).filter(|size| *size != unknown);
-    Ok(size.map(|size| (start + width) as u64 + size <= body.size()))
-}
-
-/// Whether the last page is all there. Recorders often leave out the flag that ends a stream, so
-/// a cut between pages does not show.
-fn has_last_page(body: &mut BodyReader) -> io::Result<bool> {
-    const LARGEST_PAGE: u64 = 65_307;
-    const HEADER: usize = 27;
-    let end = read_at(body, body.size().saturating_sub(2 * LARGEST_PAGE), u64::MAX)?;
-    let page = memchr::memmem::rfind(&end, b"OggS\0").map_or(&[][..], |at| &end[at..]);
-    let sizes =
-        page.get(HEADER - 1).and_then(|count| page.get(HEADER..HEADER + usize::from(*count)));
-    let length = |sizes: &[u8]| {
-        HEADER + sizes.len() + sizes.iter().map(|it| usize::from(*it)).sum::<usize>()
-    };
-    Ok(sizes.is_some_and(|sizes| length(sizes) <= page.len()))
 }

@@ -15,6 +15,8 @@
 
 mod codecs;
 mod container;
+mod length;
+mod mp4;
 mod pdf;
 mod tracks;
 mod transform;

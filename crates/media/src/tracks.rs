@@ -10,16 +10,18 @@ use symphonia::core::io::{MediaSource, MediaSourceStream};
 use symphonia::core::units::TimeBase;
 use symphonia::default::formats;
 
-use crate::codecs;
 use crate::container::Container;
+use crate::length::Length;
 use crate::transform::Kind;
+use crate::{codecs, mp4};
 
 /// Encoders pad and round by up to a few frames.
 const SLACK_SECONDS: f64 = 0.1;
 const CUT_SHORT: &str = "it is cut short";
+const NO_VIDEO: &str = "it has no video track";
+const IS_VIDEO: &str = "it is a video";
 
 pub(crate) struct Description {
-    /// To the millisecond.
     pub seconds: f64,
     pub codec: Option<&'static str>,
     /// Each with its column.
@@ -102,9 +104,19 @@ pub(crate) fn describe(
         Error::IoError(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => bad(&CUT_SHORT),
         error => bad(&error),
     };
-    let is_whole = found.0.is_whole(&mut body).map_err(Rejection::local)?;
-    if is_whole == Some(false) {
+    let length = Length::of(found.0, &mut body).map_err(Rejection::local)?;
+    if length == Length::CutShort {
         return Err(bad(&CUT_SHORT));
+    }
+    let wrong_kind = |problem| Err(Rejection::because(Reason::WrongKind, problem));
+    if matches!(found.0, Container::Mp4 | Container::QuickTime) {
+        match (kind, mp4::video(body.clone()).map_err(|error| bad(&error))?) {
+            (Kind::Video, Some(video)) if video.seconds > 0.0 => return Ok(video),
+            (Kind::Video, Some(_)) => return Err(bad(&"it has no frames")),
+            (Kind::Video, None) => return wrong_kind(NO_VIDEO),
+            (_, Some(_)) => return wrong_kind(IS_VIDEO),
+            _ => {}
+        }
     }
     let mut reader = open(body, found).map_err(damaged)?;
     let track = match (
@@ -113,20 +125,19 @@ pub(crate) fn describe(
         reader.default_track(TrackType::Audio),
     ) {
         (Kind::Video, Some(track), _) | (Kind::Audio, None, Some(track)) => track.clone(),
-        (Kind::Video, ..) => {
-            return Err(Rejection::because(Reason::WrongKind, "it has no video track"));
-        }
-        (_, Some(_), _) => return Err(Rejection::because(Reason::WrongKind, "it is a video")),
-        _ => return Err(Rejection::because(Reason::WrongKind, "it has no audio track")),
+        (Kind::Video, ..) => return wrong_kind(NO_VIDEO),
+        (_, Some(_), _) => return wrong_kind(IS_VIDEO),
+        _ => return wrong_kind("it has no audio track"),
     };
     let whole = reader.media_info();
     let declared = [(track.duration, track.time_base), (whole.duration, whole.time_base)];
     let declared = declared
         .into_iter()
-        .find_map(|it| Some(seconds(it.0?.get(), it.1?)).filter(|it| *it > 0.0));
-    let seconds = match (is_whole, declared) {
-        (Some(true), Some(declared)) => declared,
-        _ => match play(&mut *reader, &track).map_err(damaged)? {
+        .find_map(|it| Some(seconds(it.0?.get(), it.1?)).filter(|it| *it > 0.0))
+        .filter(|_| length != Length::Streamed);
+    let seconds = match (length, declared) {
+        (Length::Whole, Some(declared)) => declared,
+        _ => match play(&mut *reader, &track, length).map_err(damaged)? {
             played if played == 0.0 || played + SLACK_SECONDS < declared.unwrap_or(0.0) => {
                 return Err(bad(&CUT_SHORT));
             }
@@ -150,13 +161,19 @@ pub(crate) fn describe(
     // The columns hold no larger number.
     let numbers =
         numbers.into_iter().filter_map(|(name, it)| Some((name, it.filter(|it| *it < 1 << 31)?)));
-    Ok(Description { seconds: (seconds * 1e3).round() / 1e3, codec, numbers: numbers.collect() })
+    Ok(Description { seconds, codec, numbers: numbers.collect() })
 }
 
 /// Goes through all packets, and gives the seconds that those of `track` span.
-fn play(reader: &mut dyn FormatReader, track: &Track) -> Result<f64, Error> {
+fn play(reader: &mut dyn FormatReader, track: &Track, length: Length) -> Result<f64, Error> {
     let mut span: Option<(i64, i64)> = None;
-    while let Some(packet) = reader.next_packet()? {
+    loop {
+        let packet = match reader.next_packet() {
+            Ok(Some(packet)) => packet,
+            Ok(None) => break,
+            Err(Error::IoError(_)) if length == Length::Streamed => break,
+            Err(error) => return Err(error),
+        };
         if packet.track_id == track.id {
             let start = packet.pts.get().max(0);
             let end = packet.pts.get().saturating_add_unsigned(packet.dur.get());

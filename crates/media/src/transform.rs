@@ -158,9 +158,9 @@ impl Transform for Media {
         let found = found.filter(|it| self.expect == Kind::Audio || it.0.holds_video());
         let (container, start) = found.ok_or_else(|| wrong_kind(&head, wanted))?;
         let track = tracks::describe(input.reader(), (container, start), self.expect)?;
-        self.check_duration(track.seconds)?;
-        let output =
-            Transformed::same().with("format", container.name()).with("duration", track.seconds);
+        let seconds = (track.seconds * 1e3).round() / 1e3;
+        self.check_duration(seconds)?;
+        let output = Transformed::same().with("format", container.name()).with("duration", seconds);
         let output = track.codec.into_iter().fold(output, |it, codec| it.with("codec", codec));
         Ok(track.numbers.into_iter().fold(output, |it, (name, number)| it.with(name, number)))
     }

@@ -212,7 +212,7 @@ impl Eraser<'_> {
             }
         }
         for (name, unchanged) in indexes {
-            if !self.is_download && shard.container == Container::Tar {
+            if shard.container == Container::Tar {
                 self.correct_size(&shard.name, self.listed(name)?.len())?;
             }
             self.write_index(&unchanged, name, false, |rows| match &places {

@@ -55,9 +55,11 @@ async fn a_dataset_with_no_record_is_judged_by_its_own_rows() {
 }
 
 #[tokio::test]
-async fn a_web_address_as_the_input_is_refused_without_its_token() {
-    let arguments = "ingest http://127.0.0.1:9/l.csv?token=HUSH";
-    assert!(!run(&Scratch::new(), arguments, 2).await.contains("HUSH"));
+async fn a_list_that_cannot_be_fetched_is_named_without_its_token() {
+    let site = Site::start();
+    site.kill("l.csv");
+    let said = run(&Scratch::new(), &format!("ingest {}?token=HUSH", site.url("l.csv")), 1).await;
+    assert!(said.contains("l.csv") && said.contains("403") && !said.contains("HUSH"), "{said}");
 }
 
 #[tokio::test]

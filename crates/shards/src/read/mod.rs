@@ -197,9 +197,14 @@ impl ShardFolder {
         self.folder.range_reader(self.shard_name(shard).trim_start_matches('.'))
     }
 
-    /// How many samples a shard of an export has.
-    pub fn samples_in(self: &Arc<Self>, shard: usize) -> Result<u64, Unreadable> {
-        let Some(index) = &self.listing.shards[shard].index else {
+    /// How many samples a shard has. Only the index of an export, which lists no other rows, tells it at once.
+    pub fn samples_in(
+        self: &Arc<Self>,
+        shard: usize,
+        lists_every_row: bool,
+    ) -> Result<u64, Unreadable> {
+        let Some(index) = self.listing.shards[shard].index.as_ref().filter(|_| !lists_every_row)
+        else {
             return self
                 .read(shard, &[KEY.to_owned()], Reading::Samples)?
                 .map(|rows| Ok(rows?.num_rows() as u64))

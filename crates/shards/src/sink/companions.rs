@@ -50,13 +50,13 @@ pub(super) async fn write_sizes(
 /// Returns false if the file has changed meanwhile.
 async fn replace_sizes(
     folder: &Folder,
-    has_index: bool,
+    lists_every_row: bool,
     context: &TaskContext,
 ) -> Result<bool, TaskError> {
     let listed = folder.clone();
     let open = move || {
         let unchanged = listed.if_unchanged(SIZES).map_err(ExportError::from)?;
-        if !has_index && listed.list(INDEX_FOLDER).map_err(ExportError::from)?.is_empty() {
+        if !lists_every_row && listed.list(INDEX_FOLDER).map_err(ExportError::from)?.is_empty() {
             return Ok::<_, TaskError>(None);
         }
         Ok(ShardFolder::open(&listed, None)?.map(|shards| (Arc::new(shards), unchanged)))
@@ -64,7 +64,9 @@ async fn replace_sizes(
     let Some((shards, unchanged)) = context.blocking(open).await?? else { return Ok(true) };
     let count = |shard| {
         let (shards, context) = (shards.clone(), context.clone());
-        let count = move || Ok((shards.shard_name(shard).to_owned(), shards.samples_in(shard)?));
+        let count = move || {
+            Ok((shards.shard_name(shard).to_owned(), shards.samples_in(shard, lists_every_row)?))
+        };
         async move { context.blocking(count).await? }
     };
     let counts = stream::iter(0..shards.shards()).map(count).buffered(READS_AT_ONCE);
