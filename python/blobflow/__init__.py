@@ -32,7 +32,7 @@ from ._options import (
     ScanOptions,
 )
 from ._removal import Erasure, Expiry, Hold, Purge, erase, expire
-from ._results import IngestError, Progress, Summary
+from ._results import IngestError, Progress, RepeatedBody, Summary
 from ._rows import Inputs
 from ._scan import Rows, get, scan
 
@@ -57,6 +57,7 @@ __all__ = [
     "Problem",
     "Progress",
     "Purge",
+    "RepeatedBody",
     "RetryOptions",
     "Rows",
     "ScanOptions",

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from ._command import Command
 from ._orders import Order
-from ._results import FINAL_COUNTS, IngestError, Outcome, Progress, Summary
+from ._results import FINAL_COUNTS, IngestError, Outcome, Progress, RepeatedBody, Summary
 
 _log = logging.getLogger("blobflow")
 _LOG_LINE = re.compile(r"\S+Z +(DEBUG|INFO|WARN|ERROR) (.*)")
@@ -99,12 +99,14 @@ class Child:
         # `retry` counts what it left alone by reason.
         if isinstance(reported.get("skipped"), dict):
             reported["skipped"] = sum(reported["skipped"].values())
+        repeated = self._summary.get("most_repeated")
         return Summary(
             **vars(self.progress),
             **reported,
             outcome=outcome,
             seconds=time.monotonic() - self._started_at,
             failing_hosts=self._summary.get("failing_hosts", {}),
+            most_repeated=repeated and RepeatedBody(**repeated),
         )
 
     def _read_reports(self, lines: IO[str]) -> None:

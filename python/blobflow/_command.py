@@ -29,7 +29,7 @@ _THREE_WAY = {
 # These take one value with commas, and cannot be repeated.
 _JOINED = {"robots_tags", "split"}
 _PIPE_BYTES = 1 << 20
-_COLUMN_PAIRS = {"fetch", "verify_hash"}
+_COLUMN_PAIRS = {"expect", "fetch", "verify_hash"}
 _RESERVED = {"driver", "help", "json", "parent"}
 _SHOWN = ("--table=", "--job=", "--shard=", "--driver=", "--parent=")
 _DESTINATION = ("--catalog=", "--warehouse=", "--table=", "--output=", "--job=", "--shard=")

@@ -16,7 +16,7 @@ Names: TypeAlias = str | Sequence[str]
 Paths: TypeAlias = Path | Sequence[Path]
 Pairs: TypeAlias = Names | Mapping[str, Value]
 """A dict, or the flag's own text such as `"key=value"`."""
-Detail: TypeAlias = Literal["size", "content-type", "sha256", "exif", "phash"]
+Detail: TypeAlias = Literal["size", "content-type", "sha256", "final-url", "exif", "phash"]
 Layout: TypeAlias = Literal["webdataset", "parquet", "files"]
 
 
@@ -70,7 +70,7 @@ class FetchOptions(TypedDict, total=False):
 
 class ListOptions(TypedDict, total=False):
     columns: Names | None
-    format: Literal["txt", "csv", "tsv", "json", "jsonl", "parquet"] | None
+    format: Literal["txt", "csv", "tsv", "json", "jsonl", "parquet", "webdataset", "files"] | None
     tsv_quotes: bool | None
     escape: str | None
     bad_records: Path | None
@@ -104,6 +104,12 @@ class ImageOptions(TypedDict, total=False):
     details: Detail | Sequence[Detail] | None
 
 
+class MediaOptions(TypedDict, total=False):
+    expect: Pairs | None
+    min_duration: Time | float | None
+    max_duration: Time | float | None
+
+
 class SampleOptions(TypedDict, total=False):
     key: str | None
     caption: str | None
@@ -113,7 +119,7 @@ class SampleOptions(TypedDict, total=False):
 
 
 class IngestOptions(
-    TableOptions, RunOptions, FetchOptions, InputOptions, ImageOptions, total=False
+    TableOptions, RunOptions, FetchOptions, InputOptions, ImageOptions, MediaOptions, total=False
 ):
     """The flags of `blobflow ingest --help`."""
 
@@ -137,7 +143,7 @@ class IngestOptions(
 
 
 class DownloadOptions(
-    RunOptions, FetchOptions, InputOptions, ImageOptions, SampleOptions, total=False
+    RunOptions, FetchOptions, InputOptions, ImageOptions, MediaOptions, SampleOptions, total=False
 ):
     """The flags of `blobflow download --help`."""
 

@@ -31,6 +31,16 @@ class Progress:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RepeatedBody:
+    """Bytes that many URLs gave."""
+
+    count: int
+    sha256: str
+    url: str
+    """One of those URLs, without its query."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary(Progress):
     """What one call did, and how it ended."""
 
@@ -38,6 +48,8 @@ class Summary(Progress):
     seconds: float = 0.0
     failing_hosts: Mapping[str, int] = field(default_factory=dict)
     """Failures at each shard's five worst hosts."""
+    most_repeated: RepeatedBody | None = None
+    """The body that came most often, if 20 times or more. It may be a site's placeholder."""
     restarts: int = 0
     """How often a lost shard was resumed. Each time may put counts off by one commit, though not
     the `rows` of `ingest`."""
@@ -72,6 +84,13 @@ def add_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
     for count in counts:
         total.update(count)
     return dict(total.most_common())
+
+
+def add_repeats(summaries: Iterable[Summary]) -> RepeatedBody | None:
+    bodies = [it.most_repeated for it in summaries if it.most_repeated]
+    counts = add_counts({body.sha256: body.count} for body in bodies)
+    most = max(bodies, key=lambda body: counts[body.sha256], default=None)
+    return most and replace(most, count=counts[most.sha256])
 
 
 def add_progress(parts: list[Progress]) -> Progress:

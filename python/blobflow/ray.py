@@ -31,6 +31,7 @@ from ._results import (
     Summary,
     add_counts,
     add_progress,
+    add_repeats,
     join_attempts,
 )
 from ._rows import Inputs, Rows, open_inputs
@@ -293,6 +294,7 @@ class _Shards:
             outcome=outcome if self._error is None else "failed",
             seconds=time.monotonic() - self._started_at,
             failing_hosts=add_counts(summary.failing_hosts for summary in summaries),
+            most_repeated=add_repeats(summaries),
             columns=next((it.columns for it in summaries if it.columns), ()),
             restarts=sum(losses > 0 for _, losses in self._ends),
         )

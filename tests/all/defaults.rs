@@ -3,7 +3,7 @@
 mod addresses;
 mod rules;
 mod samples;
-mod site;
+pub mod site;
 mod takedowns;
 mod upserts;
 

@@ -43,7 +43,7 @@ fn shards(folder: &Path) -> Vec<Vec<(String, Vec<u8>)>> {
     };
     visible(folder)
         .into_iter()
-        .filter(|file| file.0 != "sizes.json")
+        .filter(|file| !["sizes.json", "README.md"].contains(&&*file.0))
         .enumerate()
         .map(read)
         .collect()
@@ -128,7 +128,7 @@ fn assert_three_shards(out: &Path, ending: &str) {
     let mut files: BTreeMap<_, _> = names.flat_map(|name| files_of(&out.join(name))).collect();
     files.retain(|name, _| expected_media().contains_key(name));
     assert!(files == expected_media(), "{ending}: {:?}", files.keys());
-    assert_eq!(names_in(out, "").len(), 5 + usize::from(ending == ".tar"));
+    assert_eq!(names_in(out, "").len(), 5 + 2 * usize::from(ending == ".tar"));
     let skipped = listed_in(&out.join("__skipped__"));
     assert_eq!((skipped.len(), skipped[0]["__key__"].text()), (1, "dead"));
     assert!(skipped[0]["blob_error"].text().starts_with("not_found"));

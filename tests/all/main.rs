@@ -17,6 +17,7 @@ mod export;
 mod faults;
 #[cfg(feature = "image")]
 mod images;
+mod import;
 mod inspect;
 #[cfg(feature = "kafka")]
 mod kafka;

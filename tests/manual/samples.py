@@ -3,8 +3,11 @@
 import csv
 import functools
 import io
+import json
 import os
+import tarfile
 import threading
+import wave
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -113,6 +116,30 @@ def write_samples(folder: Path, origin: Origin) -> None:
         write_list(folder / name, content)
     (folder / "takedown.txt").write_text(f"{rows[7]['url']}\n{rows[8]['url']}\n")
     (folder / "damaged.txt").write_text("5\n")
+    write_media(folder, rows[:10])
+
+
+def write_media(folder: Path, rows: list[Row]) -> None:
+    """A folder of photographs, img2dataset's shard of them with one failure, and recordings."""
+    for name in ["photos", "old-shards", "speech"]:
+        (folder / name).mkdir()
+    listed = [row | {"status": "success", "error_message": None} for row in rows]
+    listed[-1] |= {"status": "failed_to_download", "error_message": "timed out"}
+    write_list(folder / "old-shards/00000.parquet", listed)
+    with tarfile.open(folder / "old-shards/00000.tar", "w") as shard:
+        for number, row in enumerate(listed[:-1]):
+            files = {"jpg": picture(number), "txt": str(row["caption"]).encode()}
+            for ending, content in files.items():
+                (folder / f"photos/{number}.{ending}").write_bytes(content)
+            for ending, content in (files | {"json": json.dumps(row).encode()}).items():
+                member = tarfile.TarInfo(f"{number}.{ending}")
+                member.size = len(content)
+                shard.addfile(member, io.BytesIO(content))
+    for name, seconds in [("hello", 1), ("story", 3)]:
+        with wave.open(str(folder / f"speech/{name}.wav"), "wb") as recording:
+            recording.setparams((1, 2, 16000, 0, "NONE", ""))
+            recording.writeframes(bytes(32000 * seconds))
+    (folder / "speech/cut.wav").write_bytes((folder / "speech/story.wav").read_bytes()[:9000])
 
 
 def upload_lists(folder: Path, url: str) -> None:

@@ -26,6 +26,7 @@ loaders = {
     for name, streaming in [("datasets", False), ("streaming", True)]
 }
 if kind == "webdataset":
+    loaders["folder"] = datasets.load_dataset(folder, split="train")
     shards = sorted(str(path) for path in Path(folder).glob("*.tar"))
     loaders["webdataset"] = webdataset.WebDataset(shards, shardshuffle=False).decode("pil")
 

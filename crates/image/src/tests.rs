@@ -486,3 +486,25 @@ fn a_frame_that_is_larger_than_its_container_says_is_reserved_for() {
         assert!(reserved_and_used(&Recipe::default(), &bytes, &[]).0 >= 400 * 400 * 3 / 2);
     }
 }
+
+#[cfg(feature = "avif")]
+#[test]
+fn avif_keeps_its_colours_its_alpha_and_its_turn() {
+    let (red, blue) = ([255, 0, 0, 128], [0, 0, 255, 128]);
+    for (name, first, last) in [
+        ("plain", &red[..3], &blue[..3]),
+        ("deep", &red[..3], &blue[..3]),
+        ("moving", &red[..3], &blue[..3]),
+        ("turned", &blue[..3], &red[..3]),
+        ("alpha", &red[..], &blue[..]),
+    ] {
+        let bytes = std::fs::read(format!("../../tests/media/avif/{name}.avif")).unwrap();
+        let data = stored(&encoding(Encode::Png), &bytes, &[]).data;
+        let corners = data.iter().zip(first).chain(data.iter().rev().zip(last.iter().rev()));
+        assert!(
+            corners.clone().all(|(found, wanted)| found.abs_diff(*wanted) < 6),
+            "{name}: {:?}",
+            Vec::from_iter(corners)
+        );
+    }
+}

@@ -23,7 +23,7 @@ impl Length {
             Container::Mp4 | Container::QuickTime => has_whole_boxes(body)?,
             Container::Ogg => has_last_page(body)?,
             Container::Matroska | Container::Webm => return of_segment(body),
-            Container::Wav if has_placeholder_size(body)? => return Ok(Self::Streamed),
+            Container::Wav => return of_riff(body),
             _ => return Ok(Self::Unknown),
         };
         Ok(if is_whole { Self::Whole } else { Self::CutShort })
@@ -34,10 +34,14 @@ fn big_endian(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
 }
 
-/// A writer that cannot seek gives the largest size, signed or not, less a little.
-fn has_placeholder_size(body: &mut BodyReader) -> io::Result<bool> {
-    let size = read_at(body, 4, 4)?.try_into().map_or(0, u32::from_le_bytes);
-    Ok(matches!(size, 0x7fff_0000..=0x8000_0100 | u32::MAX))
+fn of_riff(body: &mut BodyReader) -> io::Result<Length> {
+    Ok(match read_at(body, 4, 4)?.try_into().map_or(0, u32::from_le_bytes) {
+        size if u64::from(size) + 8 == body.size() => Length::Whole,
+        // A writer that cannot seek gives the largest size, signed or not, less a little.
+        0x7fff_0000..=0x8000_0100 | u32::MAX => Length::Streamed,
+        // Many count their header wrongly.
+        _ => Length::Unknown,
+    })
 }
 
 fn has_whole_boxes(body: &mut BodyReader) -> io::Result<bool> {

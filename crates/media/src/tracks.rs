@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use blobflow_fetch::{BodyReader, Reason, Rejection};
 use symphonia::core::codecs::CodecParameters;
 use symphonia::core::errors::Error;
+use symphonia::core::formats::well_known::FORMAT_ID_WAVE;
 use symphonia::core::formats::{FormatOptions, FormatReader, Track, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream};
 use symphonia::core::units::TimeBase;
@@ -166,7 +167,8 @@ pub(crate) fn describe(
 
 /// Goes through all packets, and gives the seconds that those of `track` span.
 fn play(reader: &mut dyn FormatReader, track: &Track, length: Length) -> Result<f64, Error> {
-    let mut span: Option<(i64, i64)> = None;
+    let (mut span, mut fullest) = (None::<(i64, i64)>, 1);
+    let is_wav = reader.format_info().format == FORMAT_ID_WAVE;
     loop {
         let packet = match reader.next_packet() {
             Ok(Some(packet)) => packet,
@@ -175,8 +177,14 @@ fn play(reader: &mut dyn FormatReader, track: &Track, length: Length) -> Result<
             Err(error) => return Err(error),
         };
         if packet.track_id == track.id {
+            // A WAV's last packet claims its full duration, however few bytes are left for it.
+            fullest = fullest.max(packet.data.len() as u64);
+            let share = if is_wav { packet.data.len() as u64 } else { fullest };
             let start = packet.pts.get().max(0);
-            let end = packet.pts.get().saturating_add_unsigned(packet.dur.get());
+            let end = packet
+                .pts
+                .get()
+                .saturating_add_unsigned(packet.dur.get().saturating_mul(share) / fullest);
             span = Some(span.map_or((start, end), |span| (span.0.min(start), span.1.max(end))));
         }
     }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow_array::RecordBatch;
+use blobflow_blob::SOURCE_OPTION;
 use blobflow_fetch::Record;
+use blobflow_fetch::attachment;
 use blobflow_runtime::{Operator, Saved, TaskContext, TaskError, async_trait};
 
 use super::plan::DownloadPlan;
@@ -42,6 +44,14 @@ impl RecordRules {
                 })?;
             }
             record.options = plan.fetched.to_record(&record)?;
+            // A later run takes its sources from here, also where the rows bring their bodies.
+            for column in &plan.fetched.columns {
+                if let Some(source) = attachment::source_of(&column.source) {
+                    record
+                        .options
+                        .insert(format!("{SOURCE_OPTION}{}", column.name()), source.into());
+                }
+            }
             record.options.extend(plan.sample_options.clone());
             is_public.into_iter().for_each(|is_public| record.add_verdict(is_public));
             context.fail_point("download.record")?;

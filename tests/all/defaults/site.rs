@@ -5,8 +5,13 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
+/// A status, lines of headers, and a body.
+pub type Answer = (u16, String, Vec<u8>);
+type Rule = Box<dyn Fn(&str) -> Option<Answer> + Send>;
+
 #[derive(Default)]
 struct State {
+    rule: Option<Rule>,
     answers: HashMap<String, (u16, Vec<u8>)>,
     /// Dies at its next answer.
     last_time: Option<String>,
@@ -35,6 +40,13 @@ impl Site {
                 std::thread::spawn(move || serve(&socket, &state));
             }
         });
+        site
+    }
+
+    /// `rule` sees each request's head first.
+    pub fn with_rule(rule: impl Fn(&str) -> Option<Answer> + Send + 'static) -> Self {
+        let site = Self::start();
+        site.state.lock().unwrap().rule = Some(Box::new(rule));
         site
     }
 
@@ -70,12 +82,14 @@ fn serve(mut socket: &TcpStream, state: &Mutex<State>) -> Option<()> {
     let path = head.split(' ').nth(1)?.split('?').next()?.rsplit('/').next()?;
     let mut state = state.lock().unwrap();
     let (status, body) = state.answers.get(path).cloned().unwrap_or_else(|| (200, body(path)));
+    let ruled = state.rule.as_ref().and_then(|rule| rule(&head));
+    let (status, headers, body) = ruled.unwrap_or((status, String::new(), body));
     if let Some(path) = state.last_time.take_if(|last| last == path) {
         state.answers.insert(path, (403, Vec::new()));
     }
     state.requests.push(head);
     let head = format!(
-        "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        "HTTP/1.1 {status} X\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
     );
     socket.write_all(&[head.as_bytes(), &body].concat()).ok()

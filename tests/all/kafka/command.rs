@@ -65,6 +65,17 @@ async fn each_row_arrives_once_through_kills_and_rescaling() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn json_behind_confluents_schema_id_is_read_and_avro_is_named() {
+    let (scratch, topic) = (Scratch::new(), topic(1));
+    let framed = |record: &[u8]| [b"\0\0\0\0{", record].concat();
+    let json = json!({"id": 0, "url": url(&scratch, 0)}).to_string();
+    topic.append(0, [framed(json.as_bytes()), framed(b"\x02\x06abc")]).unwrap();
+    ingest(&scratch, &topic, &["--bad-records=bad"], 0).await;
+    scratch.assert_whole(&[(Behaviour::Ok, SIZE)]).await;
+    assert!(std::fs::read_to_string(scratch.path("bad")).unwrap().contains("Avro"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_bad_record_names_its_place_and_is_set_aside_once() {
     let (scratch, topic) = (Scratch::new(), topic(2));
     append(&scratch, &topic, 0, 0..2);

@@ -44,6 +44,11 @@ pub fn is_column(name: &str) -> bool {
     name.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX))
 }
 
+/// The source for which a column of attachments stands in.
+pub fn source_of(name: &str) -> Option<&str> {
+    name.strip_prefix(PREFIX)
+}
+
 /// The indexes of such columns.
 pub fn columns_in(schema: &Schema) -> impl Iterator<Item = usize> {
     (0..schema.fields().len()).filter(|at| is_column(schema.field(*at).name()))

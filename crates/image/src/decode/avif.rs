@@ -1,4 +1,6 @@
-//! A still AVIF image that is one AV1 frame, and perhaps another for its alpha.
+//! An AVIF image that is one AV1 frame, and perhaps another for its alpha.
+
+use std::io::Read;
 
 use avif_parse::AV1Metadata;
 use re_rav1d::pixel::{MatrixCoefficients, YUVRange};
@@ -10,10 +12,15 @@ use crate::orientation::Orientation;
 use crate::pixels::{Color, Pixels};
 
 pub(super) fn open(bytes: &[u8]) -> Result<Opened<'_>, Problem> {
-    let file = avif_parse::read_avif(&mut &*bytes).map_err(|cause| match cause {
-        avif_parse::Error::UnexpectedEOF => CUT_SHORT.to_owned(),
-        cause => cause.to_string(),
-    })?;
+    // An animation has a still image too, which the parser reads only under a still's brand.
+    let (head, rest) = bytes.get(..8).zip(bytes.get(12..)).ok_or(CUT_SHORT)?;
+    let file =
+        avif_parse::read_avif(&mut head.chain(&b"avif"[..]).chain(rest)).map_err(|cause| {
+            match cause {
+                avif_parse::Error::UnexpectedEOF => CUT_SHORT.to_owned(),
+                cause => cause.to_string(),
+            }
+        })?;
     let AV1Metadata { max_frame_width, max_frame_height, monochrome, .. } =
         file.primary_item_metadata()?;
     let size = Size::new(max_frame_width.get() as usize, max_frame_height.get() as usize);

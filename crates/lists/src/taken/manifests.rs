@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use blobflow_columns::sorter::{RUN_BYTES, Sorter};
 use blobflow_runtime::job_setting::JOB_NAME;
@@ -16,6 +16,7 @@ use blobflow_storage::Folder;
 use crate::ListError;
 use crate::choosing::ListSettings;
 use crate::error::check_stop;
+use crate::finding::list_file::Stat;
 use crate::finding::manifest::{self, Entry, Header};
 use crate::finding::{Inventory, ListFile, Root};
 
@@ -25,7 +26,7 @@ const MOST_BYTES: usize = 16 << 20;
 
 /// Where a record in the comparison comes from. A manifest's number follows the first two.
 const SAME_PATH: u8 = 0;
-/// The same path below another root, which may have been moved.
+/// The same path below the place to which its root may have been moved.
 const OTHER_ROOT: u8 = 1;
 const FOUND: u8 = 2;
 
@@ -132,43 +133,67 @@ impl Manifests<'_> {
             );
         }
         let earlier = used.into_iter().map(|(number, origin)| match origin {
-            SAME_PATH => (number, roots[number as usize - 1].clone()),
-            _ => (number, root.clone()),
+            SAME_PATH => (number, roots[number as usize - 1].0.clone()),
+            _ => (number, roots[number as usize - 1].1.clone()),
         });
         let new = (last + 1..=additions.last).map(|number| (number, root.clone()));
         Ok(Ok(earlier.chain(new).collect()))
     }
 
-    /// Returns the manifest's own root.
+    /// Returns the manifest's own root, and where that is if it has been moved.
     fn add_known(
         &self,
         to: &mut Comparison,
         (number, file): (u64, &ListFile),
         root: &Root,
-    ) -> io::Result<Root> {
+    ) -> io::Result<(Root, Root)> {
         let (Header::V1 { root: own, job, .. }, mut entries) = manifest::open(file)? else {
-            return Ok(root.clone());
+            return Ok((root.clone(), root.clone()));
         };
         // The header has lost any bytes that are not UTF-8.
         let own = if own == root.path.to_string_lossy() { root.path.clone() } else { own.into() };
+        let moved = Root { path: moved_to(&own, file, &root.path)?, ..root.clone() };
         while (self.settings.skips_taken || job == self.job)
             && let Some(entry) = Entry::read(&mut entries)?
         {
-            let whole = own.join(OsStr::from_bytes(&entry.path));
-            match whole.strip_prefix(&root.path) {
-                Ok(path) => to.push(path.as_os_str().as_bytes(), SAME_PATH, number, &entry)?,
-                Err(_) if entry.stamp != 0 => to.push(&entry.path, OTHER_ROOT, number, &entry)?,
-                Err(_) => {}
+            for (folder, origin) in [(&own, SAME_PATH), (&moved.path, OTHER_ROOT)] {
+                let whole = folder.join(OsStr::from_bytes(&entry.path));
+                if let Ok(path) = whole.strip_prefix(&root.path)
+                    && (origin == SAME_PATH || entry.stamp != 0)
+                {
+                    to.push(path.as_os_str().as_bytes(), origin, number, &entry)?;
+                    break;
+                }
             }
         }
         let url = blobflow_storage::as_url(Path::new(&own));
         let object = url.map(|url| self.settings.inputs.storage.object(url)).transpose();
-        Ok(Root {
-            object: object.map_err(io::Error::other)?,
-            path: own,
-            allowed: root.allowed.clone(),
-        })
+        let object = object.map_err(io::Error::other)?;
+        Ok((Root { object, path: own, allowed: root.allowed.clone() }, moved))
     }
+}
+
+/// Where a manifest's root `own` is now: at the input's `root`, above it or below it. Its first files tell.
+fn moved_to(own: &Path, file: &ListFile, root: &Path) -> io::Result<PathBuf> {
+    const WITNESSES: usize = 16;
+    let parts: Vec<_> = own.iter().skip(1).collect();
+    let below = (0..parts.len()).map(|from| root.join(PathBuf::from_iter(&parts[from..])));
+    let places: Vec<_> =
+        root.ancestors().map(PathBuf::from).chain(below).filter(|it| it.is_absolute()).collect();
+    let mut entries = manifest::open(file)?.1;
+    for entry in std::iter::from_fn(|| Entry::read(&mut entries).transpose()).take(WITNESSES) {
+        let Entry { path, stamp, .. } = entry?;
+        let has_it = |place: &&PathBuf| {
+            place
+                .join(OsStr::from_bytes(&path))
+                .metadata()
+                .is_ok_and(|it| Stat::of(&it).stamp == stamp)
+        };
+        if let Some(place) = places.iter().find(has_it) {
+            return Ok(place.clone());
+        }
+    }
+    Ok(root.into())
 }
 
 fn name_of(number: u64) -> String {

@@ -15,7 +15,7 @@ use crate::read::ShardFolder;
 
 const READS_AT_ONCE: usize = 16;
 
-/// Without it, Hugging Face's `load_dataset` takes a download's index files for the data.
+/// Without it, Hugging Face's `load_dataset` takes index files or the sizes for the data.
 const CARD_TEXT: &str = "\
 ---
 configs:
@@ -78,7 +78,9 @@ async fn replace_sizes(
         return Ok(true);
     }
     let text = serde_json::to_vec_pretty(&counts)?;
+    let folder = folder.clone();
     let save = move || {
+        write_card(&folder)?;
         let mut file = unchanged.create(SIZES)?;
         file.write_all(&text).map_err(ExportError::output(unchanged.root()))?;
         match file.finish() {

@@ -362,7 +362,7 @@ impl Sink for ShardSink {
             context.blocking(join).await??;
         }
         if layout.format == OutputFormat::WebDataset && self.next > 0 {
-            if layout.lists_every_row && (has_published || has_ended) {
+            if layout.lists_every_row && has_published {
                 let folder = folder.clone();
                 context.blocking(move || companions::write_card(&folder)).await??;
             }

@@ -55,7 +55,7 @@ pub async fn resume(site: &Site) {
         assert_eq!(site.scanned(folder).await, Vec::from_iter(0..15), "{folder}");
     }
     let mut shards = names_in(site, "tars");
-    assert_eq!(shards.pop().unwrap(), "sizes.json");
+    assert_eq!([shards.remove(0), shards.pop().unwrap()], ["README.md", "sizes.json"]);
     assert_eq!(shards, [0, 1, 2, 3].map(|number| format!("shard-00000{number}.tar")));
     for (name, numbers) in shards.iter().zip([0..4, 4..8, 8..12, 12..15]) {
         let mut shard = tar::Archive::new(fs::File::open(site.path("tars").join(name)).unwrap());
