@@ -73,7 +73,7 @@ pub enum Error {
     /// The table does not record which columns were fetched.
     #[error(
         "cannot retry in this table: it does not record where its BLOBs came from; name the URL \
-         and BLOB columns in {FETCH}"
+         and BLOB columns in {FETCH}. Files that were imported have no URL to try"
     )]
     NoColumns,
     /// Another writer changed the rows, so the fetched values may no longer belong to them. It has

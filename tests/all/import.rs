@@ -66,6 +66,14 @@ async fn folder(scratch: &Scratch, name: &str, columns: &str) -> Vec<String> {
     lines(&crate::scan::rows_of_folder(&scratch.path(name)).await, columns)
 }
 
+/// The part of `bytes` that a request's `head` asks for.
+fn range_of(bytes: &[u8], head: &str) -> Option<crate::defaults::site::Answer> {
+    let (first, last) = head.split_once("bytes=")?.1.lines().next()?.split_once('-')?;
+    let (first, last) = (first.parse().ok()?, last.parse::<usize>().ok()?.min(bytes.len() - 1));
+    let headers = format!("ETag: \"1\"\r\nContent-Range: bytes {first}-{last}/{}\r\n", bytes.len());
+    Some((206, headers, bytes[first..=last].into()))
+}
+
 fn drop_table(scratch: &Scratch) {
     fs::remove_dir_all(scratch.path("warehouse")).unwrap();
 }

@@ -1,6 +1,6 @@
 //! `--format files`
 
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use super::*;
 use crate::s3::store::Folder;
@@ -12,7 +12,7 @@ fn pics() -> Scratch {
     let scratch = Scratch::new();
     for (name, content) in [
         ("a.jpg", "A"),
-        ("a.txt", "\u{feff}a cat\r\n"),
+        ("a.txt", "\u{feff}a cat \r\n \r\n"),
         ("a.json", r#"{"id": 1581282014565, "score": 0.5}"#),
         ("deep/b c%20#?.png", "B"),
         ("deep/b c%20#?.png.txt", "a dog"),
@@ -66,6 +66,10 @@ async fn a_rerun_adds_only_new_files_also_after_a_move() {
         scratch.write("moved/deep/0.jpg", "new");
         assert_eq!(added("moved").await, 1);
         fs::rename(scratch.path("moved"), scratch.path("again")).unwrap();
+        assert_eq!(added("again/deep").await, 0, "{job}");
+        for file in files_in(scratch.path("again")) {
+            fs::set_permissions(file, fs::Permissions::from_mode(0o600)).unwrap();
+        }
         assert_eq!(added("again/deep").await, 0, "{job}");
     }
 }
@@ -155,6 +159,61 @@ async fn a_caption_that_cannot_be_read_makes_a_bad_record() {
     assert_says(&scratch, PICS, 1, &["_DSC1.json", "--bad-records"]).await;
     ingest(&scratch, &format!("{PICS} --bad-records bad")).await;
     assert_eq!(table(&scratch, COLUMNS).await, [ROWS[0], ROWS[2]]);
+}
+
+#[tokio::test]
+async fn a_bad_first_caption_costs_only_its_row() {
+    let scratch = Scratch::new();
+    let rows = many(&scratch, 3);
+    scratch.write("pics/0/0000.txt", b"caf\xe9");
+    ingest(&scratch, &format!("{PICS} --bad-records bad")).await;
+    assert_eq!(table(&scratch, "blob txt").await, rows[1..]);
+}
+
+#[tokio::test]
+async fn files_of_the_same_name_in_several_inputs_keep_their_folders() {
+    let scratch = Scratch::new();
+    for name in ["cats", "dogs"] {
+        scratch.write(&format!("pics/{name}/1.jpg"), name);
+    }
+    for inputs in ["pics/cats pics/dogs", "pics/cats/1.jpg pics/dogs/1.jpg"] {
+        ingest(&scratch, &format!("{inputs} --format files")).await;
+        assert_eq!(table(&scratch, "path blob").await, ["cats/1.jpg|cats", "dogs/1.jpg|dogs"]);
+        drop_table(&scratch);
+    }
+}
+
+#[tokio::test]
+async fn a_file_that_is_away_for_a_while_is_not_lost() {
+    let scratch = Scratch::new();
+    let rows = many(&scratch, 7);
+    ingest(&scratch, &format!("{PICS} --limit 1")).await;
+    fs::rename(scratch.path("pics/5"), scratch.path("away")).unwrap();
+    assert_says(&scratch, &format!("{PICS} {NULLS}"), 1, &["0005.jpg", "restore it"]).await;
+    fs::rename(scratch.path("away"), scratch.path("pics/5")).unwrap();
+    ingest(&scratch, PICS).await;
+    assert_eq!(table(&scratch, "blob txt").await, rows);
+}
+
+#[tokio::test]
+async fn a_later_download_keeps_the_folders_types() {
+    let (scratch, download) = (Scratch::new(), format!("download {PICS} --output out"));
+    let add = |name, json| {
+        scratch.write(&format!("pics/{name}.jpg"), name);
+        scratch.write(&format!("pics/{name}.json"), json);
+    };
+    add("a", r#"{"score": 1}"#);
+    summary(&scratch, &download).await;
+    add("b", r#"{"score": 0.9}"#);
+    add("c", r#"{"score": 2}"#);
+    assert!(run(&scratch, &download, 1).await.contains("b.jpg"));
+    summary(&scratch, &format!("{download} --bad-records bad")).await;
+    assert_eq!(folder(&scratch, "out", "blob score").await, ["a|1", "c|2"]);
+    let later = crate::download::files_of(&scratch.path("out/shard-000001.tar"));
+    assert!(
+        later.values().any(|it| String::from_utf8_lossy(it).contains("\"score\":2")),
+        "{later:?}"
+    );
 }
 
 #[tokio::test]

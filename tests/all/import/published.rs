@@ -1,7 +1,6 @@
 //! Lists in the shapes in which datasets are published.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use blobflow::arrow::array::StructArray;
 use serde_json::json;
@@ -34,29 +33,14 @@ async fn parquet_on_the_web_is_read_by_ranges_where_the_server_gives_them() {
     let urls = text((0..20).map(|n| images.url(&n.to_string())));
     let list = Arc::new(parquet(&batch([("url", urls), ("wide", text((0..20).map(wide)))])));
     for gives_ranges in [true, false] {
-        let (list, parts) = (list.clone(), Arc::new(AtomicUsize::new(0)));
-        let counted = parts.clone();
+        let list = list.clone();
         let host = Site::with_rule(move |head| {
-            let range = head
-                .lines()
-                .find_map(|it| it.to_lowercase().strip_prefix("range: bytes=").map(String::from));
-            let Some(range) = range.filter(|_| gives_ranges) else {
-                return Some((200, String::new(), list.to_vec()));
-            };
-            let (first, last) = range.split_once('-')?;
-            let (first, last): (usize, usize) = (first.parse().ok()?, last.parse().ok()?);
-            let last = last.min(list.len() - 1);
-            counted.fetch_add(1, Ordering::Relaxed);
-            let headers =
-                format!("ETag: \"1\"\r\nContent-Range: bytes {first}-{last}/{}\r\n", list.len());
-            Some((206, headers, list[first..=last].into()))
+            range_of(&list, head)
+                .filter(|_| gives_ranges)
+                .or_else(|| Some((200, String::new(), list.to_vec())))
         });
         assert_eq!(ingest(&scratch, &format!("{} --select url", host.url("a.parquet"))).await, 20);
-        let requests = (parts.load(Ordering::Relaxed), host.saw(""));
-        assert!(
-            if gives_ranges { requests.0 == requests.1 && requests.0 > 1 } else { requests.1 == 1 },
-            "{requests:?}"
-        );
+        assert_eq!((host.saw("bytes="), host.saw("") > 1), (host.saw(""), gives_ranges));
         drop_table(&scratch);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use blobflow::arrow::array::{ArrayRef, BinaryArray, StringArray, StructArray};
 
@@ -27,6 +28,7 @@ async fn img2datasets_shards_move_in_with_no_request_and_a_retry_tries_their_fai
         StringArray::from(vec![None, Some("HTTP Error 503: Busy"), Some("image too small")]);
     let listed = batch([
         ("url", text(["a", "b", "c"].map(|it| site.url(it)))),
+        ("caption", text(["a cat", "a dog", "a fox"])),
         ("key", text(["000", "001", "002"])),
         ("status", text(["success", "failed_to_download", "failed_to_resize"])),
         ("error_message", Arc::new(messages)),
@@ -39,7 +41,7 @@ async fn img2datasets_shards_move_in_with_no_request_and_a_retry_tries_their_fai
     let columns = "key blob blob_error txt width";
     assert_eq!(
         table(&scratch, columns).await,
-        ["000|A|-|a cat|9", "001|-|http_5xx|-|-", "002|-|too_small|-|-"]
+        ["000|A|-|a cat|9", "001|-|http_5xx|a dog|-", "002|-|too_small|a fox|-"]
     );
     let download = "download old --format webdataset --output out";
     assert_eq!((&summary(&scratch, download).await["samples"], site.saw("")), (&1.into(), 0));
@@ -63,6 +65,8 @@ async fn a_downloads_own_shards_become_the_same_rows() {
         table(&scratch, "id blob blob_error").await,
         ["007|body of a.jpg|-", "8|-|http_4xx"]
     );
+    summary(&scratch, "download out --format webdataset --output again").await;
+    assert_eq!(folder(&scratch, "again", "id blob").await, ["007|body of a.jpg"]);
     assert_eq!(site.saw(""), 2);
 }
 
@@ -122,6 +126,7 @@ async fn a_cut_tar_stops_the_job() {
     for (name, bytes) in [
         ("a.tar", &whole[..1024]),
         ("b.tar", &whole[..2000]),
+        ("d.tgz", &gzip(&whole[..1024])),
         ("c.tar.gz", &packed[..packed.len() - 20]),
     ] {
         scratch.write(name, bytes);
@@ -129,11 +134,29 @@ async fn a_cut_tar_stops_the_job() {
             &scratch,
             &format!("{name} {NULLS}"),
             1,
-            &[name, if name.ends_with("gz") { "incomplete" } else { "cut short" }],
+            &[name, if name.ends_with(".gz") { "incomplete" } else { "cut short" }],
         )
         .await;
     }
     assert!(scratch.rows().await.is_empty());
+}
+
+#[tokio::test]
+async fn a_large_file_of_a_tar_on_the_web_is_never_a_dead_link() {
+    let (scratch, large) = (Scratch::new(), "L".repeat(2 << 20));
+    let (bytes, is_down) = (tar([("0.jpg", &large)]), Arc::new(AtomicBool::new(true)));
+    let down = is_down.clone();
+    let site = Site::with_rule(move |head| {
+        match head.contains("bytes=512-") && down.load(Ordering::Relaxed) {
+            true => Some((403, String::new(), Vec::new())),
+            false => range_of(&bytes, head),
+        }
+    });
+    let job = format!("{} {NULLS} --public-only", site.url("a.tar"));
+    assert_says(&scratch, &job, 1, &["403", "again"]).await;
+    is_down.store(false, Ordering::Relaxed);
+    ingest(&scratch, &job).await;
+    assert!(table(&scratch, "blob").await == [large]);
 }
 
 #[tokio::test]

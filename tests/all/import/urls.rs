@@ -39,6 +39,10 @@ async fn several_urls_in_a_cell_are_never_sent_as_one() {
     drop_table(&scratch);
     ingest(&scratch, "a.csv --fetch url[]:blob").await;
     assert_eq!(table(&scratch, "blob").await, ["body of a+body of b"; 3]);
+    drop_table(&scratch);
+    scratch.write("proxy.txt", site.url("w_100,https://origin.example/c"));
+    ingest(&scratch, "proxy.txt").await;
+    assert_eq!(table(&scratch, "blob").await, ["body of c"]);
 }
 
 #[tokio::test]

@@ -108,7 +108,10 @@ impl FetchSettings {
     /// The names of the BLOB columns, and of those beside them.
     pub fn filled_columns(&self, record: &Record) -> Result<Vec<String>, ColumnError> {
         let columns = self.columns(record)?.into_iter();
-        let fields = columns.flat_map(|it| it.beside().into_iter().chain([it.field]));
+        let fields = columns.flat_map(|it| {
+            // An earlier size may be untrue of the bytes that are stored now.
+            it.beside().into_iter().chain([SideColumn::Size.field(it.name()), it.field])
+        });
         Ok(fields.map(|field| field.name().clone()).collect())
     }
 

@@ -136,14 +136,14 @@ fn convert(picture: &Picture, pixels: &mut Pixels) {
     let (channels, row_bytes) = (pixels.color.channels(), pixels.row_bytes());
     for (row, out) in pixels.data.chunks_exact_mut(row_bytes).enumerate() {
         luma(row, &mut ys);
-        let out = out.chunks_exact_mut(channels).zip(&ys).enumerate();
+        let out = out.chunks_exact_mut(channels).zip(&ys);
         let Some([u_rows, v_rows]) = chroma.as_ref().filter(|_| channels > 1) else {
-            out.for_each(|(_, (pixel, y))| pixel.fill(byte(*y)));
+            out.for_each(|(pixel, y)| pixel.fill(byte(*y)));
             continue;
         };
         u_rows(row >> down, &mut us);
         v_rows(row >> down, &mut vs);
-        for (column, (pixel, &y)) in out {
+        for (column, (pixel, &y)) in out.enumerate() {
             let (u, v) = (us[column >> across], vs[column >> across]);
             let rgb = match matrix {
                 MatrixCoefficients::Identity => [v, y, u],

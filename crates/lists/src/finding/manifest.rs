@@ -26,6 +26,8 @@ pub(crate) enum Header {
         job: String,
         entries: u64,
     },
+    /// It has no files, and says that those of the manifest `of` have been found below `root`.
+    Moved { of: u64, root: String },
     /// It is never stored, and has the files that show which columns a folder gives.
     Examples,
 }

@@ -23,12 +23,14 @@ use crate::setting::FORMAT;
 
 const WILD: [char; 3] = ['*', '?', '['];
 
-/// The folder to which files' paths are relative.
+/// The folder to which a manifest's paths are relative.
 #[derive(Clone, Debug)]
 pub(crate) struct Root {
     /// Canonical, or a URL.
     pub path: PathBuf,
     pub object: Option<Object>,
+    /// What the roots of all inputs have in common. The rows' paths are relative to it.
+    pub base: PathBuf,
     /// The folders that its files may lie in, once links are resolved.
     pub allowed: Arc<[PathBuf]>,
 }
@@ -100,7 +102,12 @@ impl Inputs {
             let tree = match trees.iter().rposition(|tree| tree.root.path == path) {
                 Some(at) => &mut trees[at],
                 None => {
-                    let root = Root { object: object_at(&path)?, path, allowed: allowed.clone() };
+                    let root = Root {
+                        object: object_at(&path)?,
+                        base: path.clone(),
+                        path,
+                        allowed: allowed.clone(),
+                    };
                     let (is_whole, names, patterns) = Default::default();
                     trees.push_mut(Tree { root, input: shown.clone(), is_whole, names, patterns })
                 }
@@ -118,6 +125,10 @@ impl Inputs {
                 }
             }
         }
+        let holds_all = |it: &&Path| trees.iter().all(|tree| tree.root.path.starts_with(it));
+        let base = trees.first().and_then(|first| first.root.path.ancestors().find(holds_all));
+        let base = base.map(PathBuf::from).unwrap_or_default();
+        trees.iter_mut().for_each(|tree| tree.root.base.clone_from(&base));
         Ok(trees)
     }
 }

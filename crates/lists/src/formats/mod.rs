@@ -91,6 +91,8 @@ pub(crate) struct Syntax {
     pub keeps_spelling: bool,
     /// Whether a table will parse the text of samples' JSON into its own types.
     pub has_target: bool,
+    /// The types that such text gets here, for a target that parses none.
+    pub types: Option<arrow_schema::SchemaRef>,
     /// Those of the required columns that the job fetches. Only for them can Parquet hold the bodies.
     pub fetched: Vec<String>,
     /// The columns that the job fills. Samples may have them from an earlier fetch.

@@ -341,6 +341,14 @@ impl Files {
         Ok(self)
     }
 
+    /// Like [`Self::fit_to`], and samples' JSON then has the target's types.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn typed_like(mut self, target: SchemaRef) -> Self {
+        self.settings.syntax.types = Some(target.clone());
+        self.fit_to(target)
+    }
+
     /// Leaves the required columns as the lists spell them.
     #[doc(hidden)]
     #[must_use]

@@ -3,10 +3,11 @@
 //! A run compares its inventory with the dataset's manifests, and adds manifests of the files that
 //! none has. They are numbered from 1 and created only if absent, so all processes come to the same.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use blobflow_columns::sorter::{RUN_BYTES, Sorter};
@@ -17,18 +18,16 @@ use crate::ListError;
 use crate::choosing::ListSettings;
 use crate::error::check_stop;
 use crate::finding::list_file::Stat;
-use crate::finding::manifest::{self, Entry, Header};
+use crate::finding::manifest::{self, Entries, Entry, Header};
 use crate::finding::{Inventory, ListFile, Root};
 
 const PREFIX: &str = "files-";
 /// A manifest is built in memory, and a resumed job reads one from its start.
 const MOST_BYTES: usize = 16 << 20;
 
-/// Where a record in the comparison comes from. A manifest's number follows the first two.
-const SAME_PATH: u8 = 0;
-/// The same path below the place to which its root may have been moved.
-const OTHER_ROOT: u8 = 1;
-const FOUND: u8 = 2;
+/// Where a record in the comparison comes from. A manifest's number follows.
+const KNOWN: u8 = 0;
+const FOUND: u8 = 1;
 
 pub(crate) struct Manifests<'a> {
     pub folder: Folder,
@@ -80,20 +79,55 @@ impl Manifests<'_> {
         let numbers = names.iter().filter_map(|name| name.strip_prefix(PREFIX)?.parse().ok());
         let (last, root) = (numbers.max().unwrap_or(0), &inventory.root);
         let mut comparison = Comparison::new(self.settings);
-        let mut roots = Vec::new();
-        for number in 1..=last {
+        let mut additions =
+            Additions { manifests: self, root, last, entries: Vec::new(), count: 0 };
+        // From the last, so that a manifest's moves are known before it.
+        let (mut roots, mut moves) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+        for number in (1..=last).rev() {
             let file = self.list(number, root)?;
-            let added = self.add_known(&mut comparison, (number, &file), root);
-            roots.push(added.map_err(ListError::unreadable(&file.name()))?);
+            let unreadable = |cause| ListError::unreadable(&file.name())(cause);
+            let (own, entries) = match manifest::open(&file).map_err(unreadable)? {
+                (Header::V1 { root, job, .. }, entries)
+                    if self.settings.skips_taken || job == self.job =>
+                {
+                    (root, entries)
+                }
+                (Header::Moved { of, root }, _) => {
+                    moves.entry(of).or_default().push(root);
+                    continue;
+                }
+                _ => continue,
+            };
+            // A header has lost any bytes that are not UTF-8.
+            let as_path = |it: String| {
+                if it == root.path.to_string_lossy() { root.path.clone() } else { it.into() }
+            };
+            let places: Vec<_> =
+                moves.remove(&number).into_iter().flatten().chain([own]).map(as_path).collect();
+            let moved = found_at(&places, &file, &root.path).map_err(unreadable)?;
+            if let Some(moved) = moved.as_ref().filter(|it| !places.contains(it)) {
+                // A file's stamp lasts only until its owner or its mode is changed.
+                match additions
+                    .create(&Header::Moved { of: number, root: moved.to_string_lossy().into() })
+                {
+                    Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                        return Ok(Err(Overtaken));
+                    }
+                    created => created.map_err(ListError::log)?,
+                }
+            }
+            let overlaps = |it: &PathBuf| it.starts_with(&root.path) || root.path.starts_with(it);
+            if let Some(own) = moved.or(places.into_iter().find(overlaps)) {
+                let own = self.add_known(&mut comparison, (number, entries), own, root);
+                roots.insert(number, own.map_err(unreadable)?);
+            }
         }
+        let last = additions.last;
         inventory
             .for_each(|entry| comparison.push(&entry.path, FOUND, 0, &entry))
             .map_err(ListError::Spill)?;
 
-        let mut additions =
-            Additions { manifests: self, root, last, entries: Vec::new(), count: 0 };
-        let (mut known, mut used, mut rewritten) =
-            (Vec::<(u8, u64, Entry)>::new(), BTreeSet::new(), 0);
+        let (mut known, mut used, mut rewritten) = (Vec::<(u64, Entry)>::new(), BTreeSet::new(), 0);
         let mut key = Vec::new();
         let drained = comparison.sorter.drain(|next, value| {
             check_stop(&self.settings.stop)?;
@@ -107,16 +141,13 @@ impl Manifests<'_> {
             };
             let entry = Entry::read(&mut rest)?.unwrap_or_default();
             if origin != FOUND {
-                known.push((origin, u64::from_le_bytes(*number), entry));
+                known.push((u64::from_le_bytes(*number), entry));
                 return Ok(());
             }
-            let is_same = |(origin, _, old): &&(u8, u64, Entry)| match *origin {
-                SAME_PATH => old.size == entry.size,
-                _ => old.stamp == entry.stamp,
-            };
+            let is_same = |(_, old): &&(u64, Entry)| old.size == entry.size;
             let Some((.., old)) = known.iter().rfind(is_same) else { return additions.add(&entry) };
             rewritten += u64::from(old.modified != entry.modified);
-            used.extend(known.iter().filter(is_same).map(|it| (it.1, it.0)));
+            used.extend(known.iter().filter(is_same).map(|it| it.0));
             Ok(())
         });
         match drained.and_then(|()| additions.publish()) {
@@ -132,68 +163,55 @@ impl Manifests<'_> {
                 root.path.display()
             );
         }
-        let earlier = used.into_iter().map(|(number, origin)| match origin {
-            SAME_PATH => (number, roots[number as usize - 1].0.clone()),
-            _ => (number, roots[number as usize - 1].1.clone()),
-        });
+        let earlier = used.into_iter().filter_map(|number| roots.remove_entry(&number));
         let new = (last + 1..=additions.last).map(|number| (number, root.clone()));
         Ok(Ok(earlier.chain(new).collect()))
     }
 
-    /// Returns the manifest's own root, and where that is if it has been moved.
+    /// Adds those of a manifest's files that lie below `root`, and gives its `own` root.
     fn add_known(
         &self,
         to: &mut Comparison,
-        (number, file): (u64, &ListFile),
+        (number, mut entries): (u64, Entries),
+        own: PathBuf,
         root: &Root,
-    ) -> io::Result<(Root, Root)> {
-        let (Header::V1 { root: own, job, .. }, mut entries) = manifest::open(file)? else {
-            return Ok((root.clone(), root.clone()));
-        };
-        // The header has lost any bytes that are not UTF-8.
-        let own = if own == root.path.to_string_lossy() { root.path.clone() } else { own.into() };
-        let moved = Root { path: moved_to(&own, file, &root.path)?, ..root.clone() };
-        while (self.settings.skips_taken || job == self.job)
-            && let Some(entry) = Entry::read(&mut entries)?
-        {
-            for (folder, origin) in [(&own, SAME_PATH), (&moved.path, OTHER_ROOT)] {
-                let whole = folder.join(OsStr::from_bytes(&entry.path));
-                if let Ok(path) = whole.strip_prefix(&root.path)
-                    && (origin == SAME_PATH || entry.stamp != 0)
-                {
-                    to.push(path.as_os_str().as_bytes(), origin, number, &entry)?;
-                    break;
-                }
+    ) -> io::Result<Root> {
+        while let Some(entry) = Entry::read(&mut entries)? {
+            if let Ok(path) = own.join(OsStr::from_bytes(&entry.path)).strip_prefix(&root.path) {
+                to.push(path.as_os_str().as_bytes(), KNOWN, number, &entry)?;
             }
         }
-        let url = blobflow_storage::as_url(Path::new(&own));
+        let url = blobflow_storage::as_url(&own);
         let object = url.map(|url| self.settings.inputs.storage.object(url)).transpose();
-        let object = object.map_err(io::Error::other)?;
-        Ok((Root { object, path: own, allowed: root.allowed.clone() }, moved))
+        Ok(Root { object: object.map_err(io::Error::other)?, path: own, ..root.clone() })
     }
 }
 
-/// Where a manifest's root `own` is now: at the input's `root`, above it or below it. Its first files tell.
-fn moved_to(own: &Path, file: &ListFile, root: &Path) -> io::Result<PathBuf> {
+/// Where a manifest's files are now, if that is the input's `root`, above it or below it. The stamps of
+/// its first files tell. They have been in the `earlier` places.
+fn found_at(earlier: &[PathBuf], file: &ListFile, root: &Path) -> io::Result<Option<PathBuf>> {
     const WITNESSES: usize = 16;
-    let parts: Vec<_> = own.iter().skip(1).collect();
-    let below = (0..parts.len()).map(|from| root.join(PathBuf::from_iter(&parts[from..])));
-    let places: Vec<_> =
-        root.ancestors().map(PathBuf::from).chain(below).filter(|it| it.is_absolute()).collect();
+    let endings = |place: &PathBuf| {
+        let parts: Vec<_> = place.iter().skip(1).collect();
+        (0..parts.len())
+            .map(|from| root.join(PathBuf::from_iter(&parts[from..])))
+            .collect::<Vec<_>>()
+    };
+    let places = root.ancestors().map(PathBuf::from).chain(earlier.iter().flat_map(endings));
+    let places: Vec<_> = places.filter(|it| it.is_absolute()).collect();
     let mut entries = manifest::open(file)?.1;
     for entry in std::iter::from_fn(|| Entry::read(&mut entries).transpose()).take(WITNESSES) {
         let Entry { path, stamp, .. } = entry?;
+        // A link may lead to the same file from a folder that is otherwise another.
         let has_it = |place: &&PathBuf| {
-            place
-                .join(OsStr::from_bytes(&path))
-                .metadata()
-                .is_ok_and(|it| Stat::of(&it).stamp == stamp)
+            let file = place.join(OsStr::from_bytes(&path));
+            file.symlink_metadata().is_ok_and(|it| Stat::of(&it).stamp == stamp && it.nlink() == 1)
         };
         if let Some(place) = places.iter().find(has_it) {
-            return Ok(place.clone());
+            return Ok(Some(place.clone()));
         }
     }
-    Ok(root.into())
+    Ok(None)
 }
 
 fn name_of(number: u64) -> String {
@@ -244,8 +262,11 @@ impl Additions<'_> {
     fn publish(&mut self) -> io::Result<()> {
         let entries @ 1.. = std::mem::take(&mut self.count) else { return Ok(()) };
         let (root, job) = (self.root.path.to_string_lossy().into(), self.manifests.job.into());
-        let header = Header::V1 { number: self.last + 1, root, job, entries };
-        let bytes = manifest::encode(&header, &self.entries)?;
+        self.create(&Header::V1 { number: self.last + 1, root, job, entries })
+    }
+
+    fn create(&mut self, header: &Header) -> io::Result<()> {
+        let bytes = manifest::encode(header, &self.entries)?;
         self.entries.clear();
         let (folder, name) = (self.manifests.folder(), name_of(self.last + 1));
         // The shards of a job write the same bytes.

@@ -1,6 +1,7 @@
 //! Fetches one element. The result is a whole body, a NULL, or an error that fails the task.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use blobflow_blob::takedown::Takedowns;
@@ -316,6 +317,9 @@ impl Admitted {
         let result = match &self.target {
             ParsedLocation::Http(url) => {
                 let TaskState { shared, metrics, public_only, .. } = task;
+                // The user has typed the URL of an input, so it may be a private one.
+                let public_only =
+                    if inputs.is_some() { &AtomicBool::new(false) } else { public_only };
                 let mut requester =
                     Requester::new(&shared.web, metrics, public_only, &mut self.slot);
                 task.cancellable(std::pin::pin!(download(&mut requester, url, range, to))).await
@@ -348,6 +352,11 @@ impl Admitted {
                     "Name its folder as an input or in {ALLOW_FILES}, as it was when the job began"
                 );
                 Err(LocalFault::new("read it", "it is outside this run's inputs", remedy).into())
+            }
+            // Nor is an input that cannot be read a dead link, and no retry would come back to it.
+            Err(Fault::Link(error)) if inputs.is_some() && !is_about_the_file(error.reason()) => {
+                let remedy = "Make it readable, and run the job again".to_owned();
+                Err(LocalFault::new("read it", error.to_string(), remedy).into())
             }
             result => result,
         };
@@ -436,4 +445,8 @@ impl Admitted {
         tracing::debug!(%url, %error, "storing NULL");
         Ok(error)
     }
+}
+
+fn is_about_the_file(reason: Reason) -> bool {
+    matches!(reason, Reason::NotFound | Reason::TooLarge | Reason::NotMedia | Reason::OptedOut)
 }

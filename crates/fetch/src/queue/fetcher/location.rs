@@ -165,8 +165,11 @@ impl ParsedLocation {
     }
 }
 
+/// A comma alone is no sign, since image proxies have URLs such as `/w_100,https://origin/a.jpg`.
 fn has_several_urls(text: &str) -> bool {
-    text.starts_with("http") && split_urls(text).nth(1).is_some()
+    let has_gap =
+        || text.contains(char::is_whitespace) || text.split('?').take(1).any(|it| it.contains('|'));
+    text.starts_with("http") && split_urls(text).nth(1).is_some() && has_gap()
 }
 
 pub(crate) fn taken_down() -> LinkError {

@@ -90,19 +90,34 @@ impl Failures {
         let written = filter_record_batch(&rows, &has_failed).and_then(|rows| lines.write(&rows));
         written.map_err(invalid)?;
         let lines = bytes::Bytes::from(lines.into_inner());
+        // A retry would make these untrue.
+        let left_out =
+            [&self.reading.filled[..], &["status".into(), "error_message".into()]].concat();
         let sample = |(row, line): (usize, &[u8])| {
-            let (number, values) =
+            let (number, values): (_, Map<_, _>) =
                 (self.rows.cursor_after(row).1, serde_json::from_slice(line).unwrap_or_default());
             let name = format!("the failed row {number}");
             let note =
                 Note { name: name.clone(), column: "json".into(), bytes: lines.slice_ref(line) };
-            let bodies =
-                error_in(&values).map(|line| (0, Attachment::Failed(line))).into_iter().collect();
+            // With no attachment, its URL would be fetched.
+            let error =
+                error_in(&values).unwrap_or(format!("{}: it had no media", Reason::Filtered));
+            // img2dataset's samples have their caption as a file too.
+            let caption = values
+                .get("caption")
+                .and_then(Value::as_str)
+                .filter(|_| values.contains_key("status"));
+            let caption = caption.map(|text| Note {
+                name: name.clone(),
+                column: "txt".into(),
+                bytes: text.to_owned().into(),
+            });
+            let notes: Vec<_> = [note].into_iter().chain(caption).collect();
             let end = Cursor { records: 0, place: Place::after(0, number) };
             Sample {
                 name,
-                record: compose(None, &[note], &self.reading.filled),
-                bodies,
+                record: compose(None, &notes, &left_out),
+                bodies: vec![(0, Attachment::Failed(error))],
                 deal: xxh3_64(line),
                 end,
             }

@@ -51,7 +51,7 @@ impl FolderFiles {
         let (header, entries) = manifest::open(&reading.file)?;
         let (are_examples, total) = match header {
             Header::V1 { entries, .. } => (false, entries),
-            Header::Examples => (true, 0),
+            Header::Examples | Header::Moved { .. } => (true, 0),
         };
         Ok(Self {
             reading,
@@ -68,28 +68,15 @@ impl FolderFiles {
         self.root.path.join(OsStr::from_bytes(relative))
     }
 
-    /// Whether a local file is no longer the one that was listed. A later run lists it anew.
-    fn has_changed(&mut self, entry: &Entry) -> io::Result<bool> {
+    /// Whether a local file has another size than was listed. A later run lists it anew.
+    fn has_changed(&mut self, entry: &Entry) -> bool {
         let path = self.path_of(&entry.path);
-        let change = match fs::metadata(&path) {
-            Ok(found) if found.len() != entry.size => "has changed, and the next run adds it",
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-                // A disk that is not mounted must not pass for files that were removed.
-                if fs::read_dir(&self.root.path).ok().and_then(|mut all| all.next()).is_none() {
-                    return Err(invalid(format!(
-                        "{} is gone or empty; restore it",
-                        self.root.path.display()
-                    )));
-                }
-                "has been removed, and is left out"
-            }
-            _ => return Ok(false),
-        };
-        self.changes += 1;
-        if self.changes <= CHANGES_NAMED && !self.are_examples {
-            tracing::warn!("{} {change}", path.display());
+        let has_changed = fs::metadata(&path).is_ok_and(|found| found.len() != entry.size);
+        self.changes += u64::from(has_changed);
+        if has_changed && self.changes <= CHANGES_NAMED && !self.are_examples {
+            tracing::warn!("{} has changed, and the next run adds it", path.display());
         }
-        Ok(true)
+        has_changed
     }
 
     fn read_local(&self, note: &[u8]) -> NoteBytes {
@@ -112,7 +99,8 @@ impl FolderFiles {
     }
 
     fn sample(&self, entry: &Entry, end: Cursor, notes: impl Iterator<Item = NoteBytes>) -> Sample {
-        let (name, path) = (String::from_utf8_lossy(&entry.path), self.path_of(&entry.path));
+        let (own, path) = (Path::new(OsStr::from_bytes(&entry.path)), self.path_of(&entry.path));
+        let name = path.strip_prefix(&self.root.base).unwrap_or(own).to_string_lossy();
         let note = |(path, bytes): (Vec<u8>, NoteBytes)| {
             let (name, column) = (
                 String::from_utf8_lossy(&path).into(),
@@ -123,14 +111,22 @@ impl FolderFiles {
         let notes: Vec<_> = note_paths(entry).zip(notes).filter_map(note).collect();
         let is_plain = |part| matches!(part, Component::Normal(_));
         let record = match notes.into_iter().collect::<Result<Vec<_>, _>>() {
-            _ if !self.root.allows(&path) || !Path::new(&*name).components().all(is_plain) => {
-                Err(format!(
-                    "an unfinished job has listed it in {}; name that folder as an input too",
-                    self.root.path.display()
-                ))
+            _ if !self.root.allows(&path) || !own.components().all(is_plain) => Err(format!(
+                "an unfinished job has listed it in {}; name that folder as an input too",
+                self.root.path.display()
+            )),
+            // No later run would list it again, if it came back.
+            _ if self.root.object.is_none() && matches!(path.try_exists(), Ok(false)) => {
+                Err("it has gone since it was listed; restore it".to_owned())
             }
             notes => notes.and_then(|notes| compose(Some(&name), &notes, &self.reading.filled)),
         };
+        // A bad example still shows its kinds of note.
+        let record = record.or_else(|problem| {
+            let blank = |path| note((path, Ok(Some(Bytes::new()))))?.ok();
+            let blanks: Vec<_> = note_paths(entry).filter_map(blank).collect();
+            if self.are_examples { compose(Some(&name), &blanks, &[]) } else { Err(problem) }
+        });
         let body = Attachment::Input(Descriptor::new(uri_of(&path), 0, None));
         Sample {
             name: name.into(),
@@ -141,14 +137,14 @@ impl FolderFiles {
         }
     }
 
-    /// The shard's next entry that is still there, and the cursor after it.
+    /// The shard's next entry that is unchanged, and the cursor after it.
     fn next_entry(&mut self) -> io::Result<Option<(Entry, Cursor)>> {
         while let Some(entry) = Entry::read(&mut self.entries)? {
             check_stop(&self.reading.stop)?;
             let offset = self.cursor.place.offset + 1;
             self.cursor.place = Place::after(0, offset);
             let is_own = self.are_examples || self.reading.shard.owns(xxh3_64(&entry.path));
-            if is_own && (self.root.object.is_some() || !self.has_changed(&entry)?) {
+            if is_own && (self.root.object.is_some() || !self.has_changed(&entry)) {
                 self.cursor.records += 1;
                 return Ok(Some((entry, self.cursor)));
             }

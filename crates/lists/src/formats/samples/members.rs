@@ -49,6 +49,8 @@ pub(super) struct Members {
     is_compressed: bool,
     /// In the archive as it is unpacked.
     position: u64,
+    /// Whether the last block was of zeros, as at the end of a tar.
+    is_closed: bool,
     /// The header that the stream has just passed.
     next: Option<Header>,
 }
@@ -63,7 +65,8 @@ impl Members {
             && decode(io::Cursor::new(start))?.1.is_none();
         let stream = if is_compressed { decode(file.open_at(0)?)?.0 } else { file.open_at(0)? };
         let (file, stop, stream) = (file.clone(), stop.clone(), BufReader::new(stream));
-        let mut members = Self { file, stop, stream, is_compressed, position: 0, next: None };
+        let mut members =
+            Self { file, stop, stream, is_compressed, position: 0, is_closed: false, next: None };
         members.skip(offset).map(|()| members)
     }
 
@@ -90,6 +93,9 @@ impl Members {
             check_stop(&self.stop)?;
             self.next = self.read_header()?;
         }
+        if self.next.is_none() && !self.is_closed {
+            return Err(invalid(CUT_SHORT));
+        }
         Ok(self.next.as_ref().map(|header| &*header.name))
     }
 
@@ -107,6 +113,7 @@ impl Members {
         let found =
             entry.map(|it| (it.path_bytes().into_owned(), it.size(), it.header().entry_type()));
         self.position += LONGEST_HEADER - limited.limit();
+        self.is_closed = found.is_none();
         let Some((name, size, kind)) = found else { return Ok(None) };
         let parts =
             || name.split(|byte| *byte == b'/').filter(|part| !matches!(*part, b"" | b"." | b".."));

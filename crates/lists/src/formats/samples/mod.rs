@@ -102,6 +102,7 @@ impl SampleList {
         };
         let (examples, mut shapes) = (samples.examples()?, Shapes::typed(!syntax.has_target));
         examples.iter().flat_map(|it| &it.record).try_for_each(|record| shapes.add(record))?;
+        syntax.types.iter().for_each(|types| shapes.retype(types));
         let json = Json::of_shapes(shapes, syntax, part).typed();
         let has_bodies = |nth: &usize| {
             *nth == 0 || examples.iter().flat_map(|it| &it.bodies).any(|it| it.0 == *nth)

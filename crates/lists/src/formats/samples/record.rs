@@ -62,7 +62,7 @@ pub(super) fn compose(
             return Err(format!("both {} and {} describe it; remove one", other.name, note.name));
         }
         let text = note.text()?;
-        let text = text.trim_end_matches('\n');
+        let text = text.trim_end();
         if note.column != JSON || text.trim_start().starts_with(['[', '"']) {
             add(&note.column, &Value::from(text));
             continue;

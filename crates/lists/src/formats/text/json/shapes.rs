@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 
-use arrow_schema::{DataType, Field};
+use arrow_schema::{DataType, Field, Schema};
 use serde_json::value::RawValue;
 
 use super::column::Column;
@@ -129,6 +129,19 @@ impl Shapes {
             }
         }
         Ok(())
+    }
+
+    /// Makes a column a number or a boolean where `types` has it so.
+    pub fn retype(&mut self, types: &Schema) {
+        for (name, shape) in &mut self.shapes {
+            let wanted = types.fields().iter().find(|it| same_name(it.name(), name));
+            let is_wanted =
+                |it: &Shape| wanted.is_some_and(|field| *field.data_type() == it.data_type());
+            *shape = [Shape::Integer, Shape::Float, Shape::Boolean]
+                .into_iter()
+                .find(is_wanted)
+                .unwrap_or(*shape);
+        }
     }
 
     pub fn into_fields(self) -> Vec<Field> {
