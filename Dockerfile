@@ -2,7 +2,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --bin blobflow --features kafka-tls,kafka-zstd
+RUN cargo build --release --locked --bin blobflow --features avif,kafka-tls,kafka-zstd
 
 FROM debian:bookworm-slim
 RUN apt-get update \
