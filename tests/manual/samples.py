@@ -121,7 +121,7 @@ def write_samples(folder: Path, origin: Origin) -> None:
 
 def write_media(folder: Path, rows: list[Row]) -> None:
     """A folder of photographs, img2dataset's shard of them with one failure, and recordings."""
-    for name in ["photos", "old-shards", "speech"]:
+    for name in ["pictures", "old-shards", "speech"]:
         (folder / name).mkdir()
     listed = [row | {"status": "success", "error_message": None} for row in rows]
     listed[-1] |= {"status": "failed_to_download", "error_message": "timed out"}
@@ -130,7 +130,7 @@ def write_media(folder: Path, rows: list[Row]) -> None:
         for number, row in enumerate(listed[:-1]):
             files = {"jpg": picture(number), "txt": str(row["caption"]).encode()}
             for ending, content in files.items():
-                (folder / f"photos/{number}.{ending}").write_bytes(content)
+                (folder / f"pictures/{number}.{ending}").write_bytes(content)
             for ending, content in (files | {"json": json.dumps(row).encode()}).items():
                 member = tarfile.TarInfo(f"{number}.{ending}")
                 member.size = len(content)
