@@ -18,6 +18,7 @@
 
 mod existing;
 mod failed;
+mod folder_types;
 mod keys;
 mod plan;
 mod record;
@@ -28,7 +29,7 @@ use std::sync::Arc;
 
 use blobflow_columns::column::is_same;
 use blobflow_fetch::{
-    ColumnTransform, Detail, FetchSettings, FetchTask, Fetcher, Record, Transform, attachment,
+    ColumnTransform, Detail, FetchSettings, FetchTask, Fetcher, Record, Transform,
 };
 use blobflow_lists::{Files, ValueSet};
 use blobflow_operators::router::Router;
@@ -180,12 +181,15 @@ impl Download {
         files = key.iter().chain(&samples.caption).fold(files, Files::also_select);
         let folder = FolderValues::new(&sink, key.clone());
         let (mut files, mut input) = pass::with_schema(files.existing(folder.clone())).await?;
-        // The types of samples' JSON are guessed, and a later run must not guess others.
-        if record.has_rows && attachment::columns_in(&input).next().is_some() {
-            let first = folder.clone().first_rows().await.map_err(Error::Index)?;
-            if let Some(rows) = first.first() {
-                (files, input) = pass::with_schema(files.typed_like(rows.schema())).await?;
-            }
+        // Readers take the types of the first shard, so a later value must fit those.
+        let first = match record.has_rows {
+            true => folder.clone().first_rows().await.map_err(Error::Index)?,
+            false => Vec::new(),
+        };
+        if let Some(stored) = first.first().map(|rows| rows.schema())
+            && folder_types::need_fitting(&input, &stored)?
+        {
+            (files, input) = pass::with_schema(files.typed_like(stored)).await?;
         }
         if let Some(lists) = files.all_shards().filter(|_| !record.has_verdict()) {
             fetch.first_rows = pass::first_rows(lists).await?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use blobflow::arrow::array::Float64Array;
+use blobflow::arrow::array::{ArrayRef, Float64Array, Int64Array};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::json;
 
@@ -89,4 +89,21 @@ async fn an_extension_and_a_feature_agree_with_the_served_type() {
             .map_or(Value::Null, |it| it.parse().unwrap());
         assert_eq!(declared["info"]["features"]["blob"]["_type"].as_str(), feature, "{declared}");
     }
+}
+
+#[tokio::test]
+async fn a_later_list_cannot_bring_a_value_that_the_folders_type_would_change() {
+    let scratch = Scratch::new();
+    let scores: [ArrayRef; 2] =
+        [Arc::new(Int64Array::from(vec![1])), Arc::new(Float64Array::from(vec![0.9]))];
+    for (nth, score) in scores.into_iter().enumerate() {
+        scratch.write(
+            &format!("{nth}.parquet"),
+            parquet(&batch([("url", text(["data:,a"])), ("score", score)])),
+        );
+        let said =
+            run(&scratch, &format!("download {nth}.parquet --output out"), 2 * nth as i32).await;
+        assert_eq!(said.contains("score"), nth == 1, "{said}");
+    }
+    assert_eq!(folder(&scratch, "out", "score").await, ["1"]);
 }
