@@ -38,3 +38,7 @@ def describe(sample: dict) -> tuple[str, list]:
 
 
 print(json.dumps({name: sorted(map(describe, samples)) for name, samples in loaders.items()}))
+# A streaming reader's pyarrow threads can abort the interpreter while it shuts down.
+sys.stdout.flush()
+cache.cleanup()
+os._exit(0)
