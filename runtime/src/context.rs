@@ -5,6 +5,7 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -44,6 +45,15 @@ impl TaskContext {
         let job = crate::Job::builder(spill_root.as_ref()).spill_root(spill_root.as_ref());
         let task = crate::TestTask::new(&job.fail_points(faults), &[], 0, 1);
         task.expect("the spill root is writable").context
+    }
+
+    pub(crate) fn scope(&self) -> &TaskScope {
+        &self.0.scope
+    }
+
+    /// How long this task has waited for later ones to make room.
+    pub fn held_back(&self) -> Duration {
+        self.0.scope.meter.read().held_back
     }
 
     /// The node's name.

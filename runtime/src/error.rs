@@ -170,6 +170,24 @@ pub enum StateError {
         /// What went wrong.
         cause: String,
     },
+    /// A savepoint cannot be made or used. The text names the remedy.
+    #[error("{0}")]
+    Savepoint(String),
+    /// A sink did not open in a job that starts from a savepoint.
+    #[error(
+        "{cause}. This job starts from the savepoint `{savepoint}`. If the destination is ahead of \
+         it or is another one, give the sink a new name and call `drop_state(\"{sink}\")`; it then \
+         writes all that follows the savepoint, so choose a new destination to avoid repeats"
+    )]
+    #[non_exhaustive]
+    SinkAtSavepoint {
+        /// The savepoint's name.
+        savepoint: String,
+        /// The sink's name.
+        sink: String,
+        /// The sink's own error.
+        cause: BoxError,
+    },
     /// The store cannot be read or written.
     #[error("cannot use the job state at {path}: {cause}; check the storage and its permissions")]
     #[non_exhaustive]

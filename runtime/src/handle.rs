@@ -4,13 +4,14 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::engine::coordinator::Request;
 use crate::{JobError, Metrics, Outcome};
 
 /// A running job. Dropping the handle cancels the job.
 #[derive(Debug)]
 #[must_use = "dropping the handle cancels the job"]
 pub struct JobHandle {
-    pub(crate) requests: mpsc::UnboundedSender<oneshot::Sender<u64>>,
+    pub(crate) requests: mpsc::UnboundedSender<Request>,
     pub(crate) stopping: CancellationToken,
     pub(crate) token: CancellationToken,
     pub(crate) metrics: Metrics,
@@ -23,12 +24,22 @@ impl JobHandle {
     ///
     /// Fails with [`JobError::Ended`] if the job ends first.
     pub async fn checkpoint(&self) -> Result<u64, JobError> {
+        self.request(None).await
+    }
+
+    /// Takes a checkpoint now, and keeps a copy in the state folder under `name`, from which
+    /// another job can [start](crate::JobBuilder::start_from). The rules for node names apply.
+    pub async fn savepoint(&self, name: &str) -> Result<u64, JobError> {
+        self.request(Some(name.to_owned())).await
+    }
+
+    async fn request(&self, savepoint: Option<String>) -> Result<u64, JobError> {
         let (reply, epoch) = oneshot::channel();
-        self.requests.send(reply).map_err(|_| JobError::Ended)?;
+        self.requests.send(Request { savepoint, reply }).map_err(|_| JobError::Ended)?;
         // A request that is sent just as the job ends stays in the channel, with no one to drop it.
         tokio::select! {
             biased;
-            epoch = epoch => epoch.map_err(|_| JobError::Ended),
+            epoch = epoch => epoch.map_err(|_| JobError::Ended)?,
             () = self.ended() => Err(JobError::Ended),
         }
     }

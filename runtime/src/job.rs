@@ -11,7 +11,8 @@ use crate::engine::source_input::Positions;
 use crate::engine::supervisor;
 use crate::settings::{JobSettings, RestartPolicy};
 use crate::spill::{IoManager, SpillDir};
-use crate::{Clock, JobError, JobHandle, Source, StateDir, Stream};
+use crate::store::Savepoint;
+use crate::{Clock, JobError, JobHandle, Source, StateBackend, StateDir, Stream};
 
 /// A dataflow graph with its settings. The [crate's example](crate) builds and runs one.
 pub struct Job {
@@ -32,6 +33,8 @@ impl Job {
             parent_token: CancellationToken::new(),
             clock: Clock::default(),
             dropped_nodes: Default::default(),
+            backend: None,
+            savepoint: None,
             fail_points: None,
         })
     }
@@ -114,6 +117,21 @@ impl JobBuilder {
     /// that it had not finished or committed. A node that saved nothing can go without this.
     pub fn drop_state(mut self, node: impl Into<String>) -> Self {
         self.0.dropped_nodes.insert(node.into());
+        self
+    }
+
+    /// Lets keyed state outgrow memory, into the tasks' [spill directories](Self::spill_root).
+    /// Checkpoints are the same with any backend or none.
+    pub fn keyed_state(mut self, backend: impl StateBackend) -> Self {
+        self.0.backend = Some(Arc::new(backend));
+        self
+    }
+
+    /// Starts from the [savepoint](JobHandle::savepoint) `name` of the job in `state_dir`.
+    ///
+    /// This job needs a new state folder. Once it has a checkpoint there, it resumes from that.
+    pub fn start_from(mut self, state_dir: impl Into<StateDir>, name: &str) -> Self {
+        self.0.savepoint = Some(Savepoint::new(state_dir.into(), name));
         self
     }
 

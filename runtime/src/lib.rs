@@ -50,6 +50,8 @@ mod error;
 mod fail_points;
 mod handle;
 mod job;
+mod keyed_state;
+mod meter;
 mod metrics;
 mod operator;
 mod outcome;
@@ -66,13 +68,17 @@ mod store;
 mod stream;
 #[cfg(feature = "testing")]
 mod test_task;
+mod watermark;
 
 pub use async_trait::async_trait;
+pub use blobflow_state::{
+    Deadline, Migrate, SortedStore, State, StateBackend, Versioned, task_for_key,
+};
 pub use tokio_util::sync::CancellationToken;
 
 #[doc(hidden)]
 pub use ahead::ahead;
-pub use builtin::keyed::KeyedStream;
+pub use builtin::keyed::{KeyedStream, Side};
 pub use clock::Clock;
 pub use context::TaskContext;
 pub use error::{BoxError, Cancelled, JobError, StateError, TaskError};
@@ -80,11 +86,13 @@ pub use error::{BoxError, Cancelled, JobError, StateError, TaskError};
 pub use fail_points::FailPoints;
 pub use handle::JobHandle;
 pub use job::{Job, JobBuilder};
+pub use keyed_state::KeyedState;
+pub use meter::TaskMetrics;
 pub use metrics::{Counter, Latency, LatencySummary, Metrics};
 pub use operator::{Load, Operator};
 pub use outcome::Outcome;
 pub use recovery::Recovery;
-pub use route::{Keys, Route, task_for_key};
+pub use route::{Keys, Route};
 #[doc(hidden)]
 pub use setting::{Setting, Spelling, job as job_setting};
 pub use settings::RestartPolicy;
@@ -93,13 +101,13 @@ pub use source::Source;
 #[doc(hidden)]
 pub use spill::SpillDir;
 pub use split::Split;
-pub use state::versioned::{Migrate, Versioned};
-pub use state::{Saved, Snapshot, State};
+pub use state::{Saved, Snapshot};
 pub use store::{JobState, StateDir, StateStore};
 pub use stream::Stream;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub use test_task::TestTask;
+pub use watermark::{HeldWatermarks, Watermark};
 
 /// Locks a mutex whose data stays valid when a holder panics.
 #[doc(hidden)]

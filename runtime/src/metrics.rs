@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
-use crate::lock;
+use crate::meter::Meter;
+use crate::{TaskMetrics, lock};
 
 /// All of a job's measurements, by name. Clones share them.
 ///
@@ -18,6 +19,7 @@ use crate::lock;
 pub struct Metrics {
     counters: Arc<Mutex<BTreeMap<String, Counter>>>,
     latencies: Arc<Mutex<BTreeMap<String, Latency>>>,
+    pub(crate) meters: Arc<Mutex<Vec<Arc<Meter>>>>,
 }
 
 impl Metrics {
@@ -34,6 +36,13 @@ impl Metrics {
     /// The current value of every counter.
     pub fn counters(&self) -> BTreeMap<String, u64> {
         lock(&self.counters).iter().map(|(name, counter)| (name.clone(), counter.get())).collect()
+    }
+
+    /// The current figures of every task, by stage and then by index.
+    pub fn tasks(&self) -> Vec<TaskMetrics> {
+        let mut tasks: Vec<_> = lock(&self.meters).iter().map(|meter| meter.read()).collect();
+        tasks.sort_by_key(|task| (task.stage, task.index));
+        tasks
     }
 
     /// The current summary of every histogram.

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Saved, Snapshot, TaskContext, TaskError};
+use crate::{Saved, Snapshot, TaskContext, TaskError, Watermark};
 
 /// How much unfinished input a node holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +75,24 @@ pub trait Operator: Send + 'static {
 
     /// Handles a batch. A checkpoint waits for this call.
     async fn process(&mut self, records: Vec<Self::In>) -> Result<Vec<Self::Out>, TaskError>;
+
+    /// Takes the input's watermark whenever that changes, and emits what it completes.
+    async fn on_watermark(&mut self, _input: Watermark) -> Result<Vec<Self::Out>, TaskError> {
+        Ok(Vec::new())
+    }
+
+    /// The watermark that may follow what the operator has emitted, or `None` to keep the last one.
+    ///
+    /// By default the input's passes whenever the operator is idle. One that seldom is can use
+    /// [`HeldWatermarks`](crate::HeldWatermarks).
+    fn watermark(&mut self, input: Watermark) -> Option<Watermark> {
+        (self.load() == Load::Idle).then_some(input)
+    }
+
+    /// Comes just before each [`Operator::save`], for work that needs to wait.
+    async fn flush(&mut self) -> Result<(), TaskError> {
+        Ok(())
+    }
 
     /// Saves all that the operator has taken in and not yet emitted.
     fn save(&mut self, _snapshot: &mut Snapshot) -> Result<(), TaskError> {

@@ -31,6 +31,8 @@ pub trait Route<T>: Clone + Send + Sync + 'static {
 ///
 /// On restore, a task uses [`task_for_key`] to pick the keys whose state it keeps. If the route
 /// disagreed, the task would keep state for records that go to another task.
+///
+/// [`task_for_key`]: crate::task_for_key
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Keys {
@@ -79,28 +81,4 @@ impl Hasher for Calls {
     fn finish(&self) -> u64 {
         0
     }
-}
-
-const KEY_HASHER: ahash::RandomState = ahash::RandomState::with_seeds(
-    0x243f_6a88_85a3_08d3,
-    0x1319_8a2e_0370_7344,
-    0xa409_3822_299f_31d0,
-    0x082e_fa98_ec4e_6c89,
-);
-
-/// The task, of `tasks`, that owns `key`.
-///
-/// The result is stable only within one process. So save keys, not task numbers, and call this
-/// again on restore.
-///
-/// ```
-/// use blobflow_runtime::task_for_key;
-///
-/// assert!(task_for_key(&"cat", 4) < 4);
-/// assert_eq!(task_for_key(&"cat", 4), task_for_key(&"cat".to_owned(), 4));
-/// ```
-#[inline]
-pub fn task_for_key(key: &impl Hash, tasks: usize) -> usize {
-    // Scales the hash to the range without a division.
-    ((u128::from(KEY_HASHER.hash_one(key)) * tasks as u128) >> 64) as usize
 }

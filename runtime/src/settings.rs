@@ -1,13 +1,15 @@
 //! A job's settings.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
 use crate::fail_points::FailPoints;
 use crate::spill::IoManager;
-use crate::{Clock, StateDir};
+use crate::store::Savepoint;
+use crate::{Clock, StateBackend, StateDir};
 
 #[derive(Clone, Debug)]
 pub(crate) struct JobSettings {
@@ -20,6 +22,8 @@ pub(crate) struct JobSettings {
     pub parent_token: CancellationToken,
     pub clock: Clock,
     pub dropped_nodes: BTreeSet<String>,
+    pub backend: Option<Arc<dyn StateBackend>>,
+    pub savepoint: Option<Savepoint>,
     pub fail_points: Option<FailPoints>,
 }
 

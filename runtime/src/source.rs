@@ -54,6 +54,13 @@ pub trait Source: Send + 'static {
         Box::pin(async { Ok(()) })
     }
 
+    /// How many splits this task reads, so that event time can wait for those that have given no
+    /// record yet. For a [parallel source](crate::Job::parallel_source), the default is the number
+    /// in its position.
+    fn splits(&self) -> Option<usize> {
+        None
+    }
+
     /// Whether a dropped [`Source::next`] loses no time either, since its wait goes on in `self`.
     ///
     /// The task then drops the call at each checkpoint, and asks for the position only there, not

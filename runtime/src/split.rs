@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 
 use crate::engine::source_input::Positions;
-use crate::{Job, Source, State, Stream, TaskContext, TaskError, task_for_key};
+use crate::{Job, Source, State, Stream, TaskContext, TaskError, lock, task_for_key};
 
 /// Names a part of a source's input that one task reads in order, such as a partition or a file.
 ///
@@ -33,6 +34,13 @@ macro_rules! dealt_in_turn {
 dealt_in_turn!(i32, u32, u64, usize);
 
 impl TaskContext {
+    /// How many [splits](Source::splits) the source of this task read at its last batch, if the
+    /// task begins at a source that tells.
+    pub fn splits(&self) -> Option<usize> {
+        self.scope().wants_splits.store(true, Ordering::Relaxed);
+        *lock(&self.scope().splits)
+    }
+
     /// Whether `split` is dealt to this task of a [parallel source](Job::parallel_source).
     pub fn reads(&self, split: &impl Split) -> bool {
         split.task(self.parallelism()) % self.parallelism() == self.index()
@@ -60,7 +68,8 @@ impl Job {
         P: State,
     {
         let sources = (0..tasks).map(|_| make()).collect();
-        Stream::from_sources(self.graph.clone(), name, sources, Positions { restore: deal, check })
+        let positions = Positions { restore: deal, check, count: Some(BTreeMap::len) };
+        Stream::from_sources(self.graph.clone(), name, sources, positions)
     }
 }
 

@@ -1,43 +1,27 @@
 //! What nodes put into a checkpoint and get back from one.
 
-mod shape;
-pub(crate) mod versioned;
-
 use std::any::type_name;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use serde::de::DeserializeOwned;
+use blobflow_state::Log;
+use blobflow_state::encoding::{decode, encode};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::{StateError, lock};
+use crate::{State, StateError, lock};
 
-/// A value that a checkpoint can hold.
-///
-/// Values are stored with [postcard](https://docs.rs/postcard), which records no field names. To
-/// change a type, give the new one a [version](crate::Versioned).
-///
-/// A checkpoint reads each value back before it is stored, so a type that postcard cannot restore,
-/// such as `serde_json::Value`, fails the job then and leaves the last checkpoint in place.
-#[diagnostic::on_unimplemented(
-    message = "a checkpoint cannot save `{Self}`",
-    note = "derive serde's `Serialize` and `Deserialize` for your own type; on a stream of Arrow batches, call `chunks` first"
-)]
-pub trait State: Serialize + DeserializeOwned + Send + 'static {}
-
-#[diagnostic::do_not_recommend]
-impl<T: Serialize + DeserializeOwned + Send + 'static> State for T {}
-
-/// The encoded values of one task, in the order in which it saved them. Each is its [`shape`] as a
-/// little-endian u64, and then its postcard bytes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// The encoded values of one task, in the order in which it saved them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Values {
     encoded: Vec<ByteBuf>,
     /// True for values from a version 1 checkpoint, which stored no shapes.
     #[serde(skip)]
     pub lack_shapes: bool,
+    /// The task's keyed state, which a checkpoint stores after all values.
+    #[serde(skip)]
+    pub log: Option<Log>,
 }
 
 impl Values {
@@ -51,7 +35,12 @@ impl Values {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.encoded.is_empty()
+        self.encoded.is_empty() && self.log.is_none()
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        let values = self.encoded.iter().map(|it| it.len() as u64);
+        values.chain(self.log.as_ref().map(Log::size)).sum()
     }
 
     pub(crate) fn decode<T: State>(&self) -> impl Iterator<Item = Result<T, StateError>> {
@@ -65,40 +54,6 @@ impl Values {
             StateError::Unrestorable { type_name: type_name::<T>(), cause }
         })
     }
-}
-
-fn encode(value: &impl Serialize) -> Result<ByteBuf, String> {
-    let shape = shape::of(value).map_err(explain)?.digest().to_le_bytes().to_vec();
-    Ok(postcard::to_extend(value, shape).map_err(explain)?.into())
-}
-
-fn decode<T: State>(bytes: &[u8], has_shape: bool) -> Result<T, String> {
-    let (saved_shape, bytes) = match bytes.split_first_chunk() {
-        Some((shape, rest)) if has_shape => (Some(u64::from_le_bytes(*shape)), rest),
-        _ => (None, bytes),
-    };
-    let misfit = |how| format!("{how} `{}`", type_name::<T>());
-    let problem = match postcard::take_from_bytes(bytes) {
-        Ok((value, []))
-            if saved_shape.is_none_or(|it| shape::of(&value).is_ok_and(|new| new.fits(it))) =>
-        {
-            return Ok(value);
-        }
-        Ok((_, [])) => {
-            misfit("the saved value has other names, another order or other kinds of number than")
-                + "; undo the change to the type, or make it in a `Versioned` one"
-        }
-        Ok(_) => misfit("the saved value is longer than"),
-        Err(cause) => explain(cause),
-    };
-    versioned::read_untagged(bytes).ok_or(problem)
-}
-
-fn explain(cause: postcard::Error) -> String {
-    versioned::PROBLEM.take().unwrap_or_else(|| match cause {
-        postcard::Error::WontImplement => "it needs a self-describing format".to_owned(),
-        other => other.to_string(),
-    })
 }
 
 type Check = fn(&Values) -> Result<(), StateError>;
@@ -159,11 +114,23 @@ pub struct Saved {
     pub(crate) types: RestoredTypes,
     /// The checkpoint, if this user may not read it.
     pub(crate) withheld: Option<PathBuf>,
+    /// Whether keyed state is among it that the node has not restored.
+    has_logs: bool,
 }
 
 impl Saved {
     pub(crate) fn new(tasks: Arc<Vec<Values>>, index: usize, parallelism: usize) -> Self {
-        Self { tasks, index, parallelism, types: RestoredTypes::default(), withheld: None }
+        let (has_logs, types) = (tasks.iter().any(|it| it.log.is_some()), RestoredTypes::default());
+        Self { tasks, index, parallelism, types, withheld: None, has_logs }
+    }
+
+    pub(crate) fn without_logs(&self) -> Self {
+        Self { has_logs: false, ..self.clone() }
+    }
+
+    /// Moves the values out, so that their memory is freed once every task has opened.
+    pub(crate) fn take(&mut self) -> Self {
+        Self { tasks: std::mem::take(&mut self.tasks), ..self.clone() }
     }
 
     /// The values of every task.
@@ -183,6 +150,9 @@ impl Saved {
     ) -> Result<Vec<T>, StateError> {
         if let Some(path) = &self.withheld {
             return Err(StateError::io(path)(ErrorKind::PermissionDenied.into()));
+        }
+        if self.has_logs {
+            return Err(StateError::Encoding("it was saved as keyed state".to_owned()));
         }
         lock(&self.types.0).push(Values::check_restorable::<T>);
         tasks.flat_map(Values::decode).collect()

@@ -4,23 +4,28 @@
 //! |---|---|
 //! | `lock` | Locked by the live run |
 //! | `checkpoint-EPOCH` | `BLOBFLOW`, u32 version, postcard body, u32 CRC-32 of all before it. Only its owner may read it |
+//! | `keys-ID` | Changes of keyed state, which the last checkpoint names |
 //! | `committed-EPOCH` | Empty. Every sink has committed that epoch |
 
 mod dir;
+mod folder;
+mod savepoint;
 mod shared;
 mod view;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use blobflow_state::{Log, StateFile};
 use serde::{Deserialize, Serialize};
 
 pub use self::dir::StateDir;
 pub(crate) use self::dir::Store;
+pub(crate) use self::folder::Folder;
+pub(crate) use self::savepoint::Savepoint;
 pub use self::shared::StateStore;
 pub use self::view::JobState;
 use crate::StateError;
@@ -28,20 +33,24 @@ use crate::state::Values;
 
 const MAGIC: &[u8; 8] = b"BLOBFLOW";
 /// Version 2 puts each value's shape in front of it, and in version 3 that covers names too.
-const VERSION: u32 = 3;
+/// Version 4 appends the origin and each task's log of keyed state.
+const VERSION: u32 = 4;
 const CHECKPOINT: &str = "checkpoint-";
 const COMMITTED: &str = "committed-";
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     /// The name with which the job first ran, plus a random part. It never changes, because sinks'
     /// commit users contain it.
     pub job_id: String,
     pub epoch: u64,
     pub nodes: BTreeMap<String, NodeState>,
+    /// The savepoint from which the job started.
+    #[serde(skip)]
+    pub origin: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct NodeState {
     pub tasks: Arc<Vec<Values>>,
     /// A sink's own state.
@@ -59,10 +68,26 @@ impl NodeState {
 }
 
 impl Checkpoint {
+    fn logs(&self) -> impl Iterator<Item = &Option<Log>> {
+        self.nodes.values().flat_map(|node| node.tasks.iter()).map(|task| &task.log)
+    }
+
+    pub(crate) fn files(&self) -> Vec<StateFile> {
+        self.logs().flatten().flat_map(|log| log.files.clone()).collect()
+    }
+
+    /// Those of `names` that are files of keyed state which it does not need.
+    fn unused_files(&self, mut names: Vec<String>) -> Vec<String> {
+        let used: BTreeSet<_> = self.files().iter().map(StateFile::name).collect();
+        names.retain(|name| name.starts_with(StateFile::PREFIX) && !used.contains(name));
+        names
+    }
+
     fn encode(&self) -> Result<Vec<u8>, StateError> {
         let header = [MAGIC.as_slice(), &VERSION.to_le_bytes()].concat();
-        let mut bytes = postcard::to_extend(self, header)
-            .map_err(|error| StateError::Encoding(error.to_string()))?;
+        let mut bytes =
+            postcard::to_extend(&(self, &self.origin, Vec::from_iter(self.logs())), header)
+                .map_err(|error| StateError::Encoding(error.to_string()))?;
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         Ok(bytes)
     }
@@ -79,9 +104,15 @@ impl Checkpoint {
         if !(1..=VERSION).contains(&version) {
             return Err(StateError::TooNew { path: path.to_owned(), version });
         }
-        let mut checkpoint: Self =
-            postcard::from_bytes(body).map_err(|error| corrupt(&error.to_string()))?;
+        let fault = |error: postcard::Error| corrupt(&error.to_string());
+        let (mut checkpoint, rest): (Self, _) = postcard::take_from_bytes(body).map_err(fault)?;
+        let mut logs: Vec<Option<Log>> = Vec::new();
+        if version >= 4 {
+            (checkpoint.origin, logs) = postcard::from_bytes(rest).map_err(fault)?;
+        }
+        let mut logs = logs.into_iter();
         for NodeState { tasks, committer, sealed } in checkpoint.nodes.values_mut() {
+            Arc::make_mut(tasks).iter_mut().for_each(|task| task.log = logs.next().flatten());
             let all = Arc::make_mut(tasks).iter_mut().chain([committer, sealed]);
             all.for_each(|values| values.lack_shapes = version == 1);
         }
@@ -143,11 +174,7 @@ impl LocalStore {
         let (draft, path) = (self.dir.join("draft"), self.path(CHECKPOINT, checkpoint.epoch));
         let bytes = checkpoint.encode()?;
         let write = || {
-            // Unfinished records can hold secrets. A draft that is left over would keep its mode.
-            let _ = fs::remove_file(&draft);
-            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-            file.write_all(&bytes)?;
-            file.sync_all()?;
+            folder::write_private(&draft, &bytes)?;
             before_publish()?;
             fs::rename(&draft, &path)?;
             sync_dir(&self.dir)
@@ -158,7 +185,8 @@ impl LocalStore {
     /// Records that every sink has committed `epoch`, and deletes older epochs, to which recovery
     /// must never go back. Nothing here needs an fsync: losing the record only repeats an
     /// idempotent commit.
-    pub(crate) fn record_committed(&self, epoch: u64) -> Result<(), StateError> {
+    pub(crate) fn record_committed(&self, checkpoint: &Checkpoint) -> Result<(), StateError> {
+        let epoch = checkpoint.epoch;
         let record = self.path(COMMITTED, epoch);
         File::create(&record).map_err(StateError::io(&record))?;
         for kind in [CHECKPOINT, COMMITTED] {
@@ -166,6 +194,10 @@ impl LocalStore {
                 let path = self.path(kind, old);
                 fs::remove_file(&path).map_err(StateError::io(&path))?;
             }
+        }
+        for name in checkpoint.unused_files(folder::names_in(&self.dir).map_err(self.fault())?) {
+            // A write of a failed attempt may still be renaming it.
+            let _ = fs::remove_file(self.dir.join(name));
         }
         Ok(())
     }
@@ -180,13 +212,9 @@ impl LocalStore {
 
     /// The epochs of the files whose names start with `kind`, in ascending order.
     fn epochs(&self, kind: &str) -> Result<Vec<u64>, StateError> {
-        let fault = self.fault();
-        let mut epochs = Vec::new();
-        for entry in fs::read_dir(&self.dir).map_err(&fault)? {
-            let name = entry.map_err(&fault)?.file_name();
-            let epoch = name.to_str().and_then(|name| name.strip_prefix(kind));
-            epochs.extend(epoch.and_then(|epoch| epoch.parse::<u64>().ok()));
-        }
+        let names = folder::names_in(&self.dir).map_err(self.fault())?;
+        let mut epochs: Vec<u64> =
+            names.iter().filter_map(|name| name.strip_prefix(kind)?.parse().ok()).collect();
         epochs.sort_unstable();
         Ok(epochs)
     }
@@ -229,6 +257,7 @@ mod tests {
             job_id: "id".into(),
             epoch: random.u64(..),
             nodes: [("n".into(), node)].into(),
+            origin: random.bool().then(|| "before".to_owned()),
         }
     }
 
@@ -238,7 +267,7 @@ mod tests {
             let checkpoint = sample(&mut fastrand::Rng::with_seed(seed));
             let bytes = checkpoint.encode().unwrap();
             let decode = |bytes: &[u8]| Checkpoint::decode(bytes, Path::new("c"));
-            assert_eq!(decode(&bytes).unwrap(), checkpoint);
+            assert_eq!(format!("{:?}", decode(&bytes).unwrap()), format!("{checkpoint:?}"));
             for at in 0..bytes.len() {
                 let mut flipped = bytes.clone();
                 flipped[at] ^= 1 << (seed % 8);
@@ -265,8 +294,8 @@ mod tests {
 
     #[test]
     fn a_later_version_and_a_huge_count_are_refused() {
-        let later = Checkpoint::decode(&with_crc(4, &[]), Path::new("c"));
-        assert!(matches!(later, Err(StateError::TooNew { version: 4, .. })));
+        let later = Checkpoint::decode(&with_crc(5, &[]), Path::new("c"));
+        assert!(matches!(later, Err(StateError::TooNew { version: 5, .. })));
         let huge = [0, 7, 1, 1, b'n', 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
         let huge = Checkpoint::decode(&with_crc(1, &huge), Path::new("c"));
         assert!(matches!(huge, Err(StateError::Corrupt { .. })));

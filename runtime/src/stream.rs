@@ -23,6 +23,8 @@ pub struct Stream<T> {
     parallelism: usize,
     /// The switches of the upstream routes that use no key. See [`Stream::keep_order`].
     spreads: Vec<Arc<AtomicBool>>,
+    /// Whether every path to here has a node that makes watermarks.
+    pub(crate) has_watermarks: bool,
 }
 
 impl<T: Send + 'static> Stream<T> {
@@ -30,7 +32,13 @@ impl<T: Send + 'static> Stream<T> {
         if parallelism == 0 {
             graph.refuse("a parallelism must be at least 1".to_owned());
         }
-        Self { graph, outlet: Arc::default(), parallelism, spreads: Vec::new() }
+        Self {
+            graph,
+            outlet: Arc::default(),
+            parallelism,
+            spreads: Vec::new(),
+            has_watermarks: false,
+        }
     }
 
     pub(crate) fn from_sources<S: Source<Item = T>>(
@@ -54,12 +62,12 @@ impl<T: Send + 'static> Stream<T> {
 
     /// Turns each record into another.
     pub fn map<U: Send + 'static>(self, f: impl Fn(T) -> U + Send + Sync + 'static) -> Stream<U> {
-        self.map_batches(move |records| Ok(records.into_iter().map(&f).collect()))
+        self.per_batch("map", move |records| Ok(records.into_iter().map(&f).collect()))
     }
 
     /// Keeps the records for which `keep` is true.
     pub fn filter(self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
-        self.map_batches(move |records| Ok(records.into_iter().filter(&keep).collect()))
+        self.per_batch("filter", move |records| Ok(records.into_iter().filter(&keep).collect()))
     }
 
     /// Turns each record into any number of others.
@@ -67,7 +75,7 @@ impl<T: Send + 'static> Stream<T> {
     where
         I: IntoIterator<Item: Send + 'static>,
     {
-        self.map_batches(move |records| Ok(records.into_iter().flat_map(&f).collect()))
+        self.per_batch("flat_map", move |records| Ok(records.into_iter().flat_map(&f).collect()))
     }
 
     /// Calls `f` on records in the batches in which they travel, which are never empty. Its error
@@ -76,9 +84,18 @@ impl<T: Send + 'static> Stream<T> {
         self,
         f: impl Fn(Vec<T>) -> Result<Vec<U>, TaskError> + Send + Sync + 'static,
     ) -> Stream<U> {
+        self.per_batch("map_batches", f)
+    }
+
+    fn per_batch<U: Send + 'static>(
+        self,
+        label: &'static str,
+        f: impl Fn(Vec<T>) -> Result<Vec<U>, TaskError> + Send + Sync + 'static,
+    ) -> Stream<U> {
         let f = Arc::new(f);
         self.chain(move |wiring, next| {
-            Ok(Box::new(PerBatch { f: f.clone(), next: next.build(wiring)? }))
+            let meter = wiring.scope.meter.add_step(label);
+            Ok(Box::new(PerBatch { f: f.clone(), meter, next: next.build(wiring)? }))
         })
     }
 
@@ -138,6 +155,15 @@ impl<T: Send + 'static> Stream<T> {
         })
     }
 
+    /// Like [`Stream::apply`], for an operator that [makes watermarks](Operator::watermark).
+    pub fn apply_watermarks<O: Operator<In = T>>(
+        self,
+        name: &str,
+        make: impl Fn() -> O + Send + Sync + 'static,
+    ) -> Stream<O::Out> {
+        Stream { has_watermarks: true, ..self.apply(name, make) }
+    }
+
     /// Sends the records to `parallelism` new tasks, as `router` decides.
     pub fn route(self, name: &str, router: impl Route<T>, parallelism: usize) -> Self {
         self.graph.add_name(name);
@@ -147,9 +173,6 @@ impl<T: Send + 'static> Stream<T> {
     /// Merges two streams, into as many tasks as the wider one has. Each sending task's records
     /// keep their order.
     pub fn union(self, other: Self) -> Self {
-        if !Arc::ptr_eq(&self.graph, &other.graph) {
-            self.graph.refuse("`union` joins streams of two jobs".to_owned());
-        }
         let parallelism = self.parallelism.max(other.parallelism);
         Self::exchange(None, vec![self, other], Forward, parallelism)
     }
@@ -205,7 +228,9 @@ impl<T: Send + 'static> Stream<T> {
     /// the last checkpoint again.
     pub fn for_each(self, f: impl Fn(T) + Send + Sync + 'static) {
         let f = Arc::new(f);
-        self.outlet.connect(move |_| Ok(Box::new(ForEach(f.clone()))));
+        self.outlet.connect(move |wiring| {
+            Ok(Box::new(ForEach(f.clone(), wiring.scope.meter.add_step("for_each"))))
+        });
     }
 
     pub(crate) fn exchange(
@@ -215,6 +240,9 @@ impl<T: Send + 'static> Stream<T> {
         parallelism: usize,
     ) -> Self {
         let mut output = Self::new(inputs[0].graph.clone(), parallelism);
+        if inputs.iter().any(|input| !Arc::ptr_eq(&input.graph, &output.graph)) {
+            output.graph.refuse("`union` or `connect` joins streams of two jobs".to_owned());
+        }
         let senders = inputs.iter().map(|input| input.parallelism).sum();
         let exchange =
             Exchange::new(name, senders, parallelism, router.keys(), output.outlet.clone());
@@ -222,6 +250,7 @@ impl<T: Send + 'static> Stream<T> {
             let (exchange, router) = (exchange.clone(), router.clone());
             input.outlet.connect(move |wiring| exchange.output(router.clone(), wiring));
         }
+        output.has_watermarks = inputs.iter().all(|input| input.has_watermarks);
         output.spreads = inputs.into_iter().flat_map(|input| input.spreads).collect();
         output.spreads.extend((router.keys() == Keys::None).then(|| exchange.is_narrow.clone()));
         output.graph.add_head(exchange);
@@ -235,8 +264,9 @@ impl<T: Send + 'static> Stream<T> {
         let (divide, branches) = (Arc::new(divide), (self.follower(), self.follower()));
         let (left, right) = (branches.0.outlet.clone(), branches.1.outlet.clone());
         self.outlet.connect(move |wiring| {
+            let meter = wiring.scope.meter.add_step("branch");
             let (left, right) = (left.build(wiring)?, right.build(wiring)?);
-            Ok(Box::new(Tee { divide: divide.clone(), left, right }))
+            Ok(Box::new(Tee { divide: divide.clone(), meter, left, right }))
         });
         branches
     }
@@ -245,6 +275,7 @@ impl<T: Send + 'static> Stream<T> {
     fn follower<U: Send + 'static>(&self) -> Stream<U> {
         Stream {
             spreads: self.spreads.clone(),
+            has_watermarks: self.has_watermarks,
             ..Stream::new(self.graph.clone(), self.parallelism)
         }
     }

@@ -2,11 +2,11 @@
 
 use std::hash::Hash;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use blobflow_runtime::{
     Clock, FailPoints, Job, JobError, Load, Operator, Snapshot, TaskContext, TaskError, TestTask,
-    task_for_key,
+    Watermark, task_for_key,
 };
 use futures::FutureExt;
 use futures::future::try_join_all;
@@ -22,7 +22,7 @@ pub struct Checkpoint {
     tasks: Arc<[Snapshot]>,
 }
 
-/// Feeds an operator, moves its clock, saves it and restores it.
+/// Feeds an operator, moves its clock or its watermark, saves it and restores it.
 ///
 /// Each method returns what the operator has emitted, task by task. The clock starts in 1970.
 ///
@@ -118,6 +118,13 @@ impl<O: Operator> Harness<O> {
         self.each(advance_while_ready).await
     }
 
+    /// Gives every task the watermark `time`, and lets the timers fire that are then due.
+    pub async fn advance_watermark(&mut self, time: SystemTime) -> Result<Vec<O::Out>, JobError> {
+        let since_1970 = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let nanos = since_1970.as_nanos().try_into().unwrap_or(i64::MAX);
+        self.each(|operator| pass(operator, Watermark { nanos, is_idle: false })).await
+    }
+
     /// Waits until every task is [idle](Load::Idle).
     pub async fn settle(&mut self) -> Result<Vec<O::Out>, JobError> {
         self.each(settle).await
@@ -133,6 +140,7 @@ impl<O: Operator> Harness<O> {
         self.epoch += 1;
         let (epoch, mut tasks) = (self.epoch, Vec::new());
         for Task { operator, host } in &mut self.tasks {
+            host.run(operator.flush()).await?;
             tasks.push(host.run(async { host.snapshot(epoch, |it| operator.save(it)) }).await?);
         }
         Ok(Checkpoint { epoch, tasks: tasks.into() })
@@ -206,6 +214,12 @@ type Output<O> = Result<Vec<<O as Operator>::Out>, TaskError>;
 
 async fn feed<O: Operator>(operator: &mut O, batch: Vec<O::In>) -> Output<O> {
     let mut out = if batch.is_empty() { Vec::new() } else { operator.process(batch).await? };
+    out.extend(advance_while_ready(operator).await?);
+    Ok(out)
+}
+
+async fn pass<O: Operator>(operator: &mut O, watermark: Watermark) -> Output<O> {
+    let mut out = operator.on_watermark(watermark).await?;
     out.extend(advance_while_ready(operator).await?);
     Ok(out)
 }

@@ -1,33 +1,33 @@
 //! One key's state and timers, as a user's function sees them.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::time::SystemTime;
 
-/// The timers of all of a task's keys, by time and then by [`Slot::id`].
-pub(crate) type Schedule<K> = BTreeMap<(SystemTime, u64), K>;
+use blobflow_runtime::State;
+use serde::{Deserialize, Serialize};
 
-/// What a task keeps for one key.
+use crate::logic::{Call, Logic};
+use crate::time::{clamped, system_time};
+use crate::{Key, KeyedProcess};
+
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Slot<S> {
-    /// Stands for the key in the [`Schedule`], because keys need not have an order.
-    pub id: u64,
-    pub state: Option<S>,
+    state: Option<S>,
     /// In ascending order.
-    pub timers: VecDeque<SystemTime>,
+    timers: VecDeque<i64>,
 }
 
 /// The key whose record or timer is being handled, with its state `S` and an output for `U`.
 ///
 /// A key that has neither state nor timers takes no memory.
 pub struct KeyContext<'a, K, S, U> {
-    pub(crate) key: &'a K,
-    pub(crate) slot: &'a mut Slot<S>,
-    pub(crate) schedule: &'a mut Schedule<K>,
-    pub(crate) out: &'a mut Vec<U>,
-    pub(crate) now: SystemTime,
-    pub(crate) input_ended: bool,
+    key: &'a K,
+    slot: &'a mut Slot<S>,
+    call: Call<'a, U>,
 }
 
-impl<K: Clone, S, U> KeyContext<'_, K, S, U> {
+impl<K, S, U> KeyContext<'_, K, S, U> {
     /// The key.
     pub fn key(&self) -> &K {
         self.key
@@ -38,43 +38,107 @@ impl<K: Clone, S, U> KeyContext<'_, K, S, U> {
         &mut self.slot.state
     }
 
-    /// The processing time. It is read once for each batch, and never goes back within a run.
+    /// On event time, the time of the record or the timer. Otherwise the clock's, which is read once
+    /// for each batch and never goes back within a run.
     pub fn now(&self) -> SystemTime {
-        self.now
+        system_time(self.call.now)
     }
 
     /// Sends a record downstream.
     pub fn emit(&mut self, record: U) {
-        self.out.push(record);
+        self.call.out.push(record);
     }
 
     /// Sets a timer for this key. Two timers for the same time are one.
     ///
     /// It does nothing once input has ended, so that a timer that repeats lets the job finish.
     pub fn set_timer(&mut self, at: SystemTime) {
-        // Serde cannot save an earlier time.
-        let at = at.max(UNIX_EPOCH);
-        if let Err(place) = self.slot.timers.binary_search(&at)
-            && !self.input_ended
+        if let Err(place) = self.slot.timers.binary_search(&clamped(at))
+            && !self.call.input_ended
         {
-            self.slot.timers.insert(place, at);
-            self.schedule.insert((at, self.slot.id), self.key.clone());
+            self.slot.timers.insert(place, clamped(at));
         }
     }
 
     /// Cancels this key's timer for `at`, if there is one.
     pub fn cancel_timer(&mut self, at: SystemTime) {
-        let at = at.max(UNIX_EPOCH);
-        if let Ok(place) = self.slot.timers.binary_search(&at) {
+        if let Ok(place) = self.slot.timers.binary_search(&clamped(at)) {
             self.slot.timers.remove(place);
-            self.schedule.remove(&(at, self.slot.id));
         }
     }
 
     /// Cancels all of this key's timers.
     pub fn cancel_timers(&mut self) {
-        for at in self.slot.timers.drain(..) {
-            self.schedule.remove(&(at, self.slot.id));
-        }
+        self.slot.timers.clear();
+    }
+}
+
+pub(crate) struct Timers<S, U, OnRecord, OnTimer> {
+    on_record: OnRecord,
+    on_timer: OnTimer,
+    types: PhantomData<fn(S, U)>,
+}
+
+impl<S, U, OnRecord, OnTimer> Timers<S, U, OnRecord, OnTimer> {
+    pub(crate) fn new(on_record: OnRecord, on_timer: OnTimer) -> Self {
+        Self { on_record, on_timer, types: PhantomData }
+    }
+}
+
+fn visit<K, S, U>(
+    key: &K,
+    state: &mut Option<Slot<S>>,
+    call: Call<U>,
+    handle: impl FnOnce(&mut KeyContext<K, S, U>),
+) {
+    let slot = state.get_or_insert_with(|| Slot { state: None, timers: VecDeque::new() });
+    handle(&mut KeyContext { key, slot, call });
+    state.take_if(|slot| slot.state.is_none() && slot.timers.is_empty());
+}
+
+impl<T, K, S, U, OnRecord, OnTimer> Logic<T, K> for Timers<S, U, OnRecord, OnTimer>
+where
+    S: State,
+    U: Send + 'static,
+    OnRecord: Fn(&mut KeyContext<K, S, U>, T) + Send + Sync + 'static,
+    OnTimer: Fn(&mut KeyContext<K, S, U>, SystemTime) + Send + Sync + 'static,
+{
+    type State = Slot<S>;
+    type Whole = S;
+    type Out = U;
+
+    fn on_record(&self, key: &K, state: &mut Option<Slot<S>>, record: T, call: Call<U>) {
+        visit(key, state, call, |key| (self.on_record)(key, record));
+    }
+
+    fn deadline(slot: &Slot<S>) -> Option<i64> {
+        slot.timers.front().copied()
+    }
+
+    fn on_deadline(&self, key: &K, state: &mut Option<Slot<S>>, call: Call<U>) {
+        visit(key, state, call, |key| {
+            if let Some(at) = key.slot.timers.pop_front() {
+                (self.on_timer)(key, system_time(at));
+            }
+        });
+    }
+
+    fn deadlines(slot: &Slot<S>) -> usize {
+        slot.timers.len()
+    }
+
+    fn migrate(state: Option<S>, timers: Vec<i64>) -> Option<Slot<S>> {
+        Some(Slot { state, timers: timers.into() })
+    }
+}
+
+impl<T: Send + 'static, K: Key, S: State, U: Send + 'static> KeyedProcess<T, K, S, U> {
+    /// The operator of [`process_with_timers`](crate::KeyedTimers::process_with_timers).
+    pub fn new(
+        key_of: impl Fn(&T) -> K + Send + 'static,
+        on_record: impl Fn(&mut KeyContext<K, S, U>, T) + Send + Sync + 'static,
+        on_timer: impl Fn(&mut KeyContext<K, S, U>, SystemTime) + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(Timers::new(on_record, on_timer).into(), key_of)
     }
 }

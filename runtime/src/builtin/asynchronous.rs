@@ -6,7 +6,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::mpsc;
 
-use crate::{Load, Operator, Saved, Snapshot, State, TaskContext, TaskError};
+use crate::{
+    HeldWatermarks, Load, Operator, Saved, Snapshot, State, TaskContext, TaskError, Watermark,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Order {
@@ -24,6 +26,7 @@ pub(crate) struct AsyncMap<T, U, F> {
     started: BTreeMap<u64, T>,
     results: BTreeMap<u64, U>,
     next_ticket: u64,
+    watermarks: HeldWatermarks,
     report: mpsc::UnboundedSender<(u64, U)>,
     reports: mpsc::UnboundedReceiver<(u64, U)>,
 }
@@ -48,6 +51,7 @@ where
                 started: BTreeMap::new(),
                 results: BTreeMap::new(),
                 next_ticket: 0,
+                watermarks: HeldWatermarks::default(),
                 report,
                 reports,
             }
@@ -96,6 +100,11 @@ where
         self.queued.extend(records);
         self.start_calls();
         Ok(Vec::new())
+    }
+
+    fn watermark(&mut self, input: Watermark) -> Option<Watermark> {
+        let oldest = self.started.keys().next().copied().unwrap_or(self.next_ticket);
+        self.watermarks.pass(input, oldest..self.next_ticket + self.queued.len() as u64)
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {

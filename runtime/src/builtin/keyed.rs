@@ -1,18 +1,18 @@
 //! Operators with state per key.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::hash::Hash;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    Operator, Route, Saved, Snapshot, State, Stream, TaskContext, TaskError, task_for_key,
+    KeyedState, Load, Operator, Route, Saved, Snapshot, State, StateError, Stream, TaskContext,
+    TaskError, task_for_key,
 };
 
-type Table<K, S> = HashMap<K, S, ahash::RandomState>;
+const EMITTED_AT_ONCE: usize = 4096;
 
 impl<T: Send + 'static> Stream<T> {
     /// Sends all records with the same key to the same one of `parallelism` new tasks, for an
@@ -22,20 +22,28 @@ impl<T: Send + 'static> Stream<T> {
         K: Hash + Eq + State,
         F: Fn(&T) -> K + Send + Sync + 'static,
     {
-        let key = Arc::new(key);
-        let stream = Self::exchange(None, vec![self], ByKey(key.clone()), parallelism);
-        KeyedStream { stream, key }
+        KeyedStream { inputs: vec![self], parallelism, key: Arc::new(key) }
     }
 }
 
 /// A stream whose records are grouped by a key. [`Stream::key_by`] makes one.
 ///
-/// The state lives in memory, is saved whole in each checkpoint, and follows its key when the
-/// parallelism changes.
+/// A checkpoint saves the keys that have had a record since the last one. State follows its key when
+/// the parallelism changes.
 #[must_use = "a keyed stream needs `process` or `fold`"]
 pub struct KeyedStream<T, F> {
-    stream: Stream<T>,
+    inputs: Vec<Stream<T>>,
+    parallelism: usize,
     key: Arc<F>,
+}
+
+/// A record of one of two streams that [`KeyedStream::connect`] has merged.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Side<L, R> {
+    /// A record of the stream on which it was called.
+    Left(L),
+    /// A record of the other.
+    Right(R),
 }
 
 impl<T, K, F> KeyedStream<T, F>
@@ -64,17 +72,8 @@ where
         S: State,
         I: IntoIterator<Item: Send + 'static>,
     {
-        let update = move |table: &mut Table<K, Option<S>>, key, record, out: &mut Vec<_>| {
-            let mut slot = match table.entry(key) {
-                Entry::Occupied(slot) => slot,
-                Entry::Vacant(slot) => slot.insert_entry(None),
-            };
-            out.extend(f(slot.get_mut(), record));
-            if slot.get().is_none() {
-                slot.remove();
-            }
-        };
-        self.keyed(name, update, |_| Vec::new())
+        let update = move |state: &mut _, record, out: &mut Vec<_>| out.extend(f(state, record));
+        self.keyed(name, update, |saved| saved.all::<Vec<_>>(), None)
     }
 
     /// Folds each key's records into a state, and emits every key with its state when input ends.
@@ -83,10 +82,45 @@ where
         name: &str,
         f: impl Fn(&mut S, T) + Send + Sync + 'static,
     ) -> Stream<(K, S)> {
-        let update = move |table: &mut Table<K, S>, key, record, _: &mut Vec<_>| {
-            f(table.entry(key).or_default(), record);
+        let update = move |state: &mut Option<S>, record, _: &mut Vec<_>| {
+            f(state.get_or_insert_default(), record);
         };
-        self.keyed(name, update, |table| table.drain().collect())
+        let whole = |saved: &Saved| {
+            let wrap = |task: Vec<(K, S)>| task.into_iter().map(|it| (it.0, Some(it.1))).collect();
+            Ok(saved.all()?.into_iter().map(wrap).collect())
+        };
+        self.keyed(name, update, whole, Some(|entries| entries))
+    }
+
+    /// Merges two streams with keys of one type, so that equal keys share their state. The result
+    /// has the greater of their parallelisms.
+    #[expect(clippy::type_complexity, reason = "the key function has no name")]
+    pub fn connect<R: Send + 'static, G: Fn(&R) -> K + Send + Sync + 'static>(
+        self,
+        other: KeyedStream<R, G>,
+    ) -> KeyedStream<Side<T, R>, impl Fn(&Side<T, R>) -> K + Send + Sync + 'static> {
+        let left = self.inputs.into_iter().map(|input| input.map(Side::Left));
+        let inputs = left.chain(other.inputs.into_iter().map(|it| it.map(Side::Right))).collect();
+        let key = move |record: &Side<T, R>| match record {
+            Side::Left(record) => (self.key)(record),
+            Side::Right(record) => (other.key)(record),
+        };
+        KeyedStream {
+            inputs,
+            parallelism: self.parallelism.max(other.parallelism),
+            key: key.into(),
+        }
+    }
+
+    /// Keeps the job from starting unless watermarks reach this stream, for the node `name`.
+    pub fn require_watermarks(self, name: &str) -> Self {
+        if let Some(input) = self.inputs.iter().find(|input| !input.has_watermarks) {
+            input.graph.refuse(format!(
+                "`{name}` works on event time, which would never move; call `watermarks` on each \
+                 stream that leads to it"
+            ));
+        }
+        self
     }
 
     /// Adds your own operator. `make` gets the key function, and is called as in [`Stream::apply`].
@@ -95,21 +129,25 @@ where
         name: &str,
         make: impl Fn(Arc<F>) -> O + Send + Sync + 'static,
     ) -> Stream<O::Out> {
-        self.stream.apply(name, move || make(self.key.clone()))
+        let stream = Stream::exchange(None, self.inputs, ByKey(self.key.clone()), self.parallelism);
+        stream.apply(name, move || make(self.key.clone()))
     }
 
     fn keyed<S: State, U: Send + 'static>(
         self,
         name: &str,
-        update: impl Fn(&mut Table<K, S>, K, T, &mut Vec<U>) + Send + Sync + 'static,
-        finish: fn(&mut Table<K, S>) -> Vec<U>,
+        update: impl Fn(&mut Option<S>, T, &mut Vec<U>) + Send + Sync + 'static,
+        read_whole: ReadWhole<K, S>,
+        at_end: Option<AtEnd<K, S, U>>,
     ) -> Stream<U> {
         let update = Arc::new(update);
         self.apply(name, move |key| Keyed {
-            table: Table::default(),
+            state: KeyedState::default(),
             key,
             update: update.clone(),
-            finish,
+            read_whole,
+            at_end,
+            input_ended: false,
             input: PhantomData,
         })
     }
@@ -135,11 +173,18 @@ impl<T, K: Hash, F: Fn(&T) -> K + Send + Sync + 'static> Route<T> for ByKey<F> {
     }
 }
 
+/// Reads a checkpoint of version 3 or earlier, in which each task saved all its keys as one value.
+type ReadWhole<K, S> = fn(&Saved) -> Result<Vec<Vec<(K, Option<S>)>>, StateError>;
+/// Turns keys into output when input ends.
+type AtEnd<K, S, U> = fn(Vec<(K, S)>) -> Vec<U>;
+
 struct Keyed<T, K, S, U, F, G> {
-    table: Table<K, S>,
+    state: KeyedState<K, S>,
     key: Arc<F>,
     update: Arc<G>,
-    finish: fn(&mut Table<K, S>) -> Vec<U>,
+    read_whole: ReadWhole<K, S>,
+    at_end: Option<AtEnd<K, S, U>>,
+    input_ended: bool,
     input: PhantomData<fn(T)>,
 }
 
@@ -151,31 +196,56 @@ where
     S: State,
     U: Send + 'static,
     F: Fn(&T) -> K + Send + Sync + 'static,
-    G: Fn(&mut Table<K, S>, K, T, &mut Vec<U>) + Send + Sync + 'static,
+    G: Fn(&mut Option<S>, T, &mut Vec<U>) + Send + Sync + 'static,
 {
     type In = T;
     type Out = U;
 
     async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
-        let entries = saved.all::<Vec<(K, S)>>()?.into_iter().flatten();
-        self.table = entries.filter(|(key, _)| context.owns(key)).collect();
+        let saved = self.state.open(context, saved).await?;
+        for entries in (self.read_whole)(&saved)? {
+            self.state.adopt(entries).await?;
+        }
         Ok(())
     }
 
     async fn process(&mut self, records: Vec<T>) -> Result<Vec<U>, TaskError> {
+        let loaded = self.state.load(&mut records.iter().map(&*self.key));
+        loaded.await?;
         let mut out = Vec::new();
         for record in records {
-            (self.update)(&mut self.table, (self.key)(&record), record, &mut out);
+            self.state
+                .update((self.key)(&record), |_, state| (self.update)(state, record, &mut out));
         }
-        Ok(out)
+        self.state.trim().await.map(|()| out)
+    }
+
+    async fn flush(&mut self) -> Result<(), TaskError> {
+        self.state.flush().await
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        let entries: Vec<_> = self.table.iter().collect();
-        if entries.is_empty() { Ok(()) } else { Ok(snapshot.put(&entries)?) }
+        self.state.save(snapshot);
+        Ok(())
     }
 
-    async fn finish(&mut self) -> Result<Vec<U>, TaskError> {
-        Ok((self.finish)(&mut self.table))
+    fn end_of_input(&mut self) {
+        self.input_ended = true;
+    }
+
+    fn load(&self) -> Load {
+        let has_output = self.input_ended && self.at_end.is_some() && !self.state.is_empty();
+        if has_output { Load::Busy } else { Load::Idle }
+    }
+
+    async fn ready(&mut self) {
+        if self.load() == Load::Idle {
+            std::future::pending().await
+        }
+    }
+
+    async fn advance(&mut self) -> Result<Vec<U>, TaskError> {
+        let Some(at_end) = self.at_end else { return Ok(Vec::new()) };
+        self.state.take(EMITTED_AT_ONCE).await.map(at_end)
     }
 }

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::TaskError;
 use crate::engine::chain::{Ack, Barrier, Step};
+use crate::meter::StepMeter;
+use crate::{TaskError, Watermark};
 
 /// Erased, so that a step is compiled once for its types and not again for each function.
 type BatchFn<T, Out> = Arc<dyn Fn(Vec<T>) -> Out + Send + Sync>;
 
 pub(crate) struct PerBatch<T, U> {
     pub f: BatchFn<T, Result<Vec<U>, TaskError>>,
+    pub meter: StepMeter,
     pub next: Box<dyn Step<U>>,
 }
 
@@ -22,7 +24,12 @@ impl<T: Send + 'static, U: Send + 'static> Step<T> for PerBatch<T, U> {
     }
 
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError> {
+        self.meter.enter();
         self.next.push_any((self.f)(records)?).await
+    }
+
+    async fn watermark(&mut self, watermark: Watermark) -> Result<(), TaskError> {
+        self.next.watermark(watermark).await
     }
 
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {
@@ -49,6 +56,7 @@ impl<T: Send + 'static, U: Send + 'static> Step<T> for PerBatch<T, U> {
 /// Makes two batches of each one, and feeds a chain with each.
 pub(crate) struct Tee<T, L, R> {
     pub divide: BatchFn<T, (Vec<L>, Vec<R>)>,
+    pub meter: StepMeter,
     pub left: Box<dyn Step<L>>,
     pub right: Box<dyn Step<R>>,
 }
@@ -61,9 +69,15 @@ impl<T: Send + 'static, L: Send + 'static, R: Send + 'static> Step<T> for Tee<T,
     }
 
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError> {
+        self.meter.enter();
         let (left, right) = (self.divide)(records);
         self.left.push_any(left).await?;
         self.right.push_any(right).await
+    }
+
+    async fn watermark(&mut self, watermark: Watermark) -> Result<(), TaskError> {
+        self.left.watermark(watermark).await?;
+        self.right.watermark(watermark).await
     }
 
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {
@@ -92,11 +106,12 @@ impl<T: Send + 'static, L: Send + 'static, R: Send + 'static> Step<T> for Tee<T,
     }
 }
 
-pub(crate) struct ForEach<F>(pub Arc<F>);
+pub(crate) struct ForEach<F>(pub Arc<F>, pub StepMeter);
 
 #[async_trait]
 impl<T: Send + 'static, F: Fn(T) + Send + Sync> Step<T> for ForEach<F> {
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError> {
+        self.1.enter();
         records.into_iter().for_each(&*self.0);
         Ok(())
     }

@@ -2,8 +2,9 @@
 
 use async_trait::async_trait;
 
+use crate::meter::StepMeter;
 use crate::state::Values;
-use crate::{Counter, Load, Operator, Saved, Snapshot, TaskContext, TaskError};
+use crate::{Counter, Load, Operator, Saved, Snapshot, TaskContext, TaskError, Watermark};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Barrier {
@@ -28,17 +29,21 @@ pub(crate) struct NodeAck {
 pub(crate) struct Node {
     pub context: TaskContext,
     pub records: Counter,
-    saved: Saved,
+    pub meter: StepMeter,
+    pub saved: Saved,
 }
 
 impl Node {
     pub(crate) fn new(context: TaskContext, saved: Saved) -> Self {
-        Self { records: context.counter("records"), context, saved }
+        let meter = context.scope().meter.add_step(context.node());
+        Self { records: context.counter("records"), meter, context, saved }
     }
 
-    /// Moves the restored state out, so that its memory is freed once every task has opened.
-    pub(crate) fn take_saved(&mut self) -> Saved {
-        Saved { tasks: std::mem::take(&mut self.saved.tasks), ..self.saved.clone() }
+    /// A task that waits for the node's own work is as good as busy with it.
+    pub(crate) fn note_wait(&self, load: Load, input_ended: bool) {
+        if load == Load::Full || (load == Load::Busy && input_ended) {
+            self.meter.enter();
+        }
     }
 
     pub(crate) fn ack(&self, snapshot: Snapshot, sealed: Values) -> Result<NodeAck, TaskError> {
@@ -57,6 +62,10 @@ pub(crate) trait Step<T: Send + 'static>: Send {
 
     /// Takes a non-empty batch. A step must accept it even when it is full.
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError>;
+
+    async fn watermark(&mut self, _watermark: Watermark) -> Result<(), TaskError> {
+        Ok(())
+    }
 
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError>;
 
@@ -85,6 +94,9 @@ pub(crate) struct OperatorStep<O: Operator> {
     node: Node,
     operator: O,
     next: Box<dyn Step<O::Out>>,
+    /// The last watermarks that it took in and passed on.
+    input: Watermark,
+    output: Watermark,
     woken: bool,
     input_ended: bool,
     finished: bool,
@@ -92,7 +104,21 @@ pub(crate) struct OperatorStep<O: Operator> {
 
 impl<O: Operator> OperatorStep<O> {
     pub(crate) fn new(node: Node, operator: O, next: Box<dyn Step<O::Out>>) -> Self {
-        Self { node, operator, next, woken: false, input_ended: false, finished: false }
+        let (input, output, woken, input_ended, finished) = Default::default();
+        Self { node, operator, next, input, output, woken, input_ended, finished }
+    }
+
+    async fn emit(&mut self, records: Vec<O::Out>) -> Result<(), TaskError> {
+        self.next.push_any(records).await?;
+        match self.operator.watermark(self.input) {
+            Some(watermark) if self.output.advance(watermark) => {
+                if self.input == Watermark::START {
+                    self.node.meter.task.edit(|task| task.watermark = self.output);
+                }
+                self.next.watermark(self.output).await
+            }
+            _ => Ok(()),
+        }
     }
 }
 
@@ -100,18 +126,29 @@ impl<O: Operator> OperatorStep<O> {
 impl<O: Operator> Step<O::In> for OperatorStep<O> {
     async fn open(&mut self) -> Result<(), TaskError> {
         self.next.open().await?;
-        let saved = self.node.take_saved();
+        self.node.meter.enter();
+        let saved = self.node.saved.take();
         self.operator.open(&self.node.context, &saved).await
     }
 
     async fn push(&mut self, records: Vec<O::In>) -> Result<(), TaskError> {
         self.node.records.add(records.len() as u64);
+        self.node.meter.enter();
         let output = self.operator.process(records).await?;
-        self.next.push_any(output).await
+        self.emit(output).await
+    }
+
+    async fn watermark(&mut self, watermark: Watermark) -> Result<(), TaskError> {
+        self.node.meter.enter();
+        self.input = watermark;
+        let output = self.operator.on_watermark(watermark).await?;
+        self.emit(output).await
     }
 
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {
         let mut snapshot = Snapshot::new(barrier.epoch);
+        self.node.meter.enter();
+        self.operator.flush().await?;
         self.operator.save(&mut snapshot)?;
         ack.push(self.node.ack(snapshot, Values::default())?);
         self.next.barrier(barrier, ack).await
@@ -123,6 +160,9 @@ impl<O: Operator> Step<O::In> for OperatorStep<O> {
 
     async fn ready(&mut self) {
         let may_emit = !self.finished && !self.next.is_full();
+        if may_emit {
+            self.node.note_wait(self.operator.load(), self.input_ended);
+        }
         tokio::select! {
             () = self.operator.ready(), if may_emit => self.woken = true,
             () = self.next.ready() => {}
@@ -131,8 +171,9 @@ impl<O: Operator> Step<O::In> for OperatorStep<O> {
 
     async fn advance(&mut self) -> Result<(), TaskError> {
         if std::mem::take(&mut self.woken) {
+            self.node.meter.enter();
             let output = self.operator.advance().await?;
-            self.next.push_any(output).await?;
+            self.emit(output).await?;
         }
         self.next.advance().await
     }
@@ -146,6 +187,7 @@ impl<O: Operator> Step<O::In> for OperatorStep<O> {
                 return Ok(false);
             }
             self.finished = true;
+            self.node.meter.enter();
             let output = self.operator.finish().await?;
             self.next.push_any(output).await?;
         }

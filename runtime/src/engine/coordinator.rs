@@ -10,19 +10,24 @@ use super::committer::Committer;
 use super::messages::{Event, Notice};
 use super::scope::{Attempt, TaskScope, joined};
 use crate::state::Values;
-use crate::store::{Checkpoint, Store};
-use crate::{Outcome, Recovery, StateError};
+use crate::store::{Checkpoint, Folder, Savepoint, Store};
+use crate::{JobError, Outcome, Recovery, StateError, TaskError};
 
 /// An attempt that lasts this long has made progress even if no record came.
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
 
+pub(crate) struct Request {
+    pub savepoint: Option<String>,
+    pub reply: oneshot::Sender<Result<u64, JobError>>,
+}
+
 /// Requests for a checkpoint from the job's handle. They outlive an attempt, so a restart
 /// loses none.
 pub(crate) struct Control {
-    pub requests: mpsc::UnboundedReceiver<oneshot::Sender<u64>>,
+    pub requests: mpsc::UnboundedReceiver<Request>,
     /// The caller that is waiting for a checkpoint. If this attempt fails first, the next one
     /// answers it.
-    pub asking: Option<oneshot::Sender<u64>>,
+    pub asking: Option<Request>,
 }
 
 pub(crate) struct CommitTask {
@@ -48,6 +53,7 @@ pub(crate) struct Coordinator {
     pub tasks: usize,
     pub drained: usize,
     pub job_id: String,
+    pub origin: Option<String>,
     pub epoch: u64,
     pub started_at: SystemTime,
     /// Whether it has stored a checkpoint with new records, or one after a [`HEALTHY_RUN`].
@@ -62,10 +68,17 @@ impl Coordinator {
         uncommitted: Option<Checkpoint>,
     ) -> Option<()> {
         for (sink, recovery) in self.sinks.iter().zip(recoveries) {
-            sink.scope.guard(sink.committer.open(recovery)).await?;
+            let advise = |error| match (error, &self.attempt.settings.savepoint) {
+                (TaskError::Failed(cause), Some(savepoint)) => {
+                    let (savepoint, sink) = (savepoint.name.clone(), sink.committer.name().into());
+                    StateError::SinkAtSavepoint { savepoint, sink, cause }.into()
+                }
+                (error, _) => error,
+            };
+            sink.scope.guard(async { sink.committer.open(recovery).await.map_err(advise) }).await?;
         }
         match uncommitted {
-            Some(checkpoint) => self.commit(&checkpoint).await,
+            Some(checkpoint) => self.commit(&Arc::new(checkpoint)).await,
             None => Some(()),
         }
     }
@@ -85,33 +98,42 @@ impl Coordinator {
                     continue;
                 }
                 () = self.attempt.stopping.cancelled() => {
-                    return self.checkpoint(true).await.map(|()| Outcome::Stopped);
+                    return self.checkpoint(true).await.map(|_| Outcome::Stopped);
                 }
                 () = async {}, if control.asking.is_some() => {}
-                Some(reply) = control.requests.recv() => control.asking = Some(reply),
+                Some(request) = control.requests.recv() => control.asking = Some(request),
                 () = self.attempt.checkpoint_wanted.notified() => {}
                 () = &mut due => {}
             }
-            self.checkpoint(false).await?;
-            if let Some(reply) = control.asking.take() {
-                let _ = reply.send(self.epoch);
+            let checkpoint = self.checkpoint(false).await?;
+            let mut kept = Ok(());
+            if let Some(name) = control.asking.as_ref().and_then(|it| it.savepoint.as_ref()) {
+                let savepoint = Savepoint::new(self.attempt.settings.state_dir.clone(), name);
+                kept = self.attempt.token.run_until_cancelled(savepoint.write(&checkpoint)).await?;
+            }
+            if let Some(request) = control.asking.take() {
+                let _ = request.reply.send(kept.map(|()| self.epoch));
             }
             due.set(tokio::time::sleep(interval));
         }
-        self.checkpoint(true).await.map(|()| Outcome::Finished)
+        self.checkpoint(true).await.map(|_| Outcome::Finished)
     }
 
-    async fn checkpoint(&mut self, last: bool) -> Option<()> {
+    async fn checkpoint(&mut self, last: bool) -> Option<Arc<Checkpoint>> {
         let started = Instant::now();
         self.epoch += 1;
         let (checkpoint, has_new_records) =
             self.collect(Barrier { epoch: self.epoch, last }).await?;
+        let folder = Folder::of(&self.attempt.settings.state_dir);
+        let stored = folder.store_files(checkpoint.files());
+        let stored = self.attempt.token.run_until_cancelled(stored).await?;
+        stored.map_err(|error| self.attempt.fail(error.into())).ok()?;
         let checkpoint = self
             .with_store(move |store, attempt| {
                 attempt.fail_point("checkpoint.before_save").map_err(store.fault())?;
                 store.save(&checkpoint, || attempt.fail_point("checkpoint.before_publish"))?;
                 attempt.fail_point("checkpoint.after_save").map_err(store.fault())?;
-                Ok(checkpoint)
+                Ok(Arc::new(checkpoint))
             })
             .await?;
         let age =
@@ -122,12 +144,12 @@ impl Coordinator {
         self.attempt.metrics.counter("job.checkpoints").add(1);
         self.attempt.metrics.latency("job.checkpoint").record(started.elapsed());
         tracing::debug!(epoch = self.epoch, elapsed = ?started.elapsed(), "checkpoint committed");
-        Some(())
+        Some(checkpoint)
     }
 
     async fn collect(&mut self, barrier: Barrier) -> Option<(Checkpoint, bool)> {
-        let (job_id, epoch) = (self.job_id.clone(), barrier.epoch);
-        let mut checkpoint = Checkpoint { job_id, epoch, ..Checkpoint::default() };
+        let (job_id, origin, epoch) = (self.job_id.clone(), self.origin.clone(), barrier.epoch);
+        let mut checkpoint = Checkpoint { job_id, origin, epoch, ..Checkpoint::default() };
         for CommitTask { committer, scope } in &self.sinks {
             // A sink may restore a part of its own state from what its writers saved.
             tokio::select! {
@@ -167,16 +189,17 @@ impl Coordinator {
         Some((checkpoint, has_new_records))
     }
 
-    async fn commit(&mut self, checkpoint: &Checkpoint) -> Option<()> {
+    async fn commit(&mut self, checkpoint: &Arc<Checkpoint>) -> Option<()> {
         let (started, epoch, nothing) = (Instant::now(), checkpoint.epoch, Values::default());
         for CommitTask { committer, scope } in &self.sinks {
             let sealed = checkpoint.nodes.get(committer.name()).map_or(&nothing, |it| &it.sealed);
             scope.guard(committer.commit(epoch, sealed)).await?;
         }
         self.attempt.metrics.latency("job.commit").record(started.elapsed());
+        let checkpoint = checkpoint.clone();
         self.with_store(move |store, attempt| {
             attempt.fail_point("commit.after").map_err(store.fault())?;
-            store.record_committed(epoch)?;
+            store.record_committed(&checkpoint)?;
             attempt.fail_point("commit.after_record").map_err(store.fault())
         })
         .await

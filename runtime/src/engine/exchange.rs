@@ -1,7 +1,7 @@
 //! Channels between tasks, bounded by credit.
 //!
-//! A channel carries `(Records | Barrier)* End? Barrier*`. Sending never waits and a receiver never
-//! stops reading, so nothing blocks a barrier. Backpressure uses credit instead: each batch costs
+//! A channel carries `(Records | Watermark | Barrier)* End? Barrier*`. Sending never waits and a
+//! receiver never stops reading, so nothing blocks a barrier. Backpressure uses credit instead: each batch costs
 //! the sender one credit, which the receiver returns only while its own chain has room. A sender
 //! without credit reports that it is full. That spreads upstream to the source, which stops
 //! reading.
@@ -17,7 +17,8 @@ use tokio::sync::{Notify, mpsc};
 use super::chain::{Ack, Barrier, Step};
 use super::graph::{Head, Outlet, TaskWiring, Wiring};
 use super::task::{Element, Input};
-use crate::{JobError, Keys, Route, TaskError, lock};
+use crate::meter::{Activity, Meter, StepMeter};
+use crate::{JobError, Keys, Route, TaskError, Watermark, lock};
 
 struct Credit {
     batches_out: AtomicUsize,
@@ -28,6 +29,7 @@ struct Credit {
 struct Sender<T> {
     channel: mpsc::UnboundedSender<Element<T>>,
     credit: Arc<Credit>,
+    receiver: Arc<Meter>,
 }
 
 impl<T> Sender<T> {
@@ -41,6 +43,7 @@ struct Receiver<T> {
     channel: mpsc::UnboundedReceiver<Element<T>>,
     credit: Arc<Credit>,
     owed: usize,
+    watermark: Watermark,
     at_barrier: bool,
     ended: bool,
 }
@@ -86,11 +89,14 @@ impl<T: Send + 'static> Exchange<T> {
         if let Some(name) = &self.name {
             wiring.scope.label(name);
         }
+        let meter = wiring.scope.meter.add_step(self.name.as_deref().unwrap_or("send"));
+        let stage = fan.senders.first().map(|it| it.receiver.edit(|task| task.stage));
+        meter.task.edit(|task| task.feeds.extend(stage));
         let targets = fan.senders.iter().map(|_| Vec::new()).collect();
         let (index, own) = (wiring.scope.index, wiring.scope.index % self.receivers);
         let offered =
             if self.is_narrow.load(Ordering::Relaxed) { own..own + 1 } else { 0..self.receivers };
-        Ok(Box::new(Output { router, index, fan, targets, offered, ended: false }))
+        Ok(Box::new(Output { router, index, fan, targets, offered, meter, ended: false }))
     }
 }
 
@@ -100,12 +106,13 @@ impl<T: Send + 'static> Head for Exchange<T> {
         let mut fans: Vec<Fan<T>> = (0..self.senders).map(new_fan).collect();
         let capacity = wiring.attempt.settings.channel_capacity;
         for index in 0..self.receivers {
-            let receivers = fans.iter_mut().map(|fan| fan.add(capacity)).collect();
             let mut task = wiring.task(index, self.receivers);
+            let meter = task.scope.meter.clone();
+            let receivers = fans.iter_mut().map(|fan| fan.add(capacity, &meter)).collect();
             task.scope.keys.get_or_init(|| self.keys);
             let chain = self.outlet.build(&mut task)?;
-            let scope = task.scope;
-            wiring.add_task(scope, Inbox { receivers, turn: 0 }, chain);
+            let inbox = Inbox { receivers, turn: 0, watermark: Watermark::START, meter };
+            wiring.add_task(task.scope, inbox, chain);
         }
         *lock(&self.fans) = fans;
         Ok(())
@@ -113,12 +120,23 @@ impl<T: Send + 'static> Head for Exchange<T> {
 }
 
 impl<T> Fan<T> {
-    fn add(&mut self, capacity: usize) -> Receiver<T> {
+    fn add(&mut self, capacity: usize, receiver: &Arc<Meter>) -> Receiver<T> {
         let returned = self.credit_returned.clone();
         let credit = Arc::new(Credit { batches_out: AtomicUsize::new(0), capacity, returned });
         let (sender, channel) = mpsc::unbounded_channel();
-        self.senders.push(Sender { channel: sender, credit: credit.clone() });
-        Receiver { channel, credit, owed: 0, at_barrier: false, ended: false }
+        self.senders.push(Sender {
+            channel: sender,
+            credit: credit.clone(),
+            receiver: receiver.clone(),
+        });
+        Receiver {
+            channel,
+            credit,
+            owed: 0,
+            watermark: Watermark::START,
+            at_barrier: false,
+            ended: false,
+        }
     }
 }
 
@@ -128,19 +146,27 @@ struct Output<T, R> {
     fan: Fan<T>,
     targets: Vec<Vec<T>>,
     offered: Range<usize>,
+    meter: StepMeter,
     ended: bool,
 }
 
 #[async_trait]
 impl<T: Send + 'static, R: Route<T>> Step<T> for Output<T, R> {
     async fn push(&mut self, records: Vec<T>) -> Result<(), TaskError> {
+        self.meter.enter();
         self.router.route(self.index, records, &mut self.targets[self.offered.clone()])?;
         for (records, sender) in self.targets.iter_mut().zip(&self.fan.senders) {
             if !records.is_empty() {
                 sender.credit.batches_out.fetch_add(1, Ordering::AcqRel);
+                sender.receiver.edit(|task| task.queued += records.len() as u64);
                 sender.send(Element::Records(std::mem::take(records)));
             }
         }
+        Ok(())
+    }
+
+    async fn watermark(&mut self, watermark: Watermark) -> Result<(), TaskError> {
+        self.fan.senders.iter().for_each(|sender| sender.send(Element::Watermark(watermark)));
         Ok(())
     }
 
@@ -155,6 +181,9 @@ impl<T: Send + 'static, R: Route<T>> Step<T> for Output<T, R> {
     }
 
     async fn ready(&mut self) {
+        if self.is_full() {
+            self.meter.task.switch(Some(Activity::HeldBack));
+        }
         self.fan.credit_returned.notified().await;
     }
 
@@ -171,6 +200,8 @@ struct Inbox<T> {
     receivers: Vec<Receiver<T>>,
     /// The receiver to read first, so that none starves.
     turn: usize,
+    watermark: Watermark,
+    meter: Arc<Meter>,
 }
 
 impl<T> Inbox<T> {
@@ -185,27 +216,39 @@ impl<T> Inbox<T> {
                 && !receiver.at_barrier
                 && let Poll::Ready(Some(element)) = receiver.channel.poll_recv(context)
             {
-                let passes = match element {
-                    Element::Records(_) => {
+                let passed = match element {
+                    Element::Records(ref records) => {
                         receiver.owed += 1;
-                        true
+                        self.meter.edit(|task| task.queued -= records.len() as u64);
+                        Some(element)
                     }
-                    Element::Committed => false,
+                    Element::Watermark(watermark) => {
+                        receiver.watermark = watermark;
+                        self.new_watermark()
+                    }
+                    Element::Committed => None,
                     Element::End => {
                         receiver.ended = true;
-                        self.receivers.iter().all(|receiver| receiver.ended)
+                        let is_last = self.receivers.iter().all(|receiver| receiver.ended);
+                        if is_last { Some(element) } else { self.new_watermark() }
                     }
                     Element::Barrier(_) => {
                         receiver.at_barrier = true;
-                        self.release_if_aligned()
+                        self.release_if_aligned().then_some(element)
                     }
                 };
-                if passes {
+                if let Some(element) = passed {
                     return Poll::Ready(element);
                 }
             }
         }
         Poll::Pending
+    }
+
+    fn new_watermark(&mut self) -> Option<Element<T>> {
+        let open = self.receivers.iter().filter(|receiver| !receiver.ended);
+        let least = Watermark::least(open.map(|receiver| receiver.watermark))?;
+        self.watermark.advance(least).then_some(Element::Watermark(self.watermark))
     }
 
     fn release_if_aligned(&mut self) -> bool {

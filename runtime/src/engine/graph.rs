@@ -12,6 +12,7 @@ use super::messages::{Event, Notice};
 use super::scope::{Attempt, TaskScope};
 use super::source_input::{SourceInput, SourceSlot};
 use super::task::{self, Input};
+use crate::meter::Meter;
 use crate::store::{Checkpoint, Restored};
 use crate::{JobError, Keys, Saved, Source, StateError, TaskContext, TaskError, lock};
 
@@ -107,7 +108,10 @@ impl Topology {
 
     /// Blocks, because it makes the spill directories.
     pub(crate) fn wire(&self, wiring: &mut Wiring) -> Result<(), JobError> {
-        self.heads.iter().rev().try_for_each(|head| head.wire(wiring))
+        self.heads.iter().enumerate().rev().try_for_each(|(stage, head)| {
+            wiring.stage = stage;
+            head.wire(wiring)
+        })
     }
 }
 
@@ -144,6 +148,9 @@ pub(crate) struct Wiring<'a> {
     pub attempt: &'a Arc<Attempt>,
     pub checkpoint: &'a Checkpoint,
     pub events: mpsc::UnboundedSender<Event>,
+    /// The number of the head that is being wired.
+    pub stage: usize,
+    pub meters: Vec<Arc<Meter>>,
     pub sources: Vec<mpsc::UnboundedSender<Notice>>,
     pub tasks: Vec<BoxFuture<'static, ()>>,
 }
@@ -160,6 +167,8 @@ impl<'a> Wiring<'a> {
         input: impl Input<T>,
         chain: Box<dyn Step<T>>,
     ) {
+        scope.meter.edit(|task| (task.stage, task.index) = (self.stage, scope.index));
+        self.meters.push(scope.meter.clone());
         let (reader, events) = (self.attempt.readers.token(), self.events.clone());
         self.tasks.push(Box::pin(task::run(scope, reader, input, chain, events)));
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::panic::AssertUnwindSafe;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use futures::FutureExt;
@@ -11,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
 
+use crate::meter::Meter;
 use crate::settings::JobSettings;
 use crate::spill::SpillDir;
 use crate::{BoxError, JobError, Keys, Metrics, TaskError, lock};
@@ -80,6 +82,10 @@ pub(crate) struct TaskScope {
     pub background: TaskTracker,
     /// Which keys the route in front of this task hashes. A source's task has no such keys.
     pub keys: OnceLock<Keys>,
+    pub meter: Arc<Meter>,
+    /// How many splits the task's source reads. It is kept up to date once a node has asked.
+    pub splits: Mutex<Option<usize>>,
+    pub wants_splits: AtomicBool,
     labels: Mutex<Vec<String>>,
     spill_dirs: Mutex<Vec<Arc<SpillDir>>>,
 }
@@ -94,6 +100,9 @@ impl TaskScope {
             parallelism,
             background: TaskTracker::new(),
             keys: OnceLock::new(),
+            meter: Arc::default(),
+            splits: Mutex::default(),
+            wants_splits: AtomicBool::new(false),
             labels: Mutex::default(),
             spill_dirs: Mutex::default(),
         })

@@ -79,6 +79,7 @@ struct WriterStep<S: Sink> {
 
 impl<S: Sink> WriterStep<S> {
     fn writer(&mut self) -> &mut S::Writer {
+        self.node.meter.enter();
         self.writer.as_mut().expect("a task opens its chain first")
     }
 
@@ -90,7 +91,7 @@ impl<S: Sink> WriterStep<S> {
 #[async_trait]
 impl<S: Sink> Step<In<S>> for WriterStep<S> {
     async fn open(&mut self) -> Result<(), TaskError> {
-        let saved = self.node.take_saved();
+        let saved = self.node.saved.take();
         self.writer = Some(self.sink.sink.lock().await.writer(&self.node.context, &saved).await?);
         self.sink.has_writer.send_replace(true);
         Ok(())
@@ -116,7 +117,9 @@ impl<S: Sink> Step<In<S>> for WriterStep<S> {
     }
 
     async fn ready(&mut self) {
-        self.writer().ready().await;
+        self.node.note_wait(self.load(), self.input_ended);
+        let Some(writer) = &mut self.writer else { return std::future::pending().await };
+        writer.ready().await;
         self.woken = true;
     }
 

@@ -1,6 +1,7 @@
 //! Reads a source in its task, and takes checkpoints while the source waits.
 
 use std::future::poll_fn;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
@@ -10,6 +11,7 @@ use tokio::sync::mpsc;
 use super::chain::{Ack, Node, NodeAck};
 use super::messages::Notice;
 use super::task::{Element, Input};
+use crate::meter::Activity;
 use crate::source::acknowledges;
 use crate::state::Values;
 use crate::{Cancelled, Snapshot, Source, TaskContext, TaskError, lock};
@@ -20,6 +22,8 @@ pub(crate) struct Positions<P> {
     pub restore: fn(Vec<P>, &TaskContext) -> Result<P, TaskError>,
     /// Fails if the task must not save this position.
     pub check: fn(&P, &TaskContext) -> Result<(), TaskError>,
+    /// How many splits a position has.
+    pub count: Option<fn(&P) -> usize>,
 }
 
 impl<P> Positions<P> {
@@ -31,6 +35,7 @@ impl<P> Positions<P> {
             )),
         },
         check: |_, _| Ok(()),
+        count: None,
     };
 }
 
@@ -57,6 +62,11 @@ impl<S: Source> SourceSlot<S> {
 
     fn position(&self) -> S::Position {
         self.source.try_lock().expect("no call is under way").position()
+    }
+
+    fn note_splits(&self, source: &S, context: &TaskContext) {
+        let in_position = || self.positions.count.map(|count| count(&source.position()));
+        *lock(&context.scope().splits) = source.splits().or_else(in_position);
     }
 
     async fn next(self: Arc<Self>, context: TaskContext) -> Batch<S> {
@@ -133,12 +143,13 @@ impl<S: Source> SourceInput<S> {
 
 impl<S: Source> Input<S::Item> for SourceInput<S> {
     async fn open(&mut self) -> Result<(), TaskError> {
-        let saved = Some(self.node.take_saved().all()?).filter(|saved| !saved.is_empty());
+        let saved = Some(self.node.saved.take().all()?).filter(|saved| !saved.is_empty());
         let restore = self.slot.positions.restore;
         let position = saved.map(|saved| restore(saved, &self.node.context)).transpose()?;
         self.has_moved = position.is_some();
         let mut source = self.slot.source.lock().await;
         source.open(&self.node.context, position).await?;
+        self.slot.note_splits(&source, &self.node.context);
         self.resumes_when_dropped = source.resumes_when_dropped();
         self.acknowledges = self.resumes_when_dropped || acknowledges(&mut *source);
         Ok(())
@@ -146,6 +157,7 @@ impl<S: Source> Input<S::Item> for SourceInput<S> {
 
     async fn next(&mut self, has_room: bool) -> Result<Element<S::Item>, TaskError> {
         let batch = poll_fn(|task| {
+            self.node.meter.enter();
             let call = self.call.get_or_insert_with(|| Call {
                 before: match self.resumes_when_dropped {
                     true => Before::NotTaken,
@@ -153,7 +165,9 @@ impl<S: Source> Input<S::Item> for SourceInput<S> {
                 },
                 batch: Box::pin(self.slot.clone().next(self.node.context.clone())),
             });
-            call.batch.as_mut().poll(task)
+            let batch = call.batch.as_mut().poll(task);
+            self.node.meter.task.switch(Some(Activity::Waiting));
+            batch
         });
         tokio::select! {
             biased;
@@ -167,6 +181,11 @@ impl<S: Source> Input<S::Item> for SourceInput<S> {
             records = batch, if has_room && !self.ended => {
                 self.call = None;
                 let records = records?;
+                if self.node.context.scope().wants_splits.load(Ordering::Relaxed)
+                    && let Ok(source) = self.slot.source.try_lock()
+                {
+                    self.slot.note_splits(&source, &self.node.context);
+                }
                 let count = records.as_ref().map_or(0, Vec::len);
                 (self.ended, self.has_moved) = (records.is_none(), true);
                 self.has_given_records |= count > 0;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -12,7 +13,7 @@ use super::graph::{Graph, Topology, Wiring, check_name};
 use super::scope::{Attempt, TaskScope, joined};
 use crate::settings::JobSettings;
 use crate::store::{Checkpoint, Restored, Store};
-use crate::{JobError, JobHandle, Metrics, Outcome, Recovery, Saved, TaskContext};
+use crate::{JobError, JobHandle, Metrics, Outcome, Recovery, Saved, TaskContext, lock};
 
 pub(crate) async fn start(settings: JobSettings, graph: Arc<Graph>) -> Result<JobHandle, JobError> {
     settings.name.as_deref().map_or(Ok(()), check_name).map_err(JobError::Invalid)?;
@@ -122,9 +123,24 @@ impl Supervisor {
         coordinator.attempt.take_failure().map_or(Ok(outcome.unwrap_or(Outcome::Cancelled)), Err)
     }
 
+    /// The last checkpoint, or else the savepoint, which only then stays in `settings`. It blocks.
+    fn load(&self, settings: &mut JobSettings) -> Result<Option<Restored>, JobError> {
+        // A fence writes an empty checkpoint of epoch 0.
+        let own =
+            self.store.load()?.filter(|it| it.checkpoint.epoch > 0 || settings.savepoint.is_none());
+        if let Some(own) = own {
+            settings.savepoint.take().map_or(Ok(()), |it| it.check_descent(&own.checkpoint))?;
+            return Ok(Some(own));
+        }
+        let Some(savepoint) = &settings.savepoint else { return Ok(None) };
+        let read = Handle::current().block_on(self.token.run_until_cancelled(savepoint.read()));
+        Ok(Some(Restored { checkpoint: read.ok_or(JobError::Ended)??, committed: true }))
+    }
+
     /// Loads the last checkpoint and wires the tasks for one attempt. It blocks.
     fn prepare(&self) -> Result<Prepared, JobError> {
-        let restored = self.store.load()?.unwrap_or_else(|| {
+        let mut settings = self.settings.clone();
+        let restored = self.load(&mut settings)?.unwrap_or_else(|| {
             let name =
                 self.settings.name.clone().unwrap_or_else(|| self.settings.state_dir.job_name());
             let job_id = format!("{name}.{}", uuid::Uuid::new_v4().simple());
@@ -134,17 +150,20 @@ impl Supervisor {
         let Restored { checkpoint, committed } = restored;
         let id = self.store.note_start(&checkpoint.job_id)?;
         let (token, stopping) = (self.token.child_token(), self.stopping.clone());
-        let attempt = Attempt::new(&self.settings, token, stopping, self.metrics.clone());
+        let attempt = Attempt::new(&settings, token, stopping, self.metrics.clone());
         let (events, received) = mpsc::unbounded_channel();
         let mut wiring = Wiring {
             attempt: &attempt,
             checkpoint: &checkpoint,
             events,
+            stage: 0,
+            meters: Vec::new(),
             sources: Vec::new(),
             tasks: Vec::new(),
         };
         self.topology.wire(&mut wiring)?;
-        let Wiring { sources, tasks, .. } = wiring;
+        let Wiring { sources, tasks, meters, .. } = wiring;
+        *lock(&self.metrics.meters) = meters;
 
         let (mut sinks, mut recoveries) = (Vec::new(), Vec::new());
         for committer in &self.topology.committers {
@@ -161,6 +180,7 @@ impl Supervisor {
             tasks: tasks.len(),
             drained: 0,
             job_id: checkpoint.job_id.clone(),
+            origin: checkpoint.origin.clone(),
             epoch: checkpoint.epoch,
             started_at: self.settings.clock.now(),
             has_progressed: false,

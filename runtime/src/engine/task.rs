@@ -11,11 +11,13 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::chain::{Ack, Barrier, Step};
 use super::messages::Event;
 use super::scope::TaskScope;
-use crate::TaskError;
 use crate::error::panic_cause;
+use crate::meter::{Activity, Meter};
+use crate::{TaskError, Watermark};
 
 pub(crate) enum Element<T> {
     Records(Vec<T>),
+    Watermark(Watermark),
     Barrier(Barrier),
     End,
     /// For a source only: the last barrier's checkpoint is committed.
@@ -52,8 +54,9 @@ pub(crate) async fn run<T: Send + 'static>(
     events: mpsc::UnboundedSender<Event>,
 ) {
     // Boxed, so that the guard is not compiled for each record type.
-    let work: BoxFuture<_> = Box::pin(drive(&mut input, &mut *chain, &events));
+    let work: BoxFuture<_> = Box::pin(drive(&mut input, &mut *chain, &scope.meter, &events));
     let last_ack = scope.guard(work).await;
+    scope.meter.switch(None);
     // Drop the nodes only after the task's result is recorded. Dropping one can close channels and
     // cancel tokens, and the errors that this causes must not hide the real one.
     scope.token.cancel();
@@ -83,12 +86,14 @@ async fn end(scope: &TaskScope, last_ack: Option<Ack>, events: &mpsc::UnboundedS
 async fn drive<T: Send + 'static>(
     input: &mut impl Input<T>,
     chain: &mut (dyn Step<T> + 'static),
+    meter: &Meter,
     events: &mpsc::UnboundedSender<Event>,
 ) -> Result<Ack, TaskError> {
     // Sending fails only once the coordinator has abandoned the attempt.
     let tell = |event| drop(events.send(event));
     input.open().await?;
     chain.open().await?;
+    meter.switch(Some(Activity::Waiting));
     let (mut ended, mut drained) = (false, false);
     loop {
         let has_room = !chain.is_full();
@@ -96,16 +101,21 @@ async fn drive<T: Send + 'static>(
             element = input.next(has_room) => Some(element?),
             () = chain.ready() => None,
         };
-        let took_records = matches!(element, Some(Element::Records(_)));
+        let took_records = matches!(element, Some(Element::Records(_) | Element::Watermark(_)));
         match element {
             None => chain.advance().await?,
             Some(Element::Records(records)) => chain.push_any(records).await?,
+            Some(Element::Watermark(watermark)) => {
+                meter.edit(|task| task.watermark = watermark);
+                chain.watermark(watermark).await?;
+            }
             Some(Element::End) => ended = true,
             Some(Element::Committed) => input.committed().await?,
             Some(Element::Barrier(barrier)) => {
                 let mut ack = Ack::new();
                 input.save(barrier.epoch, &mut ack)?;
                 chain.barrier(barrier, &mut ack).await?;
+                meter.edit(|task| task.state_bytes = ack.iter().map(|it| it.state.size()).sum());
                 if barrier.last {
                     return Ok(ack);
                 }
@@ -116,6 +126,7 @@ async fn drive<T: Send + 'static>(
             drained = true;
             tell(Event::Drained);
         }
+        meter.switch(Some(Activity::Waiting));
         // Yield on every turn, or a chain that never waits would miss its cancellation and starve
         // other tasks.
         if took_records { requeue().await } else { tokio::task::yield_now().await }

@@ -20,7 +20,7 @@ use crate::StateError;
 #[derive(Clone, Debug)]
 pub struct StateDir {
     path: PathBuf,
-    shared: Option<Arc<dyn StateStore>>,
+    pub(super) shared: Option<Arc<dyn StateStore>>,
 }
 
 impl StateDir {
@@ -118,10 +118,10 @@ impl Store {
         }
     }
 
-    pub(crate) fn record_committed(&self, epoch: u64) -> Result<(), StateError> {
+    pub(crate) fn record_committed(&self, checkpoint: &Checkpoint) -> Result<(), StateError> {
         match self {
-            Self::Local(store) => store.record_committed(epoch),
-            Self::Shared(store) => store.record_committed(epoch),
+            Self::Local(store) => store.record_committed(checkpoint),
+            Self::Shared(store) => store.record_committed(checkpoint),
         }
     }
 

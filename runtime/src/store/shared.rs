@@ -72,6 +72,7 @@ struct Contents {
     runs: Vec<Run>,
     checkpoints: Vec<(Run, u64)>,
     committed: Vec<u64>,
+    names: Vec<String>,
 }
 
 impl Contents {
@@ -85,6 +86,7 @@ impl Contents {
             runs: after(RUN).filter_map(Run::parse).collect(),
             checkpoints: after(CHECKPOINT).filter_map(checkpoint).collect(),
             committed: after(COMMITTED).filter_map(|epoch| epoch.parse().ok()).collect(),
+            names: names.to_vec(),
         }
     }
 }
@@ -152,7 +154,8 @@ impl SharedStore {
         Ok(())
     }
 
-    pub(super) fn record_committed(&self, epoch: u64) -> Result<(), StateError> {
+    pub(super) fn record_committed(&self, checkpoint: &Checkpoint) -> Result<(), StateError> {
+        let epoch = checkpoint.epoch;
         self.wait(self.objects.put(&format!("{COMMITTED}{epoch}"), Vec::new()))?;
         let (run, seen) = (self.run(), std::mem::take(&mut *lock(&self.seen)));
         let runs = seen.runs.into_iter().filter(|old| *old < run).map(|old| format!("{RUN}{old}"));
@@ -161,9 +164,12 @@ impl SharedStore {
         let stale: Vec<_> = runs
             .chain(checkpoints.map(checkpoint_name))
             .chain(records.map(|old| format!("{COMMITTED}{old}")))
+            .chain(checkpoint.unused_files(seen.names))
             .collect();
-        let deletions = stale.iter().map(|name| self.objects.delete(name));
-        self.wait(futures::future::try_join_all(deletions)).map(drop)
+        stale.chunks(32).try_for_each(|names| {
+            let deletions = names.iter().map(|name| self.objects.delete(name));
+            self.wait(futures::future::try_join_all(deletions)).map(drop)
+        })
     }
 
     fn run(&self) -> Run {

@@ -54,7 +54,7 @@ impl SharedStore {
         *lock(&self.run) = None;
         let names = self.wait(self.objects.list())?;
         let ids: Vec<_> = names.iter().filter_map(|it| Some(it.strip_prefix(ID)?.into())).collect();
-        let Contents { runs, checkpoints, committed } = Contents::of(&names);
+        let Contents { runs, checkpoints, committed, .. } = Contents::of(&names);
         let Some(run) = runs.into_iter().max() else { return Ok(None) };
         let sign = self.wait(self.objects.get(&format!("{RUN}{run}")))?;
         // Earlier releases leave the object empty.

@@ -30,8 +30,12 @@ impl Shape {
 
 pub(super) fn of(value: &impl Serialize) -> postcard::Result<Shape> {
     let mut shape = Shape::default();
-    value.serialize(Walker { shape: &mut shape, field: 0 })?;
-    Ok(shape)
+    add(&mut shape, value).map(|()| shape)
+}
+
+/// Adds an element to the shape of a list.
+pub(super) fn add(shape: &mut Shape, element: &impl Serialize) -> postcard::Result<()> {
+    element.serialize(Walker { shape, field: 0 })
 }
 
 struct Walker<'a> {

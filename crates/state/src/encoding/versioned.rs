@@ -17,6 +17,8 @@ const TAG: [u8; 8] = *b"\xffversion";
 thread_local! {
     /// Set while state with no version is read: whether a [`Versioned`] has migrated any of it.
     static UNTAGGED: Cell<Option<bool>> = const { Cell::new(None) };
+    /// Set by each migration, so that keyed state knows to save its values anew.
+    pub(crate) static HAS_MIGRATED: Cell<bool> = const { Cell::new(false) };
     /// Why the last [`Versioned`] value could not be read or written.
     pub(super) static PROBLEM: Cell<Option<String>> = const { Cell::new(None) };
 }
@@ -95,9 +97,11 @@ impl<'de, T: Migrate> Deserialize<'de> for Versioned<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         if UNTAGGED.get().is_some() {
             UNTAGGED.set(Some(true));
+            HAS_MIGRATED.set(true);
             return T::Previous::deserialize(deserializer).map(T::migrate).map(Self);
         }
         let stored @ (tag, version, value) = &<([u8; 8], u32, ByteBuf)>::deserialize(deserializer)?;
+        HAS_MIGRATED.set(HAS_MIGRATED.get() || *version < T::VERSION);
         let value = match version.cmp(&T::VERSION) {
             _ if *tag != TAG => Err("the saved value has no version".to_owned()),
             Ordering::Equal => decode(value, true),
