@@ -253,10 +253,10 @@ mod tests {
             assert_eq!(load(&second), ("first".into(), 1, false));
             assert!(matches!(save(&first, "fenced", 2), Err(StateError::Superseded(_))));
             assert!(matches!(first.load(), Err(StateError::Superseded(_))));
-            second.record_committed(1).unwrap();
+            second.record_committed(&Checkpoint { epoch: 1, ..Checkpoint::default() }).unwrap();
             assert_eq!(load(&third), ("first".into(), 1, true));
             save(&third, "third", 2).unwrap();
-            third.record_committed(2).unwrap();
+            third.record_committed(&Checkpoint { epoch: 2, ..Checkpoint::default() }).unwrap();
             assert_eq!(lock(&memory.0).len(), 3, "{:?}", memory.0);
         });
     }
@@ -277,7 +277,7 @@ mod tests {
         with_runs(|memory, [first, second, ..]| {
             first.load().unwrap();
             save(&first, "first", 1).unwrap();
-            first.record_committed(1).unwrap();
+            first.record_committed(&Checkpoint { epoch: 1, ..Checkpoint::default() }).unwrap();
             lock(&memory.0).retain(|name, _| !name.starts_with(CHECKPOINT));
             assert!(matches!(second.load(), Err(StateError::Corrupt { .. })));
         });

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use crate::support::*;
 
-const POINTS: [&str; 12] = [
+pub const POINTS: [&str; 12] = [
     "sink.open",
     "writer.open",
     "writer.write",
@@ -123,12 +123,16 @@ impl World {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn each_record_passes_splits_and_timers_once_through_any_faults() {
+pub async fn for_each_seed<Run: Future<Output = ()> + Send + 'static>(run: impl Fn(u64) -> Run) {
     let seeds = std::env::var("BLOBFLOW_SEEDS").map_or(24, |count| count.parse().unwrap());
     let run = |seed| {
-        let ended = tokio::spawn(World::new(seed).run());
+        let ended = tokio::spawn(run(seed));
         ended.map(move |ended| ended.unwrap_or_else(|_| panic!("seed {seed} failed")))
     };
     assert_eq!(stream::iter(0..seeds).map(run).buffer_unordered(4).count().await as u64, seeds);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_record_passes_splits_and_timers_once_through_any_faults() {
+    for_each_seed(|seed| World::new(seed).run()).await;
 }

@@ -8,19 +8,6 @@ use blobflow_timers::{KeyedProcess, KeyedTimers, Window};
 
 use crate::support::*;
 
-fn secs(seconds: u64) -> Duration {
-    Duration::from_secs(seconds)
-}
-
-fn since_1970(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).unwrap().as_secs()
-}
-
-fn sorted<T: Ord>(mut all: Vec<T>) -> Vec<T> {
-    all.sort();
-    all
-}
-
 /// A record sets its key's timer for that second, or cancels it if negative. A timer emits its key
 /// and its second.
 async fn alarms(tasks: usize) -> Harness<impl Operator<In = (u64, i64), Out = (u64, u64)>> {

@@ -71,6 +71,11 @@ impl Source for Reader {
         }
     }
 
+    fn splits(&self) -> Option<usize> {
+        let context = self.context.as_ref()?;
+        Some(self.log.borrow().lengths.keys().filter(|split| context.reads(*split)).count())
+    }
+
     fn position(&self) -> Offsets {
         self.offsets.clone()
     }

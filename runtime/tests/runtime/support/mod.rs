@@ -3,12 +3,13 @@
 mod database;
 mod log;
 mod nodes;
+mod stores;
 mod table;
 
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use blobflow_runtime::{
     FailPoints, Job, JobBuilder, JobError, JobHandle, Outcome, RestartPolicy, TaskContext,
@@ -18,8 +19,9 @@ use tempfile::TempDir;
 use tokio::sync::watch;
 
 pub use database::{Database, Flaw};
-pub use log::{Log, Reader};
+pub use log::{Log, Offsets, Reader};
 pub use nodes::{BATCH, Deal, Numbers, Probe};
+pub use stores::{Bucket, FewKeys};
 pub use table::Table;
 
 /// An interval or a delay that no test outlasts.
@@ -61,8 +63,31 @@ pub async fn checkpoint(handle: &JobHandle) -> u64 {
     within(handle.checkpoint()).await.expect("the checkpoint is committed")
 }
 
+/// Takes checkpoints until the table has so many rows.
+pub async fn until_rows<T>(handle: &JobHandle, table: &Table<T>, least: usize) {
+    within(async {
+        while table.contents().rows.len() < least {
+            checkpoint(handle).await;
+        }
+    })
+    .await;
+}
+
 pub fn restarts(allowed: u32) -> RestartPolicy {
     RestartPolicy::up_to(allowed).backoff(Duration::ZERO, Duration::ZERO)
+}
+
+pub fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+pub fn since_1970(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap().as_secs()
+}
+
+pub fn sorted<T: Ord>(mut all: Vec<T>) -> Vec<T> {
+    all.sort();
+    all
 }
 
 pub fn all(range: Range<u64>) -> Vec<u64> {
