@@ -22,9 +22,12 @@
 mod jobs;
 #[cfg(doctest)]
 mod manual;
+pub mod monitor;
 
 #[cfg(feature = "fetch")]
 pub use blobflow_columns::column::ColumnError;
+#[cfg(feature = "disk-state")]
+pub use blobflow_disk::OnDisk;
 #[cfg(feature = "image")]
 pub use blobflow_image as image;
 #[cfg(feature = "kafka")]
@@ -154,11 +157,11 @@ pub mod prelude {
     pub use crate::Summary;
     pub use crate::router::Router;
     pub use crate::runtime::{
-        Job, JobHandle, Load, Operator, Outcome, Recovery, Saved, Sink, SinkWriter, Snapshot,
+        Job, JobHandle, Load, Operator, Outcome, Recovery, Saved, Side, Sink, SinkWriter, Snapshot,
         Source, Stream, TaskContext, TaskError, async_trait,
     };
     pub use crate::source::Iter;
-    pub use crate::timers::KeyedTimers as _;
+    pub use crate::timers::{AddWatermarks as _, KeyedTimers as _, Watermarks, Within};
     #[cfg(feature = "table")]
     pub use crate::{
         Ingest,

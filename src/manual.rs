@@ -9,11 +9,17 @@ struct Cancellation;
 #[doc = include_str!("../docs/guides/catalog.md")]
 struct Catalog;
 
+#[doc = include_str!("../docs/guides/event-time.md")]
+struct EventTime;
+
 #[cfg_attr(feature = "kafka", doc = include_str!("../docs/guides/kafka.md"))]
 struct Kafka;
 
 #[doc = include_str!("../docs/guides/lookup-join.md")]
 struct LookupJoin;
+
+#[doc = include_str!("../docs/guides/monitoring.md")]
+struct Monitoring;
 
 #[doc = include_str!("../docs/guides/operators.md")]
 struct Operators;

@@ -29,6 +29,7 @@ mod lookup_refresh;
 mod lookup_resolve;
 mod lookup_support;
 mod lookup_table_source;
+mod monitor;
 mod new_columns;
 mod partitions;
 mod pauses;

@@ -53,6 +53,11 @@ impl PendingRows {
         first..self.next_id
     }
 
+    /// The ids from the oldest batch that has a held row to the next that will be given.
+    pub fn span(&self) -> Range<RowId> {
+        self.chunks.keys().next().copied().unwrap_or(self.next_id)..self.next_id
+    }
+
     /// About how much memory the held rows took when they were added.
     pub fn weight(&self) -> u64 {
         self.weight

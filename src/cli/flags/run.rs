@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use blobflow::Error;
+use blobflow::monitor::Prometheus;
 use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, StateDir, StateError};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::cli::output::progress::JobMeter;
-use crate::cli::output::prometheus;
 use crate::cli::output::summary::Ended;
 use crate::cli::output::terminal::Terminal;
 use crate::cli::{Exit, Given, driver};
@@ -65,7 +65,7 @@ impl RunFlags {
         let orphaned = driver::watch_parent(self.driver);
         let mut reporter = self.driver.map(|_| driver::Reporter::default());
         let listener = match self.metrics_addr {
-            Some(address) => Some(prometheus::listen(address).await?),
+            Some(address) => Some(listen(address).await?),
             None => None,
         };
         let job = tokio::select! {
@@ -73,7 +73,7 @@ impl RunFlags {
             number = signals.next() => return Err(Exit::Signal(number)),
         };
         let metrics = job.metrics().clone();
-        let server = listener.map(|it| tokio::spawn(prometheus::serve(it, metrics.clone())));
+        let server = listener.map(|it| tokio::spawn(it.serve(metrics.clone())));
         let (mut progress, mut signal) = (JobMeter::new(metrics.clone(), terminal), None);
         loop {
             tokio::select! {
@@ -144,4 +144,12 @@ impl Signals {
         };
         kind.as_raw_value() as u8
     }
+}
+
+async fn listen(address: SocketAddr) -> Result<Prometheus, Exit> {
+    let refuse =
+        |error| Exit::failed(format!("cannot listen on {address}: {error}; change --metrics-addr"));
+    let server = Prometheus::bind(address).await.map_err(refuse)?;
+    tracing::info!("metrics are at http://{}/metrics", server.address());
+    Ok(server)
 }

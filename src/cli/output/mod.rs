@@ -6,7 +6,6 @@ pub(super) mod grid;
 pub(super) mod json_rows;
 pub(super) mod meter;
 pub(super) mod progress;
-pub(super) mod prometheus;
 mod ring;
 pub(super) mod stdout;
 pub(super) mod summary;

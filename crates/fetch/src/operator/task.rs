@@ -10,7 +10,9 @@ use blobflow_blob::BlobValue;
 use blobflow_columns::batch::SavedRows;
 use blobflow_columns::column::as_schema;
 use blobflow_columns::pending::{PendingRows, RowId};
-use blobflow_runtime::{Load, Operator, Saved, Snapshot, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{
+    HeldWatermarks, Load, Operator, Saved, Snapshot, TaskContext, TaskError, Watermark, async_trait,
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -75,6 +77,7 @@ pub struct FetchTask<P> {
     /// When the first of those has lingered enough.
     due: Instant,
     emitted: u64,
+    watermarks: HeldWatermarks,
     input_ended: bool,
 }
 
@@ -115,6 +118,7 @@ impl<P: FetchPlan> FetchTask<P> {
             fetched,
             due,
             emitted,
+            watermarks: HeldWatermarks::default(),
             input_ended,
         }
     }
@@ -190,6 +194,10 @@ impl<P: FetchPlan> Operator for FetchTask<P> {
 
     async fn process(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<P::Out>, TaskError> {
         self.take(batches, P::IS_JUDGED).await.map(|()| Vec::new())
+    }
+
+    fn watermark(&mut self, input: Watermark) -> Option<Watermark> {
+        self.watermarks.pass(input, self.pending.span())
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
