@@ -75,7 +75,11 @@ impl<T: Send + 'static> Stream<T> {
     where
         I: IntoIterator<Item: Send + 'static>,
     {
-        self.per_batch("flat_map", move |records| Ok(records.into_iter().flat_map(&f).collect()))
+        self.per_batch("flat_map", move |records| {
+            let mut out = Vec::with_capacity(records.len());
+            records.into_iter().for_each(|record| out.extend(f(record)));
+            Ok(out)
+        })
     }
 
     /// Calls `f` on records in the batches in which they travel, which are never empty. Its error

@@ -1,0 +1,19 @@
+//! blobflow's side of the Nexmark race. `benches/nexmark.py` runs it against `flink/`.
+//!
+//! [`files`] writes and reads the [`events`], the [`queries`] turn them into [`rows`], and a
+//! [`Tally`](tally::Tally) counts those.
+
+pub mod events;
+pub mod files;
+pub mod queries;
+pub mod rows;
+pub mod tally;
+
+/// How many tasks run each stage, on both sides.
+pub const TASKS: usize = 2;
+
+/// The process's peak memory. A run can be too short for the driver to sample its memory.
+pub fn peak_kib() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
+}
