@@ -94,10 +94,13 @@ pub mod fetch {
     };
 }
 
-/// Writing rows, and the bytes that they point to, into a table. Start at [`BlobSink`](sink::BlobSink).
+/// Writing rows, and the bytes that they point to, into a table, or plain rows into a folder. Start
+/// at [`BlobSink`](sink::BlobSink) or [`FolderSink`](sink::FolderSink).
 #[cfg(feature = "fetch")]
 pub mod sink {
     pub use blobflow_fetch::Detail;
+    #[cfg(feature = "shards")]
+    pub use blobflow_operators::FolderSink;
     #[cfg(feature = "table")]
     pub use blobflow_operators::sink::{
         BlobSink, Overlay, OverlayError, Retention, SinkError, Staging, TimeUnit,
@@ -157,6 +160,8 @@ pub mod prelude {
         Job, JobHandle, Load, Operator, Outcome, Recovery, Saved, Sink, SinkWriter, Snapshot,
         Source, Stream, TaskContext, TaskError, async_trait,
     };
+    #[cfg(feature = "shards")]
+    pub use crate::sink::FolderSink;
     pub use crate::source::Iter;
     pub use crate::timers::KeyedTimers as _;
     #[cfg(feature = "table")]

@@ -15,6 +15,7 @@ mod erase;
 mod expire;
 mod export;
 mod faults;
+mod folder_sink;
 #[cfg(feature = "image")]
 mod images;
 mod import;

@@ -152,23 +152,39 @@ pub fn json_lines(columns: &[(Field, ArrayRef)]) -> Result<Bytes, TaskError> {
 }
 
 /// Encodes rows for a draft. Parquet cannot be appended to, so a draft is a series of IPC streams.
-pub(crate) fn encode(rows: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
+pub fn encode(rows: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
     let mut writer = StreamWriter::try_new(Vec::new(), rows.schema_ref())?;
     writer.write(rows)?;
     writer.into_inner()
 }
 
-/// Calls `visit` with each batch of a draft that [`encode`] made.
+/// Calls `visit` with each batch of a draft that [`encode`] made of listed rows.
 pub(crate) fn for_each_batch(
+    draft: DraftReader,
+    visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
+) -> Result<(), TaskError> {
+    read_batches(draft, true, visit)
+}
+
+/// The same for rows with any columns.
+pub fn for_each_plain_batch(
+    draft: DraftReader,
+    visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
+) -> Result<(), TaskError> {
+    read_batches(draft, false, visit)
+}
+
+fn read_batches(
     mut draft: DraftReader,
+    are_listed: bool,
     mut visit: impl FnMut(RecordBatch) -> Result<(), TaskError>,
 ) -> Result<(), TaskError> {
     while draft.unread() > 0 {
-        let stream = read_stream(&mut draft)?;
+        let stream = read_stream(&mut draft, are_listed)?;
         let batches =
             decode(|| Ok(StreamReader::try_new(&*stream, None)?.collect::<Result<_, _>>()?));
         for rows in batches.map_err(|why| draft.fault(why))? {
-            if !rows.schema_ref().fields().iter().all(|field| has_its_type(field)) {
+            if are_listed && !rows.schema_ref().fields().iter().all(|field| has_its_type(field)) {
                 return Err(draft.fault("a column's type in it is wrong").into());
             }
             visit(rows)?;
@@ -185,7 +201,7 @@ fn has_its_type(field: &Field) -> bool {
 }
 
 /// The next IPC stream. Arrow's reader would allocate whatever a damaged length asks for.
-fn read_stream(draft: &mut DraftReader) -> io::Result<Vec<u8>> {
+fn read_stream(draft: &mut DraftReader, has_keys: bool) -> io::Result<Vec<u8>> {
     let mut stream = Vec::new();
     let read = |draft: &mut DraftReader, stream: &mut Vec<u8>, count: u64| {
         if count > draft.unread() {
@@ -204,9 +220,9 @@ fn read_stream(draft: &mut DraftReader) -> io::Result<Vec<u8>> {
         let message = arrow_ipc::root_as_message(&stream[start..]).map_err(|it| draft.fault(it))?;
         let batch = message.header_as_dictionary_batch().and_then(|it| it.data());
         let (rows, body) = (message.header_as_record_batch(), message.bodyLength().cast_unsigned());
-        // Each row has a key, which takes room.
+        // A row's key takes room.
         if batch.or(rows).is_some_and(|it| it.compression().is_some())
-            || rows.is_some_and(|it| it.length().cast_unsigned() > body)
+            || rows.is_some_and(|it| has_keys && it.length().cast_unsigned() > body)
         {
             return Err(draft.fault("a header in it is wrong"));
         }
@@ -270,6 +286,35 @@ impl Write for Summed {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// Refuses rows of a type that Parquet cannot hold, by writing the first to nowhere.
+pub fn expect_fit_for_parquet(rows: &RecordBatch) -> Result<(), ExportError> {
+    for (field, values) in columns_of(&rows.slice(0, rows.num_rows().min(1))) {
+        let write = |field: Field| {
+            // The writer panics on one.
+            let schema = Schema::new([Arc::new(field.clone())]);
+            if schema
+                .flattened_fields()
+                .iter()
+                .any(|it| matches!(it.data_type(), DataType::Union(..)))
+            {
+                return Err("it holds a union, such as an enum with data".into());
+            }
+            let row = batch_of([(field, values)])?;
+            let mut writer = ArrowWriter::try_new(io::sink(), row.schema(), None)?;
+            writer.write(&row)?;
+            Ok::<_, BoxError>(writer.close()?)
+        };
+        let name = field.name().clone();
+        write(field).map_err(|why| {
+            ColumnError::new(
+                &name,
+                format!("Parquet cannot hold it ({why}); convert it, or write JSON Lines"),
+            )
+        })?;
+    }
+    Ok(())
 }
 
 /// A Parquet file that is created at its first row unless it `may_be_empty`, and appears when it is

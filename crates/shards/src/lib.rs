@@ -48,5 +48,7 @@ pub use error::ExportError;
 pub use format::layout::OutputFormat;
 pub use sample::Sample;
 pub use sink::files::FileSink;
+#[doc(hidden)]
+pub use sink::leftovers::Leftovers;
 pub use sink::settings::ShardSettings;
 pub use sink::{ShardSink, TarSink};

@@ -38,10 +38,14 @@ impl Deref for Chunk {
 
 impl Chunk {
     fn encode(&self) -> Result<SavedRows, ArrowError> {
-        let columns = self.columns().iter().map(own_values).collect::<Result<_, _>>()?;
-        let options = RecordBatchOptions::new().with_row_count(Some(self.num_rows()));
-        SavedRows::encode([&RecordBatch::try_new_with_options(self.schema(), columns, &options)?])
+        SavedRows::encode([&with_own_values(self)?])
     }
+}
+
+pub(crate) fn with_own_values(rows: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+    let columns = rows.columns().iter().map(own_values).collect::<Result<_, _>>()?;
+    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
+    RecordBatch::try_new_with_options(rows.schema(), columns, &options)
 }
 
 /// A slice of views or of a dictionary keeps all of its batch's values, and each chunk would save

@@ -15,6 +15,7 @@
 //! ```
 
 mod chunk;
+mod reshape;
 mod structs;
 
 use arrow_array::RecordBatch;
@@ -23,6 +24,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::chunk::Chunk;
+#[cfg(feature = "folder")]
+pub(crate) use self::chunk::with_own_values;
+#[cfg(feature = "table")]
+pub(crate) use self::reshape::reshape;
+#[cfg(feature = "folder")]
+pub(crate) use self::reshape::{NANOS, SECONDS};
+pub(crate) use self::structs::StructColumns;
 pub use self::structs::{StructError, schema_of};
 
 /// Methods for a stream of Arrow batches.
@@ -35,6 +43,9 @@ pub trait Batches {
 
     /// Reads each row as a `T`, by the columns' names. Columns that `T` lacks are left out. A row
     /// that does not fit fails the job with a [`StructError`].
+    ///
+    /// A `Vec<u8>` takes bytes, and a `SystemTime` a timestamp of any unit from 1970 on. One without
+    /// a zone is taken to be in UTC.
     fn into_structs<T: DeserializeOwned + Send + 'static>(self) -> Stream<T>;
 }
 
@@ -48,10 +59,12 @@ impl Batches for Stream<RecordBatch> {
     }
 
     fn into_structs<T: DeserializeOwned + Send + 'static>(self) -> Stream<T> {
-        self.map_batches(|batches| {
+        // A type that gives no columns, such as a JSON value, can still be read.
+        let columns = StructColumns::of::<T>().unwrap_or_default();
+        self.map_batches(move |batches| {
             let mut all = Vec::new();
-            for rows in &batches {
-                all.append(&mut structs::from_batch(rows)?);
+            for rows in batches {
+                all.append(&mut columns.to_structs(rows)?);
             }
             Ok(all)
         })
@@ -81,8 +94,8 @@ pub trait Structs {
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Structs for Stream<T> {
     fn into_batches(self) -> Result<Stream<RecordBatch>, StructError> {
-        let schema = schema_of::<T>()?;
-        Ok(self.map_batches(move |all| Ok(vec![structs::to_batch(&schema, &all)?])))
+        let columns = StructColumns::of::<T>()?;
+        Ok(self.map_batches(move |all| Ok(vec![columns.to_batch(&all)?])))
     }
 }
 

@@ -96,10 +96,18 @@ impl Folder {
     /// Copies the warehouse into the scratch folder, for its readers.
     pub fn download(&self, scratch: &Scratch) {
         let _ = std::fs::remove_dir_all(scratch.path("warehouse"));
+        self.copy("warehouse/", scratch);
+    }
+
+    /// Copies the objects whose keys hold `part` into the scratch folder.
+    pub fn copy(&self, part: &str, scratch: &Scratch) {
         let request = |key: &String| {
             format!("url = {}\noutput = {:?}\n", self.address(key), scratch.path(key))
         };
-        self.curl(&self.keys("warehouse/").iter().map(request).collect::<String>());
+        let requests: String = self.keys(part).iter().map(request).collect();
+        if !requests.is_empty() {
+            self.curl(&requests);
+        }
     }
 
     /// `blobflow ARGUMENTS` for the table `t` in this folder's `warehouse`.

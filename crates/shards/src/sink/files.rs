@@ -52,7 +52,7 @@ impl Sink for FileSink {
         let mut names =
             context.blocking(move || folder.prepare()).await?.map_err(ExportError::from)?;
         names.retain(|name| self.folder.is_draft(name));
-        self.leftovers = Leftovers { names, epoch: recovery.epoch() };
+        self.leftovers = Leftovers { names, epoch: recovery.epoch(), uploads: Vec::new() };
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 mod companions;
 pub(crate) mod files;
-mod leftovers;
+pub(crate) mod leftovers;
 mod publish;
 pub(crate) mod settings;
 mod unique;
@@ -303,7 +303,7 @@ impl Sink for ShardSink {
         }
         self.context = Some(recovery.context().clone());
         self.next_at_checkpoint = Some(self.next);
-        self.leftovers = Leftovers { names: Vec::new(), epoch: recovery.epoch() };
+        self.leftovers = Leftovers { epoch: recovery.epoch(), ..Leftovers::default() };
         Ok(())
     }
 

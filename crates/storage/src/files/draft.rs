@@ -65,7 +65,12 @@ impl Draft {
             }
             return folder.rename(&folder.root().join(&only.name), name);
         }
-        let mut file = folder.create(name)?;
+        self.copy_to(folder, name)
+    }
+
+    /// Like [`Draft::publish`], but it always reads and checks the pieces, which may have grown since.
+    pub fn copy_to(&self, folder: &Folder, name: &str) -> Result<(), OutputError> {
+        let (mut file, path) = (folder.create(name)?, folder.root().join(name));
         io::copy(&mut self.reader(folder), &mut file).map_err(OutputError::at(&path))?;
         file.finish()
     }

@@ -17,7 +17,8 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::buckets::condition::Condition;
 use crate::requests::runtime::runtime;
 use crate::{
-    Object, OutputError, Outputs, RangeReader, Storage, StorageError, as_url, io_error, wait,
+    Object, OpenUpload, OutputError, Outputs, RangeReader, Storage, StorageError, as_url, io_error,
+    wait,
 };
 
 /// The size of one ranged request while an object is read.
@@ -148,6 +149,20 @@ impl Folder {
             let files = entries.filter(|entry| entry.metadata().is_file());
             Ok(files.map(|it| (it.name().to_owned(), it.metadata().content_length())).collect())
         })
+    }
+
+    /// The unfinished uploads to those files of the folder for whose names `is_wanted` is true.
+    pub fn open_uploads(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<OpenUpload>, OutputError> {
+        let Some(folder) = &self.object else { return Ok(Vec::new()) };
+        let found = wait(&self.stop, folder.open_uploads()).flatten();
+        let (mut found, prefix) =
+            (found.map_err(OutputError::at(&self.root))?, folder.join("").key);
+        let is_wanted = |name: &str| !name.contains('/') && is_wanted(name);
+        found.retain(|it| it.object.key.strip_prefix(&prefix).is_some_and(is_wanted));
+        Ok(found)
     }
 
     /// A reader for the file `name`. It makes no request.

@@ -23,6 +23,7 @@ use blobflow_table::holds_blobs;
 use paimon::spec::RowKind;
 
 use self::schema::expect_partition_type;
+use crate::rows::reshape;
 use crate::setting::{
     ADD_COLUMNS, FETCH, NULL_ON_FETCH_FAILURE, PARTITION_BY, PRIMARY_KEY, ROW_KIND, STAGING,
 };
@@ -279,7 +280,11 @@ impl WritePlan {
         let mut columns = Vec::new();
         for (field, values) in self.working.fields().iter().zip(given) {
             let values = match values {
-                Some(values) => convert(values, field)?,
+                Some(values) => {
+                    // Tables from earlier releases hold a struct's bytes and times as serde shows them.
+                    let values = reshape(values, field.data_type());
+                    convert(&values.map_err(ColumnError::at(field.name()))?, field)?
+                }
                 None if is_source(field) => {
                     return Err(column::lacking(batch.schema_ref(), field.name()).into());
                 }
