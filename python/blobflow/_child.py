@@ -105,6 +105,7 @@ class Child:
             **reported,
             outcome=outcome,
             seconds=time.monotonic() - self._started_at,
+            limited_by=self._summary.get("limited_by"),
             failing_hosts=self._summary.get("failing_hosts", {}),
             most_repeated=repeated and RepeatedBody(**repeated),
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Outcome = Literal["finished", "stopped", "cancelled", "failed"]
+Limit = Literal["hosts", "dns", "processor", "disk"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,8 @@ class Summary(Progress):
 
     outcome: Outcome
     seconds: float = 0.0
+    limited_by: Limit | None = None
+    """What limited the run, or most of its shards. `None` if it was too short to tell."""
     failing_hosts: Mapping[str, int] = field(default_factory=dict)
     """Failures at each shard's five worst hosts."""
     most_repeated: RepeatedBody | None = None
@@ -91,6 +94,11 @@ def add_repeats(summaries: Iterable[Summary]) -> RepeatedBody | None:
     counts = add_counts({body.sha256: body.count} for body in bodies)
     most = max(bodies, key=lambda body: counts[body.sha256], default=None)
     return most and replace(most, count=counts[most.sha256])
+
+
+def usual_limit(summaries: Iterable[Summary]) -> Limit | None:
+    limits = [it.limited_by for it in summaries if it.limited_by]
+    return max(limits, key=limits.count, default=None)
 
 
 def add_progress(parts: list[Progress]) -> Progress:

@@ -33,6 +33,7 @@ from ._results import (
     add_progress,
     add_repeats,
     join_attempts,
+    usual_limit,
 )
 from ._rows import Inputs, Rows, open_inputs
 from ._shard import Attempt, Board, End, ShippedRows, Site, Start, run_shard
@@ -293,6 +294,7 @@ class _Shards:
             **counts,
             outcome=outcome if self._error is None else "failed",
             seconds=time.monotonic() - self._started_at,
+            limited_by=usual_limit(summaries),
             failing_hosts=add_counts(summary.failing_hosts for summary in summaries),
             most_repeated=add_repeats(summaries),
             columns=next((it.columns for it in summaries if it.columns), ()),

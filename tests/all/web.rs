@@ -3,21 +3,24 @@
 use std::net::UdpSocket;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use blobflow::fetch::{Rejection, Transform, TransformInput, Transformed};
-use blobflow::testing::Behaviour::Ok as Good;
+use blobflow::testing::Behaviour::{Ok as Good, Slow};
 use serde_json::json;
 
 use crate::download;
 use crate::support::{Scratch, batch, text};
 
-/// Fails every query until the flag is set, and then answers 127.0.0.1.
-fn name_server() -> (String, Arc<AtomicBool>) {
+/// Fails every query until the flag is set, and then answers 127.0.0.1. Each query takes it
+/// `effort`.
+fn name_server(effort: Duration) -> (String, Arc<AtomicBool>) {
     let (socket, is_up) = (UdpSocket::bind("127.0.0.1:0").unwrap(), Arc::<AtomicBool>::default());
     let found = (socket.local_addr().unwrap().to_string(), is_up.clone());
     std::thread::spawn(move || {
         let mut query = [0; 1500];
         while let Ok((_, peer)) = socket.recv_from(&mut query) {
+            std::thread::sleep(effort);
             let question = &query[12..][..query[12..].iter().position(|it| *it == 0).unwrap() + 5];
             let (code, record): (_, &[u8]) = match is_up.load(SeqCst) {
                 true => (0x80, &[0xc0, 12, 0, 1, 0, 1, 0, 0, 1, 0, 0, 4, 127, 0, 0, 1]),
@@ -33,7 +36,7 @@ fn name_server() -> (String, Arc<AtomicBool>) {
 
 #[tokio::test]
 async fn a_small_download_fails_while_the_name_server_is_down_and_the_same_command_repairs_it() {
-    let (scratch, (server, is_up)) = (Scratch::new(), name_server());
+    let (scratch, (server, is_up)) = (Scratch::new(), name_server(Duration::ZERO));
     let line = |n| scratch.origin.url(Good, 9, "a\n").replace("127.0.0.1", &format!("h{n}.test"));
     scratch.write("urls.txt", String::from_iter((0..40).map(line)));
     let command = format!("urls.txt --output out --dns-server {server}");
@@ -42,6 +45,29 @@ async fn a_small_download_fails_while_the_name_server_is_down_and_the_same_comma
     is_up.store(true, SeqCst);
     assert_eq!(download::summary(&scratch, &command).await["nulls"], json!({}));
     assert_eq!(scratch.origin.requests(), 40);
+}
+
+#[tokio::test]
+async fn the_summary_names_a_slow_name_server_as_the_limit() {
+    let (scratch, (server, is_up)) = (Scratch::new(), name_server(Duration::from_millis(30)));
+    is_up.store(true, SeqCst);
+    let line = |n| scratch.origin.url(Good, 9, "a\n").replace("127.0.0.1", &format!("h{n}.test"));
+    scratch.write("urls.txt", String::from_iter((0..300).map(line)));
+    let command = format!("urls.txt --output out --concurrency 32 --dns-server {server}");
+    let done = download::summary(&scratch, &command).await;
+    assert_eq!([&done["limited_by"], &done["samples"]], [&json!("dns"), &json!(300)], "{done}");
+}
+
+#[tokio::test]
+async fn the_summary_names_a_slow_host_as_the_limit_unless_the_run_is_short() {
+    let scratch = Scratch::new();
+    scratch.url_list(&[(Slow, 9); 130]);
+    let (text, _) = scratch.run(&["ingest", "urls.csv", "--host-concurrency", "1"], 0).await;
+    assert!(text.lines().next().unwrap().ends_with(" s, limited by hosts"), "{text}");
+
+    let done = download::summary(&scratch, "urls.csv --output out --limit 1").await;
+    let is_short = done["seconds"].as_f64().unwrap() < 5.0;
+    assert!(!is_short || done.get("limited_by") == Some(&json!(null)), "{done}");
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ use blobflow::Error;
 use blobflow::runtime::{Job, JobBuilder, JobError, JobHandle, StateDir, StateError};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::cli::output::limit::LimitSampler;
 use crate::cli::output::progress::JobMeter;
 use crate::cli::output::prometheus;
 use crate::cli::output::summary::Ended;
@@ -74,6 +75,7 @@ impl RunFlags {
         };
         let metrics = job.metrics().clone();
         let server = listener.map(|it| tokio::spawn(prometheus::serve(it, metrics.clone())));
+        let sampler = LimitSampler::start(metrics.clone());
         let (mut progress, mut signal) = (JobMeter::new(metrics.clone(), terminal), None);
         loop {
             tokio::select! {
@@ -94,6 +96,7 @@ impl RunFlags {
             }
         }
         drop(progress);
+        let limit = sampler.verdict();
         if let Some(server) = server {
             // The run may go on as another job, which needs the port.
             server.abort();
@@ -107,7 +110,7 @@ impl RunFlags {
         {
             tracing::warn!("no value was a URL; check that --fetch names the column of URLs");
         }
-        Ok(Ended { result: job.wait().await, metrics, signal })
+        Ok(Ended { result: job.wait().await, metrics, signal, limit })
     }
 
     /// The Python driver cancels with a single SIGINT. If it needed two signals, the stop that the

@@ -4,6 +4,7 @@ pub(super) mod arrow_stream;
 pub(super) mod batches;
 pub(super) mod grid;
 pub(super) mod json_rows;
+pub(super) mod limit;
 pub(super) mod meter;
 pub(super) mod progress;
 pub(super) mod prometheus;

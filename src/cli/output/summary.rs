@@ -9,6 +9,7 @@ use blobflow::runtime::{JobError, Metrics, Outcome};
 use bytesize::ByteSize;
 use serde_json::Value;
 
+use super::limit::Limit;
 use super::terminal::Terminal;
 use crate::cli::Exit;
 
@@ -17,6 +18,7 @@ pub(crate) struct Ended {
     pub result: Result<Outcome, JobError>,
     pub metrics: Metrics,
     pub signal: Option<u8>,
+    pub limit: Option<Limit>,
 }
 
 /// The summary as text and as JSON. A command adds what only it knows to both.
@@ -40,11 +42,15 @@ impl JobReport {
             Ok(_) => "cancelled",
             Err(_) => "failed",
         };
-        let text = format!("{name}: {outcome} after {seconds:.1} s\n{summary}");
+        // Beside the time, so that all other lines are the same from run to run.
+        let limit = ended.limit.map(|it| format!(", limited by {}", it.in_words()));
+        let limit = limit.unwrap_or_default();
+        let text = format!("{name}: {outcome} after {seconds:.1} s{limit}\n{summary}");
         let mut json = serde_json::json!(summary);
         json["outcome"] = outcome.into();
         json["error"] = ended.result.as_ref().err().map(ToString::to_string).into();
         json["seconds"] = seconds.into();
+        json["limited_by"] = serde_json::json!(ended.limit);
         json[kind] = name.into();
         Self { summary, text, json, go_on: "Run the same command to go on.", ended }
     }

@@ -1,5 +1,7 @@
 //! The counters and the latency histogram that fetches update.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use blobflow_runtime::{Counter, Latency, TaskContext};
@@ -17,6 +19,14 @@ pub(crate) struct Metrics {
     pub retries: Counter,
     pub resumes: Counter,
     pub latency: Latency,
+    /// Remote fetches that wait for a slot or a turn at their host.
+    pub queued: Gauge,
+    /// Remote fetches between their start and the end of their body.
+    pub active: Gauge,
+    /// Those of them that wait for their host's address.
+    pub resolving: Gauge,
+    /// Fetches that wait for the writer to catch up.
+    pub backed_up: Gauge,
     waiting: Counter,
     waiting_until: Counter,
 }
@@ -34,6 +44,10 @@ impl Metrics {
             retries: context.counter("fetch.retries"),
             resumes: context.counter("fetch.resumes"),
             latency: context.latency("fetch.latency"),
+            queued: Gauge(context.counter("fetch.queued").gauge()),
+            active: Gauge(context.counter("fetch.active").gauge()),
+            resolving: Gauge(context.counter("fetch.resolving").gauge()),
+            backed_up: Gauge(context.counter("fetch.backed_up").gauge()),
             waiting: context.counter("fetch.waiting").gauge(),
             waiting_until: context.counter("fetch.waiting_until").gauge(),
         }
@@ -46,6 +60,30 @@ impl Metrics {
         self.waiting_until.set(others.max(end.as_secs() + 1));
         self.waiting.add(1);
         Waiting(self.waiting.clone())
+    }
+}
+
+/// How many fetches are at one step now.
+#[derive(Default)]
+pub(crate) struct Gauge(Counter);
+
+impl Gauge {
+    /// Counts a fetch until the result is dropped.
+    pub fn enter(&self) -> impl Drop {
+        self.0.add(1);
+        scopeguard::guard(&self.0, |gauge| gauge.subtract(1))
+    }
+
+    /// Counts a fetch while it waits for `work`. Work that is ready at once costs nothing.
+    pub fn during<F: Future>(&self, mut work: Pin<&mut F>) -> impl Future<Output = F::Output> {
+        let mut entered = None;
+        poll_fn(move |context| {
+            let poll = work.as_mut().poll(context);
+            if poll.is_pending() {
+                entered.get_or_insert_with(|| self.enter());
+            }
+            poll
+        })
     }
 }
 

@@ -200,7 +200,7 @@ impl<T> RowFetcher<T> {
             admitted = Box::pin(admitted.with_transform(*call)).await;
         }
         if let Some(backlog) = backlog {
-            backlog.room().await;
+            self.session.metrics().backed_up.during(pin!(backlog.room())).await;
         }
         Ok(if *wants_sha256 { admitted.with_sha256() } else { admitted })
     }

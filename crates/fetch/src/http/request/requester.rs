@@ -357,7 +357,11 @@ impl<'a> Requester<'a> {
     ) -> Result<Answer, Setback> {
         let (settings, web) = (&*self.web.settings, self.web);
         let local = |fault: LocalFault| Setback::Final(fault.into());
-        let (route, network) = web.locate(host, url, now, &mut self.watch).await?;
+        let (route, network) = self
+            .metrics
+            .resolving
+            .during(pin!(web.locate(host, url, now, &mut self.watch)))
+            .await?;
         let onward = trust.reach.enter(url.host_str().unwrap_or_default(), network);
         self.onward = onward.map_err(|refused| Setback::Final(refused.into()))?;
         let public_only =

@@ -313,6 +313,7 @@ impl Admitted {
         let mut destination = Destination::new(output, digests, settings.max_size.min(largest));
         destination.is_transformed = self.transform.is_some();
         destination.final_url = self.wants_final_url.then(Box::default);
+        let _active = self.target.is_remote().then(|| task.metrics.active.enter());
         let (to, inputs) = (&mut destination, self.inputs.as_deref());
         let result = match &self.target {
             ParsedLocation::Http(url) => {

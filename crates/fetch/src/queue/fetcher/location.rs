@@ -96,6 +96,11 @@ impl Location {
 }
 
 impl ParsedLocation {
+    /// Whether another machine serves it.
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Http(_) | Self::Custom(..))
+    }
+
     fn parse(text: &str, settings: &FetcherConfig) -> Self {
         let invalid = |detail: String| Self::Invalid {
             shown: redact_text(text),

@@ -31,6 +31,10 @@ impl Session {
         &self.0.context
     }
 
+    pub(crate) fn metrics(&self) -> &Metrics {
+        &self.0.metrics
+    }
+
     /// A session whose stages may take only `memory` of the fetcher's budget.
     pub fn within(&self, memory: u64) -> Self {
         let TaskState { shared, context, policy, public_only, .. } = &*self.0;
@@ -95,11 +99,13 @@ impl Session {
             shared.outage.note_url();
         }
         let (hosts, holding) = (&shared.web.hosts, self.0.holding.get().map(Arc::as_ref));
+        let queued = target.is_remote().then(|| self.0.metrics.queued.enter());
         let slot = tokio::select! {
             biased;
             slot = hosts.admit(target.host(hosts), holding) => slot?,
             () = self.0.context.token().cancelled() => return Err(Cancelled),
         };
+        drop(queued);
         if self.0.context.token().is_cancelled() {
             return Err(Cancelled);
         }
