@@ -137,6 +137,8 @@ class IngestOptions(
     primary_key: Names | None
     row_kind: str | None
     kafka_option: Pairs | None
+    kafka_registry: str | None
+    kafka_registry_auth: Pairs | None
     kafka_start: str | None
     kafka_until_end: bool | None
     kafka_skip_deleted: bool | None

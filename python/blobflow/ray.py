@@ -92,6 +92,9 @@ def ingest(
     shard. With `shard_by_host`, each host's rows go to one shard, so the limits for one host hold
     for the whole job. Local paths must be the same files on the driver and on every node. A frame
     or a list of URLs needs no shared disk: it reaches the nodes through Ray's object store.
+
+    The shards of a Kafka topic each read some of its partitions. Unless `kafka_until_end` is set
+    they never end, so the cluster must have room for all of them at once.
     """
     flags = {"warehouse": warehouse, "table": table, **options}
     with with_bar("ingest", progress_bar, on_progress) as show:
@@ -187,7 +190,23 @@ def _fetch(
         site = _mark_site(command, options, cleanup)
         job = _Shards(Child, command, rows, shards, site, task, max_restarts)
         cleanup.callback(job.close)
+        is_topic = any(it.startswith("kafka:") for it in command.inputs)
+        if options.get("follow") or (is_topic and not options.get("kafka_until_end")):
+            _warn_if_crowded(shards, task["num_cpus"])
         return supervise(job, on_progress, stop)
+
+
+def _warn_if_crowded(shards: int, cpus_each: float) -> None:
+    """It is no error, since the cluster may grow."""
+    cpus = ray.cluster_resources().get("CPU", 0)
+    if shards * cpus_each > cpus:
+        _log.warning(
+            "%d shards that never end need %g CPUs, and the cluster has %g, so some of the input "
+            "will wait; add nodes, or lower num_cpus in ray_options",
+            shards,
+            shards * cpus_each,
+            cpus,
+        )
 
 
 def _mark_site(command: Command, options: Mapping[str, object], cleanup: ExitStack) -> Site:

@@ -4,6 +4,7 @@ import signal
 import uuid
 
 import pytest
+from kafka_support import Topic
 from support import PATIENCE, Origin, Scratch, commands_in, picture, wait_until
 
 import blobflow
@@ -40,6 +41,12 @@ def scratch(tmp_path, monkeypatch, cache):
         yield Scratch(tmp_path, origin)
         signal.alarm(0)
         wait_until(lambda: not commands_in(tmp_path))
+
+
+@pytest.fixture
+def topic(scratch):
+    with Topic(scratch) as topic:
+        yield topic
 
 
 @pytest.fixture

@@ -88,6 +88,27 @@ def test_shards_add_up(scratch):
     scratch.assert_each_row_once()
 
 
+def test_shards_of_a_topic_resume_after_a_kill_and_keep_their_number(scratch, topic):
+    def kill():
+        for pid in commands_in(scratch.folder):
+            os.kill(pid, signal.SIGKILL)
+        scratch.origin.release()
+
+    job = topic.job(free=20, held=20)
+    summary = blobflow.ray.ingest(**job, shards=2, on_progress=when_committed(20, kill))
+    assert (summary.outcome, summary.rows, summary.restarts) == ("finished", 40, 2)
+    with pytest.raises(blobflow.IngestError, match="started with 2 shard"):
+        blobflow.ray.ingest(**job, shards=3)
+    scratch.assert_each_row_once()
+
+
+def test_endless_shards_that_do_not_fit_the_cluster_are_warned_of(topic, caplog):
+    stop = threading.Event()
+    stop.set()
+    blobflow.ray.ingest(**topic.job(free=1) | {"kafka_until_end": False}, shards=9, stop=stop)
+    assert "9 shards that never end need 9 CPUs" in caplog.text
+
+
 def test_by_host_one_shard_gets_all_rows_of_the_only_host(scratch):
     job = scratch.job(free=30) | {"checkpoint_interval": "1h"}
     summary = blobflow.ray.ingest(**job, shards=3, shard_by_host=True)

@@ -1,7 +1,12 @@
-//! The Kafka source, on librdkafka's mock cluster.
+//! The Kafka source and sink, on librdkafka's mock cluster.
 
+mod avro;
 mod command;
+mod coordinator;
 mod proxy;
+mod registry;
+mod shards;
+mod sink;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};

@@ -21,10 +21,15 @@ const FIXED: [(&str, &str); 6] = [
 ];
 const ADDRESS: [&str; 2] = ["bootstrap.servers", "metadata.broker.list"];
 
-const DEFAULTS: [(&str, &str); 6] = [
-    ("check.crcs", "true"),
+/// For every client.
+const COMMON: [(&str, &str); 3] = [
+    ("allow.auto.create.topics", "false"),
     ("client.id", "blobflow"),
     ("enable.metrics.push", "false"),
+];
+
+const DEFAULTS: [(&str, &str); 4] = [
+    ("check.crcs", "true"),
     // What one task reads ahead while the sink is slow.
     ("queued.max.messages.kbytes", "16384"),
     // With the default of a second, that buffer would run dry each time it has been full.
@@ -75,12 +80,27 @@ impl fmt::Debug for Options {
 }
 
 impl Kafka {
+    /// The properties of the source's consumer.
     pub(crate) fn config(&self) -> Result<ClientConfig, KafkaError> {
+        let group = format!("blobflow-{}", self.topic);
+        let mut config =
+            self.client_config(&[&DEFAULTS[..], &FIXED, &[("group.id", &*group)]].concat())?;
+        // The client learns from this log that the topic has a new id.
+        let debug: Vec<_> = self.options.debug().into_iter().chain(["metadata"]).collect();
+        config.set("debug", debug.join(","));
+        Ok(config)
+    }
+
+    /// The user's options on top of `defaults`.
+    pub(crate) fn client_config(
+        &self,
+        defaults: &[(&str, &str)],
+    ) -> Result<ClientConfig, KafkaError> {
         self.check_address()?;
         let mut config = ClientConfig::new();
         config.set_log_level(RDKafkaLogLevel::Debug);
-        config.set(ADDRESS[0], &self.brokers).set("group.id", format!("blobflow-{}", self.topic));
-        config.extend(DEFAULTS.iter().chain(&FIXED).map(|it| (it.0.to_owned(), it.1.to_owned())));
+        config.set(ADDRESS[0], &self.brokers);
+        config.extend(COMMON.iter().chain(defaults).map(|it| (it.0.to_owned(), it.1.to_owned())));
         // An OpenSSL that is linked in does not know where this system keeps its certificates.
         if cfg!(feature = "tls") && !self.options.0.keys().any(|key| key.starts_with("ssl.ca.")) {
             config.set("ssl.ca.location", "probe");
@@ -108,9 +128,6 @@ impl Kafka {
             };
             return Err(KafkaError::setting(format!("{OPTION} cannot set {key}: {problem}")));
         }
-        // The client learns from this log that the topic has a new id.
-        let debug: Vec<_> = self.options.debug().into_iter().chain(["metadata"]).collect();
-        config.set("debug", debug.join(","));
         Ok(config)
     }
 }

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::shard::Shard;
 use crate::{Kafka, KafkaError, Record};
 
 pub(crate) type Positions = BTreeMap<i32, PartitionPosition>;
@@ -25,6 +26,11 @@ enum Version {
     First,
     /// The same, in a topic whose keys have differed from its rows' primary keys.
     KeyedOtherwise,
+    /// Either of those, as one of several shards saves it.
+    InShard {
+        shard: Shard,
+        is_keyed_otherwise: bool,
+    },
 }
 
 /// Only transaction markers and aborted records lie between it and the next offset.
@@ -55,7 +61,23 @@ impl PartitionPosition {
     }
 
     pub(crate) fn is_keyed_otherwise(&self) -> bool {
-        self.version == Version::KeyedOtherwise
+        matches!(
+            self.version,
+            Version::KeyedOtherwise | Version::InShard { is_keyed_otherwise: true, .. }
+        )
+    }
+
+    pub(crate) fn shard(&self) -> Shard {
+        if let Version::InShard { shard, .. } = self.version { shard } else { Shard::WHOLE }
+    }
+
+    pub(crate) fn in_shard(self, shard: Shard) -> Self {
+        let version = match (shard, self.is_keyed_otherwise()) {
+            (Shard::WHOLE, false) => Version::First,
+            (Shard::WHOLE, true) => Version::KeyedOtherwise,
+            (shard, is_keyed_otherwise) => Version::InShard { shard, is_keyed_otherwise },
+        };
+        Self { version, ..self }
     }
 
     pub(crate) fn set_keyed_otherwise(&mut self) {

@@ -1,5 +1,6 @@
-//! A topic of JSON records or bare URLs, as Arrow batches.
+//! A topic of JSON records, Avro records or bare URLs, as Arrow batches.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::{io, thread};
@@ -8,12 +9,14 @@ use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use blobflow_lists::setting::TOPIC_COLUMNS;
 use blobflow_lists::{Message, MessageFormat, RowFilter};
+use blobflow_runtime::CancellationToken;
 use tokio::sync::oneshot;
 
+use crate::avro::{Decoded, Decoder, framed};
 use crate::client::Client;
 use crate::reader::Reader;
 use crate::setting::START;
-use crate::{Kafka, KafkaError, KafkaSource, Record, Start};
+use crate::{Kafka, KafkaError, KafkaSource, Record, SchemaRegistry, Start};
 
 const SAMPLE_RECORDS: usize = 10_000;
 const SAMPLE_BYTES: usize = 32 << 20;
@@ -21,7 +24,7 @@ const SAMPLE_BYTES: usize = 32 << 20;
 const SAMPLE_LOOK_BACK: i64 = 1000;
 
 /// Decodes each record's value into a row, as a line of a JSON Lines list is decoded. A value may
-/// also be a bare URL. A blank value gives no row, and nor does a tombstone without
+/// also be a bare URL, or Avro with [`KafkaRows::registry`]. A blank value gives no row, and nor does a tombstone without
 /// [`KafkaRows::deletes`].
 ///
 /// ```no_run
@@ -40,12 +43,23 @@ const SAMPLE_LOOK_BACK: i64 = 1000;
 pub struct KafkaRows {
     kafka: Kafka,
     format: MessageFormat,
+    registry: Option<SchemaRegistry>,
 }
 
 impl KafkaRows {
     /// Decodes the records of `kafka`.
     pub fn new(kafka: Kafka) -> Self {
-        Self { format: MessageFormat::new(kafka.topic()), kafka }
+        Self { format: MessageFormat::new(kafka.topic()), kafka, registry: None }
+    }
+
+    /// Decodes the values and keys that name an Avro schema of `registry`, each with its own schema.
+    ///
+    /// Integers, floats and booleans keep their types. Dates and times become ISO 8601 text,
+    /// decimals become digits, and bytes become Base64. A field that a record's schema lacks is NULL.
+    /// A job that has started waits out an outage of the registry.
+    pub fn registry(mut self, registry: SchemaRegistry) -> Self {
+        (self.registry, self.format.is_typed) = (Some(registry), true);
+        self
     }
 
     /// Names a column of URLs. Bare URLs go into the first one, or into `url` if none is named.
@@ -104,13 +118,16 @@ impl KafkaRows {
 
     /// Settles the batches' columns, and returns them.
     ///
-    /// Without [`KafkaRows::fit_to`] they are the keys in a sample of the topic. If the topic is
-    /// empty, no columns are named and the source never ends, this waits for a first record. It
+    /// Without [`KafkaRows::fit_to`] they are the keys in a sample of the whole topic, whatever the
+    /// shard, and the fields of its newest schema. If the topic is empty,
+    /// no columns are named and the source never ends, this waits for a first record. It
     /// refuses [`Start::Latest`] then, which no job has saved yet.
     pub async fn schema(&mut self) -> Result<SchemaRef, KafkaError> {
         if self.format.target.is_none() {
             let mut sample = sample(self.kafka.clone().until_end(true)).await?;
-            if sample.is_empty() && self.format.columns.is_empty() && !self.kafka.until_end {
+            let mut examples = self.take_examples(&mut sample).await?;
+            let is_empty = sample.is_empty() && examples.is_empty();
+            if is_empty && self.format.columns.is_empty() && !self.kafka.until_end {
                 if self.kafka.start == Start::Latest {
                     return Err(KafkaError::setting(format!(
                         "{} is empty, and a job that waits for its columns cannot save where it \
@@ -124,29 +141,90 @@ impl KafkaRows {
                     self.kafka.topic
                 );
                 sample = self::sample(self.kafka.clone()).await?;
+                examples = self.take_examples(&mut sample).await?;
             }
-            self.format.learn(sample.iter().filter_map(|record| record.value.as_deref()))?;
+            let values = sample.iter().filter_map(|record| record.value.as_deref());
+            self.format.learn(values, &examples)?;
         }
         Ok(self.format.schema()?)
+    }
+
+    /// Takes the Avro records out of `sample`. Gives an example of each of their schemas, and of the
+    /// topic's newest, whose records may come only after the sample.
+    async fn take_examples(&self, sample: &mut Vec<Record>) -> Result<Vec<String>, KafkaError> {
+        let Some(registry) = &self.registry else { return Ok(Vec::new()) };
+        let token = CancellationToken::new();
+        let _stops_the_thread = token.clone().drop_guard();
+        let mut avro = Decoder::for_sample(registry, &self.kafka, token)?;
+        let (records, (reply, answer)) = (std::mem::take(sample), oneshot::channel());
+        let split = move || -> Result<_, KafkaError> {
+            let (mut examples, mut others, mut ids) = (Vec::new(), Vec::new(), BTreeSet::new());
+            for record in records {
+                let value = record.value.as_deref().unwrap_or_default();
+                let id = framed(value).map(|it| it.0);
+                if ids.contains(&id) {
+                    continue;
+                }
+                match avro.example(value)? {
+                    Some(example) => {
+                        ids.insert(id);
+                        examples.push(example);
+                    }
+                    None => others.push(record),
+                }
+            }
+            examples.extend(avro.newest_example()?);
+            Ok((examples, others))
+        };
+        thread::Builder::new()
+            .name("kafka-schemas".to_owned())
+            .spawn(|| drop(reply.send(split())))?;
+        let (examples, others) = answer.await.map_err(io::Error::other)??;
+        *sample = others;
+        Ok(examples)
     }
 
     /// Makes one task's source of batches. Unless [`KafkaRows::schema`] was called, they have only
     /// the columns that are named.
     pub fn batches(&self) -> KafkaSource<RecordBatch> {
-        let format = self.format.clone();
+        let Self { kafka, format, registry } = self.clone();
         KafkaSource::new(self.kafka.clone(), move |context| {
-            let mut decoder = format.decoder(context)?;
-            Ok(Box::new(move |records, is_keyed_otherwise| {
-                let batch = decoder.decode(records.iter().map(message), is_keyed_otherwise)?;
+            let (mut decoder, needs_keys) = (format.decoder(context)?, format.row_kind.is_some());
+            let avro = registry.as_ref().map(|it| Decoder::for_task(it, &kafka.topic, context));
+            let mut avro = avro.transpose()?;
+            Ok(Box::new(move |mut records, is_keyed_otherwise| {
+                let mut values = Vec::new();
+                if let Some(avro) = &mut avro {
+                    for record in &mut records {
+                        values.push(decode(avro, record, needs_keys)?);
+                    }
+                }
+                let values = values.iter().map(Option::as_ref).chain(std::iter::repeat(None));
+                let messages = records.iter().zip(values).map(message);
+                let batch = decoder.decode(messages, is_keyed_otherwise)?;
                 Ok(Some(batch).into_iter().filter(|batch| batch.num_rows() > 0).collect())
             }))
         })
     }
 }
 
-fn message(record: &Record) -> Message<'_> {
+/// Gives the record's value if it is Avro, and replaces such a key with its JSON.
+fn decode(
+    avro: &mut Decoder,
+    record: &mut Record,
+    needs_key: bool,
+) -> Result<Option<Decoded>, KafkaError> {
+    if let Some(key) = record.key.as_mut().filter(|_| needs_key)
+        && let Some(Ok(json)) = avro.decode(key)?
+    {
+        *key = json.into_bytes();
+    }
+    avro.decode(record.value.as_deref().unwrap_or_default())
+}
+
+fn message<'a>((record, json): (&'a Record, Option<&'a Decoded>)) -> Message<'a> {
     let (key, value) = (record.key.as_deref(), record.value.as_deref());
-    Message { partition: record.partition, offset: record.offset, key, value }
+    Message { partition: record.partition, offset: record.offset, key, value, json }
 }
 
 /// Reads some records with values, and commits nothing. If `kafka` never ends, it waits for at least one.

@@ -12,6 +12,7 @@ use crate::client::Client;
 use crate::group::Group;
 use crate::position::Positions;
 use crate::reader::Reader;
+use crate::shard::Shard;
 use crate::{Kafka, KafkaError, PartitionPosition, Record, Start};
 
 /// How many batches the thread reads ahead. It then blocks, and so librdkafka stops fetching.
@@ -34,7 +35,7 @@ struct Batch<T> {
 /// One task's share of a topic. [`Kafka::records`] and [`KafkaRows::batches`](crate::KafkaRows::batches)
 /// make one, for `Job::parallel_source` or `Job::source`.
 ///
-/// It adds the counter `NODE.errors`, of the brokers' errors that were waited out.
+/// It adds the counter `NODE.errors`, of the errors that were waited out.
 pub struct KafkaSource<T> {
     kafka: Kafka,
     make_decode: Arc<MakeDecode<T>>,
@@ -47,6 +48,7 @@ pub struct KafkaSource<T> {
 struct Running<T> {
     batches: mpsc::Receiver<Result<Batch<T>, KafkaError>>,
     group: Group,
+    shard: Shard,
     context: TaskContext,
 }
 
@@ -62,9 +64,9 @@ impl<T: Send + 'static> KafkaSource<T> {
     /// Cancel-safe.
     async fn receive(&mut self) -> Result<Vec<T>, KafkaError> {
         let gone = || io::Error::other("it has ended");
-        let batch =
-            self.running.as_mut().ok_or_else(gone)?.batches.recv().await.ok_or_else(gone)??;
-        (self.positions, self.has_ended) = (batch.positions, batch.is_last);
+        let Running { batches, shard, context, .. } = self.running.as_mut().ok_or_else(gone)?;
+        let batch = batches.recv().await.ok_or_else(gone)??;
+        (self.positions, self.has_ended) = (shard.save(&batch.positions, context), batch.is_last);
         Ok(batch.items)
     }
 }
@@ -77,9 +79,12 @@ impl<T: Send + 'static> Running<T> {
         context: TaskContext,
         saved: Option<Positions>,
     ) -> Result<Self, KafkaError> {
+        let shard = Shard::new(kafka.shard)?;
+        saved.iter().try_for_each(|splits| shard.check(splits, &context))?;
+        let saved = saved.map(|splits| shard.restore(splits));
         let (decode, client) = (make_decode(&context)?, Arc::new(Client::new(&kafka)?));
         let (group, task) = (Group::start(client.clone())?, context.clone());
-        let mut reader = Reader::new(kafka, client, saved, move |partition| task.reads(&partition));
+        let mut reader = Reader::new(kafka, client, saved, move |id| shard.reads(id, &task));
         reader.errors = context.counter("errors");
         let ((sender, batches), task) = (mpsc::channel(READ_AHEAD), context.clone());
         thread::Builder::new().name("kafka-reader".to_owned()).spawn(move || {
@@ -87,7 +92,7 @@ impl<T: Send + 'static> Running<T> {
                 let _ = sender.blocking_send(Err(error));
             }
         })?;
-        Ok(Self { batches, group, context })
+        Ok(Self { batches, group, shard, context })
     }
 }
 
@@ -177,8 +182,8 @@ impl<T: Send + 'static> Source for KafkaSource<T> {
     }
 
     async fn committed(&mut self, positions: Positions) -> Result<(), TaskError> {
-        let Some(Running { group, context, .. }) = &self.running else { return Ok(()) };
-        let tried = group.commit(positions);
+        let Some(Running { group, shard, context, .. }) = &self.running else { return Ok(()) };
+        let tried = group.commit(shard.restore(positions));
         // The last call comes after the task has ended, and the process may exit right after it.
         if context.token().is_cancelled() {
             let _ = tokio::time::timeout(GRACE, tried).await;

@@ -1,10 +1,13 @@
-//! Which topic to read, and how.
+//! Which topic to read or write, and how.
 
 use std::time::{Duration, SystemTime};
 
+use serde::de::DeserializeOwned;
+
+use crate::avro::{Decoder, framed};
 use crate::options::Options;
 use crate::setting::OPTION;
-use crate::{KafkaError, KafkaSource, Record};
+use crate::{KafkaError, KafkaSource, Record, SchemaRegistry};
 
 /// Where a new job begins to read. A job that resumes goes on from its checkpoint, and reads a
 /// partition that was added later from its start.
@@ -20,7 +23,7 @@ pub enum Start {
     At(SystemTime),
 }
 
-/// A topic and the way to read it. The [crate's example](crate) uses one.
+/// A topic and the way to reach it. The [crate's example](crate) uses one.
 ///
 /// Its `Debug` output shows no option's value.
 #[derive(Clone, Debug)]
@@ -30,6 +33,7 @@ pub struct Kafka {
     pub(crate) topic: String,
     pub(crate) options: Options,
     pub(crate) start: Start,
+    pub(crate) shard: (usize, usize),
     pub(crate) until_end: bool,
     pub(crate) skip_deleted: bool,
     pub(crate) discovery_interval: Duration,
@@ -37,13 +41,14 @@ pub struct Kafka {
 }
 
 impl Kafka {
-    /// Reads `topic`. `brokers` is `HOST:PORT`, or several with commas between them.
+    /// Names `topic`. `brokers` is `HOST:PORT`, or several with commas between them.
     pub fn new(brokers: impl Into<String>, topic: impl Into<String>) -> Self {
         Self {
             brokers: brokers.into(),
             topic: topic.into(),
             options: Options::default(),
             start: Start::default(),
+            shard: (0, 1),
             until_end: false,
             skip_deleted: false,
             discovery_interval: Duration::from_secs(10),
@@ -51,7 +56,7 @@ impl Kafka {
         }
     }
 
-    /// Reads the topic at `kafka://HOST:PORT/TOPIC`.
+    /// Names the topic at `kafka://HOST:PORT/TOPIC`.
     ///
     /// ```
     /// let kafka = blobflow_kafka::Kafka::from_url("kafka://one:9092,two:9092/uploads")?;
@@ -85,6 +90,18 @@ impl Kafka {
         self
     }
 
+    /// Reads only share `index` (from 0) of `count`: the partitions whose number leaves that
+    /// remainder. Each share is a job with a name and state of its own, which refuses another share
+    /// later. A new job has no state to tell by, so into a table also set `BlobSink::one_of_shards`.
+    ///
+    /// ```
+    /// let second_of_four = blobflow_kafka::Kafka::new("localhost:9092", "uploads").shard(1, 4);
+    /// ```
+    pub fn shard(mut self, index: usize, count: usize) -> Self {
+        self.shard = (index, count);
+        self
+    }
+
     /// Ends at the offsets that are the topic's end when this run starts. The next run goes on from
     /// there. By default the source never ends.
     pub fn until_end(mut self, ends: bool) -> Self {
@@ -115,6 +132,58 @@ impl Kafka {
     /// Makes one task's source of raw records.
     pub fn records(&self) -> KafkaSource<Record> {
         KafkaSource::new(self.clone(), |_| Ok(Box::new(|records, _| Ok(records))))
+    }
+
+    /// Makes one task's source of Avro records, as a type of yours. It passes over tombstones, and
+    /// any other record that gives no `T` fails the job.
+    ///
+    /// A record is read with the schema that wrote it, and its fields are matched by name, as those
+    /// of JSON are. So a field that only some versions have is an `Option`, or has a default.
+    ///
+    /// ```no_run
+    /// use blobflow_kafka::{Kafka, SchemaRegistry};
+    ///
+    /// #[derive(serde::Deserialize)]
+    /// struct Upload {
+    ///     url: String,
+    ///     width: Option<u32>,
+    /// }
+    ///
+    /// # fn add(job: &blobflow_runtime::Job) {
+    /// let kafka = Kafka::new("localhost:9092", "uploads");
+    /// let registry = SchemaRegistry::new("http://localhost:8081");
+    /// let uploads = job.parallel_source("uploads", 2, || kafka.avro::<Upload>(&registry));
+    /// # }
+    /// ```
+    pub fn avro<T>(&self, registry: &SchemaRegistry) -> KafkaSource<T>
+    where
+        T: DeserializeOwned + Send + 'static,
+    {
+        let (registry, topic) = (registry.clone(), self.topic.clone());
+        KafkaSource::new(self.clone(), move |context| {
+            let (mut avro, topic) = (Decoder::for_task(&registry, &topic, context)?, topic.clone());
+            let parse = |json: &[u8]| {
+                serde_json::from_slice(json)
+                    .map_err(|cause| format!("it is no `{}`: {cause}", std::any::type_name::<T>()))
+            };
+            Ok(Box::new(move |records, _| {
+                let mut items = Vec::with_capacity(records.len());
+                for Record { partition, offset, value, .. } in records {
+                    let Some(value) = value else { continue };
+                    let item = match avro.decode(&value)? {
+                        Some(json) => json.and_then(|json| parse(json.as_bytes())),
+                        None => parse(framed(&value).map_or(&value, |it| it.1)),
+                    };
+                    items.push(item.map_err(|problem| KafkaError::Undecodable {
+                        topic: topic.clone(),
+                        partition,
+                        offset,
+                        problem,
+                    })?);
+                }
+                Ok(items)
+            }))
+        })
     }
 
     /// The message repeats nothing of the address, in which a user may have put a password.

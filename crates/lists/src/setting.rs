@@ -15,6 +15,7 @@ blobflow_runtime::settings! {
     TSV_QUOTES = "Files::tsv_quotes", "tsv-quotes";
     TOPIC_BAD_RECORDS = "KafkaRows::bad_records", "bad-records";
     TOPIC_COLUMNS = "KafkaRows::columns", "columns";
+    TOPIC_REGISTRY = "KafkaRows::registry", "kafka-registry";
     ADD_COLUMNS = "add_columns", "add-columns";
     ALLOW_FILES = "FetcherBuilder::allow_files", "allow-files";
     FETCH = "fetch", "fetch";

@@ -103,7 +103,7 @@ impl InputFlags {
             ("--format", self.list.format.is_some()),
             ("--tsv-quotes", self.list.tsv_quotes.is_some()),
             ("--escape", self.list.escape.is_some()),
-            ("--shard", self.shard.is_some()),
+            ("--shard-by-host", self.shard_by_host),
             ("--distinct", self.distinct.is_some()),
             ("--skip-existing", self.skip_existing.is_some()),
             ("--limit", self.limit.is_some()),

@@ -17,6 +17,12 @@ pub(crate) struct KafkaFlags {
     /// A property of librdkafka, such as security.protocol=SASL_SSL or group.id=NAME. Repeatable
     #[arg(long, value_name = "KEY=VALUE")]
     kafka_option: Vec<String>,
+    /// The URL of a schema registry, to read Avro
+    #[arg(long, value_name = "URL")]
+    kafka_registry: Option<String>,
+    /// The registry's login: user=NAME and password=SECRET, or token=SECRET. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", requires = "kafka_registry")]
+    kafka_registry_auth: Vec<String>,
     /// Where a new job begins: earliest, latest or a time such as 2026-05-01T12:00:00Z [default:
     /// earliest]
     #[arg(long, value_name = "WHERE", value_parser = parse_start)]
@@ -38,6 +44,25 @@ impl KafkaFlags {
     #[cfg(feature = "kafka")]
     pub(crate) fn starts_at_latest(&self) -> bool {
         self.kafka_start == Some(StartFlag::Latest)
+    }
+
+    #[cfg(feature = "kafka")]
+    pub(crate) fn registry(&self) -> Result<Option<blobflow::kafka::SchemaRegistry>, Exit> {
+        let Some(url) = &self.kafka_registry else { return Ok(None) };
+        let registry = blobflow::kafka::SchemaRegistry::new(url);
+        let login = super::secrets::options("kafka-registry-auth", &self.kafka_registry_auth)?;
+        let login =
+            std::collections::BTreeMap::from_iter(login.iter().map(|(key, it)| (&**key, it)));
+        match Vec::from_iter(login)[..] {
+            [] => Ok(Some(registry)),
+            [("password", password), ("user", user)] => {
+                Ok(Some(registry.basic_auth(user, password)))
+            }
+            [("token", token)] => Ok(Some(registry.token(token))),
+            _ => Err(Exit::usage(
+                "--kafka-registry-auth takes user=NAME and password=SECRET, or token=SECRET",
+            )),
+        }
     }
 
     /// Adds these settings to `kafka`.

@@ -17,7 +17,8 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::cli::Exit;
 
-const FLAGS: [&str; 4] = ["header", "kafka-option", "storage-option", "fetch-storage-option"];
+const FLAGS: [&str; 5] =
+    ["header", "kafka-option", "kafka-registry-auth", "storage-option", "fetch-storage-option"];
 const LARGEST_FILE: usize = 1 << 20;
 
 /// One value of a setting.

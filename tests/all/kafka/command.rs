@@ -14,23 +14,23 @@ use super::proxy::Proxy;
 use super::{TOPIC, append_keyed, group, offsets_of, topic};
 use crate::support::{Cell, PATIENCE, Scratch, eventually, files_in, finish};
 
-const SIZE: u64 = 100;
+pub const SIZE: u64 = 100;
 
-fn address(topic: &MockTopic) -> String {
+pub fn address(topic: &MockTopic) -> String {
     format!("kafka://{}/{TOPIC}", topic.cluster().bootstrap_servers())
 }
 
-fn url(scratch: &Scratch, id: usize) -> String {
+pub fn url(scratch: &Scratch, id: usize) -> String {
     scratch.origin.url(Behaviour::Ok, SIZE, &id.to_string())
 }
 
-fn append(scratch: &Scratch, topic: &MockTopic, partition: i32, ids: Range<usize>) {
+pub fn append(scratch: &Scratch, topic: &MockTopic, partition: i32, ids: Range<usize>) {
     let record = |id| json!({"id": id, "url": url(scratch, id)}).to_string();
     topic.append(partition, ids.map(record)).unwrap();
 }
 
 /// Reads to the topic's end, and gives standard output and standard error.
-async fn ingest(
+pub async fn ingest(
     scratch: &Scratch,
     topic: &MockTopic,
     flags: &[&str],

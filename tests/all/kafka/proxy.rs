@@ -10,6 +10,7 @@ use blobflow::kafka::testing::MockTopic;
 use blobflow::kafka::testing::rdkafka::types::RDKafkaApiKey as Api;
 
 use super::TOPIC;
+use super::coordinator::Ledger;
 
 type Edit = dyn FnMut(&[u8], &mut Vec<u8>) + Send;
 
@@ -17,6 +18,7 @@ struct Shared {
     broker: SocketAddr,
     /// Changes the responses of one API. It also gets the request.
     edit: Option<(Api, Box<Edit>)>,
+    ledger: Option<Arc<Mutex<Ledger>>>,
     served: usize,
 }
 
@@ -28,7 +30,12 @@ pub struct Proxy {
 impl Proxy {
     pub fn to(topic: &MockTopic) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let shared = Arc::new(Mutex::new(Shared { broker: broker(topic), edit: None, served: 0 }));
+        let shared = Arc::new(Mutex::new(Shared {
+            broker: broker(topic),
+            edit: None,
+            ledger: None,
+            served: 0,
+        }));
         let proxy = Self { address: listener.local_addr().unwrap(), shared: shared.clone() };
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -63,6 +70,11 @@ impl Proxy {
     /// Serves another cluster's topic from now on, and closes no connection.
     pub fn switch_to(&self, topic: &MockTopic) {
         self.shared.lock().unwrap().broker = broker(topic);
+    }
+
+    /// Shows `ledger` every request, and lets it change the response.
+    pub fn keep(&self, ledger: Arc<Mutex<Ledger>>) {
+        self.shared.lock().unwrap().ledger = Some(ledger);
     }
 
     /// Lists only the first `shown` partitions.
@@ -128,6 +140,11 @@ fn relay(mut client: TcpStream, shared: &Mutex<Shared>) -> io::Result<()> {
     let (own, mut upstream) = (client.local_addr()?, None);
     loop {
         let request = read_frame(&mut client)?;
+        let ledger = shared.lock().unwrap().ledger.clone();
+        if let Some(response) = ledger.as_ref().and_then(|it| it.lock().unwrap().answer(&request)) {
+            write_frame(&mut client, &response)?;
+            continue;
+        }
         let broker = shared.lock().unwrap().broker;
         let mut link = match upstream.take() {
             Some((address, link)) if address == broker => link,
@@ -143,6 +160,9 @@ fn relay(mut client: TcpStream, shared: &Mutex<Shared>) -> io::Result<()> {
             && let Some(end) = after(&response, &advertised)
         {
             response[end - 2..end].copy_from_slice(&own.port().to_be_bytes());
+        }
+        if let Some(ledger) = ledger {
+            ledger.lock().unwrap().follow(&request, &mut response);
         }
         let mut shared = shared.lock().unwrap();
         if let Some((_, edit)) = shared.edit.as_mut().filter(|(api, _)| is(*api)) {

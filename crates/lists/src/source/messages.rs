@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
 use arrow_array::{BooleanArray, RecordBatch};
+use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, Field, Schema, SchemaRef};
 use arrow_select::filter::filter_record_batch;
 use blobflow_columns::convert::fits;
@@ -20,7 +20,7 @@ use crate::formats::{
     Json, Key, Members, Parser, Shapes, find, parse, shown_names, standardised, text_field, text_of,
 };
 use crate::names::{same_name, trim};
-use crate::setting::{FETCH, TOPIC_BAD_RECORDS, TOPIC_COLUMNS};
+use crate::setting::{FETCH, TOPIC_BAD_RECORDS, TOPIC_COLUMNS, TOPIC_REGISTRY};
 
 /// One message, and where it is.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +31,8 @@ pub struct Message<'a> {
     pub key: Option<&'a [u8]>,
     /// `None` for a tombstone.
     pub value: Option<&'a [u8]>,
+    /// For a value in another format: its JSON, or what is wrong with it.
+    pub json: Option<&'a Result<String, String>>,
 }
 
 /// Why messages cannot be turned into rows.
@@ -84,6 +86,8 @@ pub struct MessageFormat {
     pub key: Vec<String>,
     /// The column that marks a delete. Without one, tombstones are left out.
     pub row_kind: Option<String>,
+    /// Whether columns of numbers and booleans keep their types. Otherwise they are text.
+    pub is_typed: bool,
 }
 
 impl MessageFormat {
@@ -93,12 +97,19 @@ impl MessageFormat {
     }
 
     /// Takes the columns from the keys in `sample`. Bad records are passed over.
+    ///
+    /// `examples` stand for records that have a schema. Only their types can be relied on, so a
+    /// sample with any other record gives text.
     pub fn learn<'a>(
         &mut self,
         sample: impl Iterator<Item = &'a [u8]>,
+        examples: &[String],
     ) -> Result<(), MessageError> {
-        let mut shapes = Shapes::default();
-        for json in sample.filter_map(|value| as_json(value, self.url_column()).ok()?) {
+        let url = self.url_column();
+        let mut sample = sample.filter_map(|value| as_json(value, url).ok()?).peekable();
+        let mut shapes = Shapes::typed(self.is_typed && sample.peek().is_none());
+        let examples = examples.iter().filter_map(|json| as_json(json.as_bytes(), url).ok()?);
+        for json in sample.map(|json| json as Cow<str>).chain(examples) {
             shapes.add(&standardised(&json)).map_err(ListError::unreadable(&self.topic))?;
         }
         self.sampled = shapes.into_fields();
@@ -143,7 +154,10 @@ impl MessageFormat {
     /// The parser of the columns that are emitted or filtered on, and their schema.
     fn reader(&self) -> Result<(Json, SchemaRef), MessageError> {
         let filtered = || self.filter.iter().flat_map(RowFilter::columns);
-        let mut fields = self.target.as_deref().map_or_else(|| self.sampled.clone(), decodable);
+        let mut fields = self
+            .target
+            .as_deref()
+            .map_or_else(|| self.sampled.clone(), |it| decodable(it, self.is_typed));
         let mut named: Vec<&str> = self.columns.iter().map(String::as_str).collect();
         if fields.is_empty() {
             named.push(self.url_column());
@@ -167,7 +181,7 @@ impl MessageFormat {
         fields.retain(|it| {
             self.is_emitted(it.name()) || filtered().any(|name| same_name(name, it.name()))
         });
-        let mut json = Json::for_messages(&fields, !self.select.is_empty());
+        let mut json = Json::for_messages(&fields, !self.select.is_empty(), self.is_typed);
         let read = Arc::new(Schema::new(typed(&fields, &mut json)));
         self.filter.iter().try_for_each(|filter| filter.check(&read))?;
         Ok((json, read))
@@ -183,9 +197,10 @@ fn typed(fields: &[Field], json: &mut Json) -> Vec<Field> {
 }
 
 /// The columns of `target` that a JSON value can fill.
-fn decodable(target: &Schema) -> Vec<Field> {
+fn decodable(target: &Schema, is_typed: bool) -> Vec<Field> {
     let wanted: Vec<_> = target.fields().iter().map(|field| Field::clone(field)).collect();
-    let pairs = typed(&wanted, &mut Json::for_messages(&wanted, false)).into_iter().zip(wanted);
+    let pairs =
+        typed(&wanted, &mut Json::for_messages(&wanted, false, is_typed)).into_iter().zip(wanted);
     pairs
         .filter(|(read, wanted)| fits(read.data_type(), wanted.data_type()))
         .map(|it| it.0)
@@ -202,10 +217,10 @@ fn as_json<'a>(value: &'a [u8], url_column: &str) -> Result<Option<Cow<'a, str>>
     let is_framed = value.len() != unframed(value).len();
     let value = unframed(value);
     if is_framed && !value.trim_ascii_start().starts_with(b"{") && !value.starts_with(b"\"") {
-        return Err(
-            "it has a schema's id and no JSON, as Avro and Protobuf records do; produce JSON"
-                .to_owned(),
-        );
+        return Err(format!(
+            "it has a schema's id and no JSON, as Avro and Protobuf records do; for Avro, set \
+             {TOPIC_REGISTRY}"
+        ));
     }
     let text = trim(str::from_utf8(value).map_err(|_| "it is not UTF-8 text")?);
     let quoted = |text| serde_json::Value::from(text).to_string();
@@ -276,7 +291,11 @@ impl MessageDecoder {
         let mut tombstones = 0;
         for message in messages {
             let json = match (message.value, message.key, &self.format.row_kind) {
-                (Some(value), ..) => as_json(value, self.format.url_column()),
+                (Some(value), ..) => match message.json {
+                    None => as_json(value, self.format.url_column()),
+                    Some(Ok(json)) => as_json(json.as_bytes(), self.format.url_column()),
+                    Some(Err(problem)) => Err(problem.clone()),
+                },
                 (None, Some(key), Some(row_kind)) => self.as_delete(key, row_kind),
                 (None, key, _) => {
                     tombstones += u64::from(key.is_some());
@@ -358,7 +377,8 @@ impl MessageDecoder {
     fn differs(&self, key: &[u8], batch: &RecordBatch, row: usize) -> bool {
         let cell = |name: &str| {
             let column = batch.column(find(self.read.fields().iter().map(|it| &**it), name)?);
-            column.as_string_opt::<i32>().map(|texts| texts.value(row))
+            let is_scalar = !column.data_type().is_nested();
+            is_scalar.then(|| array_value_to_string(column, row).ok())?
         };
         let values = key_values(key, &self.format.key).unwrap_or_default();
         self.format

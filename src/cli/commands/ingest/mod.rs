@@ -86,9 +86,12 @@ async fn run_job(flags: &Flags, relay: &mut Relay, terminal: &Terminal) -> Resul
     let fetcher = flags.fetch.fetcher(flags.table.storage()?, value_memory)?;
     let mut sink = flags.sink.sink(table.clone()).await?.fetcher(fetcher.clone());
     if flags.input.shard.is_some_and(|(_, count)| count > 1) && sink.upserts().0 {
-        let reason = "shards split a list by position, which would put a key's rows out of order; \
-                      drop --shard, or use a table with no --primary-key";
-        return Err(Exit::usage(reason));
+        let reason = match flags.input.topic()? {
+            Some(_) => "a table with a primary key takes one job at a time",
+            None => "shards split a list by position, which would put a key's rows out of order",
+        };
+        let remedy = "drop --shard, or use a table with no --primary-key";
+        return Err(Exit::usage(format!("{reason}; {remedy}")));
     }
     let blobs: Vec<_> = sink.blob_columns().map(str::to_owned).collect();
     let images = flags.images.transforms(&blobs, &flags.sink.details)?;

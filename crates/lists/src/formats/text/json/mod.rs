@@ -82,9 +82,9 @@ impl Json {
     }
 
     /// For records that come one by one, and not from a file.
-    pub fn for_messages(fields: &[Field], ignores_other_keys: bool) -> Self {
+    pub fn for_messages(fields: &[Field], ignores_other_keys: bool, is_typed: bool) -> Self {
         let columns_setting = format!("{TOPIC_COLUMNS}, with {ADD_COLUMNS} if the table exists,");
-        let mut json = Self { ignores_other_keys, columns_setting, ..Self::default() };
+        let mut json = Self { ignores_other_keys, is_typed, columns_setting, ..Self::default() };
         json.adopt(fields);
         json
     }
