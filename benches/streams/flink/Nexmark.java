@@ -5,7 +5,6 @@ import java.util.List;
 import java.util.Map;
 import org.apache.flink.api.common.eventtime.WatermarkStrategy;
 import org.apache.flink.configuration.Configuration;
-import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
 
 /** Runs one job several times in this JVM, and prints a line of JSON for each run but a warm-up. */
@@ -46,7 +45,7 @@ public final class Nexmark {
         WatermarkStrategy<Event> watermarks = query.matches("read|q[0-3]")
                 ? WatermarkStrategy.noWatermarks()
                 : WatermarkStrategy.forBoundedOutOfOrderness(Duration.ofSeconds(4));
-        DataStream<Event> events = environment.fromSource(new EventSource(folder), watermarks, "events");
+        var events = environment.fromSource(new EventSource(folder), watermarks, "events");
         switch (query) {
             case "read" -> Tally.take(events, Event::digest);
             case "q0" -> Queries.q0(events);

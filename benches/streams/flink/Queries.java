@@ -50,7 +50,7 @@ public final class Queries {
         take(events.flatMap(select, PAIR));
     }
 
-    /** Both sides travel as (person, auction, name, city, state), with no strings for an auction. */
+    /** Both sides travel as (person, auction, name, city, state). An auction has no strings. */
     static void q3(DataStream<Event> events) {
         FlatMapFunction<Event, Tuple5<Long, Long, String, String, String>> sides = (event, out) -> {
             Event.Person it = event.person;
@@ -133,8 +133,8 @@ public final class Queries {
             }
         };
         WindowFunction<Long, Tuple4<Long, Long, Long, Long>, Long, TimeWindow> row =
-                (bidder, window, count, out) ->
-                        out.collect(Tuple4.of(bidder, only(count), window.getStart(), window.getEnd()));
+                (bidder, window, count, out) -> out.collect(
+                        Tuple4.of(bidder, only(count), window.getStart(), window.getEnd()));
         take(events.flatMap(bidders, LONG)
                 .keyBy(it -> it, LONG)
                 .window(EventTimeSessionWindows.withGap(WINDOW))
@@ -179,7 +179,9 @@ public final class Queries {
     }
 
     private static final class LocalItems extends KeyedProcessFunction<
-            Long, Tuple5<Long, Long, String, String, String>, Tuple4<String, String, String, Long>> {
+            Long,
+            Tuple5<Long, Long, String, String, String>,
+            Tuple4<String, String, String, Long>> {
         private transient ValueState<Tuple3<String, String, String>> seller;
         private transient ListState<Long> waiting;
 
@@ -238,8 +240,8 @@ public final class Queries {
         }
     }
 
-    private static final class HotItems
-            implements AggregateFunction<Tuple2<Long, Long>, Map<Long, Long>, List<Tuple2<Long, Long>>> {
+    private static final class HotItems implements AggregateFunction<
+            Tuple2<Long, Long>, Map<Long, Long>, List<Tuple2<Long, Long>>> {
         public Map<Long, Long> createAccumulator() {
             return new HashMap<>();
         }
@@ -300,7 +302,8 @@ public final class Queries {
             return Tuple2.of(null, false);
         }
 
-        public Tuple2<String, Boolean> add(Tuple2<Long, String> side, Tuple2<String, Boolean> found) {
+        public Tuple2<String, Boolean> add(
+                Tuple2<Long, String> side, Tuple2<String, Boolean> found) {
             if (side.f1 == null) {
                 found.f1 = true;
             } else {

@@ -31,10 +31,13 @@ public final class SqlQueries {
         run(events, bids, "auction BIGINT NOT NULL", """
                 WITH counts AS (
                     SELECT auction, COUNT(*) AS bids, window_start, window_end
-                    FROM TABLE(HOP(TABLE bid, DESCRIPTOR(ts), INTERVAL '2' SECOND, INTERVAL '10' SECOND))
+                    FROM TABLE(HOP(TABLE bid, DESCRIPTOR(ts),
+                        INTERVAL '2' SECOND, INTERVAL '10' SECOND))
                     GROUP BY auction, window_start, window_end)
                 SELECT it.auction, it.bids
-                FROM (SELECT hot_items(auction, bids) AS items FROM counts GROUP BY window_start, window_end)
+                FROM (
+                    SELECT hot_items(auction, bids) AS items
+                    FROM counts GROUP BY window_start, window_end)
                 CROSS JOIN UNNEST(items) AS it
                 """);
     }
@@ -45,7 +48,8 @@ public final class SqlQueries {
             if (event.tag == Event.BID) {
                 TimestampData time = TimestampData.fromEpochMillis(it.time);
                 byte[] extra = it.extra.getBytes(UTF_8);
-                out.collect(GenericRowData.of(it.auction, it.bidder, it.price, it.time, extra, time));
+                out.collect(
+                        GenericRowData.of(it.auction, it.bidder, it.price, it.time, extra, time));
             }
         };
         String columns = "auction BIGINT NOT NULL, bidder BIGINT NOT NULL, price BIGINT NOT NULL,"
@@ -62,7 +66,10 @@ public final class SqlQueries {
 
     /** The rows are in Flink's internal form, so nothing converts them on their way in. */
     private static void run(
-            DataStream<Event> events, FlatMapFunction<Event, RowData> bids, String columns, String sql) {
+            DataStream<Event> events,
+            FlatMapFunction<Event, RowData> bids,
+            String columns,
+            String sql) {
         var tables = StreamTableEnvironment.create(events.getExecutionEnvironment());
         var type = (RowType) LogicalTypeParser.parse(
                 "ROW<" + columns + ", ts TIMESTAMP(3)>", SqlQueries.class.getClassLoader());
@@ -107,7 +114,9 @@ public final class SqlQueries {
         }
 
         public void merge(Items items, Iterable<Items> others) {
-            others.forEach(other -> other.rows.forEach(it -> accumulate(items, it.auction, it.bids)));
+            for (Items other : others) {
+                other.rows.forEach(it -> accumulate(items, it.auction, it.bids));
+            }
         }
 
         public List<Item> getValue(Items items) {

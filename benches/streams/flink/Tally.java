@@ -1,8 +1,9 @@
+import static java.nio.charset.StandardCharsets.UTF_8;
+
 import com.sun.management.OperatingSystemMXBean;
 import java.io.IOException;
 import java.io.Serializable;
 import java.lang.management.ManagementFactory;
-import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Locale;
@@ -78,8 +79,7 @@ final class Tally {
                 hash = mix(hash, number);
                 continue;
             }
-            byte[] bytes =
-                    field instanceof String it ? it.getBytes(StandardCharsets.UTF_8) : (byte[]) field;
+            byte[] bytes = field instanceof String it ? it.getBytes(UTF_8) : (byte[]) field;
             hash = mix(hash, bytes.length);
             for (byte it : bytes) {
                 hash = mix(hash, it & 0xff);
