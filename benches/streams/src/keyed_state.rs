@@ -38,7 +38,7 @@ impl Source for Numbers {
 
 fn url(number: u64) -> String {
     let name = number.wrapping_mul(0x9e37_79b9_7f4a_7c15) & ((1 << 52) - 1);
-    format!("https://images.example.com/photos/{name:013x}.jpg")
+    ["https://images.example.com/photos/", &format!("{name:013x}"), ".jpg"].concat()
 }
 
 struct Bench {

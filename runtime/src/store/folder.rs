@@ -77,13 +77,10 @@ impl Folder {
     }
 
     pub(crate) async fn read_file(&self, file: &StateFile) -> Result<Vec<u8>, StateError> {
-        let (path, waiting) = (self.path(&file.name()), file.clone());
-        let bytes = match unblock(move || waiting.read_unstored()).await {
-            Ok(None) => {
-                self.get(&file.name()).await?.ok_or_else(|| corrupt(&path, "it is gone"))?
-            }
-            Ok(Some(bytes)) => bytes,
-            Err(cause) => return Err(StateError::io(&path)(cause)),
+        let path = self.path(&file.name());
+        let bytes = match file.read_unstored() {
+            Some(read) => unblock(read).await.map_err(StateError::io(&path))?,
+            None => self.get(&file.name()).await?.ok_or_else(|| corrupt(&path, "it is gone"))?,
         };
         file.holds(&bytes).then_some(bytes).ok_or_else(|| corrupt(&path, "its CRC is wrong"))
     }

@@ -10,7 +10,7 @@ use crate::encoding::ListEncoder;
 use crate::hash::{hash_of, task_for_hash};
 use crate::{Error, Host, State};
 
-const FILE_SIZE: u64 = 4 << 20;
+const FILE_SIZE: u64 = 2 << 20;
 /// A tail of up to this size stays in the checkpoint, so that small state makes no files.
 pub(super) const TAIL_SIZE: u64 = 256 << 10;
 

@@ -40,7 +40,7 @@ impl Log {
     }
 }
 
-/// Blocks of changes in postcard, which one checkpoint stores and later ones share.
+/// A row of blocks in postcard, which one checkpoint stores and later ones share.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StateFile {
     id: [u8; 16],
@@ -57,11 +57,18 @@ impl StateFile {
 
     /// Blocks.
     pub(super) fn append(spill: Arc<File>, blocks: &[Block]) -> io::Result<Self> {
-        let bytes = postcard::to_stdvec(blocks).map_err(io::Error::other)?;
         let (id, offset) = (uuid::Uuid::new_v4().into_bytes(), spill.metadata()?.len());
-        spill.write_all_at(&bytes, offset)?;
+        let (mut size, mut crc) = (0, crc32fast::Hasher::new());
+        for (group, bytes) in blocks {
+            let head = postcard::to_stdvec(&(group, bytes.len())).map_err(io::Error::other)?;
+            for part in [&head[..], bytes] {
+                spill.write_all_at(part, offset + size)?;
+                crc.update(part);
+                size += part.len() as u64;
+            }
+        }
         let unstored = Arc::new(Mutex::new(Some((spill, offset))));
-        Ok(Self { id, size: bytes.len() as u64, crc: crc32fast::hash(&bytes), unstored })
+        Ok(Self { id, size, crc: crc.finalize(), unstored })
     }
 
     /// Its name, which no other file has.
@@ -74,11 +81,12 @@ impl StateFile {
         bytes.len() as u64 == self.size && crc32fast::hash(bytes) == self.crc
     }
 
-    /// Its bytes, unless a checkpoint has stored them. It blocks.
-    pub fn read_unstored(&self) -> io::Result<Option<Vec<u8>>> {
-        let Some((spill, offset)) = self.unstored().clone() else { return Ok(None) };
+    /// A call that blocks and gives its bytes, unless a checkpoint has stored them.
+    pub fn read_unstored(&self) -> Option<impl FnOnce() -> io::Result<Vec<u8>> + use<>> {
+        let (spill, offset) = self.unstored().clone()?;
+        // Made here, or each thread that may block would keep a heap of this size.
         let mut bytes = vec![0; self.size as usize];
-        spill.read_exact_at(&mut bytes, offset).map(|()| Some(bytes))
+        Some(move || spill.read_exact_at(&mut bytes, offset).map(|()| bytes))
     }
 
     /// Whether a checkpoint has stored it.
@@ -96,6 +104,14 @@ impl StateFile {
     }
 
     pub(super) async fn blocks(&self, host: &dyn Host) -> Result<Vec<Block>, Error> {
-        postcard::from_bytes(&host.read(self).await?).map_err(|it| Error::Encoding(it.to_string()))
+        let bytes = host.read(self).await?;
+        let (mut blocks, mut rest) = (Vec::new(), &bytes[..]);
+        while !rest.is_empty() {
+            let taken = postcard::take_from_bytes(rest);
+            let (block, after) = taken.map_err(|it| Error::Encoding(it.to_string()))?;
+            blocks.push(block);
+            rest = after;
+        }
+        Ok(blocks)
     }
 }

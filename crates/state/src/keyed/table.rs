@@ -71,7 +71,10 @@ impl<K: Hash + Eq, V> Table<K, V> {
 
     /// The index would grow by itself, but in its own order, with a cache miss for each key.
     fn grow(&mut self) {
-        self.index = HashTable::with_capacity(self.index.len() * 3 / 2 + 8);
+        // Removed keys fill it too. Room for every slot keeps this pass over them rare.
+        let capacity = self.keys.len().max(self.index.len() * 3 / 2 + 8);
+        self.index = HashTable::new();
+        self.index = HashTable::with_capacity(capacity);
         for (slot, key) in (0..).zip(&self.keys) {
             let Some(key) = key else { continue };
             let hash = self.hasher.hash_one(key);
