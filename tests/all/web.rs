@@ -1,8 +1,8 @@
 //! Wrong answers and faults of the set-up, from the command to its output.
 
 use std::net::UdpSocket;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use blobflow::fetch::{Rejection, Transform, TransformInput, Transformed};
@@ -10,7 +10,7 @@ use blobflow::testing::Behaviour::{Ok as Good, Slow};
 use serde_json::json;
 
 use crate::download;
-use crate::support::{Scratch, batch, text};
+use crate::support::{Feed, Scratch, batch, eventually, text};
 
 /// Fails every query until the flag is set, and then answers 127.0.0.1. Each query takes it
 /// `effort`.
@@ -68,6 +68,22 @@ async fn the_summary_names_a_slow_host_as_the_limit_unless_the_run_is_short() {
     let done = download::summary(&scratch, "urls.csv --output out --limit 1").await;
     let is_short = done["seconds"].as_f64().unwrap() < 5.0;
     assert!(!is_short || done.get("limited_by") == Some(&json!(null)), "{done}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn fetches_count_as_backed_up_while_the_disk_stalls_and_no_gauge_stays_up() {
+    let (scratch, (stall, stalled)) = (Scratch::new(), mpsc::channel::<()>());
+    let stalled = Mutex::new(stalled);
+    scratch.faults.on("output.write", move || Ok(stalled.lock().unwrap().recv().unwrap_or(())));
+    let fetcher = scratch.fetcher().memory(16 << 20).host_concurrency(2).build().unwrap();
+    let feed = Feed::of(&[scratch.urls(&[(Good, 256 << 10); 200])]);
+    let job = scratch.start(&feed, scratch.sink().fetcher(fetcher).fetch("url", "blob"), 1).await;
+    let gauges = ["queued", "active", "resolving", "backed_up"];
+    let gauges = gauges.map(|name| job.metrics().counter(&format!("sink.fetch.{name}")));
+    eventually(|| matches!(gauges.each_ref().map(|it| it.get()), [1..=200, 0, 0, 2])).await;
+    drop(stall);
+    scratch.wait(job).await.unwrap();
+    assert_eq!(gauges.map(|it| it.get()), [0; 4]);
 }
 
 #[tokio::test]
