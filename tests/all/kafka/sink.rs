@@ -194,12 +194,12 @@ async fn an_outage_is_waited_out_and_a_cancel_ends_the_wait() {
 async fn a_refused_transaction_names_the_remedy_and_loses_nothing() {
     let (broker, scratch) = (Broker::start(1), Scratch::new());
     let denied = [Code::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED];
-    broker.topic.cluster().request_errors(Api::Produce, &denied);
-    let error = cause(run(&scratch, 10, json(&broker)).await).to_string();
-    assert!(
-        error.contains("authorization") && error.contains("blobflow.out.test.uploads"),
-        "{error}"
-    );
+    for api in [Api::AddPartitionsToTxn, Api::Produce] {
+        broker.topic.cluster().request_errors(api, &denied);
+        let error = cause(run(&scratch, 10, json(&broker)).await).to_string();
+        assert!(error.contains("authorization failed"), "{error}");
+        assert!(error.contains("blobflow.out.test.uploads"), "{error}");
+    }
     run(&scratch, 10, json(&broker)).await.unwrap();
     assert_eq!(numbers(&broker), Vec::from_iter(0..10));
 

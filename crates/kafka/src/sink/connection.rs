@@ -168,16 +168,20 @@ impl Connection {
     ) -> Result<(), Setback> {
         match self.transact(records, &marker, context) {
             Ok(()) => self.marker = Some(marker),
-            // After the first error, the producer says only that it is in the wrong state.
-            Err(Setback::Client(error)) => {
-                let fatal =
-                    self.producer.client().fatal_error().map(|it| ClientError::Global(it.0));
-                let undelivered = lock(&self.producer.context().undelivered).take();
-                return Err(fatal.or(undelivered).unwrap_or(error).into());
-            }
+            Err(Setback::Client(error)) => return Err(self.first_error().unwrap_or(error).into()),
             Err(fatal) => return Err(fatal),
         }
         Ok(())
+    }
+
+    /// What has ended the transaction. Later errors say only that its records were purged.
+    fn first_error(&self) -> Option<ClientError> {
+        if let Some((code, _)) = self.producer.client().fatal_error() {
+            return Some(ClientError::Global(code));
+        }
+        // Every call gives that error, and this one sends nothing.
+        let error = self.producer.begin_transaction().err();
+        error.filter(|it| matches!(it, ClientError::Transaction(it) if it.txn_requires_abort()))
     }
 
     fn transact(
