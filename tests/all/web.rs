@@ -74,7 +74,7 @@ async fn the_summary_names_a_slow_host_as_the_limit_unless_the_run_is_short() {
 async fn fetches_count_as_backed_up_while_the_disk_stalls_and_no_gauge_stays_up() {
     let (scratch, (stall, stalled)) = (Scratch::new(), mpsc::channel::<()>());
     let stalled = Mutex::new(stalled);
-    scratch.faults.on("output.write", move || Ok(stalled.lock().unwrap().recv().unwrap_or(())));
+    scratch.faults.on("output.write", move || stalled.lock().unwrap().recv().or(Ok(())));
     let fetcher = scratch.fetcher().memory(16 << 20).host_concurrency(2).build().unwrap();
     let feed = Feed::of(&[scratch.urls(&[(Good, 256 << 10); 200])]);
     let job = scratch.start(&feed, scratch.sink().fetcher(fetcher).fetch("url", "blob"), 1).await;
