@@ -100,7 +100,7 @@ pub use sink::{IntoSink, Sink, SinkWriter};
 pub use source::Source;
 #[doc(hidden)]
 pub use spill::SpillDir;
-pub use split::Split;
+pub use split::{Split, SplitId};
 pub use state::{Saved, Snapshot};
 pub use store::{JobState, StateDir, StateStore};
 pub use stream::Stream;

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-use crate::{State, TaskContext, TaskError};
+use crate::{SplitId, State, TaskContext, TaskError};
 
 /// Produces records and can resume from a saved position.
 ///
@@ -54,10 +54,10 @@ pub trait Source: Send + 'static {
         Box::pin(async { Ok(()) })
     }
 
-    /// How many splits this task reads, so that event time can wait for those that have given no
-    /// record yet. For a [parallel source](crate::Job::parallel_source), the default is the number
-    /// in its position.
-    fn splits(&self) -> Option<usize> {
+    /// The splits that this task reads, so that event time can wait for those that have given no
+    /// record yet. For a [parallel source](crate::Job::parallel_source), the default is those in its
+    /// position.
+    fn splits(&self) -> Option<Vec<SplitId>> {
         None
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crate::engine::source_input::Positions;
@@ -15,6 +16,17 @@ pub trait Split: State + Ord + Hash {
     /// The task, of `tasks`, that reads this split. It must not change while the process lives.
     fn task(&self, tasks: usize) -> usize {
         task_for_key(self, tasks)
+    }
+}
+
+/// Stands for a [`Split`] of any type, within one process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SplitId(usize);
+
+impl SplitId {
+    /// Equal splits of one type have equal ids.
+    pub fn of(split: &impl Split) -> Self {
+        Self(task_for_key(split, usize::MAX))
     }
 }
 
@@ -34,11 +46,11 @@ macro_rules! dealt_in_turn {
 dealt_in_turn!(i32, u32, u64, usize);
 
 impl TaskContext {
-    /// How many [splits](Source::splits) the source of this task read at its last batch, if the
-    /// task begins at a source that tells.
-    pub fn splits(&self) -> Option<usize> {
+    /// The [splits](Source::splits) that this task read at its last batch, if it begins at a source
+    /// that tells.
+    pub fn splits(&self) -> Option<Arc<[SplitId]>> {
         self.scope().wants_splits.store(true, Ordering::Relaxed);
-        *lock(&self.scope().splits)
+        lock(&self.scope().splits).clone()
     }
 
     /// Whether `split` is dealt to this task of a [parallel source](Job::parallel_source).
@@ -68,7 +80,8 @@ impl Job {
         P: State,
     {
         let sources = (0..tasks).map(|_| make()).collect();
-        let positions = Positions { restore: deal, check, count: Some(BTreeMap::len) };
+        let splits = |at: &BTreeMap<K, P>| at.keys().map(SplitId::of).collect();
+        let positions = Positions { restore: deal, check, splits: Some(splits) };
         Stream::from_sources(self.graph.clone(), name, sources, positions)
     }
 }

@@ -3,6 +3,7 @@
 mod avro;
 mod command;
 mod coordinator;
+mod event_time;
 mod proxy;
 mod registry;
 mod shards;

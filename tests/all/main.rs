@@ -50,6 +50,7 @@ mod shard_model;
 mod shards;
 mod sink;
 mod state;
+mod streaming;
 mod support;
 mod table_options;
 mod transform;

@@ -136,10 +136,8 @@ async fn main() -> Result<(), BoxError> {
     if (new, job.metrics().counter("new.records").get()) != (keys, 0) {
         return Err("a key was lost or seen twice".into());
     }
-    let mode = &bench.mode;
-    println!(
-        "| {mode} | {keys} | {intake:.1} | {peak} | {megabytes:.1} | {pause} | {restore:.1} |"
-    );
+    print!(r#"{{"intake_s": {intake:.1}, "peak_mib": {peak}, "change_mb": {megabytes:.1}, "#);
+    println!(r#""pause_ms": {pause}, "restore_s": {restore:.1}}}"#);
     job.cancel();
     Ok(job.wait().await.map(drop)?)
 }

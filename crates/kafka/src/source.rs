@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
-use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{Source, SplitId, TaskContext, TaskError, async_trait};
 use tokio::sync::mpsc;
 
 use crate::client::Client;
@@ -171,6 +171,11 @@ impl<T: Send + 'static> Source for KafkaSource<T> {
             }
         }
         Ok(None)
+    }
+
+    fn splits(&self) -> Option<Vec<SplitId>> {
+        let partitions = self.running.as_ref()?.shard.restore(self.positions.clone());
+        Some(partitions.keys().map(SplitId::of).collect())
     }
 
     fn resumes_when_dropped(&self) -> bool {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use blobflow_runtime::{
-    Operator, Saved, Snapshot, Split, Stream, TaskContext, TaskError, Watermark, async_trait,
+    Operator, Saved, Snapshot, Split, SplitId, Stream, TaskContext, TaskError, Watermark,
+    async_trait,
 };
 use serde::{Deserialize, Serialize};
 
@@ -130,8 +131,8 @@ impl<T, K: Split> Generator<T, K> {
 
     fn current(&mut self) -> Option<Watermark> {
         let ((now, age), listed) = (self.now_and_age()?, self.opened.as_ref()?.0.splits());
-        let expected =
-            listed.map_or(1, |it| if self.rules.split_of.is_some() { it } else { it.min(1) });
+        let expected = listed
+            .map_or(1, |it| if self.rules.split_of.is_some() { it.len() } else { it.len().min(1) });
         if expected != self.expected.0 {
             self.expected = (expected, age);
         }
@@ -163,21 +164,20 @@ impl<T: Send + 'static, K: Split> Operator for Generator<T, K> {
         let (task, is_split) =
             ((context.index(), context.parallelism()), self.rules.split_of.is_some());
         // Behind a route, nothing says which task a split's records will reach.
-        let is_dealt = context.splits().is_some() || context.parallelism() == 1;
+        let listed = context.splits();
+        let is_own = |split: &K| {
+            context.parallelism() == 1 || listed.iter().any(|it| it.contains(&SplitId::of(split)))
+        };
         for stored in saved.all()? {
             match stored {
                 Stored::Task { index, of, latest } if !is_split && (index, of) == task => {
                     self.note(None, latest, Duration::ZERO);
                 }
-                Stored::Split(split, latest) if is_split && is_dealt && context.reads(&split) => {
+                Stored::Split(split, latest) if is_split && is_own(&split) => {
                     self.note(Some(split), latest, Duration::ZERO);
                 }
                 _ => {}
             }
-        }
-        if context.splits().is_some_and(|listed| listed < self.splits.len()) {
-            // These are not the source's splits, so some might never give a record here.
-            self.splits.clear();
         }
         let now = context.clock().now();
         self.opened = Some((context.clone(), now));

@@ -15,7 +15,7 @@ use tracing::{Instrument, Span};
 use crate::meter::Meter;
 use crate::settings::JobSettings;
 use crate::spill::SpillDir;
-use crate::{BoxError, JobError, Keys, Metrics, TaskError, lock};
+use crate::{BoxError, JobError, Keys, Metrics, SplitId, TaskError, lock};
 
 /// One run of the graph, from a restore to its end.
 #[derive(Debug)]
@@ -83,8 +83,8 @@ pub(crate) struct TaskScope {
     /// Which keys the route in front of this task hashes. A source's task has no such keys.
     pub keys: OnceLock<Keys>,
     pub meter: Arc<Meter>,
-    /// How many splits the task's source reads. It is kept up to date once a node has asked.
-    pub splits: Mutex<Option<usize>>,
+    /// The splits that the task's source reads. They are kept up to date once a node has asked.
+    pub splits: Mutex<Option<Arc<[SplitId]>>>,
     pub wants_splits: AtomicBool,
     labels: Mutex<Vec<String>>,
     spill_dirs: Mutex<Vec<Arc<SpillDir>>>,

@@ -14,7 +14,7 @@ use super::task::{Element, Input};
 use crate::meter::Activity;
 use crate::source::acknowledges;
 use crate::state::Values;
-use crate::{Cancelled, Snapshot, Source, TaskContext, TaskError, lock};
+use crate::{Cancelled, Snapshot, Source, SplitId, TaskContext, TaskError, lock};
 
 /// How a source's positions are shared among its tasks.
 pub(crate) struct Positions<P> {
@@ -22,9 +22,10 @@ pub(crate) struct Positions<P> {
     pub restore: fn(Vec<P>, &TaskContext) -> Result<P, TaskError>,
     /// Fails if the task must not save this position.
     pub check: fn(&P, &TaskContext) -> Result<(), TaskError>,
-    /// How many splits a position has.
-    pub count: Option<fn(&P) -> usize>,
+    pub splits: Option<SplitsIn<P>>,
 }
+
+type SplitsIn<P> = fn(&P) -> Vec<SplitId>;
 
 impl<P> Positions<P> {
     pub(crate) const OF_ONE_TASK: Self = Self {
@@ -35,7 +36,7 @@ impl<P> Positions<P> {
             )),
         },
         check: |_, _| Ok(()),
-        count: None,
+        splits: None,
     };
 }
 
@@ -65,8 +66,8 @@ impl<S: Source> SourceSlot<S> {
     }
 
     fn note_splits(&self, source: &S, context: &TaskContext) {
-        let in_position = || self.positions.count.map(|count| count(&source.position()));
-        *lock(&context.scope().splits) = source.splits().or_else(in_position);
+        let in_position = || self.positions.splits.map(|splits| splits(&source.position()));
+        *lock(&context.scope().splits) = source.splits().or_else(in_position).map(Arc::from);
     }
 
     async fn next(self: Arc<Self>, context: TaskContext) -> Batch<S> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use blobflow_runtime::{Source, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{Source, SplitId, TaskContext, TaskError, async_trait};
 use tokio::sync::watch;
 
 pub type Offsets = BTreeMap<u32, u64>;
@@ -71,9 +71,9 @@ impl Source for Reader {
         }
     }
 
-    fn splits(&self) -> Option<usize> {
-        let context = self.context.as_ref()?;
-        Some(self.log.borrow().lengths.keys().filter(|split| context.reads(*split)).count())
+    fn splits(&self) -> Option<Vec<SplitId>> {
+        let (context, log) = (self.context.as_ref()?, self.log.borrow());
+        Some(log.lengths.keys().filter(|split| context.reads(*split)).map(SplitId::of).collect())
     }
 
     fn position(&self) -> Offsets {
