@@ -51,9 +51,10 @@ impl TaskContext {
         &self.0.scope
     }
 
-    /// How long this task has waited for later ones to make room.
-    pub fn held_back(&self) -> Duration {
-        self.0.scope.meter.read().held_back
+    /// For how long this task could not read, because its later steps or tasks had work or no room.
+    pub fn backpressure(&self) -> Duration {
+        let task = self.0.scope.meter.read();
+        task.busy.iter().skip(1).map(|(_, time)| *time).sum::<Duration>() + task.held_back
     }
 
     /// The node's name.

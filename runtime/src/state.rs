@@ -81,17 +81,24 @@ impl RestoredTypes {
 #[derive(Debug)]
 pub struct Snapshot {
     epoch: u64,
+    pub(crate) is_savepoint: bool,
     pub(crate) values: Values,
 }
 
 impl Snapshot {
     pub(crate) fn new(epoch: u64) -> Self {
-        Self { epoch, values: Values::default() }
+        Self { epoch, is_savepoint: false, values: Values::default() }
     }
 
     /// The checkpoint's number. It starts at 1 and rises across restarts.
     pub fn epoch(&self) -> u64 {
         self.epoch
+    }
+
+    /// Tells a sink's writer that the checkpoint is for a savepoint. It should then complete any
+    /// output that it keeps open, which another job could not go on with.
+    pub fn is_savepoint(&self) -> bool {
+        self.is_savepoint
     }
 
     /// Adds a value. All values of one node must have the same type. A node that puts none can be

@@ -244,6 +244,25 @@ async fn a_job_goes_on_in_a_new_folder_unless_it_has_an_unfinished_file() {
 }
 
 #[tokio::test]
+async fn a_savepoint_ends_the_open_file_so_that_a_job_from_it_can_fill_a_new_folder() {
+    let mut rig = Rig::new();
+    let job = rig.start().await;
+    rig.write(&job, 0).await;
+    job.savepoint("one").await.unwrap();
+    assert_eq!(ids_in(&rig.out), [0]);
+    rig.write(&job, 1).await;
+    rig.cancel(job).await;
+
+    rig.out = rig.scratch.path("second");
+    rig.feed.end();
+    let job =
+        Job::builder(rig.scratch.path("state-2")).start_from(rig.scratch.path("state"), "one");
+    let job = rig.start_as(job, FolderSink::json_lines(&rig.out)).await;
+    rig.scratch.wait(job).await.unwrap();
+    assert_eq!(ids_in(&rig.out), [1]);
+}
+
+#[tokio::test]
 async fn drafts_that_no_checkpoint_names_are_removed_and_other_jobs_keep_theirs() {
     let rig = Rig::new();
     let other = Rig { out: rig.out.clone(), ..Rig::new() };

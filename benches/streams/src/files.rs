@@ -21,6 +21,7 @@ use crate::events::{Auction, Bid, Event, Person};
 const SPLITS: u64 = 2;
 /// Frames go to the splits in turn. At a multiple of 50, each split gets the same mix of events.
 const FRAME_EVENTS: u64 = 250;
+const BATCH_EVENTS: usize = 1000;
 const HEADER_BYTES: usize = 12;
 const BASE_TIME: u64 = 1_700_000_000_000;
 const EVENTS_A_SECOND: usize = 10_000;
@@ -153,7 +154,11 @@ impl Source for EventSource {
         let unfinished = self.splits.iter_mut().filter(|split| split.offset < split.size);
         let Some(split) = unfinished.min_by_key(|split| split.offset) else { return Ok(None) };
         // The files are in the page cache, so a read costs less than a hop to another thread.
-        Ok(Some(split.next_frame(&mut self.buffer)?))
+        let mut events = Vec::with_capacity(BATCH_EVENTS);
+        while events.len() < BATCH_EVENTS && split.offset < split.size {
+            split.read_frame(&mut self.buffer, &mut events)?;
+        }
+        Ok(Some(events))
     }
 
     fn position(&self) -> Self::Position {
@@ -162,7 +167,7 @@ impl Source for EventSource {
 }
 
 impl OpenSplit {
-    fn next_frame(&mut self, buffer: &mut Vec<u8>) -> io::Result<Vec<Event>> {
+    fn read_frame(&mut self, buffer: &mut Vec<u8>, events: &mut Vec<Event>) -> io::Result<()> {
         let damaged = || io::Error::other(format!("split {} is damaged", self.number));
         let mut header = [0; HEADER_BYTES];
         self.file.read_exact_at(&mut header, self.offset)?;
@@ -177,12 +182,11 @@ impl OpenSplit {
 
         let (fixed, text) = buffer.split_at(fixed_bytes);
         let mut frame = Decoder { fixed, text: str::from_utf8(text).map_err(|_| damaged())? };
-        let mut events = Vec::with_capacity(count);
         for _ in 0..count {
             events.push(frame.event().ok_or_else(damaged)?);
         }
         self.offset = start + bytes as u64;
-        Ok(events)
+        Ok(())
     }
 }
 

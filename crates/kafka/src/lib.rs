@@ -43,7 +43,7 @@ pub use avro::SchemaRegistry;
 pub use blobflow_lists::MessageError;
 pub use error::KafkaError;
 pub use position::PartitionPosition;
-pub use record::Record;
+pub use record::{Decoded, Record};
 pub use rows::KafkaRows;
 pub use sink::{KafkaSink, NewRecord};
 pub use source::KafkaSource;

@@ -25,6 +25,20 @@ pub struct Record {
     pub headers: Vec<(String, Option<Vec<u8>>)>,
 }
 
+/// A record's value as a type of yours, with where it came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Decoded<T> {
+    /// The partition that holds it.
+    pub partition: i32,
+    /// Its place in that partition.
+    pub offset: i64,
+    /// Milliseconds since 1970, as the producer or the broker set them.
+    pub timestamp: Option<i64>,
+    /// The value.
+    pub value: T,
+}
+
 impl Record {
     pub(crate) fn of(message: &BorrowedMessage) -> Self {
         Self {

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use crate::avro::{Decoder, framed};
 use crate::options::Options;
 use crate::setting::OPTION;
-use crate::{KafkaError, KafkaSource, Record, SchemaRegistry};
+use crate::{Decoded, KafkaError, KafkaSource, Record, SchemaRegistry};
 
 /// Where a new job begins to read. A job that resumes goes on from its checkpoint, and reads a
 /// partition that was added later from its start.
@@ -155,7 +155,7 @@ impl Kafka {
     /// let uploads = job.parallel_source("uploads", 2, || kafka.avro::<Upload>(&registry));
     /// # }
     /// ```
-    pub fn avro<T>(&self, registry: &SchemaRegistry) -> KafkaSource<T>
+    pub fn avro<T>(&self, registry: &SchemaRegistry) -> KafkaSource<Decoded<T>>
     where
         T: DeserializeOwned + Send + 'static,
     {
@@ -168,18 +168,19 @@ impl Kafka {
             };
             Ok(Box::new(move |records, _| {
                 let mut items = Vec::with_capacity(records.len());
-                for Record { partition, offset, value, .. } in records {
+                for Record { partition, offset, timestamp, value, .. } in records {
                     let Some(value) = value else { continue };
                     let item = match avro.decode(&value)? {
                         Some(json) => json.and_then(|json| parse(json.as_bytes())),
                         None => parse(framed(&value).map_or(&value, |it| it.1)),
                     };
-                    items.push(item.map_err(|problem| KafkaError::Undecodable {
+                    let value = item.map_err(|problem| KafkaError::Undecodable {
                         topic: topic.clone(),
                         partition,
                         offset,
                         problem,
-                    })?);
+                    })?;
+                    items.push(Decoded { partition, offset, timestamp, value });
                 }
                 Ok(items)
             }))

@@ -107,6 +107,9 @@ where
     type Whole = S;
     type Out = U;
 
+    // One key's timer for next month would make every record late until then.
+    const CLOSES_AT_END: bool = false;
+
     fn on_record(&self, key: &K, state: &mut Option<Slot<S>>, record: T, call: Call<U>) {
         visit(key, state, call, |key| (self.on_record)(key, record));
     }

@@ -148,8 +148,9 @@ where
         let fire = |key: &K, state: &mut Option<L::State>| {
             let due = state.as_ref().and_then(L::deadline).filter(|_| is_event_time);
             let now = due.unwrap_or(*passed);
-            // What the end of input closes must stay closed in a later run.
-            *passed = now.max(*passed);
+            if L::CLOSES_AT_END {
+                *passed = now.max(*passed);
+            }
             logic.on_deadline(key, state, Call { now, input_ended, out: &mut out });
         };
         self.state.update_due(horizon, DEADLINES_AT_ONCE, fire).await?;

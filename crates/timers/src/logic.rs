@@ -20,6 +20,9 @@ pub(crate) trait Logic<T, K>: Send + Sync + 'static {
     /// Whether the end of input makes every deadline due. Otherwise they wait for the next run.
     const FIRES_AT_END: bool = true;
 
+    /// Whether a later run on more input must find the deadlines passed that the end has made due.
+    const CLOSES_AT_END: bool = true;
+
     fn on_record(&self, key: &K, state: &mut Option<Self::State>, record: T, call: Call<Self::Out>);
 
     fn deadline(state: &Self::State) -> Option<i64>;

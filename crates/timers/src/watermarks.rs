@@ -54,7 +54,7 @@ impl<T> Watermarks<T> {
 
     /// Names each record's split, for a source whose tasks read several at once. Time then also
     /// waits for the source's splits that have given no record yet, so add the watermarks in the
-    /// source's tasks, before any route.
+    /// source's tasks, before any route or any step that holds records, such as `map_async`.
     pub fn split_by<K: Split>(
         self,
         split: impl Fn(&T) -> K + Send + Sync + 'static,
@@ -85,6 +85,7 @@ impl<T: Send + 'static> AddWatermarks<T> for Stream<T> {
             rules: rules.clone(),
             splits: BTreeMap::new(),
             expected: (1, Duration::ZERO),
+            compared: (0, 0),
             opened: None,
             next_check: None,
         })
@@ -110,6 +111,8 @@ struct Generator<T, K> {
     splits: BTreeMap<Option<K>, Progress>,
     /// How many splits there should be, and the task's age when that last changed.
     expected: (usize, Duration),
+    /// How many splits were listed and heard when the two were last compared.
+    compared: (usize, usize),
     opened: Option<(TaskContext, SystemTime)>,
     /// When a split may next fall idle.
     next_check: Option<SystemTime>,
@@ -121,7 +124,7 @@ impl<T, K: Split> Generator<T, K> {
         let (context, opened_at) = self.opened.as_ref()?;
         let now = context.clock().now();
         let age = now.duration_since(*opened_at).unwrap_or_default();
-        Some((now, age.saturating_sub(context.held_back())))
+        Some((now, age.saturating_sub(context.backpressure())))
     }
 
     fn note(&mut self, split: Option<K>, latest: i64, heard_at: Duration) {
@@ -129,10 +132,25 @@ impl<T, K: Split> Generator<T, K> {
         *progress = Progress { latest: progress.latest.max(latest), heard_at };
     }
 
+    /// A split that the source no longer reads would hold time back for ever. If it lists none of
+    /// them, they are named in another way.
+    fn forget_unlisted(&mut self, listed: &[SplitId]) {
+        let is_listed =
+            |split: &Option<K>| split.iter().any(|it| listed.contains(&SplitId::of(it)));
+        if self.splits.keys().any(is_listed) {
+            self.splits.retain(|split, _| is_listed(split));
+        }
+        self.compared = (listed.len(), self.splits.len());
+    }
+
     fn current(&mut self) -> Option<Watermark> {
         let ((now, age), listed) = (self.now_and_age()?, self.opened.as_ref()?.0.splits());
         let expected = listed
+            .as_ref()
             .map_or(1, |it| if self.rules.split_of.is_some() { it.len() } else { it.len().min(1) });
+        if let Some(listed) = listed.filter(|it| (it.len(), self.splits.len()) != self.compared) {
+            self.forget_unlisted(&listed);
+        }
         if expected != self.expected.0 {
             self.expected = (expected, age);
         }

@@ -83,6 +83,9 @@ impl<T: Send + 'static> SinkWriter for PartWriter<T> {
     }
 
     async fn seal(&mut self, unfinished: &mut Snapshot) -> Result<Vec<Part>, TaskError> {
+        if unfinished.is_savepoint() {
+            self.on_disk(Parts::end).await?;
+        }
         let open = self.on_disk(Parts::pause).await?;
         let parts = self.parts.as_mut().ok_or(TaskError::Cancelled)?;
         parts.outputs.make_durable(&mut parts.unsealed).await.map_err(ExportError::from)?;

@@ -11,6 +11,7 @@ pub(crate) struct Barrier {
     pub epoch: u64,
     /// Tasks end after this barrier.
     pub last: bool,
+    pub is_savepoint: bool,
 }
 
 /// What the nodes of one task saved at a barrier.

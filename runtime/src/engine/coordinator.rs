@@ -98,16 +98,17 @@ impl Coordinator {
                     continue;
                 }
                 () = self.attempt.stopping.cancelled() => {
-                    return self.checkpoint(true).await.map(|_| Outcome::Stopped);
+                    return self.checkpoint(true, false).await.map(|_| Outcome::Stopped);
                 }
                 () = async {}, if control.asking.is_some() => {}
                 Some(request) = control.requests.recv() => control.asking = Some(request),
                 () = self.attempt.checkpoint_wanted.notified() => {}
                 () = &mut due => {}
             }
-            let checkpoint = self.checkpoint(false).await?;
+            let name = control.asking.as_ref().and_then(|it| it.savepoint.as_ref());
+            let checkpoint = self.checkpoint(false, name.is_some()).await?;
             let mut kept = Ok(());
-            if let Some(name) = control.asking.as_ref().and_then(|it| it.savepoint.as_ref()) {
+            if let Some(name) = name {
                 let savepoint = Savepoint::new(self.attempt.settings.state_dir.clone(), name);
                 kept = self.attempt.token.run_until_cancelled(savepoint.write(&checkpoint)).await?;
             }
@@ -116,14 +117,14 @@ impl Coordinator {
             }
             due.set(tokio::time::sleep(interval));
         }
-        self.checkpoint(true).await.map(|_| Outcome::Finished)
+        self.checkpoint(true, false).await.map(|_| Outcome::Finished)
     }
 
-    async fn checkpoint(&mut self, last: bool) -> Option<Arc<Checkpoint>> {
+    async fn checkpoint(&mut self, last: bool, is_savepoint: bool) -> Option<Arc<Checkpoint>> {
         let started = Instant::now();
         self.epoch += 1;
         let (checkpoint, has_new_records) =
-            self.collect(Barrier { epoch: self.epoch, last }).await?;
+            self.collect(Barrier { epoch: self.epoch, last, is_savepoint }).await?;
         let folder = Folder::of(&self.attempt.settings.state_dir);
         let stored = folder.store_files(checkpoint.files());
         let stored = self.attempt.token.run_until_cancelled(stored).await?;

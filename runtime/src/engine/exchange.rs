@@ -228,7 +228,7 @@ impl<T> Inbox<T> {
                     }
                     Element::Committed => None,
                     Element::End => {
-                        receiver.ended = true;
+                        (receiver.ended, receiver.watermark.is_idle) = (true, true);
                         let is_last = self.receivers.iter().all(|receiver| receiver.ended);
                         if is_last { Some(element) } else { self.new_watermark() }
                     }
@@ -246,8 +246,7 @@ impl<T> Inbox<T> {
     }
 
     fn new_watermark(&mut self) -> Option<Element<T>> {
-        let open = self.receivers.iter().filter(|receiver| !receiver.ended);
-        let least = Watermark::least(open.map(|receiver| receiver.watermark))?;
+        let least = Watermark::least(self.receivers.iter().map(|receiver| receiver.watermark))?;
         self.watermark.advance(least).then_some(Element::Watermark(self.watermark))
     }
 

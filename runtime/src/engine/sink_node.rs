@@ -104,6 +104,7 @@ impl<S: Sink> Step<In<S>> for WriterStep<S> {
 
     async fn barrier(&mut self, barrier: Barrier, ack: &mut Ack) -> Result<(), TaskError> {
         let (mut unfinished, mut sealed) = (Snapshot::new(barrier.epoch), Values::default());
+        unfinished.is_savepoint = barrier.is_savepoint;
         for piece in self.writer().seal(&mut unfinished).await? {
             sealed.push(&piece)?;
         }

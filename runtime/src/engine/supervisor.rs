@@ -133,7 +133,15 @@ impl Supervisor {
             return Ok(Some(own));
         }
         let Some(savepoint) = &settings.savepoint else { return Ok(None) };
-        let read = Handle::current().block_on(self.token.run_until_cancelled(savepoint.read()));
+        let read = async {
+            let checkpoint = savepoint.read().await?;
+            let mut sinks = self.topology.committers.iter().map(|sink| sink.name());
+            if let Some(sink) = sinks.find(|name| checkpoint.nodes.contains_key(*name)) {
+                savepoint.check_alone(sink).await?;
+            }
+            Ok::<_, JobError>(checkpoint)
+        };
+        let read = Handle::current().block_on(self.token.run_until_cancelled(read));
         Ok(Some(Restored { checkpoint: read.ok_or(JobError::Ended)??, committed: true }))
     }
 

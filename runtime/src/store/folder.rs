@@ -11,8 +11,6 @@ use futures::future::try_join_all;
 use super::{corrupt, sync_dir};
 use crate::{StateDir, StateError};
 
-const FILES_AT_ONCE: usize = 4;
-
 /// The objects of a [`StateDir`] whose names start with a prefix.
 #[derive(Clone, Debug)]
 pub(crate) struct Folder {
@@ -88,7 +86,8 @@ impl Folder {
     /// Stores those of the files that no earlier checkpoint has.
     pub(crate) async fn store_files(&self, mut files: Vec<StateFile>) -> Result<(), StateError> {
         files.retain(|file| !file.is_stored());
-        for some in files.chunks(FILES_AT_ONCE) {
+        // Each is held in memory, and only a remote store needs many to be fast.
+        for some in files.chunks(if self.dir.shared.is_some() { 8 } else { 2 }) {
             try_join_all(some.iter().map(|file| self.store_file(file))).await?;
         }
         Ok(())

@@ -50,6 +50,17 @@ impl Savepoint {
         Ok(Checkpoint { origin: Some(self.name.clone()), ..checkpoint })
     }
 
+    /// Two live jobs with one commit user would each take the other's epochs for its own.
+    pub(crate) async fn check_alone(&self, sink: &str) -> Result<(), JobError> {
+        if self.folder.dir.inspect(false).await?.is_some_and(|job| job.is_live()) {
+            return Err(self.refusal(&format!(
+                "belongs to a job that still runs, and both would commit as `{sink}`; stop that \
+                 job, or give the sink a new name and destination and call `drop_state(\"{sink}\")`"
+            )));
+        }
+        Ok(())
+    }
+
     /// A job that has checkpoints goes on from those, if they descend from this savepoint.
     pub(crate) fn check_descent(&self, own: &Checkpoint) -> Result<(), JobError> {
         let problem = "cannot start a job that has other checkpoints; give `Job::builder` a new \

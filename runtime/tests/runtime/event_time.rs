@@ -105,6 +105,11 @@ async fn timers_and_a_time_to_live_follow_the_records_own_time() {
     .await;
     alarms.feed([('a', 20), ('a', 10)]).await.unwrap();
     assert_eq!(alarms.advance_watermark(at(24)).await.unwrap(), [(15, 15)]);
+    // A timer that the end of input fires early does not make a later run's records late.
+    assert_eq!(alarms.finish().await.unwrap(), [(25, 25)]);
+    let saved = alarms.snapshot().await.unwrap();
+    alarms.restore(&saved, 1).await.unwrap();
+    alarms.feed([('b', 24)]).await.unwrap();
 
     let mut distinct = harness(|| {
         KeyedProcess::with_ttl(key, secs(10), |seen, it| seen.replace(()).is_none().then_some(it.1))

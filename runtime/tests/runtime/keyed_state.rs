@@ -137,6 +137,17 @@ async fn a_long_run_keeps_its_keys_and_a_bounded_folder_through_kills_and_any_ba
 }
 
 #[tokio::test]
+async fn many_short_runs_keep_a_bounded_folder() {
+    let (mut map, bucket) = (Map::of_slow_change(), Bucket::default());
+    for _ in 0..20 {
+        let job = map.start(map.in_bucket(&bucket), 1).await;
+        map.send(&job, 20).await;
+        map.rig.cancel(job).await;
+        assert!(bucket.size() < 3 * 4000 * VALUE, "{}", bucket.size());
+    }
+}
+
+#[tokio::test]
 async fn a_damaged_or_missing_file_of_keys_is_an_error() {
     let mut map = Map::of_slow_change();
     let job = map.start(map.rig.builder(), 1).await;

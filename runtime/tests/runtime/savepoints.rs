@@ -42,6 +42,9 @@ async fn a_job_starts_from_a_savepoint_once_and_a_sink_that_is_ahead_names_the_w
         let taken = within(handle.savepoint("good")).await.unwrap_err().to_string();
         assert!(taken.contains("exists; choose another name"), "{taken}");
         assert!(matches!(within(handle.savepoint("../up")).await, Err(JobError::Invalid(_))));
+        let beside = Job::builder(rig.path("beside")).start_from(old.clone(), "good");
+        let beside = refusal(counting(&rig, beside, 2, "rows", &first)).await.to_string();
+        assert!(beside.contains("still runs"), "{beside}");
         rig.allow_all();
         rig.end(handle).await.unwrap();
         assert_eq!(old.savepoints().await.unwrap(), ["good"]);

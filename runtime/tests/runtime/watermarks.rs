@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use blobflow_runtime::{Clock, JobHandle};
+use blobflow_runtime::{Clock, JobHandle, Stream};
 use blobflow_timers::{AddWatermarks, KeyedTimers, Watermarks};
 use tokio::sync::{Semaphore, watch};
 
@@ -117,4 +117,50 @@ async fn a_watermark_passes_slow_work_that_came_after_it_and_none_that_came_befo
     until_rows(&job, &table, 4).await;
     assert_eq!(table.sorted(), [(0, 10), (10, 10), (20, 10), (30, 10)]);
     rig.stop(job).await;
+}
+
+#[tokio::test]
+async fn a_split_does_not_fall_idle_while_its_task_has_no_room() {
+    const IDLE_AFTER: Duration = Duration::from_millis(500);
+    let (splits, gate) = (Splits::new([(0, 9), (1, 9)]), Arc::new(Semaphore::new(0)));
+    let (job, waiting) = (splits.rig.job(), gate.clone());
+    let watermarks = Watermarks::new(|it: &(u32, u64)| it.1, Duration::ZERO);
+    job.parallel_source("log", 1, || Reader::new(splits.log.subscribe()))
+        .watermarks("time", watermarks.split_by(|it| it.0).idle_after(IDLE_AFTER))
+        .map_async("slow", 1, move |it| {
+            let gate = waiting.clone();
+            async move { Ok(gate.acquire().await.map(|_| it)?) }
+        })
+        .key_by(1, |_| ())
+        .event_time(|it| it.1)
+        .tumbling_window("end", Duration::from_millis(1), |_: &mut (), _| {})
+        .for_each(drop);
+    splits.log.send_modify(|log| log.is_closed = true);
+    let job = start(job).await;
+    let is_overdue = |(step, time): &(String, Duration)| step == "slow" && *time > IDLE_AFTER;
+    until(|| job.metrics().tasks()[0].busy.iter().any(is_overdue)).await;
+    gate.add_permits(1);
+    // Had split 1 fallen idle, its records would be late.
+    splits.rig.end(job).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_ended_inputs_watermark_counts_once_the_others_are_idle() {
+    let splits = Splits::new([]);
+    let job = splits.rig.builder().clock(splits.clock.clone()).build();
+    let in_time = |numbers: Stream<u64>, name| {
+        numbers.watermarks(name, Watermarks::new(|n: &u64| *n, Duration::ZERO))
+    };
+    let silent = job.parallel_source("log", 1, || Reader::new(splits.log.subscribe()));
+    in_time(job.source("numbers", splits.rig.numbers(0..30)), "time")
+        .union(in_time(silent.map(|it| it.1), "no-time"))
+        .key_by(1, |_| ())
+        .process("end", |_: &mut Option<()>, _| None::<()>)
+        .for_each(drop);
+    let job = start(job).await;
+    assert_eq!(watermark_after(&job, 30).await, None);
+    checkpoint(&job).await;
+    splits.clock.advance(secs(60));
+    until(|| watermark(&job) == Some(29)).await;
+    splits.rig.stop(job).await;
 }

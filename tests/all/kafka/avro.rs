@@ -75,7 +75,7 @@ async fn each_version_fills_a_users_type_and_its_schema_is_asked_for_once() {
     let start = async || {
         let (job, found) = (runs.scratch.job().build(), found.clone());
         job.source("kafka", topic.kafka().until_end(true).avro::<Upload>(&login))
-            .for_each(move |it| found.lock().unwrap().push((it.id, it.note.is_some())));
+            .for_each(move |it| found.lock().unwrap().push((it.value.id, it.value.note.is_some())));
         job.start().await.unwrap()
     };
     runs.scratch.wait(start().await).await.unwrap();

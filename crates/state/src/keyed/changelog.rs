@@ -59,7 +59,7 @@ impl<K: State + Hash, V: State> Changelog<K, V> {
             *amount = Amount { changes: amount.changes + 1, bytes: amount.bytes + size };
         }
         self.buffered += size;
-        self.log.garbage = self.log.garbage.saturating_add(size * u64::from(replaces));
+        self.log.garbage += size * u64::from(replaces);
     }
 
     pub(super) fn is_full(&self) -> bool {

@@ -83,8 +83,17 @@ impl Disk {
         self.changes.push(change);
     }
 
+    fn deadline_row(&mut self, key: &impl Serialize, time: i64) -> Vec<u8> {
+        self.encode(&[&[DEADLINE][..], &(time ^ SIGN).to_be_bytes()].concat(), key)
+    }
+
+    pub(super) fn remove_deadline(&mut self, key: &impl Serialize, time: i64) {
+        let row = self.deadline_row(key, time);
+        self.changes.push((row, None));
+    }
+
     pub(super) fn set_deadline(&mut self, key: &impl Serialize, time: i64) {
-        let row = self.encode(&[&[DEADLINE][..], &(time ^ SIGN).to_be_bytes()].concat(), key);
+        let row = self.deadline_row(key, time);
         if self.first_deadline.as_ref().is_none_or(|first| row < *first) {
             self.first_deadline = Some(row.clone());
         }

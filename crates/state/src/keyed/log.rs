@@ -27,6 +27,7 @@ pub struct Log {
     pub(super) hashes: Option<(u64, u64)>,
     /// About how many of the bytes a later change has replaced.
     pub(super) garbage: u64,
+    pub(super) is_being_swept: bool,
 }
 
 impl Log {

@@ -88,8 +88,16 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
         disk.get_wanted().await.map(|found| self.cache(found))
     }
 
+    /// Large values must not all come into memory at once.
+    fn within_cache(&self, keys: usize) -> usize {
+        self.host.backend().map_or(keys, |backend| keys.min(backend.cached_keys().max(1)))
+    }
+
     fn cache(&mut self, entries: Vec<(K, V)>) {
         for (key, value) in entries {
+            if let Some((disk, time)) = self.disk.as_mut().zip(D::of(&value)) {
+                disk.remove_deadline(&key, time);
+            }
             let slot = self.table.slot(key);
             self.change(slot, None, |_, place| *place = Some(value));
             self.table.flags[slot] = LOGGED | STORED | KNOWN | self.generation;
@@ -154,12 +162,12 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
         mut limit: usize,
         mut change: impl FnMut(&K, &mut Option<V>) + Send,
     ) -> Result<(), Error> {
-        let in_memory = self.schedule.first();
+        let (in_memory, loaded) = (self.schedule.first(), self.within_cache(limit));
         let comes_first = |time| time <= now && in_memory.is_none_or(|it| time < it);
         if let Some(disk) = &mut self.disk
             && disk.first_deadline().is_some_and(comes_first)
         {
-            let keys: Vec<K> = disk.take_due(now, limit).await?;
+            let keys: Vec<K> = disk.take_due(now, loaded).await?;
             keys.into_iter().for_each(|key| self.want(&key));
             self.load().await?;
         }
@@ -179,10 +187,11 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
 
     /// Removes and returns up to `limit` keys, and at least one if there is any.
     pub async fn take(&mut self, limit: usize) -> Result<Vec<(K, V)>, Error> {
+        let loaded = self.within_cache(limit);
         while let Some(disk) = self.disk.as_mut().filter(|_| self.evicted > 0)
             && self.table.len() == 0
         {
-            let found = disk.scan(&mut self.taken.1, limit).await?;
+            let found = disk.scan(&mut self.taken.1, loaded).await?;
             self.cache(found);
         }
         let mut entries = Vec::new();

@@ -79,8 +79,9 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
 
         let is_own = |log: &Log| log.hashes.is_some_and(|it| owners(it).count() == 1);
         let is_current = is_sorted && !has_migrated && host.keeps_files();
+        // A sweep that was under way is done at once, or short runs would never finish one.
         match logs[..] {
-            [log] if is_current && is_own(log) => {
+            [log] if is_current && is_own(log) && !log.is_being_swept => {
                 self.changelog.log = log.clone();
                 self.changelog.kept = Amount { changes: replayed, bytes: log.size() };
             }

@@ -74,7 +74,9 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
         while let Some(skipped) = self.table.flags[slot..].iter().position(|it| it & LOGGED == 0) {
             self.log(slot + skipped);
             slot += skipped + 1;
-            self.seal_if_full().await?;
+            if self.changelog.is_full() {
+                self.changelog.seal(&self.host).await?;
+            }
         }
         Ok(())
     }
@@ -90,15 +92,16 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
         if self.disk.is_some() {
             self.evict().await?;
         }
+        let limit = self.within_cache(SCANNED_AT_ONCE);
         let Amount { changes, bytes } = self.changelog.recent;
         let has_done_enough = |done: Amount| {
             done.changes >= 2 * changes && done.bytes >= bytes + bytes.max(TAIL_SIZE)
         };
         while sweep.is_urgent || !has_done_enough(self.changelog.recent) {
             let has_ended = if let Some(disk) = &mut self.disk {
-                let found: Vec<(K, V)> = disk.scan(&mut sweep.row, SCANNED_AT_ONCE).await?;
+                let found: Vec<(K, V)> = disk.scan(&mut sweep.row, limit).await?;
                 found.iter().for_each(|(key, value)| self.changelog.push(key, Some(value), false));
-                found.len() < SCANNED_AT_ONCE
+                found.len() < limit
             } else if let Some(flags) = self.table.flags.get(sweep.slot) {
                 if flags & GENERATION != self.generation {
                     self.log(sweep.slot);
@@ -135,11 +138,7 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
 
     /// What a checkpoint must hold, after [`KeyedMap::flush`].
     pub fn snapshot(&mut self) -> Option<Log> {
-        let mut log = self.changelog.snapshot();
-        if self.sweep.is_some() {
-            // A restored task does not know how far the sweep got, and must begin another.
-            log.garbage = u64::MAX;
-        }
+        let log = Log { is_being_swept: self.sweep.is_some(), ..self.changelog.snapshot() };
         (!self.is_empty()).then_some(log)
     }
 }
