@@ -9,7 +9,9 @@ use blobflow_state::{Error, Host, KeyedMap, StateFile};
 use futures::future::BoxFuture;
 
 use crate::store::Folder;
-use crate::{Deadline, Saved, Snapshot, State, StateBackend, StateError, TaskContext, TaskError};
+use crate::{
+    Deadline, LoadedKey, Saved, Snapshot, State, StateBackend, StateError, TaskContext, TaskError,
+};
 
 /// A value for each key, for an operator behind [`key_by`](crate::Stream::key_by). A node can have
 /// one. It follows its keys when the parallelism changes.
@@ -29,7 +31,7 @@ use crate::{Deadline, Saved, Snapshot, State, StateBackend, StateError, TaskCont
 ///     }
 ///
 ///     async fn process(&mut self, ids: Vec<u64>) -> Result<Vec<u32>, TaskError> {
-///         self.0.load(&mut ids.iter().copied()).await?;
+///         let ids = self.0.load(ids.into_iter()).await?;
 ///         let add = |id| self.0.update(id, |_, n| *n.insert(n.unwrap_or(0) + 1));
 ///         let counts = ids.into_iter().map(add).collect();
 ///         self.0.trim().await.map(|()| counts)
@@ -92,22 +94,24 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedState<K, V, D> {
         self.0.as_ref().is_none_or(|(map, _)| map.is_empty())
     }
 
-    /// Brings a batch's keys into memory, which must precede their updates. While all state is in
-    /// memory, it does not look at them.
+    /// Brings a batch's keys into memory, for updates before the next [`KeyedState::trim`].
     pub fn load(
         &mut self,
-        keys: &mut dyn Iterator<Item = K>,
-    ) -> BoxFuture<'_, Result<(), TaskError>> {
-        let (map, _) = self.opened();
-        if map.has_disk() {
-            keys.for_each(|key| map.want(&key));
-        }
-        Box::pin(async { self.opened().0.load().await.map_err(|it| self.explain(it)) })
+        keys: impl Iterator<Item = K>,
+    ) -> BoxFuture<'_, Result<Vec<LoadedKey<K>>, TaskError>> {
+        let keys = self.opened().0.look_up(keys);
+        Box::pin(async {
+            self.opened().0.load().await.map(|()| keys).map_err(|it| self.explain(it))
+        })
     }
 
     /// Lets `change` set a key's value. `None` frees the key.
     #[inline]
-    pub fn update<R>(&mut self, key: K, change: impl FnOnce(&K, &mut Option<V>) -> R) -> R {
+    pub fn update<R>(
+        &mut self,
+        key: LoadedKey<K>,
+        change: impl FnOnce(&K, &mut Option<V>) -> R,
+    ) -> R {
         self.opened().0.update(key, change)
     }
 

@@ -72,7 +72,7 @@ mod watermark;
 
 pub use async_trait::async_trait;
 pub use blobflow_state::{
-    Deadline, Migrate, SortedStore, State, StateBackend, Versioned, task_for_key,
+    Deadline, LoadedKey, Migrate, SortedStore, State, StateBackend, Versioned, task_for_key,
 };
 pub use tokio_util::sync::CancellationToken;
 

@@ -12,7 +12,7 @@ pub use hash::task_for_key;
 pub use keyed::disk::{SortedStore, StateBackend};
 pub use keyed::host::Host;
 pub use keyed::log::{Log, StateFile};
-pub use keyed::{Deadline, KeyedMap};
+pub use keyed::{Deadline, KeyedMap, LoadedKey};
 
 /// Why state cannot be kept or restored. The runtime words it for users.
 #[derive(Debug)]

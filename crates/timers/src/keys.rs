@@ -115,17 +115,17 @@ where
         records: Vec<T>,
         timeline: &mut Timeline<T>,
     ) -> Result<Vec<L::Out>, TaskError> {
-        let loaded = self.state.load(&mut records.iter().map(&self.key_of));
-        loaded.await?;
+        let loading = self.state.load(records.iter().map(&self.key_of));
+        let keys = loading.await?;
         let (logic, passed, mut output) = (&*self.logic, timeline.now, Vec::new());
         let (out, is_event_time) = (&mut output, timeline.time_of.is_some());
-        for record in records {
+        for (key, record) in keys.into_iter().zip(records) {
             let now = timeline.time_of.as_ref().map_or(Ok(passed), |it| checked(it(&record)))?;
             if now < passed && logic.is_late(now, passed) {
                 timeline.late.as_mut().ok_or(TimeError::late(now))?.push(record);
                 continue;
             }
-            self.state.update((self.key_of)(&record), |key, state| {
+            self.state.update(key, |key, state| {
                 // A record must not see state that a deadline should have cleared by now.
                 for _ in 0..state.as_ref().map_or(0, L::deadlines) {
                     let Some(due) = state.as_ref().and_then(L::deadline).filter(|it| *it <= passed)

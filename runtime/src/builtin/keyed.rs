@@ -163,6 +163,10 @@ impl<F> Clone for ByKey<F> {
 
 impl<T, K: Hash, F: Fn(&T) -> K + Send + Sync + 'static> Route<T> for ByKey<F> {
     fn route(&mut self, _: usize, records: Vec<T>, to: &mut [Vec<T>]) -> Result<(), TaskError> {
+        if let [only] = to {
+            *only = records;
+            return Ok(());
+        }
         // Reserve a little more than an even share, so that the lists seldom reallocate.
         let expected = records.len() / to.len() + records.len() / 16;
         to.iter_mut().for_each(|target| target.reserve(expected));
@@ -210,12 +214,10 @@ where
     }
 
     async fn process(&mut self, records: Vec<T>) -> Result<Vec<U>, TaskError> {
-        let loaded = self.state.load(&mut records.iter().map(&*self.key));
-        loaded.await?;
-        let mut out = Vec::new();
-        for record in records {
-            self.state
-                .update((self.key)(&record), |_, state| (self.update)(state, record, &mut out));
+        let loading = self.state.load(records.iter().map(&*self.key));
+        let (keys, update, mut out) = (loading.await?, &*self.update, Vec::new());
+        for (key, record) in keys.into_iter().zip(records) {
+            self.state.update(key, |_, state| update(state, record, &mut out));
         }
         self.state.trim().await.map(|()| out)
     }

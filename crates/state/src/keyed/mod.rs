@@ -35,6 +35,13 @@ impl<V> Deadline<V> for () {
     }
 }
 
+/// A key that has been looked up, ready for its update.
+pub struct LoadedKey<K> {
+    key: K,
+    /// Its slot at that time.
+    slot: u32,
+}
+
 /// The map behind the runtime's `KeyedState`, whose methods say when to call these.
 pub struct KeyedMap<K, V, D = ()> {
     table: Table<K, V>,
@@ -70,19 +77,20 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
         self.len() == 0
     }
 
-    /// Whether keys may be on disk, and so must be wanted and loaded before their update.
-    pub fn has_disk(&self) -> bool {
-        self.disk.is_some()
-    }
-
-    /// Notes a key for the next [`KeyedMap::load`].
-    pub fn want(&mut self, key: &K) {
-        if let Some(disk) = self.disk.as_mut().filter(|_| self.table.find(key).is_none()) {
-            disk.want(key);
+    /// Looks keys up, and notes those that [`KeyedMap::load`] must look for on disk.
+    ///
+    /// Lookups with no store between them wait for memory side by side, which is much faster.
+    #[inline]
+    pub fn look_up(&mut self, keys: impl Iterator<Item = K>) -> Vec<LoadedKey<K>> {
+        let slot_of = |key: &K| self.table.find(key).map_or(u32::MAX, |slot| slot as u32);
+        let keys: Vec<_> = keys.map(|key| LoadedKey { slot: slot_of(&key), key }).collect();
+        if let Some(disk) = &mut self.disk {
+            keys.iter().filter(|it| it.slot == u32::MAX).for_each(|it| disk.want(&it.key));
         }
+        keys
     }
 
-    /// Brings the wanted keys into memory.
+    /// Brings the keys that were looked up into memory.
     pub async fn load(&mut self) -> Result<(), Error> {
         let Some(disk) = &mut self.disk else { return Ok(()) };
         disk.get_wanted().await.map(|found| self.cache(found))
@@ -98,8 +106,7 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
             if let Some((disk, time)) = self.disk.as_mut().zip(D::of(&value)) {
                 disk.remove_deadline(&key, time);
             }
-            let slot = self.table.slot(key);
-            self.change(slot, None, |_, place| *place = Some(value));
+            let slot = self.add(key, value);
             self.table.flags[slot] = LOGGED | STORED | KNOWN | self.generation;
             self.evicted = self.evicted.saturating_sub(1);
         }
@@ -107,43 +114,66 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
 
     /// Lets `change` set a key's value. `None` frees the key.
     #[inline]
-    pub fn update<R>(&mut self, key: K, change: impl FnOnce(&K, &mut Option<V>) -> R) -> R {
-        let slot = self.table.slot(key);
-        self.change(slot, self.deadline_of(slot), change)
-    }
-
-    #[inline]
-    fn deadline_of(&self, slot: usize) -> Option<i64> {
-        D::of(self.table.get(slot)?.1)
-    }
-
-    /// The schedule has the slot by the time `scheduled`.
-    #[inline]
-    fn change<R>(
+    pub fn update<R>(
         &mut self,
-        slot: usize,
-        scheduled: Option<i64>,
+        key: LoadedKey<K>,
         change: impl FnOnce(&K, &mut Option<V>) -> R,
     ) -> R {
-        let (key, value) = self.table.get_mut(slot);
-        let result = change(key, value);
-        match value.as_ref().map(D::of) {
-            Some(Some(due)) if scheduled.is_none_or(|it| due < it) => self.schedule.add(due, slot),
-            Some(_) => {}
-            None => drop(self.remove(slot)),
+        let (slot, key) = (key.slot as usize, key.key);
+        let (slot, found) = match self
+            .table
+            .entries
+            .get_mut(slot)
+            .and_then(|it| it.take_if(|(it, _)| *it == key))
+        {
+            Some(entry) => (Some(slot), Some(entry)),
+            None => self.take_entry(&key).unzip(),
+        };
+        let (key, mut value) = found.map_or((key, None), |(key, value)| (key, Some(value)));
+        let scheduled = value.as_ref().and_then(D::of);
+        let result = change(&key, &mut value);
+        match (slot, value) {
+            (Some(slot), value) => self.put_back(slot, key, value, scheduled),
+            (None, Some(value)) => _ = self.add(key, value),
+            (None, None) => {}
         }
         result
     }
 
+    /// For a key that was new at its lookup, or has been removed since.
     #[inline(never)]
-    fn remove(&mut self, slot: usize) -> (K, Option<V>) {
-        let is_known = self.table.flags[slot] & KNOWN != 0;
-        let (key, value) = self.table.remove(slot);
-        if is_known {
-            self.changelog.push(&key, None, true);
-            self.disk.iter_mut().for_each(|disk| disk.set(&key, None::<&V>));
+    fn take_entry(&mut self, key: &K) -> Option<(usize, (K, V))> {
+        let slot = self.table.find(key)?;
+        Some((slot, self.table.entries[slot].take()?))
+    }
+
+    fn add(&mut self, key: K, value: V) -> usize {
+        let (due, slot) = (D::of(&value), self.table.add(key, value));
+        due.into_iter().for_each(|due| self.schedule.add(due, slot));
+        slot
+    }
+
+    fn deadline_of(&self, slot: usize) -> Option<i64> {
+        D::of(&self.table.get(slot)?.1)
+    }
+
+    /// Ends the change of an entry that was taken out. The schedule has its slot by `scheduled`.
+    #[inline]
+    fn put_back(&mut self, slot: usize, key: K, value: Option<V>, scheduled: Option<i64>) {
+        let Some(value) = value else { return self.remove(slot, &key) };
+        let due = D::of(&value).filter(|due| scheduled.is_none_or(|it| *due < it));
+        self.table.entries[slot] = Some((key, value));
+        self.table.flags[slot] &= !(LOGGED | STORED);
+        due.into_iter().for_each(|due| self.schedule.add(due, slot));
+    }
+
+    #[inline(never)]
+    fn remove(&mut self, slot: usize, key: &K) {
+        if self.table.flags[slot] & KNOWN != 0 {
+            self.changelog.push(key, None, true);
+            self.disk.iter_mut().for_each(|disk| disk.set(key, None::<&V>));
         }
-        (key, value)
+        self.table.release(slot, key);
     }
 
     /// No value is due before this time.
@@ -168,17 +198,21 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
             && disk.first_deadline().is_some_and(comes_first)
         {
             let keys: Vec<K> = disk.take_due(now, loaded).await?;
-            keys.into_iter().for_each(|key| self.want(&key));
+            self.look_up(keys.into_iter());
             self.load().await?;
         }
         let now = self.first_on_disk().map_or(now, |time| time.min(now));
         while let Some((time, slots)) = self.schedule.take(now, limit) {
             limit -= slots.len();
             for slot in slots.into_iter().map(|slot| slot as usize) {
-                match self.deadline_of(slot) {
-                    Some(due) if due <= time => self.change(slot, None, &mut change),
-                    Some(due) => self.schedule.add(due, slot),
-                    None => {}
+                if let Some(due) = self.deadline_of(slot).filter(|due| *due > time) {
+                    self.schedule.add(due, slot);
+                } else if let Some((key, value)) =
+                    self.table.entries[slot].take_if(|it| D::of(&it.1).is_some())
+                {
+                    let mut value = Some(value);
+                    change(&key, &mut value);
+                    self.put_back(slot, key, value, None);
                 }
             }
         }
@@ -197,9 +231,9 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
         let mut entries = Vec::new();
         while entries.len() < limit && self.table.len() > 0 {
             self.taken.0 = (self.taken.0 + 1) % self.table.flags.len();
-            if self.table.get(self.taken.0).is_some() {
-                let (key, value) = self.remove(self.taken.0);
-                entries.extend(value.map(|value| (key, value)));
+            if let Some(entry) = self.table.entries[self.taken.0].take() {
+                self.remove(self.taken.0, &entry.0);
+                entries.push(entry);
             }
         }
         self.trim().await.map(|()| entries)

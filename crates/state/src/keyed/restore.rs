@@ -98,11 +98,13 @@ impl<K: State + Hash + Eq, V: State, D: Deadline<V>> KeyedMap<K, V, D> {
     ) -> Result<(), Error> {
         let mut changes = changes.into_iter();
         while changes.len() > 0 {
-            let part: Changes<K, V> =
-                changes.by_ref().take(4096).filter(|it| owns(&it.0)).collect();
-            part.iter().for_each(|(key, _)| self.want(key));
+            let part = changes.by_ref().take(4096).filter(|(key, _)| owns(key));
+            let (keys, values): (Vec<_>, Vec<_>) = part.unzip();
+            let keys = self.look_up(keys.into_iter());
             self.load().await?;
-            part.into_iter().for_each(|(key, value)| self.update(key, |_, place| *place = value));
+            for (key, value) in keys.into_iter().zip(values) {
+                self.update(key, |_, place| *place = value);
+            }
             self.trim().await?;
         }
         Ok(())
