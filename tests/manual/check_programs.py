@@ -68,7 +68,7 @@ def check_programs(crate: Path) -> None:
     for block in found:
         name = re.sub(r"\W", "_", block.place.lower())
         (programs / f"{name}.rs").write_text(as_program(block.code))
-    check = ("check", "--features", "blobflow/kafka,blobflow/testing")
+    check = ("check", "--features", "blobflow/disk-state,blobflow/kafka,blobflow/testing")
     output_of(crate, *check, "--bins")
     print(f"{len(found)} programs compile")
     for remedy, mistake in MISTAKES.items():
