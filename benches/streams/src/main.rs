@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use blobflow::prelude::*;
 use blobflow::runtime::BoxError;
 use blobflow_stream_benches::tally::Tally;
-use blobflow_stream_benches::{files, peak_kib, queries};
+use blobflow_stream_benches::{connect, files, peak_kib};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -43,18 +43,7 @@ fn command(arguments: &[&str]) -> Result<(), BoxError> {
 #[tokio::main]
 async fn run(job: Job, query: &str, folder: &Path, verifies: bool) -> Result<(), BoxError> {
     let (events, tally) = (files::read(&job, folder), Tally::new(verifies));
-    match query {
-        "read" => tally.take(events),
-        "q0" => tally.take(queries::q0(events)),
-        "q1" => tally.take(queries::q1(events)),
-        "q2" => tally.take(queries::q2(events)),
-        "q3" => tally.take(queries::q3(events)),
-        "q5" => tally.take(queries::q5(events)),
-        "q7" => tally.take(queries::q7(events)),
-        "q8" => tally.take(queries::q8(events)),
-        "q11" => tally.take(queries::q11(events)),
-        _ => return Err(format!("there is no query `{query}`").into()),
-    }
+    connect(query, events, &tally)?;
 
     let start = Instant::now();
     let handle = job.start().await?;
