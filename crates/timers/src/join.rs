@@ -29,7 +29,7 @@ impl Within {
 
     /// Both are in the same tumbling window of `size`.
     pub fn window(size: Duration) -> Self {
-        Self(Bounds::Window { size: span(size).max(1) })
+        Self(Bounds::Window { size: span(size) })
     }
 
     /// The first and the last time of the partners of a record.
@@ -154,7 +154,17 @@ where
         }
     }
 
+    fn spans(&self, _: bool) -> Vec<i64> {
+        match self.within.0 {
+            Bounds::Interval { before, after } => vec![before, after],
+            Bounds::Window { size } => vec![size],
+        }
+    }
+
     fn check(&self) -> Result<(), TimeError> {
+        if matches!(self.within.0, Bounds::Window { size: 0 }) {
+            return Err(TimeError::EMPTY_WINDOW);
+        }
         let problem = "only one side of a join is on event time; call `event_time` on both";
         self.is_alike.then_some(()).ok_or(TimeError::Setting(problem))
     }

@@ -21,7 +21,8 @@ const DEADLINES_AT_ONCE: usize = 4096;
 enum Stored<K, S> {
     /// Each key with its state and its timers, in a checkpoint of version 3 or earlier.
     V1(Vec<(K, Option<S>, Vec<SystemTime>)>),
-    Watermark(i64),
+    /// The watermark is set on event time.
+    V2 { spans: Vec<i64>, watermark: Option<i64> },
 }
 
 /// Where a task stands in time.
@@ -30,8 +31,9 @@ pub(crate) struct Timeline<T> {
     pub now: i64,
     /// Set on event time.
     pub time_of: Option<TimeOf<T>>,
-    /// Set if late records have a stream of their own.
-    pub late: Option<Vec<T>>,
+    /// Whether a late record has a stream to go to. It then waits in `late`.
+    pub may_be_late: fn(&T) -> bool,
+    pub late: Vec<T>,
     /// Set once input has ended, if that makes every deadline due.
     pub is_ending: bool,
 }
@@ -44,8 +46,12 @@ impl<T> Timeline<T> {
 
 #[async_trait]
 pub(crate) trait Keys<T, U>: Send {
-    /// Returns the saved watermark.
-    async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<i64, TaskError>;
+    async fn open(
+        &mut self,
+        context: &TaskContext,
+        saved: &Saved,
+        time: &mut Timeline<T>,
+    ) -> Result<(), TaskError>;
     async fn process(
         &mut self,
         records: Vec<T>,
@@ -53,7 +59,7 @@ pub(crate) trait Keys<T, U>: Send {
     ) -> Result<Vec<U>, TaskError>;
     async fn fire(&mut self, time: &mut Timeline<T>) -> Result<Vec<U>, TaskError>;
     async fn flush(&mut self) -> Result<(), TaskError>;
-    fn save(&mut self, snapshot: &mut Snapshot, watermark: Option<i64>) -> Result<(), TaskError>;
+    fn save(&mut self, snapshot: &mut Snapshot, time: &Timeline<T>) -> Result<(), TaskError>;
     fn next_deadline(&self) -> Option<i64>;
     fn output_watermark(&self, watermark: i64) -> i64;
     fn fires_at_end(&self) -> bool;
@@ -88,17 +94,26 @@ where
     L: Logic<T, K>,
     F: Fn(&T) -> K + Send,
 {
-    async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<i64, TaskError> {
+    async fn open(
+        &mut self,
+        context: &TaskContext,
+        saved: &Saved,
+        timeline: &mut Timeline<T>,
+    ) -> Result<(), TaskError> {
         self.logic.check()?;
-        // The greatest of all tasks, so that no window which one has closed opens again.
-        let mut watermark = i64::MIN;
+        let is_event_time = timeline.time_of.is_some();
         for stored in self.state.open(context, saved).await?.all::<Stored<K, L::Whole>>()? {
             let entries = match stored {
-                Stored::V1(entries) => entries,
-                Stored::Watermark(saved) => {
-                    watermark = watermark.max(saved);
+                Stored::V1(entries) if !is_event_time => entries,
+                Stored::V2 { spans, watermark }
+                    if spans == self.logic.spans(is_event_time)
+                        && watermark.is_some() == is_event_time =>
+                {
+                    // The greatest of all tasks, so that no window which one has closed opens again.
+                    timeline.now = timeline.now.max(watermark.unwrap_or(i64::MIN));
                     continue;
                 }
+                _ => return Err(TimeError::Changed.into()),
             };
             let migrate = |(key, state, timers): (K, _, Vec<_>)| {
                 let state = L::migrate(state, timers.into_iter().map(clamped).collect());
@@ -107,7 +122,7 @@ where
             };
             self.state.adopt(entries.into_iter().map(migrate).collect::<Result<_, _>>()?).await?;
         }
-        Ok(watermark)
+        Ok(())
     }
 
     async fn process(
@@ -122,7 +137,10 @@ where
         for (key, record) in keys.into_iter().zip(records) {
             let now = timeline.time_of.as_ref().map_or(Ok(passed), |it| checked(it(&record)))?;
             if now < passed && logic.is_late(now, passed) {
-                timeline.late.as_mut().ok_or(TimeError::late(now))?.push(record);
+                if !(timeline.may_be_late)(&record) {
+                    return Err(TimeError::late(now, passed).into());
+                }
+                timeline.late.push(record);
                 continue;
             }
             self.state.update(key, |key, state| {
@@ -161,9 +179,14 @@ where
         self.state.flush().await
     }
 
-    fn save(&mut self, snapshot: &mut Snapshot, watermark: Option<i64>) -> Result<(), TaskError> {
+    fn save(&mut self, snapshot: &mut Snapshot, timeline: &Timeline<T>) -> Result<(), TaskError> {
         self.state.save(snapshot);
-        Ok(watermark.map_or(Ok(()), |it| snapshot.put(&Stored::<(), ()>::Watermark(it)))?)
+        let watermark = timeline.time_of.is_some().then_some(timeline.now);
+        if !self.state.is_empty() || watermark.is_some_and(|it| it >= 0) {
+            let spans = self.logic.spans(watermark.is_some());
+            snapshot.put(&Stored::<(), ()>::V2 { spans, watermark })?;
+        }
+        Ok(())
     }
 
     fn next_deadline(&self) -> Option<i64> {

@@ -45,6 +45,11 @@ pub(crate) trait Logic<T, K>: Send + Sync + 'static {
         watermark
     }
 
+    /// The spans that a later run must keep, or its state would give wrong results.
+    fn spans(&self, _is_event_time: bool) -> Vec<i64> {
+        Vec::new()
+    }
+
     fn check(&self) -> Result<(), TimeError> {
         Ok(())
     }

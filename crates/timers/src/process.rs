@@ -29,7 +29,13 @@ impl<T: Send + 'static, K: Key, S, U> KeyedProcess<T, K, S, U> {
     ) -> Self {
         Self {
             keys: Box::new(KeysOf::new(logic, key_of)),
-            timeline: Timeline { now: i64::MIN, time_of: None, late: None, is_ending: false },
+            timeline: Timeline {
+                now: i64::MIN,
+                time_of: None,
+                may_be_late: |_| false,
+                late: Vec::new(),
+                is_ending: false,
+            },
             clock: Clock::default(),
             input_ended: false,
             types: PhantomData,
@@ -70,11 +76,7 @@ impl<T: Send + 'static, K: Key, S: 'static, U: Send + 'static> Operator
 
     async fn open(&mut self, context: &TaskContext, saved: &Saved) -> Result<(), TaskError> {
         self.clock = context.clock().clone();
-        let watermark = self.keys.open(context, saved).await?;
-        if self.is_on_event_time() {
-            self.timeline.now = watermark;
-        }
-        Ok(())
+        self.keys.open(context, saved, &mut self.timeline).await
     }
 
     async fn process(&mut self, records: Vec<T>) -> Result<Vec<U>, TaskError> {
@@ -102,8 +104,7 @@ impl<T: Send + 'static, K: Key, S: 'static, U: Send + 'static> Operator
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
-        let watermark = Some(self.timeline.now).filter(|it| self.is_on_event_time() && *it >= 0);
-        self.keys.save(snapshot, watermark)
+        self.keys.save(snapshot, &self.timeline)
     }
 
     fn load(&self) -> Load {
@@ -140,13 +141,13 @@ pub(crate) struct WithLate<T, K, U> {
 }
 
 impl<T, K, U> WithLate<T, K, U> {
-    pub(crate) fn new(mut process: KeyedProcess<T, K, (), U>) -> Self {
-        process.timeline.late = Some(Vec::new());
+    pub(crate) fn new(mut process: KeyedProcess<T, K, (), U>, may_be_late: fn(&T) -> bool) -> Self {
+        process.timeline.may_be_late = may_be_late;
         Self { process, late: Counter::default() }
     }
 
     fn join(&mut self, results: Vec<U>) -> Vec<Result<U, T>> {
-        let late = self.process.timeline.late.replace(Vec::new()).unwrap_or_default();
+        let late = std::mem::take(&mut self.process.timeline.late);
         self.late.add(late.len() as u64);
         results.into_iter().map(Ok).chain(late.into_iter().map(Err)).collect()
     }

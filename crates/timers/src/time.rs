@@ -41,14 +41,16 @@ impl Timestamp for u64 {
 pub enum TimeError {
     /// A record came behind the watermark, and late records have no stream of their own.
     #[error(
-        "a record is late: its time is {millis} ms since 1970, and the watermark has passed that; \
-         take such records with `late`, allow more disorder, or call `split_by` if a task reads \
-         several partitions"
+        "a record is late: its time is {millis} ms since 1970, and the watermark is at \
+         {watermark_millis}; take such records with `late`. To have fewer, allow more disorder, and \
+         add the watermarks right after the source, on the same time, with `split_by` its partitions"
     )]
     #[non_exhaustive]
     Late {
         /// The record's time.
         millis: i64,
+        /// The watermark, which the end of an earlier run's input may have moved.
+        watermark_millis: i64,
     },
     /// A record's time is before 1970 or after 2262.
     #[error(
@@ -60,14 +62,22 @@ pub enum TimeError {
         /// The record's time.
         millis: i128,
     },
+    /// The node's saved state is of other windows.
+    #[error(
+        "the saved state has another size, slide, gap or kind of time, and would give wrong results; \
+         undo the change, or give the node a new name and call `drop_state` with the old one"
+    )]
+    Changed,
     /// A window or a join has settings that cannot work.
     #[error("{0}")]
     Setting(&'static str),
 }
 
 impl TimeError {
-    pub(crate) fn late(time: i64) -> Self {
-        Self::Late { millis: time / NANOS_PER_MILLI }
+    pub(crate) const EMPTY_WINDOW: Self = Self::Setting("a window's size must be above 0");
+
+    pub(crate) fn late(time: i64, watermark: i64) -> Self {
+        Self::Late { millis: time / NANOS_PER_MILLI, watermark_millis: watermark / NANOS_PER_MILLI }
     }
 }
 

@@ -2,15 +2,50 @@
 
 use std::sync::Arc;
 
-use blobflow_runtime::{KeyedStream, Side, State, Stream, TaskError};
+use blobflow_runtime::{KeyedStream, Side, State, Stream};
 
 use crate::join::Join;
 use crate::logic::Logic;
 use crate::process::WithLate;
-use crate::time::{TimeOf, checked};
-use crate::{Key, KeyedProcess, TimeError, Within};
+use crate::time::TimeOf;
+use crate::{Key, KeyedProcess, Within};
 
-type TakeLate<T> = Box<dyn FnOnce(Stream<T>) + Send>;
+/// Where late records go.
+pub(crate) struct Late<T> {
+    take: Box<dyn FnOnce(Stream<T>) + Send>,
+    /// A join may have a stream for only one side's.
+    accepts: fn(&T) -> bool,
+}
+
+impl<T: Send + 'static> Late<T> {
+    fn of_both<R: Send + 'static>(
+        left: Option<Self>,
+        right: Option<Late<R>>,
+    ) -> Option<Late<Side<T, R>>> {
+        let accepts: fn(&Side<T, R>) -> bool = match (&left, &right) {
+            (None, None) => return None,
+            (Some(_), None) => |it| matches!(it, Side::Left(_)),
+            (None, Some(_)) => |it| matches!(it, Side::Right(_)),
+            (Some(_), Some(_)) => |_| true,
+        };
+        let take = move |late: Stream<Side<T, R>>| {
+            let (lefts, rights) = late.try_map(|record| match record {
+                Side::Left(record) => Ok(record),
+                Side::Right(record) => Err(record),
+            });
+            Late::end(left, lefts);
+            Late::end(right, rights);
+        };
+        Some(Late { take: Box::new(take), accepts })
+    }
+
+    fn end(late: Option<Self>, records: Stream<T>) {
+        match late {
+            Some(late) => (late.take)(records),
+            None => records.for_each(drop),
+        }
+    }
+}
 
 /// A keyed stream on event time, which has the methods of [`KeyedTimers`](crate::KeyedTimers).
 #[must_use = "a keyed stream needs a window, a join or timers"]
@@ -18,7 +53,7 @@ pub struct TimedStream<T, F> {
     pub(crate) keyed: KeyedStream<T, F>,
     /// Without it, the stream follows the clock.
     pub(crate) time_of: Option<TimeOf<T>>,
-    pub(crate) late: Option<TakeLate<T>>,
+    pub(crate) late: Option<Late<T>>,
 }
 
 impl<T: Send + 'static, K: Key, F: Fn(&T) -> K + Send + Sync + 'static> TimedStream<T, F> {
@@ -28,7 +63,7 @@ impl<T: Send + 'static, K: Key, F: Fn(&T) -> K + Send + Sync + 'static> TimedStr
     /// A record is late if the watermark has closed any window that it belongs to. For sessions,
     /// interval joins and timers, any record behind the watermark is late.
     pub fn late(self, take: impl FnOnce(Stream<T>) + Send + 'static) -> Self {
-        Self { late: Some(Box::new(take)), ..self }
+        Self { late: Some(Late { take: Box::new(take), accepts: |_| true }), ..self }
     }
 
     pub(crate) fn apply<L: Logic<T, K>>(self, name: &str, logic: L) -> Stream<L::Out> {
@@ -42,10 +77,10 @@ impl<T: Send + 'static, K: Key, F: Fn(&T) -> K + Send + Sync + 'static> TimedStr
             process.timeline.time_of.clone_from(&time_of);
             process
         };
-        let Some(take_late) = late else { return keyed.apply(name, make) };
-        let all = keyed.apply(name, move |key_of| WithLate::new(make(key_of)));
+        let Some(Late { take, accepts }) = late else { return keyed.apply(name, make) };
+        let all = keyed.apply(name, move |key_of| WithLate::new(make(key_of), accepts));
         let (results, late) = all.try_map(|it| it);
-        take_late(late);
+        take(late);
         results
     }
 
@@ -60,33 +95,14 @@ impl<T: Send + 'static, K: Key, F: Fn(&T) -> K + Send + Sync + 'static> TimedStr
         T: State,
     {
         let is_alike = self.time_of.is_some() == other.time_of.is_some();
-        let (mut time_of, mut late) = (None::<TimeOf<_>>, None::<TakeLate<_>>);
-        if let Some((left_time, right_time)) = self.time_of.zip(other.time_of) {
-            if self.late.is_some() || other.late.is_some() {
-                let take_left = self.late.unwrap_or_else(|| refuse_late(left_time.clone()));
-                let take_right = other.late.unwrap_or_else(|| refuse_late(right_time.clone()));
-                late = Some(Box::new(move |late: Stream<Side<T, R>>| {
-                    let (left, right) = late.try_map(|record| match record {
-                        Side::Left(record) => Ok(record),
-                        Side::Right(record) => Err(record),
-                    });
-                    take_left(left);
-                    take_right(right);
-                }));
-            }
-            time_of = Some(Arc::new(move |record: &Side<T, R>| match record {
-                Side::Left(record) => left_time(record),
-                Side::Right(record) => right_time(record),
-            }));
-        }
+        let time_of = self.time_of.zip(other.time_of).map(|(left, right)| -> TimeOf<Side<T, R>> {
+            Arc::new(move |record| match record {
+                Side::Left(record) => left(record),
+                Side::Right(record) => right(record),
+            })
+        });
+        let late = Late::of_both(self.late, other.late);
         let both = TimedStream { keyed: self.keyed.connect(other.keyed), time_of, late };
         both.apply(name, Join::new(within, pair, is_alike))
     }
-}
-
-fn refuse_late<T: Send + 'static>(time_of: TimeOf<T>) -> TakeLate<T> {
-    let refuse = move |late: Vec<T>| -> Result<Vec<()>, TaskError> {
-        Err(TimeError::late(checked(time_of(&late[0]))?).into())
-    };
-    Box::new(|late| late.map_batches(refuse).for_each(drop))
 }

@@ -16,6 +16,9 @@ use crate::time::{TimeOf, checked, span, time_of};
 /// A task that has had no split for this long is idle, so that spare tasks hold nothing back.
 const WAIT_FOR_A_SPLIT: Duration = Duration::from_secs(10);
 
+/// How long time waits for a split's first record before the log says so.
+const WARN_AFTER: Duration = Duration::from_secs(30);
+
 type SplitOf<T, K> = Arc<dyn Fn(&T) -> K + Send + Sync>;
 
 /// How a stream's event time moves: it follows the latest record of the split that is furthest behind.
@@ -86,6 +89,7 @@ impl<T: Send + 'static> AddWatermarks<T> for Stream<T> {
             splits: BTreeMap::new(),
             expected: (1, Duration::ZERO),
             compared: (0, 0),
+            has_warned: false,
             opened: None,
             next_check: None,
         })
@@ -113,6 +117,7 @@ struct Generator<T, K> {
     expected: (usize, Duration),
     /// How many splits were listed and heard when the two were last compared.
     compared: (usize, usize),
+    has_warned: bool,
     opened: Option<(TaskContext, SystemTime)>,
     /// When a split may next fall idle.
     next_check: Option<SystemTime>,
@@ -168,6 +173,20 @@ impl<T, K: Split> Generator<T, K> {
         let heard =
             self.splits.values().map(|it| watermark(it.latest - disorder, it.heard_at, idle_after));
         let least = Watermark::least(heard.chain(unheard));
+        let silent = expected.saturating_sub(self.splits.len());
+        if silent > 0 && idle_after.is_none() && !self.has_warned {
+            match (self.expected.1 + WARN_AFTER).checked_sub(age).filter(|left| !left.is_zero()) {
+                Some(left) => wait = Some(left),
+                None => {
+                    self.has_warned = true;
+                    tracing::warn!(
+                        "event time waits for {silent} of this task's {expected} splits, which have \
+                         given no record; see that `split_by` names the source's splits, or call \
+                         `idle_after`"
+                    );
+                }
+            }
+        }
         self.next_check = wait.and_then(|wait| now.checked_add(wait));
         least
     }

@@ -50,7 +50,11 @@ async fn a_restore_at_any_parallelism_never_reopens_a_window() {
     for tasks in [1, 5] {
         counts.restore(&saved, tasks).await.unwrap();
         let late = counts.feed([('z', 9)]).await.unwrap_err().to_string();
-        assert!(late.contains("its time is 9000 ms") && late.contains("with `late`"), "{late}");
+        assert!(
+            late.contains("9000 ms since 1970, and the watermark is at 15000")
+                && late.contains("with `late`"),
+            "{late}"
+        );
     }
 
     counts.restore(&saved, 3).await.unwrap();
@@ -120,6 +124,26 @@ async fn timers_and_a_time_to_live_follow_the_records_own_time() {
     assert_eq!(distinct.feed([('a', 17)]).await.unwrap(), []);
     distinct.advance_watermark(at(27)).await.unwrap();
     assert_eq!(distinct.feed([('a', 27)]).await.unwrap(), [27]);
+}
+
+#[tokio::test]
+async fn other_spans_or_another_kind_of_time_are_refused_on_a_restore() {
+    let mut counts =
+        harness(|| KeyedProcess::sliding_window(key, secs(10), secs(5), count, add)).await;
+    counts.feed([('a', 7)]).await.unwrap();
+    let saved = counts.snapshot().await.unwrap();
+    let sliding = |slide| KeyedProcess::sliding_window(key, secs(10), secs(slide), count, add);
+    let other_slide = move || sliding(2).event_time(|it| at(it.1));
+    let refusals = [
+        Harness::open(1, other_slide).await.unwrap().restore(&saved, 1).await,
+        Harness::open(1, move || sliding(5)).await.unwrap().restore(&saved, 1).await,
+    ];
+    for refusal in refusals.map(|it| it.unwrap_err().to_string()) {
+        assert!(refusal.contains("another size, slide, gap or kind of time"), "{refusal}");
+    }
+    let empty =
+        Harness::open(1, || KeyedProcess::tumbling_window(key, Duration::ZERO, count)).await;
+    assert!(empty.err().unwrap().to_string().contains("must be above 0"));
 }
 
 #[tokio::test]

@@ -208,7 +208,12 @@ async fn a_refused_transaction_names_the_remedy_and_loses_nothing() {
     assert!(matches!(error, KafkaError::NoTopic { .. }), "{error}");
     broker.topic.cluster().broker_down(1).unwrap();
     let down = KafkaSink::json(broker.topic.kafka().start_timeout(Duration::ZERO));
-    let error = cause(run(&Scratch::new(), 10, down).await);
+    // The sink is new, though its job is not.
+    let older = Scratch::new();
+    let job = older.job().build();
+    job.source("numbers", Iter::new(0..0_u64)).for_each(drop);
+    older.wait(job.start().await.unwrap()).await.unwrap();
+    let error = cause(run(&older, 10, down).await);
     assert!(matches!(error, KafkaError::Unreachable { .. }), "{error}");
 }
 

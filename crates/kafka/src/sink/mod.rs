@@ -12,7 +12,7 @@ mod writer;
 
 use std::sync::Arc;
 
-use blobflow_runtime::{Recovery, Saved, Sink, TaskContext, TaskError, async_trait};
+use blobflow_runtime::{Recovery, Saved, Sink, Snapshot, TaskContext, TaskError, async_trait};
 use serde::Serialize;
 
 use self::publisher::Publisher;
@@ -139,7 +139,9 @@ impl<T: Send + 'static> Sink for KafkaSink<T> {
     type Writer = KafkaWriter<T>;
 
     async fn open(&mut self, recovery: &Recovery) -> Result<(), TaskError> {
-        self.publisher = Some(Publisher::new(&self.kafka, recovery, self.resend_in_doubt));
+        let mut publisher = Publisher::new(&self.kafka, recovery, self.resend_in_doubt);
+        publisher.is_new = recovery.saved().all::<()>()?.is_empty();
+        self.publisher = Some(publisher);
         self.with_publisher(Publisher::open).await
     }
 
@@ -151,6 +153,11 @@ impl<T: Send + 'static> Sink for KafkaSink<T> {
         let limits = self.with_publisher(Publisher::claim).await?;
         let memory = self.memory / context.parallelism();
         Ok(KafkaWriter::new(self.encode.clone(), limits, memory, context.clone()))
+    }
+
+    /// Only marks that the sink has run, so that later runs wait out an outage.
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<(), TaskError> {
+        Ok(snapshot.put(&())?)
     }
 
     async fn commit(&mut self, epoch: u64, sealed: Vec<Vec<NewRecord>>) -> Result<(), TaskError> {

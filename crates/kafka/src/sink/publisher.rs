@@ -27,6 +27,8 @@ pub(super) struct Publisher {
     /// Whether the last checkpoint is dealt with, so that no earlier run can have sent a later one.
     has_recovered: bool,
     has_connected: bool,
+    /// Whether no checkpoint has this sink, whose address may then be mistyped.
+    pub is_new: bool,
     refreshed_at: Option<Instant>,
     connection: Option<Connection>,
 }
@@ -46,6 +48,7 @@ impl Publisher {
             resend_in_doubt,
             has_recovered: false,
             has_connected: false,
+            is_new: true,
             refreshed_at: None,
             connection: None,
         }
@@ -174,7 +177,7 @@ impl Publisher {
             Some((_, reason)) => cause = reason,
             None => {}
         }
-        if self.epoch == 0 && !self.has_connected && age >= self.kafka.start_timeout {
+        if self.is_new && !self.has_connected && age >= self.kafka.start_timeout {
             return Err(KafkaError::Unreachable { brokers, cause });
         }
         Ok(cause)

@@ -46,7 +46,7 @@ impl<K, S> Window<K, S> {
     }
 }
 
-/// An open window, or a part of one. It keeps its bounds if a later run has other sizes.
+/// An open window, or a part of one.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Span<S> {
     start: i64,

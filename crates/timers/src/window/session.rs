@@ -61,6 +61,10 @@ where
         call.out.extend(take_first(state).map(|session| session.close(key)));
     }
 
+    fn spans(&self, _: bool) -> Vec<i64> {
+        vec![self.gap]
+    }
+
     /// A session that ends at the watermark is still open, and its last instant is before that.
     fn output_watermark(&self, watermark: i64) -> i64 {
         watermark.saturating_sub(1)

@@ -87,6 +87,10 @@ where
         self.first_end(time) <= watermark
     }
 
+    fn spans(&self, _: bool) -> Vec<i64> {
+        vec![self.size, self.slide]
+    }
+
     fn check(&self) -> Result<(), TimeError> {
         let problem = "a window's slide must be above 0 and at most its size, or records would fall \
                        into no window";

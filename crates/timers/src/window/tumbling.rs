@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 use blobflow_runtime::State;
 
 use super::{Span, Window, take_first, value_at};
-use crate::Key;
 use crate::logic::{Call, Logic};
 use crate::time::{clamped, span};
+use crate::{Key, TimeError};
 
 pub(crate) struct Tumbling<S, Fold> {
     size: i64,
@@ -18,7 +18,7 @@ pub(crate) struct Tumbling<S, Fold> {
 
 impl<S, Fold> Tumbling<S, Fold> {
     pub(crate) fn new(size: Duration, fold: Fold) -> Self {
-        Self { size: span(size).max(1), fold, state: PhantomData }
+        Self { size: span(size), fold, state: PhantomData }
     }
 }
 
@@ -47,6 +47,15 @@ where
 
     fn is_late(&self, time: i64, watermark: i64) -> bool {
         time / self.size < watermark / self.size
+    }
+
+    /// On the clock, an open window simply ends as it began.
+    fn spans(&self, is_event_time: bool) -> Vec<i64> {
+        Vec::from_iter(is_event_time.then_some(self.size))
+    }
+
+    fn check(&self) -> Result<(), TimeError> {
+        (self.size > 0).then_some(()).ok_or(TimeError::EMPTY_WINDOW)
     }
 
     fn migrate(state: Option<Self::Whole>, timers: Vec<i64>) -> Option<Self::State> {
