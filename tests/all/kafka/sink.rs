@@ -211,7 +211,7 @@ async fn a_refused_transaction_names_the_remedy_and_loses_nothing() {
     // The sink is new, though its job is not.
     let older = Scratch::new();
     let job = older.job().build();
-    job.source("numbers", Iter::new(0..0_u64)).for_each(drop);
+    job.source("numbers", Numbers { next: 0, end: 0, waits: false }).for_each(drop);
     older.wait(job.start().await.unwrap()).await.unwrap();
     let error = cause(run(&older, 10, down).await);
     assert!(matches!(error, KafkaError::Unreachable { .. }), "{error}");
