@@ -77,7 +77,7 @@ async fn a_job_from_a_savepoint_fills_a_new_table_and_not_one_that_is_ahead() {
 #[ignore = "needs an S3 server"]
 async fn keyed_state_and_savepoints_live_in_a_bucket() {
     let (scratch, folder, (report, firsts)) = (Scratch::new(), Folder::new(), mpsc::channel());
-    let dir = |name| Storage::default().state_dir(&folder.url(name)).unwrap();
+    let dir = |name| Storage::default().state_dir(folder.url(name)).unwrap();
     let start = async |job: JobBuilder, tasks, end: u64| {
         let (job, report) = (job.spill_root(scratch.path("spill")).build(), report.clone());
         let feed = Feed::default();

@@ -94,7 +94,6 @@ where
 
     /// Merges two streams with keys of one type, so that equal keys share their state. The result
     /// has the greater of their parallelisms.
-    #[expect(clippy::type_complexity, reason = "the key function has no name")]
     pub fn connect<R: Send + 'static, G: Fn(&R) -> K + Send + Sync + 'static>(
         self,
         other: KeyedStream<R, G>,

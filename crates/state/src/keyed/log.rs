@@ -41,15 +41,18 @@ impl Log {
     }
 }
 
+/// A nameless file, and an offset in it.
+type Place = (Arc<File>, u64);
+
 /// A row of blocks in postcard, which one checkpoint stores and later ones share.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StateFile {
     id: [u8; 16],
     size: u64,
     crc: u32,
-    /// The nameless file and the offset at which its bytes wait until a checkpoint stores them.
+    /// Where its bytes wait until a checkpoint stores them.
     #[serde(skip)]
-    unstored: Arc<Mutex<Option<(Arc<File>, u64)>>>,
+    unstored: Arc<Mutex<Option<Place>>>,
 }
 
 impl StateFile {
@@ -100,7 +103,7 @@ impl StateFile {
         *self.unstored() = None;
     }
 
-    fn unstored(&self) -> MutexGuard<'_, Option<(Arc<File>, u64)>> {
+    fn unstored(&self) -> MutexGuard<'_, Option<Place>> {
         self.unstored.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
