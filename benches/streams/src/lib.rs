@@ -1,7 +1,7 @@
 //! blobflow's side of the Nexmark race. `benches/nexmark.py` runs it against `flink/`.
 //!
 //! [`files`] writes and reads the [`events`], the [`queries`] turn them into [`rows`], and a
-//! [`Tally`](tally::Tally) counts those.
+//! [`Tally`] counts those.
 
 pub mod events;
 pub mod files;
